@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# A strict editable install lets mypy and import-linter see the four folders as one package.
+# It links file by file, so it is repeated before every use.
+INSTALL := $(BIN)/pip install --quiet -c constraints.txt --config-settings editable_mode=strict -e
+
+.PHONY: demo test bench schema dev
+
+demo: $(BIN)/pip
+	$(INSTALL) .
+	$(BIN)/shardplan run --shape 2048,2048 --mesh 4 --src '_S(0,2)' --dst 'S(0)'
+
+test: dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p shardplan
+	$(BIN)/lint-imports
+	$(BIN)/pytest
+
+bench: dev
+	$(BIN)/python benchmarks/race_dtensor.py
+
+schema: dev
+	$(BIN)/python -c 'import json, shardplan; print(json.dumps(shardplan.Plan.model_json_schema(), indent=1))' > docs/plan.schema.json
+
+dev: $(BIN)/pip
+	$(INSTALL) '.[dev]'
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv

@@ -1,0 +1,1 @@
+"""Layouts, steps and plans as data, with their geometry and the verifier."""

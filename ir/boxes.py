@@ -1,0 +1,113 @@
+"""Checks that boxes tile a tensor, and names the region where they do not."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from .errors import ShardplanError, brief, whole_number, whole_numbers
+from .limits import MAX_RUNS, at_most
+from .mesh import check_rank_numbers
+from .overlap import overlap, overlap_totals
+from .runs import interval, packed
+from .tables import Ints, firsts, ints
+from .tiling import Tiling
+
+Box = tuple[tuple[int, ...], tuple[int, ...]]
+
+
+def read_boxes(shape: tuple[int, ...], boxes: object) -> dict[int, tuple[Box, ...]]:
+    if not isinstance(boxes, Mapping):
+        raise ShardplanError(
+            f"The boxes {brief(boxes)} are no mapping; write {{rank: [(lower, upper), ...]}}."
+        )
+    read = {}
+    for key, listed in boxes.items():
+        rank = whole_number(key, "A rank among the boxes")
+        own = _read_own(shape, rank, listed)
+        filled = [box for box in own if all(low < high for low, high in zip(*box, strict=True))]
+        if len(set(filled)) < len(filled):
+            twice = max(filled, key=filled.count)
+            raise ShardplanError(f"Rank {rank} lists the box {_region(twice)} twice; list it once.")
+        if own:
+            read[rank] = own
+    if not read:
+        raise ShardplanError(f"The boxes {brief(boxes)} give no rank a box; list at least one.")
+    check_rank_numbers(list(read))
+    at_most(sum(map(len, read.values())), MAX_RUNS, "The number of boxes", "merge some")
+    return dict(sorted(read.items()))
+
+
+def _read_own(shape: tuple[int, ...], rank: int, listed: Any) -> tuple[Box, ...]:
+    try:
+        corners = [(list(lower), list(upper)) for lower, upper in listed]
+    except (TypeError, ValueError):
+        raise ShardplanError(
+            f"Rank {rank} has {brief(listed)}, which is no list of boxes; "
+            "write [(lower, upper)], each corner with one index per dim."
+        ) from None
+    what = f"Rank {rank}'s corner"
+    own = tuple((whole_numbers(low, what), whole_numbers(high, what)) for low, high in corners)
+    for lower, upper in own:
+        if not len(lower) == len(upper) == len(shape) or not all(
+            low <= high <= extent for low, high, extent in zip(lower, upper, shape, strict=True)
+        ):
+            raise ShardplanError(
+                f"Rank {rank}'s box from {lower} to {upper} does not fit shape {shape}; "
+                "give each corner one index per dim, with lower <= upper <= shape."
+            )
+    return own
+
+
+def tile_boxes(shape: tuple[int, ...], boxes: Mapping[int, tuple[Box, ...]]) -> Tiling:
+    ranks = [rank for rank, own in boxes.items() for _ in own]
+    flat = [box for own in boxes.values() for box in own]
+    blocks = [tuple(packed(interval(*ends)) for ends in zip(*box, strict=True)) for box in flat]
+    tiling = Tiling.of_blocks(len(shape), ranks, blocks, [True] * len(ranks))
+    corners = ints(flat).reshape(len(flat), 2, len(shape))
+    distinct = tiling.live[firsts(tiling.tile[tiling.live])]
+
+    together = np.zeros_like(distinct)
+    _, meetings = overlap_totals(tiling, distinct, together, tiling, distinct, together)
+    if (meetings > 1).any():
+        row = distinct[np.argmax(meetings > 1)]
+        shared = overlap(tiling, np.full_like(distinct, row), tiling, distinct)
+        other = distinct[(shared > 0) & (distinct != row)][0]
+        pair = corners[[row, other]]
+        a, b = sorted((ranks[row], ranks[other]))
+        raise ShardplanError(
+            f"Boxes of {f'rank {a}' if a == b else f'ranks {a} and {b}'} overlap in "
+            f"{_region((pair[:, 0].max(axis=0), pair[:, 1].min(axis=0)))}; "
+            "shrink one, or make them identical if they are replicas."
+        )
+    if tiling.size[distinct].sum() < math.prod(shape):
+        gap = _find_gap(shape, corners[distinct])
+        touching = ((corners[:, 0] <= gap[1]) & (corners[:, 1] >= gap[0])).all(axis=1)
+        beside = sorted(set(tiling.rank[touching & (tiling.size > 0)].tolist()))
+        raise ShardplanError(
+            f"No rank holds {_region(gap)} of shape {shape}"
+            f"{f', beside the boxes of ranks {brief(beside)}' if beside else ''}; "
+            "extend a box or add one to cover it."
+        )
+    return tiling
+
+
+def _find_gap(shape: tuple[int, ...], corners: Ints) -> Box:
+    """Narrow down, dim by dim, to a slab whose cross-section the boxes fail to fill."""
+    lower, upper = [], []
+    for dim, extent in enumerate(shape):
+        edges = np.unique([0, extent, *corners[:, :, dim].ravel()])
+        sections = (corners[:, 1] - corners[:, 0])[:, dim + 1 :].prod(axis=1)
+        change = np.zeros(len(edges), np.int64)
+        np.add.at(change, np.searchsorted(edges, corners[:, 0, dim]), sections)
+        np.subtract.at(change, np.searchsorted(edges, corners[:, 1, dim]), sections)
+        slab = int(np.argmax(np.cumsum(change) < math.prod(shape[dim + 1 :])))
+        lower.append(int(edges[slab]))
+        upper.append(int(edges[slab + 1]))
+        corners = corners[(corners[:, 0, dim] <= lower[-1]) & (corners[:, 1, dim] >= upper[-1])]
+    return tuple(lower), tuple(upper)
+
+
+def _region(box: Any) -> str:
+    return f"[{', '.join(f'{low}:{high}' for low, high in zip(*box, strict=True))}]"

@@ -1,0 +1,91 @@
+"""Element types by name, with no array library behind them."""
+
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from .errors import ShardplanError, brief, suggest
+
+Reduction = Literal["sum", "max", "min", "product"]
+
+
+class DType(NamedTuple):
+    name: str
+    size: int
+    kind: Literal["bool", "int", "uint", "float", "complex"]
+    reducible: bool = True
+
+    @property
+    def divisible(self) -> bool:
+        return self.kind in ("float", "complex")
+
+    @property
+    def accumulator(self) -> "DType":
+        """Narrow floats are combined in float32, so that a step rounds once."""
+        return DTYPES["float32"] if self.kind == "float" and self.size < 4 else self
+
+    def identity(self, op: Reduction) -> float:
+        """The value that leaves any other unchanged under `op`."""
+        if op in ("sum", "product"):
+            return 0 if op == "sum" else 1
+        half = 2 ** (8 * self.size - 1)
+        lowest, highest = {
+            "bool": (0, 1),
+            "uint": (0, 2 * half - 1),
+            "int": (-half, half - 1),
+            "float": (-np.inf, np.inf),
+        }[self.kind]
+        return lowest if op == "max" else highest
+
+
+_FP8 = ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+DTYPES = {
+    dtype.name: dtype
+    for dtype in (
+        DType("bool", 1, "bool"),
+        *(DType(f"int{8 * size}", size, "int") for size in (1, 2, 4, 8)),
+        *(DType(f"uint{8 * size}", size, "uint", size == 1) for size in (1, 2, 4, 8)),
+        *(DType(f"float8_{form}", 1, "float", False) for form in _FP8),
+        DType("bfloat16", 2, "float"),
+        *(DType(f"float{8 * size}", size, "float") for size in (2, 4, 8)),
+        *(DType(f"complex{8 * size}", size, "complex", size > 4) for size in (4, 8, 16)),
+    )
+}
+_ALIASES = {
+    "fp8": "float8_e4m3fn",
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "half": "float16",
+    "fp32": "float32",
+    "float": "float32",
+    "fp64": "float64",
+    "double": "float64",
+    "long": "int64",
+}
+
+
+def dtype_of(value: object) -> DType:
+    """Read a name, a torch dtype, or a NumPy dtype or scalar type."""
+    is_numpy_type = isinstance(value, type) and issubclass(value, np.generic)
+    name = str(np.dtype(value) if is_numpy_type else value)  # type: ignore[call-overload]
+    name = name.strip().removeprefix("torch.")
+    name = _ALIASES.get(name, name)
+    if name not in DTYPES:
+        raise ShardplanError(
+            f"The dtype {brief(value)} is unknown{suggest(name, DTYPES)}; "
+            "use a name such as float32, bfloat16, int64 or bool."
+        )
+    return DTYPES[name]
+
+
+def check_pending(dtype: DType, op: str) -> None:
+    """Refuse a pending operation that has no exact meaning for a dtype."""
+    if not dtype.reducible:
+        cause, remedy = "torch cannot reduce it", "use a wider or a signed dtype"
+    elif op == "avg" and not dtype.divisible:
+        cause, remedy = "an average would be truncated", "use P(sum) or a floating dtype"
+    elif op in ("max", "min") and dtype.kind == "complex":
+        cause, remedy = "complex numbers have no order", "use a real dtype"
+    else:
+        return
+    raise ShardplanError(f"P({op}) cannot hold {dtype.name}, as {cause}; {remedy}.")

@@ -1,0 +1,57 @@
+"""The errors that shardplan raises, and the checks on numbers that callers share."""
+
+import difflib
+import operator
+import reprlib
+from collections.abc import Iterable
+from typing import Any
+
+
+class ShardplanError(Exception):
+    """Base of every error that shardplan raises."""
+
+
+class LimitError(ShardplanError):
+    """A problem is beyond a limit in `limits`."""
+
+
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 80
+_SHORT.maxlist = _SHORT.maxtuple = 12
+
+
+def brief(value: object) -> str:
+    """A repr short enough to quote in one sentence."""
+    return _SHORT.repr(value)
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """' (did you mean X?)' where a choice is close to the word."""
+    spellings = {choice.lower(): choice for choice in choices}
+    close = difflib.get_close_matches(word.lower(), spellings, n=1)
+    return f" (did you mean {spellings[close[0]]}?)" if close else ""
+
+
+def whole_number(value: Any, what: str, least: int = 0) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or isinstance(value, bool) or number < least:
+        raise ShardplanError(
+            f"{what} is {brief(value)}, but must be a whole number of at least {least}."
+        )
+    return number
+
+
+def whole_numbers(values: Any, what: str, least: int = 0) -> tuple[int, ...]:
+    try:
+        entries = None if isinstance(values, str | bytes | set | dict) else list(values)
+    except TypeError:
+        entries = None
+    if entries is None:
+        raise ShardplanError(
+            f"{what} is {brief(values)}, which is no sequence; write it like (4,) or (4, 2)."
+        )
+    entry = f"An entry of {what[0].lower()}{what[1:]} {brief(values)}"
+    return tuple(whole_number(value, entry, least) for value in entries)

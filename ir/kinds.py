@@ -1,0 +1,109 @@
+"""The kinds of step, and what each asks of the shards in a group."""
+
+from typing import Literal
+
+import numpy as np
+
+from .routing import Routing
+from .tables import Flags, Ints, firsts, key, total
+from .tiling import Tiling
+
+Kind = Literal[
+    "local",
+    "permute",
+    "broadcast",
+    "scatter",
+    "gather",
+    "all_gather",
+    "all_to_all",
+    "reduce",
+    "reduce_scatter",
+    "all_reduce",
+    "exchange",
+]
+
+MEANING: dict[Kind, str] = {
+    "local": "no rank is in a group",
+    "permute": "whole shards change places",
+    "broadcast": "one rank holds the data and every receiver wants all of it",
+    "scatter": "one rank holds the data and each element goes to one rank",
+    "gather": "each element is on one rank and one rank wants them all",
+    "all_gather": "each element is on one rank and every rank wants them all",
+    "all_to_all": "each element is on one rank and goes to one rank",
+    "reduce": "each summand is on one rank and one rank wants the whole result",
+    "reduce_scatter": "each summand is on one rank and each result goes to one rank",
+    "all_reduce": "each rank holds a summand of its own and wants the whole result",
+    "exchange": "ranks are in groups",
+}
+
+
+class _Side:
+    """Sizes, for each group, of the input or the output. Copies kept private do not count."""
+
+    def __init__(self, routing: Routing, tiling: Tiling) -> None:
+        groups, group_of = routing.groups, routing.group_of
+        rows = tiling.live[tiling.lends[tiling.live]]
+        rows = rows[group_of[tiling.rank[rows]] < groups]
+        group, size, tile = group_of[tiling.rank[rows]], tiling.size[rows], tiling.tile[rows]
+
+        def counted_once(*columns: Ints) -> Ints:
+            once = firsts(key(group, *columns))
+            return total(group[once], size[once], groups)
+
+        self.by_rank = total(tiling.rank[rows], size, routing.ranks)
+        self.ranks = total(group_of[self.by_rank > 0], 1, groups)
+        self.elements = total(group, size, groups)
+        self.distinct = counted_once(tile)
+        self.distinct_summands = counted_once(tile, tiling.summand[rows])
+        self.disjoint: Flags = self.elements == self.distinct
+        self.alike: Flags = self.elements == self.distinct * self.ranks
+
+
+def fitting_kinds(routing: Routing) -> list[Kind]:
+    """The kinds that describe every group of a routing, most specific first."""
+    if not routing.groups:
+        return ["local"]
+    held, wanted = _Side(routing, routing.source), _Side(routing, routing.target)
+    group_of = routing.group_of
+    members = total(group_of[group_of < routing.groups], 1, routing.groups)
+    same_elements = held.distinct == wanted.distinct
+    to_one = same_elements & (wanted.ranks == 1)
+    to_each = same_elements & wanted.alike
+    to_all = to_each & (wanted.ranks == members)
+    dealt_out = same_elements & wanted.disjoint
+
+    conditions: dict[Kind, Flags]
+    if routing.reduces:
+        terms = held.ranks
+        summands = held.alike & (held.elements == held.distinct_summands)
+        conditions = {
+            "reduce": summands & to_one,
+            "reduce_scatter": summands & dealt_out,
+            "all_reduce": summands & to_all & (held.ranks == members),
+        }
+    else:
+        terms = np.ones_like(members)
+        conditions = {
+            "permute": _shards_change_places(routing, held, wanted),
+            "broadcast": (held.ranks == 1) & to_each,
+            "scatter": (held.ranks == 1) & dealt_out,
+            "gather": held.disjoint & to_one,
+            "all_gather": held.disjoint & to_all,
+            "all_to_all": held.disjoint & dealt_out,
+        }
+    # Only an exchange can fill gaps with the identity.
+    need_group = group_of[routing.need_rank]
+    grouped = need_group < routing.groups
+    full = routing.target.size[routing.need_row][grouped] * terms[need_group[grouped]]
+    if (routing.lent_to_needs[0][grouped] != full).any():
+        return ["exchange"]
+    return [*(kind for kind, holds in conditions.items() if holds.all()), "exchange"]
+
+
+def _shards_change_places(routing: Routing, held: _Side, wanted: _Side) -> Flags:
+    in_order = (
+        side.by_rank[np.lexsort((side.by_rank, routing.group_of))] for side in (held, wanted)
+    )
+    grouped = routing.group_of[routing.need_rank] < routing.groups
+    from_one_shard = (routing.lent_to_needs[1][grouped] == 1).all()
+    return np.array(from_one_shard and np.array_equal(*in_order))

@@ -1,0 +1,286 @@
+"""Layouts: a tensor's shape and the way it is laid over ranks."""
+
+import math
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from typing import Any, cast
+
+import numpy as np
+
+from .boxes import Box, read_boxes, tile_boxes
+from .dtypes import Reduction
+from .errors import ShardplanError, brief, whole_number, whole_numbers
+from .limits import MAX_DIMS, MAX_ELEMENTS, MAX_RUNS, at_most
+from .mesh import Mesh
+from .notation import Written, parse
+from .placements import Pending, Placement, Shard, Split, Strided
+from .runs import interval, packed, select, size_of
+from .tiling import Cuts, Tiling
+
+Shape = tuple[int, ...]
+Nesting = tuple[tuple[int, ...], ...]
+
+
+class Layout:
+    """Which elements of a tensor each rank holds, and whether as final values or as summands.
+
+    `placements` has one entry per mesh axis: text such as "S(0),R", or a sequence of placements.
+    Layouts are immutable. Every other kind of layout is a subclass that supplies its own tiling.
+    """
+
+    _mesh: Mesh | None = None
+    _placements: tuple[Placement, ...] = ()
+    _nesting: Nesting = ()
+
+    def __init__(self, shape: Iterable[int], mesh: Mesh, placements: str | Iterable[Any]) -> None:
+        self._shape = _read_shape(shape)
+        if not isinstance(mesh, Mesh):
+            raise ShardplanError(f"The mesh {brief(mesh)} is no Mesh; build one with Mesh(shape).")
+        written = _fitted(parse(placements), self._shape, mesh)
+        self._mesh = mesh
+        self._placements, self._nesting = _nested(written, mesh, len(self._shape))
+        self._identity: Hashable = (mesh, self._placements, self._nesting)
+        self._tiling = _tile_mesh(self._shape, mesh, self._placements, self._nesting)
+
+    @staticmethod
+    def from_boxes(
+        shape: Iterable[int], boxes: Mapping[int, Iterable[Sequence[Sequence[int]]]]
+    ) -> "Layout":
+        """A layout from each rank's list of (lower, upper) corners; upper is exclusive."""
+        return BoxLayout(shape, boxes)
+
+    @property
+    def shape(self) -> Shape:
+        return self._shape
+
+    @property
+    def mesh(self) -> Mesh | None:
+        """None for a layout that is not given by placements."""
+        return self._mesh
+
+    @cached_property
+    def ranks(self) -> tuple[int, ...]:
+        """The ranks that hold a shard, even an empty one."""
+        return tuple(dict.fromkeys(self._tiling.rank.tolist()))
+
+    def local_shape(self, rank: int) -> Shape | list[Shape] | None:
+        """The shape of a rank's shard: a list if it has several, None if it has none."""
+        rows = self._tiling.rows_of(whole_number(rank, "The rank"))
+        shapes = [self._tiling.shape(row) for row in rows]
+        return shapes[0] if len(shapes) == 1 else shapes or None
+
+    def __str__(self) -> str:
+        assert self._mesh is not None
+        return spell(self._placements, self._nesting, self._mesh)
+
+    def __repr__(self) -> str:
+        return f"Layout({self._shape}, {self._mesh}, {str(self)!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Layout) and (
+            self is other or (self._shape, self._identity) == (other._shape, other._identity)
+        )
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self._shape, self._identity))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Layout, (self._shape, self._mesh, str(self))
+
+
+class BoxLayout(Layout):
+    def __init__(self, shape: Iterable[int], boxes: object) -> None:
+        self._shape = _read_shape(shape)
+        self._boxes = read_boxes(self._shape, boxes)
+        self._identity = tuple(self._boxes.items())
+        self._tiling = tile_boxes(self._shape, self._boxes)
+
+    @property
+    def boxes(self) -> dict[int, tuple[Box, ...]]:
+        return dict(self._boxes)
+
+    def __str__(self) -> str:
+        count = len(self._tiling.rank)
+        return "1 box" if count == 1 else f"{count} boxes"
+
+    def __repr__(self) -> str:
+        return f"Layout.from_boxes({self._shape}, {brief(self._boxes)})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BoxLayout, (self._shape, self._boxes)
+
+
+def tiling_of(layout: Layout) -> Tiling:
+    """The one function that says what a layout means."""
+    return layout._tiling
+
+
+def placements_of(layout: Layout) -> tuple[Placement, ...]:
+    return layout._placements
+
+
+def nesting_of(layout: Layout) -> Nesting:
+    """For each dim, the mesh axes that split it, outermost first."""
+    return layout._nesting
+
+
+def pending_ops(layout: Layout) -> list[str]:
+    return [placement.op for placement in layout._placements if isinstance(placement, Pending)]
+
+
+def spell(placements: Sequence[Placement], nesting: Nesting, mesh: Mesh) -> str:
+    """Notation that reads back as this very nesting, with numbers only where it needs them."""
+    misleading = _order_in_strides(placements, mesh, len(nesting)) is not None
+    words = [str(placement) for placement in placements]
+    for axes in nesting:
+        strided = any(isinstance(placements[axis], Strided) for axis in axes)
+        if list(axes) != sorted(axes) or (misleading and strided):
+            for number, axis in enumerate(axes):
+                words[axis] += f"[{number}]"
+    return ",".join(words)
+
+
+def _read_shape(shape: object) -> Shape:
+    extents = whole_numbers(shape, "The shape")
+    at_most(len(extents), MAX_DIMS, "The number of dims", "merge some")
+    elements = math.prod(max(extent, 1) for extent in extents)
+    at_most(elements, MAX_ELEMENTS, f"The size of shape {extents}", "move the tensor in parts")
+    return extents
+
+
+def _fitted(written: Sequence[Written], shape: Shape, mesh: Mesh) -> list[Written]:
+    """Check placements against the shape and the mesh, and count dims from the front."""
+    quoted = brief(",".join(str(placement) for placement, _ in written))
+    if len(written) != len(mesh.shape):
+        raise ShardplanError(
+            f"The placements {quoted} number {len(written)}, but mesh {mesh.shape} needs "
+            f"{len(mesh.shape)}; give one for each mesh axis, R where it replicates."
+        )
+    ops = {p.op.replace("avg", "sum") for p, _ in written if isinstance(p, Pending)}
+    if len(ops) > 1:
+        raise ShardplanError(
+            f"The placements {quoted} mix pending {' and '.join(sorted(ops))}, which do not "
+            "commute; reduce one of them first."
+        )
+    fitted = []
+    for (placement, number), ranks in zip(written, mesh.shape, strict=True):
+        for field in ("sizes", "weights"):
+            listed = getattr(placement, field, None)
+            if listed is not None and len(listed) != ranks:
+                raise ShardplanError(
+                    f"The placement {brief(str(placement))} lists {len(listed)} {field}, but its "
+                    f"mesh axis has {ranks} ranks; list one for each, 0 where it has none."
+                )
+        if isinstance(placement, Split):
+            if not -len(shape) <= placement.dim < len(shape):
+                remedy = f"use a dim from {-len(shape)} to {len(shape) - 1}"
+                raise ShardplanError(
+                    f"Dim {placement.dim} in {placement} is out of range for shape {shape}; "
+                    f"{remedy if shape else 'a 0-d tensor takes only R or P'}."
+                )
+            placement = replace(placement, dim=placement.dim % len(shape))
+        elif number is not None:
+            raise ShardplanError(
+                f"{placement}[{number}] has a nesting number but splits no dim; remove the number."
+            )
+        fitted.append(Written(placement, number))
+    return fitted
+
+
+def _nested(
+    written: Sequence[Written], mesh: Mesh, ndim: int
+) -> tuple[tuple[Placement, ...], Nesting]:
+    placements = tuple(placement for placement, _ in written)
+    if all(number is None for _, number in written):
+        order = _order_in_strides(placements, mesh, ndim)
+        if order is not None:
+            return tuple(Shard(p.dim) if isinstance(p, Strided) else p for p in placements), order
+    nesting = []
+    for dim in range(ndim):
+        axes = [a for a, p in enumerate(placements) if isinstance(p, Split) and p.dim == dim]
+        numbers = [written[axis].number for axis in axes]
+        if any(number is not None for number in numbers):
+            if set(numbers) != set(range(len(axes))):
+                shown = ", ".join("none" if n is None else str(n) for n in numbers)
+                raise ShardplanError(
+                    f"The nesting numbers on dim {dim} are {shown}, which is no order; "
+                    f"use each of 0 to {len(axes) - 1} once, or no number at all."
+                )
+            axes = [axes[numbers.index(number)] for number in range(len(axes))]
+        nesting.append(tuple(axes))
+    return placements, tuple(nesting)
+
+
+def _order_in_strides(placements: Sequence[Placement], mesh: Mesh, ndim: int) -> Nesting | None:
+    """The nesting that the split factors spell, if all of them spell one.
+
+    A factor spells an order when it is the product of the later axes that nest outside its own.
+    """
+    if not any(isinstance(placement, Strided) for placement in placements):
+        return None
+    nesting: list[list[int]] = [[] for _ in range(ndim)]
+    for axis, placement in reversed(list(enumerate(placements))):
+        if isinstance(placement, Split):
+            later = nesting[placement.dim]
+            products = [math.prod(mesh.shape[a] for a in later[:n]) for n in range(len(later) + 1)]
+            factor = placement.factor if isinstance(placement, Strided) else 1
+            if factor not in products:
+                return None
+            later.insert(products.index(factor), axis)
+    return tuple(map(tuple, nesting))
+
+
+@lru_cache(maxsize=256)
+def _cuts(extent: int, splits: tuple[tuple[Split, int], ...]) -> Cuts:
+    if not splits:
+        return Cuts([packed(interval(0, extent))])
+    split, ranks = splits[-1]
+    parents = _cuts(extent, splits[:-1]).sets
+    shares = {size: split.deal(size, ranks) for size in set(map(size_of, parents))}
+    sets, runs = [], 0
+    for parent in parents:
+        for share in shares[size_of(parent)]:
+            sets.append(select(parent, share))
+            runs += len(sets[-1])
+            at_most(runs, MAX_RUNS, "The number of runs along a dim", "nest fewer strided splits")
+    return Cuts(sets)
+
+
+def _tile_mesh(
+    shape: Shape, mesh: Mesh, placements: Sequence[Placement], nesting: Nesting
+) -> Tiling:
+    size = len(mesh.ranks)
+    coordinates = np.indices(mesh.shape).reshape(len(mesh.shape), size)
+    sets = np.zeros((size, len(shape)), np.int64)
+    cuts = []
+    for dim, axes in enumerate(nesting):
+        splits = tuple((cast(Split, placements[axis]), mesh.shape[axis]) for axis in axes)
+        cuts.append(_cuts(shape[dim], splits))
+        for axis in axes:
+            sets[:, dim] = sets[:, dim] * mesh.shape[axis] + coordinates[axis]
+
+    op = None
+    summand, weights, denominator = np.zeros(size, np.int64), np.ones(1), 1.0
+    for axis, placement in enumerate(placements):
+        if isinstance(placement, Pending):
+            own = np.array(placement.weights or [1] * mesh.shape[axis], dtype=float)
+            summand = summand * len(own) + coordinates[axis]
+            weights = np.outer(weights, own).ravel()
+            denominator *= float(own.sum()) if placement.op == "avg" else 1
+            op = cast(Reduction, placement.op.replace("avg", "sum"))
+    counted = weights > 0
+    return Tiling(
+        cuts=tuple(cuts),
+        rank=np.array(mesh.ranks, np.int64),
+        sets=sets,
+        summand=np.where(counted, np.cumsum(counted) - 1, -1)[summand],
+        lends=np.ones(size, bool),
+        op=op if counted.sum() > 1 else None,
+        weights=weights[counted],
+        denominator=denominator,
+    )

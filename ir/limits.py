@@ -1,0 +1,18 @@
+"""Sizes past which shardplan refuses at once instead of exhausting memory."""
+
+from .errors import LimitError
+
+MAX_RANKS = 2**17
+MAX_RANK_NUMBER = 2**20 - 1
+MAX_DIMS = 24
+# Keeps any sum of elements over all ranks, twice over, inside int64.
+MAX_ELEMENTS = 2**44
+MAX_RUNS = 2**20
+MAX_PAIRS = 2**25
+MAX_ROUNDS = 2**16
+MAX_FILE_BYTES = 2**28
+
+
+def at_most(count: int, limit: int, what: str, remedy: str) -> None:
+    if count > limit:
+        raise LimitError(f"{what} is {count:,}, above the limit of {limit:,}; {remedy}.")

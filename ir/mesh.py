@@ -1,0 +1,70 @@
+"""Ranks arranged in a grid."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from .errors import ShardplanError, brief, whole_numbers
+from .limits import MAX_DIMS, MAX_RANK_NUMBER, MAX_RANKS, at_most
+
+
+def check_rank_numbers(ranks: Sequence[int]) -> None:
+    at_most(len(ranks), MAX_RANKS, "The number of ranks", "use fewer")
+    at_most(max(ranks, default=0), MAX_RANK_NUMBER, "The highest rank", "use a smaller group")
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Mesh:
+    """A grid of ranks. `ranks` lists them row-major, and defaults to 0, 1, 2 and so on."""
+
+    shape: tuple[int, ...]
+    names: tuple[str, ...] | None
+    ranks: tuple[int, ...]
+
+    def __init__(
+        self,
+        shape: Iterable[int],
+        names: Sequence[str] | None = None,
+        ranks: Iterable[int] | None = None,
+    ) -> None:
+        shape = whole_numbers(shape, "The mesh shape", least=1)
+        if not shape:
+            raise ShardplanError("The mesh shape () has no axis; use (1,) for a single rank.")
+        size = math.prod(shape)
+        at_most(len(shape), MAX_DIMS, "The number of mesh axes", "merge some")
+        at_most(size, MAX_RANKS, f"The number of ranks in mesh {shape}", "use fewer")
+        ranks = tuple(range(size)) if ranks is None else whole_numbers(ranks, "The rank list")
+        if len(ranks) != size:
+            raise ShardplanError(
+                f"The rank list {brief(list(ranks))} has {len(ranks)} entries, but mesh {shape} "
+                f"has {size} places; list one rank for each."
+            )
+        if len(set(ranks)) != size:
+            raise ShardplanError(
+                f"Rank {Counter(ranks).most_common(1)[0][0]} is listed twice in "
+                f"{brief(list(ranks))}, but can take only one place in a mesh; list each once."
+            )
+        check_rank_numbers(ranks)
+        if names is not None and not (
+            isinstance(names, list | tuple)
+            and all(isinstance(name, str) for name in names)
+            and len(set(names)) == len(names) == len(shape)
+        ):
+            raise ShardplanError(
+                f"The names {brief(names)} do not fit mesh {shape}; "
+                "give a tuple with one distinct string for each axis."
+            )
+        object.__setattr__(self, "shape", shape)
+        object.__setattr__(self, "names", None if names is None else tuple(names))
+        object.__setattr__(self, "ranks", ranks)
+
+    def __repr__(self) -> str:
+        names = f", names={self.names}" if self.names else ""
+        usual = self.ranks == tuple(range(len(self.ranks)))
+        return f"Mesh({self.shape}{names}{'' if usual else f', ranks={brief(list(self.ranks))}'})"
+
+
+def same_grid(a: Mesh | None, b: Mesh | None) -> bool:
+    """Whether both put the same ranks in the same places, whatever they call their axes."""
+    return a is not None and b is not None and (a.shape, a.ranks) == (b.shape, b.ranks)

@@ -1,0 +1,147 @@
+"""How many elements the shards of two layouts share, worked out dim by dim."""
+
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from .runs import Run, intersect
+from .tables import (
+    Ints,
+    components,
+    count_matches,
+    firsts,
+    ints,
+    join,
+    key,
+    label,
+    look_up,
+    shared_keys,
+    spread,
+    total,
+)
+from .tiling import Cuts, Tiling
+
+_MOST_BLOCKS_TO_UNROLL = 2**21
+# Up to this many pairs a row, listing them is cheaper than summing dim by dim.
+FEW_PAIRS_PER_ROW = 16
+
+
+class DimOverlap:
+    """The sparse matrix of indices shared by the sets of `a` and those of `b`."""
+
+    def __init__(self, a: Cuts, b: Cuts) -> None:
+        self.height, self.width = len(a.sets), len(b.sets)
+        all_pairs = len(a.runs) * len(b.runs)
+        left, right = _unrolled(a.runs, all_pairs), _unrolled(b.runs, all_pairs)
+        left_rows, right_rows = _extents_that_meet(left, right)
+        left, right = left[left_rows], right[right_rows]
+        shared = _shared(left, right)
+        cells = (left[:, 0] * self.width + right[:, 0])[shared > 0]
+        self._cells = np.unique(cells)
+        self.counts = total(label(cells), shared[shared > 0], len(self._cells))
+        self.a, self.b = np.divmod(self._cells, max(self.width, 1))
+
+    def between(self, a: Ints, b: Ints) -> Ints:
+        return look_up(self._cells, self.counts, a * self.width + b)
+
+    @property
+    def is_diagonal(self) -> bool:
+        return bool((self.a == self.b).all())
+
+    @cached_property
+    def islands(self) -> tuple[Ints, Ints]:
+        """A number for each set of `a`, and of `b`, that overlapping sets share."""
+        root = components(self.a, self.height + self.b, self.height + self.width)
+        return root[: self.height], root[self.height :]
+
+
+dim_overlap = lru_cache(maxsize=256)(DimOverlap)
+
+
+def _unrolled(runs: Ints, all_pairs: int) -> Ints:
+    """Strided runs span each other, so all pairs meet; as intervals, only neighbours do."""
+    blocks = runs[:, 3]
+    if not len(runs) < blocks.sum() <= min(_MOST_BLOCKS_TO_UNROLL, 64 * all_pairs):
+        return runs
+    rows, block = spread(np.zeros_like(blocks), blocks)
+    owner, start, length, _, stride = runs[rows].T
+    return np.stack([owner, start + block * stride, length, np.ones_like(owner), length], axis=1)
+
+
+def _stops(runs: Ints) -> Ints:
+    return runs[:, 1] + (runs[:, 3] - 1) * runs[:, 4] + runs[:, 2]
+
+
+def _extents_that_meet(a: Ints, b: Ints) -> tuple[Ints, Ints]:
+    def starting_within(outer: Ints, inner: Ints, skip: int) -> tuple[Ints, Ints]:
+        order = np.argsort(inner[:, 1])
+        starts = inner[order, 1]
+        rows, found = spread(
+            np.searchsorted(starts, outer[:, 1] + skip), np.searchsorted(starts, _stops(outer))
+        )
+        return rows, order[found]
+
+    a_outer, b_inner = starting_within(a, b, 0)
+    b_outer, a_inner = starting_within(b, a, 1)
+    return np.concatenate([a_outer, a_inner]), np.concatenate([b_inner, b_outer])
+
+
+def _shared(a: Ints, b: Ints) -> Ints:
+    """The size of the intersection of two runs, row by row."""
+
+    def below(runs: Ints, bound: Ints) -> Ints:
+        _, start, length, blocks, stride = runs.T
+        whole, rest = np.divmod(np.maximum(bound - start, 0), stride)
+        return ints(np.minimum(whole * length + np.minimum(rest, length), blocks * length))
+
+    a_is_plain = (a[:, 3] == 1)[:, None]
+    plain, other = np.where(a_is_plain, a, b), np.where(a_is_plain, b, a)
+    shared = below(other, _stops(plain)) - below(other, plain[:, 1])
+    for row in np.flatnonzero(plain[:, 3] > 1):
+        pieces = intersect(Run(*a[row, 1:].tolist()), Run(*b[row, 1:].tolist()))
+        shared[row] = sum(piece.size for piece in pieces)
+    return shared
+
+
+def overlap(a: Tiling, a_rows: Ints, b: Tiling, b_rows: Ints) -> Ints:
+    """The number of elements that each listed pair of rows shares."""
+    shared = np.ones(len(a_rows), np.int64)
+    for dim, cuts in enumerate(zip(a.cuts, b.cuts, strict=True)):
+        shared *= dim_overlap(*cuts).between(a.sets[a_rows, dim], b.sets[b_rows, dim])
+    return shared
+
+
+def overlap_totals(
+    a: Tiling, a_rows: Ints, a_keys: Ints, b: Tiling, b_rows: Ints, b_keys: Ints
+) -> tuple[Ints, Ints]:
+    """For each listed row of `a`: the elements that it shares with the listed rows of `b` that
+    have its key, and how many of those rows it meets.
+
+    Rows that are alike in the dims still to come are merged after each dim, so an all-to-all
+    takes time in proportion to its ranks, not to its pairs.
+    """
+    size = len(a_rows)
+    if count_matches(a_keys, b_keys).sum() <= FEW_PAIRS_PER_ROW * (size + len(b_rows)):
+        left, right = join(a_keys, b_keys)
+        shared = overlap(a, a_rows[left], b, b_rows[right])
+        return total(left, shared, size), total(left, shared > 0, size)
+
+    matrices = [dim_overlap(*cuts) for cuts in zip(a.cuts, b.cuts, strict=True)]
+    wanted = np.column_stack([a_keys, a.sets[a_rows]])
+    table = np.column_stack([b_keys, b.sets[b_rows]])
+    elements = meetings = np.ones(len(b_rows), np.int64)
+    done = [0]
+    for dim in sorted(range(len(matrices)), key=lambda d: len(matrices[d].a) / matrices[d].width):
+        matrix = matrices[dim]
+        rows, cells = join(table[:, dim + 1], matrix.b)
+        table = table[rows]
+        table[:, dim + 1] = matrix.a[cells]
+        done.append(dim + 1)
+        useful = np.isin(*shared_keys(list(table.T[done]), list(wanted.T[done])))
+        table, rows, cells = table[useful], rows[useful], cells[useful]
+        alike = label(key(*table.T))
+        table = table[firsts(alike)]
+        elements = total(alike, elements[rows] * matrix.counts[cells], len(table))
+        meetings = total(alike, meetings[rows], len(table))
+    left, right = join(*shared_keys(list(wanted.T), list(table.T)))
+    return total(left, elements[right], size), total(left, meetings[right], size)

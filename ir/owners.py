@@ -1,0 +1,136 @@
+"""The owner layout: a rule that gives each element to one of the ranks that want it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from .errors import ShardplanError
+from .layout import Layout, tiling_of
+from .limits import MAX_RUNS, at_most
+from .overlap import dim_overlap, overlap
+from .runs import common, dim_to_split, even_share, interval, packed, select, size_of
+from .tables import join
+from .tiling import Block, Tiling
+
+Cell = tuple[int, ...]
+
+
+class OwnerLayout(Layout):
+    """Final values on their way from `source` to `target`, each element with a single owner.
+
+    The owner wants the element. If the source is pending, it holds a summand too where any such
+    rank does. Owners share evenly. If the source is final, ranks also keep to themselves what
+    they already have and want, so nothing is sent to a rank that held it.
+    """
+
+    def __init__(self, source: Layout, target: Layout) -> None:
+        if source.shape != target.shape or tiling_of(target).op is not None:
+            raise ShardplanError(
+                f"No owner layout lies between {source!r} and {target!r}; "
+                "it needs equal shapes and a target that is not pending."
+            )
+        self._shape = source.shape
+        self.source, self.target = source, target
+        self._identity = ("owners", source, target)
+
+    @cached_property
+    def _tiling(self) -> Tiling:  # type: ignore[override]
+        return _tile_owners(tiling_of(self.source), tiling_of(self.target))
+
+    def __str__(self) -> str:
+        return "owners"
+
+    def __repr__(self) -> str:
+        return f"OwnerLayout({self.source!r}, {self.target!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OwnerLayout, (self.source, self.target)
+
+
+def _tile_owners(source: Tiling, target: Tiling) -> Tiling:
+    wanters: dict[int, list[int]] = defaultdict(list)
+    for row in target.live.tolist():
+        wanters[int(target.tile[row])].append(row)
+
+    have, want = join(source.rank[source.live], target.rank[target.live])
+    have, want = source.live[have], target.live[want]
+    meets = overlap(source, have, target, want) > 0
+    holders: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for a, b in zip(have[meets].tolist(), want[meets].tolist(), strict=True):
+        holders[int(target.tile[b])][int(source.tile[a])].append(a)
+
+    rows: list[tuple[int, Block, bool]] = []
+
+    def share_out(block: Block, owners: Sequence[int], keepers: Sequence[int] = ()) -> None:
+        for owner, share in zip(owners, _shares(block, len(owners)), strict=False):
+            rows.append((owner, share, True))
+            rows.extend((keeper, share, False) for keeper in keepers if keeper != owner)
+        at_most(len(rows), MAX_RUNS, "The number of owned pieces", "use fewer ranks")
+
+    for tile, tile_rows in wanters.items():
+        wanted, ranks = target.block(tile_rows[0]), target.rank[tile_rows].tolist()
+        held = list(holders[tile].values())
+        for source_rows in held:
+            block = tuple(map(common, source.block(source_rows[0]), wanted))
+            holding = source.rank[source_rows].tolist()
+            if source.op is None:
+                share_out(block, ranks, holding)
+            else:
+                share_out(block, holding)
+        for block in _not_held(source, [alike[0] for alike in held], target, tile_rows[0]):
+            share_out(block, ranks)
+    ranks, blocks, lends = ([row[column] for row in rows] for column in range(3))
+    return Tiling.of_blocks(len(target.cuts), ranks, blocks, lends)  # type: ignore[arg-type]
+
+
+def _shares(block: Block, parts: int) -> list[Block]:
+    """Up to `parts` blocks, none empty, that make up `block`."""
+    extents = [size_of(indices) for indices in block]
+    if parts == 1 or not extents:
+        return [block]
+    dim = dim_to_split(extents, parts)
+    shares = (
+        select(block[dim], interval(*even_share(extents[dim], parts, index)))
+        for index in range(min(parts, extents[dim]))
+    )
+    return [(*block[:dim], packed(s.whole for s in share), *block[dim + 1 :]) for share in shares]
+
+
+def _not_held(source: Tiling, held: list[int], target: Tiling, row: int) -> Iterator[Block]:
+    """Blocks that make up a target shard less the tiles in the source's rows `held`."""
+    wanted = target.block(row)
+    if not held:
+        yield wanted
+        return
+    if any(not dim_overlap(cuts, cuts).is_diagonal for cuts in source.cuts):
+        # Boxes form no grid, so name the other tiles one by one.
+        others = source.live[~np.isin(source.tile[source.live], source.tile[held])]
+        others = others[overlap(source, others, target, np.full_like(others, row)) > 0]
+        for other in dict(zip(source.tile[others].tolist(), others.tolist(), strict=True)).values():
+            yield tuple(map(common, source.block(other), wanted))
+        return
+
+    def part(dim: int, sets: Sequence[int]) -> Block:
+        runs = (span.whole for n in sets for span in source.cuts[dim].sets[n])
+        return (common(packed(runs), wanted[dim]),)
+
+    def outside(cells: frozenset[Cell], dim: int) -> Iterator[Block]:
+        if dim == len(wanted):
+            return
+        tails: dict[int, set[Cell]] = defaultdict(set)
+        for cell in cells:
+            tails[cell[0]].add(cell[1:])
+        matrix = dim_overlap(source.cuts[dim], target.cuts[dim])
+        free = [n for n in matrix.a[matrix.b == target.sets[row, dim]].tolist() if n not in tails]
+        if free:
+            yield part(dim, free) + wanted[dim + 1 :]
+        alike: dict[frozenset[Cell], list[int]] = defaultdict(list)
+        for head in sorted(tails):
+            alike[frozenset(tails[head])].append(head)
+        for tail, heads in alike.items():
+            yield from (part(dim, heads) + rest for rest in outside(tail, dim + 1))
+
+    yield from outside(frozenset(map(tuple, source.sets[held].tolist())), 0)

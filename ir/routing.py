@@ -1,0 +1,126 @@
+"""Who sends which piece to whom, as it follows from a step's layouts, groups and rotation."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from .dtypes import DType
+from .overlap import overlap, overlap_totals
+from .tables import Floats, Ints, firsts, ints, join, key, label, places, shared_keys, total
+from .tiling import Tiling
+
+Groups = Sequence[Sequence[int]]
+
+
+class Routing:
+    """Two tables, offers and needs, that meet in channels. No pair of ranks is listed.
+
+    An offer is a source row put towards one summand of the target, and a need is a target row.
+    A channel is one group's traffic for one target summand; a rank in no group is on its own.
+    Offers of the same tile and summand in a channel are replicas, and form a stock. A need draws
+    on every stock in its channel that it overlaps: from its own rank if that has the stock, else
+    from the replica that its ticket picks.
+    """
+
+    def __init__(
+        self, source: Tiling, target: Tiling, dtype: DType, groups: Groups, rotation: int = 0
+    ) -> None:
+        self.source, self.target = source, target
+        self.ranks = max(source.rank_bound, target.rank_bound)
+        self.groups = len(groups)
+        self.group_of = len(groups) + np.arange(self.ranks)
+        members = ints([rank for group in groups for rank in group])
+        self.group_of[members] = np.repeat(np.arange(len(groups)), ints(list(map(len, groups))))
+
+        self.offer_row, self.offer_summand, self.offer_factor = _offers(source, target, dtype)
+        self.offer_rank = source.rank[self.offer_row]
+        self.offer_channel = self.group_of[self.offer_rank] * target.summands + self.offer_summand
+        self.offer_stock = label(
+            key(self.offer_channel, source.tile[self.offer_row], source.summand[self.offer_row])
+        )
+        self.stock_offer = firsts(self.offer_stock)
+        lending = np.flatnonzero(source.lends[self.offer_row])
+        self.lending_offers = lending[np.argsort(self.offer_stock[lending], kind="stable")]
+        self.stock_replicas = total(self.offer_stock[lending], 1, len(self.stock_offer))
+        self._stock_start = np.cumsum(self.stock_replicas) - self.stock_replicas
+
+        self.need_row = target.live
+        self.need_rank = target.rank[self.need_row]
+        self.need_summand = target.summand[self.need_row]
+        self.need_channel = self.group_of[self.need_rank] * target.summands + self.need_summand
+        self._rotation = rotation
+
+    @cached_property
+    def need_ticket(self) -> Ints:
+        """Needs that draw on the same stocks get neighbouring tickets, and so other replicas."""
+        finest_first = sorted(
+            range(len(self.source.cuts)), key=lambda dim: -len(self.source.cuts[dim].sets)
+        )
+        sets = self.target.sets[self.need_row].T[finest_first]
+        order = np.argsort(key(self.need_channel, *sets), kind="stable")
+        tickets = np.empty_like(order)
+        tickets[order] = places(self.need_channel[order]) + self._rotation
+        return tickets
+
+    def lender(self, stocks: Ints, needs: Ints) -> Ints:
+        """The offer that serves each need from each stock, unless the need's rank has it."""
+        replica = self.need_ticket[needs] % self.stock_replicas[stocks]
+        return self.lending_offers[self._stock_start[stocks] + replica]
+
+    def shared(self, offers: Ints, needs: Ints) -> Ints:
+        return overlap(self.source, self.offer_row[offers], self.target, self.need_row[needs])
+
+    @cached_property
+    def at_home(self) -> tuple[Ints, Ints, Ints]:
+        """The offers that serve needs of their own rank, those needs, and the elements."""
+        offers, needs = join(
+            *shared_keys([self.offer_rank, self.offer_summand], [self.need_rank, self.need_summand])
+        )
+        elements = self.shared(offers, needs)
+        return offers[elements > 0], needs[elements > 0], elements[elements > 0]
+
+    @cached_property
+    def lent_to_needs(self) -> tuple[Ints, Ints]:
+        """For each need, the elements and the stocks on loan that it overlaps in its channel."""
+        offers = self.stock_offer[self.stock_replicas > 0]
+        return overlap_totals(
+            *(self.target, self.need_row, self.need_channel),
+            *(self.source, self.offer_row[offers], self.offer_channel[offers]),
+        )
+
+    @cached_property
+    def reduces(self) -> bool:
+        """Whether several summands of an element end up in one."""
+        meeting = key(self.offer_summand, self.source.tile[self.offer_row])
+        terms = key(meeting, self.source.summand[self.offer_row])
+        return len(np.unique(terms)) > len(np.unique(meeting))
+
+
+def _offers(source: Tiling, target: Tiling, dtype: DType) -> tuple[Ints, Ints, Floats]:
+    """The source rows on offer, the target summand that each goes into, and its factor."""
+    rows = source.live
+    weight = source.weights[source.summand[rows]]
+    if target.op is None:
+        return rows, np.zeros_like(rows), weight / source.denominator
+
+    # A value goes into the summands of the ranks that hold it, so that it need not move.
+    summand_of = np.full(max(source.rank_bound, target.rank_bound), -1)
+    if source.op is None or set(source.rank.tolist()) == set(target.rank.tolist()):
+        summand_of[target.rank] = target.summand
+    into = summand_of[source.rank[rows]]
+    value = label(key(source.tile[rows], source.summand[rows]))
+    homeless = total(value, into >= 0, len(rows))[value] == 0
+    in_turn = (source.summand if source.op else source.tile)[rows] % target.summands
+    into = np.where(homeless, in_turn, into)
+
+    if target.op == "product" or (target.op == "sum" and not dtype.divisible):
+        lowest = np.full(len(rows), target.summands)
+        np.minimum.at(lowest, value[into >= 0], into[into >= 0])
+        into = np.where(into == lowest[value], into, -1)
+    rows, weight, value, into = (column[into >= 0] for column in (rows, weight, value, into))
+    if target.op != "sum":
+        return rows, into, np.ones(len(rows))
+    once = firsts(key(value, into))
+    shared_weight = np.bincount(value[once], target.weights[into[once]])[value]
+    return rows, into, (weight * target.denominator) / (shared_weight * source.denominator)

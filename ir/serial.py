@@ -1,0 +1,91 @@
+"""How layouts appear in a plan's JSON."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    StrictInt,
+    TypeAdapter,
+)
+
+from .layout import BoxLayout, Layout
+from .mesh import Mesh
+from .owners import OwnerLayout
+
+Whole = Annotated[StrictInt, Field(ge=0, lt=2**62)]
+Wholes = tuple[Whole, ...]
+
+
+class Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, allow_inf_nan=False)
+
+
+class OnMesh(Frozen):
+    """Placements on a mesh. Without `ranks`, the mesh holds 0, 1, 2 and so on."""
+
+    kind: Literal["mesh"] = "mesh"
+    shape: Wholes
+    mesh: Wholes
+    names: tuple[str, ...] | None = None
+    ranks: Wholes | None = None
+    placements: str
+
+    def build(self) -> Layout:
+        return Layout(self.shape, Mesh(self.mesh, self.names, self.ranks), self.placements)
+
+
+class InBoxes(Frozen):
+    """Each rank's boxes as (lower, upper) corners."""
+
+    kind: Literal["boxes"] = "boxes"
+    shape: Wholes
+    boxes: dict[int, tuple[tuple[Wholes, Wholes], ...]]
+
+    def build(self) -> Layout:
+        return BoxLayout(self.shape, self.boxes)
+
+
+Given = Annotated[OnMesh | InBoxes, Field(discriminator="kind")]
+
+
+class AtOwners(Frozen):
+    """The owner layout between a source and a target."""
+
+    kind: Literal["owners"] = "owners"
+    source: Given
+    target: Given
+
+    def build(self) -> Layout:
+        return OwnerLayout(self.source.build(), self.target.build())
+
+
+Described = Annotated[OnMesh | InBoxes | AtOwners, Field(discriminator="kind")]
+_DESCRIBED: TypeAdapter[Described] = TypeAdapter(Described, config=ConfigDict(defer_build=True))
+
+
+def _describe(layout: Layout) -> Any:
+    if isinstance(layout, OwnerLayout):
+        return AtOwners(source=_describe(layout.source), target=_describe(layout.target))
+    if isinstance(layout, BoxLayout):
+        return InBoxes(shape=layout.shape, boxes=layout.boxes)
+    mesh = layout.mesh
+    assert mesh is not None
+    ranks = None if mesh.ranks == tuple(range(len(mesh.ranks))) else mesh.ranks
+    return OnMesh(
+        shape=layout.shape, mesh=mesh.shape, names=mesh.names, ranks=ranks, placements=str(layout)
+    )
+
+
+def _build(value: object) -> Layout:
+    return value if isinstance(value, Layout) else _DESCRIBED.validate_python(value).build()
+
+
+LayoutField = Annotated[
+    Layout,
+    PlainValidator(_build, json_schema_input_type=Described),
+    PlainSerializer(_describe, return_type=Described),
+]

@@ -1,0 +1,94 @@
+"""Steps: collectives that turn named buffers into others."""
+
+from typing import Annotated
+
+from pydantic import AfterValidator, Field, StrictInt
+
+from .dtypes import DTYPES, Reduction, dtype_of
+from .kinds import Kind
+from .layout import tiling_of
+from .limits import MAX_ROUNDS
+from .routing import Routing
+from .serial import Frozen, LayoutField, Whole, Wholes
+
+Seconds = Annotated[float, Field(ge=0)]
+Bytes = Annotated[StrictInt, Field(ge=0)]
+DTypeName = Annotated[
+    str,
+    AfterValidator(lambda name: dtype_of(name).name),
+    Field(json_schema_extra={"enum": list(DTYPES)}),
+]
+
+
+class Floor(Frozen):
+    """What no plan can beat. Both are 0 where the target is pending."""
+
+    seconds: Seconds
+    total_bytes: Bytes
+
+
+class Cost(Frozen):
+    """The predicted time, the bytes that all ranks send, and the most that one rank needs."""
+
+    seconds: Seconds
+    total_bytes: Bytes
+    inter_node_bytes: Bytes
+    busiest_rank_bytes: Bytes
+    scratch_bytes: Bytes
+
+
+class Buffer(Frozen):
+    """A tensor's shards on all ranks at one point in a plan. It is written once."""
+
+    name: str
+    layout: LayoutField
+    dtype: DTypeName
+
+
+class Move(Frozen):
+    """What a step does to one tensor.
+
+    `reduce` is the operation that combines summands, if any are combined. An all_reduce with a
+    `via` reduces into that layout and gathers from there.
+    """
+
+    tensor: str
+    input: Buffer
+    output: Buffer
+    reduce: Reduction | None = None
+    via: LayoutField | None = None
+
+
+class Replicas(Frozen):
+    """Receivers take turns over the replicas in their group, starting at `rotation`."""
+
+    rotation: Whole = 0
+
+
+class Step(Frozen):
+    """One collective, run by each group on its own. Ranks in no group only work locally.
+
+    With several `rounds`, each round carries an even share of every piece.
+    """
+
+    kind: Kind
+    groups: tuple[Wholes, ...]
+    moves: Annotated[tuple[Move, ...], Field(min_length=1)]
+    rounds: Annotated[StrictInt, Field(ge=1, le=MAX_ROUNDS)] = 1
+    replicas: Replicas = Field(default_factory=Replicas)
+    cost: Cost
+
+
+def hops(move: Move) -> list[tuple[Buffer, Buffer]]:
+    """The transfers that make up a move, in order."""
+    if move.via is None:
+        return [(move.input, move.output)]
+    between = Buffer(name=f"{move.output.name}/via", layout=move.via, dtype=move.input.dtype)
+    return [(move.input, between), (between, move.output)]
+
+
+def route(step: Step | None, source: Buffer, target: Buffer) -> Routing:
+    """The routing between two buffers under a step, or with every rank on its own."""
+    groups, rotation = (step.groups, step.replicas.rotation) if step else ((), 0)
+    source_tiling, target_tiling = tiling_of(source.layout), tiling_of(target.layout)
+    return Routing(source_tiling, target_tiling, DTYPES[source.dtype], groups, rotation)

@@ -1,0 +1,107 @@
+"""Group-by and join on integer columns, so that work per rank stays inside NumPy."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .limits import MAX_PAIRS, at_most
+
+Ints = NDArray[np.int64]
+Flags = NDArray[np.bool_]
+Floats = NDArray[np.float64]
+
+
+def ints(values: object) -> Ints:
+    return np.asarray(values, dtype=np.int64)
+
+
+def key(*columns: Ints) -> Ints:
+    """One number per row that compares as the rows do. Columns hold no negative numbers."""
+    keys, bound = np.zeros(len(columns[0]), np.int64), 1
+    for column in columns:
+        width = int(column.max(initial=0)) + 1
+        if bound * width >= 2**62:
+            keys, bound = label(keys), len(keys)
+        keys, bound = keys * width + column, bound * width
+    return keys
+
+
+def label(keys: Ints) -> Ints:
+    """Renumber keys as 0, 1, 2 and so on, keeping their order."""
+    return ints(np.searchsorted(np.unique(keys), keys))
+
+
+def shared_keys(left: list[Ints], right: list[Ints]) -> tuple[Ints, Ints]:
+    """Keys for two tables that are equal where their rows are."""
+    keys = key(*(np.concatenate(pair) for pair in zip(left, right, strict=True)))
+    return keys[: len(left[0])], keys[len(left[0]) :]
+
+
+def firsts(keys: Ints) -> Ints:
+    """The first row with each key."""
+    return ints(np.unique(keys, return_index=True)[1])
+
+
+def places(keys: Ints) -> Ints:
+    """How many earlier rows have the same key."""
+    order = np.argsort(keys, kind="stable")
+    result = np.empty(len(keys), np.int64)
+    result[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
+    return result
+
+
+def total(index: Ints, values: Ints | Flags | int, size: int) -> Ints:
+    """The exact sum of the values at each index."""
+    sums = np.zeros(size, np.int64)
+    np.add.at(sums, index, ints(values))
+    return sums
+
+
+def total_alike(keys: Ints, values: Ints | Flags | int) -> Ints:
+    """For each row, the sum of the values of all rows with its key."""
+    labels = label(keys)
+    return total(labels, values, len(keys))[labels]
+
+
+def spread(starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
+    """Every (row, index) with starts[row] <= index < stops[row]."""
+    counts = stops - starts
+    at_most(
+        int(counts.sum()),
+        MAX_PAIRS,
+        "The number of overlaps between the two layouts",
+        "use fewer boxes, or coarser strides",
+    )
+    rows = np.repeat(np.arange(len(starts)), counts)
+    return rows, np.arange(len(rows)) - (np.cumsum(counts) - counts - starts)[rows]
+
+
+def count_matches(left: Ints, right: Ints) -> Ints:
+    """For each left row, how many right rows have its key."""
+    ordered = np.sort(right)
+    return ints(np.searchsorted(ordered, left, "right") - np.searchsorted(ordered, left))
+
+
+def join(left: Ints, right: Ints) -> tuple[Ints, Ints]:
+    """Every pair of rows with equal keys."""
+    order = np.argsort(right, kind="stable")
+    ordered = right[order]
+    rows, found = spread(np.searchsorted(ordered, left), np.searchsorted(ordered, left, "right"))
+    return rows, order[found]
+
+
+def look_up(sorted_keys: Ints, values: Ints, wanted: Ints) -> Ints:
+    """The value at each wanted key, or 0 where there is none."""
+    if not len(sorted_keys):
+        return np.zeros(len(wanted), np.int64)
+    found = np.minimum(np.searchsorted(sorted_keys, wanted), len(sorted_keys) - 1)
+    return values[found] * (sorted_keys[found] == wanted)
+
+
+def components(a: Ints, b: Ints, nodes: int) -> Ints:
+    """For each node, the least node that the edges (a, b) connect it to."""
+    root = np.arange(nodes)
+    while (root[a] != root[b]).any():
+        np.minimum.at(root, np.maximum(root[a], root[b]), np.minimum(root[a], root[b]))
+        while (root[root] != root).any():
+            root = root[root]
+    return root

@@ -1,0 +1,103 @@
+"""What a layout means: which rank holds which elements, in which order, as which summand."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from .dtypes import Reduction
+from .runs import IndexSet, size_of
+from .tables import Flags, Floats, Ints, ints, key, label
+
+Block = tuple[IndexSet, ...]
+
+
+class Cuts:
+    """The index sets that a layout uses along one dim."""
+
+    def __init__(self, sets: Iterable[IndexSet]) -> None:
+        self.sets = tuple(sets)
+        self.sizes = ints([size_of(indices) for indices in self.sets])
+
+    @cached_property
+    def runs(self) -> Ints:
+        """A row (set, start, length, blocks, stride) for each run."""
+        rows = [(n, *span.whole) for n, indices in enumerate(self.sets) for span in indices]
+        return ints(rows).reshape(-1, 5)
+
+
+@dataclass(frozen=True, eq=False)
+class Tiling:
+    """A table with a row for each shard. A shard is a tile: one index set on every dim.
+
+    Two rows hold the same tile or share no element, and a rank's rows are in the order of its
+    local tensors. An element's value is `op` over its summands, each scaled by
+    `weights[summand] / denominator`. Final values are summand 0 of 1.
+    """
+
+    cuts: tuple[Cuts, ...]
+    rank: Ints
+    sets: Ints
+    """For each row and dim, an index into `cuts[dim].sets`."""
+    summand: Ints
+    """-1 for a summand of weight 0, which is never read."""
+    lends: Flags
+    """False for a copy that only its own rank reads."""
+    op: Reduction | None
+    weights: Floats
+    denominator: float = 1.0
+
+    @classmethod
+    def of_blocks(
+        cls, ndim: int, ranks: Sequence[int], blocks: Sequence[Block], lends: Sequence[bool]
+    ) -> "Tiling":
+        """Final values, from a block for each row."""
+        seen: list[dict[IndexSet, int]] = [{} for _ in range(ndim)]
+        sets = [
+            [known.setdefault(indices, len(known)) for known, indices in zip(seen, b, strict=True)]
+            for b in blocks
+        ]
+        return cls(
+            cuts=tuple(Cuts(known) for known in seen),
+            rank=ints(ranks),
+            sets=ints(sets).reshape(len(ranks), ndim),
+            summand=np.zeros(len(ranks), np.int64),
+            lends=np.asarray(lends, dtype=bool),
+            op=None,
+            weights=np.ones(1),
+        )
+
+    @cached_property
+    def tile(self) -> Ints:
+        """A number that rows with the same tile share."""
+        return label(key(np.zeros_like(self.rank), *self.sets.T))
+
+    @cached_property
+    def size(self) -> Ints:
+        size = np.ones_like(self.rank)
+        for cuts, sets in zip(self.cuts, self.sets.T, strict=True):
+            size *= cuts.sizes[sets]
+        return size
+
+    @cached_property
+    def live(self) -> Ints:
+        """The rows that hold something to read."""
+        return np.flatnonzero((self.size > 0) & (self.summand >= 0))
+
+    @property
+    def summands(self) -> int:
+        return len(self.weights)
+
+    @cached_property
+    def rank_bound(self) -> int:
+        return int(self.rank.max(initial=0)) + 1
+
+    def rows_of(self, rank: int) -> list[int]:
+        return [int(row) for row in np.flatnonzero(self.rank == rank)]
+
+    def block(self, row: int) -> Block:
+        return tuple(cuts.sets[n] for cuts, n in zip(self.cuts, self.sets[row], strict=True))
+
+    def shape(self, row: int) -> tuple[int, ...]:
+        return tuple(int(cuts.sizes[n]) for cuts, n in zip(self.cuts, self.sets[row], strict=True))

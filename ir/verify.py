@@ -1,0 +1,194 @@
+"""The verifier. It takes nothing on trust from the planner, and reads a plan as the executor will."""
+
+from collections import Counter
+
+import numpy as np
+
+from .dtypes import DTYPES, check_pending
+from .errors import LimitError, ShardplanError, brief
+from .kinds import MEANING, fitting_kinds
+from .layout import pending_ops, tiling_of
+from .overlap import overlap_totals
+from .plan import Plan, Tensor
+from .routing import Routing
+from .steps import Buffer, Move, Step, hops, route
+from .tables import firsts, key, label, total
+
+
+def verify(plan: Plan) -> None:
+    """Prove that every target element gets each summand exactly once, or raise ShardplanError."""
+    if not isinstance(plan, Plan):
+        raise ShardplanError(
+            f"{brief(plan)} is no Plan; make one with shardplan.plan() or Plan.from_json()."
+        )
+    where = "its tensors"
+    try:
+        written = _sources(plan)
+        participants = set(plan.participants)
+        for number, step in enumerate(plan.steps, 1):
+            where = f"step {number} ({step.kind})"
+            _check_groups(step, participants)
+            _check_buffers(step, written, participants)
+            for move in step.moves:
+                _check_move(step, move)
+        where = "its end"
+        for tensor in plan.tensors:
+            _check_arrival(tensor, written)
+        _check_totals(plan)
+    except LimitError:
+        raise
+    except ShardplanError as fault:
+        cause = str(fault).partition(";")[0]
+        raise ShardplanError(
+            f"The plan fails verification at {where}: {cause}; plan the move again."
+        ) from None
+
+
+def _require(condition: object, cause: str) -> None:
+    if not condition:
+        raise ShardplanError(cause)
+
+
+def _describe(buffer: Buffer) -> str:
+    return f"{brief(buffer.name)} ({buffer.dtype}, {buffer.layout!r})"
+
+
+def _sources(plan: Plan) -> dict[str, tuple[str, Buffer]]:
+    """The buffers that exist before any step, with their tensors' names."""
+    names = [end.name for tensor in plan.tensors for end in (tensor.source, tensor.target)]
+    _require(len(set(names)) == len(names), "two of their buffers have one name")
+    _require(len({t.name for t in plan.tensors}) == len(plan.tensors), "two have one name")
+    return {tensor.source.name: (tensor.name, tensor.source) for tensor in plan.tensors}
+
+
+def _check_groups(step: Step, participants: set[int]) -> None:
+    for rank, times in Counter(rank for group in step.groups for rank in group).items():
+        _require(times == 1, f"rank {rank} is listed {times} times, so its data would count twice")
+        _require(rank in participants, f"rank {rank} is in neither the source nor the target")
+    _require(all(len(group) > 1 for group in step.groups), "a group has fewer than two ranks")
+    _require(len({move.via is None for move in step.moves}) == 1, "only some moves have a via")
+
+
+def _check_buffers(
+    step: Step, written: dict[str, tuple[str, Buffer]], participants: set[int]
+) -> None:
+    for move in step.moves:
+        _require(
+            written.get(move.input.name) == (move.tensor, move.input),
+            f"it reads {_describe(move.input)}, which nothing before it has written",
+        )
+    for move in step.moves:
+        for _, buffer in hops(move):
+            _require(buffer.name not in written, f"it writes {brief(buffer.name)} a second time")
+            _require(
+                participants.issuperset(buffer.layout.ranks),
+                f"{_describe(buffer)} uses ranks in neither the source nor the target",
+            )
+            written[buffer.name] = (move.tensor, buffer)
+
+
+def _check_move(step: Step, move: Move) -> None:
+    _require(move.via is None or step.kind == "all_reduce", "only an all_reduce takes a via")
+    casts = move.input.dtype != move.output.dtype
+    _require(not casts or step.kind == "local", "only a local step may change the dtype")
+    routings = [_checked_routing(step, *hop) for hop in hops(move)]
+    whole = routings[0] if move.via is None else _checked_routing(step, move.input, move.output)
+    _require(
+        not casts or (not whole.reduces and (whole.offer_factor == 1).all()),
+        "a step that changes the dtype may not also scale",
+    )
+    needed = whole.source.op if whole.reduces else None
+    _require(
+        move.reduce == needed,
+        f"it reduces with {move.reduce or 'nothing'}, but going from {move.input.layout} to "
+        f"{move.output.layout} takes {needed or 'no reduction'}",
+    )
+    _require(
+        step.kind in fitting_kinds(whole),
+        f"that kind needs that {MEANING.get(step.kind, 'it exists')}, which is not so for "
+        f"{move.input.layout} to {move.output.layout} in groups {brief(step.groups)}",
+    )
+
+
+def _checked_routing(step: Step | None, source: Buffer, target: Buffer) -> Routing:
+    _require(
+        source.layout.shape == target.layout.shape,
+        f"shape {source.layout.shape} cannot become {target.layout.shape}",
+    )
+    for buffer in (source, target):
+        for op in pending_ops(buffer.layout):
+            check_pending(DTYPES[buffer.dtype], op)
+    ops = {tiling_of(buffer.layout).op for buffer in (source, target)} - {None}
+    _require(len(ops) < 2, f"{source.layout} must be reduced before it becomes {target.layout}")
+    routing = route(step, source, target)
+    _check_shares(routing)
+    _check_delivery(routing)
+    return routing
+
+
+def _check_shares(routing: Routing) -> None:
+    """Over the target's summands, each source summand counts with exactly its own weight."""
+    source, target = routing.source, routing.target
+    value = label(key(source.tile, source.summand + 1))
+    once = firsts(key(value[routing.offer_row], routing.offer_summand))
+    share = routing.offer_factor * target.weights[routing.offer_summand] / target.denominator
+    counted = np.bincount(value[routing.offer_row[once]], share[once], len(value))[value]
+    if target.op in ("max", "min"):  # these may see a value any number of times
+        counted = np.minimum(counted, 1)
+    due = source.weights[source.summand] / source.denominator
+    _require(
+        np.allclose(counted[source.live], due[source.live], rtol=1e-9, atol=0),
+        "a summand would not count exactly once",
+    )
+
+
+def _check_delivery(routing: Routing) -> None:
+    """Each rank reaches, in its group, all that goes into the shards it must end up with."""
+    source, target = routing.source, routing.target
+    rows = routing.offer_row
+    once = firsts(key(routing.offer_summand, source.tile[rows], source.summand[rows]))
+    due, _ = overlap_totals(
+        *(target, routing.need_row, routing.need_summand),
+        *(source, rows[once], routing.offer_summand[once]),
+    )
+    if target.op is None:
+        _require(
+            (due == target.size[routing.need_row] * source.summands).all(),
+            "its input does not hold each summand of each element once",
+        )
+    offers, needs, elements = routing.at_home
+    private = routing.stock_replicas[routing.offer_stock[offers]] == 0
+    reached = routing.lent_to_needs[0] + total(needs[private], elements[private], len(due))
+    for need in np.flatnonzero(reached != due)[:1]:
+        raise ShardplanError(
+            f"rank {routing.need_rank[need]} needs {due[need]} "
+            f"{'summands' if source.op else 'elements'} but can get {reached[need]} in its group"
+        )
+
+
+def _check_arrival(tensor: Tensor, written: dict[str, tuple[str, Buffer]]) -> None:
+    missing = f"no step writes the target {_describe(tensor.target)}"
+    if tensor.target.name in written:
+        _require(written[tensor.target.name] == (tensor.name, tensor.target), missing)
+        return
+    try:
+        routing = _checked_routing(None, tensor.source, tensor.target)
+    except ShardplanError:
+        raise ShardplanError(missing) from None
+    held, wanted = (
+        total(side.rank[side.live], side.size[side.live], routing.ranks)
+        for side in (routing.source, routing.target)
+    )
+    offers, _, elements = routing.at_home
+    kept = total(routing.offer_rank[offers], elements, routing.ranks)
+    unchanged = (
+        (held == kept).all() and (wanted == kept).all() and (routing.offer_factor == 1).all()
+    )
+    _require(unchanged and tensor.source.dtype == tensor.target.dtype, missing)
+
+
+def _check_totals(plan: Plan) -> None:
+    stated, summed = plan.cost.total_bytes, sum(step.cost.total_bytes for step in plan.steps)
+    _require(stated == summed, f"it claims to move {stated} bytes, but its steps move {summed}")
+    floor = plan.floor.total_bytes
+    _require(stated >= floor, f"it claims to move {stated} bytes, below its floor of {floor}")

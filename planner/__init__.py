@@ -1,0 +1,1 @@
+"""Finds the cheapest plan for a pair of layouts. Pure Python and NumPy."""

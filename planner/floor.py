@@ -1,0 +1,75 @@
+"""The floor: the bytes and the time that no plan can beat."""
+
+import numpy as np
+
+from ..ir.dtypes import DType
+from ..ir.layout import Layout, pending_ops, tiling_of
+from ..ir.overlap import overlap, overlap_totals
+from ..ir.steps import Floor
+from ..ir.tables import Ints, firsts, key, total, total_alike
+from ..ir.tiling import Tiling
+from ..ir.topology import Topology, node_of
+from .pricing import node_bandwidth
+
+
+def floor(source: Layout, target: Layout, dtype: DType, topology: Topology) -> Floor:
+    if pending_ops(target):
+        return Floor(seconds=0, total_bytes=0)
+    held, wanted = tiling_of(source), tiling_of(target)
+    ranks = np.arange(max(held.rank_bound, wanted.rank_bound))
+    node = node_of(topology, ranks)
+    if len(np.unique(node[np.concatenate([held.rank, wanted.rank])])) == 1:
+        per_byte = _busiest_port(held, wanted, ranks) / topology.intra.bandwidth
+    else:
+        per_byte = max(
+            _busiest_port(held, wanted, ranks)
+            / (topology.intra.bandwidth + topology.inter.bandwidth),
+            _busiest_port(held, wanted, node) / node_bandwidth(topology),
+        )
+    return Floor(seconds=per_byte * dtype.size, total_bytes=transfers(held, wanted) * dtype.size)
+
+
+def transfers(held: Tiling, wanted: Tiling) -> int:
+    """Over all elements: summands - 1 + wanting ranks, less one if such a rank holds a summand.
+
+    A final value takes one transfer for each rank that wants it and lacks it.
+    """
+    have, want = held.live, wanted.live
+    if held.op is None:
+        at_home, _ = overlap_totals(held, have, held.rank[have], wanted, want, wanted.rank[want])
+        return int(wanted.size[want].sum() - at_home.sum())
+    # A pending layout has one row a rank, so each wanted row pairs with at most one held tile.
+    row_of = np.full(max(held.rank_bound, wanted.rank_bound), -1)
+    row_of[held.rank[have]] = have
+    both = want[row_of[wanted.rank[want]] >= 0]
+    rows = row_of[wanted.rank[both]]
+    once = firsts(key(held.tile[rows], wanted.tile[both]))
+    saved = int(overlap(held, rows[once], wanted, both[once]).sum())
+    elements = int(wanted.size[want[firsts(wanted.tile[want])]].sum())
+    return elements * (held.summands - 1) + int(wanted.size[want].sum()) - saved
+
+
+def _busiest_port(held: Tiling, wanted: Tiling, side_of: Ints) -> int:
+    """The most elements that must enter or leave one side, which is a rank or a node."""
+    sides = int(side_of.max()) + 1
+    have, want = held.live, wanted.live
+    have = have[firsts(key(side_of[held.rank[have]], held.tile[have], held.summand[have]))]
+    want = want[firsts(key(side_of[wanted.rank[want]], wanted.tile[want]))]
+
+    def beyond(a: Tiling, a_rows: Ints, b: Tiling, b_rows: Ints) -> int:
+        """The most elements, on one side, that its tiles of `a` have outside its tiles of `b`."""
+        a_rows, b_rows = (
+            rows[firsts(key(side_of[tiling.rank[rows]], tiling.tile[rows]))]
+            for tiling, rows in ((a, a_rows), (b, b_rows))
+        )
+        a_sides, b_sides = side_of[a.rank[a_rows]], side_of[b.rank[b_rows]]
+        inside, _ = overlap_totals(a, a_rows, a_sides, b, b_rows, b_sides)
+        return int(total(a_sides, a.size[a_rows] - inside, sides).max())
+
+    complete = total_alike(key(side_of[held.rank[have]], held.tile[have]), 1) == held.summands
+    held_only_here = total_alike(key(held.tile[have], held.summand[have]), 1) == 1
+    wanted_only_here = total_alike(wanted.tile[want], 1) == 1
+    return max(
+        beyond(wanted, want, held, have[complete]),
+        beyond(held, have[held_only_here], wanted, want[wanted_only_here]),
+    )
