@@ -1,0 +1,1 @@
+"""Lowers a plan to one rank's program and runs it."""

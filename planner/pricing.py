@@ -48,8 +48,10 @@ def price(
 
     # Scratch assumes the worst: a caller's input and output may have any strides.
     scratch = (packed + flow.received + held * (not first) + wanted * (not last)) * dtype.size
-    if computes and dtype.accumulator != dtype:
-        scratch += wanted * dtype.accumulator.size + _ALIGNMENT_SLACK
+    if routing.reduces and dtype.accumulator != dtype:
+        scratch += 2 * wanted * dtype.accumulator.size + _ALIGNMENT_SLACK
+    elif routing.reduces and len(np.unique(routing.offer_factor)) > 1:
+        scratch += wanted * dtype.size
     return Cost(
         seconds=_wire_seconds(flow, far, node, dtype, topology)
         + int(copied.max()) * dtype.size / topology.copy_bandwidth,

@@ -1,0 +1,1 @@
+"""Array libraries and transports that run a program."""

@@ -1,0 +1,131 @@
+"""The transport on torch.distributed, kept to what both gloo and NCCL accept."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ...ir.errors import ShardplanError, brief
+from ...ir.kinds import Kind
+from ..collectives import Natives
+from ..run import Wait
+from .torch_arrays import TorchArrays
+
+# On gloo, messages beat the built-in collectives or match them; see docs/executor.md.
+NATIVE_KINDS: dict[str, frozenset[Kind]] = {
+    "nccl": frozenset({"all_gather", "all_reduce", "broadcast", "reduce_scatter"}),
+}
+# gloo's send and recv read host memory only.
+_HOST_ONLY = ("gloo",)
+
+
+def transports_of(group: dist.ProcessGroup) -> dict[str, str]:
+    """The backend for each device type, from a string such as "cpu:gloo,cuda:nccl"."""
+    pairs = (entry.partition(":") for entry in dist.get_backend_config(group).split(","))
+    return {device: name for device, _, name in pairs}
+
+
+def default_device(group: dist.ProcessGroup) -> torch.device:
+    """Where a rank that passes no tensor receives: on the accelerator if the group is for one."""
+    for device, transport in transports_of(group).items():
+        if device != "cpu" and transport not in _HOST_ONLY:
+            return torch.device(device, torch.accelerator.current_device_index())
+    return torch.device("cpu")
+
+
+class TorchDistributed(TorchArrays):
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        super().__init__(device)
+        self.group = group
+        transports = transports_of(group)
+        if device.type not in transports:
+            raise ShardplanError(
+                f"The tensor is on {device}, but the process group serves only "
+                f"{' and '.join(transports)}; move the tensor, or pass another group."
+            )
+        self.transport = transports[device.type]
+        self.natives = Natives(NATIVE_KINDS.get(self.transport, frozenset()), group.size())
+        self.through_host = self.transport in _HOST_ONLY and device.type != "cpu"
+
+    def connect(self, participants: Sequence[int]) -> None:
+        """NCCL builds a communicator at a group's first call, which every rank must join."""
+        if not self.transport.startswith("nccl") or self._has_communicator():
+            return
+        if len(participants) < self.group.size():
+            raise ShardplanError(
+                f"Only ranks {brief(list(participants))} of {self.group.size()} take part, and "
+                "NCCL has no communicator for the group yet; pass device_id= to "
+                "init_process_group, or first run one collective on all ranks."
+            )
+        dist.all_reduce(torch.zeros(1, device=self.device), group=self.group)
+
+    def _has_communicator(self) -> bool:
+        backend = self.group._get_backend(self.device)
+        return bool(getattr(backend, "_is_initialized", lambda: True)())
+
+    def post(self, batch: Sequence[tuple[int, torch.Tensor, bool]]) -> Wait:
+        operations, staged = [], []
+        for peer, flat, sends in batch:
+            raw = flat.view(torch.uint8)
+            if self.through_host:
+                host = torch.empty_like(raw, device="cpu")
+                if sends:
+                    host.copy_(raw)
+                else:
+                    staged.append((raw, host))
+                raw = host
+            call = dist.isend if sends else dist.irecv
+            operations.append(dist.P2POp(call, raw, group=self.group, group_peer=peer))
+        works = dist.batch_isend_irecv(operations)
+
+        def wait() -> None:
+            for work in works:
+                work.wait()
+            for raw, host in staged:
+                raw.copy_(host)
+
+        return wait
+
+    def collective(self, kind: Kind, source: torch.Tensor, target: torch.Tensor, root: int) -> Wait:
+        options: dict[str, Any] = {"group": self.group, "async_op": True}
+        if kind == "all_reduce":
+            work = dist.all_reduce(target, **options)
+        elif kind == "reduce_scatter":
+            work = _single("reduce_scatter", "reduce_scatter_tensor")(target, source, **options)
+        elif kind == "broadcast":
+            work = dist.broadcast(target.view(torch.uint8), group_src=root, **options)
+        else:
+            raw = (flat.view(torch.uint8) for flat in (target, source))
+            work = _single("all_gather", "all_gather_into_tensor")(*raw, **options)
+        wait: Wait = work.wait
+        return wait
+
+    def share(self, value: Any, ranks: Sequence[int]) -> list[Any]:
+        """The small JSON value of each of `ranks`, all of which call this."""
+        hub, others = ranks[0], ranks[1:]
+        if self.group.rank() != hub:
+            self._tell([hub], value)
+            values: list[Any] = self._hear(hub)
+        else:
+            values = [value, *map(self._hear, others)]
+            self._tell(others, values)
+        return values
+
+    def _tell(self, peers: Sequence[int], value: Any) -> None:
+        text = torch.tensor(list(json.dumps(value).encode()), dtype=torch.uint8, device=self.device)
+        for peer in peers:
+            for part in (torch.tensor([len(text)], device=self.device), text):
+                self.post([(peer, part, True)])()
+
+    def _hear(self, peer: int) -> Any:
+        length = torch.zeros(1, dtype=torch.int64, device=self.device)
+        self.post([(peer, length, False)])()
+        text = torch.empty(int(length), dtype=torch.uint8, device=self.device)
+        self.post([(peer, text, False)])()
+        return json.loads(bytes(text.tolist()))
+
+
+def _single(kind: str, name_in_2_11: str) -> Any:
+    return getattr(dist, f"{kind}_single", None) or getattr(dist, name_in_2_11)

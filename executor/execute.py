@@ -1,0 +1,98 @@
+"""Runs a plan on torch.distributed."""
+
+import hashlib
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..ir.errors import ShardplanError, brief
+from ..ir.plan import Plan
+from .arguments import as_result, read_shards
+from .backends.torch_arrays import torch_dtype
+from .backends.torch_distributed import TorchDistributed, default_device
+from .handles import make_way, start
+from .lowering import Lowering, lowering_of
+from .run import run
+from .tensors import accept_input, accept_output, check_apart, device_of
+
+
+def execute(
+    plan: Plan, local: Any, out: Any, group: Any, async_op: bool, check: bool | None
+) -> Any:
+    lowering = lowering_of(plan)
+    group = _group_for(lowering, group)
+    if group is None or not any(lowering.shards(group.rank())):
+        return None
+    rank = group.rank()
+    backend = TorchDistributed(group, device_of(rank, local, out) or default_device(group))
+    make_way(group)
+    if len(lowering.participants) > 1 and (check or plan.cost.total_bytes):
+        backend.connect(lowering.participants)
+    try:
+        inputs, outputs = _tensors(lowering, rank, local, out, backend.device)
+    except ShardplanError as fault:
+        if check:
+            _agree(lowering, backend, str(fault))
+        raise
+    if check:
+        _agree(lowering, backend, None)
+
+    shards = inputs + outputs
+    program = lowering.program(rank, tuple(shard.stride() for shard in shards), backend.natives)
+    result = out if outputs and out is not None else as_result(outputs)
+    handle = start(group, run(program, backend, shards), result)
+    return handle if async_op else handle.wait()
+
+
+def _group_for(lowering: Lowering, group: Any) -> dist.ProcessGroup | None:
+    """The group to run on, or None if this process is not in it."""
+    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
+        return None
+    if group is None:
+        group = dist.group.WORLD
+        if group is None:
+            raise ShardplanError(
+                "No process group exists, so no rank can be reached; call "
+                "torch.distributed.init_process_group() first, or use simulate()."
+            )
+    if not isinstance(group, dist.ProcessGroup):
+        raise ShardplanError(f"The group {brief(group)} is no ProcessGroup; pass one, or None.")
+    if lowering.participants[-1] >= group.size():
+        raise ShardplanError(
+            f"The plan uses rank {lowering.participants[-1]}, but the process group has only "
+            f"{group.size()}; number mesh ranks within the group, or start more processes."
+        )
+    return group
+
+
+def _tensors(
+    lowering: Lowering, rank: int, local: Any, out: Any, device: torch.device
+) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    shapes, source, target = lowering.shards(rank), lowering.source, lowering.target
+    inputs = read_shards(local, shapes.inputs, source, f"Rank {rank}'s input", accept_input)
+    if out is None:
+        dtype = torch_dtype(target.dtype)
+        return inputs, [torch.empty(shape, dtype=dtype, device=device) for shape in shapes.outputs]
+    what = f"Rank {rank}'s out"
+    outputs = read_shards(out, shapes.outputs, target, what, accept_output)
+    check_apart(inputs, outputs, what)
+    # Bytes that arrive straight from a peer would not count as a change otherwise.
+    torch.autograd.graph.increment_version(outputs)
+    return inputs, outputs
+
+
+def _agree(lowering: Lowering, backend: TorchDistributed, fault: str | None) -> None:
+    """Raise on every participant if one has a fault or another plan."""
+    digest = hashlib.sha256(lowering.plan.to_json().encode()).hexdigest()
+    ranks = lowering.participants
+    reports = backend.share([digest, fault], ranks)
+    for rank, (other, _) in zip(ranks, reports, strict=True):
+        if other != reports[0][0]:
+            raise ShardplanError(
+                f"Rank {rank} runs a different plan from rank {ranks[0]}; "
+                "give every rank the same layouts, dtype and options."
+            )
+    for _, reported in reports:
+        if reported and not fault:
+            raise ShardplanError(reported)

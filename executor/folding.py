@@ -1,0 +1,57 @@
+"""Instructions that turn the summands of one piece into its value."""
+
+from collections.abc import Sequence
+
+from ..ir.dtypes import Reduction
+from .arena import Temporary
+from .program import Combine, Copy, Instruction, Scale, View
+
+
+def fold(
+    target: View,
+    terms: Sequence[View],
+    factors: Sequence[float],
+    op: Reduction | None,
+    work: Temporary,
+    *,
+    narrow: bool,
+) -> list[Instruction]:
+    """Combine terms strictly in order, one rounding an instruction, so replicas agree bit for bit.
+
+    `work` has the accumulator's dtype, which is wider than that of the terms if `narrow`.
+    """
+    if len(terms) == 1:
+        return [_scaled(target, terms[0], factors[0])]
+    assert op is not None
+    uneven = len(set(factors)) > 1
+    rounds_twice = op in ("sum", "product") and (len(terms) > 2 or set(factors) != {1})
+    widen = narrow and rounds_twice
+    result = work.borrow(target.shape) if widen else target
+
+    instructions: list[Instruction] = []
+    so_far: View | None = None
+    for term, factor in zip(terms, factors, strict=True):
+        if widen or uneven:
+            place = result if so_far is None else work.borrow(target.shape, target.size * widen)
+            if widen:
+                instructions.append(Copy(place, term))
+            if uneven:
+                instructions.append(_scaled(place, place if widen else term, factor))
+            term = place
+        if so_far is not None:
+            instructions.append(Combine(result, so_far, term, op))
+        so_far = term if so_far is None else result
+    if not uneven:
+        instructions.append(_scaled(result, result, factors[0]))
+    instructions.append(Copy(target, result))
+    return [i for i in instructions if not (isinstance(i, Copy) and i.target == i.source)]
+
+
+def _scaled(target: View, source: View, factor: float) -> Instruction:
+    if factor == 1:
+        return Copy(target, source)
+    # Dividing by 3 is exact where multiplying by a third is not.
+    divisor = round(1 / factor)
+    if abs(divisor * factor - 1) < 1e-14:
+        return Scale(target, source, divisor, divide=True)
+    return Scale(target, source, factor, divide=False)

@@ -1,0 +1,69 @@
+"""Runs in flight, and the order that keeps their messages matched."""
+
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+class _Flight:
+    def __init__(self, phases: Iterator[bool]) -> None:
+        self.phases = phases
+        self.all_posted = self.done = False
+        self.failure: BaseException | None = None
+
+    def advance(self) -> None:
+        try:
+            # This mode may write to any tensor, whichever mode made it.
+            with torch.inference_mode():
+                last = next(self.phases, None)
+        except BaseException as failure:
+            self.failure = failure
+            self.all_posted = self.done = True
+            raise
+        self.all_posted, self.done = last is not False, last is None
+
+    def finish(self) -> None:
+        while not self.done:
+            self.advance()
+
+
+class Handle:
+    """A run under way. Leave its input and output alone until `wait` returns."""
+
+    def __init__(self, flight: _Flight, result: Any) -> None:
+        self._flight, self._result = flight, result
+
+    def wait(self) -> Any:
+        """Finish the run and return its result. On a GPU this orders the stream, not the host."""
+        self._flight.finish()
+        if self._flight.failure:
+            raise self._flight.failure
+        return self._result
+
+
+_in_flight: weakref.WeakKeyDictionary[
+    dist.ProcessGroup, list[tuple[_Flight, weakref.ref[Handle]]]
+] = weakref.WeakKeyDictionary()
+
+
+def make_way(group: dist.ProcessGroup) -> None:
+    """Messages match by order, so earlier runs post all of theirs before a new run posts any."""
+    flights = _in_flight.get(group, [])
+    for flight, handle in flights:
+        if handle() is None:
+            flight.finish()
+        while not flight.all_posted:
+            flight.advance()
+    flights[:] = [entry for entry in flights if not entry[0].done]
+
+
+def start(group: dist.ProcessGroup, phases: Iterator[bool], result: Any) -> Handle:
+    flight = _Flight(phases)
+    flight.advance()
+    handle = Handle(flight, result)
+    # Peers depend on this run even if the caller drops the handle.
+    _in_flight.setdefault(group, []).append((flight, weakref.ref(handle)))
+    return handle

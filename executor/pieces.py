@@ -1,0 +1,117 @@
+"""One rank's part in a routing: whom it deals with, and where each piece lies in its shards."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ..ir.routing import Routing
+from ..ir.runs import Run, dim_to_split, even_share, meeting_places
+from .program import View
+
+# A few large pieces travel on their own, which often saves packing them.
+FEW_PIECES = 4
+LARGE_BYTES = 2**18
+
+
+class Deal(NamedTuple):
+    """An offer that serves a need. Both ends list their deals in this tuple's order."""
+
+    need: int
+    tile: int
+    summand: int
+    offer: int
+
+
+class Piece(NamedTuple):
+    """One run on each dim, as the source shard keeps it and as the target shard does."""
+
+    held: tuple[Run, ...]
+    wanted: tuple[Run, ...]
+
+
+def incoming(routing: Routing, rank: int) -> list[Deal]:
+    """The deals that serve a rank's needs, its own offers included."""
+    own_offer = np.full(len(routing.stock_offer), -1)
+    mine = np.flatnonzero(routing.offer_rank == rank)
+    own_offer[routing.offer_stock[mine]] = mine
+    reachable = (routing.stock_replicas > 0) | (own_offer >= 0)
+    stock_channel = routing.offer_channel[routing.stock_offer]
+    deals = []
+    for need in np.flatnonzero(routing.need_rank == rank).tolist():
+        stocks = np.flatnonzero(reachable & (stock_channel == routing.need_channel[need]))
+        stocks = stocks[routing.shared(routing.stock_offer[stocks], np.full_like(stocks, need)) > 0]
+        offers = own_offer[stocks]
+        lacking = stocks[offers < 0]
+        offers[offers < 0] = routing.lender(lacking, np.full_like(lacking, need))
+        deals += [_deal(routing, offer, need) for offer in offers.tolist()]
+    return sorted(deals)
+
+
+def outgoing(routing: Routing, rank: int) -> list[Deal]:
+    """The deals in which a rank serves others."""
+    deals = []
+    lending = routing.lending_offers
+    for offer in lending[routing.offer_rank[lending] == rank].tolist():
+        stock = routing.offer_stock[offer]
+        needs = np.flatnonzero(routing.need_channel == routing.offer_channel[offer])
+        needs = needs[routing.shared(np.full_like(needs, offer), needs) > 0]
+        needs = needs[routing.lender(np.full_like(needs, stock), needs) == offer]
+        holders = routing.offer_rank[routing.offer_stock == stock]
+        needs = needs[~np.isin(routing.need_rank[needs], holders)]
+        deals += [_deal(routing, offer, need) for need in needs.tolist()]
+    return sorted(deals)
+
+
+def _deal(routing: Routing, offer: int, need: int) -> Deal:
+    row = routing.offer_row[offer]
+    return Deal(need, int(routing.source.tile[row]), int(routing.source.summand[row]), offer)
+
+
+def pieces_of(routing: Routing, deal: Deal, element_bytes: int) -> list[Piece]:
+    """What a deal carries. Each piece takes one strided copy."""
+    held = routing.source.block(routing.offer_row[deal.offer])
+    wanted = routing.target.block(routing.need_row[deal.need])
+    return [
+        part
+        for places in itertools.product(*map(meeting_places, held, wanted))
+        for part in _large_blocks(
+            Piece(tuple(a for a, _ in places), tuple(b for _, b in places)), element_bytes
+        )
+    ]
+
+
+def _large_blocks(piece: Piece, element_bytes: int) -> Iterator[Piece]:
+    """Take apart a piece whose leading dim has a few large blocks, as each may be contiguous."""
+    dim = next((dim for dim, run in enumerate(piece.held) if run.size > 1), None)
+    blocks = 1 if dim is None else piece.held[dim].blocks
+    piece_bytes = math.prod(run.size for run in piece.held) * element_bytes
+    if dim is None or not 1 < blocks <= min(FEW_PIECES, piece_bytes // LARGE_BYTES):
+        yield piece
+        return
+
+    def one_block(runs: tuple[Run, ...], block: int) -> tuple[Run, ...]:
+        start, length, _, stride = runs[dim]
+        return (*runs[:dim], Run(start + block * stride, length, 1, length), *runs[dim + 1 :])
+
+    for block in range(blocks):
+        yield Piece(one_block(piece.held, block), one_block(piece.wanted, block))
+
+
+def view_of(shard: View, runs: tuple[Run, ...], turn: int, rounds: int) -> View:
+    """The share of a piece that moves in one of several rounds."""
+    offset, shape, strides = shard.offset, [], []
+    for run, stride in zip(runs, shard.strides, strict=True):
+        offset += run.start * stride
+        for extent, step in ((run.blocks, run.stride), (run.length, 1)):
+            if extent > 1:
+                shape.append(extent)
+                strides.append(step * stride)
+    if not shape:
+        shape, strides = [1], [1]
+    dim = dim_to_split(shape, rounds)
+    start, stop = even_share(shape[dim], rounds, turn)
+    shape[dim] = stop - start
+    return View(shard.memory, offset + start * strides[dim], tuple(shape), tuple(strides))

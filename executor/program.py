@@ -1,0 +1,106 @@
+"""One rank's program: offsets, strides and peers, with no array library or transport."""
+
+import math
+from typing import NamedTuple
+
+from ..ir.dtypes import DType, Reduction
+from ..ir.kinds import Kind
+
+Shape = tuple[int, ...]
+Strides = tuple[int, ...]
+
+
+class View(NamedTuple):
+    """Strided elements of one memory. A run's memories are its inputs, outputs, then regions."""
+
+    memory: int
+    offset: int
+    shape: Shape
+    strides: Strides
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_contiguous(self) -> bool:
+        pairs = zip(self.shape, self.strides, row_major(self.shape), strict=True)
+        return all(extent == 1 or stride == usual for extent, stride, usual in pairs)
+
+    def reshaped(self, shape: Shape, skip: int = 0) -> "View":
+        """Contiguous elements, `skip` past this view's first."""
+        return View(self.memory, self.offset + skip, shape, row_major(shape))
+
+
+def row_major(shape: Shape) -> Strides:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+class Copy(NamedTuple):
+    """The only instruction whose views may differ in dtype."""
+
+    target: View
+    source: View
+
+
+class Fill(NamedTuple):
+    target: View
+    value: float
+
+
+class Scale(NamedTuple):
+    target: View
+    source: View
+    by: float
+    divide: bool
+
+
+class Combine(NamedTuple):
+    target: View
+    left: View
+    right: View
+    op: Reduction
+
+
+Instruction = Copy | Fill | Scale | Combine
+
+
+class Message(NamedTuple):
+    """A flat view, never empty. Messages between two ranks match in the order of posting."""
+
+    peer: int
+    view: View
+    sends: bool
+
+
+class Collective(NamedTuple):
+    """A backend's own collective over its whole group, on flat views. It reduces by sum."""
+
+    kind: Kind
+    source: View
+    target: View
+    root: int = 0
+
+
+class Phase(NamedTuple):
+    """Local work around one set of transfers. Each batch is posted in one call."""
+
+    before: tuple[Instruction, ...] = ()
+    batches: tuple[tuple[Message, ...], ...] = ()
+    collective: Collective | None = None
+    during: tuple[Instruction, ...] = ()
+    after: tuple[Instruction, ...] = ()
+
+
+class Region(NamedTuple):
+    """Bytes of the run's scratch, read as one dtype."""
+
+    start: int
+    stop: int
+    dtype: DType
+
+
+class Program(NamedTuple):
+    phases: tuple[Phase, ...]
+    regions: tuple[Region, ...]
+    scratch_bytes: int

@@ -1,0 +1,105 @@
+"""Random problems, in the form of the case files."""
+
+import itertools
+import math
+
+from hypothesis import strategies as st
+
+from oracle import Side
+
+
+MESHES = [(1,), (2,), (3,), (4,), (5,), (8,), (2, 2), (1, 4), (3, 2), (2, 4), (4, 2), (2, 2, 2)]
+MOVED = ["float32", "bool", "int16", "float8_e4m3fn", "complex64", "bfloat16", "uint64"]
+REDUCED = ["float32", "float64", "bfloat16", "int32", "int16"]
+
+
+def sizes(draw, total, parts):
+    cuts = sorted(draw(st.lists(st.integers(0, total), min_size=parts - 1, max_size=parts - 1)))
+    return [b - a for a, b in itertools.pairwise([0, *cuts, total])]
+
+
+@st.composite
+def grids(draw, world):
+    mesh = draw(st.sampled_from([mesh for mesh in MESHES if math.prod(mesh) <= world]))
+    ranks = draw(st.just(range(world)) | st.permutations(range(world)))
+    return {"mesh": list(mesh), "ranks": list(ranks)[: math.prod(mesh)]}
+
+
+@st.composite
+def on_mesh(draw, shape, grid, ops):
+    mesh = grid["mesh"]
+    names = [
+        "R",
+        *(["S", "S", "_S", "B", "C", "Z", "sizes"] if shape else []),
+        *("PPP" * bool(ops)),
+    ]
+    words, axes_of = [], {}
+    for axis, ranks in enumerate(mesh):
+        name = draw(st.sampled_from(names))
+        if name == "P":
+            op = draw(st.sampled_from(ops))
+            if op == "avg" and draw(st.booleans()):
+                op += f",weights={sizes(draw, 7, ranks)}"
+            words.append(f"P({op})")
+        elif name == "R":
+            words.append("R")
+        else:
+            dim = draw(st.integers(0, len(shape) - 1))
+            words.append((name, dim))
+            axes_of.setdefault(dim, []).append(axis)
+    numbered = draw(st.booleans())
+    for dim, axes in axes_of.items():
+        for depth, axis in enumerate(draw(st.permutations(axes)) if numbered else axes):
+            name, rest = words[axis][0], ""
+            if name in ("_S", "C"):
+                rest = f",{draw(st.integers(1, 4))}"
+            elif name == "sizes":
+                name = "S"
+                if len(axes) == 1:
+                    rest = f",sizes={sizes(draw, shape[dim], mesh[axis])}"
+            numbered_here = numbered and f"[{depth}]"
+            words[axis] = f"{name}({dim}{rest}){numbered_here or ''}"
+    return {**grid, "placements": ",".join(words)}
+
+
+@st.composite
+def in_boxes(draw, shape, world):
+    boxes = [([0] * len(shape), list(shape))]
+    for _ in range(draw(st.integers(0, 6)) if shape else 0):
+        lower, upper = boxes.pop(draw(st.integers(0, len(boxes) - 1)))
+        dim = draw(st.integers(0, len(shape) - 1))
+        cut = draw(st.integers(lower[dim], upper[dim]))
+        boxes.append((lower, [*upper[:dim], cut, *upper[dim + 1 :]]))
+        boxes.append(([*lower[:dim], cut, *lower[dim + 1 :]], upper))
+    held = {}
+    for box in boxes:
+        for rank in draw(st.sets(st.integers(0, world - 1), min_size=1, max_size=3)):
+            held.setdefault(rank, []).append(box)
+    return {"boxes": held}
+
+
+@st.composite
+def problems(draw, world=8, pending_source=True, pending_target=True):
+    """A dict with shape, dtype, src and dst."""
+    extent = st.integers(1, 13) | st.sampled_from([0, 8, 16, 24, 33])
+    shape = draw(st.lists(extent, max_size=3).filter(lambda s: math.prod(s) < 3000))
+    pends = [allowed and draw(st.booleans()) for allowed in (pending_source, pending_target)]
+    dtype = draw(st.sampled_from(REDUCED if any(pends) else MOVED))
+    sums = ["sum"] if dtype.startswith("int") else ["sum", "avg"]
+    families = st.sampled_from([sums, sums, sums, ["max"], ["min"], ["product"]])
+    family, grid = draw(families), draw(grids(world))
+    sides = []
+    for pending in pends:
+        if not pending and draw(st.integers(0, 4)) == 0:
+            sides.append(draw(in_boxes(shape, world)))
+        else:
+            sides.append(draw(on_mesh(shape, grid, family if pending else [])))
+        if draw(st.integers(0, 2)) == 0:
+            grid = draw(grids(world))
+        if draw(st.integers(0, 4)) == 0:
+            family = draw(families)
+    return {"shape": shape, "dtype": dtype, "src": sides[0], "dst": sides[1]}
+
+
+def sides_of(problem):
+    return Side(problem["shape"], problem["src"]), Side(problem["shape"], problem["dst"])
