@@ -27,7 +27,7 @@ def execute(
     rank = group.rank()
     backend = TorchDistributed(group, device_of(rank, local, out) or default_device(group))
     make_way(group)
-    if len(lowering.participants) > 1 and (check or plan.cost.total_bytes):
+    if len(lowering.participants) > 1 and (check or any(step.groups for step in plan.steps)):
         backend.connect(lowering.participants)
     try:
         inputs, outputs = _tensors(lowering, rank, local, out, backend.device)

@@ -1,5 +1,6 @@
 """Plans, and their versioned JSON."""
 
+import json
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field, ValidationError
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     import networkx as nx
 
 Objective = Literal["time", "bytes"]
+_REMEDY = "save it again with 'shardplan plan -o' or Plan.to_json()."
 
 
 class Tensor(Frozen):
@@ -73,25 +75,27 @@ class Plan(Frozen):
             )
         at_most(len(text), MAX_FILE_BYTES, "The plan's size in bytes", "check that it is a plan")
         try:
-            return cls.model_validate_json(text)
+            # From bytes, json reads every Unicode encoding, with or without a byte order mark.
+            data = json.loads(text.encode() if isinstance(text, str) else text)
+        except (ValueError, RecursionError) as error:
+            raise ShardplanError(f"The plan is not valid JSON ({error}); {_REMEDY}") from None
+        try:
+            return cls.model_validate(data)
         except ValidationError as error:
             raise ShardplanError(_first_fault(error)) from None
 
 
 def _first_fault(error: ValidationError) -> str:
-    remedy = "save it again with 'shardplan plan -o' or Plan.to_json()."
     faults = error.errors()
     for fault in faults:
         if fault["loc"] == ("format_version",) and type(fault["input"]) is int:
             return (
                 f"The plan has format version {fault['input']}, but this shardplan reads only "
-                f"version 1; upgrade shardplan, or {remedy}"
+                f"version 1; upgrade shardplan, or {_REMEDY}"
             )
     fault = faults[0]
-    if fault["type"] == "json_invalid":
-        return f"The plan is not valid JSON ({fault['ctx']['error']}); {remedy}"
     where = brief(".".join(map(str, fault["loc"]))) if fault["loc"] else "its top level"
     if fault["type"] == "missing":
-        return f"The plan is damaged, as it lacks {where}; {remedy}"
+        return f"The plan is damaged, as it lacks {where}; {_REMEDY}"
     cause = fault["msg"][0].lower() + fault["msg"][1:]
-    return f"The plan is damaged at {where}, which is {brief(fault['input'])} ({cause}); {remedy}"
+    return f"The plan is damaged at {where}, which is {brief(fault['input'])} ({cause}); {_REMEDY}"

@@ -36,15 +36,20 @@ IndexSet = tuple[Span, ...]
 
 def strided(start: int, length: int, blocks: int, stride: int) -> list[Run]:
     """A run in its simplest form, or nothing if it is empty."""
+    if stride == length:
+        length, blocks = length * max(blocks, 0), 1
+    return _in_blocks(start, length, blocks, stride)
+
+
+def _in_blocks(start: int, length: int, blocks: int, stride: int) -> list[Run]:
+    """Blocks that touch stay apart: in a shard they may, though in the whole tensor they do not."""
     if length <= 0 or blocks <= 0:
         return []
-    if blocks == 1 or stride == length:
-        return [Run(start, length * blocks, 1, length * blocks)]
-    return [Run(start, length, blocks, stride)]
+    return [Run(start, length, blocks, stride if blocks > 1 else length)]
 
 
 def interval(start: int, stop: int) -> list[Run]:
-    return strided(start, stop - start, 1, 0)
+    return _in_blocks(start, stop - start, 1, 0)
 
 
 def size_of(indices: IndexSet) -> int:
@@ -77,7 +82,8 @@ def clip(run: Run, start: int, stop: int) -> list[Run]:
     before = interval(start, head + run.length) if head < start else []
     after = interval(tail, stop) if tail + run.length > stop else []
     blocks = last - first + 1 - len(before) - len(after)
-    return before + strided(head + len(before) * run.stride, run.length, blocks, run.stride) + after
+    whole = _in_blocks(head + len(before) * run.stride, run.length, blocks, run.stride)
+    return before + whole + after
 
 
 def intersect(a: Run, b: Run) -> list[Run]:
@@ -110,7 +116,7 @@ def _meet(coarse: Run, fine: Run) -> Iterator[Run]:
                 continue
             times = -((block - coarse.blocks) // phases)
             for index in range(run.blocks):
-                yield from strided(run.start + index * run.stride, run.length, times, period)
+                yield from _in_blocks(run.start + index * run.stride, run.length, times, period)
 
 
 def project(piece: Run, frame: Run, image: Run) -> Run:

@@ -25,6 +25,8 @@ from .waypoints import waypoints
 _FIXED_EFFORT = 256
 _TOTAL_EFFORT = 160_000
 _MOST_KEPT_PIECES = 2**16
+# Weights are exact integers, so the weight of no route at all is one too.
+_NEVER = 1 << 512
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class _Search:
         self.problem = problem
         self.layouts = [problem.source, problem.target]
         self.priced = {(self.SOURCE, self.TARGET): direct}
-        self.best = problem.edge_weight(direct) if direct else math.inf
+        self.best = problem.edge_weight(direct) if direct else _NEVER
         self.direct = direct
         ranks = np.array(sorted({*problem.source.ranks, *problem.target.ranks}))
         self.ranks = len(ranks)
@@ -84,7 +86,7 @@ class _Search:
         if self.best > self.remaining(self.SOURCE) + one_more_step:
             self._explore()
         edges = {ends: edge for ends, edge in self.priced.items() if edge}
-        if self.best == math.inf:
+        if self.best == _NEVER:
             return None
         if self.direct and self.best == self.problem.edge_weight(self.direct):
             return [self.direct]
@@ -101,10 +103,10 @@ class _Search:
     def _explore(self) -> None:
         self.layouts += self._candidates()
         stops = range(2, len(self.layouts))
-        reached: dict[int, float] = {self.SOURCE: 0}
+        reached: dict[int, int] = {self.SOURCE: 0}
         step = self.problem.weight(self.step_seconds, 0)
         # Entries are (bound, stop, start, whether the bound counts the rest of the way).
-        queue = [(0.0, stop, self.SOURCE, False) for stop in stops]
+        queue = [(0, stop, self.SOURCE, False) for stop in stops]
         # The owner layout comes first and is always priced: it alone may reach the floor.
         while queue and (self.effort_left > 0 or queue[0][1:3] == (2, self.SOURCE)):
             bound, stop, start, complete = heapq.heappop(queue)
@@ -117,7 +119,7 @@ class _Search:
                     heapq.heappush(queue, (bound, stop, start, True))
                 continue
             so_far = reached[start] + self._weight(start, stop)
-            if so_far >= reached.get(stop, math.inf) or so_far + self.remaining(stop) > self.best:
+            if so_far >= reached.get(stop, _NEVER) or so_far + self.remaining(stop) > self.best:
                 continue
             reached[stop] = so_far
             self.best = min(self.best, so_far + self._weight(stop, self.TARGET))
@@ -163,7 +165,7 @@ class _Search:
             return bool(tiling_of(self.layouts[start]).op) or not pending_ops(self.layouts[stop])
         return all(a == b for a, b in zip(before, after, strict=True) if isinstance(b, Pending))
 
-    def _weight(self, start: int, stop: int) -> float:
+    def _weight(self, start: int, stop: int) -> int:
         if (start, stop) not in self.priced:
             self.effort_left -= _FIXED_EFFORT + self.ranks
             ends = self.layouts[start], self.layouts[stop]
@@ -177,7 +179,7 @@ class _Search:
             edges = [edge for edge in edges if edge.cost.total_bytes or stop == self.TARGET]
             self.priced[start, stop] = min(edges, key=self.problem.edge_weight, default=None)
         edge = self.priced[start, stop]
-        return self.problem.edge_weight(edge) if edge else math.inf
+        return self.problem.edge_weight(edge) if edge else _NEVER
 
     def _least(self, start: int, stop: int) -> int:
         """A bound on the weight of one step that communicates."""

@@ -1,0 +1,141 @@
+"""Test values for `shardplan run`. Each follows from its index, so no rank needs another's."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from ..executor.backends.torch_arrays import torch_dtype
+from ..ir.dtypes import DTYPES
+from ..ir.layout import tiling_of
+from ..ir.plan import Tensor
+from ..ir.tables import key, places
+from ..ir.tiling import Tiling
+
+_OPS = {"sum": torch.add, "product": torch.mul, "max": torch.maximum, "min": torch.minimum}
+_ODD_MULTIPLIER = 0x2545F4914F6CDD1D
+
+
+class Values:
+    """Values that only move are arbitrary bits. Those that are computed with are small numbers."""
+
+    def __init__(self, tensor: Tensor, rank: int, device: torch.device) -> None:
+        self.source, self.target = tiling_of(tensor.source.layout), tiling_of(tensor.target.layout)
+        self.shape, self.rank, self.device = tensor.source.layout.shape, rank, device
+        self.dtype, self.result_dtype = DTYPES[tensor.source.dtype], DTYPES[tensor.target.dtype]
+        casts = self.dtype != self.result_dtype
+        self.computes = bool(self.source.op or self.target.op or casts)
+
+    def inputs(self) -> list[torch.Tensor]:
+        shards = []
+        for row in self.source.rows_of(self.rank):
+            indices = self._indices(self.source, row)
+            if not self.computes:
+                shards.append(self._bits(indices))
+            else:
+                numbers = self._summand(indices, int(self.source.summand[row]))
+                shards.append(numbers.to(torch_dtype(self.dtype.name)))
+        return shards
+
+    def check(self, result: Any) -> tuple[int, int]:
+        """How many values this rank holds, and how many are wrong. Every rank calls this."""
+        shards = [result] if isinstance(result, torch.Tensor) else result or []
+        rows = dict(zip(self.target.rows_of(self.rank), shards, strict=True))
+        rows = {row: shard for row, shard in rows.items() if self.target.summand[row] >= 0}
+        reduced = self._reduced(rows) if self.target.op else None
+        wrong = 0
+        for row, shard in rows.items():
+            indices = self._indices(self.target, row)
+            if not self.computes:
+                differs = _bytes(shard) != _bytes(self._bits(indices))
+                wrong += int(differs.view(-1, self.dtype.size).any(dim=1).sum())
+            else:
+                wrong += self._count_wrong(shard if reduced is None else reduced[indices], indices)
+        return sum(shard.numel() for shard in rows.values()), wrong
+
+    def _indices(self, tiling: Tiling, row: int) -> torch.Tensor:
+        """The position, in the flattened whole, of each element of a shard."""
+        flat = torch.zeros((), dtype=torch.int64, device=self.device)
+        for extent, spans in zip(self.shape, tiling.block(row), strict=True):
+            along = np.empty(sum(span.local.size for span in spans), np.int64)
+            for span in spans:
+                whole, local = (
+                    np.add.outer(
+                        run.start + run.stride * np.arange(run.blocks), np.arange(run.length)
+                    )
+                    for run in span
+                )
+                along[local] = whole
+            flat = flat[..., None] * extent + torch.from_numpy(along).to(self.device)
+        return flat
+
+    def _bits(self, indices: torch.Tensor) -> torch.Tensor:
+        size = self.dtype.size
+        words = torch.stack([_mix(indices, word) for word in range(-(-size // 8))], dim=-1)
+        raw = _bytes(words).view(-1, max(size, 8))[:, :size]
+        raw = raw & 1 if self.dtype.kind == "bool" else raw
+        bits = torch.empty(indices.shape, dtype=torch_dtype(self.dtype.name), device=self.device)
+        _bytes(bits).view(-1, size).copy_(raw)
+        return bits
+
+    def _summand(self, indices: torch.Tensor, summand: int) -> torch.Tensor:
+        if summand < 0:
+            return torch.full_like(indices, math.nan, dtype=torch.float64)
+        mixed, summands = _mix(indices, summand), self.source.summands
+        if self.source.op == "product":
+            # One summand carries the number, and the rest at most a sign, so nothing overflows.
+            carries = _mix(indices, -1) % summands == summand
+            signs = 1 - 2 * (mixed % 2) * (self.dtype.kind not in ("uint", "bool"))
+            numbers = torch.where(carries, mixed % 97, signs)
+        else:
+            numbers = mixed % max(2, 120 // (summands if self.source.op == "sum" else 1))
+        return (numbers % 2 if self.dtype.kind == "bool" else numbers).double()
+
+    def _count_wrong(self, found: torch.Tensor, indices: torch.Tensor) -> int:
+        source = self.source
+        due = self._summand(indices, 0) * float(source.weights[0])
+        for summand in range(1, source.summands):
+            term = self._summand(indices, summand) * float(source.weights[summand])
+            due = _OPS[source.op or "sum"](due, term)
+        due /= source.denominator
+        if self.result_dtype.kind == "bool":
+            return int((found.bool() != due.bool()).sum())
+        # Whole numbers this small are exact in every dtype, so only scaling rounds.
+        scales = source.denominator != 1 or self.target.op == "sum"
+        tolerance = 0.0
+        if scales and self.result_dtype.divisible:
+            tolerance = 4 * torch.finfo(torch_dtype(self.result_dtype.name)).eps
+        error = (found.to(torch.complex128 if found.is_complex() else torch.float64) - due).abs()
+        return int((~(error <= tolerance * due.abs())).sum())
+
+    def _reduced(self, rows: dict[int, torch.Tensor]) -> torch.Tensor:
+        """The flat tensor that a pending target stands for, as this rank's replica has it."""
+        target, op = self.target, self.target.op
+        assert op is not None
+        replica = places(key(target.tile, target.summand + 1))
+        size, identity = math.prod(self.shape), DTYPES["float64"].identity(op)
+        own = None
+        for turn in range(int(replica[target.summand >= 0].max()) + 1):
+            whole = torch.full((size,), identity, dtype=torch.float64, device=self.device)
+            for row, shard in rows.items():
+                if replica[row] == turn:
+                    weight = target.weights[target.summand[row]] / target.denominator
+                    whole[self._indices(target, row)] = shard.real.double() * float(weight)
+                    own = whole
+            dist.all_reduce(whole, getattr(dist.ReduceOp, op.upper()))
+        return whole if own is None else own
+
+
+def _mix(indices: torch.Tensor, salt: int) -> torch.Tensor:
+    mixed = (indices + ((salt + 2) << 44)) * _ODD_MULTIPLIER
+    mixed ^= mixed >> 29
+    mixed *= _ODD_MULTIPLIER
+    mixed ^= mixed >> 32
+    return mixed
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A contiguous tensor's bytes. One of under two elements may have any strides."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
