@@ -39,11 +39,11 @@ class _Name(NamedTuple):
 
 
 class _Arrival(NamedTuple):
-    """A piece on its way here. It may land in `place` if it is `final` as it is."""
+    """A piece on its way here. If `direct`, it may land in `place`, where its result goes."""
 
     name: _Name
     place: View
-    final: bool
+    direct: bool
 
 
 def exchange(hops: Sequence[Hop], rank: int, turn: int, rounds: int) -> Phase:
@@ -120,6 +120,9 @@ class _Exchange:
                 pieces = pieces_of(routing, deals[0], hop.dtype.size)
                 places = [view_of(shard, piece.wanted, *self.share) for piece in pieces]
                 moving = [index for index, place in enumerate(places) if place.size]
+                # The first combination reads two terms before it overwrites the result.
+                early = deals[: 2 if len(set(factors)) == 1 else 1]
+                direct = next((d for d in early if routing.offer_rank[d.offer] != self.rank), None)
                 for deal, index in itertools.product(deals, moving):
                     name = _Name(number, deal.need, deal.offer, index)
                     peer = int(routing.offer_rank[deal.offer])
@@ -127,7 +130,7 @@ class _Exchange:
                         own = hop.held[int(routing.offer_row[deal.offer])]
                         found[name] = view_of(own, pieces[index].held, *self.share)
                     else:
-                        arrival = _Arrival(name, places[index], factors == [1])
+                        arrival = _Arrival(name, places[index], deal == direct)
                         by_peer[peer, hop.dtype].append(arrival)
                 for index in moving:
                     names = [_Name(number, deal.need, deal.offer, index) for deal in deals]
@@ -139,17 +142,16 @@ class _Exchange:
                 found.update(self._land(peer, arrivals[bundle], dtype))
         for hop, place, names, factors in results:
             terms = [found[name] for name in names]
-            if terms != [place]:
-                narrow = hop.dtype.accumulator != hop.dtype
-                work = fold(place, terms, factors, hop.routing.source.op, hop.work, narrow=narrow)
-                (self.during if at_home.issuperset(names) else self.after).extend(work)
+            narrow = hop.dtype.accumulator != hop.dtype
+            work = fold(place, terms, factors, hop.routing.source.op, hop.work, narrow=narrow)
+            (self.during if at_home.issuperset(names) else self.after).extend(work)
 
     def _land(
         self, peer: int, arrivals: Sequence[_Arrival], dtype: DType
     ) -> Iterator[tuple[_Name, View]]:
         """Receive one message, straight into the output if it fits there."""
         slots = [arrival.place for arrival in arrivals]
-        flat = _in_one_stretch(slots) if all(arrival.final for arrival in arrivals) else None
+        flat = _in_one_stretch(slots) if all(arrival.direct for arrival in arrivals) else None
         if flat is None:
             flat, slots = self._stage(slots, dtype)
         self.messages.append(Message(peer, flat, sends=False))

@@ -20,12 +20,9 @@ def fold(
 
     `work` has the accumulator's dtype, which is wider than that of the terms if `narrow`.
     """
-    if len(terms) == 1:
-        return [_scaled(target, terms[0], factors[0])]
-    assert op is not None
     uneven = len(set(factors)) > 1
-    rounds_twice = op in ("sum", "product") and (len(terms) > 2 or set(factors) != {1})
-    widen = narrow and rounds_twice
+    roundings = (len(terms) - 1) * (op in ("sum", "product")) + (set(factors) != {1})
+    widen = narrow and roundings > 1
     result = work.borrow(target.shape) if widen else target
 
     instructions: list[Instruction] = []
@@ -39,10 +36,11 @@ def fold(
                 instructions.append(_scaled(place, place if widen else term, factor))
             term = place
         if so_far is not None:
+            assert op is not None
             instructions.append(Combine(result, so_far, term, op))
         so_far = term if so_far is None else result
-    if not uneven:
-        instructions.append(_scaled(result, result, factors[0]))
+    assert so_far is not None
+    instructions.append(_scaled(result, so_far, 1 if uneven else factors[0]))
     instructions.append(Copy(target, result))
     return [i for i in instructions if not (isinstance(i, Copy) and i.target == i.source)]
 

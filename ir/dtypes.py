@@ -29,12 +29,13 @@ class DType(NamedTuple):
         if op in ("sum", "product"):
             return 0 if op == "sum" else 1
         half = 2 ** (8 * self.size - 1)
-        lowest, highest = {
+        ranges: dict[str, tuple[float, float]] = {
             "bool": (0, 1),
             "uint": (0, 2 * half - 1),
             "int": (-half, half - 1),
             "float": (-np.inf, np.inf),
-        }[self.kind]
+        }
+        lowest, highest = ranges[self.kind]
         return lowest if op == "max" else highest
 
 
@@ -66,6 +67,8 @@ _ALIASES = {
 
 def dtype_of(value: object) -> DType:
     """Read a name, a torch dtype, or a NumPy dtype or scalar type."""
+    if isinstance(value, str) and value in DTYPES:
+        return DTYPES[value]
     is_numpy_type = isinstance(value, type) and issubclass(value, np.generic)
     name = str(np.dtype(value) if is_numpy_type else value)  # type: ignore[call-overload]
     name = name.strip().removeprefix("torch.")

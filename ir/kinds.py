@@ -101,9 +101,9 @@ def fitting_kinds(routing: Routing) -> list[Kind]:
 
 
 def _shards_change_places(routing: Routing, held: _Side, wanted: _Side) -> Flags:
-    in_order = (
+    before, after = (
         side.by_rank[np.lexsort((side.by_rank, routing.group_of))] for side in (held, wanted)
     )
     grouped = routing.group_of[routing.need_rank] < routing.groups
     from_one_shard = (routing.lent_to_needs[1][grouped] == 1).all()
-    return np.array(from_one_shard and np.array_equal(*in_order))
+    return np.array(from_one_shard and np.array_equal(before, after))

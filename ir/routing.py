@@ -118,7 +118,8 @@ def _offers(source: Tiling, target: Tiling, dtype: DType) -> tuple[Ints, Ints, F
         lowest = np.full(len(rows), target.summands)
         np.minimum.at(lowest, value[into >= 0], into[into >= 0])
         into = np.where(into == lowest[value], into, -1)
-    rows, weight, value, into = (column[into >= 0] for column in (rows, weight, value, into))
+    used = into >= 0
+    rows, weight, value, into = rows[used], weight[used], value[used], into[used]
     if target.op != "sum":
         return rows, into, np.ones(len(rows))
     once = firsts(key(value, into))

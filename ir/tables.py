@@ -94,7 +94,7 @@ def look_up(sorted_keys: Ints, values: Ints, wanted: Ints) -> Ints:
     if not len(sorted_keys):
         return np.zeros(len(wanted), np.int64)
     found = np.minimum(np.searchsorted(sorted_keys, wanted), len(sorted_keys) - 1)
-    return values[found] * (sorted_keys[found] == wanted)
+    return ints(values[found] * (sorted_keys[found] == wanted))
 
 
 def components(a: Ints, b: Ints, nodes: int) -> Ints:

@@ -1,4 +1,4 @@
-"""The verifier. It takes nothing on trust from the planner, and reads a plan as the executor will."""
+"""The verifier. It trusts nothing from the planner, and reads a plan as the executor will."""
 
 from collections import Counter
 

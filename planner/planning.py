@@ -20,6 +20,7 @@ from .traffic import kept
 
 CACHED_PLANS = 1024
 _TENSOR = "tensor"
+_ONE_NODE = Topology()
 
 
 def plan(
@@ -57,7 +58,7 @@ def plan(
     element = dtype_of(dtype)
     for op in pending_ops(src) + pending_ops(dst):
         check_pending(element, op)
-    return solve(Problem(src, dst, element, topology or Topology(), objective, memory_limit))
+    return solve(Problem(src, dst, element, topology or _ONE_NODE, objective, memory_limit))
 
 
 @lru_cache(maxsize=CACHED_PLANS)

@@ -108,7 +108,9 @@ class _Search:
         # Entries are (bound, stop, start, whether the bound counts the rest of the way).
         queue = [(0, stop, self.SOURCE, False) for stop in stops]
         # The owner layout comes first and is always priced: it alone may reach the floor.
-        while queue and (self.effort_left > 0 or queue[0][1:3] == (2, self.SOURCE)):
+        while queue and (
+            self.effort_left > 0 or self.best == _NEVER or queue[0][1:3] == (2, self.SOURCE)
+        ):
             bound, stop, start, complete = heapq.heappop(queue)
             if bound > self.best:
                 break
@@ -176,7 +178,8 @@ class _Search:
             except LimitError:  # a waypoint too intricate to price is no reason to give up
                 edges = []
             # An exchange slices as it goes, so a local step on the way saves nothing.
-            edges = [edge for edge in edges if edge.cost.total_bytes or stop == self.TARGET]
+            if stop != self.TARGET and tiling_of(ends[0]).op == tiling_of(ends[1]).op:
+                edges = [edge for edge in edges if edge.cost.total_bytes]
             self.priced[start, stop] = min(edges, key=self.problem.edge_weight, default=None)
         edge = self.priced[start, stop]
         return self.problem.edge_weight(edge) if edge else _NEVER
@@ -189,7 +192,7 @@ class _Search:
         return self._bound(start, self.TARGET)
 
     def _bound(self, start: int, stop: int) -> int:
-        """No route between two layouts beats the floor, all ports at once, plus a step's latency."""
+        """No route between two layouts beats the floor, on all ports at once, plus one step."""
         self.effort_left -= _FIXED_EFFORT + self.ranks
         problem = self.problem
         try:

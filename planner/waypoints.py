@@ -83,6 +83,10 @@ def _promising(
         if extents and not isinstance(end[axis], Split) and Shard(0) in allowed:
             dim = dim_to_split(extents, mesh.shape[axis])
             split[axis], extents[dim] = Shard(dim), -(-extents[dim] // mesh.shape[axis])
+    yield tuple(
+        Replicate() if isinstance(p, Pending) and len(o) > 1 else p
+        for p, o in zip(start, options, strict=True)
+    )
     for a, b in ((start, split), (split, end), (start, end)):
         for cut in range(len(start) + 1):
             yield (*b[:cut], *a[cut:])

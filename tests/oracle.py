@@ -117,7 +117,9 @@ class Side:
         rng = np.random.default_rng(seed)
         dtype = numpy_dtype(dtype)
         if self.op is None:
-            raw = rng.integers(0, 2 if dtype == bool else 256, (*self.shape, dtype.itemsize), "u1")
+            raw = rng.integers(
+                0, 2 if dtype.kind == "b" else 256, (*self.shape, dtype.itemsize), "u1"
+            )
             summands = {(): raw.view(dtype).reshape(self.shape)}
             return self._by_rank(summands), summands[()]
         return self.scatter_numbers(dtype, seed)
@@ -129,7 +131,7 @@ class Side:
         low, high = (1, 3) if self.op == "product" else (-9, 10)
         if self.op is None:
             low, high = -999, 1000
-        if dtype == bool:
+        if dtype.kind == "b":
             low, high = 0, 2
         summands = {
             summand: np.asarray(rng.integers(low, high, self.shape)).astype(dtype)

@@ -5,10 +5,11 @@ import math
 
 from hypothesis import strategies as st
 
+import shardplan as sp
+
 from oracle import Side
 
-
-MESHES = [(1,), (2,), (3,), (4,), (5,), (8,), (2, 2), (1, 4), (3, 2), (2, 4), (4, 2), (2, 2, 2)]
+MESHES = [(2, 2), (4, 2), (2, 2, 2), (3, 2), (2, 4), (4,), (3,), (5,), (8,), (2,), (1, 4), (1,)]
 MOVED = ["float32", "bool", "int16", "float8_e4m3fn", "complex64", "bfloat16", "uint64"]
 REDUCED = ["float32", "float64", "bfloat16", "int32", "int16"]
 
@@ -28,11 +29,8 @@ def grids(draw, world):
 @st.composite
 def on_mesh(draw, shape, grid, ops):
     mesh = grid["mesh"]
-    names = [
-        "R",
-        *(["S", "S", "_S", "B", "C", "Z", "sizes"] if shape else []),
-        *("PPP" * bool(ops)),
-    ]
+    names = ["S", "R", "_S", "S", "R", "B", "C", "Z", "sizes"] if shape else ["R"]
+    names = ["P", "P", "P", *names] if ops else names
     words, axes_of = [], {}
     for axis, ranks in enumerate(mesh):
         name = draw(st.sampled_from(names))
@@ -79,10 +77,13 @@ def in_boxes(draw, shape, world):
 
 
 @st.composite
-def problems(draw, world=8, pending_source=True, pending_target=True):
+def problems(draw, world=8, pending_source=True, pending_target=True, least_bytes=0):
     """A dict with shape, dtype, src and dst."""
-    extent = st.integers(1, 13) | st.sampled_from([0, 8, 16, 24, 33])
-    shape = draw(st.lists(extent, max_size=3).filter(lambda s: math.prod(s) < 3000))
+    extent = st.sampled_from([7, 8, 12, 5, 9, 16, 13, 6, 33, 24, 11, 4, 3, 2, 1, 0])
+    shape = [draw(extent) for _ in range(draw(st.sampled_from([2, 2, 1, 3, 2, 1, 2, 3, 0])))]
+    if least_bytes:
+        shape = [extent or 1 for extent in shape] or [1]
+        shape[draw(st.integers(0, len(shape) - 1))] *= -(-least_bytes // math.prod(shape))
     pends = [allowed and draw(st.booleans()) for allowed in (pending_source, pending_target)]
     dtype = draw(st.sampled_from(REDUCED if any(pends) else MOVED))
     sums = ["sum"] if dtype.startswith("int") else ["sum", "avg"]
@@ -90,16 +91,32 @@ def problems(draw, world=8, pending_source=True, pending_target=True):
     family, grid = draw(families), draw(grids(world))
     sides = []
     for pending in pends:
-        if not pending and draw(st.integers(0, 4)) == 0:
+        if not pending and draw(st.integers(0, 4)) == 4:
             sides.append(draw(in_boxes(shape, world)))
         else:
             sides.append(draw(on_mesh(shape, grid, family if pending else [])))
-        if draw(st.integers(0, 2)) == 0:
+        if draw(st.integers(0, 2)) == 2:
             grid = draw(grids(world))
-        if draw(st.integers(0, 4)) == 0:
+        if draw(st.integers(0, 4)) == 4:
             family = draw(families)
     return {"shape": shape, "dtype": dtype, "src": sides[0], "dst": sides[1]}
 
 
 def sides_of(problem):
     return Side(problem["shape"], problem["src"]), Side(problem["shape"], problem["dst"])
+
+
+TOPOLOGIES = [
+    None,
+    sp.Topology(ranks_per_node=2),
+    # On these, small tensors take the routes of large ones, or of many ranks.
+    sp.Topology(intra=sp.Link(1e3, 1e-6)),
+    sp.Topology(ranks_per_node=4, nics_per_node=1, intra=sp.Link(1e3, 1e-6), inter=sp.Link(10, 0)),
+    sp.Topology(intra=sp.Link(1e12, 0, overhead=1e-3)),
+]
+
+
+def options():
+    return st.fixed_dictionaries(
+        {"objective": st.sampled_from(["time", "bytes"]), "topology": st.sampled_from(TOPOLOGIES)}
+    )

@@ -79,7 +79,7 @@ def _run_here(plan: Plan, device: Device, rendezvous: str) -> Outcome:
     context.set_forkserver_preload([f"{__package__}.trial"])
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     ranks = plan.participants[-1] + 1
-    processes, rank_of = [], {}
+    processes, unheard = [], {}
     try:
         for rank in range(ranks):
             reader, writer = context.Pipe(duplex=False)
@@ -88,10 +88,11 @@ def _run_here(plan: Plan, device: Device, rendezvous: str) -> Outcome:
             process.start()
             processes.append(process)
             writer.close()
-            rank_of[reader.fileno()] = rank, reader
-        while rank_of:
-            for ready in wait(list(rank_of)):
-                outcome = _report(*rank_of.pop(ready))  # type: ignore[call-overload]
+            unheard[rank] = reader
+        while unheard:
+            ready = wait(unheard.values())
+            for rank in [rank for rank, reader in unheard.items() if reader in ready]:
+                outcome = _report(rank, unheard.pop(rank))
         return outcome
     finally:
         for process in processes:

@@ -7,14 +7,13 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ..executor.backends.torch_arrays import torch_dtype
+from ..executor.backends.torch_arrays import TORCH_OPS, torch_dtype
 from ..ir.dtypes import DTYPES
 from ..ir.layout import tiling_of
 from ..ir.plan import Tensor
 from ..ir.tables import key, places
 from ..ir.tiling import Tiling
 
-_OPS = {"sum": torch.add, "product": torch.mul, "max": torch.maximum, "min": torch.minimum}
 _ODD_MULTIPLIER = 0x2545F4914F6CDD1D
 
 
@@ -98,7 +97,7 @@ class Values:
         due = self._summand(indices, 0) * float(source.weights[0])
         for summand in range(1, source.summands):
             term = self._summand(indices, summand) * float(source.weights[summand])
-            due = _OPS[source.op or "sum"](due, term)
+            due = TORCH_OPS[source.op or "sum"](due, term)
         due /= source.denominator
         if self.result_dtype.kind == "bool":
             return int((found.bool() != due.bool()).sum())

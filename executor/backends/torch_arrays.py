@@ -1,11 +1,18 @@
 """The local half of a backend, on torch tensors of any device."""
 
+from collections.abc import Callable
+
 import torch
 
 from ...ir.dtypes import Reduction
 from ..program import Region, View
 
-_OPS = {"sum": torch.add, "product": torch.mul, "max": torch.maximum, "min": torch.minimum}
+TORCH_OPS: dict[Reduction, Callable[..., torch.Tensor]] = {
+    "sum": torch.add,
+    "product": torch.mul,
+    "max": torch.maximum,
+    "min": torch.minimum,
+}
 _MOST_IDLE_BLOCKS = 2
 # Fresh host memory costs a page fault a page. Other devices have torch's caching allocator,
 # which also knows when a stream is done with a block.
@@ -53,4 +60,4 @@ class TorchArrays:
     def combine(
         self, target: torch.Tensor, left: torch.Tensor, right: torch.Tensor, op: Reduction
     ) -> None:
-        _OPS[op](left, right, out=target)
+        TORCH_OPS[op](left, right, out=target)

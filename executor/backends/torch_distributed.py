@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -19,12 +20,19 @@ NATIVE_KINDS: dict[str, frozenset[Kind]] = {
 }
 # gloo's send and recv read host memory only.
 _HOST_ONLY = ("gloo",)
+# On gloo a batch is only a slower loop over the same calls.
+_UNBATCHED = ("gloo",)
+
+
+_transports: WeakKeyDictionary[dist.ProcessGroup, dict[str, str]] = WeakKeyDictionary()
 
 
 def transports_of(group: dist.ProcessGroup) -> dict[str, str]:
     """The backend for each device type, from a string such as "cpu:gloo,cuda:nccl"."""
-    pairs = (entry.partition(":") for entry in dist.get_backend_config(group).split(","))
-    return {device: name for device, _, name in pairs}
+    if group not in _transports:
+        pairs = (entry.partition(":") for entry in dist.get_backend_config(group).split(","))
+        _transports[group] = {device: name for device, _, name in pairs}
+    return _transports[group]
 
 
 def default_device(group: dist.ProcessGroup) -> torch.device:
@@ -66,25 +74,29 @@ class TorchDistributed(TorchArrays):
         return bool(getattr(backend, "_is_initialized", lambda: True)())
 
     def post(self, batch: Sequence[tuple[int, torch.Tensor, bool]]) -> Wait:
-        operations, staged = [], []
-        for peer, flat, sends in batch:
-            raw = flat.view(torch.uint8)
-            if self.through_host:
-                host = torch.empty_like(raw, device="cpu")
-                if sends:
-                    host.copy_(raw)
-                else:
-                    staged.append((raw, host))
-                raw = host
-            call = dist.isend if sends else dist.irecv
-            operations.append(dist.P2POp(call, raw, group=self.group, group_peer=peer))
-        works = dist.batch_isend_irecv(operations)
+        raw = [(peer, flat.view(torch.uint8), sends) for peer, flat, sends in batch]
+        landings = []
+        if self.through_host:
+            for index, (peer, on_device, sends) in enumerate(raw):
+                on_host = torch.empty_like(on_device, device="cpu")
+                raw[index] = peer, on_host.copy_(on_device) if sends else on_host, sends
+                landings += [] if sends else [(on_device, on_host)]
+        group = self.group
+        if self.transport in _UNBATCHED:
+            works = [(group.send if sends else group.recv)([t], peer, 0) for peer, t, sends in raw]
+        else:
+            works = dist.batch_isend_irecv(
+                [
+                    dist.P2POp(dist.isend if sends else dist.irecv, t, group=group, group_peer=peer)
+                    for peer, t, sends in raw
+                ]
+            )
 
         def wait() -> None:
             for work in works:
                 work.wait()
-            for raw, host in staged:
-                raw.copy_(host)
+            for on_device, on_host in landings:
+                on_device.copy_(on_host)
 
         return wait
 

@@ -1,0 +1,38 @@
+"""Problems from public bug reports and from the benchmark."""
+
+import json
+import math
+from pathlib import Path
+
+import pytest
+
+import shardplan as sp
+
+from oracle import layout_of
+
+CASES = [
+    pytest.param(case, id=f"{path.stem}:{case['id']}")
+    for path in sorted(Path(__file__).with_name("cases").glob("*.json"))
+    for case in json.loads(path.read_text())
+]
+
+
+def plan_of(problem, **options):
+    src, dst = (layout_of(problem["shape"], problem[side]) for side in ("src", "dst"))
+    return sp.plan(src, dst, problem["dtype"], **options)
+
+
+def problem_of(shape, mesh, src, dst, dtype="float32", dst_mesh=None, dst_ranks=None):
+    return {
+        "shape": shape,
+        "dtype": dtype,
+        "src": {"mesh": mesh, "placements": src},
+        "dst": {"mesh": dst_mesh or mesh, "ranks": dst_ranks, "placements": dst},
+    }
+
+
+def scaled_down(case, elements=2**16):
+    shape = list(case["shape"])
+    while math.prod(shape) > elements:
+        shape[shape.index(max(shape))] //= 2
+    return {**case, "shape": shape}

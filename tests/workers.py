@@ -1,0 +1,138 @@
+"""Real gloo ranks that all tests share, since starting them takes seconds."""
+
+import multiprocessing
+import os
+import tempfile
+import traceback
+from datetime import timedelta
+from functools import cache
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+import shardplan as sp
+
+from oracle import numpy_dtype
+
+WORLD = 8
+TIMEOUT = 60
+
+
+class Workers:
+    def __init__(self):
+        self.processes, self.pipes = [], []
+
+    def start(self):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["torch", "shardplan", "pytest", "hypothesis"])
+        self.folder = tempfile.TemporaryDirectory()
+        rendezvous = Path(self.folder.name, "rendezvous").as_uri()
+        for rank in range(WORLD):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=serve, args=(theirs, rendezvous, rank), daemon=True)
+            process.start()
+            theirs.close()
+            self.processes.append(process)
+            self.pipes.append(ours)
+
+    def stop(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        if self.processes:
+            self.folder.cleanup()
+        self.processes, self.pipes = [], []
+
+    def run(self, function, *arguments):
+        """Each rank's result of `function(rank, *arguments)`."""
+        if not self.processes:
+            self.start()
+        results = {}
+        try:
+            for pipe in self.pipes:
+                pipe.send((function, arguments))
+            while waiting := [pipe for pipe in self.pipes if pipe not in results]:
+                ready = wait(waiting, TIMEOUT)
+                assert ready, f"ranks {list(map(self.pipes.index, waiting))} timed out"
+                for pipe in ready:
+                    failure, results[pipe] = pipe.recv()
+                    assert not failure, f"rank {self.pipes.index(pipe)}: {failure}"
+        except BaseException:
+            self.stop()  # the group is unusable after a rank has dropped out
+            raise
+        return [results[pipe] for pipe in self.pipes]
+
+    def execute(self, plan, inputs, strided=False):
+        """As `simulate`, on gloo. If `strided`, neither input nor output is contiguous."""
+        results = self.run(execute_arrays, plan.to_json(), inputs, strided)
+        return {rank: result for rank, result in enumerate(results) if result is not None}
+
+
+def serve(pipe, rendezvous, rank):
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", rendezvous, timedelta(seconds=TIMEOUT), WORLD, rank)
+    while True:
+        try:
+            function, arguments = pipe.recv()
+        except EOFError:
+            return
+        try:
+            pipe.send((None, function(rank, *arguments)))
+        except BaseException:
+            pipe.send((traceback.format_exc(), None))
+
+
+@cache
+def subgroup(*ranks):
+    return dist.new_group(list(ranks), timedelta(seconds=TIMEOUT))
+
+
+def each(function, shards):
+    if isinstance(shards, list):
+        return list(map(function, shards))
+    return None if shards is None else function(shards)
+
+
+def raw_bytes(tensor):
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def to_torch(array):
+    tensor = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name))
+    raw_bytes(tensor).numpy()[:] = np.frombuffer(array.tobytes(), np.uint8)
+    return tensor
+
+
+def to_numpy(tensor):
+    dtype = numpy_dtype(str(tensor.dtype).removeprefix("torch."))
+    packed = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor)
+    return np.frombuffer(raw_bytes(packed).numpy().tobytes(), dtype).reshape(tensor.shape)
+
+
+def scattered_empty(shape, dtype):
+    """A transposed view with gaps and an offset."""
+    room = torch.zeros((*(2 * extent + 1 for extent in reversed(shape)), 2), dtype=dtype)
+    view = room[(*(slice(1, None, 2) for _ in shape), 1)]
+    return view.permute(tuple(reversed(range(len(shape)))))
+
+
+def execute_arrays(rank, saved, inputs, strided, group=None):
+    plan = sp.Plan.from_json(saved)
+    local, out = each(to_torch, inputs.get(rank)), None
+    if strided:
+        local = each(lambda t: scattered_empty(t.shape, t.dtype).copy_(t), local)
+        target = plan.tensors[0].target
+        dtype = getattr(torch, target.dtype)
+        out = each(lambda shape: scattered_empty(shape, dtype), target.layout.local_shape(rank))
+    result = sp.execute(plan, local, out=out, group=group)
+    if strided:
+        assert result is out
+    else:
+        assert each(torch.Tensor.is_contiguous, result) == each(lambda _: True, result)
+    unchanged = each(lambda t: to_numpy(t).tobytes(), local)
+    assert unchanged == each(np.ndarray.tobytes, inputs.get(rank))
+    return each(to_numpy, result)
