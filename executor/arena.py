@@ -30,7 +30,7 @@ class Temporary:
 class Arena:
     """Two stacks that grow towards each other.
 
-    Steps write to the two in turn, so a chain of them needs no more than its largest step.
+    Phases write to the two in turn, so a chain of them needs no more than its largest.
     """
 
     def __init__(self, first_memory: int) -> None:

@@ -7,60 +7,76 @@ from typing import NamedTuple
 
 from ..ir.dtypes import DType
 from ..ir.routing import Routing
-from ..ir.tables import ints
+from ..ir.tables import ints, total
 from .arena import Temporary
 from .folding import fold
-from .pieces import FEW_PIECES, LARGE_BYTES, incoming, outgoing, pieces_of, view_of
+from .frames import Frame
+from .pieces import FEW_PIECES, LARGE_BYTES, Deal, Piece, pieces_of, view_of
 from .program import Copy, Fill, Instruction, Message, Phase, View
 
 # NCCL has hung on 24,000 operations in one batch, and not on 8,000.
-_PEERS_PER_BATCH = 512
+_PEERS_PER_BATCH = 256
 
 
 class Hop(NamedTuple):
-    """One tensor's part in a phase. `held` and `wanted` map the rank's rows to its shards."""
+    """One round of one transfer. Hops that share their staging share their messages."""
 
     routing: Routing
-    held: dict[int, View]
-    wanted: dict[int, View]
-    dtype: DType
+    incoming: Sequence[Deal]
+    outgoing: Sequence[Deal]
+    held: Frame
+    wanted: Frame
     target_dtype: DType
+    output_is_new: bool
     staging: Temporary
     work: Temporary
 
+    def pieces(self, deal: Deal) -> list[Piece]:
+        held = self.held.block(self.routing.offer_row[deal.offer])
+        wanted = self.wanted.block(self.routing.need_row[deal.need])
+        return pieces_of(held, wanted, self.staging.dtype.size)
 
-class _Name(NamedTuple):
-    """One summand of one piece."""
+    def source(self, deal: Deal, piece: Piece) -> View:
+        return view_of(self.held.shards[int(self.routing.offer_row[deal.offer])], piece.held)
 
-    hop: int
-    need: int
-    offer: int
-    piece: int
+    def place(self, deal: Deal, piece: Piece) -> View:
+        return view_of(self.wanted.shards[int(self.routing.need_row[deal.need])], piece.wanted)
+
+
+class _Result(NamedTuple):
+    """A piece of the output, with a slot in `terms` for each of its summands."""
+
+    hop: Hop
+    place: View
+    terms: list[View]
+    factors: list[float]
+    all_at_home: bool
 
 
 class _Arrival(NamedTuple):
-    """A piece on its way here. If `direct`, it may land in `place`, where its result goes."""
+    """A term on its way here. If `direct`, it may land where its result goes."""
 
-    name: _Name
-    place: View
+    result: _Result
+    term: int
     direct: bool
 
 
-def exchange(hops: Sequence[Hop], rank: int, turn: int, rounds: int) -> Phase:
-    """One round of a step. Hops of one dtype share their staging, and so their messages."""
-    return _Exchange(hops, rank, turn, rounds).phase()
+def exchange(hops: Sequence[Hop], rank: int) -> Phase:
+    return _Exchange(hops, rank).phase()
 
 
 class _Exchange:
-    def __init__(self, hops: Sequence[Hop], rank: int, turn: int, rounds: int) -> None:
-        self.hops, self.rank, self.share = hops, rank, (turn, rounds)
+    def __init__(self, hops: Sequence[Hop], rank: int) -> None:
+        self.hops, self.rank = hops, rank
         self.before: list[Instruction] = []
         self.during: list[Instruction] = []
         self.after: list[Instruction] = []
         self.messages: list[Message] = []
-        self.staging = {hop.dtype: hop.staging for hop in hops}
+        self.staging = {hop.staging.memory: hop.staging for hop in hops}
 
     def phase(self) -> Phase:
+        for hop in self.hops:
+            self.before += _fill_gaps(hop)
         self._receive()
         self._send()
         ranks = max(hop.routing.ranks for hop in self.hops)
@@ -79,96 +95,92 @@ class _Exchange:
         )
 
     def _send(self) -> None:
-        by_peer: dict[tuple[int, DType], list[View]] = defaultdict(list)
+        by_peer: dict[tuple[int, int], list[View]] = defaultdict(list)
         for hop in self.hops:
-            routing = hop.routing
-            for deal in outgoing(routing, self.rank):
-                shard = hop.held[int(routing.offer_row[deal.offer])]
-                for piece in pieces_of(routing, deal, hop.dtype.size):
-                    if (view := view_of(shard, piece.held, *self.share)).size:
-                        by_peer[int(routing.need_rank[deal.need]), hop.dtype].append(view)
+            for deal in hop.outgoing:
+                for piece in hop.pieces(deal):
+                    peer = int(hop.routing.need_rank[deal.need])
+                    by_peer[peer, hop.staging.memory].append(hop.source(deal, piece))
 
         packed: dict[tuple[View, ...], View] = {}
-        for (peer, dtype), views in sorted(by_peer.items()):
-            for bundle in _bundles(views, dtype):
+        for (peer, memory), views in sorted(by_peer.items()):
+            staging = self.staging[memory]
+            for bundle in _bundles(views, staging.dtype):
                 parts = tuple(views[bundle])
                 if parts not in packed:
-                    packed[parts] = _in_one_stretch(parts) or self._pack(parts, dtype)
+                    packed[parts] = _in_one_stretch(parts) or self._pack(parts, staging)
                 self.messages.append(Message(peer, packed[parts], sends=True))
 
-    def _pack(self, parts: Sequence[View], dtype: DType) -> View:
-        flat, slots = self._stage(parts, dtype)
+    def _pack(self, parts: Sequence[View], staging: Temporary) -> View:
+        flat, slots = _stage(parts, staging)
         self.before += map(Copy, slots, parts)
         return flat
 
-    def _stage(self, parts: Sequence[View], dtype: DType) -> tuple[View, list[View]]:
-        slots = [self.staging[dtype].take(part.shape) for part in parts]
-        return slots[0].reshaped((sum(part.size for part in parts),)), slots
-
     def _receive(self) -> None:
-        by_peer: dict[tuple[int, DType], list[_Arrival]] = defaultdict(list)
-        found: dict[_Name, View] = {}
-        results: list[tuple[Hop, View, list[_Name], list[float]]] = []
-        for number, hop in enumerate(self.hops):
-            routing = hop.routing
-            if self.share[0] == 0:
-                self._fill_gaps(hop)
-            for _, alike in itertools.groupby(incoming(routing, self.rank), lambda d: d[:2]):
-                deals = list(alike)
-                factors = [float(routing.offer_factor[deal.offer]) for deal in deals]
-                shard = hop.wanted[int(routing.need_row[deals[0].need])]
-                pieces = pieces_of(routing, deals[0], hop.dtype.size)
-                places = [view_of(shard, piece.wanted, *self.share) for piece in pieces]
-                moving = [index for index, place in enumerate(places) if place.size]
-                # The first combination reads two terms before it overwrites the result.
-                early = deals[: 2 if len(set(factors)) == 1 else 1]
-                direct = next((d for d in early if routing.offer_rank[d.offer] != self.rank), None)
-                for deal, index in itertools.product(deals, moving):
-                    name = _Name(number, deal.need, deal.offer, index)
-                    peer = int(routing.offer_rank[deal.offer])
-                    if peer == self.rank:
-                        own = hop.held[int(routing.offer_row[deal.offer])]
-                        found[name] = view_of(own, pieces[index].held, *self.share)
-                    else:
-                        arrival = _Arrival(name, places[index], deal == direct)
-                        by_peer[peer, hop.dtype].append(arrival)
-                for index in moving:
-                    names = [_Name(number, deal.need, deal.offer, index) for deal in deals]
-                    results.append((hop, places[index], names, factors))
-
-        at_home = set(found)
-        for (peer, dtype), arrivals in sorted(by_peer.items()):
-            for bundle in _bundles([arrival.place for arrival in arrivals], dtype):
-                found.update(self._land(peer, arrivals[bundle], dtype))
-        for hop, place, names, factors in results:
-            terms = [found[name] for name in names]
-            narrow = hop.dtype.accumulator != hop.dtype
+        by_peer: dict[tuple[int, int], list[_Arrival]] = defaultdict(list)
+        results = [
+            result
+            for hop in self.hops
+            for _, alike in itertools.groupby(hop.incoming, lambda deal: (deal.need, deal.tile))
+            for result in self._results(hop, list(alike), by_peer)
+        ]
+        for (peer, memory), arrivals in sorted(by_peer.items()):
+            staging = self.staging[memory]
+            for bundle in _bundles([arrival.result.place for arrival in arrivals], staging.dtype):
+                self._land(peer, arrivals[bundle], staging)
+        for hop, place, terms, factors, all_at_home in results:
+            narrow = hop.work.dtype != hop.staging.dtype
             work = fold(place, terms, factors, hop.routing.source.op, hop.work, narrow=narrow)
-            (self.during if at_home.issuperset(names) else self.after).extend(work)
+            (self.during if all_at_home else self.after).extend(work)
 
-    def _land(
-        self, peer: int, arrivals: Sequence[_Arrival], dtype: DType
-    ) -> Iterator[tuple[_Name, View]]:
+    def _results(
+        self, hop: Hop, deals: Sequence[Deal], by_peer: dict[tuple[int, int], list[_Arrival]]
+    ) -> Iterator[_Result]:
+        """What the summands of one tile give one need. Terms from peers are added to `by_peer`."""
+        factors = [float(hop.routing.offer_factor[deal.offer]) for deal in deals]
+        peers = [int(hop.routing.offer_rank[deal.offer]) for deal in deals]
+        # The first combination reads two terms before it overwrites the result.
+        early = peers[: 2 if len(set(factors)) == 1 else 1]
+        direct = next((peer for peer in early if peer != self.rank), None)
+        for piece in hop.pieces(deals[0]):
+            place = hop.place(deals[0], piece)
+            result = _Result(hop, place, [place] * len(deals), factors, peers == [self.rank])
+            for term, (deal, peer) in enumerate(zip(deals, peers, strict=True)):
+                if peer == self.rank:
+                    result.terms[term] = hop.source(deal, piece)
+                else:
+                    by_peer[peer, hop.staging.memory].append(_Arrival(result, term, peer == direct))
+            yield result
+
+    def _land(self, peer: int, arrivals: Sequence[_Arrival], staging: Temporary) -> None:
         """Receive one message, straight into the output if it fits there."""
-        slots = [arrival.place for arrival in arrivals]
+        slots = [arrival.result.place for arrival in arrivals]
         flat = _in_one_stretch(slots) if all(arrival.direct for arrival in arrivals) else None
         if flat is None:
-            flat, slots = self._stage(slots, dtype)
+            flat, slots = _stage(slots, staging)
         self.messages.append(Message(peer, flat, sends=False))
-        return zip((arrival.name for arrival in arrivals), slots, strict=True)
+        for arrival, slot in zip(arrivals, slots, strict=True):
+            arrival.result.terms[arrival.term] = slot
 
-    def _fill_gaps(self, hop: Hop) -> None:
-        """A pending target holds the identity wherever nothing goes into it."""
-        routing, target = hop.routing, hop.routing.target
-        if target.op is None and (target.summand >= 0).all():
-            return
-        covered: dict[int, int] = defaultdict(int)
-        for deal in {deal[:2]: deal for deal in incoming(routing, self.rank)}.values():
-            elements = routing.shared(ints([deal.offer]), ints([deal.need]))
-            covered[int(routing.need_row[deal.need])] += int(elements[0])
-        for row, shard in hop.wanted.items():
-            if covered[row] < shard.size:
-                self.before.append(Fill(shard, hop.target_dtype.identity(target.op or "sum")))
+
+def _fill_gaps(hop: Hop) -> list[Fill]:
+    """A pending target holds the identity wherever nothing goes into it."""
+    routing, target = hop.routing, hop.routing.target
+    if not hop.output_is_new or (target.op is None and (target.summand >= 0).all()):
+        return []
+    once = {(deal.need, deal.tile): (deal.offer, deal.need) for deal in hop.incoming}
+    offers, needs = ints(list(once.values())).reshape(-1, 2).T
+    covered = total(routing.need_row[needs], routing.shared(offers, needs), len(target.rank))
+    return [
+        Fill(shard, hop.target_dtype.identity(target.op or "sum"))
+        for row, shard in hop.wanted.shards.items()
+        if shard.size and covered[row] < target.size[row]
+    ]
+
+
+def _stage(parts: Sequence[View], staging: Temporary) -> tuple[View, list[View]]:
+    slots = [staging.take(part.shape) for part in parts]
+    return slots[0].reshaped((sum(part.size for part in parts),)), slots
 
 
 def _bundles(views: Sequence[View], dtype: DType) -> list[slice]:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..ir.routing import Routing
-from ..ir.runs import Run, dim_to_split, even_share, meeting_places
+from ..ir.runs import Run, meeting_places
+from ..ir.tiling import Block
 from .program import View
 
 # A few large pieces travel on their own, which often saves packing them.
@@ -70,10 +71,8 @@ def _deal(routing: Routing, offer: int, need: int) -> Deal:
     return Deal(need, int(routing.source.tile[row]), int(routing.source.summand[row]), offer)
 
 
-def pieces_of(routing: Routing, deal: Deal, element_bytes: int) -> list[Piece]:
-    """What a deal carries. Each piece takes one strided copy."""
-    held = routing.source.block(routing.offer_row[deal.offer])
-    wanted = routing.target.block(routing.need_row[deal.need])
+def pieces_of(held: Block, wanted: Block, element_bytes: int) -> list[Piece]:
+    """What two shards share. Each piece takes one strided copy."""
     return [
         part
         for places in itertools.product(*map(meeting_places, held, wanted))
@@ -100,8 +99,7 @@ def _large_blocks(piece: Piece, element_bytes: int) -> Iterator[Piece]:
         yield Piece(one_block(piece.held, block), one_block(piece.wanted, block))
 
 
-def view_of(shard: View, runs: tuple[Run, ...], turn: int, rounds: int) -> View:
-    """The share of a piece that moves in one of several rounds."""
+def view_of(shard: View, runs: tuple[Run, ...]) -> View:
     offset, shape, strides = shard.offset, [], []
     for run, stride in zip(runs, shard.strides, strict=True):
         offset += run.start * stride
@@ -109,9 +107,4 @@ def view_of(shard: View, runs: tuple[Run, ...], turn: int, rounds: int) -> View:
             if extent > 1:
                 shape.append(extent)
                 strides.append(step * stride)
-    if not shape:
-        shape, strides = [1], [1]
-    dim = dim_to_split(shape, rounds)
-    start, stop = even_share(shape[dim], rounds, turn)
-    shape[dim] = stop - start
-    return View(shard.memory, offset + start * strides[dim], tuple(shape), tuple(strides))
+    return View(shard.memory, offset, tuple(shape) or (1,), tuple(strides) or (1,))

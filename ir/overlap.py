@@ -40,6 +40,7 @@ class DimOverlap:
         self._cells = np.unique(cells)
         self.counts = total(label(cells), shared[shared > 0], len(self._cells))
         self.a, self.b = np.divmod(self._cells, max(self.width, 1))
+        self.cuts_a = bool((self.counts < a.sizes[self.a]).any())
 
     def between(self, a: Ints, b: Ints) -> Ints:
         return look_up(self._cells, self.counts, a * self.width + b)

@@ -65,7 +65,7 @@ def _tile_owners(source: Tiling, target: Tiling) -> Tiling:
     rows: list[tuple[int, Block, bool]] = []
 
     def share_out(block: Block, owners: Sequence[int], keepers: Sequence[int] = ()) -> None:
-        for owner, share in zip(owners, _shares(block, len(owners)), strict=False):
+        for owner, share in zip(owners, shares_of(block, len(owners)), strict=False):
             rows.append((owner, share, True))
             rows.extend((keeper, share, False) for keeper in keepers if keeper != owner)
         at_most(len(rows), MAX_RUNS, "The number of owned pieces", "use fewer ranks")
@@ -86,7 +86,7 @@ def _tile_owners(source: Tiling, target: Tiling) -> Tiling:
     return Tiling.of_blocks(len(target.cuts), ranks, blocks, lends)  # type: ignore[arg-type]
 
 
-def _shares(block: Block, parts: int) -> list[Block]:
+def shares_of(block: Block, parts: int) -> list[Block]:
     """Up to `parts` blocks, none empty, that make up `block`."""
     extents = [size_of(indices) for indices in block]
     if parts == 1 or not extents:

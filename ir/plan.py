@@ -1,21 +1,21 @@
 """Plans, and their versioned JSON."""
 
-import json
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field, ValidationError
 
 from .errors import ShardplanError, brief
+from .files import check_version, first_fault, parse_json
 from .limits import MAX_FILE_BYTES, at_most
 from .serial import Frozen
-from .steps import Buffer, Cost, Floor, Step
+from .steps import Buffer, Bytes, Cost, Floor, Step
 from .topology import Topology
 
 if TYPE_CHECKING:
     import networkx as nx
 
 Objective = Literal["time", "bytes"]
-_REMEDY = "save it again with 'shardplan plan -o' or Plan.to_json()."
+_REMEDY = "save it again with 'shardplan plan -o' or Plan.to_json()"
 
 
 class Tensor(Frozen):
@@ -34,6 +34,7 @@ class Plan(Frozen):
     steps: tuple[Step, ...]
     topology: Topology
     objective: Objective
+    memory_limit: Bytes | None = None
     cost: Cost
     floor: Floor
 
@@ -74,28 +75,9 @@ class Plan(Frozen):
                 f"The plan {brief(text)} is not JSON text; pass the contents of the file."
             )
         at_most(len(text), MAX_FILE_BYTES, "The plan's size in bytes", "check that it is a plan")
-        try:
-            # From bytes, json reads every Unicode encoding, with or without a byte order mark.
-            data = json.loads(text.encode() if isinstance(text, str) else text)
-        except (ValueError, RecursionError) as error:
-            raise ShardplanError(f"The plan is not valid JSON ({error}); {_REMEDY}") from None
+        data = parse_json(text, "plan", _REMEDY)
+        check_version(data, "plan")
         try:
             return cls.model_validate(data)
         except ValidationError as error:
-            raise ShardplanError(_first_fault(error)) from None
-
-
-def _first_fault(error: ValidationError) -> str:
-    faults = error.errors()
-    for fault in faults:
-        if fault["loc"] == ("format_version",) and type(fault["input"]) is int:
-            return (
-                f"The plan has format version {fault['input']}, but this shardplan reads only "
-                f"version 1; upgrade shardplan, or {_REMEDY}"
-            )
-    fault = faults[0]
-    where = brief(".".join(map(str, fault["loc"]))) if fault["loc"] else "its top level"
-    if fault["type"] == "missing":
-        return f"The plan is damaged, as it lacks {where}; {_REMEDY}"
-    cause = fault["msg"][0].lower() + fault["msg"][1:]
-    return f"The plan is damaged at {where}, which is {brief(fault['input'])} ({cause}); {_REMEDY}"
+            raise first_fault(error, "plan", _REMEDY) from None

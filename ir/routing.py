@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from .dtypes import DType
+from .nodes import NodeMap, node_of
 from .overlap import overlap, overlap_totals
 from .tables import Floats, Ints, firsts, ints, join, key, label, places, shared_keys, total
 from .tiling import Tiling
@@ -20,15 +21,21 @@ class Routing:
     A channel is one group's traffic for one target summand; a rank in no group is on its own.
     Offers of the same tile and summand in a channel are replicas, and form a stock. A need draws
     on every stock in its channel that it overlaps: from its own rank if that has the stock, else
-    from the replica that its ticket picks.
+    from the replica that its ticket picks, among those on its own node if there are any.
     """
 
     def __init__(
-        self, source: Tiling, target: Tiling, dtype: DType, groups: Groups, rotation: int = 0
+        self,
+        source: Tiling,
+        target: Tiling,
+        dtype: DType,
+        groups: Groups,
+        nodes: NodeMap | None = None,
+        rotation: int = 0,
     ) -> None:
         self.source, self.target = source, target
         self.ranks = max(source.rank_bound, target.rank_bound)
-        self.groups = len(groups)
+        self.members, self.groups = groups, len(groups)
         self.group_of = len(groups) + np.arange(self.ranks)
         members = ints([rank for group in groups for rank in group])
         self.group_of[members] = np.repeat(np.arange(len(groups)), ints(list(map(len, groups))))
@@ -50,23 +57,48 @@ class Routing:
         self.need_summand = target.summand[self.need_row]
         self.need_channel = self.group_of[self.need_rank] * target.summands + self.need_summand
         self._rotation = rotation
+        self.nodes, self.node = nodes, node_of(nodes, self.ranks)
 
     @cached_property
     def need_ticket(self) -> Ints:
+        return self._tickets(self.need_channel)
+
+    def _tickets(self, queue: Ints) -> Ints:
         """Needs that draw on the same stocks get neighbouring tickets, and so other replicas."""
         finest_first = sorted(
             range(len(self.source.cuts)), key=lambda dim: -len(self.source.cuts[dim].sets)
         )
         sets = self.target.sets[self.need_row].T[finest_first]
-        order = np.argsort(key(self.need_channel, *sets), kind="stable")
+        order = np.argsort(key(queue, *sets), kind="stable")
         tickets = np.empty_like(order)
-        tickets[order] = places(self.need_channel[order]) + self._rotation
+        tickets[order] = places(queue[order]) + self._rotation
         return tickets
+
+    def lender_anywhere(self, stocks: Ints, needs: Ints) -> Ints:
+        """The offer that serves each need from each stock, if its own node has none."""
+        replica = self.need_ticket[needs] % self.stock_replicas[stocks]
+        return self.lending_offers[self._stock_start[stocks] + replica]
 
     def lender(self, stocks: Ints, needs: Ints) -> Ints:
         """The offer that serves each need from each stock, unless the need's rank has it."""
-        replica = self.need_ticket[needs] % self.stock_replicas[stocks]
-        return self.lending_offers[self._stock_start[stocks] + replica]
+        lenders = self.lender_anywhere(stocks, needs)
+        if self.nodes is not None:
+            offers, depots, tickets = self._by_node
+            depot = stocks * self.ranks + self.node[self.need_rank[needs]]
+            start = np.searchsorted(depots, depot)
+            count = np.searchsorted(depots, depot, "right") - start
+            near = count > 0
+            lenders[near] = offers[start[near] + tickets[needs[near]] % count[near]]
+        return lenders
+
+    @cached_property
+    def _by_node(self) -> tuple[Ints, Ints, Ints]:
+        """Lending offers in order of stock and node, those keys, and tickets within a node."""
+        offers = self.lending_offers
+        depots = self.offer_stock[offers] * self.ranks + self.node[self.offer_rank[offers]]
+        order = np.argsort(depots, kind="stable")
+        tickets = self._tickets(key(self.need_channel, self.node[self.need_rank]))
+        return offers[order], depots[order], tickets
 
     def shared(self, offers: Ints, needs: Ints) -> Ints:
         return overlap(self.source, self.offer_row[offers], self.target, self.need_row[needs])
@@ -90,11 +122,17 @@ class Routing:
         )
 
     @cached_property
+    def terms(self) -> int:
+        """The most summands of an element that end up in one."""
+        if self.source.op is None:
+            return 1
+        meeting = label(key(self.offer_summand, self.source.tile[self.offer_row]))
+        once = firsts(key(meeting, self.source.summand[self.offer_row]))
+        return int(np.bincount(meeting[once]).max(initial=1))
+
+    @property
     def reduces(self) -> bool:
-        """Whether several summands of an element end up in one."""
-        meeting = key(self.offer_summand, self.source.tile[self.offer_row])
-        terms = key(meeting, self.source.summand[self.offer_row])
-        return len(np.unique(terms)) > len(np.unique(meeting))
+        return self.terms > 1
 
 
 def _offers(source: Tiling, target: Tiling, dtype: DType) -> tuple[Ints, Ints, Floats]:

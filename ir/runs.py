@@ -1,7 +1,7 @@
 """Sets of indices along one dim, kept as strided runs."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from .limits import MAX_RUNS, at_most
@@ -140,6 +140,16 @@ def select(indices: IndexSet, positions: Iterable[Run]) -> IndexSet:
 
 def common(a: IndexSet, b: IndexSet) -> IndexSet:
     return packed(run for x in a for y in b for run in intersect(x.whole, y.whole))
+
+
+def within(indices: IndexSet, runs: Sequence[Run]) -> IndexSet:
+    """The members of a set that lie in `runs`, each where the set keeps it."""
+    return tuple(
+        Span(piece, project(piece, span.whole, span.local))
+        for span in indices
+        for run in runs
+        for piece in intersect(span.whole, run)
+    )
 
 
 def meeting_places(a: IndexSet, b: IndexSet) -> list[tuple[Run, Run]]:

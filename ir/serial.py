@@ -15,9 +15,11 @@ from pydantic import (
 from .layout import BoxLayout, Layout
 from .mesh import Mesh
 from .owners import OwnerLayout
+from .relays import RelayLayout
 
 Whole = Annotated[StrictInt, Field(ge=0, lt=2**62)]
 Wholes = tuple[Whole, ...]
+Nodes = Annotated[Whole, Field(ge=1)] | Wholes
 
 
 class Frozen(BaseModel):
@@ -63,13 +65,26 @@ class AtOwners(Frozen):
         return OwnerLayout(self.source.build(), self.target.build())
 
 
-Described = Annotated[OnMesh | InBoxes | AtOwners, Field(discriminator="kind")]
+class AtRelays(Frozen):
+    """The relay layout of a target. `nodes` is the ranks to a node, or each rank's node."""
+
+    kind: Literal["relays"] = "relays"
+    target: Given
+    nodes: Nodes
+
+    def build(self) -> Layout:
+        return RelayLayout(self.target.build(), self.nodes)
+
+
+Described = Annotated[OnMesh | InBoxes | AtOwners | AtRelays, Field(discriminator="kind")]
 _DESCRIBED: TypeAdapter[Described] = TypeAdapter(Described, config=ConfigDict(defer_build=True))
 
 
 def _describe(layout: Layout) -> Any:
     if isinstance(layout, OwnerLayout):
         return AtOwners(source=_describe(layout.source), target=_describe(layout.target))
+    if isinstance(layout, RelayLayout):
+        return AtRelays(target=_describe(layout.target), nodes=layout.nodes)
     if isinstance(layout, BoxLayout):
         return InBoxes(shape=layout.shape, boxes=layout.boxes)
     mesh = layout.mesh

@@ -1,6 +1,6 @@
 """Steps: collectives that turn named buffers into others."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, StrictInt
 
@@ -9,9 +9,11 @@ from .kinds import Kind
 from .layout import tiling_of
 from .limits import MAX_ROUNDS
 from .routing import Routing
-from .serial import Frozen, LayoutField, Whole, Wholes
+from .serial import Frozen, LayoutField, Nodes, Whole, Wholes
+from .slices import Slice
 
 Seconds = Annotated[float, Field(ge=0)]
+Bottleneck = Literal["latency", "messages", "intra", "inter", "copies"]
 Bytes = Annotated[StrictInt, Field(ge=0)]
 DTypeName = Annotated[
     str,
@@ -35,6 +37,7 @@ class Cost(Frozen):
     inter_node_bytes: Bytes
     busiest_rank_bytes: Bytes
     scratch_bytes: Bytes
+    bottleneck: Bottleneck | None = None
 
 
 class Buffer(Frozen):
@@ -49,7 +52,8 @@ class Move(Frozen):
     """What a step does to one tensor.
 
     `reduce` is the operation that combines summands, if any are combined. An all_reduce with a
-    `via` reduces into that layout and gathers from there.
+    `via` reduces into that layout and gathers from there. `slices` divide the tensor among the
+    step's rounds.
     """
 
     tensor: str
@@ -57,18 +61,24 @@ class Move(Frozen):
     output: Buffer
     reduce: Reduction | None = None
     via: LayoutField | None = None
+    slices: tuple[Slice, ...] = ()
 
 
 class Replicas(Frozen):
-    """Receivers take turns over the replicas in their group, starting at `rotation`."""
+    """Receivers take turns over the replicas in their group, starting at `rotation`.
+
+    With `nodes`, the ranks to a node or each rank's node, those on their own node come first.
+    """
 
     rotation: Whole = 0
+    nodes: Nodes | None = None
 
 
 class Step(Frozen):
     """One collective, run by each group on its own. Ranks in no group only work locally.
 
-    With several `rounds`, each round carries an even share of every piece.
+    Steps in a row that slice a tensor alike form a pipeline: each passes one round on while the
+    step before it works on the next, and the buffers between them hold a round at a time.
     """
 
     kind: Kind
@@ -89,6 +99,13 @@ def hops(move: Move) -> list[tuple[Buffer, Buffer]]:
 
 def route(step: Step | None, source: Buffer, target: Buffer) -> Routing:
     """The routing between two buffers under a step, or with every rank on its own."""
-    groups, rotation = (step.groups, step.replicas.rotation) if step else ((), 0)
+    groups, replicas = (step.groups, step.replicas) if step else ((), Replicas())
     source_tiling, target_tiling = tiling_of(source.layout), tiling_of(target.layout)
-    return Routing(source_tiling, target_tiling, DTYPES[source.dtype], groups, rotation)
+    return Routing(
+        source_tiling,
+        target_tiling,
+        DTYPES[source.dtype],
+        groups,
+        replicas.nodes,
+        replicas.rotation,
+    )

@@ -19,12 +19,18 @@ class Cuts:
     def __init__(self, sets: Iterable[IndexSet]) -> None:
         self.sets = tuple(sets)
         self.sizes = ints([size_of(indices) for indices in self.sets])
+        self.largest = int(self.sizes.max(initial=0))
 
     @cached_property
     def runs(self) -> Ints:
         """A row (set, start, length, blocks, stride) for each run."""
         rows = [(n, *span.whole) for n, indices in enumerate(self.sets) for span in indices]
         return ints(rows).reshape(-1, 5)
+
+    @cached_property
+    def is_strided(self) -> bool:
+        """Whether any set is more than one stretch."""
+        return bool(self.runs[:, 3].sum() > np.count_nonzero(self.sizes))
 
 
 @dataclass(frozen=True, eq=False)

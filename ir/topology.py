@@ -1,14 +1,22 @@
-"""The cluster that a plan is priced for."""
+"""The cluster that a plan is priced for, and its files."""
 
+import json
 import math
 import numbers
-from dataclasses import dataclass
+import tomllib
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
 
-import numpy as np
+from pydantic import ValidationError
 
-from .errors import ShardplanError, brief, whole_number
-from .limits import MAX_RANK_NUMBER
-from .tables import Ints
+from .errors import ShardplanError, brief, suggest, whole_number, whole_numbers
+from .files import FORMAT_VERSION, PathLike, check_version, first_fault, parse_json, reading, write
+from .limits import MAX_RANK_NUMBER, at_most
+from .nodes import NodeMap
+from .presets import PRESETS
+from .serial import Frozen
 
 
 def _set_quantity(owner: object, field: str, unit: str, may_be_zero: bool) -> None:
@@ -38,31 +46,101 @@ class Link:
 
 @dataclass(frozen=True, kw_only=True)
 class Topology:
-    """Nodes of consecutive ranks, or one node if `ranks_per_node` is None.
+    """Nodes of `ranks_per_node` consecutive ranks, or as `nodes` lists them, or else one node.
 
     `inter` describes one NIC, and each rank has its own unless `nics_per_node` is given.
-    `copy_bandwidth` is the bytes that a rank can copy in a second.
+    `copy_bandwidth` is the bytes that a rank can copy in a second. `note` says where the figures
+    come from.
     """
 
+    note: str | None = None
     ranks_per_node: int | None = None
-    intra: Link = Link(bandwidth=3.7e11, latency=3e-6)
-    inter: Link = Link(bandwidth=5e10, latency=1.4e-5)
+    nodes: Sequence[int] | None = None
     nics_per_node: int | None = None
     copy_bandwidth: float = 1.5e12
+    intra: Link = Link(bandwidth=3.7e11, latency=3e-6)
+    inter: Link = Link(bandwidth=5e10, latency=1.4e-5)
 
     def __post_init__(self) -> None:
         for field in ("ranks_per_node", "nics_per_node"):
             if getattr(self, field) is not None:
-                object.__setattr__(self, field, whole_number(getattr(self, field), field, least=1))
+                count = whole_number(getattr(self, field), field, least=1)
+                at_most(count, MAX_RANK_NUMBER + 1, field, "use fewer")
+                object.__setattr__(self, field, count)
+        if self.nodes is not None:
+            if self.ranks_per_node is not None:
+                raise ShardplanError(
+                    "Both ranks_per_node and nodes say where ranks are; give only one of them."
+                )
+            nodes = whole_numbers(self.nodes, "The node map")
+            at_most(
+                max(nodes, default=0), MAX_RANK_NUMBER, "The highest node", "number them from 0"
+            )
+            object.__setattr__(self, "nodes", nodes)
         for link in (self.intra, self.inter):
             if not isinstance(link, Link):
                 raise ShardplanError(
                     f"The link {brief(link)} is no Link; build one with Link(bandwidth, latency)."
                 )
+        if not isinstance(self.note, str | None):
+            raise ShardplanError(f"The note {brief(self.note)} is no text; give a string or None.")
         _set_quantity(self, "copy_bandwidth", "bytes per second", may_be_zero=False)
 
+    @staticmethod
+    def preset(name: str) -> "Topology":
+        """The cluster "h100", "a100" or "ethernet"."""
+        if str(name).lower() not in PRESETS:
+            raise ShardplanError(
+                f"The preset {brief(name)} is unknown{suggest(str(name), PRESETS)}; "
+                f"use one of {', '.join(PRESETS)}."
+            )
+        return _from_data(PRESETS[name.lower()])
 
-def node_of(topology: Topology, ranks: Ints) -> Ints:
-    if topology.ranks_per_node is None:
-        return np.zeros_like(ranks)
-    return ranks // min(topology.ranks_per_node, MAX_RANK_NUMBER + 1)
+    @staticmethod
+    def load(path: PathLike) -> "Topology":
+        """Read JSON if the name ends in .json, and TOML otherwise."""
+        with reading(path) as content:
+            if _is_json(path):
+                return _from_data(parse_json(content, "topology", "mend it there"))
+            try:
+                return _from_data(tomllib.loads(content.decode("utf-8-sig")))
+            except (ValueError, RecursionError) as error:
+                raise ShardplanError(
+                    f"The topology is not valid TOML in UTF-8 ({error}); mend it there."
+                ) from None
+
+    def save(self, path: PathLike) -> None:
+        """Write a file that `load` reads."""
+        import tomli_w
+
+        data = {"format_version": FORMAT_VERSION}
+        data |= {field: value for field, value in asdict(self).items() if value is not None}
+        write(path, json.dumps(data, indent=2) + "\n" if _is_json(path) else tomli_w.dumps(data))
+
+
+def node_map(topology: Topology) -> NodeMap | None:
+    return topology.ranks_per_node if topology.nodes is None else tuple(topology.nodes)
+
+
+class _File(Frozen):
+    topology: Topology
+
+
+def _is_json(path: PathLike) -> bool:
+    return Path(path).suffix.lower() == ".json"
+
+
+def _from_data(data: Any) -> Topology:
+    check_version(data, "topology")
+    remedy = (
+        f"use {', '.join(field.name for field in fields(Topology))}, "
+        "and give a link its bandwidth in bytes a second and its latency in seconds"
+    )
+    if isinstance(data, dict):
+        data = {field: value for field, value in data.items() if field != "format_version"}
+        if not data:
+            raise ShardplanError(f"The topology is empty; {remedy}.")
+    try:
+        return _File(topology=data).topology
+    except ValidationError as error:
+        raise first_fault(error, "topology", remedy, skip=1) from None

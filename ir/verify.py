@@ -1,5 +1,6 @@
 """The verifier. It trusts nothing from the planner, and reads a plan as the executor will."""
 
+import math
 from collections import Counter
 
 import numpy as np
@@ -89,6 +90,13 @@ def _check_buffers(
 
 def _check_move(step: Step, move: Move) -> None:
     _require(move.via is None or step.kind == "all_reduce", "only an all_reduce takes a via")
+    dims = [cut.dim for cut in move.slices]
+    _require(
+        len(set(dims)) == len(dims) and all(dim < len(move.input.layout.shape) for dim in dims),
+        f"it slices dims {dims} of shape {move.input.layout.shape}",
+    )
+    parts = math.prod(cut.parts for cut in move.slices)
+    _require(parts == step.rounds, f"its {step.rounds} rounds cannot carry {parts} slices")
     casts = move.input.dtype != move.output.dtype
     _require(not casts or step.kind == "local", "only a local step may change the dtype")
     routings = [_checked_routing(step, *hop) for hop in hops(move)]
@@ -190,5 +198,7 @@ def _check_arrival(tensor: Tensor, written: dict[str, tuple[str, Buffer]]) -> No
 def _check_totals(plan: Plan) -> None:
     stated, summed = plan.cost.total_bytes, sum(step.cost.total_bytes for step in plan.steps)
     _require(stated == summed, f"it claims to move {stated} bytes, but its steps move {summed}")
+    scratch, limit = plan.cost.scratch_bytes, plan.memory_limit
+    _require(limit is None or scratch <= limit, f"its scratch of {scratch} is above its limit")
     floor = plan.floor.total_bytes
     _require(stated >= floor, f"it claims to move {stated} bytes, below its floor of {floor}")

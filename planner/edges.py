@@ -1,82 +1,129 @@
 """Edges of the search: the single steps that lead from one layout to another."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
-from ..ir.dtypes import DType
+from ..ir.errors import LimitError
 from ..ir.kinds import Kind, fitting_kinds
 from ..ir.layout import Layout, tiling_of
 from ..ir.mesh import same_grid
 from ..ir.overlap import dim_overlap
 from ..ir.routing import Routing
-from ..ir.steps import Cost
 from ..ir.tables import Ints, components, key, label, places, shared_keys, total
-from ..ir.topology import Topology
-from .pricing import price
-from .traffic import all_traffic
+from .loads import Load
+from .pricing import Pricer
+from .problem import Problem
+from .traffic import FAR, traffic
 
 Groups = tuple[tuple[int, ...], ...]
 
 
-@dataclass(frozen=True)
-class Edge:
+class Edge(NamedTuple):
     source: Layout
     target: Layout
-    routing: Routing
-    cost: Cost
+    load: Load
+    seconds: float
 
 
-def edges_between(
-    source: Layout, target: Layout, dtype: DType, topology: Topology, *, first: bool, last: bool
-) -> Iterator[Edge]:
-    """One edge for each way of choosing among the source's replicas."""
-    held, wanted = tiling_of(source), tiling_of(target)
-    if held.op and wanted.op and held.op != wanted.op:
-        return
-    for groups in _groupings(source, target):
-        routing = Routing(held, wanted, dtype, groups)
-        yield Edge(source, target, routing, price(routing, dtype, topology, first=first, last=last))
+Route = Sequence[Edge]
+
+
+class Graph:
+    """The best edge between any two layouts, priced when it is first asked for."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.priced: dict[tuple[Layout, Layout], Edge | None] = {}
+
+    def edge(self, source: Layout, target: Layout) -> Edge | None:
+        if (source, target) not in self.priced:
+            try:
+                edges = list(self._edges(source, target))
+            except LimitError:
+                if (source, target) == (self.problem.source, self.problem.target):
+                    raise
+                edges = []  # a waypoint too intricate to price is no reason to give up
+            self.priced[source, target] = min(edges, key=self.weight, default=None)
+        return self.priced[source, target]
+
+    def route(self, stops: Sequence[Layout]) -> Route | None:
+        """The edges from the source through `stops` to the target, less any that do nothing."""
+        route: list[Edge] = []
+        for layout in (*stops, self.problem.target):
+            edge = self.edge(route[-1].target if route else self.problem.source, layout)
+            if edge is None:
+                return None
+            if not edge.load.changes_nothing:
+                route.append(edge)
+        if route and route[-1].target == self.problem.target:
+            return route
+        ends = [self.problem.source, *(edge.target for edge in route[:-1]), self.problem.target]
+        edges = [self.edge(*pair) for pair in pairwise(ends)]
+        return None if None in edges else [edge for edge in edges if edge]
+
+    def weight(self, *edges: Edge) -> int:
+        return sum(self.problem.weight(edge.seconds, edge.load.total_bytes) for edge in edges)
+
+    def _edges(self, source: Layout, target: Layout) -> Iterator[Edge]:
+        """One edge for each way of choosing among the source's replicas."""
+        problem, held, wanted = self.problem, tiling_of(source), tiling_of(target)
+        if held.op and wanted.op and held.op != wanted.op:
+            return
+        for groups in _groupings(source, target):
+            load = Load(Routing(held, wanted, problem.dtype, groups, problem.nodes), problem.dtype)
+            seconds = float(Pricer([load], problem.topology).parts().sum())
+            yield Edge(source, target, load, seconds)
+            if load.sent.max() <= load.received.max() and not load.traffic[FAR].any():
+                return  # no choice of replicas spares the receivers
 
 
 def _groupings(source: Layout, target: Layout) -> Iterator[Groups]:
     """Each whole replica of the source on its own, as mesh-axis collectives do; then all ranks."""
-    held = tiling_of(source)
-    everyone = tuple(sorted({*source.ranks, *target.ranks}))
-    replicas_suffice = same_grid(source.mesh, target.mesh) or (
-        source.mesh is not None and not tiling_of(target).op and len(everyone) == len(source.ranks)
-    )
-    if replicas_suffice and (held.summand >= 0).all():
+    held, wanted = tiling_of(source), tiling_of(target)
+    everyone = np.union1d(held.rank, wanted.rank)
+    if source.mesh and len(everyone) == len(held.rank) and (held.summand >= 0).all():
         replica = places(key(held.tile, held.summand))
-        if replica.any():
+        # Towards a pending target, a replica serves only summands that it takes part in.
+        if replica.any() and (not wanted.op or same_grid(source.mesh, target.mesh)):
             yield _grouped(held.rank, replica)
-    yield (everyone,)
+    yield (tuple(everyone.tolist()),)
 
 
-def name_collective(edge: Edge, dtype: DType) -> tuple[Kind, Groups]:
-    """The smallest groups that carry the edge's traffic, and the most specific kind that fits."""
-    routing = edge.routing
+def name_collective(load: Load) -> tuple[Kind, Groups]:
+    """The smallest groups that carry a load's traffic, and the most specific kind that fits."""
+    routing = load.routing
+    if not load.total_bytes:
+        return "local", ()
     held, wanted = routing.source, routing.target
     offers, needs = [routing.offer_channel], [routing.need_channel]
     for dim, cuts in enumerate(zip(held.cuts, wanted.cuts, strict=True)):
         held_island, wanted_island = dim_overlap(*cuts).islands
         offers.append(held_island[held.sets[routing.offer_row, dim]])
         needs.append(wanted_island[wanted.sets[routing.need_row, dim]])
-    island = label(np.concatenate(shared_keys(offers, needs)))
     rank = np.concatenate([routing.offer_rank, routing.need_rank])
+    island = label(np.concatenate(shared_keys(offers, needs)))
+    if not load.traffic[FAR].any():
+        island = label(key(island, routing.node[rank]))
 
-    receives = all_traffic(routing).received > 0
     is_need = np.arange(len(rank)) >= len(routing.offer_rank)
-    busy = total(island, is_need & receives[rank], len(island))[island] > 0
+    busy = total(island, is_need & (load.received > 0)[rank], len(island))[island] > 0
     root = components(rank[busy], routing.ranks + island[busy], routing.ranks + len(island))
     members = np.unique(rank[busy])
     groups = tuple(group for group in _grouped(members, root[members]) if len(group) > 1)
-    return fitting_kinds(Routing(held, wanted, dtype, groups))[0], groups
+    named = Routing(held, wanted, load.dtype, groups, routing.nodes)
+    # Smaller groups take turns over replicas differently, and the price must stay true.
+    if routing.stock_replicas.max() > 1 and not np.array_equal(traffic(named), load.traffic):
+        groups = tuple(tuple(group) for group in routing.members if len(group) > 1)
+        named = Routing(held, wanted, load.dtype, groups, routing.nodes)
+    return fitting_kinds(named)[0], groups
 
 
 def _grouped(ranks: Ints, group_of: Ints) -> Groups:
     groups: dict[int, list[int]] = {}
-    for rank, group in sorted(zip(ranks.tolist(), group_of.tolist(), strict=True)):
+    order = np.argsort(ranks)
+    for rank, group in zip(ranks[order].tolist(), group_of[order].tolist(), strict=True):
         groups.setdefault(group, []).append(rank)
     return tuple(map(tuple, groups.values()))

@@ -4,12 +4,12 @@ import numpy as np
 
 from ..ir.dtypes import DType
 from ..ir.layout import Layout, pending_ops, tiling_of
+from ..ir.nodes import node_of
 from ..ir.overlap import overlap, overlap_totals
 from ..ir.steps import Floor
 from ..ir.tables import Ints, firsts, key, total, total_alike
 from ..ir.tiling import Tiling
-from ..ir.topology import Topology, node_of
-from .pricing import node_bandwidth
+from ..ir.topology import Topology, node_map
 
 
 def floor(source: Layout, target: Layout, dtype: DType, topology: Topology) -> Floor:
@@ -17,14 +17,18 @@ def floor(source: Layout, target: Layout, dtype: DType, topology: Topology) -> F
         return Floor(seconds=0, total_bytes=0)
     held, wanted = tiling_of(source), tiling_of(target)
     ranks = np.arange(max(held.rank_bound, wanted.rank_bound))
-    node = node_of(topology, ranks)
-    if len(np.unique(node[np.concatenate([held.rank, wanted.rank])])) == 1:
-        per_byte = _busiest_port(held, wanted, ranks) / topology.intra.bandwidth
+    node = node_of(node_map(topology), len(ranks))
+    members = np.union1d(held.rank, wanted.rank)
+    intra, inter = topology.intra.bandwidth, topology.inter.bandwidth
+    if (node[members] == node[members[0]]).all():
+        per_byte = _least_through(held, wanted, ranks).max() / intra
     else:
+        # Only a plan's own ranks relay, and each drives one NIC.
+        nics = np.minimum(np.bincount(node[members]), topology.nics_per_node or len(ranks))
+        through = _least_through(held, wanted, node)[: len(nics)]
         per_byte = max(
-            _busiest_port(held, wanted, ranks)
-            / (topology.intra.bandwidth + topology.inter.bandwidth),
-            _busiest_port(held, wanted, node) / node_bandwidth(topology),
+            _least_through(held, wanted, ranks).max() / (intra + inter),
+            (through / np.maximum(nics, 1)).max() / inter,
         )
     return Floor(seconds=per_byte * dtype.size, total_bytes=transfers(held, wanted) * dtype.size)
 
@@ -49,27 +53,27 @@ def transfers(held: Tiling, wanted: Tiling) -> int:
     return elements * (held.summands - 1) + int(wanted.size[want].sum()) - saved
 
 
-def _busiest_port(held: Tiling, wanted: Tiling, side_of: Ints) -> int:
-    """The most elements that must enter or leave one side, which is a rank or a node."""
+def _least_through(held: Tiling, wanted: Tiling, side_of: Ints) -> Ints:
+    """For each side, a rank or a node: the elements that must enter or leave, whichever is more."""
     sides = int(side_of.max()) + 1
     have, want = held.live, wanted.live
     have = have[firsts(key(side_of[held.rank[have]], held.tile[have], held.summand[have]))]
     want = want[firsts(key(side_of[wanted.rank[want]], wanted.tile[want]))]
 
-    def beyond(a: Tiling, a_rows: Ints, b: Tiling, b_rows: Ints) -> int:
-        """The most elements, on one side, that its tiles of `a` have outside its tiles of `b`."""
+    def beyond(a: Tiling, a_rows: Ints, b: Tiling, b_rows: Ints) -> Ints:
+        """The elements, on each side, that its tiles of `a` have outside its tiles of `b`."""
         a_rows, b_rows = (
             rows[firsts(key(side_of[tiling.rank[rows]], tiling.tile[rows]))]
             for tiling, rows in ((a, a_rows), (b, b_rows))
         )
         a_sides, b_sides = side_of[a.rank[a_rows]], side_of[b.rank[b_rows]]
         inside, _ = overlap_totals(a, a_rows, a_sides, b, b_rows, b_sides)
-        return int(total(a_sides, a.size[a_rows] - inside, sides).max())
+        return total(a_sides, a.size[a_rows] - inside, sides)
 
     complete = total_alike(key(side_of[held.rank[have]], held.tile[have]), 1) == held.summands
     held_only_here = total_alike(key(held.tile[have], held.summand[have]), 1) == 1
     wanted_only_here = total_alike(wanted.tile[want], 1) == 1
-    return max(
+    return np.maximum(
         beyond(wanted, want, held, have[complete]),
         beyond(held, have[held_only_here], wanted, want[wanted_only_here]),
     )

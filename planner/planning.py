@@ -1,26 +1,23 @@
 """From a pair of layouts to a verified plan."""
 
-from dataclasses import replace
+from collections.abc import Iterator
 from functools import lru_cache
 
-from ..ir.dtypes import check_pending, dtype_of
-from ..ir.errors import ShardplanError, brief, whole_number
-from ..ir.layout import Layout, pending_ops
-from ..ir.plan import Objective, Plan, Tensor
-from ..ir.steps import Buffer, Move, Step
-from ..ir.tables import total
+from ..ir.errors import ShardplanError
+from ..ir.layout import Layout
+from ..ir.plan import Objective, Plan
 from ..ir.topology import Topology
-from ..ir.verify import verify
-from .edges import Edge, name_collective
-from .floor import floor
-from .passes import PASSES
-from .pricing import in_sequence
-from .search import Problem, shortest_path
-from .traffic import kept
+from .assembly import assemble
+from .chunking import Schedule, chunk, least_scratch
+from .edges import Graph, Route
+from .problem import Problem, pose
+from .search import NEVER, shortest_paths
+from .staging import Staging
+from .waypoints import waypoints
 
 CACHED_PLANS = 1024
-_TENSOR = "tensor"
-_ONE_NODE = Topology()
+# Pricing an edge takes time in proportion to its ranks. This keeps planning within a second.
+_RANKS_TO_PRICE = 100_000
 
 
 def plan(
@@ -29,96 +26,69 @@ def plan(
     dtype: object = "float32",
     topology: Topology | None = None,
     objective: Objective = "time",
-    memory_limit: int | None = None,
+    memory_limit: int | str | None = None,
 ) -> Plan:
     """The cheapest verified plan that takes a tensor from layout `src` to layout `dst`.
 
-    `objective` is "time" or "bytes". `topology=None` is one node. Only routes whose scratch stays
-    within `memory_limit` bytes on every rank are considered.
+    `objective` is "time" or "bytes". `topology=None` is one node. `memory_limit`, in bytes or as
+    text such as "512MiB", bounds the scratch of every rank.
     """
-    for name, layout in (("source", src), ("target", dst)):
-        if not isinstance(layout, Layout):
-            raise ShardplanError(
-                f"The {name} {brief(layout)} is no Layout; "
-                "build one with Layout(shape, mesh, placements)."
-            )
-    if src.shape != dst.shape:
-        raise ShardplanError(
-            f"The source has shape {src.shape} and the target {dst.shape}, but a redistribution "
-            "keeps the shape; give both the shape of the whole tensor."
-        )
-    if not isinstance(objective, str) or objective not in ("time", "bytes"):
-        raise ShardplanError(f"The objective {brief(objective)} is unknown; use 'time' or 'bytes'.")
-    if not isinstance(topology, Topology | None):
-        raise ShardplanError(
-            f"The topology {brief(topology)} is no Topology; build one, or pass None."
-        )
-    if memory_limit is not None:
-        memory_limit = whole_number(memory_limit, "The memory limit in bytes")
-    element = dtype_of(dtype)
-    for op in pending_ops(src) + pending_ops(dst):
-        check_pending(element, op)
-    return solve(Problem(src, dst, element, topology or _ONE_NODE, objective, memory_limit))
+    return solve(pose(src, dst, dtype, topology, objective, memory_limit))
 
 
 @lru_cache(maxsize=CACHED_PLANS)
 def solve(problem: Problem) -> Plan:
-    path = shortest_path(problem)
-    if path is None:
-        raise ShardplanError(
-            f"No route keeps scratch within {problem.memory_limit:,} bytes a rank; "
-            f"raise memory_limit to {_least_scratch(problem):,}."
-        )
-
-    def buffer(name: str, layout: Layout) -> Buffer:
-        return Buffer(name=name, layout=layout, dtype=problem.dtype.name)
-
-    buffers = [
-        buffer("source", problem.source),
-        *(buffer(f"stage{number}", edge.source) for number, edge in enumerate(path[1:], 1)),
-        buffer("target", problem.target),
-    ]
-    steps = []
-    if len(path) > 1 or not _changes_nothing(path[0]):
-        steps = [_step(problem, edge, *buffers[n : n + 2]) for n, edge in enumerate(path)]
-    for rewrite in PASSES:
-        steps = rewrite(steps)
-    result = Plan(
-        format_version=1,
-        tensors=(Tensor(name=_TENSOR, source=buffers[0], target=buffers[-1]),),
-        steps=tuple(steps),
-        topology=problem.topology,
-        objective=problem.objective,
-        cost=in_sequence([step.cost for step in steps]),
-        floor=floor(problem.source, problem.target, problem.dtype, problem.topology),
-    )
-    verify(result)
-    return result
+    return assemble(problem, Optimizer(problem).run())
 
 
-def _step(problem: Problem, edge: Edge, source: Buffer, target: Buffer) -> Step:
-    kind, groups = name_collective(edge, problem.dtype)
-    op = edge.routing.source.op if edge.routing.reduces else None
-    move = Move(tensor=_TENSOR, input=source, output=target, reduce=op)
-    return Step(kind=kind, groups=groups, moves=(move,), cost=edge.cost)
+class Optimizer:
+    """Rounds make cost non-additive, so each candidate route is judged after that pass."""
 
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.graph = problem, Graph(problem)
+        self.routes: list[Route] = []
+        self.best: Schedule | None = None
+        self.best_weight = NEVER
 
-def _changes_nothing(edge: Edge) -> bool:
-    routing = edge.routing
-    if edge.cost.total_bytes or (routing.offer_factor != 1).any():
-        return False
-    return all(
-        (total(side.rank[side.live], side.size[side.live], routing.ranks) == kept(routing)).all()
-        for side in (routing.source, routing.target)
-    )
+    def run(self) -> Schedule:
+        problem = self.problem
+        for route in self._candidates():
+            if any(route == earlier for earlier in self.routes):
+                continue
+            self.routes.append(route)
+            total_bytes = sum(edge.load.total_bytes for edge in route)
+            # A pipeline is no faster than its slowest stage.
+            if problem.weight(max(edge.seconds for edge in route), total_bytes) >= self.best_weight:
+                continue
+            schedule = chunk(problem, route)
+            if (
+                schedule
+                and (weight := problem.weight(schedule.seconds, total_bytes)) < self.best_weight
+            ):
+                self.best, self.best_weight = schedule, weight
+        if self.best is None:
+            least = min(least_scratch(problem, route) for route in self.routes)
+            raise ShardplanError(
+                f"No plan keeps scratch within {problem.memory_limit:,} bytes a rank, even in many "
+                f"rounds; raise the memory limit to at least {least:,}."
+            )
+        return self.best
 
-
-def _least_scratch(problem: Problem) -> int:
-    """Tighten the limit until no route is left."""
-    least = None
-    while path := shortest_path(
-        replace(problem, memory_limit=None if least is None else least - 1)
-    ):
-        least = max(edge.cost.scratch_bytes for edge in path)
-    assert least is not None
-    return least
+    def _candidates(self) -> Iterator[Route]:
+        problem, graph = self.problem, self.graph
+        direct = graph.edge(problem.source, problem.target)
+        if direct:
+            yield [direct]
+            two_steps = problem.floor.seconds + 2 * problem.step_seconds
+            least = problem.weight(two_steps, problem.floor.total_bytes)
+            if not direct.load.total_bytes or self.best_weight <= least:
+                return
+        staging = Staging(problem, direct)
+        for number, stops in enumerate(staging.routes()):
+            if number and len(graph.priced) * len(problem.ranks) > _RANKS_TO_PRICE:
+                break
+            if route := graph.route(stops):
+                yield route
+        if staging.detours_can_help:
+            known = min((graph.weight(*route) for route in self.routes), default=NEVER)
+            yield from shortest_paths(graph, waypoints(problem), known)

@@ -1,106 +1,109 @@
 """The cost model: latency, messages, the busiest port and local copies."""
 
+from collections import Counter
 from collections.abc import Sequence
+from typing import get_args
 
 import numpy as np
 
-from ..ir.dtypes import DType
-from ..ir.overlap import dim_overlap
-from ..ir.routing import Routing
-from ..ir.steps import Cost
-from ..ir.tables import Ints, total
-from ..ir.tiling import Tiling
-from ..ir.topology import Topology, node_of
-from .traffic import Flow, all_traffic, kept, traffic_between_nodes
+from ..ir.nodes import node_of
+from ..ir.slices import Slice
+from ..ir.steps import Bottleneck, Cost
+from ..ir.tables import Floats, Ints
+from ..ir.topology import Topology, node_map
+from .loads import Load
+from .traffic import ELEMENTS, FAR, NEAR, PIECES, SENT
 
-_ALIGNMENT_SLACK = 16
-
-
-def node_bandwidth(topology: Topology) -> float:
-    """Bytes per second through all NICs of a node."""
-    return topology.inter.bandwidth * (topology.nics_per_node or topology.ranks_per_node or 1)
+_PARTS: tuple[Bottleneck, ...] = get_args(Bottleneck)
 
 
-def price(
-    routing: Routing, dtype: DType, topology: Topology, *, first: bool = True, last: bool = True
-) -> Cost:
-    """The cost of one transfer. Its input is scratch unless `first`, its output unless `last`."""
-    flow = all_traffic(routing)
-    node = node_of(topology, np.arange(routing.ranks))
-    far = Flow(*np.zeros((4, routing.ranks), np.int64))
-    if len(np.unique(node[(flow.sent > 0) | (flow.received > 0)])) > 1:
-        far = traffic_between_nodes(routing, flow, node)
-
-    held, wanted = (total(t.rank, t.size, routing.ranks) for t in (routing.source, routing.target))
-    # Ranks that want the same tile are sent one packed copy.
-    one_tile_each = len(routing.need_rank) == len(np.unique(routing.need_rank))
-    one_stock_each = len(routing.offer_rank) == len(np.unique(routing.offer_rank))
-    packed = np.minimum(flow.sent, held) if one_tile_each and one_stock_each else flow.sent
-    computes = routing.reduces or bool((routing.offer_factor != 1).any())
-
-    copied = kept(routing)
-    if not _pieces_are_contiguous(routing.source, routing.target):
-        copied += packed
-    if computes or not _pieces_are_contiguous(routing.target, routing.source):
-        copied += flow.received
-    if routing.target.op is not None and routing.source.summands < routing.target.summands:
-        copied = np.maximum(copied, wanted)
-
-    # Scratch assumes the worst: a caller's input and output may have any strides.
-    scratch = (packed + flow.received + held * (not first) + wanted * (not last)) * dtype.size
-    if routing.reduces and dtype.accumulator != dtype:
-        scratch += 2 * wanted * dtype.accumulator.size + _ALIGNMENT_SLACK
-    elif routing.reduces and len(np.unique(routing.offer_factor)) > 1:
-        scratch += wanted * dtype.size
-    return Cost(
-        seconds=_wire_seconds(flow, far, node, dtype, topology)
-        + int(copied.max()) * dtype.size / topology.copy_bandwidth,
-        total_bytes=int(flow.sent.sum()) * dtype.size,
-        inter_node_bytes=int(far.sent.sum()) * dtype.size,
-        busiest_rank_bytes=int(np.maximum(flow.sent, flow.received).max()) * dtype.size,
-        scratch_bytes=int(scratch.max()),
-    )
+def node_bandwidth(topology: Topology) -> float | None:
+    """Bytes per second through all NICs of a node, if its ranks share them."""
+    return topology.nics_per_node and topology.nics_per_node * topology.inter.bandwidth
 
 
-def in_sequence(costs: Sequence[Cost]) -> Cost:
-    """The cost of running these one after another."""
-    return Cost(
-        seconds=sum(cost.seconds for cost in costs),
-        total_bytes=sum(cost.total_bytes for cost in costs),
-        inter_node_bytes=sum(cost.inter_node_bytes for cost in costs),
-        busiest_rank_bytes=sum(cost.busiest_rank_bytes for cost in costs),
-        scratch_bytes=max((cost.scratch_bytes for cost in costs), default=0),
-    )
+class Pricer:
+    """The cost of transfers that run one after another, or as a pipeline if they are sliced.
 
+    The first reads a caller's input if `first`, and the last writes a caller's output if `last`.
+    """
 
-def _wire_seconds(flow: Flow, far: Flow, node: Ints, dtype: DType, topology: Topology) -> float:
-    intra, inter = topology.intra, topology.inter
-    latency = port = messages = 0.0
-    for elements, far_elements, pieces, far_pieces in (
-        (flow.sent, far.sent, flow.sends, far.sends),
-        (flow.received, far.received, flow.receives, far.receives),
-    ):
-        near_elements = elements - far_elements
-        latency = max(intra.latency * near_elements.any(), inter.latency * far_elements.any())
-        port = max(
-            port,
-            int(near_elements.max()) / intra.bandwidth,
-            int(far_elements.max()) / inter.bandwidth,
-            int(total(node, far_elements, len(node)).max()) / node_bandwidth(topology),
+    def __init__(
+        self, loads: Sequence[Load], topology: Topology, *, first: bool = True, last: bool = True
+    ) -> None:
+        self.loads, self.topology, self.first, self.last = loads, topology, first, last
+        self.ranks = max(load.routing.ranks for load in loads)
+        self.size = loads[0].dtype.size
+        self._wires: dict[range, Floats] = {}
+
+    def cost(self, slices: Sequence[Slice] = ()) -> Cost:
+        parts = self.parts(slices)
+        traffic = self._summed([load.traffic for load in self.loads])[:, ELEMENTS]
+        return Cost(
+            seconds=float(parts.sum()),
+            total_bytes=sum(load.total_bytes for load in self.loads),
+            inter_node_bytes=int(traffic[FAR, SENT].sum()) * self.size,
+            busiest_rank_bytes=int(traffic.sum(axis=0).max()) * self.size,
+            scratch_bytes=self.scratch_bytes(slices),
+            bottleneck=_PARTS[parts.argmax()] if parts.any() else None,
         )
-        overheads = (pieces - far_pieces) * intra.overhead + far_pieces * inter.overhead
-        messages = max(messages, float(overheads.max()))
-    return float(latency + messages + port * dtype.size)
 
+    def scratch_bytes(self, slices: Sequence[Slice]) -> int:
+        last = len(self.loads) - 1
+        each = [
+            load.scratch_bytes(slices, first=self.first and n == 0, last=self.last and n == last)
+            for n, load in enumerate(self.loads)
+        ]
+        return int(self._summed(each).max()) if slices else max(int(one.max()) for one in each)
 
-def _pieces_are_contiguous(shards: Tiling, cutter: Tiling) -> bool:
-    """Whether `cutter` cuts the shards only along their leading dim, and into single stretches."""
-    leading = True
-    for own, other in zip(shards.cuts, cutter.cuts, strict=True):
-        matrix = dim_overlap(own, other)
-        is_cut = (matrix.counts < own.sizes[matrix.a]).any()
-        is_strided = len(other.runs) > len(other.sets) or (other.runs[:, 3] > 1).any()
-        if is_cut and (is_strided or not leading):
-            return False
-        leading = leading and own.sizes.max(initial=0) <= 1
-    return True
+    def parts(self, slices: Sequence[Slice] = ()) -> Floats:
+        """The seconds that each possible bottleneck adds."""
+        rounds, stages = int(np.prod([cut.parts for cut in slices])), len(self.loads)
+        copied = [
+            load.copied(
+                slices if self.first and n == 0 else (),
+                slices if self.last and n == stages - 1 else (),
+            )
+            for n, load in enumerate(self.loads)
+        ]
+        phases = Counter(
+            range(max(0, tick - rounds + 1), min(tick + 1, stages))
+            for tick in range(rounds + stages - 1)
+        )
+        parts = np.zeros(len(_PARTS))
+        for active, times in phases.items():
+            copies = int(self._summed([copied[n] for n in active]).max()) * self.size
+            parts[:-1] += times * self._wire(active) / (1, 1, rounds, rounds)
+            parts[-1] += times * copies / self.topology.copy_bandwidth / rounds
+        return parts
+
+    def _wire(self, active: range) -> Floats:
+        """Latency, messages and the busiest port, inside or between nodes, for whole transfers."""
+        if active not in self._wires:
+            intra, inter = self.topology.intra, self.topology.inter
+            traffic = self._summed([self.loads[n].traffic for n in active])
+            near, far = (int(most) * self.size for most in traffic[:, ELEMENTS].max(axis=(1, 2)))
+            inside, between = near / intra.bandwidth, far / inter.bandwidth
+            if far and (shared := node_bandwidth(self.topology)):
+                node = node_of(node_map(self.topology), self.ranks)
+                busiest = max(np.bincount(node, way).max() for way in traffic[FAR, ELEMENTS])
+                between = max(between, busiest * self.size / shared)
+            messages = (
+                traffic[NEAR, PIECES] * intra.overhead + traffic[FAR, PIECES] * inter.overhead
+            )
+            self._wires[active] = np.array(
+                [
+                    max(intra.latency * bool(near), inter.latency * bool(far)),
+                    messages.max(),
+                    *((inside, 0) if inside >= between else (0, between)),
+                ]
+            )
+        return self._wires[active]
+
+    def _summed(self, arrays: Sequence[Ints]) -> Ints:
+        if len(arrays) == 1 and arrays[0].shape[-1] == self.ranks:
+            return arrays[0]
+        summed = np.zeros((*arrays[0].shape[:-1], self.ranks), np.int64)
+        for array in arrays:
+            summed[..., : array.shape[-1]] += array
+        return summed

@@ -1,88 +1,79 @@
-"""What each rank sends, receives and keeps under a routing, without listing pairs of ranks."""
-
-from dataclasses import dataclass
+"""What each rank sends and receives under a routing, without listing pairs of ranks."""
 
 import numpy as np
 
 from ..ir.overlap import overlap_totals
 from ..ir.routing import Routing
-from ..ir.tables import Ints, join, places, shared_keys, total
+from ..ir.tables import Ints, firsts, join, key, places, shared_keys, total
+
+# The axes of a traffic array, before the last, which is the rank.
+NEAR, FAR = 0, 1
+ELEMENTS, PIECES = 0, 1
+SENT, RECEIVED = 0, 1
 
 
-@dataclass(frozen=True)
-class Flow:
-    """Elements that each rank sends and receives, and in how many pieces."""
+def traffic(routing: Routing) -> Ints:
+    """Every need is first charged to a lender anywhere. The few that are served from closer by,
+    on their own rank or node, are then listed and put right.
+    """
+    charged = _from_anywhere(routing)
+    if routing.nodes is None:
+        offers, needs, elements = routing.at_home
+        stocks = routing.offer_stock[offers]
+        lent = routing.stock_replicas[stocks] > 0
+        lenders = routing.lender_anywhere(stocks[lent], needs[lent])
+        near = charged - _flow(routing, lenders, needs[lent], elements[lent])
+        return np.array([near, np.zeros_like(near)])
 
-    sent: Ints
-    received: Ints
-    sends: Ints
-    receives: Ints
+    stocks, needs, elements = _on_the_same_node(routing)
+    charged -= _flow(routing, routing.lender_anywhere(stocks, needs), needs, elements)
+    owned = routing.offer_stock * routing.ranks + routing.offer_rank
+    elements = elements * ~np.isin(stocks * routing.ranks + routing.need_rank[needs], owned)
+    lenders = routing.lender(stocks, needs)
+    inside = routing.node[routing.offer_rank[lenders]] == routing.node[routing.need_rank[needs]]
+    near, far = (_flow(routing, lenders, needs, elements * side) for side in (inside, ~inside))
+    return np.array([near, charged + far])
 
 
-def all_traffic(routing: Routing) -> Flow:
-    """Every need is first charged to its lenders; what ranks serve themselves is then refunded."""
-    sent, sends = np.zeros((2, routing.ranks), np.int64)
-    for offers, offer_keys, need_keys in _lanes(routing):
-        elements, pieces = overlap_totals(
+def _from_anywhere(routing: Routing) -> Ints:
+    flow = np.zeros((2, 2, routing.ranks), np.int64)
+    for measure, amounts in enumerate(routing.lent_to_needs):
+        np.add.at(flow[measure, RECEIVED], routing.need_rank, amounts)
+    stocks = routing.offer_stock[routing.lending_offers]
+    replica, replicas = places(stocks), routing.stock_replicas[stocks]
+    for count in set(replicas.tolist()):
+        offers = routing.lending_offers[replicas == count]
+        offer_keys, need_keys = routing.offer_channel[offers], routing.need_channel
+        if count > 1:
+            offer_keys = offer_keys * count + replica[replicas == count]
+            need_keys = need_keys * count + routing.need_ticket % count
+        totals = overlap_totals(
             *(routing.source, routing.offer_row[offers], offer_keys),
             *(routing.target, routing.need_row, need_keys),
         )
-        sent += total(routing.offer_rank[offers], elements, routing.ranks)
-        sends += total(routing.offer_rank[offers], pieces, routing.ranks)
-    received, receives = (total(routing.need_rank, n, routing.ranks) for n in routing.lent_to_needs)
-    refund = _flow(routing, *_self_served(routing))
-    return _less(Flow(sent, received, sends, receives), refund)
+        for measure, amounts in enumerate(totals):
+            np.add.at(flow[measure, SENT], routing.offer_rank[offers], amounts)
+    return flow
 
 
-def traffic_between_nodes(routing: Routing, everything: Flow, node: Ints) -> Flow:
-    """All traffic less that within nodes, where pairs are few enough to list."""
-    for offers, offer_keys, need_keys in _lanes(routing):
-        left, needs = join(
-            *shared_keys(
-                [offer_keys, node[routing.offer_rank[offers]]], [need_keys, node[routing.need_rank]]
-            )
+def _on_the_same_node(routing: Routing) -> tuple[Ints, Ints, Ints]:
+    """Each stock on loan and need that overlap and share a node, with the elements."""
+    offer_node = routing.node[routing.offer_rank]
+    offers = firsts(key(routing.offer_stock, offer_node))
+    offers = offers[routing.stock_replicas[routing.offer_stock[offers]] > 0]
+    left, needs = join(
+        *shared_keys(
+            [routing.offer_channel[offers], offer_node[offers]],
+            [routing.need_channel, routing.node[routing.need_rank]],
         )
-        inside = _flow(routing, offers[left], needs, routing.shared(offers[left], needs))
-        everything = _less(everything, inside)
-    lenders, needs, elements = _self_served(routing)
-    same_node = node[routing.offer_rank[lenders]] == node[routing.need_rank[needs]]
-    refunded_twice = _flow(routing, lenders[same_node], needs[same_node], elements[same_node])
-    return _less(everything, refunded_twice, sign=-1)
+    )
+    elements = routing.shared(offers[left], needs)
+    meet = elements > 0
+    return routing.offer_stock[offers[left[meet]]], needs[meet], elements[meet]
 
 
-def kept(routing: Routing) -> Ints:
-    offers, _, elements = routing.at_home
-    return total(routing.offer_rank[offers], elements, routing.ranks)
-
-
-def _lanes(routing: Routing) -> list[tuple[Ints, Ints, Ints]]:
-    """For each replica count: its offers, and keys that match them to the needs they serve."""
-    stocks = routing.offer_stock[routing.lending_offers]
-    replica, replicas = places(stocks), routing.stock_replicas[stocks]
-    lanes = []
-    for count in np.unique(replicas).tolist():
-        offers = routing.lending_offers[replicas == count]
-        tickets = routing.need_ticket % count if count > 1 else np.zeros_like(routing.need_row)
-        keys = shared_keys(
-            [routing.offer_channel[offers], replica[replicas == count]],
-            [routing.need_channel, tickets],
-        )
-        lanes.append((offers, *keys))
-    return lanes
-
-
-def _self_served(routing: Routing) -> tuple[Ints, Ints, Ints]:
-    """Pieces that a rank has itself: the offer that was charged, the need, and the elements."""
-    offers, needs, elements = routing.at_home
-    stocks = routing.offer_stock[offers]
-    on_loan = routing.stock_replicas[stocks] > 0
-    return routing.lender(stocks[on_loan], needs[on_loan]), needs[on_loan], elements[on_loan]
-
-
-def _flow(routing: Routing, offers: Ints, needs: Ints, elements: Ints) -> Flow:
+def _flow(routing: Routing, offers: Ints, needs: Ints, elements: Ints) -> Ints:
     ends = routing.offer_rank[offers], routing.need_rank[needs]
-    return Flow(*(total(end, n, routing.ranks) for n in (elements, elements > 0) for end in ends))
-
-
-def _less(a: Flow, b: Flow, sign: int = 1) -> Flow:
-    return Flow(*(x - sign * y for x, y in zip(vars(a).values(), vars(b).values(), strict=True)))
+    return np.array(
+        [[total(end, n, routing.ranks) for end in ends] for n in (elements, elements > 0)]
+    )

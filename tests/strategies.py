@@ -3,6 +3,7 @@
 import itertools
 import math
 
+from hypothesis import assume
 from hypothesis import strategies as st
 
 import shardplan as sp
@@ -99,6 +100,7 @@ def problems(draw, world=8, pending_source=True, pending_target=True, least_byte
             grid = draw(grids(world))
         if draw(st.integers(0, 4)) == 4:
             family = draw(families)
+    assume(sides[0] != sides[1])
     return {"shape": shape, "dtype": dtype, "src": sides[0], "dst": sides[1]}
 
 
@@ -112,6 +114,7 @@ TOPOLOGIES = [
     # On these, small tensors take the routes of large ones, or of many ranks.
     sp.Topology(intra=sp.Link(1e3, 1e-6)),
     sp.Topology(ranks_per_node=4, nics_per_node=1, intra=sp.Link(1e3, 1e-6), inter=sp.Link(10, 0)),
+    sp.Topology(nodes=[0, 1, 0, 1, 2, 2, 0, 1], intra=sp.Link(1e3, 1e-6), inter=sp.Link(10, 0)),
     sp.Topology(intra=sp.Link(1e12, 0, overhead=1e-3)),
 ]
 

@@ -1,5 +1,6 @@
 """The subcommands."""
 
+import importlib.util
 import json
 from pathlib import Path
 from typing import Annotated
@@ -8,7 +9,10 @@ import typer
 from rich.console import Console
 
 from ..ir.errors import ShardplanError
-from ..views.terminal import describe
+from ..ir.files import write
+from ..planner.baselines import baselines
+from ..planner.planning import solve
+from ..views.terminal import describe, describe_comparison, describe_topology
 from ..views.units import counted
 from . import launch, options
 
@@ -21,25 +25,18 @@ app = typer.Typer(
 )
 
 
+DeviceOption = Annotated[launch.Device, typer.Option(help="cpu uses gloo, cuda uses NCCL.")]
+
+
 @app.command()
+@options.with_problem
 def plan(
-    shape: options.Shape = None,
-    mesh: options.MeshShape = None,
-    src: options.Src = None,
-    dst: options.Dst = None,
-    dtype: options.DType = None,
-    dst_mesh: options.DstMesh = None,
-    src_ranks: options.SrcRanks = None,
-    dst_ranks: options.DstRanks = None,
-    objective: options.Goal = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
-    output: options.Output = None,
+    stated: options.Stated, as_json: options.AsJson = False, output: options.Output = None
 ) -> None:
     """Print the cheapest plan, with the floor beside its cost."""
-    stated = options.Stated(shape, mesh, src, dst, dtype, dst_mesh, src_ranks, dst_ranks, objective)
-    result = stated.plan()
+    result = solve(stated.problem())
     if output:
-        options.save(result, output)
+        write(output, result.to_json() + "\n")
     if as_json:
         print(result.to_json())
     else:
@@ -54,44 +51,84 @@ def verify(file: Annotated[Path, typer.Argument(help="A saved plan.")]) -> None:
 
 
 @app.command()
+@options.with_problem
 def run(
+    stated: options.Stated,
     file: Annotated[Path | None, typer.Argument(help="A saved plan, in place of options.")] = None,
-    shape: options.Shape = None,
-    mesh: options.MeshShape = None,
-    src: options.Src = None,
-    dst: options.Dst = None,
-    dtype: options.DType = None,
-    dst_mesh: options.DstMesh = None,
-    src_ranks: options.SrcRanks = None,
-    dst_ranks: options.DstRanks = None,
-    objective: options.Goal = None,
-    device: Annotated[
-        launch.Device, typer.Option(help="cpu uses gloo, cuda NCCL.")
-    ] = launch.Device.cpu,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the outcome as JSON.")] = False,
+    device: DeviceOption = launch.Device.cpu,
+    as_json: options.AsJson = False,
     output: options.Output = None,
 ) -> None:
     """Run a plan on test values, check every one, and count the bytes.
 
     Starts a local process for each rank, or joins the ranks that torchrun started.
     """
-    stated = options.Stated(shape, mesh, src, dst, dtype, dst_mesh, src_ranks, dst_ranks, objective)
     if file and stated.given():
         raise ShardplanError(
             f"{str(file)!r} already states the problem, so {stated.given()[0]} cannot apply; "
             "give either a saved plan or options."
         )
-    result = options.load(file) if file else stated.plan()
+    result = options.load(file) if file else solve(stated.problem())
     launch.check_fits(result)
     if launch.is_leader():
         if output:
-            options.save(result, output)
+            write(output, result.to_json() + "\n")
         if not as_json:
             Console().print(describe(result), "")
-    outcome = launch.run(result, device)
+    outcome = launch.run_plan(result, device)
     if launch.is_leader():
         if as_json:
             print(json.dumps(outcome._asdict()))
         else:
             Console().print(outcome.describe())
     raise typer.Exit(1 if outcome.wrong_values else 0)
+
+
+@app.command()
+@options.with_problem
+def compare(
+    stated: options.Stated,
+    dtensor: Annotated[
+        bool, typer.Option(help="Ask DTensor's planners, which loads torch.")
+    ] = True,
+    as_json: options.AsJson = False,
+) -> None:
+    """Price our plan beside the usual routes, DTensor's and the floor."""
+    problem = stated.problem()
+    ours, others = solve(problem), baselines(problem)
+    if dtensor and importlib.util.find_spec("torch"):
+        from ..interop.dtensor_plans import dtensor_plans
+
+        others |= dtensor_plans(problem)
+    if as_json:
+        routes = {"shardplan": ours, **others}
+        costs = {name: route and route.cost.model_dump() for name, route in routes.items()}
+        print(json.dumps({"routes": costs, "floor": ours.floor.model_dump()}))
+    else:
+        Console().print(describe_comparison(ours, others))
+
+
+@app.command()
+def calibrate(
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="The topology file to write, TOML or JSON.")
+    ] = Path("topology.toml"),
+    ranks: Annotated[
+        int | None, typer.Option(help="Local processes to start.", show_default="2")
+    ] = None,
+    device: DeviceOption = launch.Device.cpu,
+    force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
+) -> None:
+    """Measure latency, bandwidth and copy speed, and write a topology file.
+
+    Starts local processes, or joins the ranks that torchrun started.
+    """
+    if launch.is_leader() and output.exists() and not force:
+        raise ShardplanError(
+            f"{str(output)!r} exists and may hold your edits; add --force, or name another with -o."
+        )
+    topology = launch.calibrate(ranks, device)
+    if launch.is_leader():
+        Console().print(describe_topology(topology))
+        topology.save(output)
+        print(f"Wrote {output}; pass it to --topology.")

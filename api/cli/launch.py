@@ -4,9 +4,11 @@ import multiprocessing
 import os
 import sys
 import tempfile
+from collections.abc import Callable
 from enum import StrEnum
+from functools import partial
 from multiprocessing.connection import Connection, wait
-from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..executor.lowering import lowering_of
 from ..ir.dtypes import DTYPES
@@ -14,9 +16,14 @@ from ..ir.errors import ShardplanError
 from ..ir.layout import tiling_of
 from ..ir.limits import at_most
 from ..ir.plan import Plan
+from ..ir.topology import Topology
 from ..views.units import size
 from .outcome import Outcome
 
+if TYPE_CHECKING:
+    import torch
+
+Result = TypeVar("Result")
 MAX_LOCAL_RANKS = 64
 _BYTES_PER_PROCESS = 2**26
 _CHECKING_BYTES_PER_ELEMENT = 48
@@ -35,25 +42,43 @@ def is_leader() -> bool:
     return not _under_torchrun() or os.environ["RANK"] == "0"
 
 
+def run_plan(plan: Plan, device: Device) -> Outcome:
+    return _run(partial(_trial, plan.to_json()), plan.participants[-1] + 1, device)
+
+
+def calibrate(ranks: int | None, device: Device) -> Topology:
+    if _under_torchrun() and ranks is not None:
+        raise ShardplanError("--ranks starts local processes, but torchrun did that; leave it out.")
+    ranks = int(os.environ["WORLD_SIZE"]) if _under_torchrun() else 2 if ranks is None else ranks
+    if ranks < 2:
+        raise ShardplanError(f"A link cannot be measured with {ranks} as the ranks; use 2 or more.")
+    _check_ranks(ranks)
+    return _run(_calibration, ranks, device)
+
+
+def _trial(saved: str, device: "torch.device") -> Outcome:
+    from .trial import trial
+
+    return trial(Plan.from_json(saved), device)
+
+
+def _calibration(device: "torch.device") -> Topology:
+    from .calibration import calibrate
+
+    return calibrate(device)
+
+
 def check_fits(plan: Plan) -> None:
     """Refuse, before any process starts, what the ranks or the memory cannot hold."""
     lowering = lowering_of(plan)
     ranks = lowering.participants[-1] + 1
+    _check_ranks(ranks)
     if _under_torchrun():
-        if ranks > int(os.environ["WORLD_SIZE"]):
-            raise ShardplanError(
-                f"The plan uses rank {ranks - 1}, but torchrun started only "
-                f"{os.environ['WORLD_SIZE']} ranks; start at least {ranks}."
-            )
         return
-    at_most(
-        ranks, MAX_LOCAL_RANKS, "The number of local processes", "use torchrun on several hosts"
-    )
+    elements = [int(tiling_of(end.layout).size.sum()) for end in (lowering.source, lowering.target)]
     needed = ranks * (_BYTES_PER_PROCESS + plan.cost.scratch_bytes)
-    for end in (lowering.source, lowering.target):
-        needed += int(tiling_of(end.layout).size.sum()) * DTYPES[end.dtype].size
-    largest = max(int(tiling_of(e.layout).size.sum()) for e in (lowering.source, lowering.target))
-    needed += largest * _CHECKING_BYTES_PER_ELEMENT
+    needed += sum(elements) * DTYPES[lowering.source.dtype].size
+    needed += max(elements) * _CHECKING_BYTES_PER_ELEMENT
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if needed > memory:
         raise ShardplanError(
@@ -62,50 +87,57 @@ def check_fits(plan: Plan) -> None:
         )
 
 
-def run(plan: Plan, device: Device) -> Outcome:
+def _check_ranks(ranks: int) -> None:
+    if not _under_torchrun():
+        at_most(ranks, MAX_LOCAL_RANKS, "The number of local processes", "use torchrun")
+    elif ranks > int(os.environ["WORLD_SIZE"]):
+        raise ShardplanError(
+            f"The plan uses rank {ranks - 1}, but torchrun started only "
+            f"{os.environ['WORLD_SIZE']} ranks; start at least {ranks}."
+        )
+
+
+def _run(job: "Callable[[torch.device], Result]", ranks: int, device: Device) -> Result:
+    """Run a job that gives the same result on every rank."""
     if _under_torchrun():
-        from .trial import trial
+        from .ranks import as_rank
 
         names = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
         rank, ranks, local_rank = (int(os.environ.get(name, 0)) for name in names)
-        return trial(plan, device, "env://", rank, ranks, local_rank)
-    with tempfile.TemporaryDirectory() as folder:
-        return _run_here(plan, device, Path(folder, "rendezvous").as_uri())
+        return as_rank(job, device, "env://", rank, ranks, local_rank)
 
-
-def _run_here(plan: Plan, device: Device, rendezvous: str) -> Outcome:
     # Children fork from one server that has loaded torch, instead of each loading it.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([f"{__package__}.trial"])
+    context.set_forkserver_preload([f"{__package__}.ranks"])
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    ranks = plan.participants[-1] + 1
     processes, unheard = [], {}
-    try:
-        for rank in range(ranks):
-            reader, writer = context.Pipe(duplex=False)
-            arguments = (writer, plan.to_json(), device, rendezvous, rank, ranks)
-            process = context.Process(target=_child, args=arguments)
-            process.start()
-            processes.append(process)
-            writer.close()
-            unheard[rank] = reader
-        while unheard:
-            ready = wait(unheard.values())
-            for rank in [rank for rank, reader in unheard.items() if reader in ready]:
-                outcome = _report(rank, unheard.pop(rank))
-        return outcome
-    finally:
-        for process in processes:
-            process.kill()
-            process.join()
+    with tempfile.TemporaryDirectory() as folder:
+        rendezvous = f"file://{folder}/rendezvous"
+        try:
+            for rank in range(ranks):
+                unheard[rank], writer = context.Pipe(duplex=False)
+                arguments = (writer, job, device, rendezvous, rank, ranks)
+                process = context.Process(target=_child, args=arguments)
+                process.start()
+                processes.append(process)
+                writer.close()
+            while unheard:
+                ready = wait(unheard.values())
+                for rank in [rank for rank, reader in unheard.items() if reader in ready]:
+                    result: Result = _report(rank, unheard.pop(rank))
+            return result
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
 
 
-def _report(rank: int, reader: Connection) -> Outcome:
+def _report(rank: int, reader: Connection) -> Any:
     try:
-        report: Outcome | ShardplanError = reader.recv()
+        report = reader.recv()
     except EOFError:
         sys.exit(
-            f"Error: Rank {rank} ended early; see any message above, or look for a lack of memory."
+            f"Error: Rank {rank} ended early; see any message above, or check for free memory."
         )
     if isinstance(report, ShardplanError):
         raise report
@@ -113,15 +145,15 @@ def _report(rank: int, reader: Connection) -> Outcome:
 
 
 def _child(
-    writer: Connection, saved: str, device: Device, rendezvous: str, rank: int, ranks: int
+    writer: Connection, job: Any, device: Device, rendezvous: str, rank: int, ranks: int
 ) -> None:
     import torch
 
-    from .trial import trial
+    from .ranks import as_rank
 
     torch.set_num_threads(max(1, (os.cpu_count() or 1) // ranks))
     try:
-        writer.send(trial(Plan.from_json(saved), device, rendezvous, rank, ranks, rank))
+        writer.send(as_rank(job, device, rendezvous, rank, ranks, rank))
     except ShardplanError as error:
         writer.send(error)
     except KeyboardInterrupt:

@@ -1,18 +1,25 @@
 """The options that state a problem, and the files that hold a plan."""
 
+import functools
+import inspect
+import os
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, NamedTuple, cast
+from typing import Annotated, Any, NamedTuple, cast
 
 import typer
 
-from ..ir.errors import ShardplanError, brief
+from ..ir.errors import ShardplanError, brief, suggest
+from ..ir.files import reading
 from ..ir.layout import Layout
-from ..ir.limits import MAX_FILE_BYTES, MAX_RANKS, at_most
+from ..ir.limits import MAX_RANKS, at_most
 from ..ir.mesh import Mesh
 from ..ir.plan import Objective, Plan
+from ..ir.presets import PRESETS
+from ..ir.topology import Topology
 from ..ir.verify import verify
-from ..planner.planning import plan
+from ..planner.problem import Problem, pose
 
 Shape = Annotated[str | None, typer.Option(help="The whole tensor's shape, like 4096,4096.")]
 MeshShape = Annotated[str | None, typer.Option(help="The source mesh's shape, like 4,2.")]
@@ -33,6 +40,12 @@ DstRanks = Annotated[
 Goal = Annotated[
     str | None, typer.Option(help="What to minimise: time or bytes.", show_default="time")
 ]
+Cluster = Annotated[
+    str | None,
+    typer.Option(help=f"{', '.join(PRESETS)}, or a TOML or JSON file.", show_default="one node"),
+]
+Limit = Annotated[str | None, typer.Option(help="The most scratch for a rank, like 512MiB.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
 Output = Annotated[Path | None, typer.Option("--output", "-o", help="Save the plan as JSON.")]
 
 _NUMBER = "[0-9]{1,18}"
@@ -41,20 +54,22 @@ _NUMBER = "[0-9]{1,18}"
 class Stated(NamedTuple):
     """A problem as the command line gives it."""
 
-    shape: str | None
-    mesh: str | None
-    src: str | None
-    dst: str | None
-    dtype: str | None
-    dst_mesh: str | None
-    src_ranks: str | None
-    dst_ranks: str | None
-    objective: str | None
+    shape: Shape = None
+    mesh: MeshShape = None
+    src: Src = None
+    dst: Dst = None
+    dtype: DType = None
+    dst_mesh: DstMesh = None
+    src_ranks: SrcRanks = None
+    dst_ranks: DstRanks = None
+    objective: Goal = None
+    topology: Cluster = None
+    memory_limit: Limit = None
 
     def given(self) -> list[str]:
         return [f"--{k.replace('_', '-')}" for k, v in self._asdict().items() if v is not None]
 
-    def plan(self) -> Plan:
+    def problem(self) -> Problem:
         if self.shape is None or self.mesh is None or self.src is None or self.dst is None:
             missing = [o for o in ("--shape", "--mesh", "--src", "--dst") if o not in self.given()]
             raise ShardplanError(
@@ -68,12 +83,39 @@ class Stated(NamedTuple):
             dst_mesh = Mesh(src_mesh.shape, ranks=dst_ranks or src_mesh.ranks)
         else:
             dst_mesh = Mesh(_extents("--dst-mesh", self.dst_mesh), ranks=dst_ranks)
-        return plan(
+        return pose(
             Layout(shape, src_mesh, self.src),
             Layout(shape, dst_mesh, self.dst),
             dtype="float32" if self.dtype is None else self.dtype,
             objective=cast(Objective, "time" if self.objective is None else self.objective),
+            topology=None if self.topology is None else _topology(self.topology),
+            memory_limit=self.memory_limit,
         )
+
+
+def with_problem(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command an option for each field of Stated, in place of its first parameter."""
+
+    @functools.wraps(command)
+    def wrapper(**arguments: Any) -> None:
+        command(Stated(*map(arguments.pop, Stated._fields)), **arguments)
+
+    _, *own = inspect.signature(command).parameters.values()
+    parameters = [*inspect.signature(Stated).parameters.values(), *own]
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return wrapper
+
+
+def _topology(name: str) -> Topology:
+    if name.lower() in PRESETS:
+        return Topology.preset(name)
+    if not os.path.exists(name):
+        raise ShardplanError(
+            f"The topology {name!r} is neither a file nor a preset{suggest(name, PRESETS)}; "
+            f"name a TOML or JSON file, or one of {', '.join(PRESETS)}."
+        )
+    return Topology.load(name)
 
 
 def _entries(text: str, separators: str) -> list[str]:
@@ -109,23 +151,7 @@ def _ranks(option: str, text: str | None) -> list[int] | None:
 
 def load(path: Path) -> Plan:
     """A saved plan, verified."""
-    try:
-        with path.open("rb") as file:
-            saved = Plan.from_json(file.read(MAX_FILE_BYTES + 1))
+    with reading(path) as content:
+        saved = Plan.from_json(content)
         verify(saved)
-    except OSError as error:
-        raise ShardplanError(
-            f"{str(path)!r} cannot be read ({error.strerror}); name a saved plan."
-        ) from None
-    except ShardplanError as error:
-        raise ShardplanError(f"{str(path)!r}: {error}") from None
     return saved
-
-
-def save(result: Plan, path: Path) -> None:
-    try:
-        path.write_text(result.to_json() + "\n", encoding="utf-8")
-    except OSError as error:
-        raise ShardplanError(
-            f"{str(path)!r} cannot be written ({error.strerror}); name a file in a writable folder."
-        ) from None

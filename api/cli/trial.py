@@ -1,48 +1,20 @@
 """One rank's share of `shardplan run`."""
 
 import time
-from datetime import timedelta
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from ..executor.execute import execute
-from ..ir.errors import ShardplanError
 from ..ir.plan import Plan
 from .outcome import Outcome
 from .values import Values
 
-_TIMEOUT = timedelta(minutes=5)
 _IO_COUNTERS = Path("/proc/self/io")
 
 
-def trial(
-    plan: Plan, device_type: str, rendezvous: str, rank: int, ranks: int, local_rank: int
-) -> Outcome:
-    on_gpu = device_type == "cuda"
-    if on_gpu and local_rank >= torch.cuda.device_count():
-        raise ShardplanError(
-            f"--device cuda needs a GPU for each local rank, but torch sees "
-            f"{torch.cuda.device_count()}; use fewer ranks, or --device cpu."
-        )
-    device = torch.device("cuda", local_rank) if on_gpu else torch.device("cpu")
-    if on_gpu:
-        torch.cuda.set_device(device)
-    dist.init_process_group(
-        "nccl" if on_gpu else "gloo",
-        rendezvous,
-        _TIMEOUT,
-        ranks,
-        rank,
-        device_id=device if on_gpu else None,
-    )
-    outcome = _measure(plan, device)
-    dist.destroy_process_group()
-    return outcome
-
-
-def _measure(plan: Plan, device: torch.device) -> Outcome:
+def trial(plan: Plan, device: torch.device) -> Outcome:
     values = Values(plan.tensors[0], dist.get_rank(), device)
     inputs = values.inputs()
     # The first run lowers the plan, and is the one that is checked.

@@ -1,0 +1,55 @@
+"""A plan as pipelines of transfers."""
+
+from collections import Counter
+from functools import cached_property
+
+from ..ir.plan import Plan
+from ..ir.routing import Routing
+from ..ir.slices import Slice
+from ..ir.steps import Buffer, Step, hops, route
+
+
+class Transfer:
+    def __init__(
+        self, step: Step | None, source: Buffer, target: Buffer, slices: tuple[Slice, ...] = ()
+    ) -> None:
+        self.step, self.source, self.target, self.slices = step, source, target, slices
+
+    @cached_property
+    def routing(self) -> Routing:
+        return route(self.step, self.source, self.target)
+
+
+class Pipeline:
+    """Stages of transfers. Each stage reads what the one before it wrote, a round at a time."""
+
+    def __init__(self, rounds: int) -> None:
+        self.rounds = rounds
+        self.steps: list[Step] = []
+        self.stages: list[list[Transfer]] = []
+
+
+def pipelines_of(plan: Plan) -> list[Pipeline]:
+    readers = Counter(move.input.name for step in plan.steps for move in step.moves)
+    readers.update(tensor.target.name for tensor in plan.tensors)
+    pipelines: list[Pipeline] = []
+    handed_on = None
+    for step in plan.steps:
+        inputs = [(move.input.name, move.slices) for move in step.moves]
+        if step.rounds == 1 or inputs != handed_on or any(readers[name] > 1 for name, _ in inputs):
+            pipelines.append(Pipeline(step.rounds))
+        handed_on = [(move.output.name, move.slices) for move in step.moves]
+        transfers = (
+            [Transfer(step, *hop, move.slices) for hop in hops(move)] for move in step.moves
+        )
+        pipelines[-1].steps.append(step)
+        pipelines[-1].stages += map(list, zip(*transfers, strict=True))
+
+    written = {move.output.name for step in plan.steps for move in step.moves}
+    copies = [
+        Transfer(None, t.source, t.target) for t in plan.tensors if t.target.name not in written
+    ]
+    if copies:
+        pipelines.append(Pipeline(1))
+        pipelines[-1].stages.append(copies)
+    return pipelines

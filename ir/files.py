@@ -1,0 +1,79 @@
+"""Reading and writing users' files, with errors that name the file and the cause."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from .errors import ShardplanError, brief
+from .limits import MAX_FILE_BYTES, at_most
+
+FORMAT_VERSION = 1
+PathLike = str | os.PathLike[str]
+
+
+@contextmanager
+def reading(path: PathLike) -> Iterator[bytes]:
+    """A file's bytes. Errors about them are prefixed with its name."""
+    try:
+        with Path(path).open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise ShardplanError(
+            f"{str(path)!r} cannot be read ({error.strerror}); check the path."
+        ) from None
+    try:
+        at_most(
+            len(content), MAX_FILE_BYTES, "The size in bytes", "check that it is the right file"
+        )
+        yield content
+    except ShardplanError as error:
+        raise ShardplanError(f"{str(path)!r}: {error}") from None
+
+
+def write(path: PathLike, text: str) -> None:
+    try:
+        Path(path).write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise ShardplanError(
+            f"{str(path)!r} cannot be written ({error.strerror}); name a file in a writable folder."
+        ) from None
+
+
+def parse_json(content: str | bytes, what: str, remedy: str) -> Any:
+    try:
+        # From bytes, json reads every Unicode encoding, with or without a byte order mark.
+        return json.loads(content.encode() if isinstance(content, str) else content)
+    except (ValueError, RecursionError) as error:
+        raise ShardplanError(f"The {what} is not valid JSON ({error}); {remedy}.") from None
+
+
+def check_version(data: Any, what: str) -> None:
+    version = (
+        data.get("format_version", FORMAT_VERSION) if isinstance(data, dict) else FORMAT_VERSION
+    )
+    if type(version) is not int or version != FORMAT_VERSION:
+        raise ShardplanError(
+            f"The {what} has format version {brief(version)}, but this shardplan reads only "
+            f"version {FORMAT_VERSION}; upgrade shardplan."
+        )
+
+
+def first_fault(error: ValidationError, what: str, remedy: str, skip: int = 0) -> ShardplanError:
+    """One sentence on a misspelt field, or else on the first wrong one."""
+    unknown = ("extra_forbidden", "unexpected_keyword_argument")
+    fault = min(error.errors(), key=lambda fault: fault["type"] not in unknown)
+    path = fault["loc"][skip:]
+    where = brief(".".join(map(str, path))) if path else "its top level"
+    if fault["type"] == "missing":
+        return ShardplanError(f"The {what} lacks {where}; {remedy}.")
+    if fault["type"] in unknown:
+        return ShardplanError(f"The {what} has the unknown field {where}; {remedy}.")
+    cause = fault["msg"][0].lower() + fault["msg"][1:]
+    return ShardplanError(
+        f"The {what} is wrong at {where}, which is {brief(fault['input'])} ({cause}); {remedy}."
+    )

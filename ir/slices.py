@@ -1,0 +1,61 @@
+"""How a step divides a tensor among its rounds."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from .runs import Run, even_share, interval, strided
+from .serial import Frozen, Whole
+from .tables import Ints, total
+from .tiling import Tiling
+
+
+class Slice(Frozen):
+    """Each stretch of `period` indices along `dim` is cut into `parts` even shares.
+
+    A round carries one share on every sliced dim. Shares are those of the whole tensor, so what
+    one step delivers in a round is just what the next step passes on in that round.
+    """
+
+    dim: Whole
+    period: Annotated[Whole, Field(ge=1)]
+    parts: Annotated[Whole, Field(ge=1)]
+
+
+def window(slices: Sequence[Slice], shape: Sequence[int], turn: int) -> dict[int, list[Run]]:
+    """The indices that one round carries, on each sliced dim."""
+    runs = {}
+    for cut in reversed(slices):
+        turn, part = divmod(turn, cut.parts)
+        start, stop = even_share(cut.period, cut.parts, part)
+        periods, extent = shape[cut.dim] // cut.period, shape[cut.dim]
+        last = periods * cut.period
+        runs[cut.dim] = strided(start, stop - start, periods, cut.period)
+        runs[cut.dim] += interval(last + start, min(last + stop, extent))
+    return runs
+
+
+def most_in_a_round(tiling: Tiling, slices: Sequence[Slice]) -> Ints:
+    """For each row, a bound on its elements in any one round."""
+    sizes = [cuts.sizes for cuts in tiling.cuts]
+    for cut in slices:
+        owner, _, length, blocks, stride = tiling.cuts[cut.dim].runs.T
+        share = -(-cut.period // cut.parts)
+        block_by_block = blocks * _most_covered(length, share, cut.period)
+        shares_met = ((blocks - 1) * stride + length + share - 2) // cut.period + 1
+        share_by_share = shares_met * _most_covered(share, length, stride)
+        sizes[cut.dim] = total(
+            owner, np.minimum(block_by_block, share_by_share), len(sizes[cut.dim])
+        )
+    most = np.ones_like(tiling.rank)
+    for size, sets in zip(sizes, tiling.sets.T, strict=True):
+        most *= size[sets]
+    return most
+
+
+def _most_covered(stretch: Ints | int, length: Ints | int, stride: Ints | int) -> Ints:
+    """The most indices of a stretch that blocks of `length`, `stride` apart, can cover."""
+    covered: Ints = stretch // stride * length + np.minimum(stretch % stride, length)
+    return covered

@@ -1,0 +1,75 @@
+"""The pass that runs a route in rounds: to overlap its stages, and to keep within memory."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ..ir.layout import tiling_of
+from ..ir.limits import MAX_ROUNDS
+from ..ir.slices import Slice
+from ..ir.tiling import Cuts
+from .edges import Route
+from .pricing import Pricer
+from .problem import Problem
+
+# Rounds rule out a backend's own collectives, so they must gain at least this much.
+_WORTH_PIPELINING = 0.95
+_LONG_BLOCK = 1024
+_FEW_BLOCKS = 4
+
+
+class Schedule(NamedTuple):
+    route: Route
+    slices: tuple[Slice, ...]
+    seconds: float
+
+
+def chunk(problem: Problem, route: Route, *, overlap: bool = True) -> Schedule | None:
+    """The fastest slicing that keeps to the memory limit, or None if none does."""
+    pricer, limit = Pricer([edge.load for edge in route], problem.topology), problem.memory_limit
+    best = None
+    if limit is None or pricer.scratch_bytes(()) <= limit:
+        best = Schedule(route, (), sum(edge.seconds for edge in route))
+        if not overlap or sum(edge.load.total_bytes > 0 for edge in route) < 2:
+            return best
+    to_beat = best.seconds * _WORTH_PIPELINING if best else np.inf
+    last = np.inf
+    for slices in _slicings(route):
+        if limit is not None and pricer.scratch_bytes(slices) > limit:
+            continue
+        seconds = float(pricer.parts(slices).sum())
+        if seconds >= last:
+            break
+        last = seconds
+        if seconds < to_beat:
+            best = Schedule(route, slices, seconds)
+    return best
+
+
+def least_scratch(problem: Problem, route: Route) -> int:
+    pricer = Pricer([edge.load for edge in route], problem.topology)
+    return min(map(pricer.scratch_bytes, [(), *_slicings(route)]))
+
+
+def _slicings(route: Route) -> Iterator[tuple[Slice, ...]]:
+    """For 2, 4, 8 and more rounds. Leading dims are cut first, as their shares are contiguous."""
+    tilings = [tiling_of(route[0].source), *(tiling_of(edge.target) for edge in route)]
+    # With the period of the finest layout, every round gets its share of every shard.
+    periods = [min(map(_grain, cuts)) for cuts in zip(*(t.cuts for t in tilings), strict=True)]
+    parts = [1] * len(periods)
+    while np.prod(parts) * 2 <= MAX_ROUNDS:
+        shares = [-(-period // n) for period, n in zip(periods, parts, strict=True)]
+        even = [dim for dim, share in enumerate(shares) if share % 2 == 0 or share > 8]
+        dim = next(iter(even or [dim for dim, share in enumerate(shares) if share > 1]), None)
+        if dim is None:
+            return
+        parts[dim] *= 2
+        yield tuple(Slice(dim=d, period=periods[d], parts=n) for d, n in enumerate(parts) if n > 1)
+
+
+def _grain(cuts: Cuts) -> int:
+    """The longest stretch in a shard. Many short blocks count as one stretch."""
+    _, _, length, blocks, _ = cuts.runs.T
+    as_one = (blocks > _FEW_BLOCKS) & (length < _LONG_BLOCK)
+    return int(np.where(as_one, length * blocks, length).max(initial=1))

@@ -1,0 +1,94 @@
+"""What one transfer asks of each rank: traffic, copies and scratch."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from ..ir.dtypes import DType
+from ..ir.overlap import dim_overlap
+from ..ir.routing import Routing
+from ..ir.slices import Slice, most_in_a_round
+from ..ir.tables import Ints, total
+from ..ir.tiling import Tiling
+from .traffic import ELEMENTS, traffic
+
+_ALIGNMENT_SLACK = 16
+
+
+class Load:
+    """Arrays have an entry for each rank, and count elements."""
+
+    def __init__(self, routing: Routing, dtype: DType) -> None:
+        self.routing, self.dtype = routing, dtype
+        self.traffic = traffic(routing)
+        self.sent, self.received = self.traffic[:, ELEMENTS].sum(axis=0)
+        self.total_bytes = int(self.sent.sum()) * dtype.size
+        offers, _, elements = routing.at_home
+        self.kept = total(routing.offer_rank[offers], elements, routing.ranks)
+        self.scales = bool((routing.offer_factor != 1).any())
+
+    def _held(self, tiling: Tiling, slices: Sequence[Slice] = ()) -> Ints:
+        size = most_in_a_round(tiling, slices) if slices else tiling.size
+        return total(tiling.rank, size, self.routing.ranks)
+
+    @cached_property
+    def _packings(self) -> int:
+        """How often one element may be packed. Ranks that want the same tile share one copy."""
+        routing = self.routing
+        if all(np.bincount(r).max(initial=0) <= 1 for r in (routing.need_rank, routing.offer_rank)):
+            return 1
+        return int(np.bincount(routing.target.tile[routing.need_row]).max(initial=1))
+
+    def copied(
+        self, source_slices: Sequence[Slice] = (), target_slices: Sequence[Slice] = ()
+    ) -> Ints:
+        """Slices matter only for a buffer that holds whole shards."""
+        source, target = self.routing.source, self.routing.target
+        copied = self.kept
+        if not _pieces_are_contiguous(source, target, source_slices):
+            copied = copied + np.minimum(self.sent, self._held(source) * self._packings)
+        computes = self.scales or self.routing.reduces
+        if computes or not _pieces_are_contiguous(target, source, target_slices):
+            copied = copied + self.received
+        if target.op is not None and source.summands < target.summands:
+            copied = np.maximum(copied, self._held(target))
+        return copied
+
+    def scratch_bytes(self, slices: Sequence[Slice], *, first: bool, last: bool) -> Ints:
+        """A bound for one round, whatever strides the caller's tensors have.
+
+        The input is scratch unless the transfer is `first`, and the output unless it is `last`.
+        """
+        routing, dtype = self.routing, self.dtype
+        held, wanted = self._held(routing.source, slices), self._held(routing.target, slices)
+        staged = np.minimum(self.sent, held * self._packings)
+        staged += np.minimum(self.received, wanted * routing.terms)
+        scratch = (staged + held * (not first) + wanted * (not last)) * dtype.size
+        if routing.reduces and dtype.accumulator != dtype:
+            scratch += 2 * wanted * dtype.accumulator.size + _ALIGNMENT_SLACK
+        elif routing.reduces and np.ptp(routing.offer_factor):
+            scratch += wanted * dtype.size
+        return scratch
+
+    @property
+    def changes_nothing(self) -> bool:
+        sides = (self.routing.source, self.routing.target)
+        return not (self.total_bytes or self.scales) and all(
+            (total(s.rank[s.live], s.size[s.live], self.routing.ranks) == self.kept).all()
+            for s in sides
+        )
+
+
+def _pieces_are_contiguous(shards: Tiling, cutter: Tiling, slices: Sequence[Slice]) -> bool:
+    """Whether shards are cut only along their leading dim, and into single stretches."""
+    periods = {cut.dim: cut.period for cut in slices}
+    leading = True
+    for dim, (own, other) in enumerate(zip(shards.cuts, cutter.cuts, strict=True)):
+        matrix = dim_overlap(own, other)
+        if matrix.cuts_a and (other.is_strided or not leading):
+            return False
+        if dim in periods and (not leading or matrix.counts.max(initial=0) > periods[dim]):
+            return False
+        leading = leading and own.largest <= 1
+    return True

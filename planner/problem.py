@@ -1,0 +1,91 @@
+"""What the planner is asked."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ..ir.dtypes import DType, check_pending, dtype_of
+from ..ir.errors import ShardplanError, brief
+from ..ir.layout import Layout, pending_ops, tiling_of
+from ..ir.nodes import NodeMap, node_of
+from ..ir.plan import Objective
+from ..ir.sizes import byte_count
+from ..ir.steps import Floor
+from ..ir.tables import Ints
+from ..ir.topology import Topology, node_map
+from .floor import floor
+
+_ONE_NODE = Topology()
+
+
+@dataclass(frozen=True)
+class Problem:
+    source: Layout
+    target: Layout
+    dtype: DType
+    topology: Topology
+    objective: Objective
+    memory_limit: int | None
+
+    @cached_property
+    def ranks(self) -> Ints:
+        return np.union1d(tiling_of(self.source).rank, tiling_of(self.target).rank)
+
+    @cached_property
+    def nodes(self) -> NodeMap | None:
+        """None if all the ranks share a node."""
+        nodes = node_map(self.topology)
+        node = node_of(nodes, int(self.ranks[-1]) + 1)[self.ranks]
+        return nodes if (node != node[0]).any() else None
+
+    @cached_property
+    def floor(self) -> Floor:
+        return floor(self.source, self.target, self.dtype, self.topology)
+
+    @cached_property
+    def step_seconds(self) -> float:
+        """The least that a step takes if it sends anything."""
+        links = [self.topology.intra] + [self.topology.inter] * (self.nodes is not None)
+        return min(link.latency + link.overhead for link in links)
+
+    def weight(self, seconds: float, total_bytes: int) -> int:
+        """An exact number that orders by the objective, and ties by the other measure."""
+        femtoseconds = round(seconds * 1e15)
+        if self.objective == "time":
+            return (femtoseconds << 80) + total_bytes
+        return (total_bytes << 200) + femtoseconds
+
+
+def pose(
+    src: Layout,
+    dst: Layout,
+    dtype: object,
+    topology: Topology | None,
+    objective: Objective,
+    memory_limit: int | str | None,
+) -> Problem:
+    """Check a caller's arguments."""
+    for name, layout in (("source", src), ("target", dst)):
+        if not isinstance(layout, Layout):
+            raise ShardplanError(
+                f"The {name} {brief(layout)} is no Layout; "
+                "build one with Layout(shape, mesh, placements)."
+            )
+    if src.shape != dst.shape:
+        raise ShardplanError(
+            f"The source has shape {src.shape} and the target {dst.shape}, but a redistribution "
+            "keeps the shape; give both the shape of the whole tensor."
+        )
+    if not isinstance(objective, str) or objective not in ("time", "bytes"):
+        raise ShardplanError(f"The objective {brief(objective)} is unknown; use 'time' or 'bytes'.")
+    if topology is not None and not isinstance(topology, Topology):
+        raise ShardplanError(
+            f"The topology {brief(topology)} is no Topology; "
+            "use Topology(), Topology.preset() or Topology.load()."
+        )
+    limit = None if memory_limit is None else byte_count(memory_limit, "The memory limit")
+    element = dtype_of(dtype)
+    for op in pending_ops(src) + pending_ops(dst):
+        check_pending(element, op)
+    return Problem(src, dst, element, topology or _ONE_NODE, objective, limit)
