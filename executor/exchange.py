@@ -32,15 +32,14 @@ class Hop(NamedTuple):
     work: Temporary
 
     def pieces(self, deal: Deal) -> list[Piece]:
-        held = self.held.block(self.routing.offer_row[deal.offer])
-        wanted = self.wanted.block(self.routing.need_row[deal.need])
+        held, wanted = self.held.block(deal.held_row), self.wanted.block(deal.wanted_row)
         return pieces_of(held, wanted, self.staging.dtype.size)
 
     def source(self, deal: Deal, piece: Piece) -> View:
-        return view_of(self.held.shards[int(self.routing.offer_row[deal.offer])], piece.held)
+        return view_of(self.held.shards[deal.held_row], piece.held)
 
     def place(self, deal: Deal, piece: Piece) -> View:
-        return view_of(self.wanted.shards[int(self.routing.need_row[deal.need])], piece.wanted)
+        return view_of(self.wanted.shards[deal.wanted_row], piece.wanted)
 
 
 class _Result(NamedTuple):
@@ -99,8 +98,7 @@ class _Exchange:
         for hop in self.hops:
             for deal in hop.outgoing:
                 for piece in hop.pieces(deal):
-                    peer = int(hop.routing.need_rank[deal.need])
-                    by_peer[peer, hop.staging.memory].append(hop.source(deal, piece))
+                    by_peer[deal.peer, hop.staging.memory].append(hop.source(deal, piece))
 
         packed: dict[tuple[View, ...], View] = {}
         for (peer, memory), views in sorted(by_peer.items()):
@@ -138,7 +136,7 @@ class _Exchange:
     ) -> Iterator[_Result]:
         """What the summands of one tile give one need. Terms from peers are added to `by_peer`."""
         factors = [float(hop.routing.offer_factor[deal.offer]) for deal in deals]
-        peers = [int(hop.routing.offer_rank[deal.offer]) for deal in deals]
+        peers = [deal.peer for deal in deals]
         # The first combination reads two terms before it overwrites the result.
         early = peers[: 2 if len(set(factors)) == 1 else 1]
         direct = next((peer for peer in early if peer != self.rank), None)
@@ -185,7 +183,9 @@ def _stage(parts: Sequence[View], staging: Temporary) -> tuple[View, list[View]]
 
 def _bundles(views: Sequence[View], dtype: DType) -> list[slice]:
     """Which pieces share a message. This depends on sizes alone, so both ends agree."""
-    if len(views) <= FEW_PIECES and all(view.size * dtype.size >= LARGE_BYTES for view in views):
+    if 1 < len(views) <= FEW_PIECES and all(
+        view.size * dtype.size >= LARGE_BYTES for view in views
+    ):
         return [slice(index, index + 1) for index in range(len(views))]
     return [slice(None)]
 

@@ -20,6 +20,8 @@ def fold(
 
     `work` has the accumulator's dtype, which is wider than that of the terms if `narrow`.
     """
+    if factors == [1]:
+        return [] if terms[0] == target else [Copy(target, terms[0])]
     uneven = len(set(factors)) > 1
     roundings = (len(terms) - 1) * (op in ("sum", "product")) + (set(factors) != {1})
     widen = narrow and roundings > 1

@@ -16,9 +16,12 @@ class Frame:
     def __init__(self, tiling: Tiling, window: dict[int, list[Run]], *, compact: bool) -> None:
         self.tiling, self.window, self.compact = tiling, window, compact
         self.shards: dict[int, View] = {}
+        self.block = cache(self._block)
         self._part = cache(self._part_of)
 
-    def block(self, row: int) -> Block:
+    def _block(self, row: int) -> Block:
+        if not self.window:
+            return self.tiling.block(row)
         return tuple(self._part(dim, n) for dim, n in enumerate(self.tiling.sets[row].tolist()))
 
     def shape(self, row: int) -> Shape:

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..ir.routing import Routing
 from ..ir.runs import Run, meeting_places
+from ..ir.tables import Ints
 from ..ir.tiling import Block
 from .program import View
 
@@ -24,6 +25,9 @@ class Deal(NamedTuple):
     tile: int
     summand: int
     offer: int
+    peer: int
+    held_row: int
+    wanted_row: int
 
 
 class Piece(NamedTuple):
@@ -40,20 +44,20 @@ def incoming(routing: Routing, rank: int) -> list[Deal]:
     own_offer[routing.offer_stock[mine]] = mine
     reachable = (routing.stock_replicas > 0) | (own_offer >= 0)
     stock_channel = routing.offer_channel[routing.stock_offer]
-    deals = []
+    deals: list[Deal] = []
     for need in np.flatnonzero(routing.need_rank == rank).tolist():
         stocks = np.flatnonzero(reachable & (stock_channel == routing.need_channel[need]))
         stocks = stocks[routing.shared(routing.stock_offer[stocks], np.full_like(stocks, need)) > 0]
         offers = own_offer[stocks]
         lacking = stocks[offers < 0]
         offers[offers < 0] = routing.lender(lacking, np.full_like(lacking, need))
-        deals += [_deal(routing, offer, need) for offer in offers.tolist()]
+        deals += _deals(routing, offers, np.full_like(offers, need), routing.offer_rank[offers])
     return sorted(deals)
 
 
 def outgoing(routing: Routing, rank: int) -> list[Deal]:
     """The deals in which a rank serves others."""
-    deals = []
+    deals: list[Deal] = []
     lending = routing.lending_offers
     for offer in lending[routing.offer_rank[lending] == rank].tolist():
         stock = routing.offer_stock[offer]
@@ -62,24 +66,26 @@ def outgoing(routing: Routing, rank: int) -> list[Deal]:
         needs = needs[routing.lender(np.full_like(needs, stock), needs) == offer]
         holders = routing.offer_rank[routing.offer_stock == stock]
         needs = needs[~np.isin(routing.need_rank[needs], holders)]
-        deals += [_deal(routing, offer, need) for need in needs.tolist()]
+        deals += _deals(routing, np.full_like(needs, offer), needs, routing.need_rank[needs])
     return sorted(deals)
 
 
-def _deal(routing: Routing, offer: int, need: int) -> Deal:
-    row = routing.offer_row[offer]
-    return Deal(need, int(routing.source.tile[row]), int(routing.source.summand[row]), offer)
+def _deals(routing: Routing, offers: Ints, needs: Ints, peers: Ints) -> Iterator[Deal]:
+    source, rows = routing.source, routing.offer_row[offers]
+    columns = needs, source.tile[rows], source.summand[rows], offers, peers, rows
+    return map(Deal, *(column.tolist() for column in (*columns, routing.need_row[needs])))
 
 
 def pieces_of(held: Block, wanted: Block, element_bytes: int) -> list[Piece]:
     """What two shards share. Each piece takes one strided copy."""
-    return [
-        part
-        for places in itertools.product(*map(meeting_places, held, wanted))
-        for part in _large_blocks(
-            Piece(tuple(a for a, _ in places), tuple(b for _, b in places)), element_bytes
-        )
-    ]
+    pieces: list[Piece] = []
+    for places in itertools.product(*map(meeting_places, held, wanted)):
+        piece = Piece(*zip(*places, strict=True)) if places else Piece((), ())
+        if any(run.blocks > 1 for run in piece.held):
+            pieces += _large_blocks(piece, element_bytes)
+        else:
+            pieces.append(piece)
+    return pieces
 
 
 def _large_blocks(piece: Piece, element_bytes: int) -> Iterator[Piece]:
@@ -101,10 +107,12 @@ def _large_blocks(piece: Piece, element_bytes: int) -> Iterator[Piece]:
 
 def view_of(shard: View, runs: tuple[Run, ...]) -> View:
     offset, shape, strides = shard.offset, [], []
-    for run, stride in zip(runs, shard.strides, strict=True):
-        offset += run.start * stride
-        for extent, step in ((run.blocks, run.stride), (run.length, 1)):
-            if extent > 1:
-                shape.append(extent)
-                strides.append(step * stride)
+    for (start, length, blocks, step), stride in zip(runs, shard.strides, strict=True):
+        offset += start * stride
+        if blocks > 1:
+            shape.append(blocks)
+            strides.append(step * stride)
+        if length > 1:
+            shape.append(length)
+            strides.append(stride)
     return View(shard.memory, offset, tuple(shape) or (1,), tuple(strides) or (1,))

@@ -1,6 +1,7 @@
 """One rank's program: offsets, strides and peers, with no array library or transport."""
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 from ..ir.dtypes import DType, Reduction
@@ -24,14 +25,19 @@ class View(NamedTuple):
 
     @property
     def is_contiguous(self) -> bool:
-        pairs = zip(self.shape, self.strides, row_major(self.shape), strict=True)
-        return all(extent == 1 or stride == usual for extent, stride, usual in pairs)
+        usual = 1
+        for extent, stride in zip(self.shape[::-1], self.strides[::-1], strict=True):
+            if extent > 1 and stride != usual:
+                return False
+            usual *= extent
+        return True
 
     def reshaped(self, shape: Shape, skip: int = 0) -> "View":
         """Contiguous elements, `skip` past this view's first."""
         return View(self.memory, self.offset + skip, shape, row_major(shape))
 
 
+@lru_cache(maxsize=1024)
 def row_major(shape: Shape) -> Strides:
     return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
 

@@ -66,14 +66,14 @@ def tile_boxes(shape: tuple[int, ...], boxes: Mapping[int, tuple[Box, ...]]) -> 
     blocks = [tuple(packed(interval(*ends)) for ends in zip(*box, strict=True)) for box in flat]
     tiling = Tiling.of_blocks(len(shape), ranks, blocks, [True] * len(ranks))
     corners = ints(flat).reshape(len(flat), 2, len(shape))
-    distinct = tiling.live[firsts(tiling.tile[tiling.live])]
+    unique = tiling.live[firsts(tiling.tile[tiling.live])]
 
-    together = np.zeros_like(distinct)
-    _, meetings = overlap_totals(tiling, distinct, together, tiling, distinct, together)
+    together = np.zeros_like(unique)
+    _, meetings = overlap_totals(tiling, unique, together, tiling, unique, together)
     if (meetings > 1).any():
-        row = distinct[np.argmax(meetings > 1)]
-        shared = overlap(tiling, np.full_like(distinct, row), tiling, distinct)
-        other = distinct[(shared > 0) & (distinct != row)][0]
+        row = unique[np.argmax(meetings > 1)]
+        shared = overlap(tiling, np.full_like(unique, row), tiling, unique)
+        other = unique[(shared > 0) & (unique != row)][0]
         pair = corners[[row, other]]
         a, b = sorted((ranks[row], ranks[other]))
         raise ShardplanError(
@@ -81,8 +81,8 @@ def tile_boxes(shape: tuple[int, ...], boxes: Mapping[int, tuple[Box, ...]]) -> 
             f"{_region((pair[:, 0].max(axis=0), pair[:, 1].min(axis=0)))}; "
             "shrink one, or make them identical if they are replicas."
         )
-    if tiling.size[distinct].sum() < math.prod(shape):
-        gap = _find_gap(shape, corners[distinct])
+    if tiling.size[unique].sum() < math.prod(shape):
+        gap = _find_gap(shape, corners[unique])
         touching = ((corners[:, 0] <= gap[1]) & (corners[:, 1] >= gap[0])).all(axis=1)
         beside = sorted(set(tiling.rank[touching & (tiling.size > 0)].tolist()))
         raise ShardplanError(

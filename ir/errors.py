@@ -53,5 +53,7 @@ def whole_numbers(values: Any, what: str, least: int = 0) -> tuple[int, ...]:
         raise ShardplanError(
             f"{what} is {brief(values)}, which is no sequence; write it like (4,) or (4, 2)."
         )
+    if all(type(value) is int and value >= least for value in entries):
+        return tuple(entries)
     entry = f"An entry of {what[0].lower()}{what[1:]} {brief(values)}"
     return tuple(whole_number(value, entry, least) for value in entries)

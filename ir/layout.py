@@ -15,7 +15,7 @@ from .limits import MAX_DIMS, MAX_ELEMENTS, MAX_RUNS, at_most
 from .mesh import Mesh
 from .notation import Written, parse
 from .placements import Pending, Placement, Shard, Split, Strided
-from .runs import interval, packed, select, size_of
+from .runs import interval, packed, select
 from .tiling import Cuts, Tiling
 
 Shape = tuple[int, ...]
@@ -240,14 +240,15 @@ def _cuts(extent: int, splits: tuple[tuple[Split, int], ...]) -> Cuts:
     if not splits:
         return Cuts([packed(interval(0, extent))])
     split, ranks = splits[-1]
-    parents = _cuts(extent, splits[:-1]).sets
-    shares = {size: split.deal(size, ranks) for size in set(map(size_of, parents))}
+    parents = _cuts(extent, splits[:-1])
+    shares = {size: split.deal(size, ranks) for size in set(parents.sizes.tolist())}
     sets, runs = [], 0
-    for parent in parents:
-        for share in shares[size_of(parent)]:
+    for parent, size in zip(parents.sets, parents.sizes.tolist(), strict=True):
+        for share in shares[size]:
             sets.append(select(parent, share))
             runs += len(sets[-1])
-            at_most(runs, MAX_RUNS, "The number of runs along a dim", "nest fewer strided splits")
+            if runs > MAX_RUNS:
+                at_most(runs, MAX_RUNS, "The number of runs in a dim", "nest fewer strided splits")
     return Cuts(sets)
 
 

@@ -9,6 +9,7 @@ from .tables import (
     Ints,
     components,
     count_matches,
+    distinct,
     firsts,
     ints,
     join,
@@ -23,7 +24,9 @@ from .tiling import Cuts, Tiling
 
 _MOST_BLOCKS_TO_UNROLL = 2**21
 # Up to this many pairs a row, listing them is cheaper than summing dim by dim.
-FEW_PAIRS_PER_ROW = 16
+_FEW_PAIRS_PER_ROW = 16
+# A table of up to this many cells is quicker to fill than to search.
+_SMALL = 4096
 
 
 class DimOverlap:
@@ -32,18 +35,27 @@ class DimOverlap:
     def __init__(self, a: Cuts, b: Cuts) -> None:
         self.height, self.width = len(a.sets), len(b.sets)
         all_pairs = len(a.runs) * len(b.runs)
-        left, right = _unrolled(a.runs, all_pairs), _unrolled(b.runs, all_pairs)
-        left_rows, right_rows = _extents_that_meet(left, right)
-        left, right = left[left_rows], right[right_rows]
-        shared = _shared(left, right)
-        cells = (left[:, 0] * self.width + right[:, 0])[shared > 0]
-        self._cells = np.unique(cells)
-        self.counts = total(label(cells), shared[shared > 0], len(self._cells))
+        if self.height * self.width <= _SMALL and not (a.is_strided or b.is_strided):
+            self._cells, self.counts = _between_intervals(a, b)
+        else:
+            left, right = _unrolled(a.runs, all_pairs), _unrolled(b.runs, all_pairs)
+            left_rows, right_rows = _extents_that_meet(left, right)
+            left, right = left[left_rows], right[right_rows]
+            shared = _shared(left, right)
+            cells = (left[:, 0] * self.width + right[:, 0])[shared > 0]
+            self._cells = distinct(cells)
+            self.counts = total(label(cells), shared[shared > 0], len(self._cells))
         self.a, self.b = np.divmod(self._cells, max(self.width, 1))
         self.cuts_a = bool((self.counts < a.sizes[self.a]).any())
+        self._dense = None
+        if self.height * self.width <= max(_SMALL, 4 * len(self._cells)):
+            self._dense = total(self._cells, self.counts, self.height * self.width)
 
     def between(self, a: Ints, b: Ints) -> Ints:
-        return look_up(self._cells, self.counts, a * self.width + b)
+        cells = a * self.width + b
+        return (
+            look_up(self._cells, self.counts, cells) if self._dense is None else self._dense[cells]
+        )
 
     @property
     def is_diagonal(self) -> bool:
@@ -57,6 +69,14 @@ class DimOverlap:
 
 
 dim_overlap = lru_cache(maxsize=256)(DimOverlap)
+
+
+def _between_intervals(a: Cuts, b: Cuts) -> tuple[Ints, Ints]:
+    """The cells that are not empty and their counts, where each set is at most one interval."""
+    left, right = a.runs.T[:, :, None], b.runs.T
+    shared = np.minimum(left[1] + left[2], right[1] + right[2]) - np.maximum(left[1], right[1])
+    meet = shared > 0
+    return (left[0] * len(b.sets) + right[0])[meet], shared[meet]
 
 
 def _unrolled(runs: Ints, all_pairs: int) -> Ints:
@@ -106,9 +126,20 @@ def _shared(a: Ints, b: Ints) -> Ints:
 
 def overlap(a: Tiling, a_rows: Ints, b: Tiling, b_rows: Ints) -> Ints:
     """The number of elements that each listed pair of rows shares."""
-    shared = np.ones(len(a_rows), np.int64)
+    if len(a.rank) * len(b.rank) <= _SMALL:
+        return _every_overlap(a, b)[a_rows, b_rows]
+    return _overlap(a, a_rows, b, b_rows)
+
+
+@lru_cache(maxsize=64)
+def _every_overlap(a: Tiling, b: Tiling) -> Ints:
+    return _overlap(a, np.arange(len(a.rank))[:, None], b, np.arange(len(b.rank)))
+
+
+def _overlap(a: Tiling, a_rows: Ints, b: Tiling, b_rows: Ints) -> Ints:
+    shared = np.ones(np.broadcast(a_rows, b_rows).shape, np.int64)
     for dim, cuts in enumerate(zip(a.cuts, b.cuts, strict=True)):
-        shared *= dim_overlap(*cuts).between(a.sets[a_rows, dim], b.sets[b_rows, dim])
+        shared *= dim_overlap(*cuts).between(a.sets[:, dim][a_rows], b.sets[:, dim][b_rows])
     return shared
 
 
@@ -122,7 +153,10 @@ def overlap_totals(
     takes time in proportion to its ranks, not to its pairs.
     """
     size = len(a_rows)
-    if count_matches(a_keys, b_keys).sum() <= FEW_PAIRS_PER_ROW * (size + len(b_rows)):
+    if len(a.rank) * len(b.rank) <= _SMALL:
+        shared = _every_overlap(a, b)[a_rows[:, None], b_rows] * (a_keys[:, None] == b_keys)
+        return shared.sum(axis=1), (shared > 0).sum(axis=1)
+    if count_matches(a_keys, b_keys).sum() <= _FEW_PAIRS_PER_ROW * (size + len(b_rows)):
         left, right = join(a_keys, b_keys)
         shared = overlap(a, a_rows[left], b, b_rows[right])
         return total(left, shared, size), total(left, shared > 0, size)
@@ -138,7 +172,7 @@ def overlap_totals(
         table = table[rows]
         table[:, dim + 1] = matrix.a[cells]
         done.append(dim + 1)
-        useful = np.isin(*shared_keys(list(table.T[done]), list(wanted.T[done])))
+        useful = count_matches(*shared_keys(list(table.T[done]), list(wanted.T[done]))) > 0
         table, rows, cells = table[useful], rows[useful], cells[useful]
         alike = label(key(*table.T))
         table = table[firsts(alike)]

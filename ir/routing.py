@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
@@ -37,7 +38,7 @@ class Routing:
         self.ranks = max(source.rank_bound, target.rank_bound)
         self.members, self.groups = groups, len(groups)
         self.group_of = len(groups) + np.arange(self.ranks)
-        members = ints([rank for group in groups for rank in group])
+        members = np.fromiter(chain.from_iterable(groups), np.int64)
         self.group_of[members] = np.repeat(np.arange(len(groups)), ints(list(map(len, groups))))
 
         self.offer_row, self.offer_summand, self.offer_factor = _offers(source, target, dtype)
@@ -47,8 +48,8 @@ class Routing:
             key(self.offer_channel, source.tile[self.offer_row], source.summand[self.offer_row])
         )
         self.stock_offer = firsts(self.offer_stock)
-        lending = np.flatnonzero(source.lends[self.offer_row])
-        self.lending_offers = lending[np.argsort(self.offer_stock[lending], kind="stable")]
+        lending = source.lends[self.offer_row].nonzero()[0]
+        self.lending_offers = lending[self.offer_stock[lending].argsort(kind="stable")]
         self.stock_replicas = total(self.offer_stock[lending], 1, len(self.stock_offer))
         self._stock_start = np.cumsum(self.stock_replicas) - self.stock_replicas
 
@@ -69,7 +70,7 @@ class Routing:
             range(len(self.source.cuts)), key=lambda dim: -len(self.source.cuts[dim].sets)
         )
         sets = self.target.sets[self.need_row].T[finest_first]
-        order = np.argsort(key(queue, *sets), kind="stable")
+        order = key(queue, *sets).argsort(kind="stable")
         tickets = np.empty_like(order)
         tickets[order] = places(queue[order]) + self._rotation
         return tickets

@@ -49,7 +49,7 @@ def _in_blocks(start: int, length: int, blocks: int, stride: int) -> list[Run]:
 
 
 def interval(start: int, stop: int) -> list[Run]:
-    return _in_blocks(start, stop - start, 1, 0)
+    return [Run(start, stop - start, 1, stop - start)] if stop > start else []
 
 
 def size_of(indices: IndexSet) -> int:
@@ -66,7 +66,7 @@ def packed(runs: Iterable[Run]) -> IndexSet:
             position -= spans.pop().whole.size
             (run,) = interval(last.start, run.stop)
         spans.append(Span(run, Run(position, run.length, run.blocks, run.length)))
-        position += run.size
+        position += run.length * run.blocks
     return tuple(spans)
 
 
@@ -130,6 +130,9 @@ def project(piece: Run, frame: Run, image: Run) -> Run:
 
 def select(indices: IndexSet, positions: Iterable[Run]) -> IndexSet:
     """The members of a set that it keeps at `positions`, in that order."""
+    if len(indices) == 1 and indices[0].whole.blocks == 1:
+        shift = indices[0].whole.start - indices[0].local.start
+        return packed([Run(run[0] + shift, *run[1:]) for run in positions] if shift else positions)
     return tuple(
         Span(project(piece, span.local, span.whole), project(piece, chosen.whole, chosen.local))
         for chosen in packed(positions)
@@ -154,6 +157,14 @@ def within(indices: IndexSet, runs: Sequence[Run]) -> IndexSet:
 
 def meeting_places(a: IndexSet, b: IndexSet) -> list[tuple[Run, Run]]:
     """Where `a` keeps, and where `b` keeps, each run that they share."""
+    if len(a) == len(b) == 1 and a[0].whole.blocks == b[0].whole.blocks == 1:
+        # Two intervals, as for nearly every peer of an all-to-all.
+        ((x, x_local),), ((y, y_local),) = a, b
+        start = max(x.start, y.start)
+        length = min(x.start + x.length, y.start + y.length) - start
+        in_a = Run(x_local.start + start - x.start, length, 1, length)
+        in_b = Run(y_local.start + start - y.start, length, 1, length)
+        return [(in_a, in_b)] if length > 0 else []
     return [
         (project(run, x.whole, x.local), project(run, y.whole, y.local))
         for x in a
@@ -170,5 +181,5 @@ def even_share(extent: int, parts: int, index: int) -> tuple[int, int]:
 
 def dim_to_split(extents: Iterable[int], parts: int) -> int:
     """The first dim, as its shares are contiguous, unless a later one splits far more evenly."""
-    excess = [-(-extent // parts) * parts / max(extent, 1) for extent in extents]
+    excess = [-(-extent // parts) * parts / extent if extent else math.inf for extent in extents]
     return next(dim for dim, value in enumerate(excess) if value <= 1.05 * min(excess))

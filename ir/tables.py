@@ -16,18 +16,44 @@ def ints(values: object) -> Ints:
 
 def key(*columns: Ints) -> Ints:
     """One number per row that compares as the rows do. Columns hold no negative numbers."""
-    keys, bound = np.zeros(len(columns[0]), np.int64), 1
-    for column in columns:
-        width = int(column.max(initial=0)) + 1
+    keys = columns[0]
+    bound = _bound(keys)
+    for column in columns[1:]:
+        width = _bound(column)
         if bound * width >= 2**62:
             keys, bound = label(keys), len(keys)
-        keys, bound = keys * width + column, bound * width
+        if width > 1:
+            keys, bound = keys * width + column, bound * width
     return keys
+
+
+def _bound(column: Ints) -> int:
+    # On short columns argmax takes a fraction of the time of max.
+    return int(column[column.argmax()]) + 1 if len(column) else 1
+
+
+def _in_order(keys: Ints) -> tuple[Ints, Flags]:
+    """The rows in order of key, and which of them starts a new key. np.unique is far slower."""
+    order = keys.argsort(kind="stable")
+    ordered = keys[order]
+    is_new = np.empty(len(keys), bool)
+    is_new[:1] = True
+    np.not_equal(ordered[1:], ordered[:-1], out=is_new[1:])
+    return order, is_new
 
 
 def label(keys: Ints) -> Ints:
     """Renumber keys as 0, 1, 2 and so on, keeping their order."""
-    return ints(np.searchsorted(np.unique(keys), keys))
+    order, is_new = _in_order(keys)
+    labels = np.empty(len(keys), np.int64)
+    labels[order] = is_new.cumsum() - 1
+    return labels
+
+
+def distinct(*columns: Ints) -> Ints:
+    """The values in any of the columns, ascending."""
+    values = np.concatenate(columns)
+    return values[firsts(values)]
 
 
 def shared_keys(left: list[Ints], right: list[Ints]) -> tuple[Ints, Ints]:
@@ -38,14 +64,15 @@ def shared_keys(left: list[Ints], right: list[Ints]) -> tuple[Ints, Ints]:
 
 def firsts(keys: Ints) -> Ints:
     """The first row with each key."""
-    return ints(np.unique(keys, return_index=True)[1])
+    order, is_new = _in_order(keys)
+    return order[is_new]
 
 
 def places(keys: Ints) -> Ints:
     """How many earlier rows have the same key."""
-    order = np.argsort(keys, kind="stable")
+    order = keys.argsort(kind="stable")
     result = np.empty(len(keys), np.int64)
-    result[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
+    result[order] = np.arange(len(keys)) - keys[order].searchsorted(keys[order])
     return result
 
 
@@ -71,21 +98,21 @@ def spread(starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
         "The number of overlaps between the two layouts",
         "use fewer boxes, or coarser strides",
     )
-    rows = np.repeat(np.arange(len(starts)), counts)
-    return rows, np.arange(len(rows)) - (np.cumsum(counts) - counts - starts)[rows]
+    rows = np.arange(len(starts)).repeat(counts)
+    return rows, np.arange(len(rows)) - (counts.cumsum() - counts - starts)[rows]
 
 
 def count_matches(left: Ints, right: Ints) -> Ints:
     """For each left row, how many right rows have its key."""
     ordered = np.sort(right)
-    return ints(np.searchsorted(ordered, left, "right") - np.searchsorted(ordered, left))
+    return ints(ordered.searchsorted(left, "right") - ordered.searchsorted(left))
 
 
 def join(left: Ints, right: Ints) -> tuple[Ints, Ints]:
     """Every pair of rows with equal keys."""
-    order = np.argsort(right, kind="stable")
+    order = right.argsort(kind="stable")
     ordered = right[order]
-    rows, found = spread(np.searchsorted(ordered, left), np.searchsorted(ordered, left, "right"))
+    rows, found = spread(ordered.searchsorted(left), ordered.searchsorted(left, "right"))
     return rows, order[found]
 
 
@@ -93,7 +120,7 @@ def look_up(sorted_keys: Ints, values: Ints, wanted: Ints) -> Ints:
     """The value at each wanted key, or 0 where there is none."""
     if not len(sorted_keys):
         return np.zeros(len(wanted), np.int64)
-    found = np.minimum(np.searchsorted(sorted_keys, wanted), len(sorted_keys) - 1)
+    found = np.minimum(sorted_keys.searchsorted(wanted), len(sorted_keys) - 1)
     return ints(values[found] * (sorted_keys[found] == wanted))
 
 

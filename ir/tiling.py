@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
 from .dtypes import Reduction
-from .runs import IndexSet, size_of
-from .tables import Flags, Floats, Ints, ints, key, label
+from .runs import IndexSet
+from .tables import Flags, Floats, Ints, ints, key, label, total
 
 Block = tuple[IndexSet, ...]
 
@@ -18,14 +19,11 @@ class Cuts:
 
     def __init__(self, sets: Iterable[IndexSet]) -> None:
         self.sets = tuple(sets)
-        self.sizes = ints([size_of(indices) for indices in self.sets])
-        self.largest = int(self.sizes.max(initial=0))
-
-    @cached_property
-    def runs(self) -> Ints:
+        rows = ((n, *span.whole) for n, indices in enumerate(self.sets) for span in indices)
+        self.runs = np.fromiter(chain.from_iterable(rows), np.int64).reshape(-1, 5)
         """A row (set, start, length, blocks, stride) for each run."""
-        rows = [(n, *span.whole) for n, indices in enumerate(self.sets) for span in indices]
-        return ints(rows).reshape(-1, 5)
+        self.sizes = total(self.runs[:, 0], self.runs[:, 2] * self.runs[:, 3], len(self.sets))
+        self.largest = int(self.sizes.max(initial=0))
 
     @cached_property
     def is_strided(self) -> bool:
@@ -103,7 +101,8 @@ class Tiling:
         return [int(row) for row in np.flatnonzero(self.rank == rank)]
 
     def block(self, row: int) -> Block:
-        return tuple(cuts.sets[n] for cuts, n in zip(self.cuts, self.sets[row], strict=True))
+        numbers = self.sets[row].tolist()
+        return tuple([cuts.sets[n] for cuts, n in zip(self.cuts, numbers, strict=True)])
 
     def shape(self, row: int) -> tuple[int, ...]:
         return tuple(int(cuts.sizes[n]) for cuts, n in zip(self.cuts, self.sets[row], strict=True))

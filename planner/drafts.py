@@ -1,7 +1,8 @@
 """Layouts on a mesh, in a form that is cheap to vary."""
 
+import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +38,11 @@ class Draft(NamedTuple):
         placed = enumerate(self.placements)
         return [axis for axis, p in placed if isinstance(p, kind) and self.mesh.shape[axis] > 1]
 
+    def extents(self) -> list[int]:
+        """About the shape of a shard."""
+        parts = (math.prod(self.mesh.shape[axis] for axis in axes) for axes in self.nesting)
+        return [-(-extent // n) for extent, n in zip(self.shape, parts, strict=True)]
+
     def placed(self, axis: int, placement: Placement) -> "Draft":
         """With another placement on one axis. A split nests inside all others."""
         nesting = [tuple(a for a in axes if a != axis) for axes in self.nesting]
@@ -49,11 +55,8 @@ class Draft(NamedTuple):
         """With each of `axes` splitting the shards further."""
         draft = self
         for axis in axes if self.shape else ():
-            extents = [
-                -(-extent // math.prod(self.mesh.shape[a] for a in nested))
-                for extent, nested in zip(self.shape, draft.nesting, strict=True)
-            ]
-            draft = draft.placed(axis, Shard(dim_to_split(extents, self.mesh.shape[axis])))
+            dim = dim_to_split(draft.extents(), self.mesh.shape[axis])
+            draft = draft.placed(axis, Shard(dim))
         return draft
 
     def factored(self, factors: Sequence[tuple[int, ...]]) -> "Draft":
@@ -71,7 +74,7 @@ class Draft(NamedTuple):
 
     def local_axes(self, nodes: NodeMap | None) -> list[int]:
         """The axes along which ranks share a node."""
-        node = _nodes_on(self.mesh, nodes)
+        node = nodes_on(self.mesh, nodes)
         return [axis for axis in range(node.ndim) if _is_local(node, axis)]
 
 
@@ -80,7 +83,7 @@ def factors_of(
 ) -> list[tuple[int, ...]]:
     """How to factor the axes of the drafts' mesh: at the edge of a node, and if above `widest`."""
     mesh = drafts[0].mesh
-    node = _nodes_on(mesh, nodes)
+    node = nodes_on(mesh, nodes)
     factors = []
     for axis, size in enumerate(mesh.shape):
         sizes: tuple[int, ...] = (size,)
@@ -98,7 +101,7 @@ def _can_factor(placement: Placement) -> bool:
     return isinstance(placement, Replicate | Balanced)
 
 
-def _nodes_on(mesh: Mesh, nodes: NodeMap | None) -> Ints:
+def nodes_on(mesh: Mesh, nodes: NodeMap | None) -> Ints:
     ranks = ints(mesh.ranks)
     return node_of(nodes, int(ranks.max()) + 1)[ranks].reshape(mesh.shape)
 
@@ -128,3 +131,30 @@ def _at_node_edge(node: Ints, axis: int) -> tuple[int, ...]:
 def _halved(size: int, widest: int) -> tuple[int, ...]:
     inner = [n for n in _divisors(size) if n * n <= size] if size > widest else []
     return (size // inner[-1], inner[-1]) if inner else (size,)
+
+
+def cut_evenly(mesh: Mesh, axes: Sequence[int], parts: int) -> list[int]:
+    """Where to cut a list of axes so that each part spans about as many ranks."""
+    if len(axes) < parts:
+        return []
+    width = np.log([mesh.shape[axis] for axis in axes]).cumsum()
+    nearest = (np.abs(width[:-1] - width[-1] * n / parts).argmin() for n in range(1, parts))
+    return sorted({int(cut) + 1 for cut in nearest})
+
+
+def few_axes_at_a_time(start: Draft, goal: Draft) -> Iterator[list[Draft]]:
+    """The layouts between two on one mesh, for ways of two or three steps of even width."""
+    changing = [
+        axis
+        for axis, size in enumerate(start.mesh.shape)
+        if size > 1 and start.placements[axis] != goal.placements[axis]
+    ]
+    depth = {axis: n for axes in goal.nesting for n, axis in enumerate(axes)}
+    for steps, order in itertools.product((2, 3), (changing[::-1], changing)):
+        way = []
+        for cut in cut_evenly(start.mesh, order, steps):
+            way.append(start)
+            for axis in sorted(order[:cut], key=lambda axis: depth.get(axis, 0)):
+                way[-1] = way[-1].placed(axis, goal.placements[axis])
+        if way:
+            yield way

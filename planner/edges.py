@@ -12,7 +12,7 @@ from ..ir.layout import Layout, tiling_of
 from ..ir.mesh import same_grid
 from ..ir.overlap import dim_overlap
 from ..ir.routing import Routing
-from ..ir.tables import Ints, components, key, label, places, shared_keys, total
+from ..ir.tables import Ints, components, distinct, key, label, places, shared_keys, total
 from .loads import Load
 from .pricing import Pricer
 from .problem import Problem
@@ -83,7 +83,7 @@ class Graph:
 def _groupings(source: Layout, target: Layout) -> Iterator[Groups]:
     """Each whole replica of the source on its own, as mesh-axis collectives do; then all ranks."""
     held, wanted = tiling_of(source), tiling_of(target)
-    everyone = np.union1d(held.rank, wanted.rank)
+    everyone = distinct(held.rank, wanted.rank)
     if source.mesh and len(everyone) == len(held.rank) and (held.summand >= 0).all():
         replica = places(key(held.tile, held.summand))
         # Towards a pending target, a replica serves only summands that it takes part in.
@@ -111,7 +111,7 @@ def name_collective(load: Load) -> tuple[Kind, Groups]:
     is_need = np.arange(len(rank)) >= len(routing.offer_rank)
     busy = total(island, is_need & (load.received > 0)[rank], len(island))[island] > 0
     root = components(rank[busy], routing.ranks + island[busy], routing.ranks + len(island))
-    members = np.unique(rank[busy])
+    members = distinct(rank[busy])
     groups = tuple(group for group in _grouped(members, root[members]) if len(group) > 1)
     named = Routing(held, wanted, load.dtype, groups, routing.nodes)
     # Smaller groups take turns over replicas differently, and the price must stay true.

@@ -7,7 +7,7 @@ from ..ir.layout import Layout, pending_ops, tiling_of
 from ..ir.nodes import node_of
 from ..ir.overlap import overlap, overlap_totals
 from ..ir.steps import Floor
-from ..ir.tables import Ints, firsts, key, total, total_alike
+from ..ir.tables import Ints, distinct, firsts, key, total, total_alike
 from ..ir.tiling import Tiling
 from ..ir.topology import Topology, node_map
 
@@ -18,7 +18,7 @@ def floor(source: Layout, target: Layout, dtype: DType, topology: Topology) -> F
     held, wanted = tiling_of(source), tiling_of(target)
     ranks = np.arange(max(held.rank_bound, wanted.rank_bound))
     node = node_of(node_map(topology), len(ranks))
-    members = np.union1d(held.rank, wanted.rank)
+    members = distinct(held.rank, wanted.rank)
     intra, inter = topology.intra.bandwidth, topology.inter.bandwidth
     if (node[members] == node[members[0]]).all():
         per_byte = _least_through(held, wanted, ranks).max() / intra

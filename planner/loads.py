@@ -40,10 +40,19 @@ class Load:
             return 1
         return int(np.bincount(routing.target.tile[routing.need_row]).max(initial=1))
 
-    def copied(
-        self, source_slices: Sequence[Slice] = (), target_slices: Sequence[Slice] = ()
-    ) -> Ints:
+    def copied(self, source_slices: Sequence[Slice], target_slices: Sequence[Slice]) -> Ints:
         """Slices matter only for a buffer that holds whole shards."""
+        return (
+            self._copied(source_slices, target_slices)
+            if source_slices or target_slices
+            else self._unsliced
+        )
+
+    @cached_property
+    def _unsliced(self) -> Ints:
+        return self._copied((), ())
+
+    def _copied(self, source_slices: Sequence[Slice], target_slices: Sequence[Slice]) -> Ints:
         source, target = self.routing.source, self.routing.target
         copied = self.kept
         if not _pieces_are_contiguous(source, target, source_slices):

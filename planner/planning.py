@@ -1,5 +1,6 @@
 """From a pair of layouts to a verified plan."""
 
+import math
 from collections.abc import Iterator
 from functools import lru_cache
 
@@ -89,6 +90,7 @@ class Optimizer:
                 break
             if route := graph.route(stops):
                 yield route
+            staging.seconds_to_beat = self.best.seconds if self.best else math.inf
         if staging.detours_can_help:
             known = min((graph.weight(*route) for route in self.routes), default=NEVER)
             yield from shortest_paths(graph, waypoints(problem), known)

@@ -1,5 +1,6 @@
 """The cost model: latency, messages, the busiest port and local copies."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import get_args
@@ -58,7 +59,7 @@ class Pricer:
 
     def parts(self, slices: Sequence[Slice] = ()) -> Floats:
         """The seconds that each possible bottleneck adds."""
-        rounds, stages = int(np.prod([cut.parts for cut in slices])), len(self.loads)
+        rounds, stages = math.prod(cut.parts for cut in slices), len(self.loads)
         copied = [
             load.copied(
                 slices if self.first and n == 0 else (),
@@ -66,10 +67,12 @@ class Pricer:
             )
             for n, load in enumerate(self.loads)
         ]
-        phases = Counter(
-            range(max(0, tick - rounds + 1), min(tick + 1, stages))
-            for tick in range(rounds + stages - 1)
-        )
+        # Beyond as many rounds as stages, each further round adds one phase with all at work.
+        ramp = min(rounds, stages)
+        ticks = range(ramp + stages - 1)
+        phases = Counter(range(max(0, tick - ramp + 1), min(tick + 1, stages)) for tick in ticks)
+        if rounds > ramp:
+            phases[range(stages)] += rounds - ramp
         parts = np.zeros(len(_PARTS))
         for active, times in phases.items():
             copies = int(self._summed([copied[n] for n in active]).max()) * self.size

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
-
 from ..ir.dtypes import DType, check_pending, dtype_of
 from ..ir.errors import ShardplanError, brief
 from ..ir.layout import Layout, pending_ops, tiling_of
@@ -12,7 +10,7 @@ from ..ir.nodes import NodeMap, node_of
 from ..ir.plan import Objective
 from ..ir.sizes import byte_count
 from ..ir.steps import Floor
-from ..ir.tables import Ints
+from ..ir.tables import Ints, distinct
 from ..ir.topology import Topology, node_map
 from .floor import floor
 
@@ -30,7 +28,7 @@ class Problem:
 
     @cached_property
     def ranks(self) -> Ints:
-        return np.union1d(tiling_of(self.source).rank, tiling_of(self.target).rank)
+        return distinct(tiling_of(self.source).rank, tiling_of(self.target).rank)
 
     @cached_property
     def nodes(self) -> NodeMap | None:

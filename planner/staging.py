@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -11,18 +11,21 @@ from ..ir.layout import Layout, tiling_of
 from ..ir.limits import MAX_RANKS
 from ..ir.mesh import Mesh, same_grid
 from ..ir.owners import OwnerLayout
-from ..ir.placements import Pending, Replicate, Shard, Split
+from ..ir.placements import Cyclic, Pending, Replicate, Shard, Split
 from ..ir.relays import RelayLayout
 from ..ir.runs import dim_to_split
-from .drafts import Draft, factors_of
+from ..ir.tables import key, total_alike
+from .axiswise import best_by_axis
+from .drafts import Draft, cut_evenly, factors_of, few_axes_at_a_time
 from .edges import Edge
 from .problem import Problem
 from .traffic import ELEMENTS, FAR, PIECES
 
-# Rules are worked out rank by rank in Python, which is slow past this.
-_MOST_RANKS_FOR_RULES = 1024
+# Owners are worked out piece by piece in Python, so on more ranks an even spread stands in.
+_MOST_RANKS_FOR_OWNERS = 64
 _MOST_KEPT_PIECES = 2**12
 _WIDEST_AXIS = 8
+_NEGLIGIBLE = 0.01
 
 Stop = Draft | Layout | None
 Stops = Sequence[Stop]
@@ -32,13 +35,10 @@ class Staging:
     def __init__(self, problem: Problem, direct: Edge | None) -> None:
         self.problem, self.direct = problem, direct
         self.held, self.wanted = tiling_of(problem.source), tiling_of(problem.target)
-        self.replicas = int(
-            np.bincount(
-                self.wanted.tile[self.wanted.live] * self.wanted.summands
-                + self.wanted.summand[self.wanted.live]
-            ).max(initial=0)
-        )
-        self._layouts: dict[Draft, Layout | None] = {}
+        live = self.wanted.live
+        self._wanted_tile = key(self.wanted.tile[live], self.wanted.summand[live])
+        self._layout = cache(Draft.layout)
+        self.seconds_to_beat = math.inf
 
     def routes(self) -> Iterator[list[Layout]]:
         for stops in self._stops():
@@ -46,23 +46,26 @@ class Staging:
             if found := list(dict.fromkeys(layout for layout in layouts if layout)):
                 yield found
 
-    def _layout(self, draft: Draft) -> Layout | None:
-        if draft not in self._layouts:
-            self._layouts[draft] = draft.layout()
-        return self._layouts[draft]
-
     def _stops(self) -> Iterator[Stops]:
         if self.direct is None:
             yield from self._between_operations()
-        elif self.problem.objective == "bytes" and self.held.op and not self.wanted.op:
+            return
+        load = self.direct.load
+        if self.problem.objective == "bytes" and self.held.op:
             yield [self._owners]  # only these are sure to reach the floor
-        if self.direct is not None and self.detours_can_help:
-            yield from self._hierarchical()
-            if self._messages_rule:
-                yield from self._in_fewer_messages()
+        if not self.detours_can_help:
+            if load.sent.max() > load.received.max():
+                yield [self._owners or self._gathering(self._ends()[1])[-1]]
+            return
+        if self._messages_rule:
+            yield from itertools.islice(self._hierarchical(narrow=True), 1)
+        yield from self._hierarchical(narrow=False)
+        if self.problem.nodes:
+            yield from self._on_rails()
             yield from self._striped()
-        elif self.direct and self.direct.load.sent.max() > self.direct.load.received.max():
-            yield [self._owners]
+        if self._messages_rule or self.problem.nodes:
+            yield from self._in_few_axes()
+            yield from best_by_axis(self.problem, self.seconds_to_beat)
 
     @property
     def detours_can_help(self) -> bool:
@@ -74,14 +77,11 @@ class Staging:
         """Whether two steps would save more in messages than the second adds in latency."""
         if self.direct is None:
             return False
-        link = self.problem.topology.intra
-        pieces = int(self.direct.load.traffic[:, PIECES].sum(axis=0).max())
-        peers = min(len(self.problem.ranks) - 1, pieces)
-        saved = peers - 2 * (math.sqrt(peers + 1) - 1)
-        overhead = max(
-            link.overhead, self.problem.topology.inter.overhead * bool(self.problem.nodes)
-        )
-        return saved * overhead > link.latency + link.overhead
+        topology, ranks = self.problem.topology, len(self.problem.ranks)
+        peers = min(ranks - 1, int(self.direct.load.traffic[:, PIECES].sum(axis=0).max()))
+        overhead = max(topology.intra.overhead, topology.inter.overhead * bool(self.problem.nodes))
+        saved = (peers - 2 * (math.sqrt(peers + 1) - 1)) * overhead
+        return saved > max(self.problem.step_seconds, _NEGLIGIBLE * self.problem.floor.seconds)
 
     def _ends(self, widest: int = MAX_RANKS) -> tuple[Draft | None, Draft | None]:
         """The source and the target, with their mesh axes factored."""
@@ -96,65 +96,81 @@ class Staging:
         )
         return source, target
 
-    def _in_two_levels(
-        self, end: Draft | None, kind: type[Pending | Replicate]
+    def _levels(self, end: Draft, axes: list[int], narrow: bool) -> list[Draft | None]:
+        """An end with ever more of `axes` splitting it: those inside a node, maybe half, all."""
+        local = end.local_axes(self.problem.nodes) if self.problem.nodes else []
+        near, far = ([axis for axis in axes if (axis in local) == side] for side in (True, False))
+        half = next(iter(cut_evenly(end.mesh, far[::-1], 2)), 0) if narrow else 0
+        levels: list[Draft | None] = []
+        for group in (near, far[len(far) - half :], far[: len(far) - half]):
+            end = end.spread(group)
+            levels.append(end if group else None)
+        levels[-1] = end if axes else None
+        return levels
+
+    def _reducing(
+        self, source: Draft | None, target: Draft | None, narrow: bool = False
     ) -> list[Draft | None]:
-        """An end with its axes of one kind turned to splits: those inside a node, then all."""
-        if end is None or not end.shape:
-            return [None, None]
-        local, axes = end.local_axes(self.problem.nodes), end.axes(kind)
-        near = end.spread(axis for axis in axes if axis in local)
-        everywhere = near.spread(axis for axis in axes if axis not in local)
-        inside = near if near != end and self.problem.nodes is not None else None
-        return [inside, everywhere if everywhere != end else None]
+        if source is None or not source.shape or not source.axes(Pending):
+            return [None] * 3
+        # Replicas share the work, each on the part that its own ranks will want if it can.
+        for axis in source.axes(Replicate):
+            wish = target.placements[axis] if target and target.mesh == source.mesh else None
+            source = (
+                source.placed(axis, Shard(wish.dim))
+                if isinstance(wish, Split)
+                else source.spread([axis])
+            )
+        return self._levels(source, source.axes(Pending), narrow)
+
+    def _gathering(self, target: Draft | None, narrow: bool = False) -> list[Draft | None]:
+        if target is None or not target.shape:
+            return [None] * 3
+        return self._levels(target, target.axes(Replicate), narrow)
 
     @cached_property
     def _owners(self) -> Layout | None:
-        problem = self.problem
-        if self.wanted.op or self.replicas < 2:
+        problem, replicas = self.problem, int(total_alike(self._wanted_tile, 1).max(initial=0))
+        if self.wanted.op or replicas < 2 or self.direct is None:
             return None
         if not (self.held.op and problem.objective == "bytes"):
-            kept = len(self.direct.load.routing.at_home[0]) if self.direct else 0
-            if len(problem.ranks) > _MOST_RANKS_FOR_RULES and problem.target.mesh:
+            if len(problem.ranks) > _MOST_RANKS_FOR_OWNERS and problem.target.mesh:
                 return None
-            if not self.held.op and kept * self.replicas > _MOST_KEPT_PIECES:
+            kept = len(self.direct.load.routing.at_home[0])
+            if not self.held.op and kept * replicas > _MOST_KEPT_PIECES:
                 return None
         return OwnerLayout(problem.source, problem.target)
 
-    def _relays(self, on_mesh: Draft | None) -> Stop:
+    def _relays(self, target: Draft | None) -> Stop:
         """Each wanted element once on a node: by placements, or by rule if nodes cut across."""
-        nodes, wanted = self.problem.nodes, self.wanted
-        if nodes is None or wanted.op or self.direct is None:
+        nodes, on_mesh = self.problem.nodes, self._gathering(target)[0]
+        if nodes is None or self.wanted.op or self.direct is None:
             return on_mesh
-        node = self.direct.load.routing.node[wanted.rank[wanted.live]]
-        _, teams = np.unique(
-            wanted.tile[wanted.live] * (node.max(initial=0) + 1) + node, return_counts=True
-        )
+        node = self.direct.load.routing.node[self.wanted.rank[self.wanted.live]]
+        team = total_alike(key(self._wanted_tile, node), 1).max(initial=0)
         spanned = 1
-        if on_mesh:
-            spanned = len(tiling_of(self.problem.target).rank) // len(set(wanted.tile.tolist()))
-            spanned //= math.prod(on_mesh.mesh.shape[axis] for axis in on_mesh.axes(Replicate))
-        return (
-            RelayLayout(self.problem.target, nodes)
-            if teams.max(initial=0) > max(spanned, 1)
-            else on_mesh
-        )
+        if target and on_mesh:
+            spread = set(target.axes(Replicate)) - set(on_mesh.axes(Replicate))
+            spanned = math.prod(target.mesh.shape[axis] for axis in spread)
+        return RelayLayout(self.problem.target, nodes) if team > spanned else on_mesh
 
-    def _hierarchical(self) -> Iterator[Stops]:
+    def _hierarchical(self, narrow: bool) -> Iterator[Stops]:
         """Reduce inside nodes, cross between them once, and gather inside them."""
-        source, target = self._ends()
-        reduced_inside, reduced = self._in_two_levels(source, Pending)
-        relays, spread = self._in_two_levels(target, Replicate)
-        relays_or_rule = self._relays(relays)
-        middles: list[Stop] = [spread, None] if self.held.op else [None, spread]
-        load = self.direct.load if self.direct else None
-        lopsided = load is not None and load.received.max() > 2 * load.received.mean()
-        if self.problem.nodes is not None or self._messages_rule or lopsided:
+        assert self.direct is not None
+        source, target = self._ends(_WIDEST_AXIS if narrow else MAX_RANKS)
+        inside, partly, reduced = self._reducing(source, target, narrow)
+        _, gathered, spread = self._gathering(target, narrow)
+        relays = self._relays(target)
+        middles: list[Stop] = [spread, None] if self.held.op or gathered else [None, spread]
+        received = self.direct.load.received
+        if self.problem.nodes or self._messages_rule or received.max() > 2 * received.mean():
             middles.append(reduced)
-        middles.append(self._owners)
-        for first, last in itertools.product((reduced_inside, None), (relays_or_rule, None)):
-            for middle in middles:
-                yield [first, middle, last]
+        for first, last in itertools.product(*map(dict.fromkeys, ((inside, None), (relays, None)))):
+            for middle in dict.fromkeys(middles):
+                yield [first, partly, middle, gathered, last]
+            yield [first, self._owners, last]
+        if self.problem.nodes and reduced and spread:
+            yield [inside, reduced, spread, relays]
 
     def _between_operations(self) -> Iterator[Stops]:
         """One operation is reduced in full before another becomes pending."""
@@ -163,43 +179,71 @@ class Staging:
         whole = source
         for axis, placement in enumerate(source.placements):
             whole = whole.placed(axis, Replicate()) if isinstance(placement, Pending) else whole
-        reduced_inside, reduced = self._in_two_levels(source, Pending)
-        yield from ([reduced or whole], [reduced, whole], [reduced_inside, reduced or whole])
+        inside, _, reduced = self._reducing(source, None)
+        yield from ([reduced or whole], [whole], [reduced, whole], [inside, reduced or whole])
 
-    def _in_fewer_messages(self) -> Iterator[Stops]:
+    def _in_few_axes(self) -> Iterator[Stops]:
         """Change a few axes at a time, so that each rank talks to few others in each step."""
-        source, target = self._ends(_WIDEST_AXIS)
+        source, target = self._ends(_WIDEST_AXIS if self._messages_rule else MAX_RANKS)
         if target is None or self.wanted.op or not target.shape:
             return
-        relays, spread = self._in_two_levels(target, Replicate)
-        reduced = self._in_two_levels(source, Pending)[1]
-        for goal, gathers in dict.fromkeys([(target, False), (spread or target, True)]):
-            start = (
-                source
-                if source and same_grid(source.mesh, target.mesh)
-                else self._like_source(goal)
-            )
-            tail = [goal, relays] if gathers and spread else []
-            if gathers and not spread:
+        relays, _, spread = self._gathering(target)
+        reduced = self._reducing(source, target)[-1]
+        for goal, tail in ((target, []), (spread, [spread, relays])):
+            if goal is None:
                 continue
-            for steps in _few_axes_at_a_time(start, goal):
-                yield [*steps, *tail]
-            if reduced and start is source and not gathers:
-                yield [reduced, *next(_few_axes_at_a_time(reduced, goal), [])]
+            if source is None or not same_grid(source.mesh, target.mesh):
+                yield from (
+                    [*way, *tail] for way in few_axes_at_a_time(self._like_source(goal), goal)
+                )
+                continue
+            yield from ([*way, *tail] for way in few_axes_at_a_time(source, goal))
+            if reduced:
+                yield [reduced, *next(few_axes_at_a_time(reduced, goal), []), *tail]
 
     def _like_source(self, target: Draft) -> Draft:
         """On the target's mesh, a layout whose shards are shaped much like the source's."""
-        extents = [cuts.largest for cuts in self.held.cuts]
         draft = target
         for axis in target.axes(Split):
             draft = draft.placed(axis, Replicate())
-        parts = [
-            whole / max(extent, 1) for whole, extent in zip(target.shape, extents, strict=True)
-        ]
+        parts = [n / max(c.largest, 1) for n, c in zip(target.shape, self.held.cuts, strict=True)]
         for axis in target.axes(Split):
-            dim = parts.index(max(parts))
+            dim = int(np.argmax(parts))
             draft, parts[dim] = draft.placed(axis, Shard(dim)), parts[dim] / target.mesh.shape[axis]
         return draft
+
+    def _on_rails(self) -> Iterator[Stops]:
+        """Cut each node's data alike among its ranks, so that all NICs carry the same load."""
+        source, target = self._ends()
+        if source is None or target is None or not source.shape or self.wanted.op:
+            return
+        local = [end.local_axes(self.problem.nodes) for end in (source, target)]
+        ranks = math.prod(source.mesh.shape[axis] for axis in local[0])
+        if not self.direct or not self.direct.load.traffic[FAR].any() or ranks < 2:
+            return
+        by_node = [source, target]
+        for side, axes in enumerate(local):
+            for axis in axes:
+                by_node[side] = by_node[side].placed(axis, Replicate())
+        extents = list(map(min, *(draft.extents() for draft in by_node)))
+        uncut = [n if n == whole else 0 for n, whole in zip(extents, source.shape, strict=True)]
+        dim = dim_to_split(uncut if max(uncut) >= ranks else extents, ranks)
+        rails = []
+        for draft, axes in zip(by_node, local, strict=True):
+            block, held = extents[dim], draft.extents()[dim]
+            for axis in axes:
+                block = -(-block // draft.mesh.shape[axis])
+                draft = draft.placed(
+                    axis, Cyclic(dim, block) if held > extents[dim] else Shard(dim)
+                )
+            rails.append(draft)
+        sending, receiving = rails
+        yield from ([sending, receiving], [receiving], [sending])
+        for middle in (
+            sending.spread(sending.axes(Pending)),
+            receiving.spread(receiving.axes(Replicate)),
+        ):
+            yield from ([sending, middle, receiving], [middle, receiving])
 
     def _striped(self) -> Iterator[Stops]:
         """Where a few ranks would use their NICs alone, even the data out on either side."""
@@ -210,37 +254,7 @@ class Staging:
         evened: list[Stop] = []
         for end, way in zip((self.problem.source, self.problem.target), far, strict=True):
             ranks = sorted(end.ranks)
+            mesh, dim = Mesh([len(ranks)], ranks=ranks), dim_to_split(end.shape, len(ranks))
             lopsided = way.max() > 1.5 * way[ranks].mean()
-            dim = dim_to_split(end.shape, len(ranks))
-            evened.append(
-                Layout(end.shape, Mesh([len(ranks)], ranks=ranks), f"B({dim})")
-                if lopsided
-                else None
-            )
+            evened.append(Layout(end.shape, mesh, f"B({dim})") if lopsided else None)
         yield from (evened, evened[:1], evened[1:])
-
-
-def _few_axes_at_a_time(start: Draft, goal: Draft) -> Iterator[list[Draft]]:
-    """Ways from one draft to another on its mesh, in two or three steps of even width."""
-    sizes = start.mesh.shape
-    changing = [
-        a for a, size in enumerate(sizes) if size > 1 and start.placements[a] != goal.placements[a]
-    ]
-    for stages, order in itertools.product((2, 3), (changing[::-1], changing)):
-        width = np.cumsum([math.log(sizes[axis]) for axis in order])
-        if len(order) < stages:
-            continue
-        cuts = {
-            int(np.abs(width[:-1] - width[-1] * n / stages).argmin()) + 1 for n in range(1, stages)
-        }
-        drafts = []
-        for cut in sorted(cuts):
-            draft = start
-            for axis in sorted(order[:cut], key=lambda a: _depth(goal, a)):
-                draft = draft.placed(axis, goal.placements[axis])
-            drafts.append(draft)
-        yield drafts
-
-
-def _depth(draft: Draft, axis: int) -> int:
-    return next((axes.index(axis) for axes in draft.nesting if axis in axes), 0)

@@ -4,7 +4,7 @@ import numpy as np
 
 from ..ir.overlap import overlap_totals
 from ..ir.routing import Routing
-from ..ir.tables import Ints, firsts, join, key, places, shared_keys, total
+from ..ir.tables import Ints, count_matches, firsts, join, key, places, shared_keys, total
 
 # The axes of a traffic array, before the last, which is the rank.
 NEAR, FAR = 0, 1
@@ -28,7 +28,9 @@ def traffic(routing: Routing) -> Ints:
     stocks, needs, elements = _on_the_same_node(routing)
     charged -= _flow(routing, routing.lender_anywhere(stocks, needs), needs, elements)
     owned = routing.offer_stock * routing.ranks + routing.offer_rank
-    elements = elements * ~np.isin(stocks * routing.ranks + routing.need_rank[needs], owned)
+    elements = elements * (
+        count_matches(stocks * routing.ranks + routing.need_rank[needs], owned) == 0
+    )
     lenders = routing.lender(stocks, needs)
     inside = routing.node[routing.offer_rank[lenders]] == routing.node[routing.need_rank[needs]]
     near, far = (_flow(routing, lenders, needs, elements * side) for side in (inside, ~inside))

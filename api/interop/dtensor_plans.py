@@ -22,7 +22,8 @@ from ..ir.nodes import node_of
 from ..ir.notation import parse
 from ..ir.placements import Pending, Placement, Replicate, Shard, Strided
 from ..ir.plan import Plan
-from ..planner.baselines import collective, plan_through
+from ..planner.axiswise import collective
+from ..planner.baselines import plan_through
 from ..planner.drafts import Draft
 from ..planner.edges import Graph
 from ..planner.problem import Problem

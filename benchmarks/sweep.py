@@ -1,0 +1,60 @@
+"""Prices 1 GiB moves on the H100 preset against every baseline and the floor. Nothing runs."""
+
+import argparse
+import math
+import random
+import statistics
+
+from pairs import layouts, random_pair
+
+import shardplan as sp
+from shardplan.interop.dtensor_plans import dtensor_plans
+from shardplan.planner.baselines import baselines
+from shardplan.planner.planning import solve
+from shardplan.planner.problem import pose
+
+GRIDS = [
+    *[(16,), (2, 8), (4, 4), (32,), (4, 8), (8, 4), (2, 2, 8), (64,), (8, 8), (4, 2, 8)],
+    *[(128,), (16, 8), (4, 4, 8), (256,), (32, 8), (16, 16), (512,), (64, 8), (8, 8, 8)],
+]
+SHAPES = [(16384, 16384), (512, 1024, 512)]
+
+
+def main(pairs, seed, verbose):
+    rng, topology = random.Random(seed), sp.Topology.preset("h100")
+    ratios, gains, losses, local = {}, {}, 0, 0
+    for number in range(pairs):
+        grid, shape = GRIDS[number % len(GRIDS)], rng.choice(SHAPES)
+        pair = random_pair(rng, shape, grid)
+        problem = pose(*layouts(shape, grid, pair), "float32", topology, "time", None)
+        plan = solve(problem)
+        for name, other in (baselines(problem) | dtensor_plans(problem)).items():
+            gains.setdefault(name, []).append(other.cost.seconds / plan.cost.seconds)
+            if gains[name][-1] < 1 - 1e-9:
+                losses += 1
+                print(f"{name} wins by {1 / gains[name][-1]:.3f}: {shape} {grid} {pair}")
+        if not plan.floor.seconds:
+            local += 1
+            continue
+        ratio = plan.cost.seconds / plan.floor.seconds
+        ratios.setdefault(math.prod(grid), []).append(ratio)
+        if verbose:
+            steps = [f"{step.kind} {step.moves[0].output.layout}" for step in plan.steps]
+            print(f"{ratio:.2f}", grid, pair, steps, plan.steps[0].rounds, plan.cost.bottleneck)
+
+    print(f"{pairs} pairs, {local} of them local. A baseline is priced lower {losses} times.\n")
+    print("| Ranks | Predicted / floor, geometric mean | Worst |\n|-|-:|-:|")
+    everything = [ratio for some in ratios.values() for ratio in some]
+    for ranks, some in [*sorted(ratios.items()), ("All", everything)]:
+        print(f"| {ranks} | {statistics.geometric_mean(some):.2f} | {max(some):.1f} |")
+    print("\n| Baseline | Its predicted time / ours, geometric mean | Most |\n|-|-:|-:|")
+    for name, some in gains.items():
+        print(f"| {name} | {statistics.geometric_mean(some):.2f} | {max(some):.0f} |")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--pairs", type=int, default=380)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--verbose", action="store_true")
+    main(**vars(parser.parse_args()))
