@@ -1,6 +1,7 @@
 """Packs a program's temporary memories into one block of scratch."""
 
 import math
+from collections.abc import Container
 from dataclasses import dataclass
 
 from ..ir.dtypes import DType
@@ -48,8 +49,11 @@ class Arena:
             temporary = self._temporaries[view.memory - self._first_memory]
             temporary.last = max(temporary.last, phase)
 
-    def pack(self) -> tuple[tuple[Region, ...], int]:
-        """A region for each temporary, and the bytes that they need in all."""
+    def pack(self, lingering: Container[int] = ()) -> tuple[tuple[Region, ...], int]:
+        """A region for each temporary, and the bytes that they need in all.
+
+        The memories of `lingering` phases stay in use through the phase after.
+        """
         placed: list[Region] = []
         live: list[tuple[Temporary, Region]] = []
         size = 0
@@ -58,7 +62,7 @@ class Arena:
             return max((region.stop for other, region in live if other.high == high), default=0)
 
         for temporary in self._temporaries:
-            live = [entry for entry in live if entry[0].last >= temporary.first]
+            live = [(t, r) for t, r in live if t.last + (t.last in lingering) >= temporary.first]
             dtype = temporary.dtype
             start = _round_up(top(temporary.high), dtype.size) if temporary.elements else 0
             placed.append(Region(start, start + temporary.elements * dtype.size, dtype))

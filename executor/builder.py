@@ -31,13 +31,21 @@ class Builder:
         self.arena = Arena(len(strides))
         self.phases: list[Phase] = []
 
-    def build(self, pipelines: Sequence[Pipeline], natives: Natives) -> Program:
+    def build(self, pipelines: Sequence[Pipeline], natives: Natives, allowance: int) -> Program:
+        independent: set[int] = set()
         for pipeline in pipelines:
             if pipeline.steps and runs_natively(pipeline.steps[0], natives):
                 self._add_collective(pipeline.steps[0])
             else:
                 self._add_pipeline(pipeline)
-        return Program(tuple(self.phases), *self.arena.pack())
+            if len(pipeline.stages) == 1:
+                independent.update(range(len(self.phases) - pipeline.rounds, len(self.phases) - 1))
+        # The allowance assumes the worst strides. What these leave of it lets rounds overlap.
+        regions, size = self.arena.pack(independent)
+        if independent and size > allowance:
+            return Program(tuple(self.phases), *self.arena.pack())
+        phases = (p._replace(lingers=n in independent) for n, p in enumerate(self.phases))
+        return Program(tuple(phases), regions, size)
 
     def _add_collective(self, step: Step) -> None:
         (move,) = step.moves

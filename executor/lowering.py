@@ -46,7 +46,9 @@ class Lowering:
 
     def _program(self, rank: int, strides: tuple[Strides, ...], natives: Natives) -> Program:
         """`strides` has an entry, in elements, for each input and then each output."""
-        return Builder((self.source, self.target), rank, strides).build(self._pipelines, natives)
+        return Builder((self.source, self.target), rank, strides).build(
+            self._pipelines, natives, self.plan.cost.scratch_bytes
+        )
 
 
 class _ByIdentity:

@@ -89,13 +89,17 @@ class Collective(NamedTuple):
 
 
 class Phase(NamedTuple):
-    """Local work around one set of transfers. Each batch is posted in one call."""
+    """Local work around one set of transfers. Each batch is posted in one call.
+
+    A phase that `lingers` is finished only once the next one has posted its transfers.
+    """
 
     before: tuple[Instruction, ...] = ()
     batches: tuple[tuple[Message, ...], ...] = ()
     collective: Collective | None = None
     during: tuple[Instruction, ...] = ()
     after: tuple[Instruction, ...] = ()
+    lingers: bool = False
 
 
 class Region(NamedTuple):

@@ -1,11 +1,12 @@
 """Runs a program on any backend."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol, TypeVar
 
 from ..ir.dtypes import Reduction
 from ..ir.kinds import Kind
-from .program import Combine, Copy, Fill, Instruction, Program, Region, Scale, View
+from .program import Combine, Copy, Fill, Instruction, Phase, Program, Region, Scale, View
 
 Array = TypeVar("Array")
 Wait = Callable[[], object]
@@ -61,6 +62,7 @@ def run(program: Program, backend: Backend[Array], shards: Sequence[Array]) -> I
                 case Combine(target, left, right, op):
                     backend.combine(at(target), at(left), at(right), op)
 
+    unfinished: deque[tuple[list[Wait], Phase]] = deque()
     for number, phase in enumerate(program.phases, 1):
         perform(phase.before)
         waits = [
@@ -71,9 +73,12 @@ def run(program: Program, backend: Backend[Array], shards: Sequence[Array]) -> I
             kind, source, target, root = phase.collective
             waits.append(backend.collective(kind, at(source), at(target), root))
         perform(phase.during)
+        unfinished.append((waits, phase))
         yield number == len(program.phases)
-        for wait in waits:
-            wait()
-        perform(phase.after)
+        while len(unfinished) > phase.lingers:
+            waits, oldest = unfinished.popleft()
+            for wait in waits:
+                wait()
+            perform(oldest.after)
     # After a failure the transport may still write to the scratch, so it is not reused then.
     backend.give_back(scratch)

@@ -55,6 +55,12 @@ def most_in_a_round(tiling: Tiling, slices: Sequence[Slice]) -> Ints:
     return most
 
 
+def is_aligned(cut: Slice, tilings: Sequence[Tiling]) -> bool:
+    """Whether shards begin and end between periods, so every round takes its share of each piece."""
+    edges = (tiling.cuts[cut.dim].runs[:, (1, 2, 4)] for tiling in tilings)
+    return not any((numbers % cut.period).any() for numbers in edges)
+
+
 def _most_covered(stretch: Ints | int, length: Ints | int, stride: Ints | int) -> Ints:
     """The most indices of a stretch that blocks of `length`, `stride` apart, can cover."""
     covered: Ints = stretch // stride * length + np.minimum(stretch % stride, length)

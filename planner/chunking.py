@@ -15,6 +15,7 @@ from .problem import Problem
 
 # Rounds rule out a backend's own collectives, so they must gain at least this much.
 _WORTH_PIPELINING = 0.95
+_CLEARLY_PAST = 1.02
 _LONG_BLOCK = 1024
 _FEW_BLOCKS = 4
 
@@ -34,26 +35,29 @@ def chunk(problem: Problem, route: Route, *, overlap: bool = True) -> Schedule |
         if not overlap or sum(edge.load.total_bytes > 0 for edge in route) < 2:
             return best
     to_beat = best.seconds * _WORTH_PIPELINING if best else np.inf
-    last = np.inf
-    for slices in _slicings(route):
+    fastest = np.inf
+    for slices in _slicings(route, finely=best is None):
         if limit is not None and pricer.scratch_bytes(slices) > limit:
             continue
         seconds = float(pricer.parts(slices).sum())
-        if seconds >= last:
+        if seconds > _CLEARLY_PAST * fastest:
             break
-        last = seconds
+        fastest = min(fastest, seconds)
         if seconds < to_beat:
-            best = Schedule(route, slices, seconds)
+            best, to_beat = Schedule(route, slices, seconds), seconds
     return best
 
 
 def least_scratch(problem: Problem, route: Route) -> int:
     pricer = Pricer([edge.load for edge in route], problem.topology)
-    return min(map(pricer.scratch_bytes, [(), *_slicings(route)]))
+    return min(map(pricer.scratch_bytes, [(), *_slicings(route, finely=True)]))
 
 
-def _slicings(route: Route) -> Iterator[tuple[Slice, ...]]:
-    """For 2, 4, 8 and more rounds. Leading dims are cut first, as their shares are contiguous."""
+def _slicings(route: Route, finely: bool) -> Iterator[tuple[Slice, ...]]:
+    """For 2, 4, 8 and more rounds, and if `finely`, three counts between each.
+
+    Leading dims are cut first, as their shares are contiguous.
+    """
     tilings = [tiling_of(route[0].source), *(tiling_of(edge.target) for edge in route)]
     # With the period of the finest layout, every round gets its share of every shard.
     periods = [min(map(_grain, cuts)) for cuts in zip(*(t.cuts for t in tilings), strict=True)]
@@ -64,8 +68,11 @@ def _slicings(route: Route) -> Iterator[tuple[Slice, ...]]:
         dim = next(iter(even or [dim for dim, share in enumerate(shares) if share > 1]), None)
         if dim is None:
             return
-        parts[dim] *= 2
-        yield tuple(Slice(dim=d, period=periods[d], parts=n) for d, n in enumerate(parts) if n > 1)
+        before = parts[dim]
+        for count in sorted({-(-before * n // 4) for n in ((5, 6, 7, 8) if finely else (8,))}):
+            parts[dim] = count
+            cuts = zip(range(len(parts)), periods, parts, strict=True)
+            yield tuple(Slice(dim=d, period=period, parts=n) for d, period, n in cuts if n > 1)
 
 
 def _grain(cuts: Cuts) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 from ..ir.dtypes import DType
 from ..ir.overlap import dim_overlap
 from ..ir.routing import Routing
-from ..ir.slices import Slice, most_in_a_round
+from ..ir.slices import Slice, is_aligned, most_in_a_round
 from ..ir.tables import Ints, total
 from ..ir.tiling import Tiling
 from .traffic import ELEMENTS, traffic
@@ -39,6 +39,15 @@ class Load:
         if all(np.bincount(r).max(initial=0) <= 1 for r in (routing.need_rank, routing.offer_rank)):
             return 1
         return int(np.bincount(routing.target.tile[routing.need_row]).max(initial=1))
+
+    @cached_property
+    def _sends_whole_shards(self) -> bool:
+        source, target = self.routing.source, self.routing.target
+        pairs = list(zip(source.cuts, target.cuts, strict=True))
+        one_row_each = np.bincount(source.rank).max(initial=0) <= 1
+        return bool(one_row_each) and not any(
+            dim_overlap(a, b).cuts_a or a.is_strided or b.is_strided for a, b in pairs
+        )
 
     def copied(self, source_slices: Sequence[Slice], target_slices: Sequence[Slice]) -> Ints:
         """Slices matter only for a buffer that holds whole shards."""
@@ -71,8 +80,16 @@ class Load:
         """
         routing, dtype = self.routing, self.dtype
         held, wanted = self._held(routing.source, slices), self._held(routing.target, slices)
-        staged = np.minimum(self.sent, held * self._packings)
-        staged += np.minimum(self.received, wanted * routing.terms)
+        aligned = [cut for cut in slices if is_aligned(cut, (routing.source, routing.target))]
+        sent, received = self.sent, self.received
+        for cut in aligned:
+            sent, received = (
+                n // cut.period * -(-cut.period // cut.parts) for n in (sent, received)
+            )
+        staged = np.minimum(received, wanted * routing.terms)
+        # A shard in scratch is contiguous, so if peers get all of it, none needs packing.
+        if first or len(aligned) < len(slices) or not self._sends_whole_shards:
+            staged += np.minimum(sent, held * self._packings)
         scratch = (staged + held * (not first) + wanted * (not last)) * dtype.size
         if routing.reduces and dtype.accumulator != dtype:
             scratch += 2 * wanted * dtype.accumulator.size + _ALIGNMENT_SLACK

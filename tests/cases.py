@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,22 @@ CASES = [
 def plan_of(problem, **options):
     src, dst = (layout_of(problem["shape"], problem[side]) for side in ("src", "dst"))
     return sp.plan(src, dst, problem["dtype"], **options)
+
+
+def squeezed_plan(problem, squeeze, **options):
+    """A plan in 1/squeeze of the scratch that it would take, or in the least that it can."""
+    plan = plan_of(problem, **options)
+    if squeeze == 1:
+        return plan
+    limit = plan.cost.scratch_bytes // squeeze
+    try:
+        return plan_of(problem, memory_limit=limit, **options)
+    except sp.ShardplanError as error:
+        return plan_of(problem, memory_limit=least_limit(error), **options)
+
+
+def least_limit(error):
+    return int(re.search(r"at least ([\d,]+)", str(error))[1].replace(",", ""))
 
 
 def problem_of(shape, mesh, src, dst, dtype="float32", dst_mesh=None, dst_ranks=None):

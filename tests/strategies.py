@@ -123,3 +123,7 @@ def options():
     return st.fixed_dictionaries(
         {"objective": st.sampled_from(["time", "bytes"]), "topology": st.sampled_from(TOPOLOGIES)}
     )
+
+
+def squeezes():
+    return st.sampled_from([1, 1, 2, 3, 10])

@@ -13,9 +13,9 @@ from shardplan.cli.trial import bytes_written
 from shardplan.executor.collectives import Natives
 from shardplan.executor.lowering import lowering_of
 
-from cases import CASES, plan_of, problem_of
+from cases import CASES, plan_of, problem_of, squeezed_plan
 from oracle import floor_elements, numpy_dtype
-from strategies import options, problems, sides_of
+from strategies import options, problems, sides_of, squeezes
 from workers import each
 
 
@@ -42,19 +42,23 @@ def test_default_plans_of_large_final_tensors_reach_the_floor(problem):
     assert plan.cost.total_bytes == plan.floor.total_bytes
 
 
-@settings(max_examples=300)
-@given(problems(), options())
-def test_programs_keep_to_the_stated_bytes_and_scratch(problem, chosen):
-    plan = plan_of(problem, **chosen)
-    lowering, sent = lowering_of(plan), 0
+@settings(max_examples=400)
+@given(problems(), options(), squeezes())
+def test_programs_keep_to_the_stated_bytes_and_scratch(problem, chosen, squeeze):
+    plan = squeezed_plan(problem, squeeze, **chosen)
+    topology, size = plan.topology, numpy_dtype(problem["dtype"]).itemsize
+    node = topology.nodes or [rank // (topology.ranks_per_node or 8) for rank in range(8)]
+    lowering, sent = lowering_of(plan), {True: 0, False: 0}
     for rank in plan.participants:
         shapes = sum(lowering.shards(rank), ())
         gapped = tuple(tuple(2 * math.prod(s[:dim]) for dim in range(len(s))) for s in shapes)
         program = lowering.program(rank, gapped, Natives())
         assert program.scratch_bytes <= plan.cost.scratch_bytes
-        batches = [batch for phase in program.phases for batch in phase.batches]
-        sent += sum(message.view.size for batch in batches for message in batch if message.sends)
-    assert sent * numpy_dtype(problem["dtype"]).itemsize == plan.cost.total_bytes
+        for batch in (batch for phase in program.phases for batch in phase.batches):
+            for message in batch:
+                sent[node[message.peer] == node[rank]] += message.view.size * size * message.sends
+    assert (sum(sent.values()), sent[False]) == (plan.cost.total_bytes, plan.cost.inter_node_bytes)
+    assert plan.memory_limit is None or plan.cost.scratch_bytes <= plan.memory_limit
 
 
 def test_the_floor_of_time_is_set_by_the_busiest_port():

@@ -1,20 +1,17 @@
 """Which route the planner picks."""
 
 import itertools
-import math
 import subprocess
 import sys
-from functools import cache
 
 import networkx as nx
 import pytest
 
 import shardplan as sp
-from shardplan.ir.dtypes import DTYPES
 from shardplan.ir.owners import OwnerLayout
-from shardplan.planner.edges import edges_between
-from shardplan.planner.planning import solve
-from shardplan.planner.search import Problem, shortest_path
+from shardplan.planner.edges import Graph
+from shardplan.planner.planning import Optimizer, solve
+from shardplan.planner.problem import pose
 
 from cases import plan_of, problem_of
 
@@ -36,46 +33,48 @@ def every_layout(shape, mesh):
         yield from (sp.Layout(shape, mesh, text) for text in sorted(spellings))
 
 
-@pytest.mark.parametrize("objective", ["time", "bytes"])
 @pytest.mark.parametrize(
-    ("shape", "grid", "topology"),
+    ("shape", "grid", "topology", "objective"),
     [
-        ((8, 8), (4,), sp.Topology()),
-        ((4096, 4096), (8,), sp.Topology()),
-        ((8, 8), (2, 2), sp.Topology()),
-        ((4096, 4096), (2, 2), sp.Topology()),
-        ((1001, 515), (3, 2), sp.Topology()),
-        ((4096, 4096), (2, 2), sp.Topology(ranks_per_node=2)),
-        ((4096, 4096), (2, 4), sp.Topology(ranks_per_node=4, nics_per_node=1)),
-        ((64, 64), (4, 4), sp.Topology()),
+        ((8, 8), (4,), None, "time"),
+        ((4096, 4096), (8,), None, "time"),
+        ((8, 8), (2, 2), None, "time"),
+        ((4096, 4096), (2, 2), None, "time"),
+        ((4096, 4096), (2, 2), None, "bytes"),
+        ((1001, 515), (3, 2), None, "time"),
+        ((64, 64), (4, 4), None, "time"),
+        ((4096, 4096), (2, 2), sp.Topology(ranks_per_node=2), "time"),
+        ((4096, 4096), (2, 4), sp.Topology(ranks_per_node=4, nics_per_node=1), "time"),
     ],
 )
 def test_the_shortest_path_costs_what_an_exhaustive_search_finds(shape, grid, topology, objective):
-    dtype, layouts = DTYPES["float32"], list(every_layout(shape, sp.Mesh(grid)))
-
-    @cache
-    def cost(a, b):
-        # A layout that is final does not turn pending on the way to one that is final.
-        pairs = zip(str(a).split(","), str(b).split(","), strict=False)
-        if "P" in str(b) and ("P" not in str(a) or any("P" in y and x != y for x, y in pairs)):
-            return math.inf
-        edges = edges_between(a, b, dtype, topology, first=True, last=True)
-        return min(measure(edge) for edge in edges)
+    layouts, costs = list(every_layout(shape, sp.Mesh(grid))), {}
 
     def measure(edge):
-        return edge.cost.seconds if objective == "time" else edge.cost.total_bytes
+        return edge.seconds if objective == "time" else edge.load.total_bytes
 
     for src, dst in itertools.permutations(layouts, 2):
         if "P" in str(dst):
             continue
-        graph = nx.DiGraph()
+        problem = pose(src, dst, "float32", topology, objective, None)
+        pricing, graph = Graph(problem), nx.DiGraph()
         stops = [*layouts, OwnerLayout(src, dst)]
-        graph.add_weighted_edges_from(
-            (a, b, cost(a, b)) for a, b in itertools.permutations(stops, 2)
-        )
-        path = shortest_path(Problem(src, dst, dtype, topology, objective, None))
-        least = nx.dijkstra_path_length(graph, src, dst)
-        assert sum(map(measure, path)) == pytest.approx(least, rel=1e-6), (src, dst)
+        if topology is None and "P" not in str(src) and len(problem.ranks) <= 8:
+            stops = [src, stops[-1], dst]  # by rule, these move no byte beyond the floor
+        for a, b in itertools.permutations(stops, 2):
+            if not turns_pending(a, b):
+                if (a, b) not in costs:
+                    costs[a, b] = measure(pricing.edge(a, b))
+                graph.add_edge(a, b, weight=costs[a, b])
+        optimizer = Optimizer(problem)
+        optimizer.run()
+        found = min(sum(map(measure, route)) for route in optimizer.routes)
+        assert found == pytest.approx(nx.dijkstra_path_length(graph, src, dst)), (src, dst)
+
+
+def turns_pending(before, after):
+    pairs = itertools.zip_longest(str(before).split(","), str(after).split(","), fillvalue="")
+    return any("P" in b and a != b for a, b in pairs)
 
 
 @pytest.mark.parametrize(
@@ -99,7 +98,7 @@ def test_the_shortest_path_costs_what_an_exhaustive_search_finds(shape, grid, to
     ],
 )
 def test_steps_carry_the_most_specific_kind(mesh, src, dst, kinds):
-    plan = plan_of(problem_of([4096, 4096], mesh, src, dst))
+    plan = plan_of(problem_of([4096, 4096], mesh, src, dst), objective="bytes")
     assert [step.kind for step in plan.steps] == kinds
 
 

@@ -1,5 +1,6 @@
 """Results against plain indexing of a full array, in the simulator and on gloo."""
 
+import math
 from functools import partial
 
 import numpy as np
@@ -9,10 +10,11 @@ from hypothesis import strategies as st
 
 import shardplan as sp
 from shardplan.ir.dtypes import DTYPES
+from shardplan.ir.slices import Slice
 
-from cases import CASES, plan_of, problem_of, scaled_down
+from cases import CASES, plan_of, problem_of, scaled_down, squeezed_plan
 from oracle import check_values, numpy_dtype
-from strategies import options, problems, sides_of
+from strategies import options, problems, sides_of, squeezes
 from workers import WORLD
 
 
@@ -38,25 +40,36 @@ def test_cases(workers, case, objective):
 
 
 @settings(max_examples=1000)
-@given(problems(), options())
-def test_random_pairs_in_the_simulator(problem, chosen):
-    simulated(problem, plan_of(problem, **chosen))
+@given(problems(), options(), squeezes())
+def test_random_pairs_in_the_simulator(problem, chosen, squeeze):
+    simulated(problem, squeezed_plan(problem, squeeze, **chosen))
 
 
 @settings(max_examples=300)
-@given(problem=problems(), chosen=options(), strided=st.booleans())
-def test_random_pairs_on_gloo(workers, problem, chosen, strided):
-    on_gloo(workers, problem, plan_of(problem, **chosen), strided)
+@given(problem=problems(), chosen=options(), squeeze=squeezes(), strided=st.booleans())
+def test_random_pairs_on_gloo(workers, problem, chosen, squeeze, strided):
+    on_gloo(workers, problem, squeezed_plan(problem, min(squeeze, 3), **chosen), strided)
 
 
-@settings(max_examples=100)
-@given(problems(), st.integers(2, 5), st.integers(0, 7))
-def test_any_rounds_and_rotation_give_the_same_values(problem, rounds, rotation):
-    plan = plan_of(problem)
-    replicas = plan.steps and plan.steps[0].replicas.model_copy(update={"rotation": rotation})
-    steps = [
-        step.model_copy(update={"rounds": rounds, "replicas": replicas}) for step in plan.steps
-    ]
+@settings(max_examples=200)
+@given(problems(), options(), st.integers(0, 7), st.data())
+def test_any_slices_and_rotation_give_the_same_values(problem, chosen, rotation, data):
+    def some_slices():
+        dims = [dim for dim in range(len(problem["shape"])) if data.draw(st.booleans())]
+        numbers = st.integers(1, 9), st.integers(1, 3)
+        return tuple(
+            Slice(dim=d, period=data.draw(numbers[0]), parts=data.draw(numbers[1])) for d in dims
+        )
+
+    plan, slices, steps = plan_of(problem, **chosen), some_slices(), []
+    for step in plan.steps:
+        slices = some_slices() if data.draw(st.booleans()) else slices
+        changes = {
+            "rounds": math.prod(cut.parts for cut in slices),
+            "moves": (step.moves[0].model_copy(update={"slices": slices}),),
+            "replicas": step.replicas.model_copy(update={"rotation": rotation}),
+        }
+        steps.append(step.model_copy(update=changes))
     simulated(problem, plan.model_copy(update={"steps": tuple(steps)}))
 
 

@@ -1,0 +1,194 @@
+"""The executor's interface on real ranks. Functions that take `rank` run on every worker."""
+
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+import shardplan as sp
+from shardplan.executor.backends import torch_distributed
+from shardplan.executor.backends.torch_distributed import TorchDistributed
+
+from cases import plan_of, problem_of
+from oracle import check_values
+from strategies import sides_of
+from workers import execute_arrays, subgroup
+
+FULL = torch.arange(64 * 64, dtype=torch.float32).view(64, 64)
+
+
+def plan_on_four(src, dst, **options):
+    return plan_of(problem_of([64, 64], [4], src, dst), **options)
+
+
+def several_at_once(rank):
+    plans = [
+        plan_on_four("P", "R", objective="bytes"),
+        plan_on_four("S(0)", "S(1)", memory_limit=2000),
+        plan_on_four("S(1)", "R"),
+    ]
+    if rank >= 4:
+        assert [sp.execute(plan, None, async_op=True) for plan in plans] == [None] * 3
+        return
+    inputs = [FULL * rank, FULL.chunk(4)[rank], FULL.chunk(4, 1)[rank]]
+    expected = [FULL * 6, FULL.chunk(4, 1)[rank], FULL]
+    handles = [sp.execute(*pair, async_op=True) for pair in zip(plans, inputs, strict=True)]
+    dropped = sp.execute(plans[0], inputs[0], async_op=True)
+    if rank:
+        dropped.wait()
+    del dropped
+    if rank != 2:
+        handles[rank % 3].wait()
+    assert torch.equal(sp.execute(plans[2], inputs[2]), FULL)
+    for number in np.random.default_rng(rank).permutation(3):
+        assert torch.equal(handles[number].wait(), expected[number])
+        assert handles[number].wait() is handles[number].wait()
+
+
+def on_a_subgroup(rank):
+    members = (1, 4, 6, 7)
+    group = subgroup(*members)
+    local = FULL.chunk(4)[members.index(rank)] if rank in members else None
+    result = sp.execute(plan_on_four("S(0)", "R"), local, group=group)
+    assert torch.equal(result, FULL) if rank in members else result is None
+
+
+def special_tensors(rank):
+    if rank >= 4:
+        return
+    gather = plan_on_four("S(0)", "R")
+    assert torch.equal(sp.execute(gather, torch.nn.Parameter(FULL.chunk(4)[rank])), FULL)
+    assert torch.equal(sp.execute(gather, FULL[0].expand(16, 64)), FULL[0].expand(64, 64))
+    with torch.inference_mode():
+        handle = sp.execute(plan_on_four("S(1)", "R"), FULL.chunk(4, 1)[rank], async_op=True)
+    assert torch.equal(handle.wait(), FULL)
+    numbers = torch.complex(FULL, FULL + 1)
+    plan = plan_of(problem_of([64, 64], [4], "S(0)", "R", "complex64"))
+    assert torch.equal(sp.execute(plan, numbers.chunk(4)[rank].conj()), numbers.conj())
+    copy = sp.execute(plan_on_four("R", "R"), FULL)
+    assert torch.equal(copy, FULL) and copy.data_ptr() != FULL.data_ptr()
+
+
+def bad_arguments(rank):
+    plan, local = plan_on_four("S(0)", "S(1)"), FULL[:16].clone()
+    for arguments, message in [
+        ((FULL,), r"has shape \(64, 64\), but layout S\(0\).*\(16, 64\)"),
+        ((local.double(),), "dtype float64, but the plan is for float32"),
+        ((None,), "is None"),
+        ((local.numpy(),), "not a torch tensor"),
+        ((local.to_sparse(),), "sparse"),
+        ((local.to("meta"),), "is on meta"),
+        ((local, local), r"out has shape \(16, 64\)"),
+        ((local, local.view(64, 16)), "same memory"),
+        ((local, torch.empty(16).expand(64, 16)), "share memory"),
+        ((local, None, "world"), "no ProcessGroup"),
+    ] * (rank < 4):
+        with pytest.raises(sp.ShardplanError, match=message):
+            sp.execute(plan, *arguments)
+    with pytest.raises(sp.ShardplanError, match="uses rank 15, but the process group has only 8"):
+        sp.execute(plan_of(problem_of([16], [16], "S(0)", "R")), torch.ones(1))
+
+
+def one_rank_disagrees(rank):
+    if rank >= 4:
+        return
+    plan, local = plan_on_four("S(0)", "R"), FULL.chunk(4)[rank]
+    with pytest.raises(sp.ShardplanError, match="Rank 2's input has shape"):
+        sp.execute(plan, local[1:] if rank == 2 else local, check=True)
+    with pytest.raises(sp.ShardplanError, match="Rank 3 runs a different plan"):
+        sp.execute(plan_on_four("S(0)", "S(1)") if rank == 3 else plan, local, check=True)
+    assert torch.equal(sp.execute(plan, local, check=True), FULL)
+
+
+def nccl_without_a_communicator(rank):
+    backend = TorchDistributed(dist.group.WORLD, torch.device("cpu"))
+    backend.transport = "nccl"
+    with patch.object(backend, "_has_communicator", return_value=False):
+        with pytest.raises(sp.ShardplanError, match="pass device_id="):
+            backend.connect([0, 1])
+        backend.connect(range(8))
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        several_at_once,
+        on_a_subgroup,
+        special_tensors,
+        bad_arguments,
+        one_rank_disagrees,
+        nccl_without_a_communicator,
+    ],
+)
+def test_on_every_rank(workers, scenario):
+    assert workers.run(scenario) == [None] * 8
+
+
+def as_on_a_gpu(rank, saved, inputs, strided):
+    """Takes the paths meant for NCCL and for device memory, on gloo."""
+    used, build, collective = [], TorchDistributed.__init__, TorchDistributed.collective
+
+    def staging_backend(self, *arguments):
+        build(self, *arguments)
+        self.through_host = True
+
+    def noting(self, kind, *arguments):
+        used.append(kind)
+        return collective(self, kind, *arguments)
+
+    with (
+        patch.dict(torch_distributed.NATIVE_KINDS, gloo=torch_distributed.NATIVE_KINDS["nccl"]),
+        patch.object(torch_distributed, "_UNBATCHED", ()),
+        patch.multiple(TorchDistributed, __init__=staging_backend, collective=noting),
+    ):
+        return execute_arrays(rank, saved, inputs, strided), used
+
+
+@pytest.mark.parametrize("strided", [False, True])
+@pytest.mark.parametrize(
+    ("problem", "native"),
+    [
+        (problem_of([64, 9], [8], "S(0)", "R", "int16"), ["all_gather"]),
+        (problem_of([64, 9], [8], "P", "R"), ["all_reduce"]),
+        (problem_of([64, 9], [8], "P", "S(0)"), ["reduce_scatter"]),
+        (problem_of([], [1], "R", "R", "bool", dst_mesh=[8]), ["broadcast"]),
+        (problem_of([63, 9], [8], "S(0)", "R"), []),
+        (problem_of([64, 8], [8], "S(1)", "R"), []),
+        (problem_of([64, 9], [8], "P(avg)", "R"), []),
+        (problem_of([64, 9], [8], "P(max)", "R"), []),
+        (problem_of([64, 9], [8], "P", "S(0)", "bfloat16"), []),
+        (problem_of([64, 9], [8], "P", "S(0)", dst_ranks=[1, 0, 2, 3, 4, 5, 6, 7]), []),
+        (problem_of([64, 9], [4], "S(0)", "R"), []),
+    ],
+)
+def test_native_collectives_run_only_where_they_are_exact(workers, problem, native, strided):
+    plan = plan_of(problem, objective="bytes")
+
+    def move(inputs):
+        results, used = zip(*workers.run(as_on_a_gpu, plan.to_json(), inputs, strided), strict=True)
+        assert used[0] == native
+        return {rank: result for rank, result in enumerate(results) if result is not None}
+
+    check_values(*sides_of(problem), problem["dtype"], move)
+
+
+def test_without_a_process_group():
+    with pytest.raises(sp.ShardplanError, match="init_process_group"):
+        sp.execute(plan_on_four("R", "R"), FULL)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({1: np.zeros((3, 3), "float32")}, r"Rank 1's input has shape \(3, 3\)"),
+        ({1: None}, "Rank 1's input is None"),
+        ({1: FULL[:16]}, "not a NumPy array"),
+        ({7: np.zeros(1)}, "rank 7, which is not in the source"),
+    ],
+)
+def test_bad_input_to_the_simulator(change, message):
+    shards = dict(enumerate(np.split(FULL.numpy(), 4)))
+    with pytest.raises(sp.ShardplanError, match=message):
+        sp.simulate(plan_on_four("S(0)", "R"), shards | change)
