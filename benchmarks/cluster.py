@@ -114,9 +114,7 @@ def cross_once(topology, laps):
         "direct": baselines(problem)["direct exchange"],
     }
     seconds = timed(plans, laps)
-    say(
-        "| `S(0)` on one host to `R` on the other | Predicted bytes | veth bytes | ms |\n|-|-:|-:|-:|"
-    )
+    say("| `S(0)` on host 0 to `R` on host 1 | Predicted bytes | veth bytes | ms |\n|-|-:|-:|-:|")
     for name, plan in plans.items():
         counted, predicted = sent_by_hosts(runner(plan)), plan.cost.inter_node_bytes
         say(f"| {name} | {predicted:,} | {counted:,} | {seconds[name] * 1e3:.0f} |")
@@ -124,9 +122,7 @@ def cross_once(topology, laps):
 
 
 def hold_to_the_clock(topology, laps):
-    say(
-        "| Problem | Predicted, ms | Measured, ms | Candidates | Chosen / fastest |\n|-|-:|-:|-:|-:|"
-    )
+    say("| Problem | Predicted, ms | Measured, ms | Plans | Chosen / fastest |\n|-|-:|-:|-:|-:|")
     errors, regrets = [], []
     for case in PROBLEMS:
         plans = candidates(problem_of(case, topology))

@@ -99,9 +99,8 @@ def main(laps):
         ours, theirs = seconds.pop("shardplan"), min(seconds.values())
         ratios.append(theirs / ours)
         mesh = "x".join(map(str, case["src"]["mesh"]))
-        say(
-            f"| `{case['id']}` | {mesh} | {ours * 1e3:.1f} | {theirs * 1e3:.1f} | {ratios[-1]:.2f} |"
-        )
+        figures = f"{ours * 1e3:.1f} | {theirs * 1e3:.1f} | {ratios[-1]:.2f}"
+        say(f"| `{case['id']}` | {mesh} | {figures} |")
     say(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}.")
     say("DTensor has a real all-to-all and the faster of its two planners.")
     say("gloo's reduce_scatter moves twice the ideal bytes, which slows DTensor from P to S.")

@@ -9,8 +9,10 @@ from pairs import layouts, random_pair
 
 import shardplan as sp
 from shardplan.interop.dtensor_plans import dtensor_plans
+from shardplan.planner.assembly import assemble
 from shardplan.planner.baselines import baselines
-from shardplan.planner.planning import solve
+from shardplan.planner.planning import Optimizer
+from shardplan.planner.pricing import Pricer
 from shardplan.planner.problem import pose
 
 GRIDS = [
@@ -27,7 +29,8 @@ def main(pairs, seed, verbose):
         grid, shape = GRIDS[number % len(GRIDS)], rng.choice(SHAPES)
         pair = random_pair(rng, shape, grid)
         problem = pose(*layouts(shape, grid, pair), "float32", topology, "time", None)
-        plan = solve(problem)
+        schedule = Optimizer(problem).run()
+        plan = assemble(problem, schedule)
         for name, other in (baselines(problem) | dtensor_plans(problem)).items():
             gains.setdefault(name, []).append(other.cost.seconds / plan.cost.seconds)
             if gains[name][-1] < 1 - 1e-9:
@@ -37,16 +40,25 @@ def main(pairs, seed, verbose):
             local += 1
             continue
         ratio = plan.cost.seconds / plan.floor.seconds
-        ratios.setdefault(math.prod(grid), []).append(ratio)
+        parts = Pricer([edge.load for edge in schedule.route], topology).parts(schedule.slices)
+        wire = parts[2:4].sum() / plan.floor.seconds  # intra and inter
+        for name in (
+            "all",
+            f"{math.prod(grid)} ranks",
+            "pending source" if "P" in pair[0] else "final source",
+        ):
+            ratios.setdefault(name, []).append((ratio, wire))
         if verbose:
             steps = [f"{step.kind} {step.moves[0].output.layout}" for step in plan.steps]
             print(f"{ratio:.2f}", grid, pair, steps, plan.steps[0].rounds, plan.cost.bottleneck)
 
     print(f"{pairs} pairs, {local} of them local. A baseline is priced lower {losses} times.\n")
-    print("| Ranks | Predicted / floor, geometric mean | Worst |\n|-|-:|-:|")
-    everything = [ratio for some in ratios.values() for ratio in some]
-    for ranks, some in [*sorted(ratios.items()), ("All", everything)]:
-        print(f"| {ranks} | {statistics.geometric_mean(some):.2f} | {max(some):.1f} |")
+    print("| Pairs | Predicted / floor, geometric mean | Worst | Time on the wire / floor |")
+    print("|-|-:|-:|-:|")
+    for name, some in sorted(ratios.items(), key=lambda item: (len(item[0]), item[0])):
+        whole, wire = zip(*some, strict=True)
+        means = [f"{statistics.geometric_mean(column):.2f}" for column in (whole, wire)]
+        print(f"| {name} | {means[0]} | {max(whole):.1f} | {means[1]} |")
     print("\n| Baseline | Its predicted time / ours, geometric mean | Most |\n|-|-:|-:|")
     for name, some in gains.items():
         print(f"| {name} | {statistics.geometric_mean(some):.2f} | {max(some):.0f} |")

@@ -35,10 +35,10 @@ class Routing:
         rotation: int = 0,
     ) -> None:
         self.source, self.target = source, target
-        self.ranks = max(source.rank_bound, target.rank_bound)
+        members = np.fromiter(chain.from_iterable(groups), np.int64)
+        self.ranks = max(source.rank_bound, target.rank_bound, int(members.max(initial=0)) + 1)
         self.members, self.groups = groups, len(groups)
         self.group_of = len(groups) + np.arange(self.ranks)
-        members = np.fromiter(chain.from_iterable(groups), np.int64)
         self.group_of[members] = np.repeat(np.arange(len(groups)), ints(list(map(len, groups))))
 
         self.offer_row, self.offer_summand, self.offer_factor = _offers(source, target, dtype)

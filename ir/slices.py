@@ -56,7 +56,7 @@ def most_in_a_round(tiling: Tiling, slices: Sequence[Slice]) -> Ints:
 
 
 def is_aligned(cut: Slice, tilings: Sequence[Tiling]) -> bool:
-    """Whether shards begin and end between periods, so every round takes its share of each piece."""
+    """Whether shards begin and end between periods, so each round takes its share of a piece."""
     edges = (tiling.cuts[cut.dim].runs[:, (1, 2, 4)] for tiling in tilings)
     return not any((numbers % cut.period).any() for numbers in edges)
 

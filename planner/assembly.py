@@ -32,15 +32,15 @@ def assemble(problem: Problem, schedule: Schedule) -> Plan:
         buffer("target", problem.target),
     ]
     steps: list[Step] = []
-    for number, edge in enumerate([] if is_idle(schedule) else edges):
+    for number, edge in enumerate([] if _is_idle(schedule) else edges):
         routing = edge.load.routing
         kind, groups = name_collective(edge.load)
         op = routing.source.op if routing.reduces else None
-        ends = {"input": buffers[number], "output": buffers[number + 1]}
+        held, wanted = buffers[number : number + 2]
         step = Step(
             kind=kind,
             groups=groups,
-            moves=(Move(tensor=_TENSOR, reduce=op, slices=slices, **ends),),
+            moves=(Move(tensor=_TENSOR, input=held, output=wanted, reduce=op, slices=slices),),
             rounds=math.prod(cut.parts for cut in slices),
             replicas=Replicas(nodes=problem.nodes),
             cost=cost_of(number, number + 1),
@@ -71,8 +71,8 @@ def assemble(problem: Problem, schedule: Schedule) -> Plan:
     return plan
 
 
-def is_idle(schedule: Schedule) -> bool:
-    return all(edge.load.changes_nothing for edge in schedule.route)
+def _is_idle(schedule: Schedule) -> bool:
+    return len(schedule.route) == 1 and schedule.route[0].load.changes_nothing
 
 
 def _as_all_reduce(reduction: Step, gathering: Step) -> Move | None:

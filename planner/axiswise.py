@@ -30,7 +30,7 @@ def axis_by_axis(source: Layout, target: Layout) -> list[Draft]:
 
 
 def _changes(steps: list[Draft], goal: Draft) -> Iterator[tuple[int, Placement]]:
-    """Only the innermost split of a dim can be undone, and a new one must come next in its order."""
+    """Only a dim's innermost split can be undone, and a new one must come next in its order."""
     while True:
         now = steps[-1]
         settled = [_settled(now, goal, dim) for dim in range(len(goal.shape))]
@@ -129,7 +129,7 @@ class _Estimate:
         topology, ranks = self.topology, self.sizes[axis]
         piece = shard_bytes / ranks if isinstance(then, Split) else shard_bytes
         if isinstance(now, Replicate):
-            return piece / topology.copy_bandwidth
+            return topology.intra.overhead + piece / topology.copy_bandwidth
         near, far = self.together[axis] - 1, ranks - self.together[axis]
         packs = isinstance(then, Split) and then.dim > 0
         unpacks = not isinstance(now, Split) or now.dim > 0

@@ -56,7 +56,7 @@ class Graph:
             edge = self.edge(route[-1].target if route else self.problem.source, layout)
             if edge is None:
                 return None
-            if not edge.load.changes_nothing:
+            if not edge.load.changes_nothing or tiling_of(edge.source).op != tiling_of(layout).op:
                 route.append(edge)
         if route and route[-1].target == self.problem.target:
             return route

@@ -90,7 +90,7 @@ class Load:
         # A shard in scratch is contiguous, so if peers get all of it, none needs packing.
         if first or len(aligned) < len(slices) or not self._sends_whole_shards:
             staged += np.minimum(sent, held * self._packings)
-        scratch = (staged + held * (not first) + wanted * (not last)) * dtype.size
+        scratch: Ints = (staged + held * (not first) + wanted * (not last)) * dtype.size
         if routing.reduces and dtype.accumulator != dtype:
             scratch += 2 * wanted * dtype.accumulator.size + _ALIGNMENT_SLACK
         elif routing.reduces and np.ptp(routing.offer_factor):

@@ -80,17 +80,16 @@ class Optimizer:
         direct = graph.edge(problem.source, problem.target)
         if direct:
             yield [direct]
-            two_steps = problem.floor.seconds + 2 * problem.step_seconds
-            least = problem.weight(two_steps, problem.floor.total_bytes)
-            if not direct.load.total_bytes or self.best_weight <= least:
+            if not direct.load.total_bytes:
                 return
-        staging = Staging(problem, direct)
-        for number, stops in enumerate(staging.routes()):
-            if number and len(graph.priced) * len(problem.ranks) > _RANKS_TO_PRICE:
-                break
-            if route := graph.route(stops):
-                yield route
-            staging.seconds_to_beat = self.best.seconds if self.best else math.inf
+        staging = Staging(problem, direct, lambda: self.best.seconds if self.best else math.inf)
+        two_steps = problem.floor.seconds + 2 * problem.step_seconds
+        if self.best_weight > problem.weight(two_steps, problem.floor.total_bytes):
+            for stops in staging.routes():
+                if route := graph.route(stops):
+                    yield route
+                if len(graph.priced) * len(problem.ranks) > _RANKS_TO_PRICE and self.routes:
+                    break
         if staging.detours_can_help:
             known = min((graph.weight(*route) for route in self.routes), default=NEVER)
             yield from shortest_paths(graph, waypoints(problem), known)

@@ -96,7 +96,9 @@ class Pricer:
             )
             self._wires[active] = np.array(
                 [
-                    max(intra.latency * bool(near), inter.latency * bool(far)),
+                    max(intra.latency * bool(near), inter.latency * bool(far))
+                    if near or far
+                    else intra.overhead,  # to start a local step
                     messages.max(),
                     *((inside, 0) if inside >= between else (0, between)),
                 ]

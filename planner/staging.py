@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, cached_property
 
 import numpy as np
@@ -32,13 +32,15 @@ Stops = Sequence[Stop]
 
 
 class Staging:
-    def __init__(self, problem: Problem, direct: Edge | None) -> None:
+    def __init__(
+        self, problem: Problem, direct: Edge | None, seconds_to_beat: Callable[[], float]
+    ) -> None:
         self.problem, self.direct = problem, direct
         self.held, self.wanted = tiling_of(problem.source), tiling_of(problem.target)
         live = self.wanted.live
         self._wanted_tile = key(self.wanted.tile[live], self.wanted.summand[live])
         self._layout = cache(Draft.layout)
-        self.seconds_to_beat = math.inf
+        self.seconds_to_beat = seconds_to_beat
 
     def routes(self) -> Iterator[list[Layout]]:
         for stops in self._stops():
@@ -65,7 +67,7 @@ class Staging:
             yield from self._striped()
         if self._messages_rule or self.problem.nodes:
             yield from self._in_few_axes()
-            yield from best_by_axis(self.problem, self.seconds_to_beat)
+            yield from best_by_axis(self.problem, self.seconds_to_beat())
 
     @property
     def detours_can_help(self) -> bool:

@@ -35,7 +35,7 @@ def right_values(problem, plan):
     ("problem", "crossings"),
     [
         (problem_of(SHAPE, [8], "S(0)", "R", dst_ranks=range(8, 16)), 1),
-        (problem_of(SHAPE, [1], "R", "R", dst_mesh=[32]), 3),
+        (problem_of(SHAPE, [1], "R", "R", dst_mesh=[16]), 1),
         (problem_of(SHAPE, [64], "S(1)", "R"), 7),
         (problem_of(SHAPE, [64], "P", "S(0)"), 7),
         (problem_of(SHAPE, [64], "P", "R"), 14),
