@@ -14,7 +14,7 @@ from ..collectives import Natives
 from ..run import Wait
 from .torch_arrays import TorchArrays
 
-# On gloo, messages beat the built-in collectives or match them; see docs/executor.md.
+# On gloo, messages beat the built-in collectives or match them; see docs/running.md.
 NATIVE_KINDS: dict[str, frozenset[Kind]] = {
     "nccl": frozenset({"all_gather", "all_reduce", "broadcast", "reduce_scatter"}),
 }
