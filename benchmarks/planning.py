@@ -21,12 +21,12 @@ from shardplan.planner.problem import pose
 SHAPE = (16384, 16384, 16384)
 RACES = {(2, 2, 2): 101, (2, 4, 4, 8): 41, (4, 8, 8, 8, 8): 11}
 AT_SCALE = {
-    "all-to-all": (lambda n: (n,), "S(0)", "S(1)", 1),
-    "all-to-all of 4 TiB": (lambda n: (n,), "S(0)", "S(1)", 64),
-    "all-gather": (lambda n: (n,), "S(0)", "R", 1),
-    "all-reduce": (lambda n: (n,), "P", "R", 1),
-    "transpose": (lambda n: (n // 8, 8), "S(0),S(1)", "S(1),S(0)", 1),
-    "FSDP over TP": (lambda n: (n // 8, 8), "_S(0,8),S(0)", "R,S(0)", 1),
+    "all-to-all": (lambda n: (n,), "S(0)", "S(1)", "time"),
+    "all-to-all, fewest bytes": (lambda n: (n,), "S(0)", "S(1)", "bytes"),
+    "all-gather": (lambda n: (n,), "S(0)", "R", "time"),
+    "all-reduce": (lambda n: (n,), "P", "R", "time"),
+    "transpose": (lambda n: (n // 8, 8), "S(0),S(1)", "S(1),S(0)", "time"),
+    "FSDP over TP": (lambda n: (n // 8, 8), "_S(0,8),S(0)", "R,S(0)", "time"),
 }
 TOPOLOGIES = {"one node": None, "h100": sp.Topology.preset("h100")}
 
@@ -45,9 +45,11 @@ def timed(function, *arguments):
     return time.perf_counter() - started, result
 
 
-def plan_cold(shape, grid, pair, topology):
+def plan_cold(shape, grid, pair, topology, objective="time"):
     forget()
-    return timed(lambda: sp.plan(*layouts(shape, grid, pair), topology=topology))
+    return timed(
+        lambda: sp.plan(*layouts(shape, grid, pair), topology=topology, objective=objective)
+    )
 
 
 def race():
@@ -72,11 +74,11 @@ def race():
 
 def at_scale(case, topology):
     """Runs in a process of its own, so that the peak memory is its own."""
-    grid, *pair, wider = AT_SCALE[case]
+    grid, *pair, objective = AT_SCALE[case]
     plan_cold((64, 64), grid(8), pair, topology)
-    small, _ = plan_cold((16000 * wider,) * 2, grid(1600), pair, topology)
-    tenfold, _ = plan_cold((16000 * wider,) * 2, grid(16000), pair, topology)
-    seconds, plan = plan_cold((16384 * wider,) * 2, grid(16384), pair, topology)
+    small, _ = plan_cold((16000, 16000), grid(1600), pair, topology, objective)
+    tenfold, _ = plan_cold((16000, 16000), grid(16000), pair, topology, objective)
+    seconds, plan = plan_cold((16384, 16384), grid(16384), pair, topology, objective)
 
     def lower():
         lowering = lowering_of(plan)

@@ -1,5 +1,7 @@
 """The kinds of step, and what each asks of the shards in a group."""
 
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Literal
 
 import numpy as np
@@ -54,12 +56,15 @@ class _Side:
         self.ranks = total(group_of[self.by_rank > 0], 1, groups)
         self.elements = total(group, size, groups)
         self.distinct = counted_once(tile)
-        self.distinct_summands = counted_once(tile, tiling.summand[rows])
+        self.distinct_summands = (
+            counted_once(tile, tiling.summand[rows]) if tiling.op else self.distinct
+        )
         self.disjoint: Flags = self.elements == self.distinct
         self.alike: Flags = self.elements == self.distinct * self.ranks
 
 
-def fitting_kinds(routing: Routing) -> list[Kind]:
+@lru_cache(maxsize=16)
+def fitting_kinds(routing: Routing) -> Sequence[Kind]:
     """The kinds that describe every group of a routing, most specific first."""
     if not routing.groups:
         return ["local"]
@@ -101,9 +106,10 @@ def fitting_kinds(routing: Routing) -> list[Kind]:
 
 
 def _shards_change_places(routing: Routing, held: _Side, wanted: _Side) -> Flags:
+    grouped = routing.group_of[routing.need_rank] < routing.groups
+    if (routing.lent_to_needs[1][grouped] != 1).any():
+        return np.array(False)
     before, after = (
         side.by_rank[np.lexsort((side.by_rank, routing.group_of))] for side in (held, wanted)
     )
-    grouped = routing.group_of[routing.need_rank] < routing.groups
-    from_one_shard = (routing.lent_to_needs[1][grouped] == 1).all()
-    return np.array(from_one_shard and np.array_equal(before, after))
+    return np.array((before == after).all())

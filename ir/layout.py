@@ -155,16 +155,19 @@ def _read_shape(shape: object) -> Shape:
 
 def _fitted(written: Sequence[Written], shape: Shape, mesh: Mesh) -> list[Written]:
     """Check placements against the shape and the mesh, and count dims from the front."""
-    quoted = brief(",".join(str(placement) for placement, _ in written))
+
+    def quoted() -> str:
+        return brief(",".join(str(placement) for placement, _ in written))
+
     if len(written) != len(mesh.shape):
         raise ShardplanError(
-            f"The placements {quoted} number {len(written)}, but mesh {mesh.shape} needs "
+            f"The placements {quoted()} number {len(written)}, but mesh {mesh.shape} needs "
             f"{len(mesh.shape)}; give one for each mesh axis, R where it replicates."
         )
     ops = {p.op.replace("avg", "sum") for p, _ in written if isinstance(p, Pending)}
     if len(ops) > 1:
         raise ShardplanError(
-            f"The placements {quoted} mix pending {' and '.join(sorted(ops))}, which do not "
+            f"The placements {quoted()} mix pending {' and '.join(sorted(ops))}, which do not "
             "commute; reduce one of them first."
         )
     fitted = []
@@ -183,7 +186,8 @@ def _fitted(written: Sequence[Written], shape: Shape, mesh: Mesh) -> list[Writte
                     f"Dim {placement.dim} in {placement} is out of range for shape {shape}; "
                     f"{remedy if shape else 'a 0-d tensor takes only R or P'}."
                 )
-            placement = replace(placement, dim=placement.dim % len(shape))
+            if placement.dim < 0:
+                placement = replace(placement, dim=placement.dim + len(shape))
         elif number is not None:
             raise ShardplanError(
                 f"{placement}[{number}] has a nesting number but splits no dim; remove the number."
@@ -256,7 +260,7 @@ def _tile_mesh(
     shape: Shape, mesh: Mesh, placements: Sequence[Placement], nesting: Nesting
 ) -> Tiling:
     size = len(mesh.ranks)
-    coordinates = np.indices(mesh.shape).reshape(len(mesh.shape), size)
+    coordinates = np.unravel_index(np.arange(size), mesh.shape)
     sets = np.zeros((size, len(shape)), np.int64)
     cuts = []
     for dim, axes in enumerate(nesting):
@@ -279,7 +283,7 @@ def _tile_mesh(
         cuts=tuple(cuts),
         rank=np.array(mesh.ranks, np.int64),
         sets=sets,
-        summand=np.where(counted, np.cumsum(counted) - 1, -1)[summand],
+        summand=np.where(counted, counted.cumsum() - 1, -1)[summand],
         lends=np.ones(size, bool),
         op=op if counted.sum() > 1 else None,
         weights=weights[counted],

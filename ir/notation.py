@@ -94,16 +94,16 @@ def parse(placements: object) -> tuple[Written, ...]:
 
 
 def _placement(match: re.Match[str]) -> Placement:
-    name, quoted = match["name"], brief(match[0].rstrip(", "))
+    name, text = match["name"], match[0].rstrip(", ")
     if name not in _FORMS:
         raise ShardplanError(
-            f"The placement {quoted} is unknown{suggest(name, _FORMS)}; use R, S(dim), "
+            f"The placement {brief(text)} is unknown{suggest(name, _FORMS)}; use R, S(dim), "
             "_S(dim,factor), B(dim), C(dim,block), Z(dim) or P(op)."
         )
     form = _FORMS[name]
 
     def refuse(cause: str) -> ShardplanError:
-        return ShardplanError(f"The placement {quoted} {cause}; write it like {form.example}.")
+        return ShardplanError(f"The placement {brief(text)} {cause}; write it like {form.example}.")
 
     arguments: dict[str, Any] = {}
     given = [found for found in _ARGUMENT.finditer((match["arguments"] or "").strip()) if found[0]]

@@ -46,7 +46,7 @@ class DimOverlap:
             self._cells = distinct(cells)
             self.counts = total(label(cells), shared[shared > 0], len(self._cells))
         self.a, self.b = np.divmod(self._cells, max(self.width, 1))
-        self.cuts_a = bool((self.counts < a.sizes[self.a]).any())
+        self._sizes = a.sizes
         self._dense = None
         if self.height * self.width <= max(_SMALL, 4 * len(self._cells)):
             self._dense = total(self._cells, self.counts, self.height * self.width)
@@ -56,6 +56,11 @@ class DimOverlap:
         return (
             look_up(self._cells, self.counts, cells) if self._dense is None else self._dense[cells]
         )
+
+    @cached_property
+    def cuts_a(self) -> bool:
+        """Whether a set of `b` meets only part of a set of `a`."""
+        return bool((self.counts < self._sizes[self.a]).any())
 
     @property
     def is_diagonal(self) -> bool:

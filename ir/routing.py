@@ -1,7 +1,7 @@
 """Who sends which piece to whom, as it follows from a step's layouts, groups and rotation."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import chain
 
 import numpy as np
@@ -134,6 +134,10 @@ class Routing:
     @property
     def reduces(self) -> bool:
         return self.terms > 1
+
+
+# Naming a step, verifying it and lowering it ask for the same routing in turn.
+routing_of = lru_cache(maxsize=16)(Routing)
 
 
 def _offers(source: Tiling, target: Tiling, dtype: DType) -> tuple[Ints, Ints, Floats]:

@@ -8,7 +8,7 @@ from .dtypes import DTYPES, Reduction, dtype_of
 from .kinds import Kind
 from .layout import tiling_of
 from .limits import MAX_ROUNDS
-from .routing import Routing
+from .routing import Routing, routing_of
 from .serial import Frozen, LayoutField, Nodes, Whole, Wholes
 from .slices import Slice
 
@@ -101,7 +101,7 @@ def route(step: Step | None, source: Buffer, target: Buffer) -> Routing:
     """The routing between two buffers under a step, or with every rank on its own."""
     groups, replicas = (step.groups, step.replicas) if step else ((), Replicas())
     source_tiling, target_tiling = tiling_of(source.layout), tiling_of(target.layout)
-    return Routing(
+    return routing_of(
         source_tiling,
         target_tiling,
         DTYPES[source.dtype],

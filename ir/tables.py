@@ -127,8 +127,8 @@ def look_up(sorted_keys: Ints, values: Ints, wanted: Ints) -> Ints:
 def components(a: Ints, b: Ints, nodes: int) -> Ints:
     """For each node, the least node that the edges (a, b) connect it to."""
     root = np.arange(nodes)
-    while (root[a] != root[b]).any():
-        np.minimum.at(root, np.maximum(root[a], root[b]), np.minimum(root[a], root[b]))
-        while (root[root] != root).any():
-            root = root[root]
+    while np.count_nonzero((left := root[a]) != (right := root[b])):
+        np.minimum.at(root, np.maximum(left, right), np.minimum(left, right))
+        while np.count_nonzero((above := root[root]) != root):
+            root = above
     return root

@@ -28,7 +28,7 @@ class Cuts:
     @cached_property
     def is_strided(self) -> bool:
         """Whether any set is more than one stretch."""
-        return bool(self.runs[:, 3].sum() > np.count_nonzero(self.sizes))
+        return sum(self.runs[:, 3].tolist()) > int(np.count_nonzero(self.sizes))
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +75,7 @@ class Tiling:
     @cached_property
     def tile(self) -> Ints:
         """A number that rows with the same tile share."""
-        return label(key(np.zeros_like(self.rank), *self.sets.T))
+        return label(key(*self.sets.T)) if self.cuts else np.zeros_like(self.rank)
 
     @cached_property
     def size(self) -> Ints:
@@ -87,7 +87,7 @@ class Tiling:
     @cached_property
     def live(self) -> Ints:
         """The rows that hold something to read."""
-        return np.flatnonzero((self.size > 0) & (self.summand >= 0))
+        return ((self.size > 0) & (self.summand >= 0)).nonzero()[0]
 
     @property
     def summands(self) -> int:

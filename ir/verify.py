@@ -2,6 +2,8 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
+from itertools import chain
 
 import numpy as np
 
@@ -45,9 +47,10 @@ def verify(plan: Plan) -> None:
         ) from None
 
 
-def _require(condition: object, cause: str) -> None:
+def _require(condition: object, cause: str | Callable[[], str]) -> None:
+    """A cause that is slow to put into words comes as a function."""
     if not condition:
-        raise ShardplanError(cause)
+        raise ShardplanError(cause() if callable(cause) else cause)
 
 
 def _describe(buffer: Buffer) -> str:
@@ -63,9 +66,11 @@ def _sources(plan: Plan) -> dict[str, tuple[str, Buffer]]:
 
 
 def _check_groups(step: Step, participants: set[int]) -> None:
-    for rank, times in Counter(rank for group in step.groups for rank in group).items():
+    listed = Counter(chain.from_iterable(step.groups))
+    for rank, times in listed.most_common(1):
         _require(times == 1, f"rank {rank} is listed {times} times, so its data would count twice")
-        _require(rank in participants, f"rank {rank} is in neither the source nor the target")
+    for rank in sorted(listed.keys() - participants):
+        raise ShardplanError(f"rank {rank} is in neither the source nor the target")
     _require(all(len(group) > 1 for group in step.groups), "a group has fewer than two ranks")
     _require(len({move.via is None for move in step.moves}) == 1, "only some moves have a via")
 
@@ -74,17 +79,18 @@ def _check_buffers(
     step: Step, written: dict[str, tuple[str, Buffer]], participants: set[int]
 ) -> None:
     for move in step.moves:
-        _require(
-            written.get(move.input.name) == (move.tensor, move.input),
-            f"it reads {_describe(move.input)}, which nothing before it has written",
-        )
+        if written.get(move.input.name) != (move.tensor, move.input):
+            raise ShardplanError(
+                f"it reads {_describe(move.input)}, which nothing before it has written"
+            )
     for move in step.moves:
         for _, buffer in hops(move):
-            _require(buffer.name not in written, f"it writes {brief(buffer.name)} a second time")
-            _require(
-                participants.issuperset(buffer.layout.ranks),
-                f"{_describe(buffer)} uses ranks in neither the source nor the target",
-            )
+            if buffer.name in written:
+                raise ShardplanError(f"it writes {brief(buffer.name)} a second time")
+            if not participants.issuperset(buffer.layout.ranks):
+                raise ShardplanError(
+                    f"{_describe(buffer)} uses ranks in neither the source nor the target"
+                )
             written[buffer.name] = (move.tensor, buffer)
 
 
@@ -108,13 +114,17 @@ def _check_move(step: Step, move: Move) -> None:
     needed = whole.source.op if whole.reduces else None
     _require(
         move.reduce == needed,
-        f"it reduces with {move.reduce or 'nothing'}, but going from {move.input.layout} to "
-        f"{move.output.layout} takes {needed or 'no reduction'}",
+        lambda: (
+            f"it reduces with {move.reduce or 'nothing'}, but going from {move.input.layout} to "
+            f"{move.output.layout} takes {needed or 'no reduction'}"
+        ),
     )
     _require(
         step.kind in fitting_kinds(whole),
-        f"that kind needs that {MEANING.get(step.kind, 'it exists')}, which is not so for "
-        f"{move.input.layout} to {move.output.layout} in groups {brief(step.groups)}",
+        lambda: (
+            f"that kind needs that {MEANING.get(step.kind, 'it exists')}, which is not so for "
+            f"{move.input.layout} to {move.output.layout} in groups {brief(step.groups)}"
+        ),
     )
 
 
@@ -127,7 +137,9 @@ def _checked_routing(step: Step | None, source: Buffer, target: Buffer) -> Routi
         for op in pending_ops(buffer.layout):
             check_pending(DTYPES[buffer.dtype], op)
     ops = {tiling_of(buffer.layout).op for buffer in (source, target)} - {None}
-    _require(len(ops) < 2, f"{source.layout} must be reduced before it becomes {target.layout}")
+    _require(
+        len(ops) < 2, lambda: f"{source.layout} must be reduced before it becomes {target.layout}"
+    )
     routing = route(step, source, target)
     _check_shares(routing)
     _check_delivery(routing)
@@ -145,7 +157,7 @@ def _check_shares(routing: Routing) -> None:
         counted = np.minimum(counted, 1)
     due = source.weights[source.summand] / source.denominator
     _require(
-        np.allclose(counted[source.live], due[source.live], rtol=1e-9, atol=0),
+        (np.abs(counted - due) <= 1e-9 * due)[source.live].all(),
         "a summand would not count exactly once",
     )
 
@@ -175,14 +187,16 @@ def _check_delivery(routing: Routing) -> None:
 
 
 def _check_arrival(tensor: Tensor, written: dict[str, tuple[str, Buffer]]) -> None:
-    missing = f"no step writes the target {_describe(tensor.target)}"
+    def missing() -> str:
+        return f"no step writes the target {_describe(tensor.target)}"
+
     if tensor.target.name in written:
         _require(written[tensor.target.name] == (tensor.name, tensor.target), missing)
         return
     try:
         routing = _checked_routing(None, tensor.source, tensor.target)
     except ShardplanError:
-        raise ShardplanError(missing) from None
+        raise ShardplanError(missing()) from None
     held, wanted = (
         total(side.rank[side.live], side.size[side.live], routing.ranks)
         for side in (routing.source, routing.target)

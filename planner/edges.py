@@ -1,5 +1,6 @@
 """Edges of the search: the single steps that lead from one layout to another."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from ..ir.kinds import Kind, fitting_kinds
 from ..ir.layout import Layout, tiling_of
 from ..ir.mesh import same_grid
 from ..ir.overlap import dim_overlap
-from ..ir.routing import Routing
+from ..ir.routing import routing_of
 from ..ir.tables import Ints, components, distinct, key, label, places, shared_keys, total
 from .loads import Load
 from .pricing import Pricer
@@ -49,12 +50,15 @@ class Graph:
             self.priced[source, target] = min(edges, key=self.weight, default=None)
         return self.priced[source, target]
 
-    def route(self, stops: Sequence[Layout]) -> Route | None:
-        """The edges from the source through `stops` to the target, less any that do nothing."""
+    def route(self, stops: Sequence[Layout], too_heavy: float = math.inf) -> Route | None:
+        """The edges from the source through `stops` to the target, less any that do nothing.
+
+        None if one is missing, or weighs `too_heavy` alone.
+        """
         route: list[Edge] = []
         for layout in (*stops, self.problem.target):
             edge = self.edge(route[-1].target if route else self.problem.source, layout)
-            if edge is None:
+            if edge is None or self.weight(edge) >= too_heavy:
                 return None
             if not edge.load.changes_nothing or tiling_of(edge.source).op != tiling_of(layout).op:
                 route.append(edge)
@@ -73,7 +77,9 @@ class Graph:
         if held.op and wanted.op and held.op != wanted.op:
             return
         for groups in _groupings(source, target):
-            load = Load(Routing(held, wanted, problem.dtype, groups, problem.nodes), problem.dtype)
+            load = Load(
+                routing_of(held, wanted, problem.dtype, groups, problem.nodes, 0), problem.dtype
+            )
             seconds = float(Pricer([load], problem.topology).parts().sum())
             yield Edge(source, target, load, seconds)
             if load.sent.max() <= load.received.max() and not load.traffic[FAR].any():
@@ -113,11 +119,11 @@ def name_collective(load: Load) -> tuple[Kind, Groups]:
     root = components(rank[busy], routing.ranks + island[busy], routing.ranks + len(island))
     members = distinct(rank[busy])
     groups = tuple(group for group in _grouped(members, root[members]) if len(group) > 1)
-    named = Routing(held, wanted, load.dtype, groups, routing.nodes)
+    named = routing_of(held, wanted, load.dtype, groups, routing.nodes, 0)
     # Smaller groups take turns over replicas differently, and the price must stay true.
     if routing.stock_replicas.max() > 1 and not np.array_equal(traffic(named), load.traffic):
         groups = tuple(tuple(group) for group in routing.members if len(group) > 1)
-        named = Routing(held, wanted, load.dtype, groups, routing.nodes)
+        named = routing_of(held, wanted, load.dtype, groups, routing.nodes, 0)
     return fitting_kinds(named)[0], groups
 
 

@@ -86,7 +86,7 @@ class Optimizer:
         two_steps = problem.floor.seconds + 2 * problem.step_seconds
         if self.best_weight > problem.weight(two_steps, problem.floor.total_bytes):
             for stops in staging.routes():
-                if route := graph.route(stops):
+                if route := graph.route(stops, self.best_weight):
                     yield route
                 if len(graph.priced) * len(problem.ranks) > _RANKS_TO_PRICE and self.routes:
                     break
