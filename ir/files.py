@@ -56,7 +56,7 @@ def check_version(data: Any, what: str) -> None:
     version = (
         data.get("format_version", FORMAT_VERSION) if isinstance(data, dict) else FORMAT_VERSION
     )
-    if type(version) is not int or version != FORMAT_VERSION:
+    if version not in (FORMAT_VERSION, str(FORMAT_VERSION)):
         raise ShardplanError(
             f"The {what} has format version {brief(version)}, but this shardplan reads only "
             f"version {FORMAT_VERSION}; upgrade shardplan."

@@ -1,5 +1,6 @@
 """Plans, and their versioned JSON."""
 
+import json
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field, ValidationError
@@ -65,7 +66,7 @@ class Plan(Frozen):
         return graph
 
     def to_json(self) -> str:
-        return self.model_dump_json(exclude_none=True)
+        return json.dumps(self.model_dump(mode="json", exclude_none=True), separators=(",", ":"))
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Plan":

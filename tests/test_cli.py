@@ -72,6 +72,14 @@ def test_users_text_stays_text(command):
     assert "[bold]x[/red]" in out and "\x1b" not in out
 
 
+def test_an_ascii_terminal_can_show_any_note(tmp_path):
+    sp.Topology(note="café").save(tmp_path / "t.toml")
+    ascii_only = {"cwd": tmp_path, "env": os.environ | {"PYTHONIOENCODING": "ascii"}}
+    line = f"plan {SMALL} --topology t.toml"
+    assert "caf\\xe9" in shardplan(line, **ascii_only)
+    assert json.loads(shardplan(f"{line} --json", **ascii_only))["topology"]["note"] == "café"
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [

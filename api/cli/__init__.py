@@ -7,6 +7,7 @@ from .commands import app
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="shardplan")
     except ShardplanError as error:
