@@ -1,5 +1,6 @@
 """shardplan: any layout to any layout, verified, at the least cost."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .executor.simulator import simulate
@@ -12,8 +13,11 @@ from .ir.verify import verify
 from .planner.planning import plan
 
 if TYPE_CHECKING:
-    from torch import Tensor
-    from torch.distributed import ProcessGroup
+    from . import collectives
+    from .agreement import layout_from_local
+    from .autograd import execute
+    from .interop.patching import patch_dtensor
+    from .interop.redistribution import distribute, redistribute
 
 __all__ = [
     "Layout",
@@ -22,28 +26,34 @@ __all__ = [
     "Plan",
     "ShardplanError",
     "Topology",
+    "collectives",
+    "distribute",
     "execute",
+    "layout_from_local",
+    "patch_dtensor",
     "plan",
+    "redistribute",
     "simulate",
     "verify",
 ]
 
+# These load torch, so they are imported when they are first used.
+_HOMES = {
+    "collectives": ".collectives",
+    "distribute": ".interop.redistribution",
+    "execute": ".autograd",
+    "layout_from_local": ".agreement",
+    "patch_dtensor": ".interop.patching",
+    "redistribute": ".interop.redistribution",
+}
 
-def execute(
-    plan: Plan,
-    local: "Tensor | list[Tensor] | None",
-    out: "Tensor | list[Tensor] | None" = None,
-    group: "ProcessGroup | None" = None,
-    async_op: bool = False,
-    check: bool | None = None,
-) -> Any:
-    """Run a plan on this rank's shard, and return its shard of the target.
 
-    Mesh ranks are ranks of `group`, which defaults to the world. A rank outside the source passes
-    None, one outside the target gets None, and one with several boxes uses a list. The result is
-    written to `out` if that is given. `async_op=True` returns a handle whose `wait()` returns the
-    result. `check=True` first makes sure that all ranks have the same plan and fitting tensors.
-    """
-    from .executor.execute import execute  # loads torch
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'shardplan' has no attribute {name!r}")
+    module = import_module(_HOMES[name], __name__)
+    return globals().setdefault(name, getattr(module, name, module))
 
-    return execute(plan, local, out, group, async_op, check)
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -53,7 +53,8 @@ def plan_cold(shape, grid, pair, topology, objective="time"):
 
 
 def race():
-    from shardplan.interop.dtensor_plans import specs_of, transforms
+    from shardplan.interop.dtensor_plans import specs_of
+    from shardplan.interop.torch_private import transforms
 
     gc.freeze()  # neither side should pay for walking torch's own objects
     print("| Mesh | Topology | shardplan, ms | DTensor min-cost, ms | Speed-up |\n|-|-|-:|-:|-:|")
@@ -67,7 +68,7 @@ def race():
                 ours.append(plan_cold(SHAPE, grid, pair, topology)[0])
                 problem = pose(*layouts(SHAPE, grid, pair), "float32", topology, "time", None)
                 with specs_of(problem) as specs:
-                    theirs.append(timed(transforms, specs, True)[0])
+                    theirs.append(timed(transforms, *specs, True)[0])
             a, b = statistics.median(ours) * 1e3, statistics.median(theirs) * 1e3
             print(f"| {'x'.join(map(str, grid))} | {name} | {a:.1f} | {b:.0f} | {b / a:.1f} |")
 

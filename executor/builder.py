@@ -11,7 +11,7 @@ from .arena import Arena, Temporary
 from .collectives import Natives, collective, runs_natively
 from .exchange import Hop, exchange
 from .frames import Frame
-from .pieces import incoming, outgoing
+from .pieces import deals_of
 from .program import Phase, Program, Strides, View
 from .stages import Pipeline, Transfer
 
@@ -60,9 +60,7 @@ class Builder:
     def _add_pipeline(self, pipeline: Pipeline) -> None:
         """In each phase, every stage works one round behind the stage before it."""
         stages, rank = pipeline.stages, self.rank
-        deals = {
-            t: (incoming(t.routing, rank), outgoing(t.routing, rank)) for s in stages for t in s
-        }
+        deals = {t: deals_of(t.routing, rank, t.transposed) for stage in stages for t in stage}
         handed_on: dict[str, Frame] = {}
         for tick in range(pipeline.rounds + len(stages) - 1):
             active = [
@@ -86,12 +84,10 @@ class Builder:
             }
             hops = []
             for (depth, transfer), (held, wanted) in zip(active, frames, strict=True):
-                dtype, cast = DTYPES[transfer.source.dtype], DTYPES[transfer.target.dtype]
-                is_new = wanted.compact or tick == depth
+                dtype = DTYPES[transfer.source.dtype]
+                blank = transfer.blank if wanted.compact or tick == depth else None
                 rooms = staging[depth, dtype], work[dtype]
-                hops.append(
-                    Hop(transfer.routing, *deals[transfer], held, wanted, cast, is_new, *rooms)
-                )
+                hops.append(Hop(deals[transfer], held, wanted, transfer.op, blank, *rooms))
             self.phases.append(exchange(hops, rank))
 
     def _frames(

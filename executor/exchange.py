@@ -5,13 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..ir.dtypes import DType
-from ..ir.routing import Routing
-from ..ir.tables import ints, total
+from ..ir.dtypes import DType, Reduction
 from .arena import Temporary
 from .folding import fold
 from .frames import Frame
-from .pieces import FEW_PIECES, LARGE_BYTES, Deal, Piece, pieces_of, view_of
+from .pieces import FEW_PIECES, LARGE_BYTES, Deal, Deals, Piece, pieces_of, view_of
 from .program import Copy, Fill, Instruction, Message, Phase, View
 
 # NCCL has hung on 24,000 operations in one batch, and not on 8,000.
@@ -21,13 +19,12 @@ _PEERS_PER_BATCH = 256
 class Hop(NamedTuple):
     """One round of one transfer. Hops that share their staging share their messages."""
 
-    routing: Routing
-    incoming: Sequence[Deal]
-    outgoing: Sequence[Deal]
+    deals: Deals
     held: Frame
     wanted: Frame
-    target_dtype: DType
-    output_is_new: bool
+    op: Reduction | None
+    blank: float | None
+    """What gaps in the output hold, or None if an earlier round has seen to them."""
     staging: Temporary
     work: Temporary
 
@@ -78,7 +75,7 @@ class _Exchange:
             self.before += _fill_gaps(hop)
         self._receive()
         self._send()
-        ranks = max(hop.routing.ranks for hop in self.hops)
+        ranks = max(f.tiling.rank_bound for hop in self.hops for f in (hop.held, hop.wanted))
 
         def distance(message: Message) -> int:
             """Both ends agree on it, and at each distance every rank has a different peer."""
@@ -96,7 +93,7 @@ class _Exchange:
     def _send(self) -> None:
         by_peer: dict[tuple[int, int], list[View]] = defaultdict(list)
         for hop in self.hops:
-            for deal in hop.outgoing:
+            for deal in hop.deals.outgoing:
                 for piece in hop.pieces(deal):
                     by_peer[deal.peer, hop.staging.memory].append(hop.source(deal, piece))
 
@@ -119,7 +116,7 @@ class _Exchange:
         results = [
             result
             for hop in self.hops
-            for _, alike in itertools.groupby(hop.incoming, lambda deal: (deal.need, deal.tile))
+            for _, alike in itertools.groupby(hop.deals.incoming, lambda d: (d.wanted_row, d.tile))
             for result in self._results(hop, list(alike), by_peer)
         ]
         for (peer, memory), arrivals in sorted(by_peer.items()):
@@ -128,14 +125,14 @@ class _Exchange:
                 self._land(peer, arrivals[bundle], staging)
         for hop, place, terms, factors, all_at_home in results:
             narrow = hop.work.dtype != hop.staging.dtype
-            work = fold(place, terms, factors, hop.routing.source.op, hop.work, narrow=narrow)
+            work = fold(place, terms, factors, hop.op, hop.work, narrow=narrow)
             (self.during if all_at_home else self.after).extend(work)
 
     def _results(
         self, hop: Hop, deals: Sequence[Deal], by_peer: dict[tuple[int, int], list[_Arrival]]
     ) -> Iterator[_Result]:
         """What the summands of one tile give one need. Terms from peers are added to `by_peer`."""
-        factors = [float(hop.routing.offer_factor[deal.offer]) for deal in deals]
+        factors = [deal.factor for deal in deals]
         peers = [deal.peer for deal in deals]
         # The first combination reads two terms before it overwrites the result.
         early = peers[: 2 if len(set(factors)) == 1 else 1]
@@ -163,16 +160,15 @@ class _Exchange:
 
 def _fill_gaps(hop: Hop) -> list[Fill]:
     """A pending target holds the identity wherever nothing goes into it."""
-    routing, target = hop.routing, hop.routing.target
-    if not hop.output_is_new or (target.op is None and (target.summand >= 0).all()):
+    if hop.blank is None:
         return []
-    once = {(deal.need, deal.tile): (deal.offer, deal.need) for deal in hop.incoming}
-    offers, needs = ints(list(once.values())).reshape(-1, 2).T
-    covered = total(routing.need_row[needs], routing.shared(offers, needs), len(target.rank))
+    covered: dict[int, int] = defaultdict(int)
+    for deal in {(deal.wanted_row, deal.tile): deal for deal in hop.deals.incoming}.values():
+        covered[deal.wanted_row] += deal.elements
     return [
-        Fill(shard, hop.target_dtype.identity(target.op or "sum"))
+        Fill(shard, hop.blank)
         for row, shard in hop.wanted.shards.items()
-        if shard.size and covered[row] < target.size[row]
+        if shard.size and covered[row] < hop.wanted.tiling.size[row]
     ]
 
 

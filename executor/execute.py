@@ -1,27 +1,32 @@
 """Runs a plan on torch.distributed."""
 
 import hashlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from ..ir.errors import ShardplanError, brief
-from ..ir.plan import Plan
 from .arguments import as_result, read_shards
 from .backends.torch_arrays import torch_dtype
 from .backends.torch_distributed import TorchDistributed, default_device
-from .handles import make_way, start
-from .lowering import Lowering, lowering_of
+from .handles import Handle, make_way, start
+from .lowering import Lowering
 from .run import run
 from .tensors import accept_input, accept_output, check_apart, device_of
 
 
-def execute(
-    plan: Plan, local: Any, out: Any, group: Any, async_op: bool, check: bool | None
-) -> Any:
-    lowering = lowering_of(plan)
-    group = _group_for(lowering, group)
+def launch(
+    lowering: Lowering, local: Any, out: Any, group: Any, check: bool | None
+) -> Handle | None:
+    """Start a run, unless this rank has no part in it."""
+    plan, group = lowering.plan, resolve_group(group)
+    if group is not None and lowering.participants[-1] >= group.size():
+        raise ShardplanError(
+            f"The plan uses rank {lowering.participants[-1]}, but the process group has only "
+            f"{group.size()}; number mesh ranks within the group, or start more processes."
+        )
     if group is None or not any(lowering.shards(group.rank())):
         return None
     rank = group.rank()
@@ -41,11 +46,18 @@ def execute(
     shards = inputs + outputs
     program = lowering.program(rank, tuple(shard.stride() for shard in shards), backend.natives)
     result = out if outputs and out is not None else as_result(outputs)
-    handle = start(group, run(program, backend, shards), result)
-    return handle if async_op else handle.wait()
+    return start(group, run(program, backend, shards), result)
 
 
-def _group_for(lowering: Lowering, group: Any) -> dist.ProcessGroup | None:
+def share(value: Any, ranks: Sequence[int], group: dist.ProcessGroup) -> list[Any]:
+    """The small JSON value of each of `ranks`, all of which call this."""
+    backend = TorchDistributed(group, default_device(group))
+    make_way(group)
+    backend.connect(ranks)
+    return backend.share(value, ranks)
+
+
+def resolve_group(group: Any) -> dist.ProcessGroup | None:
     """The group to run on, or None if this process is not in it."""
     if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
         return None
@@ -58,11 +70,6 @@ def _group_for(lowering: Lowering, group: Any) -> dist.ProcessGroup | None:
             )
     if not isinstance(group, dist.ProcessGroup):
         raise ShardplanError(f"The group {brief(group)} is no ProcessGroup; pass one, or None.")
-    if lowering.participants[-1] >= group.size():
-        raise ShardplanError(
-            f"The plan uses rank {lowering.participants[-1]}, but the process group has only "
-            f"{group.size()}; number mesh ranks within the group, or start more processes."
-        )
     return group
 
 

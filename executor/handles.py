@@ -1,7 +1,7 @@
 """Runs in flight, and the order that keeps their messages matched."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -47,6 +47,11 @@ class Handle:
 _in_flight: weakref.WeakKeyDictionary[
     dist.ProcessGroup, list[tuple[_Flight, weakref.ref[Handle]]]
 ] = weakref.WeakKeyDictionary()
+
+
+def amend(handle: Handle, change: Callable[[Any], Any]) -> None:
+    """Replace the result that a handle will give. Its tensors may not be filled yet."""
+    handle._result = change(handle._result)
 
 
 def make_way(group: dist.ProcessGroup) -> None:

@@ -1,16 +1,17 @@
 """From a plan to one rank's program. It happens once, so a run does no geometry."""
 
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import NamedTuple
 
 from ..ir.errors import ShardplanError, brief
 from ..ir.layout import tiling_of
 from ..ir.plan import Plan
+from ..ir.steps import Buffer
 from ..ir.verify import verify
 from .builder import Builder
 from .collectives import Natives
 from .program import Program, Shape, Strides
-from .stages import pipelines_of
+from .stages import Pipeline, pipelines_of, transposed
 
 _CACHED_PLANS = 1024
 _CACHED_PROGRAMS = 32
@@ -24,21 +25,23 @@ class Shards(NamedTuple):
 
 
 class Lowering:
-    """A verified plan of one tensor, and the programs made from it so far."""
+    """A verified plan of one tensor, or its adjoint, and the programs made from it so far."""
 
-    def __init__(self, plan: Plan) -> None:
-        verify(plan)
-        if len(plan.tensors) > 1:
-            raise ShardplanError(
-                f"The plan moves {len(plan.tensors)} tensors, but a run takes one; "
-                "plan each on its own."
-            )
-        self.plan = plan
-        self.source, self.target = plan.tensors[0].source, plan.tensors[0].target
-        self.participants = plan.participants
+    def __init__(
+        self, plan: Plan, source: Buffer, target: Buffer, pipelines: list[Pipeline]
+    ) -> None:
+        self.plan, self.source, self.target, self._pipelines = plan, source, target, pipelines
+        self.participants, self.is_adjoint = plan.participants, source != plan.tensors[0].source
         self.shards = cache(self._shards)
         self.program = lru_cache(_CACHED_PROGRAMS)(self._program)
-        self._pipelines = pipelines_of(plan)
+
+    @cached_property
+    def adjoint(self) -> "Lowering":
+        """Takes the gradient of every output shard to that of every input shard."""
+        way_back = transposed(self._pipelines, self.target)
+        adjoint = Lowering(self.plan, self.target, self.source, way_back)
+        adjoint.adjoint = self
+        return adjoint
 
     def _shards(self, rank: int) -> Shards:
         tilings = (tiling_of(end.layout) for end in (self.source, self.target))
@@ -66,7 +69,13 @@ class _ByIdentity:
 
 @lru_cache(_CACHED_PLANS)
 def _cached(key: _ByIdentity) -> Lowering:
-    return Lowering(key.plan)
+    plan = key.plan
+    verify(plan)
+    if len(plan.tensors) > 1:
+        raise ShardplanError(
+            f"The plan moves {len(plan.tensors)} tensors, but a run takes one; plan each on its own."
+        )
+    return Lowering(plan, plan.tensors[0].source, plan.tensors[0].target, pipelines_of(plan))
 
 
 def lowering_of(plan: Plan) -> Lowering:

@@ -19,15 +19,22 @@ LARGE_BYTES = 2**18
 
 
 class Deal(NamedTuple):
-    """An offer that serves a need. Both ends list their deals in this tuple's order."""
+    """A shard that goes into another. Both ends list their deals in this tuple's order."""
 
-    need: int
-    tile: int
-    summand: int
-    offer: int
-    peer: int
-    held_row: int
     wanted_row: int
+    tile: int
+    term: int
+    held_row: int
+    peer: int
+    factor: float
+    elements: int
+
+
+class Deals(NamedTuple):
+    """What goes into a rank's shards, from its own too, and what it sends to others."""
+
+    incoming: list[Deal]
+    outgoing: list[Deal]
 
 
 class Piece(NamedTuple):
@@ -37,27 +44,43 @@ class Piece(NamedTuple):
     wanted: tuple[Run, ...]
 
 
-def incoming(routing: Routing, rank: int) -> list[Deal]:
-    """The deals that serve a rank's needs, its own offers included."""
+def deals_of(routing: Routing, rank: int, transposed: bool) -> Deals:
+    """Transposed, every piece goes back where it came from, and is summed there."""
+    source, target = routing.source, routing.target
+    pairs = [np.zeros((2, 0), np.int64), *_served(routing, rank), *_serving(routing, rank)]
+    offers, needs = np.concatenate(pairs, axis=1)
+    held, wanted = routing.offer_row[offers], routing.need_row[needs]
+    sender, receiver = source.rank[held], target.rank[wanted]
+    order = wanted, source.tile[held], source.summand[held], held
+    if transposed:
+        sender, receiver = receiver, sender
+        order = held, target.tile[wanted], wanted, wanted
+    arrives = receiver == rank
+    peer = np.where(arrives, sender, receiver)
+    columns = (*order, peer, routing.offer_factor[offers], routing.shared(offers, needs))
+    return Deals(
+        *(sorted(map(Deal, *(c[side].tolist() for c in columns))) for side in (arrives, ~arrives))
+    )
+
+
+def _served(routing: Routing, rank: int) -> Iterator[Ints]:
+    """The offers that serve a rank's needs, its own included, over those needs."""
     own_offer = np.full(len(routing.stock_offer), -1)
     mine = np.flatnonzero(routing.offer_rank == rank)
     own_offer[routing.offer_stock[mine]] = mine
     reachable = (routing.stock_replicas > 0) | (own_offer >= 0)
     stock_channel = routing.offer_channel[routing.stock_offer]
-    deals: list[Deal] = []
     for need in np.flatnonzero(routing.need_rank == rank).tolist():
         stocks = np.flatnonzero(reachable & (stock_channel == routing.need_channel[need]))
         stocks = stocks[routing.shared(routing.stock_offer[stocks], np.full_like(stocks, need)) > 0]
         offers = own_offer[stocks]
         lacking = stocks[offers < 0]
         offers[offers < 0] = routing.lender(lacking, np.full_like(lacking, need))
-        deals += _deals(routing, offers, np.full_like(offers, need), routing.offer_rank[offers])
-    return sorted(deals)
+        yield np.array([offers, np.full_like(offers, need)])
 
 
-def outgoing(routing: Routing, rank: int) -> list[Deal]:
-    """The deals in which a rank serves others."""
-    deals: list[Deal] = []
+def _serving(routing: Routing, rank: int) -> Iterator[Ints]:
+    """A rank's offers, over the needs of others that they serve."""
     lending = routing.lending_offers
     for offer in lending[routing.offer_rank[lending] == rank].tolist():
         stock = routing.offer_stock[offer]
@@ -66,14 +89,7 @@ def outgoing(routing: Routing, rank: int) -> list[Deal]:
         needs = needs[routing.lender(np.full_like(needs, stock), needs) == offer]
         holders = routing.offer_rank[routing.offer_stock == stock]
         needs = needs[~np.isin(routing.need_rank[needs], holders)]
-        deals += _deals(routing, np.full_like(needs, offer), needs, routing.need_rank[needs])
-    return sorted(deals)
-
-
-def _deals(routing: Routing, offers: Ints, needs: Ints, peers: Ints) -> Iterator[Deal]:
-    source, rows = routing.source, routing.offer_row[offers]
-    columns = needs, source.tile[rows], source.summand[rows], offers, peers, rows
-    return map(Deal, *(column.tolist() for column in (*columns, routing.need_row[needs])))
+        yield np.array([np.full_like(needs, offer), needs])
 
 
 def pieces_of(held: Block, wanted: Block, element_bytes: int) -> list[Piece]:

@@ -1,23 +1,40 @@
 """A plan as pipelines of transfers."""
 
 from collections import Counter
+from dataclasses import dataclass
 from functools import cached_property
 
+from ..ir.dtypes import DTYPES, Reduction
 from ..ir.plan import Plan
 from ..ir.routing import Routing
 from ..ir.slices import Slice
 from ..ir.steps import Buffer, Step, hops, route
 
 
+@dataclass(frozen=True, eq=False)
 class Transfer:
-    def __init__(
-        self, step: Step | None, source: Buffer, target: Buffer, slices: tuple[Slice, ...] = ()
-    ) -> None:
-        self.step, self.source, self.target, self.slices = step, source, target, slices
+    """If `transposed`, the adjoint of the step's transfer from `target` to `source`."""
+
+    step: Step | None
+    source: Buffer
+    target: Buffer
+    slices: tuple[Slice, ...] = ()
+    transposed: bool = False
 
     @cached_property
     def routing(self) -> Routing:
-        return route(self.step, self.source, self.target)
+        ends = (self.target, self.source) if self.transposed else (self.source, self.target)
+        return route(self.step, *ends)
+
+    @property
+    def op(self) -> Reduction | None:
+        return "sum" if self.transposed else self.routing.source.op
+
+    @property
+    def blank(self) -> float:
+        """What the output holds where nothing goes into it."""
+        op = None if self.transposed else self.routing.target.op
+        return DTYPES[self.target.dtype].identity(op or "sum")
 
 
 class Pipeline:
@@ -53,3 +70,21 @@ def pipelines_of(plan: Plan) -> list[Pipeline]:
         pipelines.append(Pipeline(1))
         pipelines[-1].stages.append(copies)
     return pipelines
+
+
+def transposed(pipelines: list[Pipeline], target: Buffer) -> list[Pipeline]:
+    """The way back from `target`, which carries its gradient. It uses messages only."""
+    back, name = [], target.name
+    for pipeline in reversed(pipelines):
+        back.append(Pipeline(pipeline.rounds))
+        for transfer in (transfer for stage in reversed(pipeline.stages) for transfer in stage):
+            if transfer.target.name == name:
+                name = transfer.source.name
+                back[-1].stages.append(
+                    [
+                        Transfer(
+                            transfer.step, transfer.target, transfer.source, transfer.slices, True
+                        )
+                    ]
+                )
+    return [pipeline for pipeline in back if pipeline.stages]

@@ -50,6 +50,13 @@ class Layout:
         """A layout from each rank's list of (lower, upper) corners; upper is exclusive."""
         return BoxLayout(shape, boxes)
 
+    @staticmethod
+    def of(tensor: Any, group: Any = None) -> "Layout":
+        """The layout of a DTensor, ShardTensor or ShardedTensor, in the ranks of `group`."""
+        from ..interop.forms import layout_in_group  # loads torch
+
+        return layout_in_group(tensor, group)
+
     @property
     def shape(self) -> Shape:
         return self._shape

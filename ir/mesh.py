@@ -59,6 +59,9 @@ class Mesh:
         object.__setattr__(self, "names", None if names is None else tuple(names))
         object.__setattr__(self, "ranks", ranks)
 
+    def __hash__(self) -> int:
+        return hash((self.shape, self.names, self.ranks[:64]))
+
     def __repr__(self) -> str:
         names = f", names={self.names}" if self.names else ""
         usual = self.ranks == tuple(range(len(self.ranks)))

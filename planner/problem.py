@@ -55,6 +55,17 @@ class Problem:
         return (total_bytes << 200) + femtoseconds
 
 
+def checked_options(
+    topology: Topology | None, memory_limit: int | str | None
+) -> tuple[Topology | None, int | None]:
+    if topology is not None and not isinstance(topology, Topology):
+        raise ShardplanError(
+            f"The topology {brief(topology)} is no Topology; "
+            "use Topology(), Topology.preset() or Topology.load()."
+        )
+    return topology, None if memory_limit is None else byte_count(memory_limit, "The memory limit")
+
+
 def pose(
     src: Layout,
     dst: Layout,
@@ -77,12 +88,7 @@ def pose(
         )
     if not isinstance(objective, str) or objective not in ("time", "bytes"):
         raise ShardplanError(f"The objective {brief(objective)} is unknown; use 'time' or 'bytes'.")
-    if topology is not None and not isinstance(topology, Topology):
-        raise ShardplanError(
-            f"The topology {brief(topology)} is no Topology; "
-            "use Topology(), Topology.preset() or Topology.load()."
-        )
-    limit = None if memory_limit is None else byte_count(memory_limit, "The memory limit")
+    topology, limit = checked_options(topology, memory_limit)
     element = dtype_of(dtype)
     for op in pending_ops(src) + pending_ops(dst):
         check_pending(element, op)

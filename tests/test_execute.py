@@ -104,7 +104,6 @@ def one_rank_disagrees(rank):
 
 def nccl_without_a_communicator(rank):
     backend = TorchDistributed(dist.group.WORLD, torch.device("cpu"))
-    backend.transport = "nccl"
     with patch.object(backend, "_has_communicator", return_value=False):
         with pytest.raises(sp.ShardplanError, match="pass device_id="):
             backend.connect([0, 1])

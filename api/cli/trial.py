@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from ..executor.execute import execute
+from ..autograd import execute
 from ..ir.plan import Plan
 from .outcome import Outcome
 from .values import Values
@@ -18,12 +18,12 @@ def trial(plan: Plan, device: torch.device) -> Outcome:
     values = Values(plan.tensors[0], dist.get_rank(), device)
     inputs = values.inputs()
     # The first run lowers the plan, and is the one that is checked.
-    checked, wrong = values.check(execute(plan, inputs, None, None, False, check=True))
+    checked, wrong = values.check(execute(plan, inputs, check=True))
     countable = device.type == "cpu" and _IO_COUNTERS.exists()
 
     dist.barrier()
     sent, started = bytes_written() if countable else 0, time.perf_counter()
-    execute(plan, inputs, None, None, False, check=False)
+    execute(plan, inputs, check=False)
     if device.type == "cuda":
         torch.cuda.synchronize()
     seconds = torch.tensor(time.perf_counter() - started, device=device)

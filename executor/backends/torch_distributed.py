@@ -59,9 +59,9 @@ class TorchDistributed(TorchArrays):
 
     def connect(self, participants: Sequence[int]) -> None:
         """NCCL builds a communicator at a group's first call, which every rank must join."""
-        if not self.transport.startswith("nccl") or self._has_communicator():
+        if self._has_communicator():
             return
-        if len(participants) < self.group.size():
+        if not self.reaches(participants):
             raise ShardplanError(
                 f"Only ranks {brief(list(participants))} of {self.group.size()} take part, and "
                 "NCCL has no communicator for the group yet; pass device_id= to "
@@ -69,7 +69,12 @@ class TorchDistributed(TorchArrays):
             )
         dist.all_reduce(torch.zeros(1, device=self.device), group=self.group)
 
+    def reaches(self, participants: Sequence[int]) -> bool:
+        return len(participants) == self.group.size() or self._has_communicator()
+
     def _has_communicator(self) -> bool:
+        if not self.transport.startswith("nccl"):
+            return True
         backend = self.group._get_backend(self.device)
         return bool(getattr(backend, "_is_initialized", lambda: True)())
 

@@ -1,0 +1,193 @@
+"""Runs plans on plain tensors, with gradients."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache, wraps
+from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+
+from .executor.arguments import as_result
+from .executor.execute import launch, resolve_group
+from .executor.handles import amend
+from .executor.lowering import Lowering, lowering_of
+from .ir.errors import ShardplanError
+from .ir.layout import Layout, placements_of, tiling_of
+from .ir.placements import Pending, Placement, Replicate
+from .ir.plan import Plan
+from .planner.drafts import Draft
+from .planner.planning import plan as make_plan
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def never_compiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Break the graph at this function. torch's own decorator would load the compiler."""
+
+    @wraps(function)
+    def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        if torch.compiler.is_compiling():
+            return cast(Result, torch.compiler.disable(function)(*arguments, **options))
+        return function(*arguments, **options)
+
+    return call
+
+
+@never_compiled
+def execute(
+    plan: Plan,
+    local: torch.Tensor | list[torch.Tensor] | None,
+    out: torch.Tensor | list[torch.Tensor] | None = None,
+    group: dist.ProcessGroup | None = None,
+    async_op: bool = False,
+    check: bool | None = None,
+    *,
+    replicated_loss: bool = False,
+) -> Any:
+    """Run a plan on this rank's shard, and return its shard of the target.
+
+    Mesh ranks are ranks of `group`, which defaults to the world. A rank outside the source passes
+    None, one outside the target gets None, and one with several boxes uses a list. The result is
+    written to `out` if that is given. `async_op=True` returns a handle whose `wait()` returns the
+    result. `check=True` first makes sure that all ranks have the same plan and fitting tensors.
+
+    Gradients are those of the sum of all ranks' losses, or with `replicated_loss` those of one
+    loss that replicas all compute. For them, an empty tensor that requires grad takes the place
+    of None.
+    """
+    return _run(_Call(lowering_of(plan), group, replicated_loss), local, out, async_op, check)
+
+
+class _Call(NamedTuple):
+    lowering: Lowering
+    group: Any
+    replicated_loss: bool
+
+
+def _listed(shards: Any) -> list[Any]:
+    return list(shards) if isinstance(shards, list | tuple) else [] if shards is None else [shards]
+
+
+def _run(
+    call: _Call, local: Any, out: Any = None, async_op: bool = False, check: bool | None = None
+) -> Any:
+    inputs = _listed(local)
+    tracked = torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in inputs)
+    if tracked and out is not None:
+        raise ShardplanError(
+            "The input requires grad, which a result written to out cannot carry; "
+            "leave out out, or use torch.no_grad()."
+        )
+    handle = launch(call.lowering, local, out, call.group, check)
+    if handle is None:
+        return None
+    if tracked:
+        # The node is made now, so that all ranks order their backward passes alike.
+        amend(
+            handle, lambda result: as_result(list(_Tracked.apply(call, _listed(result), *inputs)))
+        )
+    return handle if async_op else handle.wait()
+
+
+class _Tracked(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: _Call, outputs: list[torch.Tensor], *inputs: torch.Tensor) -> Any:
+        ctx.call, ctx.shapes = call, [tensor.shape for tensor in inputs]
+        if _reduction(call.lowering) in ("max", "min"):
+            ctx.save_for_backward(*inputs)
+        return tuple(outputs) or (inputs[0].new_empty(0),)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        call, lowering = ctx.call, ctx.call.lowering
+        op = _reduction(lowering)
+        if op == "product" or (op in ("max", "min") and tiling_of(lowering.target.layout).op):
+            raise ShardplanError(
+                f"Going from {lowering.source.layout} to {lowering.target.layout} has no gradient; "
+                "only a sum, an average, and a whole max or min have one, so detach the input."
+            )
+        back = _from_one_loss if call.replicated_loss else _from_all_losses
+        shards = _listed(back(call, list(gradients)))
+        rank = _rank(call)
+        if not lowering.shards(rank).inputs:
+            # The empty result keeps this rank in a second backward pass.
+            nothing = shards[0] if shards else gradients[0].new_empty(0)
+            return None, None, *(nothing.reshape(shape) for shape in ctx.shapes)
+        if op in ("max", "min"):
+            shards = [shards[0] * _share_of_extreme(call, ctx.saved_tensors[0])]
+        return None, None, *shards
+
+
+def _reduction(lowering: Lowering) -> str | None:
+    """The operation that a run carries out, if any."""
+    if lowering.is_adjoint:
+        return None
+    return next((m.reduce for step in lowering.plan.steps for m in step.moves if m.reduce), None)
+
+
+def _rank(call: _Call) -> int:
+    group = resolve_group(call.group)
+    assert group is not None
+    return group.rank()
+
+
+def _from_all_losses(call: _Call, gradients: list[torch.Tensor]) -> Any:
+    return _run(call._replace(lowering=call.lowering.adjoint), gradients)
+
+
+def _from_one_loss(call: _Call, gradients: list[torch.Tensor]) -> Any:
+    """The gradient is one whole tensor, which moves as any other does."""
+    source, target = call.lowering.source.layout, call.lowering.target.layout
+    # Each summand of a mean gets its weight's part of the gradient, and the parts add up.
+    held = _with_pending(
+        target, tuple(Pending() if _is_mean(p) else Replicate() for p in placements_of(target))
+    )
+    shards = _run(call._replace(lowering=_between(call, held, _reduced(source))), gradients)
+    tiling = tiling_of(source)
+    if any(map(_is_mean, placements_of(source))):
+        for row in tiling.rows_of(_rank(call)):
+            summand = tiling.summand[row]
+            shards = shards * float(tiling.weights[summand] / tiling.denominator * (summand >= 0))
+    return shards
+
+
+def _is_mean(placement: Placement) -> bool:
+    return isinstance(placement, Pending) and placement.op == "avg"
+
+
+@torch.no_grad()
+def _share_of_extreme(call: _Call, summand: torch.Tensor) -> torch.Tensor:
+    """As in torch.amax, ranks that tie share the gradient evenly."""
+    source = call.lowering.source.layout
+    whole, counts = (
+        _reduced(source),
+        _with_pending(source, (Pending(),) * len(placements_of(source))),
+    )
+    extreme = _run(call._replace(lowering=_between(call, source, whole)), summand)
+    holds = ((summand == extreme) | summand.isnan()).int()
+    ties = _run(call._replace(lowering=_between(call, counts, whole, "int32")), holds)
+    return cast(torch.Tensor, holds.to(summand.dtype) / ties)
+
+
+def _between(call: _Call, source: Layout, target: Layout, dtype: str | None = None) -> Lowering:
+    plan, dtype = call.lowering.plan, dtype or call.lowering.source.dtype
+    return lowering_of(
+        make_plan(source, target, dtype, plan.topology, plan.objective, plan.memory_limit)
+    )
+
+
+def _reduced(layout: Layout) -> Layout:
+    return _with_pending(layout, (Replicate(),) * len(placements_of(layout)))
+
+
+@lru_cache(maxsize=1024)
+def _with_pending(layout: Layout, instead: Sequence[Placement]) -> Layout:
+    """With each pending axis placed as `instead` has it."""
+    if layout.mesh is None:
+        return layout
+    pairs = zip(placements_of(layout), instead, strict=True)
+    placements = tuple(new if isinstance(old, Pending) else old for old, new in pairs)
+    changed = Draft.of(layout)._replace(placements=placements).layout()
+    assert changed is not None
+    return changed

@@ -1,0 +1,275 @@
+"""Differentiable collectives on uneven shards. Each is a pair of layouts and a cached plan.
+
+Ranks are those of `group`. Every call starts by comparing shapes, so that a mistake raises the
+same error on every rank. A rank with no result gets None, or an empty tensor if gradients are
+tracked; run backward from it too. `replicated_loss` is as for `shardplan.execute`.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .agreement import Report, agreed, compare_notes, member_of, traits
+from .autograd import execute, never_compiled
+from .executor.backends.torch_arrays import torch_dtype
+from .executor.backends.torch_distributed import default_device
+from .ir.errors import ShardplanError, brief, whole_number, whole_numbers
+from .ir.layout import Layout
+from .ir.mesh import Mesh
+from .ir.placements import PENDING_OPS, Pending, Placement, Replicate, Shard
+from .planner.planning import plan
+
+__all__ = [
+    "all_gather",
+    "all_reduce",
+    "all_to_all",
+    "broadcast",
+    "gather",
+    "recv",
+    "reduce",
+    "reduce_scatter",
+    "scatter",
+    "send",
+]
+
+Group = dist.ProcessGroup | None
+Sizes = Sequence[int] | None
+
+
+@never_compiled
+def all_reduce(
+    tensor: torch.Tensor, op: str = "sum", group: Group = None, *, replicated_loss: bool = False
+) -> Any:
+    """Every rank gets the sum, avg, max, min or product of all ranks' tensors."""
+    call = _Call(tensor, group, collective="all_reduce", op=op)
+    return call.run(call.summands(op), call.on_all(Replicate()), replicated_loss)
+
+
+@never_compiled
+def reduce(tensor: torch.Tensor, dst: int = 0, op: str = "sum", group: Group = None) -> Any:
+    """Rank `dst` gets the reduction of all ranks' tensors."""
+    call = _Call(tensor, group, collective="reduce", op=op, dst=dst)
+    return call.run(call.summands(op), call.on_one(dst))
+
+
+@never_compiled
+def reduce_scatter(
+    tensor: torch.Tensor, dim: int = 0, sizes: Sizes = None, op: str = "sum", group: Group = None
+) -> Any:
+    """Each rank gets its part of the reduction along `dim`: as `sizes` say, or as torch.chunk."""
+    call = _Call(tensor, group, collective="reduce_scatter", op=op, dim=dim, sizes=sizes)
+    return call.run(call.summands(op), call.split(dim))
+
+
+@never_compiled
+def broadcast(
+    tensor: torch.Tensor | None, src: int = 0, group: Group = None, *, replicated_loss: bool = False
+) -> Any:
+    """Every rank gets the tensor of rank `src`. What the others pass only sets their device."""
+    call = _Call(tensor, group, collective="broadcast", src=src)
+    return call.run(call.from_one(src), call.on_all(Replicate()), replicated_loss)
+
+
+@never_compiled
+def scatter(
+    tensor: torch.Tensor | None,
+    src: int = 0,
+    dim: int = 0,
+    sizes: Sizes = None,
+    group: Group = None,
+) -> Any:
+    """Each rank gets its part of the tensor of rank `src`. Only `src` needs to give `sizes`."""
+    call = _Call(tensor, group, collective="scatter", src=src, dim=dim, sizes=sizes)
+    return call.run(call.from_one(src), call.split(dim))
+
+
+@never_compiled
+def all_gather(
+    tensor: torch.Tensor, dim: int = 0, group: Group = None, *, replicated_loss: bool = False
+) -> Any:
+    """Every rank gets all ranks' tensors joined along `dim`, where their sizes may differ."""
+    call = _Call(tensor, group, collective="all_gather", dim=dim)
+    return call.run(call.joined(dim), call.on_all(Replicate()), replicated_loss)
+
+
+@never_compiled
+def gather(tensor: torch.Tensor, dst: int = 0, dim: int = 0, group: Group = None) -> Any:
+    """Rank `dst` gets all ranks' tensors joined along `dim`."""
+    call = _Call(tensor, group, collective="gather", dst=dst, dim=dim)
+    return call.run(call.joined(dim), call.on_one(dst))
+
+
+@never_compiled
+def all_to_all(
+    tensor: torch.Tensor,
+    split_dim: int = 0,
+    concat_dim: int = 0,
+    sizes: Sizes = None,
+    group: Group = None,
+) -> Any:
+    """Each rank splits its tensor along `split_dim`, and joins the parts it gets on `concat_dim`.
+
+    If the two are one dim, `sizes` may differ from rank to rank: they are what each one sends.
+    """
+    call = _Call(
+        tensor,
+        group,
+        collective="all_to_all",
+        split_dim=split_dim,
+        concat_dim=concat_dim,
+        sizes=sizes,
+    )
+    source, dim = call.joined(concat_dim), call.dim(split_dim)
+    if dim != call.dim(concat_dim):
+        return call.run(source, call.split(dim))
+    boxes: dict[int, list[Any]] = {rank: [] for rank in call.ranks}
+    start = 0
+    for report in call.reports.values():
+        chosen = report["sizes"] and tuple(report["sizes"])
+        parts = _layout(tuple(report["shapes"][0]), call.ranks, Shard(dim, chosen))
+        for rank in call.ranks:
+            stop = start + parts.local_shape(rank)[dim]  # type: ignore[index,operator]
+            lower = [start * (d == dim) for d in range(len(call.shape))]
+            boxes[rank].append((lower, (*call.shape[:dim], stop, *call.shape[dim + 1 :])))
+            start = stop
+    received = call.run(source, Layout.from_boxes(call.shape, boxes))
+    return torch.cat(received, dim) if isinstance(received, list) else received
+
+
+@never_compiled
+def send(tensor: torch.Tensor, dst: int, group: Group = None) -> Any:
+    """Send to a rank that calls `recv`. Backward from the empty result takes its gradient in."""
+    return _pair(tensor, member_of(group).rank(), dst, group)
+
+
+@never_compiled
+def recv(src: int, group: Group = None, *, device: torch.device | str | None = None) -> Any:
+    """The tensor that rank `src` sends, whatever its shape and dtype."""
+    placeholder = None if device is None else torch.empty(0, device=device)
+    return _pair(placeholder, src, member_of(group).rank(), group)
+
+
+def _pair(tensor: torch.Tensor | None, src: int, dst: int, group: Group) -> Any:
+    ranks = sorted({whole_number(src, "The src"), whole_number(dst, "The dst")})
+    if len(ranks) < 2 or ranks[1] >= member_of(group).size():
+        raise ShardplanError(
+            f"Rank {src} cannot send to rank {dst}; name another rank of the group."
+        )
+    call = _Call(tensor, group, ranks, collective="send and recv", src=src, dst=dst)
+    return call.run(call.from_one(src), call.on_one(dst))
+
+
+@lru_cache(maxsize=1024)
+def _layout(shape: tuple[int, ...], ranks: tuple[int, ...], placement: Placement) -> Layout:
+    return Layout(shape, Mesh([len(ranks)], ranks=ranks), [placement])
+
+
+class _Call:
+    """One collective. A method that gives the source also sets the whole tensor's shape."""
+
+    shape: tuple[int, ...]
+
+    def __init__(
+        self,
+        tensor: torch.Tensor | None,
+        group: Group,
+        ranks: Sequence[int] | None = None,
+        **arguments: Any,
+    ) -> None:
+        self.tensor, self.group = tensor, member_of(group)
+        self.ranks = tuple(ranks or range(self.group.size()))
+        self.reports = compare_notes(lambda: self._describe(arguments), self.ranks, self.group)
+        for field in sorted(arguments.keys() - {"sizes"}, key=lambda field: field != "collective"):
+            agreed(self.reports, field)
+        self.holders = self.reports
+
+    def _describe(self, arguments: dict[str, Any]) -> Report:
+        report = traits(
+            [] if self.tensor is None else [self.tensor], f"Rank {self.group.rank()}'s tensor"
+        )
+        report["requires_grad"] = report["requires_grad"] and torch.is_grad_enabled()
+        for field, value in arguments.items():
+            if field == "sizes":
+                value = None if value is None else whole_numbers(value, "The sizes")
+            elif field == "op" and value not in PENDING_OPS:
+                raise ShardplanError(
+                    f"The op {brief(value)} is unknown; use one of {', '.join(PENDING_OPS)}."
+                )
+            elif field not in ("op", "collective"):
+                value = whole_number(value, f"The {field}", -64 if "dim" in field else 0)
+            report[field] = value
+        return report
+
+    def _shapes(self) -> dict[int, list[int]]:
+        for rank, report in self.holders.items():
+            if not report["shapes"]:
+                raise ShardplanError(
+                    f"Rank {rank} passes None, but its data is needed; pass a tensor."
+                )
+        return {rank: report["shapes"][0] for rank, report in self.holders.items()}
+
+    def dim(self, dim: int) -> int:
+        if not -len(self.shape) <= dim < len(self.shape):
+            raise ShardplanError(f"Dim {dim} is out of range for shape {self.shape}; name another.")
+        return dim % len(self.shape)
+
+    def summands(self, op: str) -> Layout:
+        self.shape = tuple(agreed({r: {"shape": s} for r, s in self._shapes().items()}, "shape"))
+        return self.on_all(Pending(op))
+
+    def from_one(self, rank: int) -> Layout:
+        self.holders = {rank: self.reports[self._member(rank)]}
+        self.shape = tuple(self._shapes()[rank])
+        return self.on_one(rank)
+
+    def joined(self, dim: int) -> Layout:
+        shapes = self._shapes()
+        agreed({r: {"number of dims": len(s)} for r, s in shapes.items()}, "number of dims")
+        self.shape = tuple(shapes[self.ranks[0]])
+        dim, field = self.dim(dim), f"shape outside dim {dim}"
+        agreed({r: {field: s[:dim] + s[dim + 1 :]} for r, s in shapes.items()}, field)
+        sizes = tuple(shape[dim] for shape in shapes.values())
+        self.shape = (*self.shape[:dim], sum(sizes), *self.shape[dim + 1 :])
+        return self.on_all(Shard(dim, sizes))
+
+    def split(self, dim: int) -> Layout:
+        sizes = agreed(self.reports, "sizes")
+        return self.on_all(Shard(self.dim(dim), None if sizes is None else tuple(sizes)))
+
+    def on_all(self, placement: Placement) -> Layout:
+        return _layout(self.shape, self.ranks, placement)
+
+    def on_one(self, rank: int) -> Layout:
+        return _layout(self.shape, (self._member(rank),), Replicate())
+
+    def _member(self, rank: int) -> int:
+        if rank not in self.ranks:
+            raise ShardplanError(
+                f"Rank {rank} is not in the group of {len(self.ranks)}; name one that is."
+            )
+        return int(rank)
+
+    def run(self, source: Layout, target: Layout, replicated_loss: bool = False) -> Any:
+        dtype, device_type = (agreed(self.holders, field) for field in ("dtype", "device type"))
+        agreed(self.reports, "device type")
+        local = self.tensor
+        if self.group.rank() not in self.holders:
+            usual = torch.device("cpu") if device_type == "cpu" else default_device(self.group)
+            local = torch.empty(
+                0, dtype=torch_dtype(dtype), device=usual if local is None else local.device
+            )
+        assert local is not None
+        # Every rank has a part in the backward pass if any rank wants a gradient.
+        tracked = any(report["requires_grad"] for report in self.holders.values())
+        if tracked and not local.requires_grad:
+            local = local.detach().requires_grad_()
+        with torch.set_grad_enabled(tracked):
+            return execute(
+                plan(source, target, dtype),
+                local,
+                group=self.group,
+                replicated_loss=replicated_loss,
+            )

@@ -1,0 +1,230 @@
+"""Tensor classes as forms: a layout in global ranks, and a way to wrap and unwrap local shards."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import tensor as dt
+from torch.distributed.device_mesh import DeviceMesh
+
+from ..agreement import layout_of_shapes, member_of
+from ..executor.execute import share
+from ..ir.errors import ShardplanError, brief
+from ..ir.layout import BoxLayout, Layout, nesting_of, placements_of, tiling_of
+from ..ir.mesh import Mesh, same_grid
+from ..ir.placements import Balanced, Pending, Replicate, Shard
+from ..planner.drafts import Draft
+from . import torch_private as private
+from .specs import in_torch, layout_of_spec, mesh_of, meta_of, spec_of_layout, word_for
+
+
+@dataclass(frozen=True)
+class Form:
+    """A plain tensor, or none, on each rank."""
+
+    layout: Layout
+    device_mesh: DeviceMesh | None = None
+
+    def unwrap(self, tensor: Any) -> Any:
+        return tensor
+
+    def wrap(self, local: Any) -> Any:
+        """`local` is an empty tensor on a rank that holds nothing."""
+        return local
+
+    def for_gradient(self, incoming: "Form") -> "Form":
+        """A pending axis gets a replicated gradient, unless that is pending alike already."""
+        return replace(self, layout=_gradient_layout(self.layout, incoming.layout))
+
+
+@lru_cache(maxsize=1024)
+def _gradient_layout(layout: Layout, incoming: Layout) -> Layout:
+    if layout.mesh is None:
+        return layout
+    theirs = placements_of(incoming) if same_grid(layout.mesh, incoming.mesh) else ()
+    placements = tuple(
+        Replicate() if isinstance(own, Pending) and theirs[axis : axis + 1] != (own,) else own
+        for axis, own in enumerate(placements_of(layout))
+    )
+    return Draft.of(layout)._replace(placements=placements).layout() or layout
+
+
+@dataclass(frozen=True)
+class DTensorForm(Form):
+    def unwrap(self, tensor: Any) -> Any:
+        return private.local_of(tensor)
+
+    def wrap(self, local: Any) -> Any:
+        return private.make_dtensor(local, self.spec(local.dtype))
+
+    def spec(self, dtype: torch.dtype) -> private.DTensorSpec:
+        # Meshes compare equal across process groups, so the very object is part of the key.
+        return _dtensor_spec(self, id(self.device_mesh), dtype)
+
+
+@lru_cache(maxsize=1024)
+def _dtensor_spec(form: DTensorForm, _: int, dtype: torch.dtype) -> private.DTensorSpec:
+    assert form.device_mesh is not None
+    spec = spec_of_layout(form.layout, form.device_mesh, dtype)
+    if spec is None:
+        raise ShardplanError(
+            f"A DTensor cannot describe {brief(str(form.layout))}; "
+            "use shardplan.plan and shardplan.execute on the local tensors."
+        )
+    return spec
+
+
+@dataclass(frozen=True)
+class ShardTensorForm(Form):
+    """`ragged` holds the placements of a tensor whose shards form no grid."""
+
+    ragged: tuple[dt.Placement, ...] | None = None
+
+    def unwrap(self, tensor: Any) -> Any:
+        return private.local_of(tensor)
+
+    def placements(self) -> tuple[Any, ...]:
+        plain = (
+            Shard(p.dim) if isinstance(p, Shard | Balanced) else p
+            for p in placements_of(self.layout)
+        )
+        found = tuple(map(in_torch, plain))
+        in_order = all(list(axes) == sorted(axes) for axes in nesting_of(self.layout))
+        if not in_order or any(p is None or isinstance(p, private.StridedShard) for p in found):
+            raise ShardplanError(
+                f"A ShardTensor cannot describe {brief(str(self.layout))}; "
+                "use shardplan.plan and shardplan.execute on the local tensors."
+            )
+        return self.ragged or found
+
+    def wrap(self, local: Any) -> Any:
+        from physicsnemo.domain_parallel import ShardTensor, ShardTensorSpec
+
+        assert self.device_mesh is not None
+        ranks, place = self.device_mesh.mesh, self.device_mesh.get_coordinate()
+        placements = self.placements()
+        # A rank outside the mesh describes the first rank's row.
+        row = list(place or [0] * ranks.ndim)
+        shapes = {
+            axis: tuple(
+                map(
+                    self.layout.local_shape,
+                    ranks[(*row[:axis], slice(None), *row[axis + 1 :])].tolist(),
+                )
+            )
+            for axis, placement in enumerate(placements)
+            if placement.is_shard()
+        }
+        meta = meta_of(self.layout, local.dtype)
+        spec = ShardTensorSpec(
+            self.device_mesh, placements, meta, _local_shape=local.shape, _sharding_shapes=shapes
+        )
+        return ShardTensor(local, spec, requires_grad=False)
+
+
+@dataclass(frozen=True)
+class ShardedTensorForm(Form):
+    sharding: Any = None
+    metadata: Any = None
+
+    def _own(self) -> list[Any]:
+        shards = self.metadata.shards_metadata
+        return [shard for shard in shards if shard.placement.rank() == dist.get_rank()]
+
+    def unwrap(self, tensor: Any) -> Any:
+        held = {_box(shard.metadata): shard.tensor.detach() for shard in tensor.local_shards()}
+        return [held[_box(shard)] for shard in self._own()]
+
+    def wrap(self, local: Any) -> Any:
+        shards = zip(local if isinstance(local, list) else [local], self._own(), strict=False)
+        placed = [(tensor.to(shard.placement.device()), shard) for tensor, shard in shards]
+        return private.make_sharded_tensor(placed, self.metadata, self.sharding)
+
+
+def _box(shard: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    lower = tuple(shard.shard_offsets)
+    return lower, tuple(map(sum, zip(lower, shard.shard_sizes, strict=True)))
+
+
+def sharded_form(sharding: Any, metadata: Any) -> ShardedTensorForm:
+    boxes: dict[int, list[Any]] = {}
+    for shard in metadata.shards_metadata:
+        if shard.placement.rank() is None:
+            raise ShardplanError(
+                f"The shard placement {shard.placement} names no rank; write it like rank:0/cpu."
+            )
+        boxes.setdefault(shard.placement.rank(), []).append(_box(shard))
+    return ShardedTensorForm(Layout.from_boxes(metadata.size, boxes), None, sharding, metadata)
+
+
+def is_shard_tensor(cls: Any) -> bool:
+    """Whoever has one has loaded PhysicsNeMo already."""
+    module = sys.modules.get("physicsnemo.domain_parallel")
+    return module is not None and isinstance(cls, type) and issubclass(cls, module.ShardTensor)
+
+
+def form_of(tensor: Any, also: Sequence[int] = ()) -> Form:
+    """A ShardTensor's ranks may have to compare shapes, and then ranks in `also` listen in."""
+    if is_shard_tensor(type(tensor)):
+        return _shard_tensor_form(tensor, also)
+    if isinstance(tensor, dt.DTensor):
+        spec = private.spec_of(tensor)
+        return DTensorForm(layout_of_spec(spec), spec.mesh)
+    if isinstance(tensor, private.ShardedTensor):
+        return sharded_form(tensor.sharding_spec(), tensor.metadata())
+    raise ShardplanError(
+        f"A {type(tensor).__name__} is no DTensor, ShardTensor or ShardedTensor, so its layout is "
+        "unknown; build one with Layout() or layout_from_local(), and use execute."
+    )
+
+
+def _shard_tensor_form(tensor: Any, also: Sequence[int]) -> ShardTensorForm:
+    spec = private.spec_of(tensor)
+    mesh, text = mesh_of(spec.mesh), ",".join(map(word_for, spec.placements))
+    axes = [axis for axis, placement in enumerate(spec.placements) if placement.is_shard()]
+    own, everyone = tuple(private.local_of(tensor).shape), sorted({*mesh.ranks, *also})
+    if len(axes) > 1 or len(everyone) > len(mesh.ranks):
+        # A rank knows only the shapes along its own rows of the mesh.
+        told = dict(zip(everyone, share(own, everyone, member_of(None)), strict=True))
+        shapes = [tuple(told[rank]) for rank in mesh.ranks]
+    elif axes:
+        line = spec.sharding_shapes()[axes[0]]
+        places = torch.unravel_index(torch.arange(len(mesh.ranks)), mesh.shape)[axes[0]]
+        shapes = [tuple(line[place]) for place in places.tolist()]
+    else:
+        shapes = [own] * len(mesh.ranks)
+    layout = _layout_of_shapes(mesh, text, tuple(shapes), None)
+    return ShardTensorForm(layout, spec.mesh, None if layout.mesh else tuple(spec.placements))
+
+
+_layout_of_shapes = lru_cache(maxsize=1024)(layout_of_shapes)
+
+
+def layout_in_group(tensor: Any, group: Any) -> Layout:
+    layout = form_of(tensor).layout
+    if group is None:
+        return layout
+    return renumbered(layout, tuple(dist.get_process_group_ranks(member_of(group))))
+
+
+@lru_cache(maxsize=1024)
+def renumbered(layout: Layout, members: tuple[int, ...]) -> Layout:
+    """With each global rank replaced by its place among `members`."""
+    place = {rank: number for number, rank in enumerate(members)}
+    for rank in tiling_of(layout).rank.tolist():
+        if rank not in place:
+            raise ShardplanError(
+                f"The tensor is on rank {rank}, which is not in the group of ranks "
+                f"{brief(list(members))}; pass a group that holds all its ranks."
+            )
+    if isinstance(layout, BoxLayout):
+        return BoxLayout(layout.shape, {place[rank]: own for rank, own in layout.boxes.items()})
+    mesh = layout.mesh
+    assert mesh is not None
+    return Layout(
+        layout.shape, Mesh(mesh.shape, mesh.names, map(place.__getitem__, mesh.ranks)), str(layout)
+    )

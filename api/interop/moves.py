@@ -1,0 +1,163 @@
+"""Moves local shards between two forms, on the best process group that exists."""
+
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from ..agreement import member_of
+from ..executor.execute import launch
+from ..executor.handles import Handle, amend, make_way
+from ..executor.lowering import Lowering, lowering_of
+from ..ir.errors import ShardplanError
+from ..ir.layout import Layout, nesting_of, placements_of, spell
+from ..ir.nodes import node_of
+from ..ir.placements import Placement, Replicate
+from ..ir.topology import Topology, node_map
+from ..planner.planning import plan
+from . import torch_private as private
+from .forms import Form, renumbered
+from .specs import mesh_of
+
+
+class Options(NamedTuple):
+    topology: Topology | None = None
+    memory_limit: int | str | None = None
+
+
+class Move(NamedTuple):
+    lowering: Lowering
+    group: dist.ProcessGroup
+
+    def __call__(self, local: Any, async_op: bool = False) -> Any:
+        """This rank's new shards, or an empty tensor. With nothing to do, the same ones."""
+        shapes = self.lowering.shards(self.group.rank())
+        if isinstance(local, torch.Tensor) and len(shapes.inputs) <= 1:
+            # DTensor gives empty shards, and ranks outside its mesh, tensors of any shape.
+            if not shapes.inputs:
+                local = local.new_empty(0)
+            elif 0 in shapes.inputs[0]:
+                local = local.new_empty(shapes.inputs[0]) if not local.numel() else local
+            if not self.lowering.plan.steps and shapes.inputs == shapes.outputs == (local.shape,):
+                return local
+        handle = launch(self.lowering, local, None, self.group, None)
+        if handle and async_op and len(shapes.outputs) == 1:
+            # Peers may need this rank's later steps though it never looks at its result.
+            make_way(self.group)
+            return Awaited(handle)
+        result = handle and handle.wait()
+        if result is None:
+            like = local[0] if isinstance(local, list) else local
+            return like.new_empty(0)
+        return result
+
+
+def move_between(source: Form, target: Form, dtype: torch.dtype, options: Options) -> Move:
+    layouts, group = (source.layout, target.layout), None
+    if source.device_mesh and target.device_mesh and source.device_mesh is not target.device_mesh:
+        layouts = _on_common_axes(source, target)
+    mesh = source.device_mesh
+    if mesh and mesh.ndim == 1 and mesh == target.device_mesh and mesh.get_coordinate():
+        group = mesh.get_group()
+    members = group and tuple(dist.get_process_group_ranks(group))
+    return Move(_lowering(*layouts, members, dtype, options), group or member_of(None))
+
+
+@lru_cache(maxsize=1024)
+def _lowering(
+    source: Layout,
+    target: Layout,
+    members: tuple[int, ...] | None,
+    dtype: torch.dtype,
+    options: Options,
+) -> Lowering:
+    topology = options.topology
+    if members:
+        source, target = renumbered(source, members), renumbered(target, members)
+        if isinstance(topology, Topology) and node_map(topology):
+            nodes = node_of(node_map(topology), max(members) + 1)[list(members)].tolist()
+            topology = replace(topology, ranks_per_node=None, nodes=nodes)
+    return lowering_of(plan(source, target, dtype, topology, memory_limit=options.memory_limit))
+
+
+def _on_common_axes(source: Form, target: Form) -> tuple[Layout, Layout]:
+    """A slice of a mesh differs from rank to rank, so all must plan on the axes of both slices."""
+    forms = source, target
+    meshes = [form.device_mesh for form in forms if form.device_mesh]
+    roots = [private.root_of(mesh) for mesh in meshes]
+    sliced = any(mesh.size() < root.size() for mesh, root in zip(meshes, roots, strict=True))
+    if not sliced or set(source.layout.ranks) == set(target.layout.ranks):
+        return source.layout, target.layout
+    names = {name for mesh in meshes for name in mesh.mesh_dim_names or ()}
+    known = roots[0].mesh_dim_names or ()
+    if roots[0] != roots[1] or not names <= set(known) or not all(f.layout.mesh for f in forms):
+        raise ShardplanError(
+            f"One of {meshes[0]} and {meshes[1]} is a slice that differs from rank to rank, and "
+            "the other is no plain slice of the same mesh; go by way of the whole mesh."
+        )
+    common = _slice(roots[0], id(roots[0]), tuple(name for name in known if name in names))
+    return _widened(source.layout, common), _widened(target.layout, common)
+
+
+@lru_cache(maxsize=256)
+def _slice(root: DeviceMesh, _: int, names: tuple[str, ...]) -> DeviceMesh:
+    return root[names]
+
+
+@lru_cache(maxsize=1024)
+def _widened(layout: Layout, device_mesh: DeviceMesh) -> Layout:
+    """On a mesh with further axes, along which it is replicated."""
+    mesh = mesh_of(device_mesh)
+    assert layout.mesh and layout.mesh.names and mesh.names
+    axis_of = [mesh.names.index(name) for name in layout.mesh.names]
+    placements: list[Placement] = [Replicate()] * len(mesh.shape)
+    for axis, placement in zip(axis_of, placements_of(layout), strict=True):
+        placements[axis] = placement
+    nesting = tuple(tuple(axis_of[axis] for axis in axes) for axes in nesting_of(layout))
+    return Layout(layout.shape, mesh, spell(placements, nesting, mesh))
+
+
+class Awaited(torch.Tensor):
+    """A result still on its way. Any operation on it waits first."""
+
+    handle: Handle
+    __torch_function__ = private.no_torch_function
+
+    def __new__(cls, handle: Handle) -> "Awaited":
+        wrappers: list[Awaited] = []
+
+        def wrap(result: torch.Tensor) -> torch.Tensor:
+            wrappers.append(private.make_wrapper(cls, result))
+            return result
+
+        amend(handle, wrap)
+        wrappers[0].handle = handle
+        return wrappers[0]
+
+    def trigger_wait(self) -> torch.Tensor:
+        result: torch.Tensor = self.handle.wait()
+        return result
+
+    wait = trigger_wait
+
+    def numpy(self, **options: Any) -> Any:
+        return self.wait().numpy(**options)
+
+    def tolist(self) -> Any:
+        return self.wait().tolist()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.wait().__reduce_ex__(protocol)
+
+    def __repr__(self, **options: Any) -> str:
+        return repr(self.wait())
+
+    @classmethod
+    def __torch_dispatch__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:  # type: ignore[override]
+        args, kwargs = private.tree_map_only(cls, cls.trigger_wait, (args, kwargs or {}))
+        return function(*args, **kwargs)

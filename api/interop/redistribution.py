@@ -1,0 +1,203 @@
+"""redistribute and distribute: plans on whole tensors, with gradients."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from ..agreement import agreed, compare_notes, member_of, traits
+from ..autograd import never_compiled
+from ..executor.backends.torch_arrays import torch_dtype
+from ..executor.backends.torch_distributed import default_device
+from ..ir.errors import ShardplanError, brief, whole_number
+from ..ir.layout import Layout, nesting_of, placements_of, tiling_of
+from ..ir.mesh import Mesh
+from ..ir.placements import Shard
+from ..ir.topology import Topology
+from ..planner.drafts import Draft
+from . import torch_private as private
+from .forms import DTensorForm, Form, ShardTensorForm, form_of, is_shard_tensor, sharded_form
+from .moves import Options, move_between
+from .specs import cached_layout, mesh_of, word_for
+
+
+@never_compiled
+def redistribute(
+    tensor: Any,
+    device_mesh: DeviceMesh | None = None,
+    placements: Any = None,
+    *,
+    async_op: bool = False,
+    forward_dtype: torch.dtype | None = None,
+    backward_dtype: torch.dtype | None = None,
+    into: type | None = None,
+    topology: Topology | None = None,
+    memory_limit: int | str | None = None,
+) -> Any:
+    """As DTensor.redistribute, but to any mesh and any placements, by the cheapest plan.
+
+    `tensor` is a DTensor, a ShardTensor or a ShardedTensor. `placements` are torch's, or our
+    notation, or a ShardingSpec for a ShardedTensor result. `into` is DTensor or ShardTensor, and
+    defaults to the input's class. The ranks of both meshes call this.
+    """
+    options = Options(topology, memory_limit)
+    to_sharded = isinstance(placements, private.ShardingSpec)
+    if to_sharded:
+        source = form_of(tensor, range(dist.get_world_size()))
+        dtype = forward_dtype or tensor.dtype
+        properties = private.TensorProperties(dtype=dtype, requires_grad=False)
+        target: Form = sharded_form(
+            placements, placements.build_metadata(tensor.size(), properties)
+        )
+    else:
+        source = form_of(tensor, () if device_mesh is None else mesh_of(device_mesh).ranks)
+        into = into or (type(tensor) if isinstance(source, ShardTensorForm) else DTensor)
+        target = _target(
+            source.layout, device_mesh or source.device_mesh, placements, into, tensor.dtype
+        )
+        if isinstance(source, ShardTensorForm) and isinstance(target, ShardTensorForm):
+            target = _keeping_sizes(source, target)
+
+    dtype = forward_dtype or tensor.dtype
+    trip = _Trip(source, target, dtype, dtype, backward_dtype or tensor.dtype, async_op, options)
+    if source.device_mesh and not to_sharded and tensor.requires_grad and torch.is_grad_enabled():
+        return _Redistribute.apply(tensor, trip)
+    return trip.take(tensor)
+
+
+@never_compiled
+def distribute(
+    tensor: torch.Tensor | None,
+    device_mesh: DeviceMesh,
+    placements: Any,
+    src: int = 0,
+    *,
+    into: type = DTensor,
+    topology: Topology | None = None,
+    memory_limit: int | str | None = None,
+) -> Any:
+    """Deal out the whole tensor of global rank `src`, sending each rank only its shard.
+
+    That rank and the mesh's ranks call this, and the others among them pass None. The result is
+    a leaf, of class DTensor or ShardTensor, that requires grad if the tensor does.
+    """
+    world, src = member_of(None), whole_number(src, "The src")
+    if src >= world.size():
+        raise ShardplanError(f"The src is {src}, but there are {world.size()} ranks; name one.")
+    ranks, holds = sorted({src, *mesh_of(device_mesh).ranks}), world.rank() == src
+    if world.rank() not in ranks:
+        return None
+    reports = compare_notes(
+        lambda: traits([tensor] if holds else [], f"Rank {src}'s tensor"), ranks, world
+    )
+    (shape,), dtype = reports[src]["shapes"], torch_dtype(agreed(reports, "dtype"))
+    source = Form(Layout(shape, Mesh([1], ranks=[src]), "R"))
+    target = _target(source.layout, device_mesh, placements, into, dtype)
+    device = torch.device("cpu") if device_mesh.device_type == "cpu" else default_device(world)
+    local = (
+        tensor.detach().to(device)
+        if holds and tensor is not None
+        else torch.empty(0, dtype=dtype, device=device)
+    )
+    moved = move_between(source, target, dtype, Options(topology, memory_limit))(local)
+    result = target.wrap(moved.clone() if moved is local else moved)
+    return result.requires_grad_() if reports[src]["requires_grad"] else result
+
+
+def _target(
+    source: Layout, device_mesh: DeviceMesh | None, placements: Any, into: type, dtype: torch.dtype
+) -> Form:
+    """Refuses what the class cannot describe, before anything moves."""
+    if device_mesh is None or not isinstance(placements, str | Iterable):
+        raise ShardplanError(
+            f"The target is mesh {brief(device_mesh)} with placements {brief(placements)}; "
+            "give a DeviceMesh and one placement for each of its axes."
+        )
+    text = placements if isinstance(placements, str) else ",".join(map(word_for, placements))
+    layout = cached_layout(source.shape, mesh_of(device_mesh), text)
+    if is_shard_tensor(into):
+        form = ShardTensorForm(layout, device_mesh)
+        form.placements()
+        return form
+    if into is not DTensor:
+        raise ShardplanError(f"into={brief(into)} is neither DTensor nor ShardTensor; name one.")
+    dtensor_form = DTensorForm(layout, device_mesh)
+    dtensor_form.spec(dtype)
+    return dtensor_form
+
+
+def _keeping_sizes(source: ShardTensorForm, target: ShardTensorForm) -> ShardTensorForm:
+    """A dim that stays split in as many parts keeps its sizes, unless the target chooses some."""
+    if source.ragged and source.device_mesh == target.device_mesh:
+        unchanged = tuple(map(word_for, source.ragged)) == tuple(
+            map(str, placements_of(target.layout))
+        )
+        return source if unchanged else target
+    draft = Draft.of(target.layout)
+    placements = list(draft.placements)
+    for dim, (before, after) in enumerate(
+        zip(nesting_of(source.layout), draft.nesting, strict=False)
+    ):
+        sizes = tuple(tiling_of(source.layout).cuts[dim].sizes.tolist())
+        if (
+            len(before) == len(after) == 1
+            and placements[after[0]] == Shard(dim)
+            and len(sizes) == draft.mesh.shape[after[0]]
+        ):
+            placements[after[0]] = Shard(dim, sizes)
+    text = ",".join(map(str, placements))
+    return ShardTensorForm(cached_layout(draft.shape, draft.mesh, text), target.device_mesh)
+
+
+class _Trip(NamedTuple):
+    source: Form
+    target: Form
+    wire_dtype: torch.dtype
+    result_dtype: torch.dtype
+    backward_dtype: torch.dtype
+    async_op: bool
+    options: Options
+
+    def take(self, tensor: Any) -> Any:
+        local = self.source.unwrap(tensor)
+        if not isinstance(local, list):
+            local = _cast(local, self.wire_dtype)
+        elif local:
+            local = [_cast(shard, self.wire_dtype) for shard in local]
+        else:
+            local = torch.empty(0, dtype=self.wire_dtype, device=_device_among(self.source))
+        move = move_between(self.source, self.target, self.wire_dtype, self.options)
+        moved = move(local, self.async_op and isinstance(self.target, DTensorForm))
+        return self.target.wrap(
+            moved if isinstance(moved, list) else _cast(moved, self.result_dtype)
+        )
+
+
+def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
+def _device_among(form: Any) -> torch.device:
+    """Where a rank with no shard of a ShardedTensor receives."""
+    on_host = form.metadata.shards_metadata[0].placement.device().type == "cpu"
+    return torch.device("cpu") if on_host else default_device(member_of(None))
+
+
+class _Redistribute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Any, trip: _Trip) -> Any:
+        ctx.trip, ctx.dtype = trip, tensor.dtype
+        return trip.take(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> Any:
+        trip: _Trip = ctx.trip
+        incoming = form_of(gradient, trip.source.layout.ranks)
+        home = trip.source.for_gradient(incoming)
+        back = _Trip(
+            incoming, home, trip.backward_dtype, ctx.dtype, trip.wire_dtype, False, trip.options
+        )
+        return _Redistribute.apply(gradient, back), None

@@ -1,0 +1,108 @@
+"""Between our layouts and torch's meshes and placements."""
+
+import math
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch.distributed import tensor as dt
+from torch.distributed.device_mesh import DeviceMesh
+
+from ..executor.program import row_major
+from ..ir.errors import ShardplanError, brief
+from ..ir.layout import Layout, nesting_of, placements_of
+from ..ir.mesh import Mesh
+from ..ir.placements import PENDING_OPS, Pending, Placement, Replicate, Shard, Strided
+from .torch_private import DTensorSpec, StridedShard, TensorMeta, make_spec, nesting_in
+
+
+def mesh_of(device_mesh: DeviceMesh) -> Mesh:
+    """In global ranks. A rank's place is its coordinate, even on a permuted mesh."""
+    if not isinstance(device_mesh, DeviceMesh):
+        raise ShardplanError(
+            f"{brief(device_mesh)} is no DeviceMesh; build one with init_device_mesh()."
+        )
+    return _mesh_of(device_mesh)
+
+
+@lru_cache(maxsize=256)
+def _mesh_of(device_mesh: DeviceMesh) -> Mesh:
+    return Mesh(device_mesh.shape, device_mesh.mesh_dim_names, device_mesh.mesh.flatten().tolist())
+
+
+def word_for(placement: Any) -> str:
+    """Our notation for one of torch's placements. Text passes through."""
+    if isinstance(placement, str):
+        return placement
+    if type(placement) is dt.Partial and placement.reduce_op in PENDING_OPS:
+        return f"P({placement.reduce_op})"
+    if isinstance(placement, StridedShard):
+        return f"_S({placement.dim},{placement.split_factor})"
+    if isinstance(placement, dt.Shard):
+        return f"S({placement.dim})"
+    if isinstance(placement, dt.Replicate):
+        return "R"
+    raise ShardplanError(
+        f"The placement {brief(placement)} is not a plain shard, replica, sum, avg, max, min or "
+        "product; use DTensor's own redistribute for it."
+    )
+
+
+def layout_of_spec(spec: DTensorSpec) -> Layout:
+    depths = nesting_in(spec) or {}
+    words = (
+        word_for(placement) + (f"[{depths[axis]}]" if axis in depths else "")
+        for axis, placement in enumerate(spec.placements)
+    )
+    return cached_layout(tuple(spec.shape), _mesh_of(spec.mesh), ",".join(words))
+
+
+@lru_cache(maxsize=4096)
+def cached_layout(shape: tuple[int, ...], mesh: Mesh, text: str) -> Layout:
+    return Layout(shape, mesh, text)
+
+
+def in_torch(placement: Placement) -> dt.Placement | None:
+    match placement:
+        case Replicate():
+            return dt.Replicate()
+        case Pending(op, None):
+            return dt.Partial(op)
+        case Shard(dim, None):
+            return dt.Shard(dim)
+        case Strided(dim, factor):
+            return StridedShard(dim, split_factor=factor)
+    return None
+
+
+def meta_of(layout: Layout, dtype: torch.dtype) -> TensorMeta:
+    strides = row_major(tuple(max(extent, 1) for extent in layout.shape))
+    return TensorMeta(torch.Size(layout.shape), strides, dtype)
+
+
+def spec_of_layout(
+    layout: Layout, device_mesh: DeviceMesh, dtype: torch.dtype
+) -> DTensorSpec | None:
+    """None if DTensor cannot describe it. A nesting is spelt in split factors, as FSDP2 does."""
+    placements = [p for p in map(in_torch, placements_of(layout)) if p is not None]
+    if layout.mesh is None or len(placements) < len(layout.mesh.shape):
+        return None
+    meta, nesting, sizes = meta_of(layout, dtype), nesting_of(layout), layout.mesh.shape
+    spelt = list(placements)
+    for dim, axes in enumerate(nesting):
+        for depth, axis in enumerate(axes):
+            factor = math.prod(sizes[outer] for outer in axes[:depth] if outer > axis)
+            if factor > 1 and not isinstance(spelt[axis], StridedShard):
+                spelt[axis] = StridedShard(dim, split_factor=factor)
+    spec = make_spec(device_mesh, spelt, meta, None)
+    if _same_meaning(layout_of_spec(spec), layout):
+        return spec
+    return make_spec(device_mesh, placements, meta, nesting)
+
+
+def _same_meaning(a: Layout, b: Layout) -> bool:
+    """Axes of one rank may nest anywhere."""
+    assert a.mesh is not None
+    sizes = a.mesh.shape
+    first, second = ([[n for n in axes if sizes[n] > 1] for axes in nesting_of(x)] for x in (a, b))
+    return placements_of(a) == placements_of(b) and first == second

@@ -1,0 +1,116 @@
+"""Every private name of DTensor, DeviceMesh and ShardedTensor that shardplan uses."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch.distributed._functional_collectives import _are_we_tracing
+from torch.distributed._shard.sharded_tensor import Shard as LocalShard
+from torch.distributed._shard.sharded_tensor import ShardedTensor, TensorProperties
+from torch.distributed._shard.sharding_spec import ShardingSpec
+from torch.distributed.device_mesh import DeviceMesh, _mesh_resources
+from torch.distributed.tensor import DTensor, Placement, _redistribute
+from torch.distributed.tensor._collective_utils import MeshTopoInfo
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, ShardOrderEntry, TensorMeta
+from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
+from torch.utils._pytree import tree_map_only
+
+__all__ = [
+    "DTensorSpec",
+    "ShardedTensor",
+    "ShardingSpec",
+    "StridedShard",
+    "TensorMeta",
+    "TensorProperties",
+    "tree_map_only",
+]
+
+Nesting = Sequence[tuple[int, ...]]
+is_tracing: Callable[[], bool] = _are_we_tracing
+dtensor_redistribute_local = _redistribute.redistribute_local_tensor
+
+
+def spec_of(tensor: Any) -> Any:
+    return tensor._spec
+
+
+def local_of(tensor: Any) -> torch.Tensor:
+    local: torch.Tensor = tensor._local_tensor
+    return local
+
+
+def nesting_in(spec: DTensorSpec) -> dict[int, int] | None:
+    """How deep each splitting axis nests, or None where split factors are to spell that."""
+    if spec.use_strided_shard_as_shard_order:
+        return None
+    return {axis: n for entry in spec.shard_order for n, axis in enumerate(entry.mesh_dims)}
+
+
+def make_spec(
+    mesh: DeviceMesh, placements: Sequence[Placement], meta: TensorMeta, nesting: Nesting | None
+) -> DTensorSpec:
+    if nesting is None:
+        return DTensorSpec(mesh, tuple(placements), meta)
+    order = tuple(ShardOrderEntry(dim, axes) for dim, axes in enumerate(nesting) if axes)
+    return DTensorSpec(mesh, tuple(placements), meta, order, use_strided_shard_as_shard_order=False)
+
+
+def make_dtensor(local: torch.Tensor, spec: DTensorSpec) -> DTensor:
+    return DTensor(local, spec, requires_grad=False)
+
+
+def make_wrapper(cls: type[torch.Tensor], like: torch.Tensor) -> Any:
+    return torch.Tensor._make_wrapper_subclass(
+        cls, like.shape, dtype=like.dtype, device=like.device
+    )
+
+
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+
+
+def make_sharded_tensor(
+    shards: Sequence[tuple[torch.Tensor, Any]], metadata: Any, spec: Any
+) -> Any:
+    return ShardedTensor._init_from_local_shards_and_global_metadata(
+        [LocalShard(*pair) for pair in shards], metadata, sharding_spec=spec
+    )
+
+
+def root_of(mesh: DeviceMesh) -> DeviceMesh:
+    return mesh._get_root_mesh()
+
+
+def replace_redistribute_local(function: Callable[..., torch.Tensor]) -> None:
+    """Modules import it by name, so each one's copy is replaced."""
+    current = _redistribute.redistribute_local_tensor
+    for name, module in list(sys.modules.items()):
+        if name.startswith("torch.") and vars(module).get("redistribute_local_tensor") is current:
+            vars(module)["redistribute_local_tensor"] = function
+
+
+def transforms(
+    source: DTensorSpec, target: DTensorSpec, min_cost: bool
+) -> list[tuple[int, Placement]]:
+    """Each axis that DTensor's planner would change in turn, with its new placement."""
+    with _redistribute.use_min_cost_redistribution_plan(min_cost):
+        found = _redistribute._gen_transform_infos_non_cached(source, target)
+    return [(one.mesh_dim, one.src_dst_placements[1]) for one in found]
+
+
+@contextmanager
+def offline_mesh(shape: Sequence[int], ranks_per_host: int) -> Iterator[DeviceMesh]:
+    """A mesh for DTensor to plan on, with no process group."""
+    ranks = torch.arange(torch.Size(shape).numel()).view(*shape)
+    mesh = DeviceMesh("cpu", ranks, _init_backend=False, _rank=0)
+    mesh._coordinate_on_dim = (0,) * len(shape)
+    # DTensor's cost model asks the machine how many devices share a host.
+    with patch.object(_mesh_resources, "num_devices_per_host", lambda _: ranks_per_host):
+        MeshTopoInfo.build_from_mesh.cache_clear()
+        try:
+            yield mesh
+        finally:
+            MeshTopoInfo.build_from_mesh.cache_clear()
+            _redistribute.clear_redistribute_planner_cache()
