@@ -63,6 +63,8 @@ class _Call(NamedTuple):
     lowering: Lowering
     group: Any
     replicated_loss: bool
+    way_back: Lowering | None = None
+    """For a run that carries a gradient, what carries that gradient's own."""
 
 
 def _listed(shards: Any) -> list[Any]:
@@ -138,12 +140,17 @@ def _from_all_losses(call: _Call, gradients: list[torch.Tensor]) -> Any:
 
 def _from_one_loss(call: _Call, gradients: list[torch.Tensor]) -> Any:
     """The gradient is one whole tensor, which moves as any other does."""
+    if call.way_back:
+        return _run(call._replace(lowering=call.way_back, way_back=call.lowering), gradients)
     source, target = call.lowering.source.layout, call.lowering.target.layout
     # Each summand of a mean gets its weight's part of the gradient, and the parts add up.
     held = _with_pending(
         target, tuple(Pending() if _is_mean(p) else Replicate() for p in placements_of(target))
     )
-    shards = _run(call._replace(lowering=_between(call, held, _reduced(source))), gradients)
+    again = _between(call, _summed(source), target) if torch.is_grad_enabled() else None
+    shards = _run(
+        call._replace(lowering=_between(call, held, _reduced(source)), way_back=again), gradients
+    )
     tiling = tiling_of(source)
     if any(map(_is_mean, placements_of(source))):
         for row in tiling.rows_of(_rank(call)):
@@ -160,10 +167,7 @@ def _is_mean(placement: Placement) -> bool:
 def _share_of_extreme(call: _Call, summand: torch.Tensor) -> torch.Tensor:
     """As in torch.amax, ranks that tie share the gradient evenly."""
     source = call.lowering.source.layout
-    whole, counts = (
-        _reduced(source),
-        _with_pending(source, (Pending(),) * len(placements_of(source))),
-    )
+    whole, counts = _reduced(source), _summed(source)
     extreme = _run(call._replace(lowering=_between(call, source, whole)), summand)
     holds = ((summand == extreme) | summand.isnan()).int()
     ties = _run(call._replace(lowering=_between(call, counts, whole, "int32")), holds)
@@ -175,6 +179,10 @@ def _between(call: _Call, source: Layout, target: Layout, dtype: str | None = No
     return lowering_of(
         make_plan(source, target, dtype, plan.topology, plan.objective, plan.memory_limit)
     )
+
+
+def _summed(layout: Layout) -> Layout:
+    return _with_pending(layout, (Pending(),) * len(placements_of(layout)))
 
 
 def _reduced(layout: Layout) -> Layout:

@@ -30,30 +30,31 @@ def launch(
     if group is None or not any(lowering.shards(group.rank())):
         return None
     rank = group.rank()
-    backend = TorchDistributed(group, device_of(rank, local, out) or default_device(group))
-    make_way(group)
-    if len(lowering.participants) > 1 and (check or any(step.groups for step in plan.steps)):
-        backend.connect(lowering.participants)
     try:
+        backend = TorchDistributed(group, device_of(rank, local, out) or default_device(group))
         inputs, outputs = _tensors(lowering, rank, local, out, backend.device)
     except ShardplanError as fault:
         if check:
-            _agree(lowering, backend, str(fault))
+            _agree(lowering, group, str(fault))
         raise
     if check:
-        _agree(lowering, backend, None)
+        _agree(lowering, group, None)
+    make_way()
+    if any(step.groups for step in plan.steps):
+        backend.connect(lowering.participants)
 
     shards = inputs + outputs
     program = lowering.program(rank, tuple(shard.stride() for shard in shards), backend.natives)
     result = out if outputs and out is not None else as_result(outputs)
-    return start(group, run(program, backend, shards), result)
+    return start(run(program, backend, shards), result)
 
 
 def share(value: Any, ranks: Sequence[int], group: dist.ProcessGroup) -> list[Any]:
     """The small JSON value of each of `ranks`, all of which call this."""
     backend = TorchDistributed(group, default_device(group))
-    make_way(group)
-    backend.connect(ranks)
+    make_way()
+    if len(ranks) > 1:
+        backend.connect(ranks)
     return backend.share(value, ranks)
 
 
@@ -89,17 +90,19 @@ def _tensors(
     return inputs, outputs
 
 
-def _agree(lowering: Lowering, backend: TorchDistributed, fault: str | None) -> None:
+def _agree(lowering: Lowering, group: dist.ProcessGroup, fault: str | None) -> None:
     """Raise on every participant if one has a fault or another plan."""
     digest = hashlib.sha256(lowering.plan.to_json().encode()).hexdigest()
     ranks = lowering.participants
-    reports = backend.share([digest, fault], ranks)
+    reports = share([digest, fault], ranks, group)
     for rank, (other, _) in zip(ranks, reports, strict=True):
         if other != reports[0][0]:
             raise ShardplanError(
                 f"Rank {rank} runs a different plan from rank {ranks[0]}; "
                 "give every rank the same layouts, dtype and options."
             )
-    for _, reported in reports:
+    for rank, (_, reported) in zip(ranks, reports, strict=True):
         if reported and not fault:
-            raise ShardplanError(reported)
+            raise ShardplanError(
+                reported if reported.startswith("Rank") else f"On rank {rank}: {reported}"
+            )

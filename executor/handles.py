@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 
 class _Flight:
@@ -44,9 +43,7 @@ class Handle:
         return self._result
 
 
-_in_flight: weakref.WeakKeyDictionary[
-    dist.ProcessGroup, list[tuple[_Flight, weakref.ref[Handle]]]
-] = weakref.WeakKeyDictionary()
+_in_flight: list[tuple[_Flight, weakref.ref[Handle]]] = []
 
 
 def amend(handle: Handle, change: Callable[[Any], Any]) -> None:
@@ -54,21 +51,23 @@ def amend(handle: Handle, change: Callable[[Any], Any]) -> None:
     handle._result = change(handle._result)
 
 
-def make_way(group: dist.ProcessGroup) -> None:
-    """Messages match by order, so earlier runs post all of theirs before a new run posts any."""
-    flights = _in_flight.get(group, [])
-    for flight, handle in flights:
+def make_way() -> None:
+    """Messages match by order, so earlier runs post all of theirs before a new run posts any.
+
+    That holds across groups too, so that ranks may wait for handles in different orders.
+    """
+    for flight, handle in _in_flight:
         if handle() is None:
             flight.finish()
         while not flight.all_posted:
             flight.advance()
-    flights[:] = [entry for entry in flights if not entry[0].done]
+    _in_flight[:] = [entry for entry in _in_flight if not entry[0].done]
 
 
-def start(group: dist.ProcessGroup, phases: Iterator[bool], result: Any) -> Handle:
+def start(phases: Iterator[bool], result: Any) -> Handle:
     flight = _Flight(phases)
     flight.advance()
     handle = Handle(flight, result)
     # Peers depend on this run even if the caller drops the handle.
-    _in_flight.setdefault(group, []).append((flight, weakref.ref(handle)))
+    _in_flight.append((flight, weakref.ref(handle)))
     return handle

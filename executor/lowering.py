@@ -73,7 +73,7 @@ def _cached(key: _ByIdentity) -> Lowering:
     verify(plan)
     if len(plan.tensors) > 1:
         raise ShardplanError(
-            f"The plan moves {len(plan.tensors)} tensors, but a run takes one; plan each on its own."
+            f"The plan moves {len(plan.tensors)} tensors, but a run takes one; plan each alone."
         )
     return Lowering(plan, plan.tensors[0].source, plan.tensors[0].target, pipelines_of(plan))
 

@@ -1,8 +1,10 @@
 """Checks the torch tensors that a caller passes."""
 
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..ir.errors import ShardplanError
@@ -49,12 +51,38 @@ def _plain(value: Any, what: str) -> torch.Tensor:
 
 
 def check_apart(inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], what: str) -> None:
-    for start, stop in map(_extent, outputs):
-        if any(max(start, low) < min(stop, high) for low, high in map(_extent, inputs)):
-            raise ShardplanError(
-                f"{what} lies in the same memory as the input, which must not change; "
-                "pass a separate tensor."
-            )
+    spans = [(*_extent(tensor), n) for n, tensor in enumerate((*outputs, *inputs))]
+    tensors = (*outputs, *inputs)
+    open_spans: list[tuple[int, int]] = []
+    for start, stop, number in sorted(spans):
+        open_spans = [(end, other) for end, other in open_spans if end > start]
+        for _, other in open_spans:
+            if min(number, other) < len(outputs) and _share_memory(tensors[number], tensors[other]):
+                whose = (
+                    "another of its shards" if max(number, other) < len(outputs) else "the input"
+                )
+                raise ShardplanError(
+                    f"{what} lies in the same memory as {whose}, which it would overwrite; "
+                    "pass a separate tensor."
+                )
+        open_spans.append((stop, number))
+
+
+def _share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether two views share a byte. NumPy decides this from addresses, without reading them."""
+
+    def addresses(tensor: torch.Tensor) -> Any:
+        size = tensor.element_size()
+        interface = {
+            "version": 3,
+            "data": (tensor.data_ptr(), True),
+            "shape": tuple(tensor.shape),
+            "strides": tuple(stride * size for stride in tensor.stride()),
+            "typestr": f"|V{size}",
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+    return bool(a.numel() and b.numel()) and np.shares_memory(addresses(a), addresses(b))
 
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int]:

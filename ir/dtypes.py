@@ -47,6 +47,7 @@ DTYPES = {
         *(DType(f"int{8 * size}", size, "int") for size in (1, 2, 4, 8)),
         *(DType(f"uint{8 * size}", size, "uint", size == 1) for size in (1, 2, 4, 8)),
         *(DType(f"float8_{form}", 1, "float", False) for form in _FP8),
+        DType("float4_e2m1fn_x2", 1, "float", False),
         DType("bfloat16", 2, "float"),
         *(DType(f"float{8 * size}", size, "float") for size in (2, 4, 8)),
         *(DType(f"complex{8 * size}", size, "complex", size > 4) for size in (4, 8, 16)),
@@ -62,6 +63,7 @@ _ALIASES = {
     "fp64": "float64",
     "double": "float64",
     "long": "int64",
+    "longlong": "int64",
 }
 
 
@@ -70,7 +72,7 @@ def dtype_of(value: object) -> DType:
     if isinstance(value, str) and value in DTYPES:
         return DTYPES[value]
     is_numpy_type = isinstance(value, type) and issubclass(value, np.generic)
-    name = str(np.dtype(value) if is_numpy_type else value)  # type: ignore[call-overload]
+    name = getattr(value, "__name__", "") if is_numpy_type else str(value)
     name = name.strip().removeprefix("torch.")
     name = _ALIASES.get(name, name)
     if name not in DTYPES:

@@ -1,7 +1,7 @@
 """Reads placements from text: ours, and everything that torch prints."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any, NamedTuple
 
 from .errors import ShardplanError, brief, suggest
@@ -69,14 +69,16 @@ def parse(placements: object) -> tuple[Written, ...]:
     """Read text, or a sequence of texts or of placement objects (torch's too)."""
     if isinstance(placements, str):
         text = placements
-    elif isinstance(placements, Iterable):
+    elif isinstance(placements, Iterable) and not isinstance(placements, Set | Mapping):
         text = ",".join(map(str, placements))
     else:
         raise ShardplanError(
             f"The placements {brief(placements)} are neither text nor a sequence; "
             "write them like 'S(0),R'."
         )
-    text = " ".join(text.split())
+    text = re.sub(r"= ?\(([0-9, ]*)\)", r"=[\1]", " ".join(text.split()))
+    if spec := re.fullmatch(r"Spec\(\w+\[[0-9, ]*\]\((.*)\)\)", text):
+        text = spec[1]
     if text[:1] + text[-1:] in ("()", "[]"):
         text = text[1:-1].strip()
     written, position = [], 0

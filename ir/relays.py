@@ -1,55 +1,84 @@
-"""The relay layout: on each node, the ranks that want the same shard take a share of it each."""
+"""The relay layout: on each node, the ranks with the same shard take a share of it each."""
 
 import math
 from collections import defaultdict
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
+
+import numpy as np
 
 from .errors import ShardplanError
 from .layout import Layout, tiling_of
 from .nodes import NodeMap, node_of
 from .owners import shares_of
+from .tables import ints
 from .tiling import Tiling
 
 _MOST_SHARES = 64
+_MANY_ROWS = 4096
 
 
 class RelayLayout(Layout):
-    """The elements of `target`, once on every node that wants them."""
+    """The elements of `base`, once on every node that has them.
 
-    def __init__(self, target: Layout, nodes: NodeMap) -> None:
-        if tiling_of(target).op is not None:
-            raise ShardplanError(f"{target!r} has no relay layout; it needs a final target.")
-        self._shape = target.shape
-        self.target, self.nodes = target, nodes
-        self._identity = ("relays", target, nodes)
+    If `base` is pending, so is this: each node holds the reduction of its own summands.
+    """
+
+    def __init__(self, base: Layout, nodes: NodeMap) -> None:
+        if tiling_of(base).op and not base.shape:
+            raise ShardplanError("A pending 0-d tensor has no relay layout; reduce it directly.")
+        self._shape = base.shape
+        self.base, self.nodes = base, nodes
+        self._identity = ("relays", base, nodes)
 
     @cached_property
     def _tiling(self) -> Tiling:  # type: ignore[override]
-        target = tiling_of(self.target)
-        node = node_of(self.nodes, target.rank_bound)[target.rank].tolist()
-        wanters: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
-        for row in target.live.tolist():
-            wanters[int(target.tile[row])][node[row]].append(row)
-        ranks, blocks = [], []
-        for by_node in wanters.values():
-            teams = list(by_node.values())
+        base = tiling_of(self.base)
+        teams_of = _teams(base, self.nodes)
+        ranks, blocks, summands = [], [], []
+        for teams in teams_of:
             # All nodes cut a shard alike, since tiles must be identical or disjoint.
             parts = math.lcm(*map(len, teams))
-            parts = parts if parts <= _MOST_SHARES else max(map(len, teams))
-            shares = shares_of(target.block(teams[0][0]), parts)
-            for team in teams:
-                ranks += [
-                    target.rank[team[n * len(team) // len(shares)]] for n in range(len(shares))
-                ]
-                blocks += shares
-        return Tiling.of_blocks(len(self._shape), ranks, blocks, [True] * len(ranks))
+            if parts > _MOST_SHARES or parts * len(teams) * len(teams_of) > _MANY_ROWS:
+                parts = max(map(len, teams))
+            block = base.block(teams[0][0])
+            shares = shares_of(block, parts) if base.size[teams[0][0]] else [block]
+            for number, team in enumerate(teams):
+                takers = [team[n * len(team) // len(shares)] for n in range(len(shares))]
+                # A summand goes to its rank's team, so a rank with no share still needs a row.
+                idle = sorted(set(team) - set(takers)) if base.op else []
+                ranks += base.rank[takers + idle].tolist()
+                blocks += shares + [((),) * len(block)] * len(idle)
+                summands += [number] * (len(takers) + len(idle))
+        tiling = Tiling.of_blocks(len(self._shape), ranks, blocks, [True] * len(ranks))
+        count = len(teams_of[0]) if base.op else 1
+        if count == 1:
+            return tiling
+        return replace(tiling, summand=ints(summands), op=base.op, weights=np.ones(count))
 
     def __str__(self) -> str:
         return "relays"
 
     def __repr__(self) -> str:
-        return f"RelayLayout({self.target!r})"
+        return f"RelayLayout({self.base!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RelayLayout, (self.target, self.nodes)
+        return RelayLayout, (self.base, self.nodes)
+
+
+def _teams(base: Tiling, nodes: NodeMap) -> list[list[list[int]]]:
+    """For each tile, its rows on each node."""
+    node = node_of(nodes, base.rank_bound)[base.rank].tolist()
+    rows_of: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for row in range(len(base.rank)) if base.op else base.live.tolist():
+        rows_of[int(base.tile[row])][node[row]].append(row)
+    teams_of = [list(by_node.values()) for by_node in rows_of.values()]
+    most = max(map(len, teams_of), default=0) if base.op else 0
+    for teams in teams_of:
+        # Every element needs as many summands, so a tile on fewer nodes splits a team.
+        while len(teams) < most:
+            largest = max(teams, key=len)
+            teams.append(largest[len(largest) // 2 :])
+            del largest[len(largest) // 2 :]
+    return teams_of

@@ -66,14 +66,14 @@ class AtOwners(Frozen):
 
 
 class AtRelays(Frozen):
-    """The relay layout of a target. `nodes` is the ranks to a node, or each rank's node."""
+    """The relay layout of `base`. `nodes` is the ranks to a node, or each rank's node."""
 
     kind: Literal["relays"] = "relays"
-    target: Given
+    base: Given
     nodes: Nodes
 
     def build(self) -> Layout:
-        return RelayLayout(self.target.build(), self.nodes)
+        return RelayLayout(self.base.build(), self.nodes)
 
 
 Described = Annotated[OnMesh | InBoxes | AtOwners | AtRelays, Field(discriminator="kind")]
@@ -84,7 +84,7 @@ def _describe(layout: Layout) -> Any:
     if isinstance(layout, OwnerLayout):
         return AtOwners(source=_describe(layout.source), target=_describe(layout.target))
     if isinstance(layout, RelayLayout):
-        return AtRelays(target=_describe(layout.target), nodes=layout.nodes)
+        return AtRelays(base=_describe(layout.base), nodes=layout.nodes)
     if isinstance(layout, BoxLayout):
         return InBoxes(shape=layout.shape, boxes=layout.boxes)
     mesh = layout.mesh

@@ -14,7 +14,7 @@ from .slices import Slice
 
 Seconds = Annotated[float, Field(ge=0)]
 Bottleneck = Literal["latency", "messages", "intra", "inter", "copies"]
-Bytes = Annotated[StrictInt, Field(ge=0)]
+Bytes = Annotated[StrictInt, Field(ge=0, lt=2**80)]
 DTypeName = Annotated[
     str,
     AfterValidator(lambda name: dtype_of(name).name),

@@ -24,8 +24,8 @@ def _set_quantity(owner: object, field: str, unit: str, may_be_zero: bool) -> No
     is_number = isinstance(value, numbers.Real) and math.isfinite(value)
     if not is_number or value < (0 if may_be_zero else 1) or value > 1e30:
         raise ShardplanError(
-            f"The {field} is {brief(value)}, but must be a finite number of {unit}, "
-            f"at least {0 if may_be_zero else 1}."
+            f"The {field} is {brief(value)}, but must be a number of {unit} "
+            f"from {0 if may_be_zero else 1} to 1e30."
         )
     object.__setattr__(owner, field, float(value))
 
@@ -113,6 +113,7 @@ class Topology:
         """Write a file that `load` reads."""
         import tomli_w
 
+        _check_nodes_are_given(self)
         data = {"format_version": FORMAT_VERSION}
         data |= {field: value for field, value in asdict(self).items() if value is not None}
         write(path, json.dumps(data, indent=2) + "\n" if _is_json(path) else tomli_w.dumps(data))
@@ -141,6 +142,16 @@ def _from_data(data: Any) -> Topology:
         if not data:
             raise ShardplanError(f"The topology is empty; {remedy}.")
     try:
-        return _File(topology=data).topology
+        topology = _File(topology=data).topology
     except ValidationError as error:
         raise first_fault(error, "topology", remedy, skip=1) from None
+    _check_nodes_are_given(topology)
+    return topology
+
+
+def _check_nodes_are_given(topology: Topology) -> None:
+    if node_map(topology) is None and (topology.nics_per_node or topology.inter != Topology.inter):
+        raise ShardplanError(
+            "The topology describes NICs but no nodes, so it would be planned as one node; "
+            "add ranks_per_node or nodes."
+        )

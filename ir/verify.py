@@ -27,12 +27,13 @@ def verify(plan: Plan) -> None:
     where = "its tensors"
     try:
         written = _sources(plan)
-        participants = set(plan.participants)
+        participants, tensors = set(plan.participants), {t.name: t for t in plan.tensors}
         for number, step in enumerate(plan.steps, 1):
             where = f"step {number} ({step.kind})"
             _check_groups(step, participants)
             _check_buffers(step, written, participants)
             for move in step.moves:
+                _check_cast(move, tensors[move.tensor])
                 _check_move(step, move)
         where = "its end"
         for tensor in plan.tensors:
@@ -92,6 +93,15 @@ def _check_buffers(
                     f"{_describe(buffer)} uses ranks in neither the source nor the target"
                 )
             written[buffer.name] = (move.tensor, buffer)
+
+
+def _check_cast(move: Move, tensor: Tensor) -> None:
+    """The only cast that loses nothing more than it must is one of final values, done once."""
+    before, after = move.input.dtype, move.output.dtype
+    if before != after:
+        intended = (before, after) == (tensor.source.dtype, tensor.target.dtype)
+        _require(intended, f"it casts {before} to {after}, which the tensor's ends do not ask for")
+        _require(not tiling_of(move.input.layout).op, "it casts summands before they are reduced")
 
 
 def _check_move(step: Step, move: Move) -> None:

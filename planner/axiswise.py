@@ -1,12 +1,12 @@
-"""Routes that change one mesh axis at a time."""
+"""Routes of plain collectives on mesh axes, as people write them by hand."""
 
 import heapq
 import itertools
 import math
 from collections.abc import Iterator
 
-from ..ir.layout import Layout, pending_ops
-from ..ir.mesh import same_grid
+from ..ir.layout import Layout, tiling_of
+from ..ir.mesh import Mesh, same_grid
 from ..ir.placements import Pending, Placement, Replicate, Shard, Split
 from .drafts import Draft, nodes_on
 from .problem import Problem
@@ -20,6 +20,14 @@ def collective(draft: Draft, axis: int, placement: Placement) -> list[Draft]:
     """The layouts after one collective on one axis. An all-reduce scatters, then gathers."""
     reduces = isinstance(draft.placements[axis], Pending) and placement == Replicate()
     return [*[draft.spread([axis])] * reduces, draft.placed(axis, placement)]
+
+
+def through_replica(source: Layout) -> list[Draft | Layout]:
+    whole = Layout(source.shape, Mesh([len(source.ranks)], ranks=source.ranks), "R")
+    if tiling_of(source).op is None:
+        return [whole]
+    draft = Draft.of(source)
+    return [draft.spread(draft.axes(Pending)), whole]
 
 
 def axis_by_axis(source: Layout, target: Layout) -> list[Draft]:
@@ -70,19 +78,25 @@ def _settled(now: Draft, goal: Draft, dim: int) -> int:
 
 
 def best_by_axis(problem: Problem, seconds_to_beat: float) -> Iterator[list[Draft]]:
-    """The fastest such route, with and without its local steps, if it looks worth pricing.
+    """The fastest route of one axis at a time, with and without its local steps, if it looks worth pricing.
 
     A collective on one axis has a closed form, so this search builds no layouts.
     """
     if not same_grid(problem.source.mesh, problem.target.mesh):
         return
-    if pending_ops(problem.target):
+    start, goal = Draft.of(problem.source), Draft.of(problem.target)
+    if any(
+        isinstance(b, Pending) and a != b
+        for a, b in zip(start.placements, goal.placements, strict=True)
+    ):
         yield axis_by_axis(problem.source, problem.target)
         return
-    start, goal = Draft.of(problem.source), Draft.of(problem.target)
     estimate = _Estimate(problem, start)
     shards = [Shard(dim) for dim in range(len(start.shape))]
-    options = [dict.fromkeys([wish, *shards, Replicate()]) for wish in goal.placements]
+    options = [
+        [] if isinstance(wish, Pending) else [*dict.fromkeys([wish, *shards, Replicate()])]
+        for wish in goal.placements
+    ]
     order = itertools.count()
     queue: list[tuple[float, int, Draft, list[tuple[Draft, bool]]]] = [(0, next(order), start, [])]
     seen = set()

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..ir.layout import Layout, tiling_of
-from ..ir.mesh import Mesh, same_grid
-from ..ir.placements import Pending
+from ..ir.layout import Layout
+from ..ir.mesh import same_grid
 from ..ir.plan import Plan
 from .assembly import assemble
-from .axiswise import axis_by_axis
+from .axiswise import axis_by_axis, through_replica
 from .chunking import Schedule
 from .drafts import Draft
 from .edges import Graph
@@ -25,7 +24,7 @@ def baselines(problem: Problem) -> dict[str, Plan | None]:
         "one axis at a time": plan_through(graph, axis_by_axis(source, target))
         if by_axis
         else None,
-        "through a replica": plan_through(graph, _through_replica(source)),
+        "through a replica": plan_through(graph, through_replica(source)),
     }
 
 
@@ -36,11 +35,3 @@ def plan_through(graph: Graph, stops: Sequence[Draft | Layout]) -> Plan | None:
     if route is None:
         return None
     return assemble(graph.problem, Schedule(route, (), sum(edge.seconds for edge in route)))
-
-
-def _through_replica(source: Layout) -> list[Draft | Layout]:
-    whole = Layout(source.shape, Mesh([len(source.ranks)], ranks=source.ranks), "R")
-    if tiling_of(source).op is None:
-        return [whole]
-    draft = Draft.of(source)
-    return [draft.spread(draft.axes(Pending)), whole]

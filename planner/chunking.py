@@ -15,7 +15,10 @@ from .problem import Problem
 
 # Rounds rule out a backend's own collectives, so they must gain at least this much.
 _WORTH_PIPELINING = 0.95
+_WORTH_MORE_ROUNDS = 0.99
 _CLEARLY_PAST = 1.02
+# Unforced, this is 64 rounds. Each one costs host time that the model does not see.
+_MOST_TRIES = 6
 _LONG_BLOCK = 1024
 _FEW_BLOCKS = 4
 
@@ -35,16 +38,17 @@ def chunk(problem: Problem, route: Route, *, overlap: bool = True) -> Schedule |
         if not overlap or sum(edge.load.total_bytes > 0 for edge in route) < 2:
             return best
     to_beat = best.seconds * _WORTH_PIPELINING if best else np.inf
-    fastest = np.inf
+    fastest, fitting = np.inf, 0
     for slices in _slicings(route, finely=best is None):
         if limit is not None and pricer.scratch_bytes(slices) > limit:
             continue
         seconds = float(pricer.parts(slices).sum())
-        if seconds > _CLEARLY_PAST * fastest:
+        fitting += 1
+        if seconds > _CLEARLY_PAST * fastest or fitting > _MOST_TRIES:
             break
         fastest = min(fastest, seconds)
         if seconds < to_beat:
-            best, to_beat = Schedule(route, slices, seconds), seconds
+            best, to_beat = Schedule(route, slices, seconds), seconds * _WORTH_MORE_ROUNDS
     return best
 
 

@@ -10,19 +10,20 @@ import numpy as np
 from ..ir.layout import Layout, tiling_of
 from ..ir.limits import MAX_RANKS
 from ..ir.mesh import Mesh, same_grid
+from ..ir.nodes import node_of
 from ..ir.owners import OwnerLayout
 from ..ir.placements import Cyclic, Pending, Replicate, Shard, Split
 from ..ir.relays import RelayLayout
 from ..ir.runs import dim_to_split
 from ..ir.tables import key, total_alike
-from .axiswise import best_by_axis
+from .axiswise import best_by_axis, through_replica
 from .drafts import Draft, cut_evenly, factors_of, few_axes_at_a_time
 from .edges import Edge
 from .problem import Problem
 from .traffic import ELEMENTS, FAR, PIECES
 
 # Owners are worked out piece by piece in Python, so on more ranks an even spread stands in.
-_MOST_RANKS_FOR_OWNERS = 64
+_FEW_RANKS = 64
 _MOST_KEPT_PIECES = 2**12
 _WIDEST_AXIS = 8
 _NEGLIGIBLE = 0.01
@@ -63,11 +64,13 @@ class Staging:
             yield from itertools.islice(self._hierarchical(narrow=True), 1)
         yield from self._hierarchical(narrow=False)
         if self.problem.nodes:
-            yield from self._on_rails()
             yield from self._striped()
+            yield from self._on_rails()
         if self._messages_rule or self.problem.nodes:
             yield from self._in_few_axes()
             yield from best_by_axis(self.problem, self.seconds_to_beat())
+            if len(self.problem.ranks) <= _FEW_RANKS:
+                yield through_replica(self.problem.source)
 
     @property
     def detours_can_help(self) -> bool:
@@ -136,33 +139,38 @@ class Staging:
         if self.wanted.op or replicas < 2 or self.direct is None:
             return None
         if not (self.held.op and problem.objective == "bytes"):
-            if len(problem.ranks) > _MOST_RANKS_FOR_OWNERS and problem.target.mesh:
+            if len(problem.ranks) > _FEW_RANKS and problem.target.mesh:
                 return None
             kept = len(self.direct.load.routing.at_home[0])
             if not self.held.op and kept * replicas > _MOST_KEPT_PIECES:
                 return None
         return OwnerLayout(problem.source, problem.target)
 
-    def _relays(self, target: Draft | None) -> Stop:
-        """Each wanted element once on a node: by placements, or by rule if nodes cut across."""
-        nodes, on_mesh = self.problem.nodes, self._gathering(target)[0]
-        if nodes is None or self.wanted.op or self.direct is None:
+    def _relays(self, end: Layout, draft: Draft | None, on_mesh: Draft | None) -> Stop:
+        """Each element of an end once on a node: by placements, or by rule if nodes cut across."""
+        nodes, tiling = self.problem.nodes, tiling_of(end)
+        if nodes is None or not end.shape or (tiling.op and end is self.problem.target):
             return on_mesh
-        node = self.direct.load.routing.node[self.wanted.rank[self.wanted.live]]
-        team = total_alike(key(self._wanted_tile, node), 1).max(initial=0)
+        node = node_of(nodes, tiling.rank_bound)[tiling.rank[tiling.live]]
+        team = total_alike(key(tiling.tile[tiling.live], node), 1).max(initial=0)
         spanned = 1
-        if target and on_mesh:
-            spread = set(target.axes(Replicate)) - set(on_mesh.axes(Replicate))
-            spanned = math.prod(target.mesh.shape[axis] for axis in spread)
-        return RelayLayout(self.problem.target, nodes) if team > spanned else on_mesh
+        if draft and on_mesh:
+            local = set(draft.local_axes(nodes)) - set(draft.axes(Split))
+            spanned = math.prod(draft.mesh.shape[axis] for axis in local)
+        return RelayLayout(end, nodes) if team > spanned else on_mesh
+
+    def _stages(self, narrow: bool = False) -> tuple[list[Stop], list[Stop]]:
+        """The levels of reducing the source, and of gathering the target, the nodes' own first."""
+        source, target = self._ends(_WIDEST_AXIS if narrow else MAX_RANKS)
+        inside, *reduced = self._reducing(source, target, narrow)
+        relays, *spread = self._gathering(target, narrow)
+        first = self._relays(self.problem.source, source, inside) if self.held.op else None
+        return [first, *reduced], [self._relays(self.problem.target, target, relays), *spread]
 
     def _hierarchical(self, narrow: bool) -> Iterator[Stops]:
         """Reduce inside nodes, cross between them once, and gather inside them."""
         assert self.direct is not None
-        source, target = self._ends(_WIDEST_AXIS if narrow else MAX_RANKS)
-        inside, partly, reduced = self._reducing(source, target, narrow)
-        _, gathered, spread = self._gathering(target, narrow)
-        relays = self._relays(target)
+        (inside, partly, reduced), (relays, gathered, spread) = self._stages(narrow)
         middles: list[Stop] = [spread, None] if self.held.op or gathered else [None, spread]
         received = self.direct.load.received
         if self.problem.nodes or self._messages_rule or received.max() > 2 * received.mean():
@@ -248,15 +256,28 @@ class Staging:
             yield from ([sending, middle, receiving], [middle, receiving])
 
     def _striped(self) -> Iterator[Stops]:
-        """Where a few ranks would use their NICs alone, even the data out on either side."""
+        """Where a few ranks would use their NICs alone, spread the data over their nodes."""
         assert self.direct is not None
-        far = self.direct.load.traffic[FAR, ELEMENTS]
-        if self.held.op or self.wanted.op or not self.problem.source.shape or not far.any():
+        problem, far = self.problem, self.direct.load.traffic[FAR, ELEMENTS]
+        if self.wanted.op or not problem.source.shape or not far.any():
             return
+        node = self.direct.load.routing.node
         evened: list[Stop] = []
-        for end, way in zip((self.problem.source, self.problem.target), far, strict=True):
-            ranks = sorted(end.ranks)
-            mesh, dim = Mesh([len(ranks)], ranks=ranks), dim_to_split(end.shape, len(ranks))
+        for way in far:
+            ranks = problem.ranks[np.isin(node[problem.ranks], node[way > 0])]
+            shape, mesh = problem.source.shape, Mesh([len(ranks)], ranks=ranks.tolist())
             lopsided = way.max() > 1.5 * way[ranks].mean()
-            evened.append(Layout(end.shape, mesh, f"B({dim})") if lopsided else None)
-        yield from (evened, evened[:1], evened[1:])
+            evened.append(
+                Layout(shape, mesh, f"B({dim_to_split(shape, len(ranks))})") if lopsided else None
+            )
+        leaving, arriving = evened
+        (inside, _, reduced), (relays, _, spread) = self._stages()
+        if leaving:
+            yield from (
+                [leaving, arriving],
+                [leaving],
+                [leaving, spread, relays],
+                [leaving, relays],
+            )
+        if arriving:
+            yield from ([inside, arriving], [inside, reduced, arriving])

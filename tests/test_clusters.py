@@ -59,11 +59,38 @@ def test_each_node_takes_an_element_in_once_however_ranks_lie(nodes, dst):
     right_values(problem, plan)
 
 
-def test_one_rank_sends_through_all_the_nics_of_its_node():
-    problem = problem_of(
-        SHAPE, [8], "S(0,sizes=[16384,0,0,0,0,0,0,0])", "S(0)", dst_ranks=range(8, 16)
-    )
-    assert plan_of(problem, topology=H100).cost.seconds < 0.25 * BYTES / H100.inter.bandwidth
+@pytest.mark.parametrize(
+    "problem",
+    [
+        problem_of(SHAPE, [1], "R", "S(0)", dst_mesh=[64]),
+        problem_of(SHAPE, [1], "R", "R", dst_mesh=[64]),
+        problem_of(SHAPE, [64], "S(0)", "R", dst_mesh=[1]),
+        problem_of(SHAPE, [64], "P", "R", dst_mesh=[1]),
+    ],
+)
+def test_a_root_uses_all_the_nics_of_its_node(problem):
+    assert plan_of(problem, topology=H100).cost.seconds < 0.45 * BYTES / H100.inter.bandwidth
+
+
+@pytest.mark.parametrize(
+    ("mesh", "src", "nodes", "crossings"),
+    [
+        ([7], "P", [0, 0, 0, 0, 1, 1, 1], 1),
+        ([8], "P(max)", [5, 2, 2, 5, 9, 2, 9, 9], 2),
+        ([6], "P(avg,weights=[1,2,0,4,5,6])", [0, 0, 0, 1, 1, 1], 1),
+        ([5, 2], "P,S(1)", [0, 0, 0, 0, 0, 1, 1, 1, 1, 1], 1.5),
+    ],
+)
+def test_nodes_reduce_their_own_summands_however_ranks_lie(mesh, src, nodes, crossings):
+    problem = problem_of([840, 2], mesh, src, "B(0)", dst_mesh=[len(nodes)])
+    plan = plan_of(problem, topology=sp.Topology(nodes=nodes, nics_per_node=1, **SLOW))
+    assert plan.cost.inter_node_bytes <= crossings * 840 * 2 * 4
+    right_values(problem, plan)
+
+
+def test_rounds_stay_few_where_they_seem_free():
+    free = sp.Topology(ranks_per_node=2, intra=sp.Link(1e3, 0, 0), inter=sp.Link(1e3, 0, 0))
+    assert 1 < plan_of(problem_of([4096, 64], [8], "P", "R"), topology=free).steps[0].rounds <= 64
 
 
 def test_replicas_share_the_sending():
@@ -94,6 +121,7 @@ def test_small_tensors_on_many_ranks_take_fewer_messages(src, dst):
         ([4, 2, 4], "S(0),P,S(0)", "S(0),S(0),S(0)"),
         ([4, 8], "_S(0,8),S(0)", "R,S(0)"),
         ([16, 8], "S(0),S(1)", "S(1),S(0)"),
+        ([6, 4], "S(1),P", "S(0),P"),
     ],
 )
 def test_no_baseline_is_priced_lower_and_all_are_right(mesh, src, dst):

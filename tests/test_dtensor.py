@@ -133,7 +133,7 @@ def beyond_dtensor(rank):
         assert sp.redistribute(x, grid, "S(0)[1],S(0)[0]").placements == fsdp
         assert sp.Layout.of(x) == sp.Layout(shape, sp.Mesh((2, 2)), "S(0),R")
         for placements in ("Z(0),R", "S(0,sizes=[30,3]),R"):
-            with pytest.raises(sp.ShardplanError, match="cannot describe.*execute"):
+            with pytest.raises(sp.ShardplanError, match=r"cannot describe.*execute"):
                 sp.redistribute(x, grid, placements)
 
 

@@ -97,17 +97,69 @@ def one_rank_disagrees(rank):
     plan, local = plan_on_four("S(0)", "R"), FULL.chunk(4)[rank]
     with pytest.raises(sp.ShardplanError, match="Rank 2's input has shape"):
         sp.execute(plan, local[1:] if rank == 2 else local, check=True)
+    with pytest.raises(sp.ShardplanError, match="is on meta"):
+        sp.execute(plan, local.to("meta") if rank == 1 else local, check=True)
     with pytest.raises(sp.ShardplanError, match="Rank 3 runs a different plan"):
         sp.execute(plan_on_four("S(0)", "S(1)") if rank == 3 else plan, local, check=True)
     assert torch.equal(sp.execute(plan, local, check=True), FULL)
 
 
 def nccl_without_a_communicator(rank):
-    backend = TorchDistributed(dist.group.WORLD, torch.device("cpu"))
-    with patch.object(backend, "_has_communicator", return_value=False):
-        with pytest.raises(sp.ShardplanError, match="pass device_id="):
-            backend.connect([0, 1])
-        backend.connect(range(8))
+    backend = TorchDistributed(dist.new_group(), torch.device("cpu"))
+    backend.transport = "nccl"
+    # A lone send sets torch's flag on two ranks only, and must not split the group.
+    with (
+        patch.object(backend, "_has_communicator", return_value=rank < 2),
+        patch.object(dist, "all_reduce", wraps=dist.all_reduce) as warm_up,
+    ):
+        if rank >= 2:
+            with pytest.raises(sp.ShardplanError, match="pass device_id="):
+                backend.connect([2, 3])
+        for participants in (range(8), range(8), [2, 3]):
+            backend.connect(participants)
+    assert warm_up.call_count == 1
+
+
+def beside_the_callers_own_messages(rank):
+    plan = plan_of(problem_of([64, 64], [1], "R", "R", dst_ranks=[1]))
+    if rank == 0:
+        sp.execute(plan, FULL)
+        dist.send(-FULL, 1)
+    elif rank == 1:
+        own = torch.empty_like(FULL)
+        pending = dist.irecv(own, 0)
+        assert torch.equal(sp.execute(plan, None), FULL)
+        pending.wait()
+        assert torch.equal(own, -FULL)
+
+
+def on_two_groups_at_once(rank):
+    groups, plan = (None, subgroup(0, 1, 2, 3)), plan_on_four("P", "R", objective="bytes")
+    if rank < 4:
+        handles = [sp.execute(plan, FULL, group=group, async_op=True) for group in groups]
+        for handle in handles[:: 1 if rank % 2 else -1]:
+            assert torch.equal(handle.wait(), 4 * FULL)
+
+
+def views_of_one_buffer(rank):
+    if rank:
+        return
+    halves = sp.Layout.from_boxes((2, 4), {0: [((0, 2), (2, 4)), ((0, 0), (2, 2))]})
+    plan = sp.plan(sp.Layout((2, 4), sp.Mesh((1,)), "R"), halves)
+    room = torch.arange(16.0).view(2, 8)
+    sp.execute(plan, room[:, :4], out=[room[:, 4:6], room[:, 6:]])
+    assert room[:, 4:].tolist() == [[2, 3, 0, 1], [10, 11, 8, 9]]
+    with pytest.raises(sp.ShardplanError, match="another of its shards"):
+        sp.execute(plan, room[:, :4], out=[room[:, 4:6], room[:, 5:7]])
+
+
+def dtypes_that_numpy_lacks(rank):
+    for dtype, width in (("complex32", torch.int32), ("float4_e2m1fn_x2", torch.uint8)) * (
+        rank < 4
+    ):
+        bits, plan = FULL.to(width), plan_of(problem_of([64, 64], [4], "S(1)", "R", dtype))
+        local = bits.view(getattr(torch, dtype)).chunk(4, 1)[rank]
+        assert torch.equal(sp.execute(plan, local).view(width), bits)
 
 
 @pytest.mark.parametrize(
@@ -119,6 +171,10 @@ def nccl_without_a_communicator(rank):
         bad_arguments,
         one_rank_disagrees,
         nccl_without_a_communicator,
+        beside_the_callers_own_messages,
+        on_two_groups_at_once,
+        views_of_one_buffer,
+        dtypes_that_numpy_lacks,
     ],
 )
 def test_on_every_rank(workers, scenario):

@@ -1,4 +1,4 @@
-"""Gradients of execute and of the collectives, against autograd on the full tensor in one process."""
+"""Gradients of execute and the collectives, against autograd on the full tensor."""
 
 import numpy as np
 import pytest
@@ -283,7 +283,7 @@ def test_mistakes_raise_the_same_error_on_every_rank(workers):
 
 
 def layouts_from_shapes(rank):
-    grid, (row, column) = sp.Mesh((2, 4)), divmod(rank, 4)
+    grid, column = sp.Mesh((2, 4)), rank % 4
     built = [
         sp.layout_from_local(torch.ones(2, 3), "S(0)"),
         sp.layout_from_local(torch.ones(3, rank), "S(-1)"),

@@ -27,6 +27,8 @@ def rows_on(layout):
         ("(Shard(dim=0), Replicate())", "S(0),R"),
         ("[_StridedShard(dim=0, sf=3), Partial(sum)]", "_S(0,3),P"),
         ("S(0)R", "S(0),R"),
+        ("Spec(f32[33, 8](S(0)[1]S(0)[0]))", "S(0)[1],S(0)[0]"),
+        ("R,S(1,sizes=(3, 5))", "R,S(1,sizes=[3,5])"),
         ("RP(max)", "R,P(max)"),
         (" S( -1 ) ,\n R ", "S(1),R"),
         ("_S(0,2),S(0)", "S(0)[1],S(0)[0]"),
@@ -85,6 +87,7 @@ def test_local_shapes_and_round_trips(problem):
         ("P(sum),P(max)", "do not commute"),
         ("P(avg,weights=[0,0,0,0]),R", "at least one above 0"),
         ("S(0)[0],S(0)[0]", "which is no order"),
+        ({"S(0)", "S(1)"}, "neither text nor a sequence"),
         (None, "neither text nor a sequence"),
     ],
 )
@@ -132,6 +135,7 @@ def test_bad_boxes(boxes, message):
     ("src", "options", "message"),
     [
         ("R,R", {"dtype": "flaot32"}, "did you mean float32"),
+        ("R,R", {"dtype": np.floating}, "is unknown"),
         ("R,R", {"objective": "speed"}, "use 'time' or 'bytes'"),
         ("R,R", {"topology": "h100"}, "Topology.preset"),
         ("P(avg),R", {"dtype": "int32"}, "truncated"),

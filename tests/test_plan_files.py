@@ -58,6 +58,10 @@ def test_files_as_editors_save_them(encoding):
         (PLAN.to_json().replace('"groups"', '"grups"'), "unknown field 'steps.0.grups'"),
         (PLAN.to_json().replace('"rounds":1', '"rounds":0'), "steps.0.rounds"),
         (PLAN.to_json().replace("P(sum)", "Q(sum)"), r"'Q\(sum\)' is unknown"),
+        (
+            PLAN.to_json().replace('"scratch_bytes":', '"scratch_bytes":' + "9" * 400),
+            "scratch_bytes",
+        ),
         (Path("plan.json"), "pass the contents"),
     ],
     ids=lambda value: str(value)[:20],

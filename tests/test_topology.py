@@ -1,10 +1,14 @@
 """Topologies and their files."""
 
+import os
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
+import torch
 
 import shardplan as sp
+from shardplan.cli import calibration
 
 from cases import plan_of, problem_of
 
@@ -70,6 +74,7 @@ def test_files_as_people_type_them(tmp_path, content):
         (TYPED.replace("2e-5", "nan"), "latency"),
         (TYPED.replace("= 2\n", "= 0\n"), "ranks_per_node is 0"),
         ("nodes = [0, 1]\n" + TYPED, "only one of them"),
+        (TYPED.replace("ranks_per_node = 2", ""), "NICs but no nodes"),
         ("format_version = 7\n" + TYPED, "format version 7"),
         (TYPED.encode("utf-16"), "UTF-8"),
     ],
@@ -93,3 +98,22 @@ def test_ranks_share_nics(nics, seconds):
     )
     assert plan.cost.seconds == plan.floor.seconds == seconds
     assert plan.cost.bottleneck == "inter"
+
+
+def calibrated(rank, nodes):
+    with (
+        patch.dict(os.environ, GROUP_RANK=str(nodes[rank])),
+        patch.object(calibration, "_MOST_BYTES", 2**20),
+    ):
+        return calibration.calibrate(torch.device("cpu"))
+
+
+@pytest.mark.parametrize(
+    ("hosts", "found"),
+    [([0] * 4 + [1] * 4, (4, None)), ([7, 3, 7, 3, 7, 3, 7, 7], (None, (0, 1, 0, 1, 0, 1, 0, 0)))],
+)
+def test_calibration_finds_the_nodes_and_measures_both_links(workers, hosts, found):
+    topology, *others = workers.run(calibrated, hosts)
+    assert others == [topology] * 7
+    assert (topology.ranks_per_node, topology.nodes) == found
+    assert 1 <= topology.nics_per_node <= 4 and topology.inter != sp.Topology().inter

@@ -74,7 +74,9 @@ def test_any_slices_and_rotation_give_the_same_values(problem, chosen, rotation,
 
 
 @pytest.mark.parametrize("strided", [False, True])
-@pytest.mark.parametrize("dtype", [name for name in DTYPES if name != "complex32"])
+@pytest.mark.parametrize(
+    "dtype", [name for name in DTYPES if name not in ("complex32", "float4_e2m1fn_x2")]
+)
 def test_every_dtype_moves_bit_for_bit(workers, dtype, strided):
     on_gloo(workers, problem_of([37, 29], [2, 2], "_S(0,3),S(1)", "S(1),R", dtype), None, strided)
 

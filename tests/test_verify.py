@@ -1,8 +1,10 @@
 """Damaged plans fail the verifier, and whatever passes it gives the right values."""
 
+import itertools
 import json
 from functools import partial
 
+import numpy as np
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -75,3 +77,34 @@ def test_a_plan_with_shuffled_groups_fails_or_is_still_right(problem, chosen, da
     except sp.ShardplanError:
         return
     check_values(*sides_of(problem), problem["dtype"], partial(sp.simulate, plan))
+
+
+def with_casts(src, dtypes):
+    """A plan to R that first takes its float32 source through other dtypes, step by step."""
+    data = json.loads(plan_of(problem_of([4], [2], src, "R")).to_json())
+    (step,), tensor = data["steps"], data["tensors"][0]
+    buffers = [tensor["source"]]
+    buffers += [{**buffers[0], "name": f"cast{n}", "dtype": d} for n, d in enumerate(dtypes)]
+    tensor["target"]["dtype"] = dtypes[-1]
+    step["moves"][0].update(input=buffers[-1], output=tensor["target"])
+    free = {**step["cost"], "total_bytes": 0}
+    data["steps"][:0] = [
+        {
+            "kind": "local",
+            "groups": [],
+            "cost": free,
+            "moves": [{"tensor": "tensor", "input": a, "output": b}],
+        }
+        for a, b in itertools.pairwise(buffers)
+    ]
+    return sp.Plan.from_json(json.dumps(data))
+
+
+def test_only_one_cast_of_final_values_passes():
+    full = np.array([1.5, -2.25, 300, 0], "float32")
+    results = sp.simulate(with_casts("S(0)", ["float16"]), {0: full[:2], 1: full[2:]})
+    assert results[1].dtype == "float16" and (results[1] == full).all()
+    with pytest.raises(sp.ShardplanError, match="casts float32 to bool"):
+        sp.verify(with_casts("S(0)", ["bool", "float32"]))
+    with pytest.raises(sp.ShardplanError, match="before they are reduced"):
+        sp.verify(with_casts("P", ["float16"]))

@@ -40,10 +40,10 @@ def calibrate(device: torch.device) -> Topology:
     inter, nics = unmeasured.inter, None
     if len(teams) > 1:
         rails = list(zip(*teams.values(), strict=False))
-        alone = probe.link(rails[:1])
-        together = narrowest * probe.bandwidth(rails, alone.latency)
-        nics = min(max(round(together / alone.bandwidth), 1), narrowest)
-        inter = Link(_rounded(together / nics), alone.latency, alone.overhead)
+        each = probe.link(rails)
+        together = narrowest * each.bandwidth
+        nics = min(max(round(together / probe.bandwidth(rails[:1], each.latency)), 1), narrowest)
+        inter = Link(_rounded(together / nics), each.latency, each.overhead)
     regular = nodes == [rank // widest for rank in ranks]
     skipped = "; inter" * (len(teams) == 1) + "; intra" * (widest == 1)
     return Topology(

@@ -127,6 +127,10 @@ def calibrate(
         raise ShardplanError(
             f"{str(output)!r} exists and may hold your edits; add --force, or name another with -o."
         )
+    if launch.is_leader() and not output.parent.is_dir():
+        raise ShardplanError(
+            f"The folder {str(output.parent)!r} does not exist; name another with -o."
+        )
     topology = launch.calibrate(ranks, device)
     if launch.is_leader():
         Console().print(describe_topology(topology))

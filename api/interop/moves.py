@@ -46,7 +46,7 @@ class Move(NamedTuple):
         handle = launch(self.lowering, local, None, self.group, None)
         if handle and async_op and len(shapes.outputs) == 1:
             # Peers may need this rank's later steps though it never looks at its result.
-            make_way(self.group)
+            make_way()
             return Awaited(handle)
         result = handle and handle.wait()
         if result is None:

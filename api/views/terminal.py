@@ -62,7 +62,7 @@ def describe_comparison(ours: Plan, others: Mapping[str, Plan | None]) -> Render
     header = ("route", "steps", "bytes", "off node", "scratch", "predicted", "/ floor")
     notes = ["n/a: that route cannot join these layouts."] * (None in others.values())
     if ours.memory_limit is not None:
-        notes.append(f"Only shardplan keeps to the memory limit of {size(ours.memory_limit)}.")
+        notes.append(f"The memory limit of {size(ours.memory_limit)} applies only to shardplan.")
     return Group(*_heads(ours), "", table(header, rows), "", *notes, *_estimate(ours))
 
 

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...ir.dtypes import Reduction
+from ...ir.errors import ShardplanError
 from ..program import Region, View
 
 Array = NDArray[Any]
@@ -21,6 +22,8 @@ _UFUNCS: dict[Reduction, np.ufunc] = {
 def numpy_dtype(name: str) -> np.dtype[Any]:
     import ml_dtypes  # only simulating needs it
 
+    if not hasattr(ml_dtypes, name) and not hasattr(np, name):
+        raise ShardplanError(f"NumPy has no {name}; simulate an integer type of the same width.")
     return np.dtype(getattr(ml_dtypes, name, name))
 
 

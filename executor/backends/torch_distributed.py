@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 import torch.distributed as dist
@@ -22,9 +22,12 @@ NATIVE_KINDS: dict[str, frozenset[Kind]] = {
 _HOST_ONLY = ("gloo",)
 # On gloo a batch is only a slower loop over the same calls.
 _UNBATCHED = ("gloo",)
+# Keeps our messages from matching the caller's own on gloo. Among ours, order alone decides.
+_PRIVATE_TAG = 0x53504C4E
 
 
 _transports: WeakKeyDictionary[dist.ProcessGroup, dict[str, str]] = WeakKeyDictionary()
+_connected: WeakSet[dist.ProcessGroup] = WeakSet()
 
 
 def transports_of(group: dist.ProcessGroup) -> dict[str, str]:
@@ -59,22 +62,25 @@ class TorchDistributed(TorchArrays):
 
     def connect(self, participants: Sequence[int]) -> None:
         """NCCL builds a communicator at a group's first call, which every rank must join."""
-        if self._has_communicator():
-            return
         if not self.reaches(participants):
             raise ShardplanError(
                 f"Only ranks {brief(list(participants))} of {self.group.size()} take part, and "
                 "NCCL has no communicator for the group yet; pass device_id= to "
                 "init_process_group, or first run one collective on all ranks."
             )
-        dist.all_reduce(torch.zeros(1, device=self.device), group=self.group)
+        # torch's own flag may differ between ranks, as a lone send sets it too.
+        if self._is_lazy() and len(participants) == self.group.size():
+            dist.all_reduce(torch.zeros(1, device=self.device), group=self.group)
+            _connected.add(self.group)
 
     def reaches(self, participants: Sequence[int]) -> bool:
-        return len(participants) == self.group.size() or self._has_communicator()
+        whole = len(participants) == self.group.size()
+        return whole or not self._is_lazy() or self._has_communicator()
+
+    def _is_lazy(self) -> bool:
+        return self.transport.startswith("nccl") and self.group not in _connected
 
     def _has_communicator(self) -> bool:
-        if not self.transport.startswith("nccl"):
-            return True
         backend = self.group._get_backend(self.device)
         return bool(getattr(backend, "_is_initialized", lambda: True)())
 
@@ -88,7 +94,10 @@ class TorchDistributed(TorchArrays):
                 landings += [] if sends else [(on_device, on_host)]
         group = self.group
         if self.transport in _UNBATCHED:
-            works = [(group.send if sends else group.recv)([t], peer, 0) for peer, t, sends in raw]
+            works = [
+                (group.send if sends else group.recv)([t], peer, _PRIVATE_TAG)
+                for peer, t, sends in raw
+            ]
         else:
             works = dist.batch_isend_irecv(
                 [
@@ -126,7 +135,7 @@ class TorchDistributed(TorchArrays):
             self._tell([hub], value)
             values: list[Any] = self._hear(hub)
         else:
-            values = [value, *map(self._hear, others)]
+            values = [json.loads(json.dumps(value)), *map(self._hear, others)]
             self._tell(others, values)
         return values
 
