@@ -4,7 +4,7 @@ BIN := .venv/bin
 # It links file by file, so it is repeated before every use.
 INSTALL := $(BIN)/pip install --quiet -c constraints.txt --config-settings editable_mode=strict -e
 
-.PHONY: demo test bench schema dev
+.PHONY: demo test test-physicsnemo bench schema dev
 
 demo: $(BIN)/pip
 	$(INSTALL) .
@@ -16,6 +16,12 @@ test: dev
 	$(BIN)/mypy -p shardplan
 	$(BIN)/lint-imports
 	$(BIN)/pytest
+
+# PhysicsNeMo is large, so it gets an environment of its own.
+test-physicsnemo:
+	$(PYTHON) -m venv .venv-physicsnemo
+	.venv-physicsnemo/bin/pip install --quiet -c constraints.txt '.[dev,physicsnemo]'
+	.venv-physicsnemo/bin/pytest tests/test_shard_tensor.py
 
 bench: dev
 	$(BIN)/python benchmarks/race_dtensor.py

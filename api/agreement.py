@@ -11,7 +11,7 @@ import torch.distributed as dist
 from .autograd import never_compiled
 from .executor.execute import resolve_group, share
 from .executor.tensors import accept_input
-from .ir.errors import ShardplanError, brief, whole_numbers
+from .ir.errors import ShardplanError, brief, on_rank, whole_numbers
 from .ir.layout import Layout, nesting_of, placements_of, spell, tiling_of
 from .ir.mesh import Mesh
 from .ir.notation import parse
@@ -40,8 +40,7 @@ def compare_notes(
     reports = dict(zip(ranks, share(report, ranks, group), strict=True))
     for rank, one in reports.items():
         if "fault" in one:
-            fault = one["fault"]
-            raise ShardplanError(fault if fault.startswith("Rank") else f"On rank {rank}: {fault}")
+            raise on_rank(rank, one["fault"])
     return reports
 
 

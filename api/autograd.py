@@ -86,9 +86,7 @@ def _run(
         return None
     if tracked:
         # The node is made now, so that all ranks order their backward passes alike.
-        amend(
-            handle, lambda result: as_result(list(_Tracked.apply(call, _listed(result), *inputs)))
-        )
+        amend(handle, lambda result: as_result(list(_track(call, _listed(result), *inputs))))
     return handle if async_op else handle.wait()
 
 
@@ -104,7 +102,12 @@ class _Tracked(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
         call, lowering = ctx.call, ctx.call.lowering
         op = _reduction(lowering)
-        if op == "product" or (op in ("max", "min") and tiling_of(lowering.target.layout).op):
+        held, wanted = (tiling_of(end.layout).op for end in (lowering.source, lowering.target))
+        if (
+            op == "product"
+            or (op in ("max", "min") and wanted)
+            or (lowering.is_adjoint and held not in (None, "sum"))
+        ):
             raise ShardplanError(
                 f"Going from {lowering.source.layout} to {lowering.target.layout} has no gradient; "
                 "only a sum, an average, and a whole max or min have one, so detach the input."
@@ -121,6 +124,9 @@ class _Tracked(torch.autograd.Function):
         return None, None, *shards
 
 
+_track: Callable[..., Any] = _Tracked.apply
+
+
 def _reduction(lowering: Lowering) -> str | None:
     """The operation that a run carries out, if any."""
     if lowering.is_adjoint:
@@ -135,7 +141,10 @@ def _rank(call: _Call) -> int:
 
 
 def _from_all_losses(call: _Call, gradients: list[torch.Tensor]) -> Any:
-    return _run(call._replace(lowering=call.lowering.adjoint), gradients)
+    linear = call.lowering
+    if _reduction(linear) in ("max", "min"):
+        linear = _between(call, _summed(linear.source.layout), linear.target.layout)
+    return _run(call._replace(lowering=linear.adjoint), gradients)
 
 
 def _from_one_loss(call: _Call, gradients: list[torch.Tensor]) -> Any:

@@ -54,8 +54,8 @@ def dtensor_runner(call, min_cost):
         yield call
 
 
-def race_case(case, meshes, laps):
-    shape, grid = tuple(case["shape"]), tuple(case["src"]["mesh"])
+def race_case(case, meshes, laps, side, drop_in):
+    shape, grid = (side, side) if side else tuple(case["shape"]), tuple(case["src"]["mesh"])
     texts = [case[side]["placements"] for side in ("src", "dst")]
     src, dst = (sp.Layout(shape, sp.Mesh(grid), text) for text in texts)
     # Replicas get the same seed. Whole numbers make any order of summing exact.
@@ -70,6 +70,8 @@ def race_case(case, meshes, laps):
     )
 
     def ours():
+        if drop_in:
+            return sp.redistribute(tensor, meshes[grid], after).to_local()
         return sp.execute(sp.plan(src, dst, case["dtype"]), local)
 
     def theirs():
@@ -86,7 +88,7 @@ def race_case(case, meshes, laps):
     return race(runners, laps)
 
 
-def main(laps):
+def main(laps, side, drop_in):
     placement_types.shard_dim_alltoall = real_all_to_all
     cases = json.loads(CASES.read_text())
     grids = sorted({tuple(case["src"]["mesh"]) for case in cases})
@@ -95,11 +97,11 @@ def main(laps):
     say("| Case | Mesh | shardplan, ms | DTensor, ms | Speed-up |\n|-|-|-:|-:|-:|")
     ratios = []
     for case in cases:
-        seconds = race_case(case, meshes, laps)
+        seconds = race_case(case, meshes, laps, side, drop_in)
         ours, theirs = seconds.pop("shardplan"), min(seconds.values())
         ratios.append(theirs / ours)
         mesh = "x".join(map(str, case["src"]["mesh"]))
-        figures = f"{ours * 1e3:.1f} | {theirs * 1e3:.1f} | {ratios[-1]:.2f}"
+        figures = f"{ours * 1e3:.2f} | {theirs * 1e3:.2f} | {ratios[-1]:.2f}"
         say(f"| `{case['id']}` | {mesh} | {figures} |")
     say(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}.")
     say("DTensor has a real all-to-all and the faster of its two planners.")
@@ -109,4 +111,7 @@ def main(laps):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--laps", type=int, default=10)
-    on_local_ranks(RANKS, main, parser.parse_args().laps)
+    parser.add_argument("--side", type=int, help="of the square tensor; 64 makes 16 KiB")
+    parser.add_argument("--drop-in", action="store_true", help="race sp.redistribute, not execute")
+    arguments = parser.parse_args()
+    on_local_ranks(RANKS, main, arguments.laps, arguments.side, arguments.drop_in)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..ir.errors import ShardplanError, brief
+from ..ir.errors import ShardplanError, brief, on_rank
 from .arguments import as_result, read_shards
 from .backends.torch_arrays import torch_dtype
 from .backends.torch_distributed import TorchDistributed, default_device
@@ -103,6 +103,4 @@ def _agree(lowering: Lowering, group: dist.ProcessGroup, fault: str | None) -> N
             )
     for rank, (_, reported) in zip(ranks, reports, strict=True):
         if reported and not fault:
-            raise ShardplanError(
-                reported if reported.startswith("Rank") else f"On rank {rank}: {reported}"
-            )
+            raise on_rank(rank, reported)

@@ -25,6 +25,11 @@ def brief(value: object) -> str:
     return _SHORT.repr(value)
 
 
+def on_rank(rank: int, fault: str) -> ShardplanError:
+    """One rank's error, for the others to raise."""
+    return ShardplanError(fault if fault.startswith("Rank") else f"On rank {rank}: {fault}")
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """' (did you mean X?)' where a choice is close to the word."""
     spellings = {choice.lower(): choice for choice in choices}

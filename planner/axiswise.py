@@ -78,7 +78,7 @@ def _settled(now: Draft, goal: Draft, dim: int) -> int:
 
 
 def best_by_axis(problem: Problem, seconds_to_beat: float) -> Iterator[list[Draft]]:
-    """The fastest route of one axis at a time, with and without its local steps, if it looks worth pricing.
+    """The fastest route of one axis at a time, with and without its local steps.
 
     A collective on one axis has a closed form, so this search builds no layouts.
     """

@@ -69,7 +69,7 @@ class Staging:
         if self._messages_rule or self.problem.nodes:
             yield from self._in_few_axes()
             yield from best_by_axis(self.problem, self.seconds_to_beat())
-            if len(self.problem.ranks) <= _FEW_RANKS:
+            if len(self.problem.ranks) <= _FEW_RANKS and not self.wanted.op:
                 yield through_replica(self.problem.source)
 
     @property
@@ -116,17 +116,24 @@ class Staging:
     def _reducing(
         self, source: Draft | None, target: Draft | None, narrow: bool = False
     ) -> list[Draft | None]:
-        if source is None or not source.shape or not source.axes(Pending):
+        if source is None or not source.shape:
+            return [None] * 3
+        same_mesh = target is not None and same_grid(source.mesh, target.mesh)
+        wishes = target.placements if target and same_mesh else [None] * len(source.placements)
+        # A sum that stays pending is not reduced, and the last step alone makes an axis pending.
+        free = [axis for axis, wish in enumerate(wishes) if not isinstance(wish, Pending)]
+        axes = [axis for axis in source.axes(Pending) if axis in free]
+        if not axes or (target and self.wanted.op and not same_mesh):
             return [None] * 3
         # Replicas share the work, each on the part that its own ranks will want if it can.
-        for axis in source.axes(Replicate):
-            wish = target.placements[axis] if target and target.mesh == source.mesh else None
+        for axis in (axis for axis in source.axes(Replicate) if axis in free):
+            wish = wishes[axis]
             source = (
                 source.placed(axis, Shard(wish.dim))
                 if isinstance(wish, Split)
                 else source.spread([axis])
             )
-        return self._levels(source, source.axes(Pending), narrow)
+        return self._levels(source, axes, narrow)
 
     def _gathering(self, target: Draft | None, narrow: bool = False) -> list[Draft | None]:
         if target is None or not target.shape:
@@ -164,7 +171,11 @@ class Staging:
         source, target = self._ends(_WIDEST_AXIS if narrow else MAX_RANKS)
         inside, *reduced = self._reducing(source, target, narrow)
         relays, *spread = self._gathering(target, narrow)
-        first = self._relays(self.problem.source, source, inside) if self.held.op else None
+        first = (
+            self._relays(self.problem.source, source, inside)
+            if self.held.op and not self.wanted.op
+            else inside
+        )
         return [first, *reduced], [self._relays(self.problem.target, target, relays), *spread]
 
     def _hierarchical(self, narrow: bool) -> Iterator[Stops]:

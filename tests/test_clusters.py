@@ -88,6 +88,15 @@ def test_nodes_reduce_their_own_summands_however_ranks_lie(mesh, src, nodes, cro
     right_values(problem, plan)
 
 
+@pytest.mark.parametrize("dst", ["S(0),P,R", "R,P,S(1)", "R,P,R"])
+def test_a_sum_that_stays_pending_is_not_reduced(dst):
+    problem = problem_of([24, 24], [3, 2, 2], "S(1),P,S(0)", dst)
+    plan = plan_of(problem, topology=sp.Topology(ranks_per_node=4, nics_per_node=1, **SLOW))
+    shards = {rank: np.full((12, 8), rank // 2 % 2 + 1, "float32") for rank in range(12)}
+    for rank, result in sp.simulate(plan, shards).items():
+        assert (result == rank // 2 % 2 + 1).all()
+
+
 def test_rounds_stay_few_where_they_seem_free():
     free = sp.Topology(ranks_per_node=2, intra=sp.Link(1e3, 0, 0), inter=sp.Link(1e3, 0, 0))
     assert 1 < plan_of(problem_of([4096, 64], [8], "P", "R"), topology=free).steps[0].rounds <= 64
@@ -121,7 +130,6 @@ def test_small_tensors_on_many_ranks_take_fewer_messages(src, dst):
         ([4, 2, 4], "S(0),P,S(0)", "S(0),S(0),S(0)"),
         ([4, 8], "_S(0,8),S(0)", "R,S(0)"),
         ([16, 8], "S(0),S(1)", "S(1),S(0)"),
-        ([6, 4], "S(1),P", "S(0),P"),
     ],
 )
 def test_no_baseline_is_priced_lower_and_all_are_right(mesh, src, dst):

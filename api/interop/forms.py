@@ -105,7 +105,8 @@ class ShardTensorForm(Form):
         from physicsnemo.domain_parallel import ShardTensor, ShardTensorSpec
 
         assert self.device_mesh is not None
-        ranks, place = self.device_mesh.mesh, self.device_mesh.get_coordinate()
+        ranks: Any = self.device_mesh.mesh
+        place = self.device_mesh.get_coordinate()
         placements = self.placements()
         # A rank outside the mesh describes the first rank's row.
         row = list(place or [0] * ranks.ndim)

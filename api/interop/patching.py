@@ -69,7 +69,10 @@ class Patch:
             source, target = lowering.source.layout, lowering.target.layout
             dtype, plan = lowering.source.dtype, lowering.plan
             theirs = dtensor_plan(pose(source, target, dtype, plan.topology, "time", None), False)
-            totals = plan.cost.total_bytes * calls, theirs and theirs.cost.total_bytes * calls
+            totals = (
+                plan.cost.total_bytes * calls,
+                theirs.cost.total_bytes * calls if theirs else None,
+            )
             yield Record(source.shape, dtype, str(source), str(target), calls, *totals)
 
     def report(self) -> str:

@@ -1,6 +1,6 @@
 """redistribute and distribute: plans on whole tensors, with gradients."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -64,7 +64,7 @@ def redistribute(
     dtype = forward_dtype or tensor.dtype
     trip = _Trip(source, target, dtype, dtype, backward_dtype or tensor.dtype, async_op, options)
     if source.device_mesh and not to_sharded and tensor.requires_grad and torch.is_grad_enabled():
-        return _Redistribute.apply(tensor, trip)
+        return _tracked(tensor, trip)
     return trip.take(tensor)
 
 
@@ -200,4 +200,7 @@ class _Redistribute(torch.autograd.Function):
         back = _Trip(
             incoming, home, trip.backward_dtype, ctx.dtype, trip.wire_dtype, False, trip.options
         )
-        return _Redistribute.apply(gradient, back), None
+        return _tracked(gradient, back), None
+
+
+_tracked: Callable[[Any, _Trip], Any] = _Redistribute.apply
