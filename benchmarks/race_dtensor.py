@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 import re
 import statistics
 from contextlib import contextmanager, nullcontext
@@ -89,6 +90,7 @@ def race_case(case, meshes, laps, side, drop_in):
 
 
 def main(laps, side, drop_in):
+    logging.getLogger(_redistribute.__name__).setLevel(logging.ERROR)
     placement_types.shard_dim_alltoall = real_all_to_all
     cases = json.loads(CASES.read_text())
     grids = sorted({tuple(case["src"]["mesh"]) for case in cases})

@@ -24,6 +24,7 @@ _HOST_ONLY = ("gloo",)
 _UNBATCHED = ("gloo",)
 # Keeps our messages from matching the caller's own on gloo. Among ours, order alone decides.
 _PRIVATE_TAG = 0x53504C4E
+_LITTLE_DATA = 2**19
 
 
 _transports: WeakKeyDictionary[dist.ProcessGroup, dict[str, str]] = WeakKeyDictionary()
@@ -94,6 +95,10 @@ class TorchDistributed(TorchArrays):
                 landings += [] if sends else [(on_device, on_host)]
         group = self.group
         if self.transport in _UNBATCHED:
+            # Receives lead, so that word of them is not stuck behind bulk data. With little data,
+            # leading with sends measured up to twice as fast.
+            if sum(tensor.numel() for _, tensor, _ in raw) <= _LITTLE_DATA:
+                raw.sort(key=lambda message: not message[2])
             works = [
                 (group.send if sends else group.recv)([t], peer, _PRIVATE_TAG)
                 for peer, t, sends in raw
