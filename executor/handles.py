@@ -37,6 +37,8 @@ class Handle:
 
     def wait(self) -> Any:
         """Finish the run and return its result. On a GPU this orders the stream, not the host."""
+        if len(_in_flight) > 1:
+            make_way()
         self._flight.finish()
         if self._flight.failure:
             raise self._flight.failure

@@ -22,9 +22,19 @@ def test_python_blocks(block, tmp_path, monkeypatch):
     exec(block, {})
 
 
-def test_the_example_program():
+@pytest.mark.parametrize(
+    ("name", "printed"),
+    [
+        ("reshard", "Moved 3,145,728 bytes; the floor is 3,145,728."),
+        ("sequence_to_heads", "Values and gradients match for lengths [3, 8, 13, 18]."),
+        ("zigzag", "Values and gradients match; ranks score [520, 520, 520, 520] pairs."),
+        ("rebalance", "From S(0,sizes=[1000,1000,400,0]) to 600 points a rank."),
+    ],
+)
+def test_examples(name, printed):
     torchrun = "-m torch.distributed.run --nproc-per-node 4 --standalone --local-addr 127.0.0.1"
-    command = [sys.executable, *torchrun.split(), ROOT / "examples" / "reshard.py"]
+    command = [sys.executable, *torchrun.split(), ROOT / "examples" / f"{name}.py"]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    out = subprocess.check_output(command, env=environment, text=True, timeout=200)
-    assert out == "Moved 3,145,728 bytes; the floor is 3,145,728.\n"
+    assert (
+        subprocess.check_output(command, env=environment, text=True, timeout=200) == printed + "\n"
+    )
