@@ -14,10 +14,10 @@ from .planner.planning import plan
 
 if TYPE_CHECKING:
     from . import collectives
-    from .agreement import layout_from_local
     from .autograd import execute
     from .interop.patching import patch_dtensor
     from .interop.redistribution import distribute, redistribute
+    from .local_layouts import layout_from_local
 
 __all__ = [
     "Layout",
@@ -42,7 +42,7 @@ _HOMES = {
     "collectives": ".collectives",
     "distribute": ".interop.redistribution",
     "execute": ".autograd",
-    "layout_from_local": ".agreement",
+    "layout_from_local": ".local_layouts",
     "patch_dtensor": ".interop.patching",
     "redistribute": ".interop.redistribution",
 }

@@ -11,12 +11,13 @@ import torch.distributed as dist
 from torch.distributed import tensor as dt
 from torch.distributed.device_mesh import DeviceMesh
 
-from ..agreement import layout_of_shapes, member_of
+from ..agreement import member_of
 from ..executor.execute import share
 from ..ir.errors import ShardplanError, brief
 from ..ir.layout import BoxLayout, Layout, nesting_of, placements_of, tiling_of
 from ..ir.mesh import Mesh, same_grid
 from ..ir.placements import Balanced, Pending, Replicate, Shard
+from ..local_layouts import layout_of_shapes
 from ..planner.drafts import Draft
 from . import torch_private as private
 from .specs import in_torch, layout_of_spec, mesh_of, meta_of, spec_of_layout, word_for

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ..agreement import member_of
 from ..executor.execute import launch
-from ..executor.handles import Handle, amend, make_way
+from ..executor.handles import make_way
 from ..executor.lowering import Lowering, lowering_of
 from ..ir.errors import ShardplanError
 from ..ir.layout import Layout, nesting_of, placements_of, spell
@@ -19,6 +19,7 @@ from ..ir.placements import Placement, Replicate
 from ..ir.topology import Topology, node_map
 from ..planner.planning import plan
 from . import torch_private as private
+from .awaited import Awaited
 from .forms import Form, renumbered
 from .specs import mesh_of
 
@@ -118,46 +119,3 @@ def _widened(layout: Layout, device_mesh: DeviceMesh) -> Layout:
         placements[axis] = placement
     nesting = tuple(tuple(axis_of[axis] for axis in axes) for axes in nesting_of(layout))
     return Layout(layout.shape, mesh, spell(placements, nesting, mesh))
-
-
-class Awaited(torch.Tensor):
-    """A result still on its way. Any operation on it waits first."""
-
-    handle: Handle
-    __torch_function__ = private.no_torch_function
-
-    def __new__(cls, handle: Handle) -> "Awaited":
-        wrappers: list[Awaited] = []
-
-        def wrap(result: torch.Tensor) -> torch.Tensor:
-            wrappers.append(private.make_wrapper(cls, result))
-            return result
-
-        amend(handle, wrap)
-        wrappers[0].handle = handle
-        return wrappers[0]
-
-    def trigger_wait(self) -> torch.Tensor:
-        result: torch.Tensor = self.handle.wait()
-        return result
-
-    wait = trigger_wait
-
-    def numpy(self, **options: Any) -> Any:
-        return self.wait().numpy(**options)
-
-    def tolist(self) -> Any:
-        return self.wait().tolist()
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.wait().__reduce_ex__(protocol)
-
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return repr(self.wait())
-
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        args, kwargs = private.tree_map_only(cls, cls.trigger_wait, (args, kwargs or {}))
-        return function(*args, **kwargs)

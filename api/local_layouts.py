@@ -1,0 +1,160 @@
+"""Layouts from the shapes that ranks hold."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from .agreement import Report, agreed, compare_notes, member_of, traits
+from .autograd import never_compiled
+from .ir.errors import ShardplanError, brief, whole_numbers
+from .ir.layout import Layout, nesting_of, placements_of, spell, tiling_of
+from .ir.mesh import Mesh
+from .ir.notation import parse
+from .ir.placements import Pending, Shard, Split
+
+
+@never_compiled
+def layout_from_local(
+    local: torch.Tensor | list[torch.Tensor] | None,
+    placements: str | Iterable[Any] | None = None,
+    mesh: Mesh | None = None,
+    *,
+    offsets: Any = None,
+    shape: Iterable[int] | None = None,
+    group: dist.ProcessGroup | None = None,
+) -> Layout:
+    """The layout that the ranks' local tensors make up. Every rank of `group` calls this.
+
+    Give either `placements` on `mesh` (by default the whole group in a row), where each S takes
+    the sizes that ranks hold, or `offsets`: the lower corner of `local`, or one for each shard in
+    a list. A rank that holds nothing passes None. `shape` defaults to what the shards span.
+    """
+    members = member_of(group)
+    grid = Mesh((members.size(),)) if mesh is None else mesh
+
+    def describe() -> Report:
+        what = f"Rank {members.rank()}'s tensor"
+        report = traits(local, what)
+        report["shape"] = None if shape is None else whole_numbers(shape, "The shape")
+        if placements is not None and offsets is None:
+            if not isinstance(grid, Mesh):
+                raise ShardplanError(f"The mesh {brief(mesh)} is no Mesh; build one with Mesh().")
+            text = ",".join(f"{p}{'' if n is None else [n]}" for p, n in parse(placements))
+            return report | {
+                "placements": text,
+                "mesh": [grid.shape, grid.ranks],
+                "form": "placements",
+            }
+        if placements is not None or (offsets is None and report["shapes"]):
+            raise ShardplanError(f"{what} needs either placements or offsets; give just one.")
+        corners = [offsets] if isinstance(local, torch.Tensor) else list(offsets or ())
+        report["corners"] = [whole_numbers(corner, "The offset") for corner in corners]
+        if list(map(len, corners)) != list(map(len, report["shapes"])):
+            raise ShardplanError(
+                f"{what} has shapes {report['shapes']} but offsets {brief(offsets)}; "
+                "give each shard one index for each dim."
+            )
+        return report | {"form": "offsets"}
+
+    reports = compare_notes(describe, range(members.size()), members)
+    for field in ("form", "dtype", "device type", "requires_grad", "placements", "mesh"):
+        agreed(reports, field)
+    stated, shapes = agreed(reports, "shape"), {r: one["shapes"] for r, one in reports.items()}
+    agreed(
+        {r: {"number of dims": len(own[0])} for r, own in shapes.items() if own}, "number of dims"
+    )
+    if placements is None:
+        return _in_boxes(stated, {r: one["corners"] for r, one in reports.items()}, shapes)
+    for rank in sorted({*grid.ranks, *shapes}):
+        if len(shapes.get(rank, ())) != (rank in grid.ranks):
+            raise ShardplanError(
+                f"Rank {rank} passes {len(shapes.get(rank, ()))} tensors for {grid}; "
+                "pass one on each rank of the mesh, and None elsewhere."
+            )
+    return layout_of_shapes(
+        grid, reports[0]["placements"], [shapes[r][0] for r in grid.ranks], stated
+    )
+
+
+def _in_boxes(shape: Any, corners: Mapping[int, Any], shapes: Mapping[int, Any]) -> Layout:
+    boxes = {
+        rank: [
+            (lower, np.add(lower, size).astype(int).tolist())
+            for lower, size in zip(own, shapes[rank], strict=True)
+        ]
+        for rank, own in corners.items()
+    }
+    uppers = [upper for own in boxes.values() for _, upper in own]
+    return Layout.from_boxes(map(max, zip(*uppers, strict=True)) if shape is None else shape, boxes)
+
+
+def layout_of_shapes(
+    mesh: Mesh, placements: Any, shapes: Sequence[Sequence[int]], shape: Sequence[int] | None
+) -> Layout:
+    """From each mesh rank's shape: by placements where they can say it, else as boxes."""
+    ndim, written = len(shapes[0]), parse(placements)
+    sizes = np.array(shapes, np.int64).reshape(*mesh.shape, ndim)
+    if shape is None:
+        shape = []
+        for dim in range(ndim):
+            splits = [isinstance(p, Split) and p.dim % ndim == dim for p, _ in written]
+            along = sizes[
+                tuple(
+                    slice(None) if s else 0
+                    for s in (splits + [False] * sizes.ndim)[: sizes.ndim - 1]
+                )
+            ]
+            shape.append(int(along[..., dim].sum()))
+    layout = Layout(shape, mesh, placements)
+    if len(layout.shape) != ndim:
+        raise ShardplanError(
+            f"The shape {layout.shape} does not fit shards of {ndim} dims; mend it."
+        )
+    placed, nesting = list(placements_of(layout)), nesting_of(layout)
+
+    def misfit(candidate: Layout) -> int | None:
+        tiling = tiling_of(candidate)
+        return next(
+            (row for row, own in enumerate(shapes) if tiling.shape(row) != tuple(own)), None
+        )
+
+    if (row := misfit(layout)) is None:
+        return layout
+    if all(p == Shard(p.dim) for p in placed if isinstance(p, Split)):
+        for dim, (axis, *inner) in ((d, axes) for d, axes in enumerate(nesting) if axes):
+            line = np.moveaxis(sizes[..., dim], axis, 0).reshape(mesh.shape[axis], -1)[:, 0]
+            if not inner and line.sum() == layout.shape[dim]:
+                placed[axis] = Shard(dim, tuple(line.tolist()))
+        layout = Layout(shape, mesh, spell(placed, nesting, mesh))
+        if (row := misfit(layout)) is None:
+            return layout
+        if _is_ragged(layout, sizes):
+            corners = np.zeros_like(sizes)
+            for dim, axes in enumerate(nesting):
+                front = range(len(axes))
+                lines = np.moveaxis(sizes[..., dim], axes, front)
+                flat = lines.reshape(math.prod(lines.shape[: len(axes)]), -1)
+                starts = (flat.cumsum(axis=0) - flat).reshape(lines.shape)
+                corners[..., dim] = np.moveaxis(starts, front, axes)
+            rows = corners.reshape(len(shapes), 1, ndim).tolist()
+            held = {rank: [own] for rank, own in zip(mesh.ranks, shapes, strict=True)}
+            return _in_boxes(shape, dict(zip(mesh.ranks, rows, strict=True)), held)
+    raise ShardplanError(
+        f"Rank {mesh.ranks[row]} holds shape {tuple(shapes[row])}, but beside rank "
+        f"{mesh.ranks[0]}'s {tuple(shapes[0])}, {brief(str(layout))} of {layout.shape} gives it "
+        f"{tiling_of(layout).shape(row)}; make the shards tile the tensor."
+    )
+
+
+def _is_ragged(layout: Layout, sizes: Any) -> bool:
+    """Whether several axes split the tensor, its values are final, and replicas look alike."""
+    placed = placements_of(layout)
+    alike = not any(
+        np.ptp(sizes, axis=a).any() for a, p in enumerate(placed) if not isinstance(p, Split)
+    )
+    several = sum(isinstance(p, Split) for p in placed) > 1
+    return several and alike and not any(isinstance(p, Pending) for p in placed)
