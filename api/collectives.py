@@ -44,7 +44,7 @@ def all_reduce(
     tensor: torch.Tensor, op: str = "sum", group: Group = None, *, replicated_loss: bool = False
 ) -> Any:
     """Every rank gets the sum, avg, max, min or product of all ranks' tensors."""
-    call = _Call(tensor, group, collective="all_reduce", op=op)
+    call = _Call(tensor, group, collective="all_reduce", op=op, replicated_loss=replicated_loss)
     return call.run(call.summands(op), call.on_all(Replicate()), replicated_loss)
 
 
@@ -69,7 +69,7 @@ def broadcast(
     tensor: torch.Tensor | None, src: int = 0, group: Group = None, *, replicated_loss: bool = False
 ) -> Any:
     """Every rank gets the tensor of rank `src`. What the others pass only sets their device."""
-    call = _Call(tensor, group, collective="broadcast", src=src)
+    call = _Call(tensor, group, collective="broadcast", src=src, replicated_loss=replicated_loss)
     return call.run(call.from_one(src), call.on_all(Replicate()), replicated_loss)
 
 
@@ -91,7 +91,7 @@ def all_gather(
     tensor: torch.Tensor, dim: int = 0, group: Group = None, *, replicated_loss: bool = False
 ) -> Any:
     """Every rank gets all ranks' tensors joined along `dim`, where their sizes may differ."""
-    call = _Call(tensor, group, collective="all_gather", dim=dim)
+    call = _Call(tensor, group, collective="all_gather", dim=dim, replicated_loss=replicated_loss)
     return call.run(call.joined(dim), call.on_all(Replicate()), replicated_loss)
 
 
@@ -198,6 +198,8 @@ class _Call:
                 raise ShardplanError(
                     f"The op {brief(value)} is unknown; use one of {', '.join(PENDING_OPS)}."
                 )
+            elif field == "replicated_loss":
+                value = bool(value)
             elif field not in ("op", "collective"):
                 value = whole_number(value, f"The {field}", -64 if "dim" in field else 0)
             report[field] = value

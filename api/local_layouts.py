@@ -51,7 +51,11 @@ def layout_from_local(
             }
         if placements is not None or (offsets is None and report["shapes"]):
             raise ShardplanError(f"{what} needs either placements or offsets; give just one.")
-        corners = [offsets] if isinstance(local, torch.Tensor) else list(offsets or ())
+        corners = (
+            [offsets]
+            if isinstance(local, torch.Tensor) or not isinstance(offsets, Iterable | None)
+            else list(() if offsets is None else offsets)
+        )
         report["corners"] = [whole_numbers(corner, "The offset") for corner in corners]
         if list(map(len, corners)) != list(map(len, report["shapes"])):
             raise ShardplanError(

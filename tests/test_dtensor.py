@@ -137,6 +137,48 @@ def beyond_dtensor(rank):
                 sp.redistribute(x, grid, placements)
 
 
+def backward_from_local_tensors_on_other_ranks(rank):
+    here, there = mesh_of((2,)), mesh_of((2,), (2, 3))
+    for dim in (0, 1) * (rank < 4):
+        x, full = made(1, (5, 4), here, [Shard(0)])
+        y = sp.redistribute(x.requires_grad_(), there, [Shard(dim)])
+        y.to_local().square().sum().backward()
+        assert holds(x.grad, 2 * full)
+
+
+def transposed_tensors(rank):
+    mesh = mesh_of((4,))
+    if rank >= 4:
+        return
+    x, full = made(1, (8, 6, 4), mesh, [Shard(0)])
+    for dim in range(3):
+        y = sp.redistribute(x.transpose(1, 2), mesh, [Shard(dim)])
+        assert holds(y.reshape(8, 4, 6).contiguous(), full.transpose(1, 2))
+        assert y.is_contiguous() and y.to_local().is_contiguous()
+    a, _ = made(2, (8, 24), mesh, [Shard(0)])
+    y = sp.redistribute(a.requires_grad_().view(8, 6, 4), mesh, [Replicate()])
+    factor = x.transpose(1, 2).contiguous()
+    (y.transpose(1, 2) * factor).backward(factor)
+    assert holds(a.grad, full.reshape(8, 24) ** 2)
+
+
+def partials_of_dtensors_own(rank):
+    mesh = mesh_of((2, 2))
+    if rank >= 4:
+        return
+    x, full = made(1, (8, 6), mesh, [Shard(0), Replicate()])
+    assert holds(sp.redistribute(x.norm(), mesh, [Replicate()] * 2), full.norm())
+    for op in ("sum", "avg", "max"):
+        wanted = copy.copy(x._spec)
+        wanted.placements = (Replicate(), Partial(op))
+        wanted.shard_order = ()
+        theirs = _api.redistribute_local_tensor(x.to_local(), x._spec, wanted)
+        assert torch.equal(sp.redistribute(x, mesh, wanted.placements).to_local(), theirs)
+    for options in ({"forward_dtype": "float16"}, {"topology": {}}):
+        with pytest.raises(sp.ShardplanError):
+            sp.redistribute(x, mesh, "R,R", **options)
+
+
 def between_slices(rank):
     root = mesh_of((2, 2, 2), names=("pp", "dp", "tp"))
     stage = root.get_coordinate()[0]
@@ -146,6 +188,15 @@ def between_slices(rank):
     (y * y).sum().backward()
     assert holds(x.grad, 2 * full)
     assert sp.Layout.of(x, root.get_group("tp")).ranks == (0, 1)
+
+    full = random(3, (5, 6))
+    dealt = sp.distribute(None if rank else full, root["tp"], [Shard(0)])
+    chunks = sharding_spec.ChunkShardingSpec(0, [f"rank:{r}/cpu" for r in range(8)])
+    sharded = sp.redistribute(dealt, placements=chunks)
+    assert torch.equal(sharded.local_tensor(), full[rank : rank + 1])
+    assert holds(dealt, full) and holds(sp.redistribute(sharded, root["dp"], [Shard(1)]), full)
+    ones = sp.redistribute(sharded_tensor.ones(chunks, 5, 6), root["tp"], [Replicate()])
+    assert holds(ones, torch.ones(5, 6))
 
 
 def options_and_double_backward(rank):
@@ -302,6 +353,9 @@ def compiled_code_is_right(rank):
     "scenario",
     [
         beyond_dtensor,
+        backward_from_local_tensors_on_other_ranks,
+        transposed_tensors,
+        partials_of_dtensors_own,
         between_slices,
         options_and_double_backward,
         dealt_from_one_rank,

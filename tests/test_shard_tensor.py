@@ -67,7 +67,7 @@ def gradients(rank):
 
 
 def on_two_axes(rank):
-    grid, cls = mesh_of((2, 2)), shard_tensor_class()
+    grid, cls, _ = mesh_of((2, 2)), shard_tensor_class(), mesh_of((4,))
     if rank >= 4:
         return
     x = sp.distribute(
@@ -79,6 +79,9 @@ def on_two_axes(rank):
     kept = sp.redistribute(x, grid, [Replicate(), Shard(0)])
     assert torch.equal(kept.to_local(), FULL.split([11, 3])[column])
     nested = cls.from_local(FULL.split(SIZES)[rank].clone(), grid, [Shard(0), Shard(0)])
+    assert torch.equal(sp.redistribute(nested, mesh_of((4,)), "S(0)").to_local(), nested.to_local())
+    again = sp.redistribute(sp.redistribute(nested, mesh_of((4,)), "S(0)"), grid, "S(0),S(0)")
+    assert torch.equal(again.to_local(), nested.to_local())
     pending = cls.from_local(FULL.split([11, 3])[column] / 2, grid, [Partial(), Shard(0)])
     for source, dim in itertools.product((nested, pending), (0, 1)):
         assert holds(sp.redistribute(source, grid, [Shard(dim), Shard(1)], into=DTensor), FULL)

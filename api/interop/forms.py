@@ -159,7 +159,9 @@ def sharded_form(sharding: Any, metadata: Any) -> ShardedTensorForm:
             raise ShardplanError(
                 f"The shard placement {shard.placement} names no rank; write it like rank:0/cpu."
             )
-        boxes.setdefault(shard.placement.rank(), []).append(_box(shard))
+        # torch puts empty trailing chunks past the end.
+        box = [tuple(map(min, corner, metadata.size)) for corner in _box(shard)]
+        boxes.setdefault(shard.placement.rank(), []).append(box)
     return ShardedTensorForm(Layout.from_boxes(metadata.size, boxes), None, sharding, metadata)
 
 

@@ -52,13 +52,14 @@ class Move(NamedTuple):
         result = handle and handle.wait()
         if result is None:
             like = local[0] if isinstance(local, list) else local
-            return like.new_empty(0)
+            # DTensor's backward needs as many dims here as the tensor has.
+            return like.new_empty((0,) * max(len(self.lowering.target.layout.shape), 1))
         return result
 
 
 def move_between(source: Form, target: Form, dtype: torch.dtype, options: Options) -> Move:
     layouts, group = (source.layout, target.layout), None
-    if source.device_mesh and target.device_mesh and source.device_mesh is not target.device_mesh:
+    if source.device_mesh is not target.device_mesh:
         layouts = _on_common_axes(source, target)
     mesh = source.device_mesh
     if mesh and mesh.ndim == 1 and mesh == target.device_mesh and mesh.get_coordinate():
@@ -90,17 +91,21 @@ def _on_common_axes(source: Form, target: Form) -> tuple[Layout, Layout]:
     meshes = [form.device_mesh for form in forms if form.device_mesh]
     roots = [private.root_of(mesh) for mesh in meshes]
     sliced = any(mesh.size() < root.size() for mesh, root in zip(meshes, roots, strict=True))
-    if not sliced or set(source.layout.ranks) == set(target.layout.ranks):
+    if not sliced or (len(meshes) == 2 and set(source.layout.ranks) == set(target.layout.ranks)):
         return source.layout, target.layout
     names = {name for mesh in meshes for name in mesh.mesh_dim_names or ()}
     known = roots[0].mesh_dim_names or ()
-    if roots[0] != roots[1] or not names <= set(known) or not all(f.layout.mesh for f in forms):
+    on_grids = all(form.layout.mesh for form in forms if form.device_mesh)
+    if roots[0] != roots[-1] or not names <= set(known) or not on_grids:
         raise ShardplanError(
-            f"One of {meshes[0]} and {meshes[1]} is a slice that differs from rank to rank, and "
-            "the other is no plain slice of the same mesh; go by way of the whole mesh."
+            f"Of {' and '.join(map(str, meshes))}, one is a slice that differs from rank to rank, "
+            "and they are not all plain slices of one mesh; go by way of the whole mesh."
         )
-    common = _slice(roots[0], id(roots[0]), tuple(name for name in known if name in names))
-    return _widened(source.layout, common), _widened(target.layout, common)
+    # An end with no mesh is the same for every slice, so it pairs with all of them.
+    axes = tuple(name for name in known if name in names or len(meshes) == 1)
+    common = _slice(roots[0], id(roots[0]), axes)
+    before, after = (_widened(f.layout, common) if f.device_mesh else f.layout for f in forms)
+    return before, after
 
 
 @lru_cache(maxsize=256)

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from rich.console import Console
 
-from ..executor.backends.torch_distributed import TorchDistributed
+from ..executor.backends.torch_distributed import TorchDistributed, transports_of
 from ..executor.lowering import Lowering
+from ..ir.dtypes import check_pending, dtype_of
 from ..ir.errors import ShardplanError
+from ..ir.layout import pending_ops
 from ..ir.topology import Topology
 from ..planner.problem import checked_options, pose
 from ..views.terminal import table
@@ -92,7 +94,7 @@ class Patch:
         calls, ours = (
             sum(column) for column in ([r.calls for r in records], [r.total_bytes for r in records])
         )
-        theirs = sum(record.dtensor_bytes or 0 for record in records)
+        theirs = sum(r.total_bytes if r.dtensor_bytes is None else r.dtensor_bytes for r in records)
         rows.append(("total", "", "", f"{calls:,}", size(ours), size(theirs)))
         console = Console(width=120, color_system=None)
         with console.capture() as capture:
@@ -152,11 +154,14 @@ def _move_for(local: torch.Tensor, current: Any, wanted: Any, options: Options) 
     except ShardplanError:
         return "a masked, norm, bitwise or mixed partial"
     try:
-        move = move_between(source, target, local.dtype, options)
-    except ShardplanError as refusal:
-        if options.memory_limit is not None and "memory limit" in str(refusal):
-            raise
-        return "a dtype that cannot be reduced exactly"
-    if not TorchDistributed(move.group, local.device).reaches(move.lowering.participants):
+        element = dtype_of(local.dtype)
+        for op in pending_ops(source.layout) + pending_ops(target.layout):
+            check_pending(element, op)
+    except ShardplanError:
+        return "a dtype that cannot be moved or reduced exactly"
+    move = move_between(source, target, local.dtype, options)
+    if local.device.type not in transports_of(move.group):
+        return "a device that the world's group does not serve"
+    if not TorchDistributed(move.group, local.device).surely_reaches(move.lowering.participants):
         return "a submesh that NCCL cannot reach yet"
     return move

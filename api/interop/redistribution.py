@@ -6,22 +6,22 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
 
 from ..agreement import agreed, compare_notes, member_of, traits
 from ..autograd import never_compiled
 from ..executor.backends.torch_arrays import torch_dtype
 from ..executor.backends.torch_distributed import default_device
 from ..ir.errors import ShardplanError, brief, whole_number
-from ..ir.layout import Layout, nesting_of, placements_of, tiling_of
+from ..ir.layout import Layout
 from ..ir.mesh import Mesh
-from ..ir.placements import Shard
 from ..ir.topology import Topology
-from ..planner.drafts import Draft
+from ..planner.problem import checked_options
 from . import torch_private as private
 from .forms import DTensorForm, Form, ShardTensorForm, form_of, is_shard_tensor, sharded_form
+from .kept_sizes import keeping_sizes
 from .moves import Options, move_between
-from .specs import cached_layout, mesh_of, word_for
+from .specs import cached_layout, is_plain, mesh_of, whole_mesh, word_for
 
 
 @never_compiled
@@ -43,15 +43,18 @@ def redistribute(
     notation, or a ShardingSpec for a ShardedTensor result. `into` is DTensor or ShardTensor, and
     defaults to the input's class. The ranks of both meshes call this.
     """
-    options = Options(topology, memory_limit)
+    options = Options(*checked_options(topology, memory_limit))
+    for chosen in (forward_dtype, backward_dtype):
+        if not isinstance(chosen, torch.dtype | None):
+            raise ShardplanError(f"The dtype {brief(chosen)} is no torch dtype; pass one, or None.")
+    if isinstance(tensor, DTensor) and not all(map(is_plain, tensor.placements)):
+        # Only DTensor knows how to reduce its masked and norm partials.
+        plain = [p if is_plain(p) else Replicate() for p in tensor.placements]
+        tensor = tensor.redistribute(placements=plain)
     to_sharded = isinstance(placements, private.ShardingSpec)
     if to_sharded:
         source = form_of(tensor, range(dist.get_world_size()))
-        dtype = forward_dtype or tensor.dtype
-        properties = private.TensorProperties(dtype=dtype, requires_grad=False)
-        target: Form = sharded_form(
-            placements, placements.build_metadata(tensor.size(), properties)
-        )
+        target: Form = _sharded_target(placements, tensor.size(), forward_dtype or tensor.dtype)
     else:
         source = form_of(tensor, () if device_mesh is None else mesh_of(device_mesh).ranks)
         into = into or (type(tensor) if isinstance(source, ShardTensorForm) else DTensor)
@@ -59,7 +62,7 @@ def redistribute(
             source.layout, device_mesh or source.device_mesh, placements, into, tensor.dtype
         )
         if isinstance(source, ShardTensorForm) and isinstance(target, ShardTensorForm):
-            target = _keeping_sizes(source, target)
+            target = keeping_sizes(source, target)
 
     dtype = forward_dtype or tensor.dtype
     trip = _Trip(source, target, dtype, dtype, backward_dtype or tensor.dtype, async_op, options)
@@ -87,7 +90,7 @@ def distribute(
     world, src = member_of(None), whole_number(src, "The src")
     if src >= world.size():
         raise ShardplanError(f"The src is {src}, but there are {world.size()} ranks; name one.")
-    ranks, holds = sorted({src, *mesh_of(device_mesh).ranks}), world.rank() == src
+    ranks, holds = sorted({src, *mesh_of(whole_mesh(device_mesh)).ranks}), world.rank() == src
     if world.rank() not in ranks:
         return None
     reports = compare_notes(
@@ -96,15 +99,32 @@ def distribute(
     (shape,), dtype = reports[src]["shapes"], torch_dtype(agreed(reports, "dtype"))
     source = Form(Layout(shape, Mesh([1], ranks=[src]), "R"))
     target = _target(source.layout, device_mesh, placements, into, dtype)
-    device = torch.device("cpu") if device_mesh.device_type == "cpu" else default_device(world)
+    device = torch.device(device_mesh.device_type)
     local = (
         tensor.detach().to(device)
         if holds and tensor is not None
         else torch.empty(0, dtype=dtype, device=device)
     )
-    moved = move_between(source, target, dtype, Options(topology, memory_limit))(local)
-    result = target.wrap(moved.clone() if moved is local else moved)
+    moved = move_between(source, target, dtype, Options(*checked_options(topology, memory_limit)))(
+        local
+    )
+    result = target.wrap(
+        moved.clone(memory_format=torch.contiguous_format) if moved is local else moved
+    )
     return result.requires_grad_() if reports[src]["requires_grad"] else result
+
+
+def _sharded_target(sharding: Any, shape: torch.Size, dtype: torch.dtype) -> Form:
+    try:
+        metadata = sharding.build_metadata(shape, private.TensorProperties(dtype=dtype))
+    except (ValueError, AssertionError, IndexError) as error:
+        raise ShardplanError(
+            f"The sharding spec does not fit shape {tuple(shape)} ({error}); mend its shards."
+        ) from None
+    # torch puts empty chunks past the end, and then refuses to build a tensor from them.
+    for shard in metadata.shards_metadata:
+        shard.shard_offsets = list(map(min, shard.shard_offsets, shape))
+    return sharded_form(sharding, metadata)
 
 
 def _target(
@@ -129,29 +149,6 @@ def _target(
     return dtensor_form
 
 
-def _keeping_sizes(source: ShardTensorForm, target: ShardTensorForm) -> ShardTensorForm:
-    """A dim that stays split in as many parts keeps its sizes, unless the target chooses some."""
-    if source.ragged and source.device_mesh == target.device_mesh:
-        unchanged = tuple(map(word_for, source.ragged)) == tuple(
-            map(str, placements_of(target.layout))
-        )
-        return source if unchanged else target
-    draft = Draft.of(target.layout)
-    placements = list(draft.placements)
-    for dim, (before, after) in enumerate(
-        zip(nesting_of(source.layout), draft.nesting, strict=False)
-    ):
-        sizes = tuple(tiling_of(source.layout).cuts[dim].sizes.tolist())
-        if (
-            len(before) == len(after) == 1
-            and placements[after[0]] == Shard(dim)
-            and len(sizes) == draft.mesh.shape[after[0]]
-        ):
-            placements[after[0]] = Shard(dim, sizes)
-    text = ",".join(map(str, placements))
-    return ShardTensorForm(cached_layout(draft.shape, draft.mesh, text), target.device_mesh)
-
-
 class _Trip(NamedTuple):
     source: Form
     target: Form
@@ -172,7 +169,7 @@ class _Trip(NamedTuple):
         move = move_between(self.source, self.target, self.wire_dtype, self.options)
         moved = move(local, self.async_op and isinstance(self.target, DTensorForm))
         return self.target.wrap(
-            moved if isinstance(moved, list) else _cast(moved, self.result_dtype)
+            moved if isinstance(moved, list) else _cast(moved, self.result_dtype).contiguous()
         )
 
 

@@ -13,7 +13,7 @@ from ..ir.errors import ShardplanError, brief
 from ..ir.layout import Layout, nesting_of, placements_of
 from ..ir.mesh import Mesh
 from ..ir.placements import PENDING_OPS, Pending, Placement, Replicate, Shard, Strided
-from .torch_private import DTensorSpec, StridedShard, TensorMeta, make_spec, nesting_in
+from .torch_private import DTensorSpec, StridedShard, TensorMeta, make_spec, nesting_in, root_of
 
 
 def mesh_of(device_mesh: DeviceMesh) -> Mesh:
@@ -30,11 +30,23 @@ def _mesh_of(device_mesh: DeviceMesh) -> Mesh:
     return Mesh(device_mesh.shape, device_mesh.mesh_dim_names, device_mesh.mesh.flatten().tolist())
 
 
+def whole_mesh(device_mesh: DeviceMesh) -> DeviceMesh:
+    """The mesh that this one is a slice of, or itself."""
+    return root_of(device_mesh) if isinstance(device_mesh, DeviceMesh) else device_mesh
+
+
+def is_plain(placement: dt.Placement) -> bool:
+    """False for masked, norm and bitwise partials."""
+    if not isinstance(placement, dt.Partial):
+        return True
+    return type(placement) is dt.Partial and placement.reduce_op in PENDING_OPS
+
+
 def word_for(placement: Any) -> str:
     """Our notation for one of torch's placements. Text passes through."""
     if isinstance(placement, str):
         return placement
-    if type(placement) is dt.Partial and placement.reduce_op in PENDING_OPS:
+    if isinstance(placement, dt.Partial) and is_plain(placement):
         return f"P({placement.reduce_op})"
     if isinstance(placement, StridedShard):
         return f"_S({placement.dim},{placement.split_factor})"

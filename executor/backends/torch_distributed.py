@@ -63,7 +63,7 @@ class TorchDistributed(TorchArrays):
 
     def connect(self, participants: Sequence[int]) -> None:
         """NCCL builds a communicator at a group's first call, which every rank must join."""
-        if not self.reaches(participants):
+        if not self.surely_reaches(participants) and not self._has_communicator():
             raise ShardplanError(
                 f"Only ranks {brief(list(participants))} of {self.group.size()} take part, and "
                 "NCCL has no communicator for the group yet; pass device_id= to "
@@ -74,9 +74,10 @@ class TorchDistributed(TorchArrays):
             dist.all_reduce(torch.zeros(1, device=self.device), group=self.group)
             _connected.add(self.group)
 
-    def reaches(self, participants: Sequence[int]) -> bool:
+    def surely_reaches(self, participants: Sequence[int]) -> bool:
+        """Every rank gives the same answer, though a group may be ready without it showing here."""
         whole = len(participants) == self.group.size()
-        return whole or not self._is_lazy() or self._has_communicator()
+        return whole or not self._is_lazy() or self.group.bound_device_id is not None
 
     def _is_lazy(self) -> bool:
         return self.transport.startswith("nccl") and self.group not in _connected
