@@ -138,8 +138,9 @@ class ShardedTensorForm(Form):
         return [shard for shard in shards if shard.placement.rank() == dist.get_rank()]
 
     def unwrap(self, tensor: Any) -> Any:
-        held = {_box(shard.metadata): shard.tensor.detach() for shard in tensor.local_shards()}
-        return [held[_box(shard)] for shard in self._own()]
+        shape = self.layout.shape
+        held = {_box(s.metadata, shape): s.tensor.detach() for s in tensor.local_shards()}
+        return [held[_box(shard, shape)] for shard in self._own()]
 
     def wrap(self, local: Any) -> Any:
         shards = zip(local if isinstance(local, list) else [local], self._own(), strict=False)
@@ -147,8 +148,8 @@ class ShardedTensorForm(Form):
         return private.make_sharded_tensor(placed, self.metadata, self.sharding)
 
 
-def _box(shard: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    lower = tuple(shard.shard_offsets)
+def _box(shard: Any, shape: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    lower = tuple(map(min, shard.shard_offsets, shape))  # torch puts empty chunks past the end
     return lower, tuple(map(sum, zip(lower, shard.shard_sizes, strict=True)))
 
 
@@ -159,9 +160,7 @@ def sharded_form(sharding: Any, metadata: Any) -> ShardedTensorForm:
             raise ShardplanError(
                 f"The shard placement {shard.placement} names no rank; write it like rank:0/cpu."
             )
-        # torch puts empty trailing chunks past the end.
-        box = [tuple(map(min, corner, metadata.size)) for corner in _box(shard)]
-        boxes.setdefault(shard.placement.rank(), []).append(box)
+        boxes.setdefault(shard.placement.rank(), []).append(_box(shard, metadata.size))
     return ShardedTensorForm(Layout.from_boxes(metadata.size, boxes), None, sharding, metadata)
 
 
