@@ -5,6 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from .executor.arguments import listed
 from .executor.execute import resolve_group, share
 from .executor.tensors import accept_input
 from .ir.errors import ShardplanError, brief, on_rank
@@ -55,7 +56,7 @@ def agreed(reports: Mapping[int, Report], field: str) -> Any:
 
 def traits(local: Any, what: str) -> Report:
     """What must agree among the shards of one tensor, with the shapes of this rank's."""
-    shards = list(local) if isinstance(local, list | tuple) else [] if local is None else [local]
+    shards = listed(local)
     for shard in shards:
         accept_input(shard, what)
     report: Report = {"shapes": [list(shard.shape) for shard in shards]}

@@ -1,13 +1,13 @@
 """Runs plans on plain tensors, with gradients."""
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache, wraps
+from collections.abc import Callable
+from functools import wraps
 from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
-from .executor.arguments import as_result
+from .executor.arguments import as_result, listed
 from .executor.execute import launch, resolve_group
 from .executor.handles import amend
 from .executor.lowering import Lowering, lowering_of
@@ -15,7 +15,7 @@ from .ir.errors import ShardplanError
 from .ir.layout import Layout, placements_of, tiling_of
 from .ir.placements import Pending, Placement, Replicate
 from .ir.plan import Plan
-from .planner.drafts import Draft
+from .planner.drafts import with_pending
 from .planner.planning import plan as make_plan
 
 Arguments = ParamSpec("Arguments")
@@ -67,14 +67,10 @@ class _Call(NamedTuple):
     """For a run that carries a gradient, what carries that gradient's own."""
 
 
-def _listed(shards: Any) -> list[Any]:
-    return list(shards) if isinstance(shards, list | tuple) else [] if shards is None else [shards]
-
-
 def _run(
     call: _Call, local: Any, out: Any = None, async_op: bool = False, check: bool | None = None
 ) -> Any:
-    inputs = _listed(local)
+    inputs = listed(local)
     tracked = torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in inputs)
     if tracked and out is not None:
         raise ShardplanError(
@@ -86,7 +82,7 @@ def _run(
         return None
     if tracked:
         # The node is made now, so that all ranks order their backward passes alike.
-        amend(handle, lambda result: as_result(list(_track(call, _listed(result), *inputs))))
+        amend(handle, lambda result: as_result(list(_track(call, listed(result), *inputs))))
     return handle if async_op else handle.wait()
 
 
@@ -113,7 +109,7 @@ class _Tracked(torch.autograd.Function):
                 "only a sum, an average, and a whole max or min have one, so detach the input."
             )
         back = _from_one_loss if call.replicated_loss else _from_all_losses
-        shards = _listed(back(call, list(gradients)))
+        shards = listed(back(call, list(gradients)))
         rank = _rank(call)
         if not lowering.shards(rank).inputs:
             # The empty result keeps this rank in a second backward pass.
@@ -153,7 +149,7 @@ def _from_one_loss(call: _Call, gradients: list[torch.Tensor]) -> Any:
         return _run(call._replace(lowering=call.way_back, way_back=call.lowering), gradients)
     source, target = call.lowering.source.layout, call.lowering.target.layout
     # Each summand of a mean gets its weight's part of the gradient, and the parts add up.
-    held = _with_pending(
+    held = with_pending(
         target, tuple(Pending() if _is_mean(p) else Replicate() for p in placements_of(target))
     )
     again = _between(call, _summed(source), target) if torch.is_grad_enabled() else None
@@ -191,20 +187,8 @@ def _between(call: _Call, source: Layout, target: Layout, dtype: str | None = No
 
 
 def _summed(layout: Layout) -> Layout:
-    return _with_pending(layout, (Pending(),) * len(placements_of(layout)))
+    return with_pending(layout, (Pending(),) * len(placements_of(layout)))
 
 
 def _reduced(layout: Layout) -> Layout:
-    return _with_pending(layout, (Replicate(),) * len(placements_of(layout)))
-
-
-@lru_cache(maxsize=1024)
-def _with_pending(layout: Layout, instead: Sequence[Placement]) -> Layout:
-    """With each pending axis placed as `instead` has it."""
-    if layout.mesh is None:
-        return layout
-    pairs = zip(placements_of(layout), instead, strict=True)
-    placements = tuple(new if isinstance(old, Pending) else old for old, new in pairs)
-    changed = Draft.of(layout)._replace(placements=placements).layout()
-    assert changed is not None
-    return changed
+    return with_pending(layout, (Replicate(),) * len(placements_of(layout)))

@@ -11,6 +11,11 @@ from .program import Shape
 Array = TypeVar("Array")
 
 
+def listed(shards: Any) -> list[Any]:
+    """None, one shard or several, as a list."""
+    return list(shards) if isinstance(shards, list | tuple) else [] if shards is None else [shards]
+
+
 def read_shards(
     given: Any,
     shapes: Sequence[Shape],
@@ -19,8 +24,7 @@ def read_shards(
     accept: Callable[[Any, str], Array],
 ) -> list[Array]:
     """One array for each shape. `accept` checks that a value is an array, and may unwrap it."""
-    values = list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
-    arrays: list[Any] = [accept(value, what) for value in values]
+    arrays: list[Any] = [accept(value, what) for value in listed(given)]
     if not shapes:
         for array in arrays:
             if 0 not in array.shape:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from ..ir.errors import ShardplanError
+from .arguments import listed
 
 
 def accept_input(value: Any, what: str) -> torch.Tensor:
@@ -93,7 +94,7 @@ def _extent(tensor: torch.Tensor) -> tuple[int, int]:
 
 def device_of(rank: int, *given: Any) -> torch.device | None:
     """The one device of the tensors, or lists of them, among `given`."""
-    values = (v for one in given for v in (one if isinstance(one, list | tuple) else [one]))
+    values = (value for one in given for value in listed(one))
     devices = {value.device for value in values if isinstance(value, torch.Tensor)}
     if len(devices) > 1:
         raise ShardplanError(

@@ -132,7 +132,7 @@ def _check_move(step: Step, move: Move) -> None:
     _require(
         step.kind in fitting_kinds(whole),
         lambda: (
-            f"that kind needs that {MEANING.get(step.kind, 'it exists')}, which is not so for "
+            f"that kind needs that {MEANING[step.kind]}, which is not so for "
             f"{move.input.layout} to {move.output.layout} in groups {brief(step.groups)}"
         ),
     )

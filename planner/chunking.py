@@ -29,13 +29,13 @@ class Schedule(NamedTuple):
     seconds: float
 
 
-def chunk(problem: Problem, route: Route, *, overlap: bool = True) -> Schedule | None:
+def chunk(problem: Problem, route: Route) -> Schedule | None:
     """The fastest slicing that keeps to the memory limit, or None if none does."""
     pricer, limit = Pricer([edge.load for edge in route], problem.topology), problem.memory_limit
     best = None
     if limit is None or pricer.scratch_bytes(()) <= limit:
         best = Schedule(route, (), sum(edge.seconds for edge in route))
-        if not overlap or sum(edge.load.total_bytes > 0 for edge in route) < 2:
+        if sum(edge.load.total_bytes > 0 for edge in route) < 2:
             return best
     to_beat = best.seconds * _WORTH_PIPELINING if best else np.inf
     fastest, fitting = np.inf, 0

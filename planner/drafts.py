@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -76,6 +77,18 @@ class Draft(NamedTuple):
         """The axes along which ranks share a node."""
         node = nodes_on(self.mesh, nodes)
         return [axis for axis in range(node.ndim) if _is_local(node, axis)]
+
+
+@lru_cache(maxsize=1024)
+def with_pending(layout: Layout, instead: Sequence[Placement]) -> Layout:
+    """With each pending axis placed as `instead` has it."""
+    if layout.mesh is None:
+        return layout
+    pairs = zip(placements_of(layout), instead, strict=True)
+    placements = tuple(new if isinstance(old, Pending) else old for old, new in pairs)
+    changed = Draft.of(layout)._replace(placements=placements).layout()
+    assert changed is not None
+    return changed
 
 
 def factors_of(

@@ -66,6 +66,13 @@ def checked_options(
     return topology, None if memory_limit is None else byte_count(memory_limit, "The memory limit")
 
 
+def checked_dtype(dtype: object, src: Layout, dst: Layout) -> DType:
+    element = dtype_of(dtype)
+    for op in pending_ops(src) + pending_ops(dst):
+        check_pending(element, op)
+    return element
+
+
 def pose(
     src: Layout,
     dst: Layout,
@@ -89,7 +96,5 @@ def pose(
     if not isinstance(objective, str) or objective not in ("time", "bytes"):
         raise ShardplanError(f"The objective {brief(objective)} is unknown; use 'time' or 'bytes'.")
     topology, limit = checked_options(topology, memory_limit)
-    element = dtype_of(dtype)
-    for op in pending_ops(src) + pending_ops(dst):
-        check_pending(element, op)
+    element = checked_dtype(dtype, src, dst)
     return Problem(src, dst, element, topology or _ONE_NODE, objective, limit)

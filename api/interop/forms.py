@@ -16,9 +16,9 @@ from ..executor.execute import share
 from ..ir.errors import ShardplanError, brief
 from ..ir.layout import BoxLayout, Layout, nesting_of, placements_of, tiling_of
 from ..ir.mesh import Mesh, same_grid
-from ..ir.placements import Balanced, Pending, Replicate, Shard
+from ..ir.placements import Balanced, Replicate, Shard
 from ..local_layouts import layout_of_shapes
-from ..planner.drafts import Draft
+from ..planner.drafts import with_pending
 from . import torch_private as private
 from .specs import in_torch, layout_of_spec, mesh_of, meta_of, spec_of_layout, word_for
 
@@ -39,19 +39,11 @@ class Form:
 
     def for_gradient(self, incoming: "Form") -> "Form":
         """A pending axis gets a replicated gradient, unless that is pending alike already."""
-        return replace(self, layout=_gradient_layout(self.layout, incoming.layout))
-
-
-@lru_cache(maxsize=1024)
-def _gradient_layout(layout: Layout, incoming: Layout) -> Layout:
-    if layout.mesh is None:
-        return layout
-    theirs = placements_of(incoming) if same_grid(layout.mesh, incoming.mesh) else ()
-    placements = tuple(
-        Replicate() if isinstance(own, Pending) and theirs[axis : axis + 1] != (own,) else own
-        for axis, own in enumerate(placements_of(layout))
-    )
-    return Draft.of(layout)._replace(placements=placements).layout() or layout
+        own = placements_of(self.layout)
+        same_mesh = same_grid(self.layout.mesh, incoming.layout.mesh)
+        theirs = placements_of(incoming.layout) if same_mesh else (Replicate(),) * len(own)
+        instead = tuple(a if a == b else Replicate() for a, b in zip(own, theirs, strict=True))
+        return replace(self, layout=with_pending(self.layout, instead))
 
 
 @dataclass(frozen=True)

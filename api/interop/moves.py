@@ -79,7 +79,7 @@ def _lowering(
     topology = options.topology
     if members:
         source, target = renumbered(source, members), renumbered(target, members)
-        if isinstance(topology, Topology) and node_map(topology):
+        if topology and node_map(topology):
             nodes = node_of(node_map(topology), max(members) + 1)[list(members)].tolist()
             topology = replace(topology, ranks_per_node=None, nodes=nodes)
     return lowering_of(plan(source, target, dtype, topology, memory_limit=options.memory_limit))

@@ -9,11 +9,9 @@ from rich.console import Console
 
 from ..executor.backends.torch_distributed import TorchDistributed, transports_of
 from ..executor.lowering import Lowering
-from ..ir.dtypes import check_pending, dtype_of
 from ..ir.errors import ShardplanError
-from ..ir.layout import pending_ops
 from ..ir.topology import Topology
-from ..planner.problem import checked_options, pose
+from ..planner.problem import checked_dtype, checked_options, pose
 from ..views.terminal import table
 from ..views.units import counted, size
 from . import torch_private as private
@@ -154,9 +152,7 @@ def _move_for(local: torch.Tensor, current: Any, wanted: Any, options: Options) 
     except ShardplanError:
         return "a masked, norm, bitwise or mixed partial"
     try:
-        element = dtype_of(local.dtype)
-        for op in pending_ops(source.layout) + pending_ops(target.layout):
-            check_pending(element, op)
+        checked_dtype(local.dtype, source.layout, target.layout)
     except ShardplanError:
         return "a dtype that cannot be moved or reduced exactly"
     move = move_between(source, target, local.dtype, options)
