@@ -15,7 +15,7 @@ test: dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p shardplan
 	$(BIN)/lint-imports
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2
 
 # PhysicsNeMo is large, so it gets an environment of its own.
 test-physicsnemo:

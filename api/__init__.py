@@ -10,28 +10,35 @@ from .ir.mesh import Mesh
 from .ir.plan import Plan
 from .ir.topology import Link, Topology
 from .ir.verify import verify
+from .job import Job
+from .local_layouts import layout_from_local, layouts_from_boxes
+from .planner.many import plan_many
 from .planner.planning import plan
+from .running import execute
+from .transfer import Transfer
 
 if TYPE_CHECKING:
     from . import collectives
-    from .autograd import execute
     from .interop.patching import patch_dtensor
     from .interop.redistribution import distribute, redistribute
-    from .local_layouts import layout_from_local
 
 __all__ = [
+    "Job",
     "Layout",
     "Link",
     "Mesh",
     "Plan",
     "ShardplanError",
     "Topology",
+    "Transfer",
     "collectives",
     "distribute",
     "execute",
     "layout_from_local",
+    "layouts_from_boxes",
     "patch_dtensor",
     "plan",
+    "plan_many",
     "redistribute",
     "simulate",
     "verify",
@@ -41,8 +48,6 @@ __all__ = [
 _HOMES = {
     "collectives": ".collectives",
     "distribute": ".interop.redistribution",
-    "execute": ".autograd",
-    "layout_from_local": ".local_layouts",
     "patch_dtensor": ".interop.patching",
     "redistribute": ".interop.redistribution",
 }

@@ -1,62 +1,38 @@
-"""Runs plans on plain tensors, with gradients."""
+"""Gradients of a run on plain tensors."""
 
 from collections.abc import Callable
-from functools import wraps
-from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import torch
-import torch.distributed as dist
 
-from .executor.arguments import as_result, listed
-from .executor.execute import launch, resolve_group
+from .executor.arguments import as_result, is_named, listed
+from .executor.execute import launch
+from .executor.groups import member_of
 from .executor.handles import amend
 from .executor.lowering import Lowering, lowering_of
 from .ir.errors import ShardplanError
 from .ir.layout import Layout, placements_of, tiling_of
 from .ir.placements import Pending, Placement, Replicate
-from .ir.plan import Plan
 from .planner.drafts import with_pending
 from .planner.planning import plan as make_plan
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
-
-def never_compiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Break the graph at this function. torch's own decorator would load the compiler."""
-
-    @wraps(function)
-    def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
-        if torch.compiler.is_compiling():
-            return cast(Result, torch.compiler.disable(function)(*arguments, **options))
-        return function(*arguments, **options)
-
-    return call
-
-
-@never_compiled
-def execute(
-    plan: Plan,
-    local: torch.Tensor | list[torch.Tensor] | None,
-    out: torch.Tensor | list[torch.Tensor] | None = None,
-    group: dist.ProcessGroup | None = None,
-    async_op: bool = False,
-    check: bool | None = None,
-    *,
-    replicated_loss: bool = False,
+def tracked(
+    lowering: Lowering,
+    local: Any,
+    out: Any,
+    group: Any,
+    async_op: bool,
+    check: bool | None,
+    replicated_loss: bool,
 ) -> Any:
-    """Run a plan on this rank's shard, and return its shard of the target.
-
-    Mesh ranks are ranks of `group`, which defaults to the world. A rank outside the source passes
-    None, one outside the target gets None, and one with several boxes uses a list. The result is
-    written to `out` if that is given. `async_op=True` returns a handle whose `wait()` returns the
-    result. `check=True` first makes sure that all ranks have the same plan and fitting tensors.
-
-    Gradients are those of the sum of all ranks' losses, or with `replicated_loss` those of one
-    loss that replicas all compute. For them, an empty tensor that requires grad takes the place
-    of None.
-    """
-    return _run(_Call(lowering_of(plan), group, replicated_loss), local, out, async_op, check)
+    """Run on tensors of which one requires grad."""
+    if torch.is_grad_enabled() and is_named(lowering, local):
+        raise ShardplanError(
+            "A tensor requires grad, which a plan of named tensors cannot carry; "
+            "detach it, or use torch.no_grad()."
+        )
+    return _run(_Call(lowering, group, replicated_loss), local, out, async_op, check)
 
 
 class _Call(NamedTuple):
@@ -68,11 +44,11 @@ class _Call(NamedTuple):
 
 
 def _run(
-    call: _Call, local: Any, out: Any = None, async_op: bool = False, check: bool | None = None
+    call: _Call, local: Any, out: Any = None, async_op: bool = False, check: bool | None = False
 ) -> Any:
     inputs = listed(local)
-    tracked = torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in inputs)
-    if tracked and out is not None:
+    tracks = torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in inputs)
+    if tracks and out is not None:
         raise ShardplanError(
             "The input requires grad, which a result written to out cannot carry; "
             "leave out out, or use torch.no_grad()."
@@ -80,7 +56,7 @@ def _run(
     handle = launch(call.lowering, local, out, call.group, check)
     if handle is None:
         return None
-    if tracked:
+    if tracks:
         # The node is made now, so that all ranks order their backward passes alike.
         amend(handle, lambda result: as_result(list(_track(call, listed(result), *inputs))))
     return handle if async_op else handle.wait()
@@ -131,9 +107,7 @@ def _reduction(lowering: Lowering) -> str | None:
 
 
 def _rank(call: _Call) -> int:
-    group = resolve_group(call.group)
-    assert group is not None
-    return group.rank()
+    return int(member_of(call.group).rank())
 
 
 def _from_all_losses(call: _Call, gradients: list[torch.Tensor]) -> Any:

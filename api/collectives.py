@@ -12,15 +12,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .agreement import Report, agreed, compare_notes, member_of, traits
-from .autograd import execute, never_compiled
-from .executor.backends.torch_arrays import torch_dtype
+from .agreement import agreed, traits
 from .executor.backends.torch_distributed import default_device
+from .executor.groups import member_of
+from .executor.libraries.tensors import torch_dtype
+from .executor.sharing import Report, compare_notes
 from .ir.errors import ShardplanError, brief, whole_number, whole_numbers
 from .ir.layout import Layout
 from .ir.mesh import Mesh
 from .ir.placements import PENDING_OPS, Pending, Placement, Replicate, Shard
 from .planner.planning import plan
+from .running import execute, never_compiled
 
 __all__ = [
     "all_gather",
@@ -273,5 +275,6 @@ class _Call:
                 plan(source, target, dtype),
                 local,
                 group=self.group,
+                check=False,
                 replicated_loss=replicated_loss,
             )

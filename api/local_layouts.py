@@ -1,31 +1,32 @@
-"""Layouts from the shapes that ranks hold."""
+"""Layouts from the shapes and boxes that ranks hold."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
-import torch.distributed as dist
 
-from .agreement import Report, agreed, compare_notes, member_of, traits
-from .autograd import never_compiled
+from .agreement import agreed, traits
+from .claims import claim_of, join
+from .executor.groups import member_of
+from .executor.sharing import Report, compare_notes
 from .ir.errors import ShardplanError, brief, whole_numbers
 from .ir.layout import Layout, nesting_of, placements_of, spell, tiling_of
 from .ir.mesh import Mesh
 from .ir.notation import parse
 from .ir.placements import Pending, Shard, Split
+from .running import never_compiled
 
 
 @never_compiled
 def layout_from_local(
-    local: torch.Tensor | list[torch.Tensor] | None,
+    local: Any,
     placements: str | Iterable[Any] | None = None,
     mesh: Mesh | None = None,
     *,
     offsets: Any = None,
     shape: Iterable[int] | None = None,
-    group: dist.ProcessGroup | None = None,
+    group: Any = None,
 ) -> Layout:
     """The layout that the ranks' local tensors make up. Every rank of `group` calls this.
 
@@ -53,7 +54,7 @@ def layout_from_local(
             raise ShardplanError(f"{what} needs either placements or offsets; give just one.")
         corners = (
             [offsets]
-            if isinstance(local, torch.Tensor) or not isinstance(offsets, Iterable | None)
+            if hasattr(local, "shape") or not isinstance(offsets, Iterable | None)
             else list(() if offsets is None else offsets)
         )
         report["corners"] = [whole_numbers(corner, "The offset") for corner in corners]
@@ -82,6 +83,42 @@ def layout_from_local(
     return layout_of_shapes(
         grid, reports[0]["placements"], [shapes[r][0] for r in grid.ranks], stated
     )
+
+
+@never_compiled
+def layouts_from_boxes(
+    input_box: Any,
+    output_box: Any,
+    group: Any = None,
+    *,
+    shape: Iterable[int] | None = None,
+    local: Any = None,
+) -> tuple[Layout, Layout]:
+    """The source and target that the ranks' own boxes make up. Every rank of `group` calls this.
+
+    A box is (lower, upper) or nvmath's Box. A rank may also give a list of boxes, or None, or all
+    may give nvmath's Slab. `shape` defaults to what the boxes span. Between two slabs, pass it,
+    or else this rank's input as `local`.
+    """
+    members = member_of(group)
+    rank, ranks = members.rank(), members.size()
+
+    def describe() -> Report:
+        return {
+            "source": claim_of(input_box, local, rank),
+            "target": claim_of(output_box, None, rank),
+            "shape": None if shape is None else whole_numbers(shape, "The shape"),
+        }
+
+    reports = compare_notes(describe, range(ranks), members)
+    stated = agreed(reports, "shape")
+    claims = ({r: one[side] for r, one in reports.items()} for side in ("source", "target"))
+    source, target = join(
+        next(claims), next(claims), ranks, None if stated is None else tuple(stated)
+    )
+    if source.parts or target.parts:
+        raise ShardplanError("Ranks give different layouts; give each its own boxes instead.")
+    return source.layout, target.layout
 
 
 def _in_boxes(shape: Any, corners: Mapping[int, Any], shapes: Mapping[int, Any]) -> Layout:

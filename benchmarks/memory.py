@@ -33,7 +33,7 @@ def kibibytes(field):
 
 def peak_rise(call):
     """The most MiB by which any rank's resident memory rises, starting with no idle scratch."""
-    torch_arrays._idle_host_blocks.clear()
+    torch_arrays.host_pool.idle.clear()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = kibibytes("VmRSS")

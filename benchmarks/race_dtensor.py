@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import logging
 import re
 import statistics
 from contextlib import contextmanager, nullcontext
@@ -90,7 +89,6 @@ def race_case(case, meshes, laps, side, drop_in):
 
 
 def main(laps, side, drop_in):
-    logging.getLogger(_redistribute.__name__).setLevel(logging.ERROR)
     placement_types.shard_dim_alltoall = real_all_to_all
     cases = json.loads(CASES.read_text())
     grids = sorted({tuple(case["src"]["mesh"]) for case in cases})

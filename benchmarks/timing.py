@@ -1,5 +1,6 @@
 """What the benchmarks share: local ranks, and a race that noise treats evenly."""
 
+import logging
 import os
 import statistics
 import tempfile
@@ -21,6 +22,7 @@ def on_local_ranks(ranks, main, *arguments):
 
 def as_rank(rank, ranks, rendezvous, main, arguments):
     torch.set_num_threads(1)
+    logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
     dist.init_process_group("gloo", rendezvous, timedelta(minutes=5), ranks, rank)
     main(*arguments)
     dist.barrier()

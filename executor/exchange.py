@@ -1,19 +1,21 @@
 """Lowers any step to messages between pairs of ranks."""
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ..ir.dtypes import DType, Reduction
+from ..ir.steps import LARGE_PIECE_BYTES
 from .arena import Temporary
 from .folding import fold
 from .frames import Frame
-from .pieces import FEW_PIECES, LARGE_BYTES, Deal, Deals, Piece, pieces_of, view_of
-from .program import Copy, Fill, Instruction, Message, Phase, View
+from .pieces import Deal, Deals, Piece, pieces_of, view_of
+from .program import Copies, Fill, Instruction, Message, Phase, View
 
 # NCCL has hung on 24,000 operations in one batch, and not on 8,000.
-_PEERS_PER_BATCH = 256
+_PEERS_PER_BATCH, _MESSAGES_PER_PEER = 256, 8
+MOST_IN_A_BATCH = 2 * _PEERS_PER_BATCH * _MESSAGES_PER_PEER
 
 
 class Hop(NamedTuple):
@@ -57,58 +59,72 @@ class _Arrival(NamedTuple):
     direct: bool
 
 
-def exchange(hops: Sequence[Hop], rank: int) -> Phase:
-    return _Exchange(hops, rank).phase()
+class _Parcel(NamedTuple):
+    """A piece to send. If it `narrows`, packing casts it."""
+
+    view: View
+    narrows: bool
+
+
+class _Work:
+    """Local work on pieces, none of which depends on another."""
+
+    def __init__(self) -> None:
+        self.copies: list[tuple[View, View]] = []
+        self.folds: list[Instruction] = []
+
+    def instructions(self) -> tuple[Instruction, ...]:
+        copies = [Copies(*zip(*self.copies, strict=True))] if self.copies else []
+        return (*copies, *self.folds)
+
+
+def exchange(hops: Sequence[Hop], rank: int, ranks: int) -> Phase:
+    return _Exchange(hops, rank).phase(ranks)
 
 
 class _Exchange:
     def __init__(self, hops: Sequence[Hop], rank: int) -> None:
         self.hops, self.rank = hops, rank
-        self.before: list[Instruction] = []
-        self.during: list[Instruction] = []
-        self.after: list[Instruction] = []
+        self.packing, self.during, self.after = _Work(), _Work(), _Work()
         self.messages: list[Message] = []
         self.staging = {hop.staging.memory: hop.staging for hop in hops}
 
-    def phase(self) -> Phase:
-        for hop in self.hops:
-            self.before += _fill_gaps(hop)
+    def phase(self, ranks: int) -> Phase:
         self._receive()
         self._send()
-        ranks = max(f.tiling.rank_bound for hop in self.hops for f in (hop.held, hop.wanted))
-
-        def distance(message: Message) -> int:
-            """Both ends agree on it, and at each distance every rank has a different peer."""
-            return (message.peer - self.rank) * (1 if message.sends else -1) % ranks
-
-        ordered = sorted(self.messages, key=distance)
-        batches = itertools.groupby(ordered, lambda message: distance(message) // _PEERS_PER_BATCH)
+        fills = [fill for hop in self.hops for fill in _fill_gaps(hop)]
         return Phase(
-            before=tuple(self.before),
-            batches=tuple(tuple(sorted(batch, key=lambda m: m.sends)) for _, batch in batches),
-            during=tuple(self.during),
-            after=tuple(self.after),
+            before=(*fills, *self.packing.instructions()),
+            batches=_in_batches(self.messages, self.rank, ranks),
+            during=self.during.instructions(),
+            after=self.after.instructions(),
         )
 
     def _send(self) -> None:
-        by_peer: dict[tuple[int, int], list[View]] = defaultdict(list)
+        by_peer: dict[tuple[int, int], list[_Parcel]] = defaultdict(list)
         for hop in self.hops:
+            narrows = hop.held.dtype != hop.staging.dtype
             for deal in hop.deals.outgoing:
                 for piece in hop.pieces(deal):
-                    by_peer[deal.peer, hop.staging.memory].append(hop.source(deal, piece))
+                    parcel = _Parcel(hop.source(deal, piece), narrows)
+                    by_peer[deal.peer, hop.staging.memory].append(parcel)
 
-        packed: dict[tuple[View, ...], View] = {}
-        for (peer, memory), views in sorted(by_peer.items()):
+        packed: dict[tuple[int, tuple[_Parcel, ...]], View] = {}
+        for (peer, memory), parcels in sorted(by_peer.items()):
             staging = self.staging[memory]
-            for bundle in _bundles(views, staging.dtype):
-                parts = tuple(views[bundle])
-                if parts not in packed:
-                    packed[parts] = _in_one_stretch(parts) or self._pack(parts, staging)
-                self.messages.append(Message(peer, packed[parts], sends=True))
+            for bundle in _bundles([parcel.view for parcel in parcels], staging.dtype):
+                parts = tuple(parcels[n] for n in bundle)
+                if (memory, parts) not in packed:
+                    packed[memory, parts] = self._pack(parts, staging)
+                self.messages.append(Message(peer, packed[memory, parts], sends=True))
 
-    def _pack(self, parts: Sequence[View], staging: Temporary) -> View:
-        flat, slots = _stage(parts, staging)
-        self.before += map(Copy, slots, parts)
+    def _pack(self, parcels: Sequence[_Parcel], staging: Temporary) -> View:
+        """One message, straight from the input if it lies there in one piece."""
+        views = [parcel.view for parcel in parcels]
+        flat = None if any(parcel.narrows for parcel in parcels) else _in_one_stretch(views)
+        if flat is None:
+            flat, slots = _stage(views, staging)
+            self.packing.copies += zip(slots, views, strict=True)
         return flat
 
     def _receive(self) -> None:
@@ -122,11 +138,16 @@ class _Exchange:
         for (peer, memory), arrivals in sorted(by_peer.items()):
             staging = self.staging[memory]
             for bundle in _bundles([arrival.result.place for arrival in arrivals], staging.dtype):
-                self._land(peer, arrivals[bundle], staging)
+                self._land(peer, [arrivals[n] for n in bundle], staging)
         for hop, place, terms, factors, all_at_home in results:
-            narrow = hop.work.dtype != hop.staging.dtype
-            work = fold(place, terms, factors, hop.op, hop.work, narrow=narrow)
-            (self.during if all_at_home else self.after).extend(work)
+            work, wire = self.during if all_at_home else self.after, hop.staging.dtype
+            if factors != [1]:
+                narrow, casts = hop.work.dtype != wire, hop.wanted.dtype != wire
+                work.folds += fold(
+                    place, terms, factors, hop.op, hop.work, narrow=narrow, casts=casts
+                )
+            elif terms[0] != place:
+                work.copies.append((place, terms[0]))
 
     def _results(
         self, hop: Hop, deals: Sequence[Deal], by_peer: dict[tuple[int, int], list[_Arrival]]
@@ -136,7 +157,8 @@ class _Exchange:
         peers = [deal.peer for deal in deals]
         # The first combination reads two terms before it overwrites the result.
         early = peers[: 2 if len(set(factors)) == 1 else 1]
-        direct = next((peer for peer in early if peer != self.rank), None)
+        casts = hop.wanted.dtype != hop.staging.dtype
+        direct = next((peer for peer in early if peer != self.rank and not casts), None)
         for piece in hop.pieces(deals[0]):
             place = hop.place(deals[0], piece)
             result = _Result(hop, place, [place] * len(deals), factors, peers == [self.rank])
@@ -158,6 +180,23 @@ class _Exchange:
             arrival.result.terms[arrival.term] = slot
 
 
+def _in_batches(
+    messages: Sequence[Message], rank: int, ranks: int
+) -> tuple[tuple[Message, ...], ...]:
+    """Both ends put a message in the same batch, and all ranks post batches in one order."""
+    posted: Counter[tuple[int, bool]] = Counter()
+    placed = []
+    for message in messages:
+        peer, _, sends = message
+        # At each distance, every rank has a different peer.
+        distance, turn = (peer - rank) * (1 if sends else -1) % ranks, posted[peer, sends]
+        posted[peer, sends] += 1
+        batch = turn // _MESSAGES_PER_PEER, distance // _PEERS_PER_BATCH
+        placed.append((batch, sends, turn, distance, message))
+    batches = itertools.groupby(sorted(placed), lambda entry: entry[0])
+    return tuple(tuple(entry[-1] for entry in batch) for _, batch in batches)
+
+
 def _fill_gaps(hop: Hop) -> list[Fill]:
     """A pending target holds the identity wherever nothing goes into it."""
     if hop.blank is None:
@@ -177,13 +216,11 @@ def _stage(parts: Sequence[View], staging: Temporary) -> tuple[View, list[View]]
     return slots[0].reshaped((sum(part.size for part in parts),)), slots
 
 
-def _bundles(views: Sequence[View], dtype: DType) -> list[slice]:
+def _bundles(views: Sequence[View], dtype: DType) -> list[list[int]]:
     """Which pieces share a message. This depends on sizes alone, so both ends agree."""
-    if 1 < len(views) <= FEW_PIECES and all(
-        view.size * dtype.size >= LARGE_BYTES for view in views
-    ):
-        return [slice(index, index + 1) for index in range(len(views))]
-    return [slice(None)]
+    large = [view.size * dtype.size >= LARGE_PIECE_BYTES for view in views]
+    small = [number for number, alone in enumerate(large) if not alone]
+    return [[number] for number, alone in enumerate(large) if alone] + [small] * bool(small)
 
 
 def _in_one_stretch(views: Sequence[View]) -> View | None:

@@ -1,106 +1,126 @@
-"""Runs a plan on torch.distributed."""
+"""Runs a plan between real ranks."""
 
-import hashlib
-from collections.abc import Sequence
-from typing import Any
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
-import torch
-import torch.distributed as dist
-
-from ..ir.errors import ShardplanError, brief, on_rank
-from .arguments import as_result, read_shards
-from .backends.torch_arrays import torch_dtype
-from .backends.torch_distributed import TorchDistributed, default_device
+from ..ir.errors import ShardplanError
+from .arguments import INPUTS, OUTPUTS, describe, is_named, listed, new_outputs, read_side
+from .footprints import check_apart
+from .groups import Group, Transport, resolve_group, transport_of
 from .handles import Handle, make_way, start
+from .libraries import library_of
 from .lowering import Lowering
+from .program import Program
 from .run import run
-from .tensors import accept_input, accept_output, check_apart, device_of
+from .sharing import Report, compare_notes
+
+logger = logging.getLogger("shardplan")
+
+
+class Ready(NamedTuple):
+    """A run whose arguments have passed, with nothing sent or written yet."""
+
+    transport: Transport
+    program: Program
+    memories: list[Any]
+    result: Any
+    mark_written: Callable[[], None]
 
 
 def launch(
     lowering: Lowering, local: Any, out: Any, group: Any, check: bool | None
 ) -> Handle | None:
     """Start a run, unless this rank has no part in it."""
-    plan, group = lowering.plan, resolve_group(group)
-    if group is not None and lowering.participants[-1] >= group.size():
+    group = resolve_group(group)
+    if group is None:
+        return None
+    _check_size(lowering, group)
+    if not any(lowering.shards(group.rank())):
+        if out is not None:
+            read_side(out, lowering, group.rank(), OUTPUTS, _accept_any)
+        return None
+    if check is None:
+        check = lowering.digest not in transport_of(group).confirmed
+    if check:
+        ready = confirm(lowering, lambda: (local, out), group, lowering.participants)
+    else:
+        ready = prepare(lowering, local, out, group)
+    transport, program, memories, result, mark_written = ready
+    mark_written()
+    make_way()
+    if lowering.communicates:
+        transport.connect(lowering.participants)
+    logger.debug("Rank %d starts a run over %s", program.rank, transport.name)
+    return start(run(program, transport, memories), transport.unguarded, result)
+
+
+def _check_size(lowering: Lowering, group: Group) -> None:
+    if lowering.participants[-1] >= group.size():
         raise ShardplanError(
             f"The plan uses rank {lowering.participants[-1]}, but the process group has only "
             f"{group.size()}; number mesh ranks within the group, or start more processes."
         )
-    if group is None or not any(lowering.shards(group.rank())):
-        return None
-    rank = group.rank()
-    try:
-        backend = TorchDistributed(group, device_of(rank, local, out) or default_device(group))
-        inputs, outputs = _tensors(lowering, rank, local, out, backend.device)
-    except ShardplanError as fault:
-        if check:
-            _agree(lowering, group, str(fault))
-        raise
-    if check:
-        _agree(lowering, group, None)
-    make_way()
-    if any(step.groups for step in plan.steps):
-        backend.connect(lowering.participants)
-
-    shards = inputs + outputs
-    program = lowering.program(rank, tuple(shard.stride() for shard in shards), backend.natives)
-    result = out if outputs and out is not None else as_result(outputs)
-    return start(run(program, backend, shards), result)
 
 
-def share(value: Any, ranks: Sequence[int], group: dist.ProcessGroup) -> list[Any]:
-    """The small JSON value of each of `ranks`, all of which call this."""
-    backend = TorchDistributed(group, default_device(group))
-    make_way()
-    if len(ranks) > 1:
-        backend.connect(ranks)
-    return backend.share(value, ranks)
+def _accept_any(value: Any, what: str) -> Any:
+    return library_of(value, what).accept_output(value, what)
 
 
-def resolve_group(group: Any) -> dist.ProcessGroup | None:
-    """The group to run on, or None if this process is not in it."""
-    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
-        return None
-    if group is None:
-        group = dist.group.WORLD
-        if group is None:
-            raise ShardplanError(
-                "No process group exists, so no rank can be reached; call "
-                "torch.distributed.init_process_group() first, or use simulate()."
-            )
-    if not isinstance(group, dist.ProcessGroup):
-        raise ShardplanError(f"The group {brief(group)} is no ProcessGroup; pass one, or None.")
-    return group
-
-
-def _tensors(
-    lowering: Lowering, rank: int, local: Any, out: Any, device: torch.device
-) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-    shapes, source, target = lowering.shards(rank), lowering.source, lowering.target
-    inputs = read_shards(local, shapes.inputs, source, f"Rank {rank}'s input", accept_input)
+def prepare(lowering: Lowering, local: Any, out: Any, group: Group) -> Ready:
+    rank, given = group.rank(), listed(local) + listed(out)
+    library = library_of(given[0], f"What rank {rank} passes") if given else None
+    transport = transport_of(group, library and library.device_of(given, rank))
+    library = library or transport.library
+    inputs = read_side(local, lowering, rank, INPUTS, library.accept_input)
     if out is None:
-        dtype = torch_dtype(target.dtype)
-        return inputs, [torch.empty(shape, dtype=dtype, device=device) for shape in shapes.outputs]
-    what = f"Rank {rank}'s out"
-    outputs = read_shards(out, shapes.outputs, target, what, accept_output)
-    check_apart(inputs, outputs, what)
-    # Bytes that arrive straight from a peer would not count as a change otherwise.
-    torch.autograd.graph.increment_version(outputs)
-    return inputs, outputs
+        empty = partial(library.empty, device=transport.device)
+        outputs, result = new_outputs(lowering, rank, is_named(lowering, local), empty)
+    else:
+        outputs = read_side(out, lowering, rank, OUTPUTS, library.accept_output)
+        result = out if outputs else None
+    arrays = inputs + outputs
+    footprints = list(map(library.footprint, arrays))
+    if out is not None:
+        check_apart(footprints, len(inputs), partial(_name_of_shard, lowering, rank))
+    program = lowering.program(rank, tuple([one.strides for one in footprints]), transport.natives)
+    memories = list(map(transport.adopt, arrays, footprints))
+    return Ready(transport, program, memories, result, partial(library.mark_written, outputs))
 
 
-def _agree(lowering: Lowering, group: dist.ProcessGroup, fault: str | None) -> None:
-    """Raise on every participant if one has a fault or another plan."""
-    digest = hashlib.sha256(lowering.plan.to_json().encode()).hexdigest()
-    ranks = lowering.participants
-    reports = share([digest, fault], ranks, group)
-    for rank, (other, _) in zip(ranks, reports, strict=True):
-        if other != reports[0][0]:
+def _name_of_shard(lowering: Lowering, rank: int, number: int) -> str:
+    owners = [
+        (side, tensor)
+        for side in (INPUTS, OUTPUTS)
+        for tensor, shards in enumerate(lowering.by_tensor(rank))
+        for _ in shards[side]
+    ]
+    return describe(lowering, rank, *owners[number])
+
+
+def confirm(
+    lowering: Lowering, arguments: Callable[[], tuple[Any, Any]], group: Group, ranks: Sequence[int]
+) -> Ready:
+    """Prepare, but raise the same error on all of `ranks` if one has a fault or another plan."""
+    ready = []
+
+    def report() -> Report:
+        _check_size(lowering, group)
+        ready.append(prepare(lowering, *arguments(), group))
+        return {"plan": lowering.digest, "over": ready[0].transport.name}
+
+    first, reports = ranks[0], compare_notes(report, ranks, group)
+    for rank, told in reports.items():
+        if told.get("plan") != reports[first].get("plan"):
             raise ShardplanError(
-                f"Rank {rank} runs a different plan from rank {ranks[0]}; "
+                f"Rank {rank} runs a different plan from rank {first}; "
                 "give every rank the same layouts, dtype and options."
             )
-    for rank, (_, reported) in zip(ranks, reports, strict=True):
-        if reported and not fault:
-            raise on_rank(rank, reported)
+        if told["over"] != reports[first]["over"]:
+            raise ShardplanError(
+                f"Rank {rank}'s tensors would travel over {told['over']} and rank {first}'s over "
+                f"{reports[first]['over']}; put them on the same kind of device."
+            )
+    transport_of(group).confirmed.add(lowering.digest)
+    return ready[0]

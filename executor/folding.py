@@ -15,23 +15,24 @@ def fold(
     work: Temporary,
     *,
     narrow: bool,
+    casts: bool,
 ) -> list[Instruction]:
     """Combine terms strictly in order, one rounding an instruction, so replicas agree bit for bit.
 
     `work` has the accumulator's dtype, which is wider than that of the terms if `narrow`.
+    If `casts`, the target has another dtype, and takes only the finished value.
     """
-    if factors == [1]:
-        return [] if terms[0] == target else [Copy(target, terms[0])]
     uneven = len(set(factors)) > 1
     roundings = (len(terms) - 1) * (op in ("sum", "product")) + (set(factors) != {1})
-    widen = narrow and roundings > 1
-    result = work.borrow(target.shape) if widen else target
+    widen = narrow and (roundings > 1 or casts)
+    aside = widen or casts
+    result = work.borrow(target.shape) if aside else target
 
     instructions: list[Instruction] = []
     so_far: View | None = None
     for term, factor in zip(terms, factors, strict=True):
         if widen or uneven:
-            place = result if so_far is None else work.borrow(target.shape, target.size * widen)
+            place = result if so_far is None else work.borrow(target.shape, target.size * aside)
             if widen:
                 instructions.append(Copy(place, term))
             if uneven:

@@ -2,6 +2,7 @@
 
 from functools import cache
 
+from ..ir.dtypes import DType
 from ..ir.runs import IndexSet, Run, packed, size_of, within
 from ..ir.tiling import Block, Tiling
 from .program import Shape, View
@@ -13,8 +14,10 @@ class Frame:
     A `compact` buffer holds that part alone. Any other holds whole shards.
     """
 
-    def __init__(self, tiling: Tiling, window: dict[int, list[Run]], *, compact: bool) -> None:
-        self.tiling, self.window, self.compact = tiling, window, compact
+    def __init__(
+        self, tiling: Tiling, dtype: DType, window: dict[int, list[Run]], *, compact: bool
+    ) -> None:
+        self.tiling, self.dtype, self.window, self.compact = tiling, dtype, window, compact
         self.shards: dict[int, View] = {}
         self.block = cache(self._block)
         self._part = cache(self._part_of)

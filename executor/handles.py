@@ -2,27 +2,30 @@
 
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import torch
+Mode = Callable[[], AbstractContextManager[object]]
 
 
 class _Flight:
-    def __init__(self, phases: Iterator[bool]) -> None:
-        self.phases = phases
+    def __init__(self, phases: Iterator[bool], mode: Mode) -> None:
+        self.phases, self.mode = phases, mode
         self.all_posted = self.done = False
         self.failure: BaseException | None = None
 
     def advance(self) -> None:
         try:
-            # This mode may write to any tensor, whichever mode made it.
-            with torch.inference_mode():
+            with self.mode():
                 last = next(self.phases, None)
         except BaseException as failure:
             self.failure = failure
             self.all_posted = self.done = True
             raise
         self.all_posted, self.done = last is not False, last is None
+        if self.done:
+            # A group that outlives destroy_process_group() can abort the process at exit.
+            self.mode = nullcontext
 
     def finish(self) -> None:
         while not self.done:
@@ -66,8 +69,13 @@ def make_way() -> None:
     _in_flight[:] = [entry for entry in _in_flight if not entry[0].done]
 
 
-def start(phases: Iterator[bool], result: Any) -> Handle:
-    flight = _Flight(phases)
+def finished() -> Handle:
+    """For a rank with nothing to do."""
+    return Handle(_Flight(iter(()), nullcontext), None)
+
+
+def start(phases: Iterator[bool], mode: Mode, result: Any) -> Handle:
+    flight = _Flight(phases, mode)
     flight.advance()
     handle = Handle(flight, result)
     # Peers depend on this run even if the caller drops the handle.

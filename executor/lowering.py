@@ -1,18 +1,23 @@
 """From a plan to one rank's program. It happens once, so a run does no geometry."""
 
+import hashlib
+import json
+import logging
+from collections.abc import Sequence
 from functools import cache, cached_property, lru_cache
 from typing import NamedTuple
 
 from ..ir.errors import ShardplanError, brief
-from ..ir.layout import tiling_of
-from ..ir.plan import Plan
-from ..ir.steps import Buffer
+from ..ir.layout import Layout, tiling_of
+from ..ir.plan import Plan, Tensor
+from ..ir.timeline import Leg
 from ..ir.verify import verify
 from .builder import Builder
 from .collectives import Natives
+from .legs import backwards, forwards
 from .program import Program, Shape, Strides
-from .stages import Pipeline, pipelines_of, transposed
 
+logger = logging.getLogger("shardplan")
 _CACHED_PLANS = 1024
 _CACHED_PROGRAMS = 32
 
@@ -25,33 +30,57 @@ class Shards(NamedTuple):
 
 
 class Lowering:
-    """A verified plan of one tensor, or its adjoint, and the programs made from it so far."""
+    """A verified plan, or its adjoint, and the programs made from it so far."""
 
     def __init__(
-        self, plan: Plan, source: Buffer, target: Buffer, pipelines: list[Pipeline]
+        self, plan: Plan, tensors: Sequence[Tensor], legs: Sequence[Leg], is_adjoint: bool = False
     ) -> None:
-        self.plan, self.source, self.target, self._pipelines = plan, source, target, pipelines
-        self.participants, self.is_adjoint = plan.participants, source != plan.tensors[0].source
-        self.shards = cache(self._shards)
+        self.plan, self.tensors, self._legs, self.is_adjoint = plan, tensors, legs, is_adjoint
+        self.source, self.target = tensors[0].source, tensors[0].target
+        self.participants = plan.participants
+        self.communicates = any(step.groups for step in plan.steps)
+        self.shards, self.by_tensor = cache(self._shards), cache(self._by_tensor)
         self.program = lru_cache(_CACHED_PROGRAMS)(self._program)
 
     @cached_property
     def adjoint(self) -> "Lowering":
         """Takes the gradient of every output shard to that of every input shard."""
-        way_back = transposed(self._pipelines, self.target)
-        adjoint = Lowering(self.plan, self.target, self.source, way_back)
+        (tensor,) = self.tensors
+        turned = Tensor(name=tensor.name, source=tensor.target, target=tensor.source)
+        adjoint = Lowering(self.plan, [turned], backwards(self._legs, self.target), True)
         adjoint.adjoint = self
         return adjoint
 
+    @cached_property
+    def digest(self) -> str:
+        """Of what moves where. Prices stay out, as machines may round them differently."""
+        moves = self.plan.model_dump(
+            mode="json", include={"tensors", "steps"}, exclude={"steps": {"__all__": {"cost"}}}
+        )
+        return hashlib.sha256(json.dumps([moves, self.is_adjoint]).encode()).hexdigest()[:32]
+
+    def _by_tensor(self, rank: int) -> list[Shards]:
+        @cache
+        def shapes(layout: Layout) -> tuple[Shape, ...]:
+            tiling = tiling_of(layout)
+            return tuple(map(tiling.shape, tiling.rows_of(rank)))
+
+        return [Shards(shapes(t.source.layout), shapes(t.target.layout)) for t in self.tensors]
+
     def _shards(self, rank: int) -> Shards:
-        tilings = (tiling_of(end.layout) for end in (self.source, self.target))
-        return Shards(*(tuple(map(t.shape, t.rows_of(rank))) for t in tilings))
+        sides = zip(*self.by_tensor(rank), strict=True)
+        return Shards(*(tuple(shape for own in side for shape in own) for side in sides))
 
     def _program(self, rank: int, strides: tuple[Strides, ...], natives: Natives) -> Program:
         """`strides` has an entry, in elements, for each input and then each output."""
-        return Builder((self.source, self.target), rank, strides).build(
-            self._pipelines, natives, self.plan.cost.scratch_bytes
+        ends = [t.source for t in self.tensors] + [t.target for t in self.tensors]
+        builder = Builder(ends, self._legs, rank, strides, natives, transposed=self.is_adjoint)
+        program = builder.build(self.plan.cost.scratch_bytes)
+        logger.info(
+            "Lowered a plan for rank %d: %d phase(s), %d bytes of scratch",
+            *(rank, len(program.phases), program.scratch_bytes),
         )
+        return program
 
 
 class _ByIdentity:
@@ -69,13 +98,8 @@ class _ByIdentity:
 
 @lru_cache(_CACHED_PLANS)
 def _cached(key: _ByIdentity) -> Lowering:
-    plan = key.plan
-    verify(plan)
-    if len(plan.tensors) > 1:
-        raise ShardplanError(
-            f"The plan moves {len(plan.tensors)} tensors, but a run takes one; plan each alone."
-        )
-    return Lowering(plan, plan.tensors[0].source, plan.tensors[0].target, pipelines_of(plan))
+    verify(key.plan)
+    return Lowering(key.plan, key.plan.tensors, forwards(key.plan))
 
 
 def lowering_of(plan: Plan) -> Lowering:

@@ -9,13 +9,12 @@ import numpy as np
 
 from ..ir.routing import Routing
 from ..ir.runs import Run, meeting_places
+from ..ir.steps import LARGE_PIECE_BYTES
 from ..ir.tables import Ints
 from ..ir.tiling import Block
 from .program import View
 
-# A few large pieces travel on their own, which often saves packing them.
-FEW_PIECES = 4
-LARGE_BYTES = 2**18
+_FEW_BLOCKS = 4
 
 
 class Deal(NamedTuple):
@@ -109,7 +108,7 @@ def _large_blocks(piece: Piece, element_bytes: int) -> Iterator[Piece]:
     dim = next((dim for dim, run in enumerate(piece.held) if run.size > 1), None)
     blocks = 1 if dim is None else piece.held[dim].blocks
     piece_bytes = math.prod(run.size for run in piece.held) * element_bytes
-    if dim is None or not 1 < blocks <= min(FEW_PIECES, piece_bytes // LARGE_BYTES):
+    if dim is None or not 1 < blocks <= min(_FEW_BLOCKS, piece_bytes // LARGE_PIECE_BYTES):
         yield piece
         return
 

@@ -43,10 +43,17 @@ def row_major(shape: Shape) -> Strides:
 
 
 class Copy(NamedTuple):
-    """The only instruction whose views may differ in dtype."""
+    """Only a copy's views may differ in dtype."""
 
     target: View
     source: View
+
+
+class Copies(NamedTuple):
+    """Copies that may run in any order, or as one."""
+
+    targets: tuple[View, ...]
+    sources: tuple[View, ...]
 
 
 class Fill(NamedTuple):
@@ -68,7 +75,7 @@ class Combine(NamedTuple):
     op: Reduction
 
 
-Instruction = Copy | Fill | Scale | Combine
+Instruction = Copy | Copies | Fill | Scale | Combine
 
 
 class Message(NamedTuple):
@@ -85,12 +92,15 @@ class Collective(NamedTuple):
     kind: Kind
     source: View
     target: View
-    root: int = 0
+    root: int
+    counts: tuple[int, ...]
+    """The elements that each rank brings to a gather, or gets from a scatter."""
 
 
 class Phase(NamedTuple):
     """Local work around one set of transfers. Each batch is posted in one call.
 
+    If `together`, every rank of the group posts its messages as one all-to-all.
     A phase that `lingers` is finished only once the next one has posted its transfers.
     """
 
@@ -99,7 +109,10 @@ class Phase(NamedTuple):
     collective: Collective | None = None
     during: tuple[Instruction, ...] = ()
     after: tuple[Instruction, ...] = ()
+    together: bool = False
     lingers: bool = False
+    steps: tuple[tuple[int, Kind], ...] = ()
+    """The number and kind of each step at work, for an error to name."""
 
 
 class Region(NamedTuple):
@@ -111,6 +124,7 @@ class Region(NamedTuple):
 
 
 class Program(NamedTuple):
+    rank: int
     phases: tuple[Phase, ...]
     regions: tuple[Region, ...]
     scratch_bytes: int

@@ -2,11 +2,13 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Protocol, TypeVar
 
 from ..ir.dtypes import Reduction
+from ..ir.errors import PeerError
 from ..ir.kinds import Kind
-from .program import Combine, Copy, Fill, Instruction, Phase, Program, Region, Scale, View
+from .program import Combine, Copies, Copy, Fill, Instruction, Phase, Program, Region, Scale, View
 
 Array = TypeVar("Array")
 Wait = Callable[[], object]
@@ -14,6 +16,12 @@ Wait = Callable[[], object]
 
 class Backend(Protocol[Array]):
     """An array library and a transport."""
+
+    failures: tuple[type[Exception], ...]
+    """What the transport raises when it loses a peer."""
+
+    def unguarded(self) -> AbstractContextManager[object]:
+        """A mode in which any of the caller's arrays can be written, with no warning."""
 
     def borrow(self, size: int) -> Array:
         """At least `size` bytes of scratch."""
@@ -26,6 +34,8 @@ class Backend(Protocol[Array]):
 
     def copy(self, target: Array, source: Array) -> None: ...
 
+    def copy_all(self, targets: Sequence[Array], sources: Sequence[Array]) -> None: ...
+
     def fill(self, target: Array, value: float) -> None: ...
 
     def scale(self, target: Array, source: Array, by: float, divide: bool) -> None: ...
@@ -35,8 +45,15 @@ class Backend(Protocol[Array]):
     def post(self, batch: Sequence[tuple[int, Array, bool]]) -> Wait:
         """Start each (peer, flat array, whether to send it). The result is called once."""
 
-    def collective(self, kind: Kind, source: Array, target: Array, root: int) -> Wait:
-        """Needed only for the kinds that the backend asked the lowering for."""
+    # These two are needed only for the kinds that the backend asked the lowering for.
+
+    def post_together(self, batch: Sequence[tuple[int, Array, bool]]) -> Wait:
+        raise AssertionError("this backend asked for no collectives")
+
+    def collective(
+        self, kind: Kind, source: Array, target: Array, root: int, counts: Sequence[int]
+    ) -> Wait:
+        raise AssertionError("this backend asked for no collectives")
 
 
 def run(program: Program, backend: Backend[Array], shards: Sequence[Array]) -> Iterator[bool]:
@@ -53,6 +70,8 @@ def run(program: Program, backend: Backend[Array], shards: Sequence[Array]) -> I
     def perform(instructions: Sequence[Instruction]) -> None:
         for instruction in instructions:
             match instruction:
+                case Copies(targets, sources):
+                    backend.copy_all(list(map(at, targets)), list(map(at, sources)))
                 case Copy(target, source):
                     backend.copy(at(target), at(source))
                 case Fill(target, value):
@@ -62,23 +81,39 @@ def run(program: Program, backend: Backend[Array], shards: Sequence[Array]) -> I
                 case Combine(target, left, right, op):
                     backend.combine(at(target), at(left), at(right), op)
 
+    def post(phase: Phase) -> list[Wait]:
+        batches = ([(peer, at(view), sends) for peer, view, sends in b] for b in phase.batches)
+        if phase.together:
+            return [backend.post_together([message for batch in batches for message in batch])]
+        waits = list(map(backend.post, batches))
+        if phase.collective:
+            kind, source, target, root, counts = phase.collective
+            waits.append(backend.collective(kind, at(source), at(target), root, counts))
+        return waits
+
     unfinished: deque[tuple[list[Wait], Phase]] = deque()
     for number, phase in enumerate(program.phases, 1):
         perform(phase.before)
-        waits = [
-            backend.post([(peer, at(view), sends) for peer, view, sends in batch])
-            for batch in phase.batches
-        ]
-        if phase.collective:
-            kind, source, target, root = phase.collective
-            waits.append(backend.collective(kind, at(source), at(target), root))
+        try:
+            unfinished.append((post(phase), phase))
+        except backend.failures as error:
+            raise _lost(program, phase, error) from error
         perform(phase.during)
-        unfinished.append((waits, phase))
         yield number == len(program.phases)
         while len(unfinished) > phase.lingers:
             waits, oldest = unfinished.popleft()
-            for wait in waits:
-                wait()
+            try:
+                for wait in waits:
+                    wait()
+            except backend.failures as error:
+                raise _lost(program, oldest, error) from error
             perform(oldest.after)
     # After a failure the transport may still write to the scratch, so it is not reused then.
     backend.give_back(scratch)
+
+
+def _lost(program: Program, phase: Phase, error: Exception) -> PeerError:
+    steps = [f"step {number} ({kind})" for number, kind in phase.steps]
+    return PeerError.during(
+        program.rank, " or ".join(steps[:3] + ["later"] * bool(steps[3:])), error
+    )

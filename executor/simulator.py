@@ -4,16 +4,14 @@ from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from ..ir.errors import ShardplanError, brief
-from ..ir.kinds import Kind
 from ..ir.plan import Plan
-from .arguments import as_result, read_shards
-from .backends.numpy_arrays import Array, NumpyArrays, numpy_dtype
+from .arguments import INPUTS, is_named, listed, new_outputs, read_side
+from .backends.numpy_arrays import NumpyArrays
 from .collectives import Natives
+from .libraries import ndarrays
+from .libraries.ndarrays import Array
 from .lowering import lowering_of
-from .program import row_major
 from .run import Wait, run
 
 Mail = defaultdict[tuple[int, int], deque[Array]]
@@ -21,6 +19,8 @@ Mail = defaultdict[tuple[int, int], deque[Array]]
 
 class _Simulated(NumpyArrays):
     """A transport that delivers messages between two ranks in the order of posting."""
+
+    failures: tuple[type[Exception], ...] = ()
 
     def __init__(self, rank: int, mail: Mail) -> None:
         self.rank, self.mail = rank, mail
@@ -37,47 +37,46 @@ class _Simulated(NumpyArrays):
 
         return deliver
 
-    def collective(self, kind: Kind, source: Array, target: Array, root: int) -> Wait:
-        raise AssertionError("the simulator asks for no collectives")
 
-
-def simulate(plan: Plan, shards: Mapping[int, Any]) -> dict[int, Any]:
+def simulate(plan: Plan, shards: Mapping[Any, Any]) -> dict[Any, Any]:
     """Run a plan on {rank: array} for the source's ranks, and return the same for the target's.
 
-    A rank with several boxes has a list of arrays.
+    A rank with several boxes has a list of arrays. For a plan of many tensors, pass
+    {rank: {name: array}} or {name: {rank: array}}; the result is nested alike.
     """
     lowering = lowering_of(plan)
     if not isinstance(shards, Mapping):
         raise ShardplanError(f"The shards {brief(shards)} are no mapping; pass {{rank: array}}.")
+    if shards and all(isinstance(k, str) and isinstance(v, Mapping) for k, v in shards.items()):
+        return _transposed(simulate(plan, _transposed(shards)))
     for rank in shards.keys() - set(lowering.participants):
-        if shards[rank] is not None:
+        if listed(shards[rank]):
+            sources = {rank for tensor in plan.tensors for rank in tensor.source.layout.ranks}
             raise ShardplanError(
                 f"The shards include rank {brief(rank)}, which is not in the source; "
-                f"pass only ranks {brief(list(lowering.source.layout.ranks))}."
+                f"pass only ranks {brief(sorted(sources))}."
             )
     mail: Mail = defaultdict(deque)
-    dtype = numpy_dtype(lowering.target.dtype)
-    runs, results = [], {}
+    named, runs, results = is_named(lowering, *shards.values()), [], {}
     for rank in lowering.participants:
-        shapes = lowering.shards(rank)
-        what = f"Rank {rank}'s input"
-        inputs = read_shards(shards.get(rank), shapes.inputs, lowering.source, what, _accept)
-        outputs = [np.empty(shape, dtype) for shape in shapes.outputs]
-        strides = tuple(map(row_major, shapes.inputs + shapes.outputs))
-        program = lowering.program(rank, strides, Natives())
-        runs.append(run(program, _Simulated(rank, mail), inputs + outputs))
-        if outputs:
-            results[rank] = as_result(outputs)
+        inputs = read_side(shards.get(rank), lowering, rank, INPUTS, ndarrays.accept_input)
+        outputs, results[rank] = new_outputs(lowering, rank, named, ndarrays.empty)
+        backend, footprints = (
+            _Simulated(rank, mail),
+            list(map(ndarrays.footprint, inputs + outputs)),
+        )
+        program = lowering.program(rank, tuple(one.strides for one in footprints), Natives())
+        runs.append(run(program, backend, list(map(backend.adopt, inputs + outputs, footprints))))
     # All ranks post a phase before any of them waits for it.
-    with np.errstate(all="ignore"):
+    with backend.unguarded():
         while runs := [one for one in runs if next(one, None) is not None]:
             pass
-    return results
+    return {rank: result for rank, result in results.items() if result is not None}
 
 
-def _accept(value: object, what: str) -> Array:
-    if not isinstance(value, np.ndarray | np.generic):
-        raise ShardplanError(
-            f"{what} is a {type(value).__name__}, not a NumPy array; convert it with np.asarray()."
-        )
-    return np.asarray(value, order="C")
+def _transposed(nested: Mapping[Any, Mapping[Any, Any]]) -> dict[Any, dict[Any, Any]]:
+    result: dict[Any, dict[Any, Any]] = {}
+    for outer, entries in nested.items():
+        for inner, value in entries.items():
+            result.setdefault(inner, {})[outer] = value
+    return result

@@ -39,16 +39,21 @@ def read_boxes(shape: tuple[int, ...], boxes: object) -> dict[int, tuple[Box, ..
     return dict(sorted(read.items()))
 
 
-def _read_own(shape: tuple[int, ...], rank: int, listed: Any) -> tuple[Box, ...]:
+def read_corners(rank: int, listed: Any) -> tuple[Box, ...]:
+    is_nvmath_box = hasattr(listed, "lower") and hasattr(listed, "upper")
     try:
-        corners = [(list(lower), list(upper)) for lower, upper in listed]
+        corners = [(list(low), list(high)) for low, high in ([listed] if is_nvmath_box else listed)]
     except (TypeError, ValueError):
         raise ShardplanError(
             f"Rank {rank} has {brief(listed)}, which is no list of boxes; "
             "write [(lower, upper)], each corner with one index per dim."
         ) from None
     what = f"Rank {rank}'s corner"
-    own = tuple((whole_numbers(low, what), whole_numbers(high, what)) for low, high in corners)
+    return tuple((whole_numbers(low, what), whole_numbers(high, what)) for low, high in corners)
+
+
+def _read_own(shape: tuple[int, ...], rank: int, listed: Any) -> tuple[Box, ...]:
+    own = read_corners(rank, listed)
     for lower, upper in own:
         if not len(lower) == len(upper) == len(shape) or not all(
             low <= high <= extent for low, high, extent in zip(lower, upper, shape, strict=True)

@@ -94,3 +94,24 @@ def check_pending(dtype: DType, op: str) -> None:
     else:
         return
     raise ShardplanError(f"P({op}) cannot hold {dtype.name}, as {cause}; {remedy}.")
+
+
+def narrower(source: DType, target: DType) -> DType:
+    """What final values travel as, on their way from one dtype to another."""
+    return target if target.size <= source.size else source
+
+
+def check_cast(source: DType, target: DType, stays_pending: bool) -> None:
+    if source == target:
+        return
+    if "float4_e2m1fn_x2" in (source.name, target.name):
+        cause = "float4_e2m1fn_x2 holds two values in each element"
+    elif source.kind == "complex" and target.kind != "complex":
+        cause = "that would drop the imaginary part"
+    elif stays_pending and not (source.divisible and target.divisible):
+        cause = "the target is pending, and only floating summands keep their sum when cast"
+    else:
+        return
+    raise ShardplanError(
+        f"{source.name} cannot be cast to {target.name}, as {cause}; give both sides one dtype."
+    )

@@ -3,7 +3,8 @@
 import difflib
 import operator
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -13,6 +14,17 @@ class ShardplanError(Exception):
 
 class LimitError(ShardplanError):
     """A problem is beyond a limit in `limits`."""
+
+
+class PeerError(ShardplanError, RuntimeError):
+    """The transport failed. It is a RuntimeError too, as the transports' own errors are."""
+
+    @classmethod
+    def during(cls, rank: int, what: str, cause: BaseException) -> "PeerError":
+        return cls(
+            f"Rank {rank} lost a peer in {what} ({cause}); check that every rank is alive and "
+            "makes this call, and start a new process group."
+        )
 
 
 _SHORT = reprlib.Repr()
@@ -28,6 +40,15 @@ def brief(value: object) -> str:
 def on_rank(rank: int, fault: str) -> ShardplanError:
     """One rank's error, for the others to raise."""
     return ShardplanError(fault if fault.startswith("Rank") else f"On rank {rank}: {fault}")
+
+
+@contextmanager
+def about(subject: str) -> Iterator[None]:
+    """Errors are prefixed with their subject."""
+    try:
+        yield
+    except ShardplanError as error:
+        raise type(error)(f"{subject}: {error}") from None
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from .errors import ShardplanError, brief
+from .errors import ShardplanError, about, brief
 from .limits import MAX_FILE_BYTES, at_most
 
 FORMAT_VERSION = 1
@@ -26,13 +27,11 @@ def reading(path: PathLike) -> Iterator[bytes]:
         raise ShardplanError(
             f"{str(path)!r} cannot be read ({error.strerror}); check the path."
         ) from None
-    try:
+    with about(repr(str(path))):
         at_most(
             len(content), MAX_FILE_BYTES, "The size in bytes", "check that it is the right file"
         )
         yield content
-    except ShardplanError as error:
-        raise ShardplanError(f"{str(path)!r}: {error}") from None
 
 
 def write(path: PathLike, text: str) -> None:
@@ -50,6 +49,22 @@ def parse_json(content: str | bytes, what: str, remedy: str) -> Any:
         return json.loads(content.encode() if isinstance(content, str) else content)
     except (ValueError, RecursionError) as error:
         raise ShardplanError(f"The {what} is not valid JSON ({error}); {remedy}.") from None
+
+
+def is_json(path: PathLike) -> bool:
+    return Path(path).suffix.lower() == ".json"
+
+
+def parse_data(path: PathLike, content: bytes, what: str) -> Any:
+    """JSON if the name ends in .json, and TOML otherwise."""
+    if is_json(path):
+        return parse_json(content, what, "mend it there")
+    try:
+        return tomllib.loads(content.decode("utf-8-sig"))
+    except (ValueError, RecursionError) as error:
+        raise ShardplanError(
+            f"The {what} is not valid TOML in UTF-8 ({error}); mend it there."
+        ) from None
 
 
 def check_version(data: Any, what: str) -> None:

@@ -1,6 +1,7 @@
 """Ranks arranged in a grid."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -71,3 +72,25 @@ class Mesh:
 def same_grid(a: Mesh | None, b: Mesh | None) -> bool:
     """Whether both put the same ranks in the same places, whatever they call their axes."""
     return a is not None and b is not None and (a.shape, a.ranks) == (b.shape, b.ranks)
+
+
+def entries_of(text: str, separators: str) -> list[str]:
+    """A list as people type or paste it."""
+    inner = text.strip().removeprefix("torch.Size").strip("()[] ").removesuffix(",")
+    tight = re.sub(rf" ?([{separators}-]) ?", r"\1", " ".join(inner.split()))
+    return re.split(f"[ {separators}]", tight) if tight else []
+
+
+def parse_ranks(what: str, text: str) -> list[int]:
+    ranks: list[int] = []
+    for entry in entries_of(text, ",") or [""]:
+        match = re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", entry)
+        span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else None
+        if not span:
+            raise ShardplanError(
+                f"{what} is {brief(text)}, which is no list of ranks or rising ranges; "
+                "write it like 0,2,1,3 or 4-7."
+            )
+        at_most(len(ranks) + len(span), MAX_RANKS, f"The number of ranks in {what}", "use fewer")
+        ranks += span
+    return ranks

@@ -69,8 +69,10 @@ def parse(placements: object) -> tuple[Written, ...]:
     """Read text, or a sequence of texts or of placement objects (torch's too)."""
     if isinstance(placements, str):
         text = placements
+    elif hasattr(placements, "partition_dim"):
+        text = _word(placements)
     elif isinstance(placements, Iterable) and not isinstance(placements, Set | Mapping):
-        text = ",".join(map(str, placements))
+        text = ",".join(map(_word, placements))
     else:
         raise ShardplanError(
             f"The placements {brief(placements)} are neither text nor a sequence; "
@@ -93,6 +95,12 @@ def parse(placements: object) -> tuple[Written, ...]:
         written.append(Written(_placement(match), None if number is None else int(number)))
         position = match.end()
     return tuple(written)
+
+
+def _word(placement: Any) -> str:
+    """nvmath's Slab is a balanced split."""
+    is_slab = hasattr(placement, "partition_dim")
+    return f"B({placement.partition_dim})" if is_slab else str(placement)
 
 
 def _placement(match: re.Match[str]) -> Placement:

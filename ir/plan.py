@@ -1,7 +1,7 @@
 """Plans, and their versioned JSON."""
 
 import json
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field, ValidationError
 
@@ -42,8 +42,8 @@ class Plan(Frozen):
     @property
     def participants(self) -> tuple[int, ...]:
         """The ranks of the sources and the targets."""
-        ends = (end for tensor in self.tensors for end in (tensor.source, tensor.target))
-        return tuple(sorted({rank for end in ends for rank in end.layout.ranks}))
+        ends = {end.layout for tensor in self.tensors for end in (tensor.source, tensor.target)}
+        return tuple(sorted({rank for end in ends for rank in end.ranks}))
 
     def graph(self) -> "nx.DiGraph[str]":
         """The DAG. A node has either a `buffer` or a `step` attribute; edges follow the data."""
@@ -76,9 +76,12 @@ class Plan(Frozen):
                 f"The plan {brief(text)} is not JSON text; pass the contents of the file."
             )
         at_most(len(text), MAX_FILE_BYTES, "The plan's size in bytes", "check that it is a plan")
-        data = parse_json(text, "plan", _REMEDY)
-        check_version(data, "plan")
-        try:
-            return cls.model_validate(data)
-        except ValidationError as error:
-            raise first_fault(error, "plan", _REMEDY) from None
+        return plan_from_data(parse_json(text, "plan", _REMEDY))
+
+
+def plan_from_data(data: Any) -> Plan:
+    check_version(data, "plan")
+    try:
+        return Plan.model_validate(data)
+    except ValidationError as error:
+        raise first_fault(error, "plan", _REMEDY) from None

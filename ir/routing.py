@@ -57,7 +57,7 @@ class Routing:
         self.need_rank = target.rank[self.need_row]
         self.need_summand = target.summand[self.need_row]
         self.need_channel = self.group_of[self.need_rank] * target.summands + self.need_summand
-        self._rotation = rotation
+        self.rotation = rotation
         self.nodes, self.node = nodes, node_of(nodes, self.ranks)
 
     @cached_property
@@ -72,7 +72,7 @@ class Routing:
         sets = self.target.sets[self.need_row].T[finest_first]
         order = key(queue, *sets).argsort(kind="stable")
         tickets = np.empty_like(order)
-        tickets[order] = places(queue[order]) + self._rotation
+        tickets[order] = places(queue[order]) + self.rotation
         return tickets
 
     def lender_anywhere(self, stocks: Ints, needs: Ints) -> Ints:

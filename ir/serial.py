@@ -1,5 +1,6 @@
 """How layouts appear in a plan's JSON."""
 
+from functools import lru_cache
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -37,7 +38,13 @@ class OnMesh(Frozen):
     placements: str
 
     def build(self) -> Layout:
-        return Layout(self.shape, Mesh(self.mesh, self.names, self.ranks), self.placements)
+        return _on_mesh(self)
+
+
+@lru_cache(maxsize=256)
+def _on_mesh(given: OnMesh) -> Layout:
+    """A model's plan names the same few layouts thousands of times."""
+    return Layout(given.shape, Mesh(given.mesh, given.names, given.ranks), given.placements)
 
 
 class InBoxes(Frozen):
@@ -80,6 +87,7 @@ Described = Annotated[OnMesh | InBoxes | AtOwners | AtRelays, Field(discriminato
 _DESCRIBED: TypeAdapter[Described] = TypeAdapter(Described, config=ConfigDict(defer_build=True))
 
 
+@lru_cache(maxsize=256)
 def _describe(layout: Layout) -> Any:
     if isinstance(layout, OwnerLayout):
         return AtOwners(source=_describe(layout.source), target=_describe(layout.target))
@@ -95,12 +103,16 @@ def _describe(layout: Layout) -> Any:
     )
 
 
-def _build(value: object) -> Layout:
+def layout_from_data(value: object) -> Layout:
     return value if isinstance(value, Layout) else _DESCRIBED.validate_python(value).build()
+
+
+def layout_to_data(layout: Layout) -> Any:
+    return _describe(layout).model_dump(mode="json", exclude_none=True)
 
 
 LayoutField = Annotated[
     Layout,
-    PlainValidator(_build, json_schema_input_type=Described),
+    PlainValidator(layout_from_data, json_schema_input_type=Described),
     PlainSerializer(_describe, return_type=Described),
 ]

@@ -4,13 +4,16 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, StrictInt
 
-from .dtypes import DTYPES, Reduction, dtype_of
+from .dtypes import DTYPES, DType, Reduction, dtype_of, narrower
 from .kinds import Kind
 from .layout import tiling_of
-from .limits import MAX_ROUNDS
+from .limits import MAX_PHASES, MAX_ROUNDS
 from .routing import Routing, routing_of
 from .serial import Frozen, LayoutField, Nodes, Whole, Wholes
 from .slices import Slice
+
+# A piece of this size is a message of its own. Smaller ones for one peer are packed together.
+LARGE_PIECE_BYTES = 2**18
 
 Seconds = Annotated[float, Field(ge=0)]
 Bottleneck = Literal["latency", "messages", "intra", "inter", "copies"]
@@ -79,12 +82,14 @@ class Step(Frozen):
 
     Steps in a row that slice a tensor alike form a pipeline: each passes one round on while the
     step before it works on the next, and the buffers between them hold a round at a time.
+    `start` is the phase of the first round. Steps in one phase share their messages.
     """
 
     kind: Kind
     groups: tuple[Wholes, ...]
     moves: Annotated[tuple[Move, ...], Field(min_length=1)]
     rounds: Annotated[StrictInt, Field(ge=1, le=MAX_ROUNDS)] = 1
+    start: Annotated[StrictInt, Field(ge=0, lt=MAX_PHASES)] | None = None
     replicas: Replicas = Field(default_factory=Replicas)
     cost: Cost
 
@@ -93,8 +98,14 @@ def hops(move: Move) -> list[tuple[Buffer, Buffer]]:
     """The transfers that make up a move, in order."""
     if move.via is None:
         return [(move.input, move.output)]
-    between = Buffer(name=f"{move.output.name}/via", layout=move.via, dtype=move.input.dtype)
+    dtype = narrower(DTYPES[move.input.dtype], DTYPES[move.output.dtype])
+    between = Buffer(name=f"{move.output.name}/via", layout=move.via, dtype=dtype.name)
     return [(move.input, between), (between, move.output)]
+
+
+def wire_dtype(routing: Routing, held: DType, wanted: DType) -> DType:
+    """Final values travel in the narrower dtype. Whatever is computed with is cast after that."""
+    return held if routing.source.op or routing.target.op else narrower(held, wanted)
 
 
 def route(step: Step | None, source: Buffer, target: Buffer) -> Routing:

@@ -3,16 +3,24 @@
 import json
 import math
 import numbers
-import tomllib
+import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
-from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from .errors import ShardplanError, brief, suggest, whole_number, whole_numbers
-from .files import FORMAT_VERSION, PathLike, check_version, first_fault, parse_json, reading, write
+from .files import (
+    FORMAT_VERSION,
+    PathLike,
+    check_version,
+    first_fault,
+    is_json,
+    parse_data,
+    reading,
+    write,
+)
 from .limits import MAX_RANK_NUMBER, at_most
 from .nodes import NodeMap
 from .presets import PRESETS
@@ -94,20 +102,13 @@ class Topology:
                 f"The preset {brief(name)} is unknown{suggest(str(name), PRESETS)}; "
                 f"use one of {', '.join(PRESETS)}."
             )
-        return _from_data(PRESETS[name.lower()])
+        return topology_from_data(PRESETS[name.lower()])
 
     @staticmethod
     def load(path: PathLike) -> "Topology":
         """Read JSON if the name ends in .json, and TOML otherwise."""
         with reading(path) as content:
-            if _is_json(path):
-                return _from_data(parse_json(content, "topology", "mend it there"))
-            try:
-                return _from_data(tomllib.loads(content.decode("utf-8-sig")))
-            except (ValueError, RecursionError) as error:
-                raise ShardplanError(
-                    f"The topology is not valid TOML in UTF-8 ({error}); mend it there."
-                ) from None
+            return topology_from_data(parse_data(path, content, "topology"))
 
     def save(self, path: PathLike) -> None:
         """Write a file that `load` reads."""
@@ -116,7 +117,7 @@ class Topology:
         _check_nodes_are_given(self)
         data = {"format_version": FORMAT_VERSION}
         data |= {field: value for field, value in asdict(self).items() if value is not None}
-        write(path, json.dumps(data, indent=2) + "\n" if _is_json(path) else tomli_w.dumps(data))
+        write(path, json.dumps(data, indent=2) + "\n" if is_json(path) else tomli_w.dumps(data))
 
 
 def node_map(topology: Topology) -> NodeMap | None:
@@ -127,11 +128,19 @@ class _File(Frozen):
     topology: Topology
 
 
-def _is_json(path: PathLike) -> bool:
-    return Path(path).suffix.lower() == ".json"
+def topology_named(name: str, folder: PathLike = "") -> Topology:
+    """A preset, or else a file."""
+    if name.lower() in PRESETS:
+        return Topology.preset(name)
+    if not os.path.exists(path := os.path.join(folder, name)):
+        raise ShardplanError(
+            f"The topology {brief(name)} is neither a file nor a preset{suggest(name, PRESETS)}; "
+            f"name a TOML or JSON file, or one of {', '.join(PRESETS)}."
+        )
+    return Topology.load(path)
 
 
-def _from_data(data: Any) -> Topology:
+def topology_from_data(data: Any) -> Topology:
     check_version(data, "topology")
     remedy = (
         f"use {', '.join(field.name for field in fields(Topology))}, "

@@ -2,12 +2,12 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from itertools import chain
 
 import numpy as np
 
-from .dtypes import DTYPES, check_pending
+from .dtypes import DTYPES, check_cast, check_pending
 from .errors import LimitError, ShardplanError, brief
 from .kinds import MEANING, fitting_kinds
 from .layout import pending_ops, tiling_of
@@ -16,6 +16,7 @@ from .plan import Plan, Tensor
 from .routing import Routing
 from .steps import Buffer, Move, Step, hops, route
 from .tables import firsts, key, label, total
+from .timeline import Leg, legs_of
 
 
 def verify(plan: Plan) -> None:
@@ -28,13 +29,21 @@ def verify(plan: Plan) -> None:
     try:
         written = _sources(plan)
         participants, tensors = set(plan.participants), {t.name: t for t in plan.tensors}
+        proven: set[Hashable] = set()
         for number, step in enumerate(plan.steps, 1):
             where = f"step {number} ({step.kind})"
             _check_groups(step, participants)
             _check_buffers(step, written, participants)
             for move in step.moves:
                 _check_cast(move, tensors[move.tensor])
-                _check_move(step, move)
+                claim = (step.kind, step.groups, step.rounds, step.replicas, _without_names(move))
+                if claim not in proven:
+                    _check_move(step, move)
+                    proven.add(claim)
+        writers: dict[str, Leg] = {}
+        for leg in legs_of(plan):
+            where = f"step {leg.number}"
+            _check_turn(leg, writers)
         where = "its end"
         for tensor in plan.tensors:
             _check_arrival(tensor, written)
@@ -101,7 +110,30 @@ def _check_cast(move: Move, tensor: Tensor) -> None:
     if before != after:
         intended = (before, after) == (tensor.source.dtype, tensor.target.dtype)
         _require(intended, f"it casts {before} to {after}, which the tensor's ends do not ask for")
-        _require(not tiling_of(move.input.layout).op, "it casts summands before they are reduced")
+        pending = bool(tiling_of(move.output.layout).op)
+        _require(
+            not pending or move.output == tensor.target, "it casts summands before they are reduced"
+        )
+        check_cast(DTYPES[before], DTYPES[after], pending)
+
+
+def _without_names(move: Move) -> Hashable:
+    ends = ((end.layout, end.dtype) for end in (move.input, move.output))
+    return *ends, move.reduce, move.via, move.slices
+
+
+def _check_turn(leg: Leg, writers: dict[str, Leg]) -> None:
+    """A round reads only what earlier phases have finished."""
+    if writer := writers.get(leg.source.name):
+        ready = writer.start + (1 if writer.slices == leg.slices else writer.rounds)
+        _require(
+            leg.start >= ready,
+            lambda: (
+                f"it starts in phase {leg.start}, but {brief(leg.source.name)} is ready only "
+                f"in phase {ready}"
+            ),
+        )
+    writers[leg.target.name] = leg
 
 
 def _check_move(step: Step, move: Move) -> None:
@@ -113,14 +145,12 @@ def _check_move(step: Step, move: Move) -> None:
     )
     parts = math.prod(cut.parts for cut in move.slices)
     _require(parts == step.rounds, f"its {step.rounds} rounds cannot carry {parts} slices")
-    casts = move.input.dtype != move.output.dtype
-    _require(not casts or step.kind == "local", "only a local step may change the dtype")
+    _require(
+        move.via is None or not tiling_of(move.via).op or move.input.dtype == move.output.dtype,
+        "it casts summands before they are reduced",
+    )
     routings = [_checked_routing(step, *hop) for hop in hops(move)]
     whole = routings[0] if move.via is None else _checked_routing(step, move.input, move.output)
-    _require(
-        not casts or (not whole.reduces and (whole.offer_factor == 1).all()),
-        "a step that changes the dtype may not also scale",
-    )
     needed = whole.source.op if whole.reduces else None
     _require(
         move.reduce == needed,

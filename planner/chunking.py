@@ -39,7 +39,7 @@ def chunk(problem: Problem, route: Route) -> Schedule | None:
             return best
     to_beat = best.seconds * _WORTH_PIPELINING if best else np.inf
     fastest, fitting = np.inf, 0
-    for slices in _slicings(route, finely=best is None):
+    for slices in slicings(route, finely=best is None):
         if limit is not None and pricer.scratch_bytes(slices) > limit:
             continue
         seconds = float(pricer.parts(slices).sum())
@@ -54,10 +54,10 @@ def chunk(problem: Problem, route: Route) -> Schedule | None:
 
 def least_scratch(problem: Problem, route: Route) -> int:
     pricer = Pricer([edge.load for edge in route], problem.topology)
-    return min(map(pricer.scratch_bytes, [(), *_slicings(route, finely=True)]))
+    return min(map(pricer.scratch_bytes, [(), *slicings(route, finely=True)]))
 
 
-def _slicings(route: Route, finely: bool) -> Iterator[tuple[Slice, ...]]:
+def slicings(route: Route, finely: bool) -> Iterator[tuple[Slice, ...]]:
     """For 2, 4, 8 and more rounds, and if `finely`, three counts between each.
 
     Leading dims are cut first, as their shares are contiguous.

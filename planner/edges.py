@@ -77,9 +77,8 @@ class Graph:
         if held.op and wanted.op and held.op != wanted.op:
             return
         for groups in _groupings(source, target):
-            load = Load(
-                routing_of(held, wanted, problem.dtype, groups, problem.nodes, 0), problem.dtype
-            )
+            dtypes = problem.dtypes(source, target)
+            load = Load(routing_of(held, wanted, dtypes[0], groups, problem.nodes, 0), *dtypes)
             seconds = float(Pricer([load], problem.topology).parts().sum())
             yield Edge(source, target, load, seconds)
             if load.sent.max() <= load.received.max() and not load.traffic[FAR].any():
@@ -119,11 +118,11 @@ def name_collective(load: Load) -> tuple[Kind, Groups]:
     root = components(rank[busy], routing.ranks + island[busy], routing.ranks + len(island))
     members = distinct(rank[busy])
     groups = tuple(group for group in _grouped(members, root[members]) if len(group) > 1)
-    named = routing_of(held, wanted, load.dtype, groups, routing.nodes, 0)
+    named = routing_of(held, wanted, load.held_dtype, groups, routing.nodes, routing.rotation)
     # Smaller groups take turns over replicas differently, and the price must stay true.
     if routing.stock_replicas.max() > 1 and not np.array_equal(traffic(named), load.traffic):
         groups = tuple(tuple(group) for group in routing.members if len(group) > 1)
-        named = routing_of(held, wanted, load.dtype, groups, routing.nodes, 0)
+        named = routing_of(held, wanted, load.held_dtype, groups, routing.nodes, routing.rotation)
     return fitting_kinds(named)[0], groups
 
 

@@ -1,8 +1,11 @@
 """The floor: the bytes and the time that no plan can beat."""
 
+import math
+from collections.abc import Mapping
+
 import numpy as np
 
-from ..ir.dtypes import DType
+from ..ir.dtypes import DType, narrower
 from ..ir.layout import Layout, pending_ops, tiling_of
 from ..ir.nodes import node_of
 from ..ir.overlap import overlap, overlap_totals
@@ -12,25 +15,29 @@ from ..ir.tiling import Tiling
 from ..ir.topology import Topology, node_map
 
 
-def floor(source: Layout, target: Layout, dtype: DType, topology: Topology) -> Floor:
-    if pending_ops(target):
-        return Floor(seconds=0, total_bytes=0)
-    held, wanted = tiling_of(source), tiling_of(target)
-    ranks = np.arange(max(held.rank_bound, wanted.rank_bound))
-    node = node_of(node_map(topology), len(ranks))
-    members = distinct(held.rank, wanted.rank)
+def floor(tensors: Mapping[tuple[Layout, Layout, DType, DType], int], topology: Topology) -> Floor:
+    """For so many tensors of each source, target and their dtypes, which share the same ports."""
+    members = distinct(*(tiling_of(end).rank for ends in tensors for end in ends[:2]))
+    node = node_of(node_map(topology), int(members[-1]) + 1)
+    one_node = bool((node[members] == node[members[0]]).all())
+    total_bytes, by_rank, by_node = 0, np.zeros((2, len(node))), np.zeros((2, len(node)))
+    for (source, target, before, after), count in tensors.items():
+        if pending_ops(target):
+            continue
+        held, wanted, size = tiling_of(source), tiling_of(target), narrower(before, after).size
+        summands = math.prod(source.shape) * (held.summands - 1)
+        total_bytes += count * (transfers(held, wanted) * size + summands * (before.size - size))
+        by_rank += _least_through(held, wanted, np.arange(len(node))) * float(count * size)
+        if not one_node:
+            by_node += _least_through(held, wanted, node) * float(count * size)
     intra, inter = topology.intra.bandwidth, topology.inter.bandwidth
-    if (node[members] == node[members[0]]).all():
-        per_byte = _least_through(held, wanted, ranks).max() / intra
-    else:
-        # Only a plan's own ranks relay, and each drives one NIC.
-        nics = np.minimum(np.bincount(node[members]), topology.nics_per_node or len(ranks))
-        through = _least_through(held, wanted, node)[: len(nics)]
-        per_byte = max(
-            _least_through(held, wanted, ranks).max() / (intra + inter),
-            (through / np.maximum(nics, 1)).max() / inter,
-        )
-    return Floor(seconds=per_byte * dtype.size, total_bytes=transfers(held, wanted) * dtype.size)
+    if one_node:
+        return Floor(seconds=by_rank.max() / intra, total_bytes=total_bytes)
+    # Only a plan's own ranks relay, and each drives one NIC.
+    nics = np.bincount(node[members], minlength=len(node))
+    nics = np.clip(nics, 1, topology.nics_per_node or len(node))
+    seconds = max(by_rank.max() / (intra + inter), (by_node / nics).max() / inter)
+    return Floor(seconds=seconds, total_bytes=total_bytes)
 
 
 def transfers(held: Tiling, wanted: Tiling) -> int:
@@ -54,8 +61,8 @@ def transfers(held: Tiling, wanted: Tiling) -> int:
 
 
 def _least_through(held: Tiling, wanted: Tiling, side_of: Ints) -> Ints:
-    """For each side, a rank or a node: the elements that must enter or leave, whichever is more."""
-    sides = int(side_of.max()) + 1
+    """For each side, a rank or a node: the elements that must enter, and that must leave."""
+    sides = len(side_of)
     have, want = held.live, wanted.live
     have = have[firsts(key(side_of[held.rank[have]], held.tile[have], held.summand[have]))]
     want = want[firsts(key(side_of[wanted.rank[want]], wanted.tile[want]))]
@@ -73,7 +80,5 @@ def _least_through(held: Tiling, wanted: Tiling, side_of: Ints) -> Ints:
     complete = total_alike(key(side_of[held.rank[have]], held.tile[have]), 1) == held.summands
     held_only_here = total_alike(key(held.tile[have], held.summand[have]), 1) == 1
     wanted_only_here = total_alike(wanted.tile[want], 1) == 1
-    return np.maximum(
-        beyond(wanted, want, held, have[complete]),
-        beyond(held, have[held_only_here], wanted, want[wanted_only_here]),
-    )
+    entering = beyond(wanted, want, held, have[complete])
+    return np.array([entering, beyond(held, have[held_only_here], wanted, want[wanted_only_here])])

@@ -9,24 +9,33 @@ from ..ir.dtypes import DType
 from ..ir.overlap import dim_overlap
 from ..ir.routing import Routing
 from ..ir.slices import Slice, is_aligned, most_in_a_round
+from ..ir.steps import wire_dtype
 from ..ir.tables import Ints, total
 from ..ir.tiling import Tiling
 from .traffic import ELEMENTS, traffic
 
-_ALIGNMENT_SLACK = 16
+ALIGNMENT_SLACK = 16
 
 
 class Load:
-    """Arrays have an entry for each rank, and count elements."""
+    """Arrays have an entry for each rank, and count elements. `dtype` is that on the wire."""
 
-    def __init__(self, routing: Routing, dtype: DType) -> None:
-        self.routing, self.dtype = routing, dtype
+    def __init__(self, routing: Routing, held_dtype: DType, wanted_dtype: DType) -> None:
+        self.routing, self.held_dtype, self.wanted_dtype = routing, held_dtype, wanted_dtype
+        self.dtype = dtype = wire_dtype(routing, held_dtype, wanted_dtype)
         self.traffic = traffic(routing)
         self.sent, self.received = self.traffic[:, ELEMENTS].sum(axis=0)
         self.total_bytes = int(self.sent.sum()) * dtype.size
         offers, _, elements = routing.at_home
         self.kept = total(routing.offer_rank[offers], elements, routing.ranks)
         self.scales = bool((routing.offer_factor != 1).any())
+
+    @cached_property
+    def flow(self) -> Ints:
+        """The traffic, in bytes where it has elements."""
+        flow = self.traffic.copy()
+        flow[:, ELEMENTS] *= self.dtype.size
+        return flow
 
     def _held(self, tiling: Tiling, slices: Sequence[Slice] = ()) -> Ints:
         size = most_in_a_round(tiling, slices) if slices else tiling.size
@@ -38,6 +47,11 @@ class Load:
         routing = self.routing
         if all(np.bincount(r).max(initial=0) <= 1 for r in (routing.need_rank, routing.offer_rank)):
             return 1
+        return self._wanters
+
+    @cached_property
+    def _wanters(self) -> int:
+        routing = self.routing
         return int(np.bincount(routing.target.tile[routing.need_row]).max(initial=1))
 
     @cached_property
@@ -45,12 +59,12 @@ class Load:
         source, target = self.routing.source, self.routing.target
         pairs = list(zip(source.cuts, target.cuts, strict=True))
         one_row_each = np.bincount(source.rank).max(initial=0) <= 1
-        return bool(one_row_each) and not any(
+        return bool(one_row_each and self.held_dtype == self.dtype) and not any(
             dim_overlap(a, b).cuts_a or a.is_strided or b.is_strided for a, b in pairs
         )
 
     def copied(self, source_slices: Sequence[Slice], target_slices: Sequence[Slice]) -> Ints:
-        """Slices matter only for a buffer that holds whole shards."""
+        """In bytes. Slices matter only for a buffer that holds whole shards."""
         return (
             self._copied(source_slices, target_slices)
             if source_slices or target_slices
@@ -64,19 +78,23 @@ class Load:
     def _copied(self, source_slices: Sequence[Slice], target_slices: Sequence[Slice]) -> Ints:
         source, target = self.routing.source, self.routing.target
         copied = self.kept
-        if not _pieces_are_contiguous(source, target, source_slices):
+        narrows = self.held_dtype != self.dtype
+        if narrows or not _pieces_are_contiguous(source, target, source_slices):
             copied = copied + np.minimum(self.sent, self._held(source) * self._packings)
-        computes = self.scales or self.routing.reduces
+        computes = self.scales or self.routing.reduces or self.wanted_dtype != self.dtype
         if computes or not _pieces_are_contiguous(target, source, target_slices):
             copied = copied + self.received
         if target.op is not None and source.summands < target.summands:
             copied = np.maximum(copied, self._held(target))
-        return copied
+        return copied * self.dtype.size
 
-    def scratch_bytes(self, slices: Sequence[Slice], *, first: bool, last: bool) -> Ints:
+    def scratch_bytes(
+        self, slices: Sequence[Slice], *, first: bool, last: bool, bucketed: bool = False
+    ) -> Ints:
         """A bound for one round, whatever strides the caller's tensors have.
 
         The input is scratch unless the transfer is `first`, and the output unless it is `last`.
+        If `bucketed`, any piece may be packed with another tensor's, for each peer anew.
         """
         routing, dtype = self.routing, self.dtype
         held, wanted = self._held(routing.source, slices), self._held(routing.target, slices)
@@ -88,11 +106,18 @@ class Load:
             )
         staged = np.minimum(received, wanted * routing.terms)
         # A shard in scratch is contiguous, so if peers get all of it, none needs packing.
-        if first or len(aligned) < len(slices) or not self._sends_whole_shards:
+        if bucketed:
+            staged += np.minimum(sent, held * self._wanters)
+        elif first or len(aligned) < len(slices) or not self._sends_whole_shards:
             staged += np.minimum(sent, held * self._packings)
-        scratch: Ints = (staged + held * (not first) + wanted * (not last)) * dtype.size
-        if routing.reduces and dtype.accumulator != dtype:
-            scratch += 2 * wanted * dtype.accumulator.size + _ALIGNMENT_SLACK
+        scratch: Ints = staged * dtype.size
+        scratch += held * (not first) * self.held_dtype.size
+        scratch += wanted * (not last) * self.wanted_dtype.size
+        casts = self.held_dtype != self.wanted_dtype
+        scratch += 2 * ALIGNMENT_SLACK * casts
+        computes_aside = casts and (routing.reduces or self.scales)
+        if computes_aside or (routing.reduces and dtype.accumulator != dtype):
+            scratch += 2 * wanted * dtype.accumulator.size + ALIGNMENT_SLACK
         elif routing.reduces and np.ptp(routing.offer_factor):
             scratch += wanted * dtype.size
         return scratch

@@ -1,8 +1,11 @@
 """From a pair of layouts to a verified plan."""
 
+import logging
 import math
-from collections.abc import Iterator
-from functools import lru_cache
+import time
+from collections.abc import Callable, Iterator
+from functools import lru_cache, wraps
+from typing import TypeVar
 
 from ..ir.errors import ShardplanError
 from ..ir.layout import Layout
@@ -16,6 +19,8 @@ from .search import NEVER, shortest_paths
 from .staging import Staging
 from .waypoints import waypoints
 
+logger = logging.getLogger("shardplan")
+Posed = TypeVar("Posed")
 CACHED_PLANS = 1024
 # Pricing an edge takes time in proportion to its ranks. This keeps planning within a second.
 _RANKS_TO_PRICE = 100_000
@@ -31,15 +36,39 @@ def plan(
 ) -> Plan:
     """The cheapest verified plan that takes a tensor from layout `src` to layout `dst`.
 
-    `objective` is "time" or "bytes". `topology=None` is one node. `memory_limit`, in bytes or as
-    text such as "512MiB", bounds the scratch of every rank.
+    `dtype` may be a pair, the source's and the target's. `objective` is "time" or "bytes".
+    `topology=None` is one node. `memory_limit`, in bytes or as text such as "512MiB", bounds the
+    scratch of every rank.
     """
     return solve(pose(src, dst, dtype, topology, objective, memory_limit))
 
 
+def logged(solver: Callable[[Posed], Plan]) -> Callable[[Posed], Plan]:
+    @wraps(solver)
+    def solve_and_log(posed: Posed) -> Plan:
+        started = time.perf_counter()
+        found = solver(posed)
+        logger.info(
+            "Planned %d tensor(s) in %.3g s: %d step(s) send %d bytes (floor %d), predicted %.3g s",
+            *(len(found.tensors), time.perf_counter() - started, len(found.steps)),
+            *(found.cost.total_bytes, found.floor.total_bytes, found.cost.seconds),
+        )
+        return found
+
+    return solve_and_log
+
+
 @lru_cache(maxsize=CACHED_PLANS)
+@logged
 def solve(problem: Problem) -> Plan:
     return assemble(problem, Optimizer(problem).run())
+
+
+def over_limit(problem: Problem, least: int) -> ShardplanError:
+    return ShardplanError(
+        f"No plan keeps scratch within {problem.memory_limit:,} bytes a rank, even in many "
+        f"rounds; raise the memory limit to at least {least:,}."
+    )
 
 
 class Optimizer:
@@ -68,11 +97,7 @@ class Optimizer:
             ):
                 self.best, self.best_weight = schedule, weight
         if self.best is None:
-            least = min(least_scratch(problem, route) for route in self.routes)
-            raise ShardplanError(
-                f"No plan keeps scratch within {problem.memory_limit:,} bytes a rank, even in many "
-                f"rounds; raise the memory limit to at least {least:,}."
-            )
+            raise over_limit(problem, min(least_scratch(problem, route) for route in self.routes))
         return self.best
 
     def _candidates(self) -> Iterator[Route]:

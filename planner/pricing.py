@@ -15,12 +15,52 @@ from ..ir.topology import Topology, node_map
 from .loads import Load
 from .traffic import ELEMENTS, FAR, NEAR, PIECES, SENT
 
-_PARTS: tuple[Bottleneck, ...] = get_args(Bottleneck)
+PARTS: tuple[Bottleneck, ...] = get_args(Bottleneck)
 
 
 def node_bandwidth(topology: Topology) -> float | None:
     """Bytes per second through all NICs of a node, if its ranks share them."""
     return topology.nics_per_node and topology.nics_per_node * topology.inter.bandwidth
+
+
+def wire_parts(flow: Ints, topology: Topology) -> Floats:
+    """The seconds of one phase's latency, messages, and busiest port inside or between nodes."""
+    intra, inter = topology.intra, topology.inter
+    near, far = (int(most) for most in flow[:, ELEMENTS].max(axis=(1, 2)))
+    inside, between = near / intra.bandwidth, far / inter.bandwidth
+    if far and (shared := node_bandwidth(topology)):
+        node = node_of(node_map(topology), flow.shape[-1])
+        busiest = max(np.bincount(node, way).max() for way in flow[FAR, ELEMENTS])
+        between = max(between, busiest / shared)
+    messages = flow[NEAR, PIECES] * intra.overhead + flow[FAR, PIECES] * inter.overhead
+    # A local step pays one overhead to start.
+    latency = max(intra.latency * bool(near), inter.latency * bool(far))
+    ports = (inside, 0) if inside >= between else (0, between)
+    return np.array([latency if near or far else intra.overhead, messages.max(), *ports])
+
+
+def cost_from(parts: Floats, flow: Ints, scratch_bytes: int) -> Cost:
+    """`parts` are the seconds that each possible bottleneck adds."""
+    moved = flow[:, ELEMENTS]
+    near, far = (sum(moved[side, SENT].tolist()) for side in (NEAR, FAR))
+    return Cost(
+        seconds=float(parts.sum()),
+        total_bytes=near + far,
+        inter_node_bytes=far,
+        busiest_rank_bytes=int(moved.sum(axis=0).max()),
+        scratch_bytes=scratch_bytes,
+        bottleneck=PARTS[parts.argmax()] if parts.any() else None,
+    )
+
+
+def summed(arrays: Sequence[Ints], ranks: int) -> Ints:
+    """Arrays whose last axis is the rank, however many ranks each has."""
+    if len(arrays) == 1 and arrays[0].shape[-1] == ranks:
+        return arrays[0]
+    result = np.zeros((*arrays[0].shape[:-1], ranks), np.int64)
+    for array in arrays:
+        result[..., : array.shape[-1]] += array
+    return result
 
 
 class Pricer:
@@ -34,20 +74,11 @@ class Pricer:
     ) -> None:
         self.loads, self.topology, self.first, self.last = loads, topology, first, last
         self.ranks = max(load.routing.ranks for load in loads)
-        self.size = loads[0].dtype.size
         self._wires: dict[range, Floats] = {}
 
     def cost(self, slices: Sequence[Slice] = ()) -> Cost:
-        parts = self.parts(slices)
-        traffic = self._summed([load.traffic for load in self.loads])[:, ELEMENTS]
-        return Cost(
-            seconds=float(parts.sum()),
-            total_bytes=sum(load.total_bytes for load in self.loads),
-            inter_node_bytes=int(traffic[FAR, SENT].sum()) * self.size,
-            busiest_rank_bytes=int(traffic.sum(axis=0).max()) * self.size,
-            scratch_bytes=self.scratch_bytes(slices),
-            bottleneck=_PARTS[parts.argmax()] if parts.any() else None,
-        )
+        flow = summed([load.flow for load in self.loads], self.ranks)
+        return cost_from(self.parts(slices), flow, self.scratch_bytes(slices))
 
     def scratch_bytes(self, slices: Sequence[Slice]) -> int:
         last = len(self.loads) - 1
@@ -55,7 +86,9 @@ class Pricer:
             load.scratch_bytes(slices, first=self.first and n == 0, last=self.last and n == last)
             for n, load in enumerate(self.loads)
         ]
-        return int(self._summed(each).max()) if slices else max(int(one.max()) for one in each)
+        if slices:
+            return int(summed(each, self.ranks).max())
+        return max(int(one.max()) for one in each)
 
     def parts(self, slices: Sequence[Slice] = ()) -> Floats:
         """The seconds that each possible bottleneck adds."""
@@ -73,42 +106,15 @@ class Pricer:
         phases = Counter(range(max(0, tick - ramp + 1), min(tick + 1, stages)) for tick in ticks)
         if rounds > ramp:
             phases[range(stages)] += rounds - ramp
-        parts = np.zeros(len(_PARTS))
+        parts = np.zeros(len(PARTS))
         for active, times in phases.items():
-            copies = int(self._summed([copied[n] for n in active]).max()) * self.size
+            copies = int(summed([copied[n] for n in active], self.ranks).max())
             parts[:-1] += times * self._wire(active) / (1, 1, rounds, rounds)
             parts[-1] += times * copies / self.topology.copy_bandwidth / rounds
         return parts
 
     def _wire(self, active: range) -> Floats:
-        """Latency, messages and the busiest port, inside or between nodes, for whole transfers."""
         if active not in self._wires:
-            intra, inter = self.topology.intra, self.topology.inter
-            traffic = self._summed([self.loads[n].traffic for n in active])
-            near, far = (int(most) * self.size for most in traffic[:, ELEMENTS].max(axis=(1, 2)))
-            inside, between = near / intra.bandwidth, far / inter.bandwidth
-            if far and (shared := node_bandwidth(self.topology)):
-                node = node_of(node_map(self.topology), self.ranks)
-                busiest = max(np.bincount(node, way).max() for way in traffic[FAR, ELEMENTS])
-                between = max(between, busiest * self.size / shared)
-            messages = (
-                traffic[NEAR, PIECES] * intra.overhead + traffic[FAR, PIECES] * inter.overhead
-            )
-            self._wires[active] = np.array(
-                [
-                    max(intra.latency * bool(near), inter.latency * bool(far))
-                    if near or far
-                    else intra.overhead,  # to start a local step
-                    messages.max(),
-                    *((inside, 0) if inside >= between else (0, between)),
-                ]
-            )
+            flow = summed([self.loads[n].flow for n in active], self.ranks)
+            self._wires[active] = wire_parts(flow, self.topology)
         return self._wires[active]
-
-    def _summed(self, arrays: Sequence[Ints]) -> Ints:
-        if len(arrays) == 1 and arrays[0].shape[-1] == self.ranks:
-            return arrays[0]
-        summed = np.zeros((*arrays[0].shape[:-1], self.ranks), np.int64)
-        for array in arrays:
-            summed[..., : array.shape[-1]] += array
-        return summed

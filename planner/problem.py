@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..ir.dtypes import DType, check_pending, dtype_of
+from ..ir.dtypes import DType, check_cast, check_pending, dtype_of, narrower
 from ..ir.errors import ShardplanError, brief
 from ..ir.layout import Layout, pending_ops, tiling_of
 from ..ir.nodes import NodeMap, node_of
@@ -25,6 +25,25 @@ class Problem:
     topology: Topology
     objective: Objective
     memory_limit: int | None
+    target_dtype: DType
+
+    @property
+    def ends(self) -> tuple[Layout, Layout, DType, DType]:
+        return self.source, self.target, self.dtype, self.target_dtype
+
+    def dtypes(self, source: Layout, target: Layout) -> tuple[DType, DType]:
+        """Those at the ends of an edge. Values narrow once they are final, and widen last."""
+
+        def between(layout: Layout) -> DType:
+            pending = tiling_of(layout).op or tiling_of(self.target).op
+            return self.dtype if pending else narrower(self.dtype, self.target_dtype)
+
+        if self.dtype == self.target_dtype:
+            return self.dtype, self.dtype
+        return (
+            self.dtype if source == self.source else between(source),
+            self.target_dtype if target == self.target else between(target),
+        )
 
     @cached_property
     def ranks(self) -> Ints:
@@ -39,7 +58,7 @@ class Problem:
 
     @cached_property
     def floor(self) -> Floor:
-        return floor(self.source, self.target, self.dtype, self.topology)
+        return floor({self.ends: 1}, self.topology)
 
     @cached_property
     def step_seconds(self) -> float:
@@ -66,10 +85,11 @@ def checked_options(
     return topology, None if memory_limit is None else byte_count(memory_limit, "The memory limit")
 
 
-def checked_dtype(dtype: object, src: Layout, dst: Layout) -> DType:
+def checked_dtype(dtype: object, *layouts: Layout) -> DType:
     element = dtype_of(dtype)
-    for op in pending_ops(src) + pending_ops(dst):
-        check_pending(element, op)
+    for layout in layouts:
+        for op in pending_ops(layout):
+            check_pending(element, op)
     return element
 
 
@@ -96,5 +116,9 @@ def pose(
     if not isinstance(objective, str) or objective not in ("time", "bytes"):
         raise ShardplanError(f"The objective {brief(objective)} is unknown; use 'time' or 'bytes'.")
     topology, limit = checked_options(topology, memory_limit)
-    element = checked_dtype(dtype, src, dst)
-    return Problem(src, dst, element, topology or _ONE_NODE, objective, limit)
+    if isinstance(dtype, tuple | list) and len(dtype) == 2:
+        before, after = checked_dtype(dtype[0], src, dst), checked_dtype(dtype[1], dst)
+        check_cast(before, after, bool(tiling_of(dst).op))
+    else:
+        before = after = checked_dtype(dtype, src, dst)
+    return Problem(src, dst, before, topology or _ONE_NODE, objective, limit, after)

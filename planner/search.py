@@ -75,7 +75,7 @@ class _Search:
         problem, held, wanted = self.problem, tiling_of(start), tiling_of(stop)
         topology, ranks = problem.topology, len(problem.ranks)
         try:
-            least = floor(start, stop, problem.dtype, topology)
+            least = floor({(start, stop, *problem.dtypes(start, stop)): 1}, topology)
         except LimitError:
             return 0
         terms = (held.summands - wanted.summands) * math.prod(start.shape) * problem.dtype.size

@@ -184,7 +184,9 @@ class Staging:
         (inside, partly, reduced), (relays, gathered, spread) = self._stages(narrow)
         middles: list[Stop] = [spread, None] if self.held.op or gathered else [None, spread]
         received = self.direct.load.received
-        if self.problem.nodes or self._messages_rule or received.max() > 2 * received.mean():
+        lopsided = received.max() > 2 * received.mean()
+        narrows = self.problem.target_dtype.size < self.problem.dtype.size
+        if self.problem.nodes or self._messages_rule or lopsided or narrows:
             middles.append(reduced)
         for first, last in itertools.product(*map(dict.fromkeys, ((inside, None), (relays, None)))):
             for middle in dict.fromkeys(middles):

@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
+from four import MPIEXEC, Four, GpuWorkers, MpiWorkers
 from workers import Workers
 
 settings.register_profile(
@@ -13,8 +14,59 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+# The pool of ranks, and the kind of array, for each backend.
+RANKS = {
+    "gloo": ("workers", "cpu"),
+    "gloo-numpy": ("workers", "numpy"),
+    "mpi": ("mpi_workers", "numpy"),
+    "mpi-tensors": ("mpi_workers", "cpu"),
+}
+ON_GPUS = {"nccl": ("gpu_workers", "cuda"), "gloo-cuda": ("workers", "cuda")}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run the conformance suite on CUDA")
+
+
+def pytest_generate_tests(metafunc):
+    names = list(ON_GPUS if metafunc.config.getoption("gpu") else RANKS)
+    for fixture, choices in {"ranks": names, "backend": ["simulator", *names]}.items():
+        if fixture in metafunc.fixturenames and metafunc.module.__name__ == "test_conformance":
+            metafunc.parametrize(fixture, choices, indirect=True, scope="session")
+
+
+def four_for(request):
+    pool, kind = (RANKS | ON_GPUS)[request.param]
+    return Four(request.getfixturevalue(pool), kind)
+
+
 @pytest.fixture(scope="session")
-def workers():
-    pool = Workers()
+def ranks(request):
+    return four_for(request)
+
+
+@pytest.fixture(scope="session")
+def backend(request):
+    """None for the simulator."""
+    return None if request.param == "simulator" else four_for(request)
+
+
+def pooled(pool):
     yield pool
     pool.stop()
+
+
+@pytest.fixture(scope="session")
+def workers():
+    yield from pooled(Workers())
+
+
+@pytest.fixture(scope="session")
+def mpi_workers():
+    assert MPIEXEC, "mpiexec is missing; run 'make dev'"
+    yield from pooled(MpiWorkers())
+
+
+@pytest.fixture(scope="session")
+def gpu_workers():
+    yield from pooled(GpuWorkers())

@@ -94,7 +94,10 @@ def test_an_ascii_terminal_can_show_any_note(tmp_path):
         (f"plan {SMALL} --memory-limit 0", "at least"),
         (f"plan {SMALL} -o no/such/p.json", "cannot be written"),
         ("verify missing.json", "'missing.json' cannot be read"),
-        ("run p.json --dtype int8", "either a saved plan or options"),
+        (
+            f"run {ROOT}/tests/saved/plan-1-owners.json --dtype int8",
+            "either a saved plan or options",
+        ),
         (f"run {SMALL} --mesh 1000", "use torchrun"),
         (f"run {SMALL} --shape 1000000,1000000", "use a smaller shape"),
         ("calibrate --ranks 1", "2 or more"),

@@ -77,7 +77,7 @@ def bad_arguments(rank):
         ((FULL,), r"has shape \(64, 64\), but layout S\(0\).*\(16, 64\)"),
         ((local.double(),), "dtype float64, but the plan is for float32"),
         ((None,), "is None"),
-        ((local.numpy(),), "not a torch tensor"),
+        (([[1.0]],), "not a torch tensor"),
         ((local.to_sparse(),), "sparse"),
         ((local.to("meta"),), "is on meta"),
         ((local, local), r"out has shape \(16, 64\)"),
@@ -106,7 +106,7 @@ def one_rank_disagrees(rank):
 
 def nccl_without_a_communicator(rank):
     backend = TorchDistributed(dist.new_group(), torch.device("cpu"))
-    backend.transport = "nccl"
+    backend.name = "nccl"
     # A lone send sets torch's flag on two ranks only, and must not split the group.
     with (
         patch.object(backend, "_has_communicator", return_value=rank < 2),

@@ -22,6 +22,12 @@ TIMEOUT = 60
 
 
 class Workers:
+    world = WORLD
+
+    @staticmethod
+    def join(rendezvous, rank, timeout):
+        dist.init_process_group("gloo", rendezvous, timeout, WORLD, rank)
+
     def __init__(self):
         self.processes, self.pipes = [], []
 
@@ -30,9 +36,11 @@ class Workers:
         context.set_forkserver_preload(["torch", "shardplan", "pytest", "hypothesis"])
         self.folder = tempfile.TemporaryDirectory()
         rendezvous = Path(self.folder.name, "rendezvous").as_uri()
-        for rank in range(WORLD):
+        for rank in range(self.world):
             ours, theirs = context.Pipe()
-            process = context.Process(target=serve, args=(theirs, rendezvous, rank), daemon=True)
+            process = context.Process(
+                target=serve, args=(theirs, self.join, rendezvous, rank), daemon=True
+            )
             process.start()
             theirs.close()
             self.processes.append(process)
@@ -71,10 +79,14 @@ class Workers:
         return {rank: result for rank, result in enumerate(results) if result is not None}
 
 
-def serve(pipe, rendezvous, rank):
+def serve(pipe, join, rendezvous, rank):
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", rendezvous, timedelta(seconds=TIMEOUT), WORLD, rank)
+    join(rendezvous, rank, timedelta(seconds=TIMEOUT))
+    answer(pipe, rank)
+
+
+def answer(pipe, rank):
     while True:
         try:
             function, arguments = pipe.recv()
@@ -113,9 +125,11 @@ def to_numpy(tensor):
     return np.frombuffer(raw_bytes(packed).numpy().tobytes(), dtype).reshape(tensor.shape)
 
 
-def scattered_empty(shape, dtype):
+def scattered_empty(shape, dtype, device="cpu"):
     """A transposed view with gaps and an offset."""
-    room = torch.zeros((*(2 * extent + 1 for extent in reversed(shape)), 2), dtype=dtype)
+    room = torch.zeros(
+        (*(2 * extent + 1 for extent in reversed(shape)), 2), dtype=dtype, device=device
+    )
     view = room[(*(slice(1, None, 2) for _ in shape), 1)]
     return view.permute(tuple(reversed(range(len(shape)))))
 

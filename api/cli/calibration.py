@@ -2,17 +2,19 @@
 
 import os
 import socket
-import statistics
 import time
 from collections.abc import Callable, Sequence
 from datetime import date
 
-import torch
-import torch.distributed as dist
+import numpy as np
 
-from ..executor.backends.torch_distributed import TorchDistributed
+from ..executor.groups import transport_of
+from ..executor.program import Region, View
+from ..executor.sharing import share
+from ..ir.dtypes import DTYPES
 from ..ir.topology import Link, Topology
 from ..views.units import counted
+from .world import World
 
 _SMALL_BYTES = 64
 _MANY_MESSAGES = 33
@@ -22,12 +24,10 @@ _LONG_ENOUGH = 0.1
 Ring = Sequence[int]
 
 
-def calibrate(device: torch.device) -> Topology:
-    assert dist.group.WORLD is not None
-    probe = _Probe(TorchDistributed(dist.group.WORLD, device))
-    ranks = range(dist.get_world_size())
+def calibrate(world: World) -> Topology:
+    probe, ranks = _Probe(world), range(world.group.size())
     # torchrun numbers its agents, one to a node.
-    hosts = probe.backend.share(os.environ.get("GROUP_RANK", socket.gethostname()), ranks)
+    hosts = share(os.environ.get("GROUP_RANK", socket.gethostname()), ranks, world.group)
     teams: dict[str, list[int]] = {}
     for rank, host in enumerate(hosts):
         teams.setdefault(host, []).append(rank)
@@ -47,7 +47,7 @@ def calibrate(device: torch.device) -> Topology:
     regular = nodes == [rank // widest for rank in ranks]
     skipped = "; inter" * (len(teams) == 1) + "; intra" * (widest == 1)
     return Topology(
-        note=f"Measured on {counted(len(ranks), 'rank')} over {probe.backend.transport}, "
+        note=f"Measured on {counted(len(ranks), 'rank')} over {probe.backend.name}, "
         f"{date.today()}{skipped and skipped + ' is a default, not measured'}",
         ranks_per_node=widest if regular and len(teams) > 1 else None,
         nodes=None if regular else nodes,
@@ -61,11 +61,12 @@ def calibrate(device: torch.device) -> Topology:
 class _Probe:
     """All rings work at once, as in a step, so contention is part of every figure."""
 
-    def __init__(self, backend: TorchDistributed) -> None:
-        self.backend, self.rank = backend, dist.get_rank()
-        self.outgoing, self.incoming = torch.ones(
-            2, _MOST_BYTES, dtype=torch.uint8, device=backend.device
-        )
+    def __init__(self, world: World) -> None:
+        self.world, self.rank = world, world.group.rank()
+        self.backend = backend = transport_of(world.group, world.device)
+        self.outgoing, self.incoming = (backend.borrow(_MOST_BYTES) for _ in range(2))
+        for memory in (self.outgoing, self.incoming):
+            backend.fill(memory, 1)
 
     def link(self, rings: Sequence[Ring]) -> Link:
         one, many = (self._pass_on(rings, _SMALL_BYTES, n, 25) for n in (1, _MANY_MESSAGES))
@@ -81,9 +82,13 @@ class _Probe:
 
     def copy_bandwidth(self) -> float:
         """For a strided copy, as packing is."""
-        source = self.outgoing.view(torch.float32).view(-1, 2048)[:, :1024]
-        target = self.incoming.view(torch.float32)[: source.numel()].view(source.shape)
-        return _rounded(source.nbytes / self._time(lambda: target.copy_(source), 9))
+        backend, rows = self.backend, _MOST_BYTES // 8192
+        as_floats = Region(0, _MOST_BYTES, DTYPES["float32"])
+        source, target = (
+            backend.view(backend.region(memory, as_floats), View(0, 0, (rows, 1024), (stride, 1)))
+            for memory, stride in ((self.outgoing, 2048), (self.incoming, 1024))
+        )
+        return _rounded(source.nbytes / self._time(lambda: backend.copy(target, source), 9))
 
     def _pass_on(self, rings: Sequence[Ring], size: int, messages: int, repeats: int) -> float:
         """The time for every rank to send to the next in its ring."""
@@ -95,22 +100,19 @@ class _Probe:
                     (ring[place - 1], self.incoming, False),
                     (ring[(place + 1) % len(ring)], self.outgoing, True),
                 ):
-                    batch += [(peer, part, sends) for part in memory[: size * messages].split(size)]
+                    batch += [(peer, memory[n * size :][:size], sends) for n in range(messages)]
         return self._time(lambda: batch and self.backend.post(batch)(), repeats)
 
     def _time(self, action: Callable[[], object], repeats: int) -> float:
         """The median, over repeats, of the slowest rank."""
-        device, seconds = self.backend.device, []
+        seconds = []
         for _ in range(repeats + 1):
-            dist.barrier()
+            self.world.barrier()
             started = time.perf_counter()
             action()
-            if device.type == "cuda":
-                torch.cuda.synchronize()
+            self.world.synchronize()
             seconds.append(time.perf_counter() - started)
-        slowest = torch.tensor(seconds[1:], device=device)
-        dist.all_reduce(slowest, dist.ReduceOp.MAX)
-        return float(statistics.median(slowest.tolist()))
+        return float(np.median(self.world.all_reduce(np.array(seconds[1:]), "max")))
 
 
 def _rounded(value: float) -> float:

@@ -31,10 +31,13 @@ DeviceOption = Annotated[launch.Device, typer.Option(help="cpu uses gloo, cuda u
 @app.command()
 @options.with_problem
 def plan(
-    stated: options.Stated, as_json: options.AsJson = False, output: options.Output = None
+    stated: options.Stated,
+    file: options.File = None,
+    as_json: options.AsJson = False,
+    output: options.Output = None,
 ) -> None:
     """Print the cheapest plan, with the floor beside its cost."""
-    result = solve(stated.problem())
+    result = stated.plan(file)
     if output:
         write(output, result.to_json() + "\n")
     if as_json:
@@ -46,7 +49,7 @@ def plan(
 @app.command()
 def verify(file: Annotated[Path, typer.Argument(help="A saved plan.")]) -> None:
     """Prove that a saved plan gives every target element its value."""
-    steps = counted(len(options.load(file).steps), "step")
+    steps = counted(len(options.Stated().plan(file).steps), "step")
     print(f"Verified: after {steps}, every target element has each of its summands exactly once.")
 
 
@@ -54,27 +57,25 @@ def verify(file: Annotated[Path, typer.Argument(help="A saved plan.")]) -> None:
 @options.with_problem
 def run(
     stated: options.Stated,
-    file: Annotated[Path | None, typer.Argument(help="A saved plan, in place of options.")] = None,
+    file: options.File = None,
     device: DeviceOption = launch.Device.cpu,
     as_json: options.AsJson = False,
     output: options.Output = None,
 ) -> None:
     """Run a plan on test values, check every one, and count the bytes.
 
-    Starts a local process for each rank, or joins the ranks that torchrun started.
+    Starts a local process for each rank, or joins the ranks that torchrun or mpiexec started.
     """
-    if file and stated.given():
-        raise ShardplanError(
-            f"{str(file)!r} already states the problem, so {stated.given()[0]} cannot apply; "
-            "give either a saved plan or options."
-        )
-    result = options.load(file) if file else solve(stated.problem())
+    result = stated.plan(file)
     launch.check_fits(result)
-    if launch.is_leader():
+
+    def announce() -> None:
         if output:
             write(output, result.to_json() + "\n")
         if not as_json:
             Console().print(describe(result), "")
+
+    launch.on_leader(announce)
     outcome = launch.run_plan(result, device)
     if launch.is_leader():
         if as_json:
@@ -121,16 +122,21 @@ def calibrate(
 ) -> None:
     """Measure latency, bandwidth and copy speed, and write a topology file.
 
-    Starts local processes, or joins the ranks that torchrun started.
+    Starts local processes, or joins the ranks that torchrun or mpiexec started.
     """
-    if launch.is_leader() and output.exists() and not force:
-        raise ShardplanError(
-            f"{str(output)!r} exists and may hold your edits; add --force, or name another with -o."
-        )
-    if launch.is_leader() and not output.parent.is_dir():
-        raise ShardplanError(
-            f"The folder {str(output.parent)!r} does not exist; name another with -o."
-        )
+
+    def check_output() -> None:
+        if output.exists() and not force:
+            raise ShardplanError(
+                f"{str(output)!r} exists and may hold your edits; "
+                "add --force, or name another with -o."
+            )
+        if not output.parent.is_dir():
+            raise ShardplanError(
+                f"The folder {str(output.parent)!r} does not exist; name another with -o."
+            )
+
+    launch.on_leader(check_output)
     topology = launch.calibrate(ranks, device)
     if launch.is_leader():
         Console().print(describe_topology(topology))

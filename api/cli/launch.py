@@ -1,32 +1,31 @@
-"""Gets one process for each rank: from torchrun, or by starting them here."""
+"""Gets one process for each rank: from torchrun or mpiexec, or by starting them here."""
 
-import multiprocessing
 import os
-import sys
-import tempfile
 from collections.abc import Callable
+from dataclasses import asdict
 from enum import StrEnum
 from functools import partial
-from multiprocessing.connection import Connection, wait
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, NamedTuple
 
-from ..executor.lowering import lowering_of
+from ..executor.groups import member_of
+from ..executor.sharing import Report, compare_notes
+from ..extras import require
 from ..ir.dtypes import DTYPES
 from ..ir.errors import ShardplanError
 from ..ir.layout import tiling_of
 from ..ir.limits import at_most
 from ..ir.plan import Plan
-from ..ir.topology import Topology
+from ..ir.topology import Topology, topology_from_data
 from ..views.units import size
+from .local_ranks import on_local_ranks
 from .outcome import Outcome
+from .world import World
 
-if TYPE_CHECKING:
-    import torch
-
-Result = TypeVar("Result")
 MAX_LOCAL_RANKS = 64
 _BYTES_PER_PROCESS = 2**26
 _CHECKING_BYTES_PER_ELEMENT = 48
+# Where MPICH and its kin, and Open MPI, put a process's rank and the number of ranks.
+_MPI_VARIABLES = ("PMI_RANK", "PMI_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")
 
 
 class Device(StrEnum):
@@ -34,50 +33,86 @@ class Device(StrEnum):
     cuda = "cuda"
 
 
-def _under_torchrun() -> bool:
-    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
+class _Launcher(NamedTuple):
+    name: str
+    rank: int
+    ranks: int
+
+
+def _launcher() -> _Launcher | None:
+    if all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")):
+        return _Launcher("torchrun", int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+    for rank, ranks in _MPI_VARIABLES:
+        # A batch system may start a lone process through MPI too.
+        if rank in os.environ and int(os.environ.get(ranks, 1)) > 1:
+            return _Launcher("mpiexec", int(os.environ[rank]), int(os.environ[ranks]))
+    return None
 
 
 def is_leader() -> bool:
-    return not _under_torchrun() or os.environ["RANK"] == "0"
+    launcher = _launcher()
+    return launcher is None or launcher.rank == 0
+
+
+def on_leader(action: Callable[[], None]) -> None:
+    """torchrun ends all ranks when one fails. Under mpiexec, the others must be told."""
+
+    def report() -> Report:
+        if is_leader():
+            action()
+        return {}
+
+    launcher = _launcher()
+    if launcher and launcher.name == "mpiexec":
+        world = member_of(_mpi().COMM_WORLD)
+        compare_notes(report, range(world.size()), world)
+    else:
+        report()
+
+
+def _mpi() -> Any:
+    return require("mpi4py.MPI", "mpi", "Running under mpiexec")
 
 
 def run_plan(plan: Plan, device: Device) -> Outcome:
-    return _run(partial(_trial, plan.to_json()), plan.participants[-1] + 1, device)
+    return Outcome(*_run(partial(_trial, plan.to_json()), plan.participants[-1] + 1, device))
 
 
 def calibrate(ranks: int | None, device: Device) -> Topology:
-    if _under_torchrun() and ranks is not None:
-        raise ShardplanError("--ranks starts local processes, but torchrun did that; leave it out.")
-    ranks = int(os.environ["WORLD_SIZE"]) if _under_torchrun() else 2 if ranks is None else ranks
+    launcher = _launcher()
+    if launcher and ranks is not None:
+        raise ShardplanError(
+            f"--ranks starts local processes, but {launcher.name} did that; leave it out."
+        )
+    ranks = launcher.ranks if launcher else 2 if ranks is None else ranks
     if ranks < 2:
         raise ShardplanError(f"A link cannot be measured with {ranks} as the ranks; use 2 or more.")
     _check_ranks(ranks)
-    return _run(_calibration, ranks, device)
+    return topology_from_data(_run(_calibration, ranks, device))
 
 
-def _trial(saved: str, device: "torch.device") -> Outcome:
+def _trial(saved: str, world: World) -> Outcome:
     from .trial import trial
 
-    return trial(Plan.from_json(saved), device)
+    return trial(Plan.from_json(saved), world)
 
 
-def _calibration(device: "torch.device") -> Topology:
+def _calibration(world: World) -> dict[str, Any]:
     from .calibration import calibrate
 
-    return calibrate(device)
+    return asdict(calibrate(world))
 
 
 def check_fits(plan: Plan) -> None:
     """Refuse, before any process starts, what the ranks or the memory cannot hold."""
-    lowering = lowering_of(plan)
-    ranks = lowering.participants[-1] + 1
+    ranks = plan.participants[-1] + 1
     _check_ranks(ranks)
-    if _under_torchrun():
+    if _launcher():
         return
-    elements = [int(tiling_of(end.layout).size.sum()) for end in (lowering.source, lowering.target)]
+    ends = [end for tensor in plan.tensors for end in (tensor.source, tensor.target)]
+    elements = [int(tiling_of(end.layout).size.sum()) for end in ends]
     needed = ranks * (_BYTES_PER_PROCESS + plan.cost.scratch_bytes)
-    needed += sum(elements) * DTYPES[lowering.source.dtype].size
+    needed += sum(count * DTYPES[end.dtype].size for count, end in zip(elements, ends, strict=True))
     needed += max(elements) * _CHECKING_BYTES_PER_ELEMENT
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if needed > memory:
@@ -88,73 +123,33 @@ def check_fits(plan: Plan) -> None:
 
 
 def _check_ranks(ranks: int) -> None:
-    if not _under_torchrun():
+    launcher = _launcher()
+    if launcher is None:
         at_most(ranks, MAX_LOCAL_RANKS, "The number of local processes", "use torchrun")
-    elif ranks > int(os.environ["WORLD_SIZE"]):
+    elif ranks > launcher.ranks:
         raise ShardplanError(
-            f"The plan uses rank {ranks - 1}, but torchrun started only "
-            f"{os.environ['WORLD_SIZE']} ranks; start at least {ranks}."
+            f"The plan uses rank {ranks - 1}, but {launcher.name} started only "
+            f"{launcher.ranks} ranks; start at least {ranks}."
         )
 
 
-def _run(job: "Callable[[torch.device], Result]", ranks: int, device: Device) -> Result:
-    """Run a job that gives the same result on every rank."""
-    if _under_torchrun():
-        from .ranks import as_rank
+def _run(job: Callable[[World], Any], ranks: int, device: Device) -> Any:
+    """Run a job that gives the same JSON value on every rank."""
+    launcher = _launcher()
+    if launcher is None:
+        return on_local_ranks(job, ranks, device)
+    if launcher.name == "torchrun":
+        from . import torch_world
 
-        names = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
-        rank, ranks, local_rank = (int(os.environ.get(name, 0)) for name in names)
-        return as_rank(job, device, "env://", rank, ranks, local_rank)
-
-    # Children fork from one server that has loaded torch, instead of each loading it.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([f"{__package__}.ranks"])
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    processes, unheard = [], {}
-    with tempfile.TemporaryDirectory() as folder:
-        rendezvous = f"file://{folder}/rendezvous"
-        try:
-            for rank in range(ranks):
-                unheard[rank], writer = context.Pipe(duplex=False)
-                arguments = (writer, job, device, rendezvous, rank, ranks)
-                process = context.Process(target=_child, args=arguments)
-                process.start()
-                processes.append(process)
-                writer.close()
-            while unheard:
-                ready = wait(unheard.values())
-                for rank in [rank for rank, reader in unheard.items() if reader in ready]:
-                    result: Result = _report(rank, unheard.pop(rank))
-            return result
-        finally:
-            for process in processes:
-                process.kill()
-                process.join()
-
-
-def _report(rank: int, reader: Connection) -> Any:
-    try:
-        report = reader.recv()
-    except EOFError:
-        sys.exit(
-            f"Error: Rank {rank} ended early; see any message above, or check for free memory."
+        local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        return torch_world.as_rank(job, device, "env://", launcher.rank, launcher.ranks, local_rank)
+    if device != Device.cpu:
+        raise ShardplanError("MPI is used for host memory only; use torchrun for --device cuda.")
+    if (found := _mpi().COMM_WORLD.Get_size()) != launcher.ranks:
+        raise ShardplanError(
+            f"mpiexec started {launcher.ranks} ranks, but mpi4py sees {found}; "
+            "use the mpiexec of the MPI that mpi4py loads."
         )
-    if isinstance(report, ShardplanError):
-        raise report
-    return report
+    from . import mpi_world
 
-
-def _child(
-    writer: Connection, job: Any, device: Device, rendezvous: str, rank: int, ranks: int
-) -> None:
-    import torch
-
-    from .ranks import as_rank
-
-    torch.set_num_threads(max(1, (os.cpu_count() or 1) // ranks))
-    try:
-        writer.send(as_rank(job, device, rendezvous, rank, ranks, rank))
-    except ShardplanError as error:
-        writer.send(error)
-    except KeyboardInterrupt:
-        pass
+    return mpi_world.as_rank(job)

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -10,15 +9,16 @@ from typing import Annotated, Any, NamedTuple, cast
 
 import typer
 
-from ..ir.errors import ShardplanError, brief, suggest
-from ..ir.files import reading
+from ..ir.errors import ShardplanError, brief
+from ..ir.files import parse_data, parse_json, reading
 from ..ir.layout import Layout
-from ..ir.limits import MAX_RANKS, at_most
-from ..ir.mesh import Mesh
-from ..ir.plan import Objective, Plan
+from ..ir.mesh import Mesh, entries_of, parse_ranks
+from ..ir.plan import Objective, Plan, plan_from_data
 from ..ir.presets import PRESETS
-from ..ir.topology import Topology
+from ..ir.topology import topology_named
 from ..ir.verify import verify
+from ..job import Job, job_from_data
+from ..planner.planning import solve
 from ..planner.problem import Problem, pose
 
 Shape = Annotated[str | None, typer.Option(help="The whole tensor's shape, like 4096,4096.")]
@@ -45,10 +45,13 @@ Cluster = Annotated[
     typer.Option(help=f"{', '.join(PRESETS)}, or a TOML or JSON file.", show_default="one node"),
 ]
 Limit = Annotated[str | None, typer.Option(help="The most scratch for a rank, like 512MiB.")]
+File = Annotated[
+    Path | None, typer.Argument(help="A job file or a saved plan, in place of options.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
 Output = Annotated[Path | None, typer.Option("--output", "-o", help="Save the plan as JSON.")]
 
-_NUMBER = "[0-9]{1,18}"
+_OVERRIDES = ("--dtype", "--objective", "--topology", "--memory-limit")
 
 
 class Stated(NamedTuple):
@@ -69,12 +72,31 @@ class Stated(NamedTuple):
     def given(self) -> list[str]:
         return [f"--{k.replace('_', '-')}" for k, v in self._asdict().items() if v is not None]
 
+    def plan(self, file: Path | None) -> Plan:
+        """For the options, or for a job with some of them replacing its own, or as saved."""
+        if file is None:
+            return solve(self.problem())
+        found = load(file)
+        allowed = _OVERRIDES if isinstance(found, Job) else ()
+        if clashes := [option for option in self.given() if option not in allowed]:
+            raise ShardplanError(
+                f"{str(file)!r} already states the problem, so {clashes[0]} cannot apply; give "
+                f"either a saved plan or options, or a job file with {', '.join(_OVERRIDES)}."
+            )
+        if not isinstance(found, Job):
+            return found
+        chosen: dict[str, Any] = {k: v for k, v in self._asdict().items() if v is not None}
+        if self.topology is not None:
+            chosen["topology"] = topology_named(self.topology)
+        return found.plan(**chosen)
+
     def problem(self) -> Problem:
         if self.shape is None or self.mesh is None or self.src is None or self.dst is None:
             missing = [o for o in ("--shape", "--mesh", "--src", "--dst") if o not in self.given()]
             raise ShardplanError(
                 f"The problem lacks {', '.join(missing)}; state it like "
-                "--shape 4096,4096 --mesh 4,2 --src 'S(0),S(1)' --dst 'S(1),S(0)'."
+                "--shape 4096,4096 --mesh 4,2 --src 'S(0),S(1)' --dst 'S(1),S(0)', "
+                "or name a job file."
             )
         shape = _extents("--shape", self.shape)
         src_mesh = Mesh(_extents("--mesh", self.mesh), ranks=_ranks("--src-ranks", self.src_ranks))
@@ -88,7 +110,7 @@ class Stated(NamedTuple):
             Layout(shape, dst_mesh, self.dst),
             dtype="float32" if self.dtype is None else self.dtype,
             objective=cast(Objective, "time" if self.objective is None else self.objective),
-            topology=None if self.topology is None else _topology(self.topology),
+            topology=None if self.topology is None else topology_named(self.topology),
             memory_limit=self.memory_limit,
         )
 
@@ -107,25 +129,9 @@ def with_problem(command: Callable[..., None]) -> Callable[..., None]:
     return wrapper
 
 
-def _topology(name: str) -> Topology:
-    if name.lower() in PRESETS:
-        return Topology.preset(name)
-    if not os.path.exists(name):
-        raise ShardplanError(
-            f"The topology {name!r} is neither a file nor a preset{suggest(name, PRESETS)}; "
-            f"name a TOML or JSON file, or one of {', '.join(PRESETS)}."
-        )
-    return Topology.load(name)
-
-
-def _entries(text: str, separators: str) -> list[str]:
-    inner = text.strip().removeprefix("torch.Size").strip("()[] ").removesuffix(",")
-    return re.split(rf"\s*[{separators}]\s*|\s+", inner) if inner else []
-
-
 def _extents(option: str, text: str) -> list[int]:
-    entries = _entries(text, ",x")
-    if not all(re.fullmatch(_NUMBER, entry) for entry in entries):
+    entries = entries_of(text, ",x")
+    if not all(re.fullmatch("[0-9]{1,18}", entry) for entry in entries):
         raise ShardplanError(
             f"{option} is {brief(text)}, which is no list of whole numbers; write it like 4,2."
         )
@@ -133,25 +139,17 @@ def _extents(option: str, text: str) -> list[int]:
 
 
 def _ranks(option: str, text: str | None) -> list[int] | None:
-    if text is None:
-        return None
-    ranks: list[int] = []
-    for entry in _entries(text, ",") or [""]:
-        match = re.fullmatch(rf"({_NUMBER})(?:-({_NUMBER}))?", entry)
-        span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else None
-        if not span:
-            raise ShardplanError(
-                f"{option} is {brief(text)}, which is no list of ranks or rising ranges; "
-                "write it like 0,2,1,3 or 4-7."
-            )
-        at_most(len(ranks) + len(span), MAX_RANKS, f"The number of ranks in {option}", "use fewer")
-        ranks += span
-    return ranks
+    return None if text is None else parse_ranks(option, text)
 
 
-def load(path: Path) -> Plan:
-    """A saved plan, verified."""
+def load(path: Path) -> Plan | Job:
+    """A job, or a saved plan, verified."""
     with reading(path) as content:
-        saved = Plan.from_json(content)
+        if path.suffix.lower() == ".toml":
+            return job_from_data(parse_data(path, content, "job"), path.parent)
+        data = parse_json(content, "file", "name a saved plan, or a job file in .toml or .json")
+        if isinstance(data, dict) and not data.keys() & {"steps", "cost", "floor"}:
+            return job_from_data(data, path.parent)
+        saved = plan_from_data(data)
         verify(saved)
     return saved

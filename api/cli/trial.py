@@ -3,44 +3,44 @@
 import time
 from pathlib import Path
 
-import torch
-import torch.distributed as dist
+import numpy as np
 
-from ..autograd import execute
+from ..executor.groups import transport_of
 from ..ir.plan import Plan
+from ..running import execute
 from .outcome import Outcome
 from .values import Values
+from .world import World
 
 _IO_COUNTERS = Path("/proc/self/io")
 
 
-def trial(plan: Plan, device: torch.device) -> Outcome:
-    values = Values(plan.tensors[0], dist.get_rank(), device)
-    inputs = values.inputs()
+def trial(plan: Plan, world: World) -> Outcome:
+    group, backend = world.group, transport_of(world.group, world.device).name
+    values = {t.name: Values(t, group.rank(), world.device, n) for n, t in enumerate(plan.tensors)}
+    inputs = {name: own.inputs() or [own.nothing()] for name, own in values.items()}
     # The first run lowers the plan, and is the one that is checked.
-    checked, wrong = values.check(execute(plan, inputs, check=True))
-    countable = device.type == "cpu" and _IO_COUNTERS.exists()
+    results = execute(plan, inputs, group=group, check=True) or {}
+    tallies = [own.check(results.pop(name, None), world) for name, own in values.items()]
+    countable = backend == "gloo" and _IO_COUNTERS.exists()
 
-    dist.barrier()
+    world.barrier()
     sent, started = bytes_written() if countable else 0, time.perf_counter()
-    execute(plan, inputs, check=False)
-    if device.type == "cuda":
-        torch.cuda.synchronize()
-    seconds = torch.tensor(time.perf_counter() - started, device=device)
+    execute(plan, inputs, group=group, check=False)
+    world.synchronize()
+    seconds = time.perf_counter() - started
     sent = bytes_written() - sent if countable else 0
 
-    counts = torch.tensor([checked, wrong, sent], device=device)
-    dist.all_reduce(counts)
-    dist.all_reduce(seconds, dist.ReduceOp.MAX)
-    checked, wrong, sent = counts.tolist()
+    counts = np.array([*np.sum(tallies, axis=0), sent])
+    checked, wrong, sent = world.all_reduce(counts, "sum").tolist()
     return Outcome(
-        ranks=dist.get_world_size(),
-        backend=str(dist.get_backend()),
+        ranks=group.size(),
+        backend=backend,
         checked_values=checked,
         wrong_values=wrong,
         predicted_bytes=plan.cost.total_bytes,
         measured_bytes=sent if countable else None,
-        measured_seconds=float(seconds),
+        measured_seconds=world.all_reduce(np.array([seconds]), "max").item(),
     )
 
 

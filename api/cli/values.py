@@ -5,14 +5,15 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
-from ..executor.backends.torch_arrays import TORCH_OPS, torch_dtype
+from ..executor.backends.torch_arrays import TORCH_OPS
+from ..executor.libraries.tensors import torch_dtype
 from ..ir.dtypes import DTYPES
 from ..ir.layout import tiling_of
 from ..ir.plan import Tensor
 from ..ir.tables import key, places
 from ..ir.tiling import Tiling
+from .world import World
 
 _ODD_MULTIPLIER = 0x2545F4914F6CDD1D
 
@@ -20,7 +21,9 @@ _ODD_MULTIPLIER = 0x2545F4914F6CDD1D
 class Values:
     """Values that only move are arbitrary bits. Those that are computed with are small numbers."""
 
-    def __init__(self, tensor: Tensor, rank: int, device: torch.device) -> None:
+    def __init__(self, tensor: Tensor, rank: int, device: Any, salt: int = 0) -> None:
+        """`salt` makes the values differ from those of other tensors."""
+        self.salt = salt
         self.source, self.target = tiling_of(tensor.source.layout), tiling_of(tensor.target.layout)
         self.shape, self.rank, self.device = tensor.source.layout.shape, rank, device
         self.dtype, self.result_dtype = DTYPES[tensor.source.dtype], DTYPES[tensor.target.dtype]
@@ -38,12 +41,16 @@ class Values:
                 shards.append(numbers.to(torch_dtype(self.dtype.name)))
         return shards
 
-    def check(self, result: Any) -> tuple[int, int]:
+    def nothing(self) -> torch.Tensor:
+        """What a rank outside the source passes, so that it gets tensors on its device."""
+        return torch.empty(0, device=self.device)
+
+    def check(self, result: Any, world: World | None = None) -> tuple[int, int]:
         """How many values this rank holds, and how many are wrong. Every rank calls this."""
         shards = [result] if isinstance(result, torch.Tensor) else result or []
         rows = dict(zip(self.target.rows_of(self.rank), shards, strict=True))
         rows = {row: shard for row, shard in rows.items() if self.target.summand[row] >= 0}
-        reduced = self._reduced(rows) if self.target.op else None
+        reduced = self._reduced(rows, world) if self.target.op and world else None
         wrong = 0
         for row, shard in rows.items():
             indices = self._indices(self.target, row)
@@ -70,9 +77,16 @@ class Values:
             flat = flat[..., None] * extent + torch.from_numpy(along).to(self.device)
         return flat
 
+    def _mix(self, indices: torch.Tensor, stream: int) -> torch.Tensor:
+        mixed = (indices + ((stream + 2) << 44)) * _ODD_MULTIPLIER + self.salt
+        mixed ^= mixed >> 29
+        mixed *= _ODD_MULTIPLIER
+        mixed ^= mixed >> 32
+        return mixed
+
     def _bits(self, indices: torch.Tensor) -> torch.Tensor:
         size = self.dtype.size
-        words = torch.stack([_mix(indices, word) for word in range(-(-size // 8))], dim=-1)
+        words = torch.stack([self._mix(indices, word) for word in range(-(-size // 8))], dim=-1)
         raw = _bytes(words).view(-1, max(size, 8))[:, :size]
         raw = raw & 1 if self.dtype.kind == "bool" else raw
         bits = torch.empty(indices.shape, dtype=torch_dtype(self.dtype.name), device=self.device)
@@ -82,10 +96,10 @@ class Values:
     def _summand(self, indices: torch.Tensor, summand: int) -> torch.Tensor:
         if summand < 0:
             return torch.full_like(indices, math.nan, dtype=torch.float64)
-        mixed, summands = _mix(indices, summand), self.source.summands
+        mixed, summands = self._mix(indices, summand), self.source.summands
         if self.source.op == "product":
             # One summand carries the number, and the rest at most a sign, so nothing overflows.
-            carries = _mix(indices, -1) % summands == summand
+            carries = self._mix(indices, -1) % summands == summand
             signs = 1 - 2 * (mixed % 2) * (self.dtype.kind not in ("uint", "bool"))
             numbers = torch.where(carries, mixed % 97, signs)
         else:
@@ -99,6 +113,8 @@ class Values:
             term = self._summand(indices, summand) * float(source.weights[summand])
             due = TORCH_OPS[source.op or "sum"](due, term)
         due /= source.denominator
+        if self.dtype != self.result_dtype:
+            due = _rounded(_rounded(due, self.dtype.name), self.result_dtype.name)
         if self.result_dtype.kind == "bool":
             return int((found.bool() != due.bool()).sum())
         # Whole numbers this small are exact in every dtype, so only scaling rounds.
@@ -109,7 +125,7 @@ class Values:
         error = (found.to(torch.complex128 if found.is_complex() else torch.float64) - due).abs()
         return int((~(error <= tolerance * due.abs())).sum())
 
-    def _reduced(self, rows: dict[int, torch.Tensor]) -> torch.Tensor:
+    def _reduced(self, rows: dict[int, torch.Tensor], world: World) -> torch.Tensor:
         """The flat tensor that a pending target stands for, as this rank's replica has it."""
         target, op = self.target, self.target.op
         assert op is not None
@@ -123,16 +139,12 @@ class Values:
                     weight = target.weights[target.summand[row]] / target.denominator
                     whole[self._indices(target, row)] = shard.real.double() * float(weight)
                     own = whole
-            dist.all_reduce(whole, getattr(dist.ReduceOp, op.upper()))
+            whole.copy_(torch.from_numpy(world.all_reduce(whole.cpu().numpy(), op)))
         return whole if own is None else own
 
 
-def _mix(indices: torch.Tensor, salt: int) -> torch.Tensor:
-    mixed = (indices + ((salt + 2) << 44)) * _ODD_MULTIPLIER
-    mixed ^= mixed >> 29
-    mixed *= _ODD_MULTIPLIER
-    mixed ^= mixed >> 32
-    return mixed
+def _rounded(values: torch.Tensor, dtype: str) -> torch.Tensor:
+    return values if DTYPES[dtype].kind == "complex" else values.to(torch_dtype(dtype)).double()
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:

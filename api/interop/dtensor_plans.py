@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..executor.backends.torch_arrays import torch_dtype
+from ..executor.libraries.tensors import torch_dtype
 from ..ir.layout import nesting_of, placements_of
 from ..ir.mesh import same_grid
 from ..ir.nodes import node_of

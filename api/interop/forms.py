@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch.distributed import tensor as dt
 from torch.distributed.device_mesh import DeviceMesh
 
-from ..agreement import member_of
-from ..executor.execute import share
+from ..executor.groups import member_of
+from ..executor.sharing import share
 from ..ir.errors import ShardplanError, brief
 from ..ir.layout import BoxLayout, Layout, nesting_of, placements_of, tiling_of
 from ..ir.mesh import Mesh, same_grid
@@ -162,7 +162,11 @@ def is_shard_tensor(cls: Any) -> bool:
     return module is not None and isinstance(cls, type) and issubclass(cls, module.ShardTensor)
 
 
-def form_of(tensor: Any, also: Sequence[int] = ()) -> Form:
+def form_of(
+    tensor: Any,
+    also: Sequence[int] = (),
+    remedy: str = "build one with Layout() or layout_from_local(), and use execute",
+) -> Form:
     """A ShardTensor's ranks may have to compare shapes, and then ranks in `also` listen in."""
     if is_shard_tensor(type(tensor)):
         return _shard_tensor_form(tensor, also)
@@ -173,7 +177,7 @@ def form_of(tensor: Any, also: Sequence[int] = ()) -> Form:
         return sharded_form(tensor.sharding_spec(), tensor.metadata())
     raise ShardplanError(
         f"A {type(tensor).__name__} is no DTensor, ShardTensor or ShardedTensor, so its layout is "
-        "unknown; build one with Layout() or layout_from_local(), and use execute."
+        f"unknown; {remedy}."
     )
 
 
@@ -201,9 +205,18 @@ _layout_of_shapes = lru_cache(maxsize=1024)(layout_of_shapes)
 
 def layout_in_group(tensor: Any, group: Any) -> Layout:
     layout = form_of(tensor).layout
-    if group is None:
+    return layout if group is None else in_group(layout, member_of(group))
+
+
+def in_group(layout: Layout, group: Any) -> Layout:
+    """From global ranks to those of a group."""
+    if not isinstance(group, dist.ProcessGroup):
+        raise ShardplanError(
+            "Its ranks are torch's, but the group is MPI's; pass the local shard and a layout."
+        )
+    if group is dist.group.WORLD:
         return layout
-    return renumbered(layout, tuple(dist.get_process_group_ranks(member_of(group))))
+    return renumbered(layout, tuple(dist.get_process_group_ranks(group)))
 
 
 @lru_cache(maxsize=1024)

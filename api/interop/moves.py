@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from ..agreement import member_of
 from ..executor.execute import launch
+from ..executor.groups import member_of
 from ..executor.handles import make_way
 from ..executor.lowering import Lowering, lowering_of
 from ..ir.errors import ShardplanError
@@ -44,7 +44,9 @@ class Move(NamedTuple):
                 local = local.new_empty(shapes.inputs[0]) if not local.numel() else local
             if not self.lowering.plan.steps and shapes.inputs == shapes.outputs == (local.shape,):
                 return local
-        handle = launch(self.lowering, local, None, self.group, None)
+        # Some ranks may have returned by now, but only if the plan sends nothing.
+        check = None if self.lowering.communicates else False
+        handle = launch(self.lowering, local, None, self.group, check)
         if handle and async_op and len(shapes.outputs) == 1:
             # Peers may need this rank's later steps though it never looks at its result.
             make_way()

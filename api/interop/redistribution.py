@@ -8,15 +8,17 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
-from ..agreement import agreed, compare_notes, member_of, traits
-from ..autograd import never_compiled
-from ..executor.backends.torch_arrays import torch_dtype
+from ..agreement import agreed, traits
 from ..executor.backends.torch_distributed import default_device
+from ..executor.groups import member_of
+from ..executor.libraries.tensors import torch_dtype
+from ..executor.sharing import compare_notes
 from ..ir.errors import ShardplanError, brief, whole_number
 from ..ir.layout import Layout
 from ..ir.mesh import Mesh
 from ..ir.topology import Topology
 from ..planner.problem import checked_options
+from ..running import never_compiled
 from . import torch_private as private
 from .forms import DTensorForm, Form, ShardTensorForm, form_of, is_shard_tensor, sharded_form
 from .kept_sizes import keeping_sizes

@@ -1,15 +1,18 @@
-"""The local half of a backend, on contiguous NumPy arrays."""
+"""The local half of a backend, on NumPy arrays."""
 
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.lib.stride_tricks import as_strided
 
 from ...ir.dtypes import Reduction
-from ...ir.errors import ShardplanError
+from ..footprints import Footprint
+from ..libraries import library_of
+from ..libraries.ndarrays import Array, numpy_dtype
 from ..program import Region, View
-
-Array = NDArray[Any]
+from ..run import Backend
 
 _UFUNCS: dict[Reduction, np.ufunc] = {
     "sum": np.add,
@@ -19,15 +22,19 @@ _UFUNCS: dict[Reduction, np.ufunc] = {
 }
 
 
-def numpy_dtype(name: str) -> np.dtype[Any]:
-    import ml_dtypes  # only simulating needs it
+class NumpyArrays(Backend[Array]):
+    def unguarded(self) -> AbstractContextManager[object]:
+        return np.errstate(all="ignore")
 
-    if not hasattr(ml_dtypes, name) and not hasattr(np, name):
-        raise ShardplanError(f"NumPy has no {name}; simulate an integer type of the same width.")
-    return np.dtype(getattr(ml_dtypes, name, name))
+    def adopt(self, array: Any, footprint: Footprint) -> Array:
+        """A memory is flat, and runs from a shard's first element to its last."""
+        own: Array = library_of(array, "A shard").to_numpy(array)
+        if own.flags.c_contiguous:
+            return own.reshape(-1)
+        # as_strided knows only NumPy's own dtypes.
+        raw = as_strided(own.view(f"V{footprint.width}"), [footprint.span], [footprint.width])
+        return raw.view(own.dtype)
 
-
-class NumpyArrays:
     def borrow(self, size: int) -> Array:
         return np.empty(size, np.uint8)
 
@@ -40,11 +47,15 @@ class NumpyArrays:
     def view(self, memory: Array, view: View) -> Array:
         size = memory.itemsize
         strides = [stride * size for stride in view.strides]
-        raw = memory.reshape(-1).view(np.uint8)
+        raw = memory.view(np.uint8)
         return np.ndarray(view.shape, memory.dtype, raw, view.offset * size, strides)
 
     def copy(self, target: Array, source: Array) -> None:
         np.copyto(target, source, casting="unsafe")
+
+    def copy_all(self, targets: Sequence[Array], sources: Sequence[Array]) -> None:
+        for target, source in zip(targets, sources, strict=True):
+            self.copy(target, source)
 
     def fill(self, target: Array, value: float) -> None:
         target.fill(value)

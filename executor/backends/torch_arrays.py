@@ -1,11 +1,17 @@
 """The local half of a backend, on torch tensors of any device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 
 from ...ir.dtypes import Reduction
+from ..footprints import Footprint
+from ..libraries.tensors import from_numpy, torch_dtype
 from ..program import Region, View
+from ..run import Backend
+from .pool import Pool
 
 TORCH_OPS: dict[Reduction, Callable[..., torch.Tensor]] = {
     "sum": torch.add,
@@ -13,32 +19,27 @@ TORCH_OPS: dict[Reduction, Callable[..., torch.Tensor]] = {
     "max": torch.maximum,
     "min": torch.minimum,
 }
-_MOST_IDLE_BLOCKS = 2
-# Fresh host memory costs a page fault a page. Other devices have torch's caching allocator,
-# which also knows when a stream is done with a block.
-_idle_host_blocks: list[torch.Tensor] = []
+# Other devices have torch's caching allocator, which also knows when a stream is done with a block.
+host_pool: Pool[torch.Tensor] = Pool()
 
 
-def torch_dtype(name: str) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, name)
-    return dtype
-
-
-class TorchArrays:
+class TorchArrays(Backend[torch.Tensor]):
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
+    def unguarded(self) -> AbstractContextManager[object]:
+        return torch.inference_mode()
+
+    def adopt(self, array: Any, footprint: Footprint) -> torch.Tensor:
+        return array if isinstance(array, torch.Tensor) else from_numpy(array)
+
     def borrow(self, size: int) -> torch.Tensor:
-        if self.device.type == "cpu" and size and _idle_host_blocks:
-            block = _idle_host_blocks.pop()
-            if len(block) >= size:
-                return block
-            del block
-        return torch.empty(size, dtype=torch.uint8, device=self.device)
+        block = host_pool.take(size) if self.device.type == "cpu" else None
+        return torch.empty(size, dtype=torch.uint8, device=self.device) if block is None else block
 
     def give_back(self, scratch: torch.Tensor) -> None:
-        if scratch.is_cpu and len(scratch) and len(_idle_host_blocks) < _MOST_IDLE_BLOCKS:
-            _idle_host_blocks.append(scratch)
+        if scratch.is_cpu:
+            host_pool.give_back(scratch)
 
     def region(self, scratch: torch.Tensor, region: Region) -> torch.Tensor:
         if region.start == region.stop:
@@ -50,6 +51,10 @@ class TorchArrays:
 
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
         target.copy_(source)
+
+    def copy_all(self, targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
 
     def fill(self, target: torch.Tensor, value: float) -> None:
         target.fill_(value)

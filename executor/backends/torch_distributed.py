@@ -1,6 +1,5 @@
 """The transport on torch.distributed, kept to what both gloo and NCCL accept."""
 
-import json
 from collections.abc import Sequence
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -11,6 +10,7 @@ import torch.distributed as dist
 from ...ir.errors import ShardplanError, brief
 from ...ir.kinds import Kind
 from ..collectives import Natives
+from ..libraries import library_named
 from ..run import Wait
 from .torch_arrays import TorchArrays
 
@@ -23,12 +23,13 @@ _HOST_ONLY = ("gloo",)
 # On gloo a batch is only a slower loop over the same calls.
 _UNBATCHED = ("gloo",)
 # Keeps our messages from matching the caller's own on gloo. Among ours, order alone decides.
-_PRIVATE_TAG = 0x53504C4E
+_DATA_TAG, _NOTES_TAG = 0x53504C4E, 0x53504C4F
 _LITTLE_DATA = 2**19
 
 
 _transports: WeakKeyDictionary[dist.ProcessGroup, dict[str, str]] = WeakKeyDictionary()
 _connected: WeakSet[dist.ProcessGroup] = WeakSet()
+_confirmed: WeakKeyDictionary[dist.ProcessGroup, set[str]] = WeakKeyDictionary()
 
 
 def transports_of(group: dist.ProcessGroup) -> dict[str, str]:
@@ -47,7 +48,14 @@ def default_device(group: dist.ProcessGroup) -> torch.device:
     return torch.device("cpu")
 
 
+def on_group(group: dist.ProcessGroup, device: torch.device | str | None) -> "TorchDistributed":
+    return TorchDistributed(group, torch.device(device or default_device(group)))
+
+
 class TorchDistributed(TorchArrays):
+    failures: tuple[type[Exception], ...] = (RuntimeError,)
+    library = library_named("tensors")
+
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         super().__init__(device)
         self.group = group
@@ -57,9 +65,13 @@ class TorchDistributed(TorchArrays):
                 f"The tensor is on {device}, but the process group serves only "
                 f"{' and '.join(transports)}; move the tensor, or pass another group."
             )
-        self.transport = transports[device.type]
-        self.natives = Natives(NATIVE_KINDS.get(self.transport, frozenset()), group.size())
-        self.through_host = self.transport in _HOST_ONLY and device.type != "cpu"
+        self.name = transports[device.type]
+        self.natives = Natives(NATIVE_KINDS.get(self.name, frozenset()), group.size())
+        self.through_host = self.name in _HOST_ONLY and device.type != "cpu"
+
+    @property
+    def confirmed(self) -> set[str]:
+        return _confirmed.setdefault(self.group, set())
 
     def connect(self, participants: Sequence[int]) -> None:
         """NCCL builds a communicator at a group's first call, which every rank must join."""
@@ -80,13 +92,13 @@ class TorchDistributed(TorchArrays):
         return whole or not self._is_lazy() or self.group.bound_device_id is not None
 
     def _is_lazy(self) -> bool:
-        return self.transport.startswith("nccl") and self.group not in _connected
+        return self.name.startswith("nccl") and self.group not in _connected
 
     def _has_communicator(self) -> bool:
         backend = self.group._get_backend(self.device)
         return bool(getattr(backend, "_is_initialized", lambda: True)())
 
-    def post(self, batch: Sequence[tuple[int, torch.Tensor, bool]]) -> Wait:
+    def post(self, batch: Sequence[tuple[int, torch.Tensor, bool]], tag: int = _DATA_TAG) -> Wait:
         raw = [(peer, flat.view(torch.uint8), sends) for peer, flat, sends in batch]
         landings = []
         if self.through_host:
@@ -95,14 +107,13 @@ class TorchDistributed(TorchArrays):
                 raw[index] = peer, on_host.copy_(on_device) if sends else on_host, sends
                 landings += [] if sends else [(on_device, on_host)]
         group = self.group
-        if self.transport in _UNBATCHED:
+        if self.name in _UNBATCHED:
             # Receives lead, so that word of them is not stuck behind bulk data. With little data,
             # leading with sends measured up to twice as fast.
             if sum(tensor.numel() for _, tensor, _ in raw) <= _LITTLE_DATA:
                 raw.sort(key=lambda message: not message[2])
             works = [
-                (group.send if sends else group.recv)([t], peer, _PRIVATE_TAG)
-                for peer, t, sends in raw
+                (group.send if sends else group.recv)([t], peer, tag) for peer, t, sends in raw
             ]
         else:
             works = dist.batch_isend_irecv(
@@ -120,7 +131,14 @@ class TorchDistributed(TorchArrays):
 
         return wait
 
-    def collective(self, kind: Kind, source: torch.Tensor, target: torch.Tensor, root: int) -> Wait:
+    def collective(
+        self,
+        kind: Kind,
+        source: torch.Tensor,
+        target: torch.Tensor,
+        root: int,
+        counts: Sequence[int],
+    ) -> Wait:
         options: dict[str, Any] = {"group": self.group, "async_op": True}
         if kind == "all_reduce":
             work = dist.all_reduce(target, **options)
@@ -134,29 +152,14 @@ class TorchDistributed(TorchArrays):
         wait: Wait = work.wait
         return wait
 
-    def share(self, value: Any, ranks: Sequence[int]) -> list[Any]:
-        """The small JSON value of each of `ranks`, all of which call this."""
-        hub, others = ranks[0], ranks[1:]
-        if self.group.rank() != hub:
-            self._tell([hub], value)
-            values: list[Any] = self._hear(hub)
-        else:
-            values = [json.loads(json.dumps(value)), *map(self._hear, others)]
-            self._tell(others, values)
-        return values
+    def tell(self, peers: Sequence[int], data: bytes) -> None:
+        note = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(self.device)
+        self.post([(peer, note, True) for peer in peers], _NOTES_TAG)()
 
-    def _tell(self, peers: Sequence[int], value: Any) -> None:
-        text = torch.tensor(list(json.dumps(value).encode()), dtype=torch.uint8, device=self.device)
-        for peer in peers:
-            for part in (torch.tensor([len(text)], device=self.device), text):
-                self.post([(peer, part, True)])()
-
-    def _hear(self, peer: int) -> Any:
-        length = torch.zeros(1, dtype=torch.int64, device=self.device)
-        self.post([(peer, length, False)])()
-        text = torch.empty(int(length), dtype=torch.uint8, device=self.device)
-        self.post([(peer, text, False)])()
-        return json.loads(bytes(text.tolist()))
+    def hear(self, peer: int, size: int) -> bytes:
+        note = torch.empty(size, dtype=torch.uint8, device=self.device)
+        self.post([(peer, note, False)], _NOTES_TAG)()
+        return note.cpu().numpy().tobytes()
 
 
 def _single(kind: str, name_in_2_11: str) -> Any:

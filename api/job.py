@@ -1,0 +1,134 @@
+"""Job files: the meshes, topology and tensors of a whole transfer."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, StrictInt, ValidationError
+
+from .ir.dtypes import dtype_of
+from .ir.errors import ShardplanError, about, brief, suggest
+from .ir.files import PathLike, check_version, first_fault, parse_data, reading
+from .ir.layout import Layout
+from .ir.limits import MAX_TENSORS, at_most
+from .ir.mesh import Mesh, parse_ranks
+from .ir.plan import Objective, Plan
+from .ir.serial import Frozen, Wholes
+from .ir.sizes import byte_count
+from .ir.topology import Topology, topology_from_data, topology_named
+from .planner.many import plan_many, pose_many
+
+_REMEDY = "see docs/jobs.md for the keys"
+_INDEX = "{i}"
+
+
+class _Mesh(Frozen):
+    shape: Wholes
+    names: tuple[str, ...] | None = None
+    ranks: Any = None
+
+
+class _Side(Frozen):
+    mesh: str
+    placements: Any
+    dtype: str | None = None
+
+
+class _Tensor(Frozen):
+    name: str
+    shape: Wholes
+    src: _Side
+    dst: _Side
+    dtype: str | None = None
+    repeat: Annotated[StrictInt, Field(ge=1)] | None = None
+
+
+class _File(Frozen):
+    format_version: Literal[1, "1"] = 1
+    meshes: dict[str, _Mesh]
+    tensors: Annotated[tuple[_Tensor, ...], Field(min_length=1)]
+    dtype: str = "float32"
+    topology: Any = None
+    objective: Objective = "time"
+    memory_limit: Any = None
+
+
+@dataclass(frozen=True, repr=False)
+class Job:
+    """The arguments of `plan_many`. Vary them with `dataclasses.replace`, or in `plan`."""
+
+    tensors: dict[str, tuple[Layout, Layout]]
+    dtype: dict[str, tuple[str, str]]
+    topology: Topology | None = None
+    objective: Objective = "time"
+    memory_limit: int | str | None = None
+
+    @staticmethod
+    def load(path: PathLike) -> "Job":
+        """Read JSON if the name ends in .json, and TOML otherwise."""
+        with reading(path) as content:
+            return job_from_data(parse_data(path, content, "job"), Path(path).parent)
+
+    def plan(self, **options: Any) -> Plan:
+        """`options` are those of `plan_many`, and replace the job's."""
+        return plan_many(**vars(self) | options)
+
+    def __repr__(self) -> str:
+        return f"Job({brief(list(self.tensors))})"
+
+
+def job_from_data(data: Any, folder: Path) -> Job:
+    check_version(data, "job")
+    try:
+        file = _File.model_validate(data)
+    except ValidationError as error:
+        raise first_fault(error, "job", _REMEDY) from None
+    count = sum(tensor.repeat or 1 for tensor in file.tensors)
+    at_most(count, MAX_TENSORS, "The number of tensors", "move them in several jobs")
+    meshes = {name: _mesh(name, mesh) for name, mesh in file.meshes.items()}
+    tensors, dtypes = {}, {}
+    for tensor in file.tensors:
+        with about(f"Tensor {brief(tensor.name)}"):
+            src, dst = (_layout(tensor, side, meshes) for side in (tensor.src, tensor.dst))
+            before, after = (
+                dtype_of(side.dtype or tensor.dtype or file.dtype).name
+                for side in (tensor.src, tensor.dst)
+            )
+            for name in _names(tensor):
+                if name in tensors:
+                    raise ShardplanError(f"The name {brief(name)} is taken; give each its own.")
+                tensors[name], dtypes[name] = (src, dst), (before, after)
+    topology = file.topology
+    if topology is not None:
+        is_named = isinstance(topology, str)
+        topology = topology_named(topology, folder) if is_named else topology_from_data(topology)
+    limit = None if file.memory_limit is None else byte_count(file.memory_limit, "The memory limit")
+    job = Job(tensors, dtypes, topology, file.objective, limit)
+    pose_many(**vars(job))
+    return job
+
+
+def _mesh(name: str, given: _Mesh) -> Mesh:
+    with about(f"Mesh {brief(name)}"):
+        ranks = parse_ranks("ranks", given.ranks) if isinstance(given.ranks, str) else given.ranks
+        return Mesh(given.shape, given.names, ranks)
+
+
+def _layout(tensor: _Tensor, side: _Side, meshes: dict[str, Mesh]) -> Layout:
+    if side.mesh not in meshes:
+        raise ShardplanError(
+            f"The mesh {brief(side.mesh)} is not among the meshes{suggest(side.mesh, meshes)}; "
+            f"use one of {brief(list(meshes))}."
+        )
+    return Layout(tensor.shape, meshes[side.mesh], side.placements)
+
+
+def _names(tensor: _Tensor) -> Iterator[str]:
+    if tensor.repeat is None:
+        if _INDEX in tensor.name:
+            raise ShardplanError(f"Its name has {_INDEX} but it has no repeat; add the count.")
+        yield tensor.name
+    else:
+        pattern = tensor.name if _INDEX in tensor.name else f"{tensor.name}.{_INDEX}"
+        yield from (pattern.replace(_INDEX, str(index)) for index in range(tensor.repeat))

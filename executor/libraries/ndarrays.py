@@ -1,0 +1,79 @@
+"""NumPy arrays from a caller."""
+
+from collections.abc import Sequence
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...ir.errors import ShardplanError
+from ..footprints import Footprint
+from ..program import Shape
+
+Array = NDArray[Any]
+
+
+@cache
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    # ml_dtypes is slow to load, and only narrow floats need it.
+    home = np if hasattr(np, name) else import_module("ml_dtypes")
+    if not hasattr(home, name):
+        raise ShardplanError(f"NumPy has no {name}; use an integer type of the same width.")
+    dtype: np.dtype[Any] = np.dtype(getattr(home, name))
+    return dtype
+
+
+def accept_input(value: Any, what: str) -> Array:
+    array = _plain(value, what)
+    return array if _has_plain_strides(array) else array.copy()
+
+
+def accept_output(value: Any, what: str) -> Array:
+    array = _plain(value, what)
+    if not value.flags.writeable:
+        raise ShardplanError(f"{what} is read-only; pass an array that can be written.")
+    if not _has_plain_strides(array):
+        raise ShardplanError(
+            f"{what} has strides {array.strides}, which run backwards or between elements; "
+            "pass a plain slice."
+        )
+    return array
+
+
+def _plain(value: Any, what: str) -> Array:
+    if not isinstance(value, np.ndarray | np.generic):
+        raise ShardplanError(
+            f"{what} is a {type(value).__name__}, not a NumPy array; "
+            "pass one kind of array in a call."
+        )
+    if hasattr(value, "mask"):
+        raise ShardplanError(f"{what} has a mask, which would be lost; move data and mask apart.")
+    return np.asarray(value)
+
+
+def _has_plain_strides(array: Array) -> bool:
+    return all(stride >= 0 and stride % (array.itemsize or 1) == 0 for stride in array.strides)
+
+
+def device_of(arrays: Sequence[Any], rank: int) -> str:
+    return "cpu"
+
+
+def empty(shape: Shape, dtype: str, device: Any = None) -> Array:
+    return np.empty(shape, numpy_dtype(dtype))
+
+
+def footprint(array: Array) -> Footprint:
+    width = array.itemsize
+    strides = tuple([stride // width for stride in array.strides])
+    return Footprint(array.ctypes.data, array.shape, strides, width)
+
+
+def mark_written(arrays: Sequence[Array]) -> None:
+    """NumPy keeps no count of changes."""
+
+
+def to_numpy(array: Array) -> Array:
+    return array
