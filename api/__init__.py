@@ -18,7 +18,7 @@ from .running import execute
 from .transfer import Transfer
 
 if TYPE_CHECKING:
-    from . import collectives
+    from . import collectives, study
     from .interop.patching import patch_dtensor
     from .interop.redistribution import distribute, redistribute
 
@@ -41,15 +41,17 @@ __all__ = [
     "plan_many",
     "redistribute",
     "simulate",
+    "study",
     "verify",
 ]
 
-# These load torch, so they are imported when they are first used.
+# These load torch or the views, so they are imported when they are first used.
 _HOMES = {
     "collectives": ".collectives",
     "distribute": ".interop.redistribution",
     "patch_dtensor": ".interop.patching",
     "redistribute": ".interop.redistribution",
+    "study": ".study",
 }
 
 

@@ -36,7 +36,7 @@ class _Side(Frozen):
 
 
 class _Tensor(Frozen):
-    name: str
+    name: Annotated[str, Field(min_length=1)]
     shape: Wholes
     src: _Side
     dst: _Side

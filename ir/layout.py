@@ -9,6 +9,7 @@ from typing import Any, cast
 import numpy as np
 
 from .boxes import Box, read_boxes, tile_boxes
+from .display import Displayed
 from .dtypes import Reduction
 from .errors import ShardplanError, brief, whole_number, whole_numbers
 from .limits import MAX_DIMS, MAX_ELEMENTS, MAX_RUNS, at_most
@@ -22,7 +23,7 @@ Shape = tuple[int, ...]
 Nesting = tuple[tuple[int, ...], ...]
 
 
-class Layout:
+class Layout(Displayed):
     """Which elements of a tensor each rank holds, and whether as final values or as summands.
 
     `placements` has one entry per mesh axis: text such as "S(0),R", or a sequence of placements.

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field, ValidationError
 
+from .display import Displayed
 from .errors import ShardplanError, brief
 from .files import check_version, first_fault, parse_json
 from .limits import MAX_FILE_BYTES, at_most
@@ -27,7 +28,7 @@ class Tensor(Frozen):
     target: Buffer
 
 
-class Plan(Frozen):
+class Plan(Frozen, Displayed):
     """Steps that take tensors from their sources to their targets, in the order that they run."""
 
     format_version: Literal[1]

@@ -6,6 +6,7 @@ from dataclasses import replace
 from ..ir.layout import Layout
 from ..ir.mesh import same_grid
 from ..ir.plan import Plan
+from ..ir.steps import Cost
 from .assembly import assemble
 from .axiswise import axis_by_axis, through_replica
 from .chunking import Schedule
@@ -35,3 +36,12 @@ def plan_through(graph: Graph, stops: Sequence[Draft | Layout]) -> Plan | None:
     if route is None:
         return None
     return assemble(graph.problem, Schedule(route, (), sum(edge.seconds for edge in route)))
+
+
+def one_after_another(plans: Sequence[tuple[Plan, int]]) -> Cost:
+    """The cost of running each plan so many times. Its busiest rank is each plan's in turn."""
+    added = ("seconds", "total_bytes", "inter_node_bytes", "busiest_rank_bytes")
+    longest = max(plans, key=lambda entry: entry[0].cost.seconds * entry[1])[0].cost
+    totals = {name: sum(getattr(p.cost, name) * count for p, count in plans) for name in added}
+    scratch = max(plan.cost.scratch_bytes for plan, _ in plans)
+    return longest.model_copy(update=totals | {"scratch_bytes": scratch})

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..ir.errors import ShardplanError, about, brief
 from ..ir.layout import Layout, tiling_of
@@ -80,7 +80,7 @@ def by_geometry(tensors: Tensors) -> dict[Problem, list[str]]:
 @logged
 def solve_many(tensors: Tensors) -> Plan:
     alike = by_geometry(tensors)
-    buckets, cost = _Search(alike).run()
+    _, _, buckets, cost = Search(alike).run()
     unnamed = {name: tensor_of(problem) for name, problem in tensors.items()}
     named = [
         Tensor(name=name, source=_own(tensor.source, name), target=_own(tensor.target, name))
@@ -91,7 +91,14 @@ def solve_many(tensors: Tensors) -> Plan:
     return verified(options, named, _steps(buckets), cost, least)
 
 
-class _Search:
+class Candidate(NamedTuple):
+    direct: bool
+    budget: int
+    buckets: Buckets
+    cost: Cost
+
+
+class Search:
     """Each geometry's best route is found once. Sets of routes are judged after bucketing."""
 
     def __init__(self, alike: Mapping[Problem, Sequence[str]]) -> None:
@@ -101,7 +108,13 @@ class _Search:
         # Half the limit, so that one phase can be packed while the one before is on the wire.
         self.budget = BUCKET_BYTES if limit is None else min(limit // 2, BUCKET_BYTES)
 
-    def run(self) -> tuple[Buckets, Cost]:
+    def run(self) -> Candidate:
+        weight = self.options.weight
+        return min(
+            self.candidates(), key=lambda one: weight(one.cost.seconds, one.cost.total_bytes)
+        )
+
+    def candidates(self) -> list[Candidate]:
         best, direct = {}, {}
         topology = self._shared_topology()
         for problem, names in self.alike.items():
@@ -112,13 +125,17 @@ class _Search:
                 edge = optimizer.graph.edge(problem.source, problem.target)
                 best[problem], direct[problem] = route, [edge] if edge else route
         if not best:
-            return {}, NO_COST
+            return [Candidate(True, self.budget, {}, NO_COST)]
         # Alone, a tensor may need a detour to use idle links that others here keep busy.
         candidates = [best] if best == direct else [direct, best]
-        found = [timetable for routes in candidates for timetable in self._timetables(routes)]
+        found = [
+            Candidate(routes == direct, *timetable)
+            for routes in candidates
+            for timetable in self._timetables(routes)
+        ]
         if not found:
             raise over_limit(self.options, min(map(self._least_scratch, candidates)))
-        return min(found, key=lambda one: self.options.weight(one[1].seconds, one[1].total_bytes))
+        return found
 
     def _shared_topology(self) -> Topology:
         """Tensors in one bucket share its latency and its messages."""
@@ -135,7 +152,7 @@ class _Search:
         )
         return replace(topology, intra=intra, inter=inter)
 
-    def _timetables(self, routes: Mapping[Problem, Route]) -> Iterator[tuple[Buckets, Cost]]:
+    def _timetables(self, routes: Mapping[Problem, Route]) -> Iterator[tuple[int, Buckets, Cost]]:
         """Where routes have several stages, smaller buckets let more of them overlap."""
         turned = {problem: rotations(route, self.ranks) for problem, route in routes.items()}
         staged = any(sum(e.load.total_bytes > 0 for e in route) > 1 for route in routes.values())
@@ -151,7 +168,7 @@ class _Search:
             cost = price(bookings(buckets), self.options.topology, self.options.memory_limit)
             if cost.seconds >= to_beat:
                 return
-            yield buckets, cost
+            yield budget, buckets, cost
             budget = min(budget, cost.scratch_bytes // 2) // 2
             to_beat = cost.seconds * _WORTH_MORE_PHASES
 

@@ -53,3 +53,13 @@ def scaled_down(case, elements=2**16):
     while math.prod(shape) > elements:
         shape[shape.index(max(shape))] //= 2
     return {**case, "shape": shape}
+
+
+AWKWARD = "</script><script>x='\"'</script>[bold]&lt;\\N$x$"
+
+
+def awkward_plan():
+    """With a name that is markup in every format, for a tensor, a mesh axis and a note."""
+    mesh = sp.Mesh((2,), names=(AWKWARD,))
+    pair = sp.Layout((8, 8), mesh, "S(0)"), sp.Layout((8, 8), mesh, "S(1)")
+    return sp.plan_many({f"{AWKWARD}\x1b": pair}, topology=sp.Topology(note=AWKWARD))

@@ -1,5 +1,10 @@
+import shlex
+import sys
+
 import pytest
 from hypothesis import HealthCheck, settings
+
+from shardplan.cli import main
 
 from four import MPIEXEC, Four, GpuWorkers, MpiWorkers
 from workers import Workers
@@ -26,6 +31,7 @@ ON_GPUS = {"nccl": ("gpu_workers", "cuda"), "gloo-cuda": ("workers", "cuda")}
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the conformance suite on CUDA")
+    parser.addoption("--rewrite", action="store_true", help="rewrite the snapshots")
 
 
 def pytest_generate_tests(metafunc):
@@ -49,6 +55,21 @@ def ranks(request):
 def backend(request):
     """None for the simulator."""
     return None if request.param == "simulator" else four_for(request)
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path):
+    """Runs the command in this process, in an empty folder: its status, output and errors."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "80")
+
+    def call(line):
+        monkeypatch.setattr(sys, "argv", ["shardplan", *shlex.split(line)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return call
 
 
 def pooled(pool):

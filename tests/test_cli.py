@@ -13,7 +13,6 @@ import pytest
 import torch
 
 import shardplan as sp
-from shardplan.cli import main
 from shardplan.cli.values import Values
 
 from cases import plan_of, problem_of
@@ -21,19 +20,6 @@ from cases import plan_of, problem_of
 ROOT = Path(__file__).parents[1]
 PROBLEM = "--shape 4096,4096 --mesh 4,2 --src 'S(0),S(1)' --dst 'S(1),S(0)'"
 SMALL = "--shape 33,20 --mesh 2 --src '_S(0,3)' --dst 'S(1)'"
-
-
-@pytest.fixture
-def command(monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
-
-    def call(line):
-        monkeypatch.setattr(sys, "argv", ["shardplan", *shlex.split(line)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capsys.readouterr()
-
-    return call
 
 
 def process(*words, **options):
@@ -100,6 +86,10 @@ def test_an_ascii_terminal_can_show_any_note(tmp_path):
         ),
         (f"run {SMALL} --mesh 1000", "use torchrun"),
         (f"run {SMALL} --shape 1000000,1000000", "use a smaller shape"),
+        (f"plan {ROOT}/examples/tiny-llama.toml --mesh 4", "--mesh cannot apply"),
+        (f"show {SMALL} -o p.png", "end it in .html, .svg or .dot"),
+        (f"show {ROOT}/examples/tiny-llama.toml --tensor haed", "did you mean head"),
+        ("plan job.json -o job.json", "would be overwritten"),
         ("calibrate --ranks 1", "2 or more"),
         ("calibrate -o .", "--force"),
     ],
@@ -152,6 +142,17 @@ def test_the_check_in_run_sees_wrong_values(src, dtype):
     assert values[0].check(right) == (2000, 1)
 
 
+def test_a_job_plans_compares_and_runs(command):
+    job = ROOT / "examples" / "tiny-llama.toml"
+    elements = 2 * 1003 * 512 + 4 * (2 * 512 * 512 + 2 * 128 * 512 + 3 * 1376 * 512) + 2 * 9 * 512
+    plan = json.loads(command(f"plan {job} --json --dtype fp32 --memory-limit 1MiB")[1])
+    assert plan["cost"]["total_bytes"] == 4 * elements and plan["memory_limit"] == 2**20
+    routes = json.loads(command(f"compare {job} --json --no-dtensor")[1])["routes"]
+    assert routes["direct exchange"]["total_bytes"] == 2 * elements
+    outcome = json.loads(shardplan(f"run {job} --json"))
+    assert (outcome["checked_values"], outcome["wrong_values"]) == (elements, 0)
+
+
 def test_a_saved_plan_runs_under_torchrun(tmp_path):
     shardplan(f"plan {SMALL} -o p.json", cwd=tmp_path)
     torchrun = "-m torch.distributed.run --nproc-per-node 3 --standalone --local-addr 127.0.0.1"
@@ -188,3 +189,10 @@ def test_it_runs_when_installed_outside_the_checkout(tmp_path, source):
     assert str(site) in process(sys.executable, "-c", "import shardplan as s; print(s)", **outside)
     out = process(sys.executable, site / "bin" / "shardplan", "run", *shlex.split(SMALL), **outside)
     assert "all are right" in out
+    process(
+        sys.executable,
+        site / "bin" / "shardplan",
+        "show",
+        *shlex.split(f"{SMALL} -o p.html"),
+        **outside,
+    )

@@ -28,6 +28,7 @@ def test_python_blocks(block, tmp_path, monkeypatch):
         ("reshard", "Moved 3,145,728 bytes; the floor is 3,145,728."),
         ("sequence_to_heads", "Values and gradients match for lengths [3, 8, 13, 18]."),
         ("zigzag", "Values and gradients match; ranks score [520, 520, 520, 520] pairs."),
+        ("weight_sync", "Synced 21 tensors twice, bit for bit, at 1.00x the floor."),
         ("rebalance", "From S(0,sizes=[1000,1000,400,0]) to 600 points a rank."),
     ],
 )

@@ -2,58 +2,159 @@
 
 import importlib.util
 import json
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich.console import Console
 
+from .. import study
 from ..ir.errors import ShardplanError
 from ..ir.files import write
-from ..planner.baselines import baselines
-from ..planner.planning import solve
-from ..views.terminal import describe, describe_comparison, describe_topology
+from ..ir.layout import Layout
+from ..views import documents, terminal
+from ..views.comparison import Comparison
+from ..views.model import PlanView
+from ..views.reasons import losers
+from ..views.trace import plan_trace
 from ..views.units import counted
 from . import launch, options
 
+_MOVE = "--shape 64,64 --mesh 2,2 --src 'S(0),S(1)' --dst 'S(1),R'"
+
+
+def _examples(*lines: str) -> str:
+    """The mark keeps the help formatter from wrapping the lines."""
+    return "\b\nExamples:\n" + "\n".join(f"  {line}" for line in lines)
+
+
 app = typer.Typer(
-    help="Plan, verify and run a change of tensor layout.",
+    help="Plan, draw, verify and run a change of tensor layout.",
+    epilog=_examples(f"shardplan plan {_MOVE}", "shardplan show job.toml -o plan.html"),
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
+DeviceOption = Annotated[launch.Device, typer.Option(help="cpu uses gloo or MPI, cuda uses NCCL.")]
+Trace = Annotated[Path | None, typer.Option(help="Write the predicted schedule for Perfetto.")]
 
-DeviceOption = Annotated[launch.Device, typer.Option(help="cpu uses gloo, cuda uses NCCL.")]
+
+def _progress(doing: str) -> AbstractContextManager[object]:
+    console = Console(stderr=True)
+    return console.status(doing) if console.file.isatty() and launch.is_leader() else nullcontext()
 
 
-@app.command()
+def _save(view: PlanView, output: Path | None, comparison: Comparison | None = None) -> None:
+    if output:
+        kind = documents.PICTURES.get(output.suffix.lower())
+        text = documents.plan_document(view, kind, None, comparison) if kind else None
+        write(output, text or view.plan.to_json() + "\n")
+
+
+@app.command(
+    epilog=_examples(
+        f"shardplan plan {_MOVE}",
+        "shardplan plan job.toml --topology h100 --explain -o plan.json",
+    )
+)
 @options.with_problem
 def plan(
     stated: options.Stated,
     file: options.File = None,
+    explain: Annotated[bool, typer.Option("--explain", help="Add the routes that lost.")] = False,
     as_json: options.AsJson = False,
     output: options.Output = None,
+    trace: Trace = None,
 ) -> None:
     """Print the cheapest plan, with the floor beside its cost."""
-    result = stated.plan(file)
-    if output:
-        write(output, result.to_json() + "\n")
-    if as_json:
-        print(result.to_json())
+    options.check_distinct(file, output, trace)
+    if explain and as_json:
+        raise ShardplanError("--explain adds to the tables, which --json replaces; drop one.")
+    with _progress("Planning"):
+        view = PlanView(stated.plan(file))
+        comparison = None if as_json else study.compare(view.plan)
+        _save(view, output, comparison)
+        if trace:
+            write(trace, plan_trace(view))
+        lost = ["", terminal.describe_losers(losers(view.plan, view.has_many))] if explain else []
+    if comparison is None:
+        print(view.plan.to_json())
     else:
-        Console().print(describe(result))
+        for part in (terminal.describe(view, comparison), *lost):
+            Console().print(part)
 
 
-@app.command()
+@app.command(
+    epilog=_examples(
+        "shardplan show --shape 33,8 --mesh 4,2 --src '_S(0,2),S(0)'",
+        "shardplan show plan.json",
+        "shardplan show plan.json -o plan.html --trace trace.json",
+    )
+)
+@options.with_problem
+def show(
+    stated: options.Stated,
+    file: options.File = None,
+    tensor: Annotated[
+        str | None, typer.Option(help="Which tensor of many to draw.", show_default="the costliest")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Write .html, .svg or .dot instead.")
+    ] = None,
+    trace: Trace = None,
+) -> None:
+    """Draw a plan's layouts, or with no --dst one layout, as tiles with their ranks."""
+    options.check_distinct(file, output, trace)
+    kind = documents.format_of(output) if output else None
+    if file is None and stated.dst is None:
+        if trace:
+            raise ShardplanError("A layout has no schedule to trace; add --dst, or name a plan.")
+        _show_layout(stated.layout(), output, kind)
+        return
+    with _progress("Drawing"):
+        view = PlanView(stated.plan(file))
+        family = view.families[0] if tensor is None else view.family_of(tensor)
+        if output and kind:
+            write(output, documents.plan_document(view, kind, tensor))
+        if trace:
+            write(trace, plan_trace(view))
+    if output or trace:
+        print(f"Wrote {' and '.join(str(path) for path in (output, trace) if path)}.")
+        return
+    Console().print(terminal.draw_family(view, family))
+    if tensor is None and len(view.families) > 1:
+        print(
+            "These tensors cost the most. Name another with --tensor, or see all with -o plan.html."
+        )
+
+
+def _show_layout(layout: Layout, output: Path | None, kind: str | None) -> None:
+    if output and kind:
+        write(output, documents.layout_document(layout, kind))
+        print(f"Wrote {output}.")
+    else:
+        Console().print(terminal.draw_layout(layout))
+
+
+@app.command(epilog=_examples("shardplan verify plan.json"))
 def verify(file: Annotated[Path, typer.Argument(help="A saved plan.")]) -> None:
     """Prove that a saved plan gives every target element its value."""
-    steps = counted(len(options.Stated().plan(file).steps), "step")
+    with _progress("Verifying"):
+        steps = counted(len(options.Stated().plan(file).steps), "step")
     print(f"Verified: after {steps}, every target element has each of its summands exactly once.")
 
 
-@app.command()
+@app.command(
+    epilog=_examples(
+        f"shardplan run {_MOVE}",
+        "torchrun --nproc-per-node 8 -m shardplan run plan.json",
+        "mpiexec -n 8 shardplan run job.toml",
+    )
+)
 @options.with_problem
 def run(
     stated: options.Stated,
@@ -66,17 +167,19 @@ def run(
 
     Starts a local process for each rank, or joins the ranks that torchrun or mpiexec started.
     """
-    result = stated.plan(file)
-    launch.check_fits(result)
+    options.check_distinct(file, output)
+    with _progress("Planning"):
+        view = PlanView(stated.plan(file))
+    launch.check_fits(view.plan)
 
     def announce() -> None:
-        if output:
-            write(output, result.to_json() + "\n")
+        _save(view, output)
         if not as_json:
-            Console().print(describe(result), "")
+            Console().print(terminal.describe(view), "")
 
     launch.on_leader(announce)
-    outcome = launch.run_plan(result, device)
+    with _progress("Running"):
+        outcome = launch.run_plan(view.plan, device)
     if launch.is_leader():
         if as_json:
             print(json.dumps(outcome._asdict()))
@@ -85,31 +188,32 @@ def run(
     raise typer.Exit(1 if outcome.wrong_values else 0)
 
 
-@app.command()
+@app.command(epilog=_examples(f"shardplan compare {_MOVE}", "shardplan compare job.toml"))
 @options.with_problem
 def compare(
     stated: options.Stated,
+    file: options.File = None,
     dtensor: Annotated[
         bool, typer.Option(help="Ask DTensor's planners, which loads torch.")
     ] = True,
     as_json: options.AsJson = False,
 ) -> None:
     """Price our plan beside the usual routes, DTensor's and the floor."""
-    problem = stated.problem()
-    ours, others = solve(problem), baselines(problem)
-    if dtensor and importlib.util.find_spec("torch"):
-        from ..interop.dtensor_plans import dtensor_plans
-
-        others |= dtensor_plans(problem)
+    with _progress("Pricing routes"):
+        ours = stated.plan(file)
+        found = study.compare(ours, dtensor and bool(importlib.util.find_spec("torch")))
     if as_json:
-        routes = {"shardplan": ours, **others}
-        costs = {name: route and route.cost.model_dump() for name, route in routes.items()}
+        costs = {name: route and route.cost.model_dump() for name, route in found.routes.items()}
         print(json.dumps({"routes": costs, "floor": ours.floor.model_dump()}))
     else:
-        Console().print(describe_comparison(ours, others))
+        Console().print(terminal.describe_comparison(PlanView(ours), found))
 
 
-@app.command()
+@app.command(
+    epilog=_examples(
+        "shardplan calibrate --ranks 4", "mpiexec -n 16 shardplan calibrate -o site.toml"
+    )
+)
 def calibrate(
     output: Annotated[
         Path, typer.Option("--output", "-o", help="The topology file to write, TOML or JSON.")
@@ -137,8 +241,9 @@ def calibrate(
             )
 
     launch.on_leader(check_output)
-    topology = launch.calibrate(ranks, device)
+    with _progress("Measuring"):
+        topology = launch.calibrate(ranks, device)
     if launch.is_leader():
-        Console().print(describe_topology(topology))
+        Console().print(terminal.describe_topology(topology))
         topology.save(output)
         print(f"Wrote {output}; pass it to --topology.")

@@ -49,7 +49,12 @@ File = Annotated[
     Path | None, typer.Argument(help="A job file or a saved plan, in place of options.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
-Output = Annotated[Path | None, typer.Option("--output", "-o", help="Save the plan as JSON.")]
+Output = Annotated[
+    Path | None,
+    typer.Option(
+        "--output", "-o", help="Save the plan as JSON, or draw it as .html, .svg or .dot."
+    ),
+]
 
 _OVERRIDES = ("--dtype", "--objective", "--topology", "--memory-limit")
 
@@ -90,24 +95,32 @@ class Stated(NamedTuple):
             chosen["topology"] = topology_named(self.topology)
         return found.plan(**chosen)
 
+    def layout(self) -> Layout:
+        """The source alone."""
+        if self.shape is None or self.mesh is None or self.src is None:
+            raise self._lacking("--shape", "--mesh", "--src")
+        mesh = Mesh(_extents("--mesh", self.mesh), ranks=_ranks("--src-ranks", self.src_ranks))
+        return Layout(_extents("--shape", self.shape), mesh, self.src)
+
+    def _lacking(self, *needed: str) -> ShardplanError:
+        return ShardplanError(
+            f"The problem lacks {', '.join(o for o in needed if o not in self.given())}; state it "
+            "like --shape 4096,4096 --mesh 4,2 --src 'S(0),S(1)' --dst 'S(1),S(0)', or name a file."
+        )
+
     def problem(self) -> Problem:
         if self.shape is None or self.mesh is None or self.src is None or self.dst is None:
-            missing = [o for o in ("--shape", "--mesh", "--src", "--dst") if o not in self.given()]
-            raise ShardplanError(
-                f"The problem lacks {', '.join(missing)}; state it like "
-                "--shape 4096,4096 --mesh 4,2 --src 'S(0),S(1)' --dst 'S(1),S(0)', "
-                "or name a job file."
-            )
-        shape = _extents("--shape", self.shape)
-        src_mesh = Mesh(_extents("--mesh", self.mesh), ranks=_ranks("--src-ranks", self.src_ranks))
+            raise self._lacking("--shape", "--mesh", "--src", "--dst")
+        source = self.layout()
+        src_mesh = cast(Mesh, source.mesh)
         dst_ranks = _ranks("--dst-ranks", self.dst_ranks)
         if self.dst_mesh is None:
             dst_mesh = Mesh(src_mesh.shape, ranks=dst_ranks or src_mesh.ranks)
         else:
             dst_mesh = Mesh(_extents("--dst-mesh", self.dst_mesh), ranks=dst_ranks)
         return pose(
-            Layout(shape, src_mesh, self.src),
-            Layout(shape, dst_mesh, self.dst),
+            source,
+            Layout(source.shape, dst_mesh, self.dst),
             dtype="float32" if self.dtype is None else self.dtype,
             objective=cast(Objective, "time" if self.objective is None else self.objective),
             topology=None if self.topology is None else topology_named(self.topology),
@@ -140,6 +153,14 @@ def _extents(option: str, text: str) -> list[int]:
 
 def _ranks(option: str, text: str | None) -> list[int] | None:
     return None if text is None else parse_ranks(option, text)
+
+
+def check_distinct(*paths: Path | None) -> None:
+    named = [path.resolve() for path in paths if path]
+    for twice in (path for number, path in enumerate(named) if path in named[:number]):
+        raise ShardplanError(
+            f"{str(twice)!r} is named twice and would be overwritten; use another name."
+        )
 
 
 def load(path: Path) -> Plan | Job:

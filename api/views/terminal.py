@@ -1,160 +1,136 @@
-"""A plan as tables for the terminal."""
+"""Plans and layouts as text. Nothing depends on colour, and all of it fits 80 columns."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
+from rich import box
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from ..ir.dtypes import DTYPES
-from ..ir.errors import brief
-from ..ir.layout import Layout, pending_ops
-from ..ir.plan import Plan, Tensor
-from ..ir.steps import Step
-from ..ir.topology import Link, Topology
-from .units import counted, duration, rate, ratio, size
+from ..ir.layout import Layout
+from ..ir.topology import Topology
+from . import facts
+from .comparison import HEADER, Comparison, notes_on, rows_of, verdict
+from .grid import Grid, legend
+from .model import Family, PlanView, shape_text
+from .reasons import Loser
+from .units import counted, duration, size
 
-_MOST_RANKS_TO_LIST = 16
-_BOTTLENECKS = {
-    "latency": "the latency of each step",
-    "messages": "the number of messages",
-    "intra": "the links inside a node",
-    "inter": "the NICs between nodes",
-    "copies": "local copies",
-}
+_MOST_FAMILIES = 12
+_ROWS, _COLUMNS, _NARROW_COLUMNS = 8, 4, 8
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> Table:
     """Columns past the first `text_columns` hold numbers. Cells are never read as markup."""
-    result = Table(box=None, pad_edge=False)
+    result = Table(box=None, pad_edge=False, show_header=any(header))
     for number, title in enumerate(header):
+        is_text = number < text_columns
         result.add_column(
-            title, justify="left" if number < text_columns else "right", overflow="fold"
+            Text(title),
+            justify="left" if is_text else "right",
+            overflow="fold",
+            no_wrap=not is_text,
         )
     for row in rows:
         result.add_row(*map(Text, row))
     return result
 
 
-def describe(plan: Plan) -> RenderableType:
-    steps: list[RenderableType] = ["No step is needed: both layouts place every element alike."]
-    if plan.steps:
-        header = ("", "step", "result", "groups", "bytes", "predicted")
-        steps = [table(header, map(_step_row, range(1, len(plan.steps) + 1), plan.steps), 4)]
-    if (rounds := max((step.rounds for step in plan.steps), default=1)) > 1:
-        overlap = " The steps overlap, each a round behind the one before." * (len(plan.steps) > 1)
-        steps.append(f"Runs in {rounds:,} rounds.{overlap}")
-    return Group(*_heads(plan), "", *steps, "", _totals(plan), "", *_estimate(plan))
+def lines(texts: Iterable[str], style: str = "") -> list[Text]:
+    return [Text(text, style, overflow="fold") for text in texts]
 
 
-def describe_comparison(ours: Plan, others: Mapping[str, Plan | None]) -> RenderableType:
-    floor, rows = ours.floor, []
-    for name, plan in {"shardplan": ours, **others}.items():
-        if plan is None:
-            rows.append([name, "n/a"])
-            continue
-        cost = plan.cost
-        sizes = map(size, (cost.total_bytes, cost.inter_node_bytes, cost.scratch_bytes))
-        times = duration(cost.seconds), ratio(cost.seconds, floor.seconds)
-        rows.append([name, str(len(plan.steps)), *sizes, *times])
-    rows.append(["floor", "", size(floor.total_bytes), "", "", duration(floor.seconds)])
-    header = ("route", "steps", "bytes", "off node", "scratch", "predicted", "/ floor")
-    notes = ["n/a: that route cannot join these layouts."] * (None in others.values())
-    if ours.memory_limit is not None:
-        notes.append(f"The memory limit of {size(ours.memory_limit)} applies only to shardplan.")
-    return Group(*_heads(ours), "", table(header, rows), "", *notes, *_estimate(ours))
+def describe(view: PlanView, comparison: Comparison | None = None) -> RenderableType:
+    parts: list[RenderableType] = [*lines(facts.heading(view)), ""]
+    for family in view.families[:_MOST_FAMILIES]:
+        parts += [*_family_heading(family) * view.has_many, _steps(family), *[""] * view.has_many]
+    if rest := view.families[_MOST_FAMILIES:]:
+        count, sent = sum(len(f.names) for f in rest), sum(f.total_bytes for f in rest)
+        parts.append(f"And {counted(count, 'more tensor')}, which send {size(sent)}.")
+    header, *totals = facts.totals(view)
+    parts += [*lines(facts.pace(view)), "", table(header, totals)]
+    parts += [*lines(facts.on_the_floor(view)), ""]
+    if comparison:
+        parts += [*lines(verdict(comparison)), ""]
+    return Group(*parts, *_estimate(view))
+
+
+def _family_heading(family: Family) -> list[Text]:
+    count = f"{len(family.names):,} x " * (len(family.names) > 1)
+    start = f"{count}{family.form} from {family.first.source.layout}"
+    return [*lines([family.title], "bold"), *lines([f"{start}; sends {size(family.total_bytes)}"])]
+
+
+def _steps(family: Family) -> RenderableType:
+    rows = facts.step_rows(family)
+    return table(facts.STEP_HEADER, rows, 4) if rows else facts.IDLE
+
+
+def describe_losers(losers: Sequence[Loser]) -> RenderableType:
+    if not losers:
+        return "No other route could win, so none was priced."
+    parts: list[RenderableType] = ["Routes that lost:"]
+    for route, cost, reason in losers:
+        figures = f"{size(cost.total_bytes)}, {duration(cost.seconds)}"
+        parts += lines([f"- {route}", f"  {figures}: {reason}"])
+    return Group(*parts)
+
+
+def describe_comparison(view: PlanView, comparison: Comparison) -> RenderableType:
+    routes, notes = table(HEADER, rows_of(comparison)), lines(notes_on(comparison))
+    return Group(*lines(facts.heading(view)), "", routes, "", *notes, *_estimate(view))
 
 
 def describe_topology(topology: Topology) -> RenderableType:
-    def speed(link: Link) -> str:
-        return (
-            f"{rate(link.bandwidth)}, {duration(link.latency)} a step, "
-            f"{duration(link.overhead)} a message"
-        )
-
-    rows = [("nodes", "one"), ("inside a node", speed(topology.intra))]
-    if topology.ranks_per_node or topology.nodes:
-        ranks = counted(topology.ranks_per_node or 0, "rank")
-        where = f"{len(set(topology.nodes))}, as mapped" if topology.nodes else f"{ranks} each"
-        nics = counted(topology.nics_per_node or 0, "NIC")
-        rows[0] = (
-            "nodes",
-            f"{where}, {f'{nics} a node' if topology.nics_per_node else 'a NIC a rank'}",
-        )
-        rows.append(("each NIC", speed(topology.inter)))
-    rows.append(("local copies", rate(topology.copy_bandwidth)))
-    if topology.note:
-        rows.append(("note", "".join(c if c.isprintable() else " " for c in topology.note)))
-    result = table(("", ""), rows, 2)
-    result.show_header = False
-    return result
+    return table(("", ""), facts.assumptions(topology), 2)
 
 
-def _estimate(plan: Plan) -> list[RenderableType]:
-    bottleneck = plan.cost.bottleneck
-    lead = f"Bottleneck: {_BOTTLENECKS[bottleneck]}. " if bottleneck else ""
-    return [f"{lead}Predictions assume:", describe_topology(plan.topology)]
+def _estimate(view: PlanView) -> list[RenderableType]:
+    return [facts.bottleneck(view), describe_topology(view.plan.topology)]
 
 
-def _heads(plan: Plan) -> list[Text]:
-    return [_head(tensor, named=len(plan.tensors) > 1) for tensor in plan.tensors]
+def draw_layout(layout: Layout) -> RenderableType:
+    tiles, marks = _tiles(layout)
+    title = f"{shape_text(layout.shape)} as {facts.placed(layout)}"
+    return Group(*lines([title], "bold"), *tiles, *lines(["Each tile lists its ranks.", *marks]))
 
 
-def _head(tensor: Tensor, named: bool) -> Text:
-    shape, dtype = tensor.source.layout.shape, DTYPES[tensor.source.dtype]
-    return Text(
-        f"{f'{brief(tensor.name)}: ' if named else ''}"
-        f"{'x'.join(map(str, shape)) or '0-d'} {dtype.name}, "
-        f"{size(math.prod(shape) * dtype.size)}\n"
-        f"from {_placed(tensor.source.layout)}\n"
-        f"to   {_placed(tensor.target.layout)}"
+def draw_family(view: PlanView, family: Family) -> RenderableType:
+    parts: list[RenderableType] = list(
+        _family_heading(family) if view.has_many else lines([family.form])
     )
+    titles = [f"After step {n}, {stage.kind}" for n, stage in enumerate(family.stages, 1)]
+    marks = []
+    for title, buffer in zip(["Source", *(titles or ["Target"])], family.buffers, strict=True):
+        tiles, used = _tiles(buffer.layout)
+        parts += ["", *lines([f"{title}: {facts.placed(buffer.layout)}"], "bold"), *tiles]
+        marks += used
+    return Group(*parts, "", *lines(["Each tile lists its ranks.", *dict.fromkeys(marks)]))
 
 
-def _placed(layout: Layout) -> str:
-    mesh = f" on mesh {'x'.join(map(str, layout.mesh.shape))}" if layout.mesh else ""
-    return f"{layout}{mesh}, {_ranks(layout.ranks)}"
+def _tiles(layout: Layout) -> tuple[list[RenderableType], list[str]]:
+    if not math.prod(layout.shape):
+        return ["It has no elements."], []
+    for columns in (_NARROW_COLUMNS, _COLUMNS):
+        grid = Grid([layout], _ROWS, columns, elide=True)
+        owners = grid.owners(layout)
+        widest = max(len(one.short) for one in owners)
+        if 18 + sum(3 + max(widest, len(f"{a}:{b}")) for a, b in grid.bands(grid.across)) <= 80:
+            break
+    cells, tables = iter(owners), list[RenderableType]()
 
+    def names(dim: int | None) -> list[str]:
+        return ["" if dim is None else f"{start}:{stop}" for start, stop in grid.bands(dim)]
 
-def _ranks(ranks: Sequence[int]) -> str:
-    if len(ranks) == 1:
-        return f"rank {ranks[0]}"
-    if list(ranks) == list(range(ranks[0], ranks[0] + len(ranks))):
-        return f"ranks {ranks[0]}-{ranks[-1]}"
-    more = ",..." if len(ranks) > _MOST_RANKS_TO_LIST else ""
-    return f"ranks {','.join(map(str, ranks[:_MOST_RANKS_TO_LIST]))}{more}"
-
-
-def _step_row(number: int, step: Step) -> tuple[str, ...]:
-    move, sizes = step.moves[0], sorted({len(group) for group in step.groups})
-    groups = "-"
-    if sizes:
-        fewest = f"{sizes[0]}-" if len(sizes) > 1 else ""
-        groups = f"{len(step.groups)} of {fewest}{sizes[-1]} ranks"
-    return (
-        str(number),
-        f"{step.kind} ({move.reduce})" if move.reduce else step.kind,
-        str(move.output.layout) if len(step.moves) == 1 else counted(len(step.moves), "tensor"),
-        groups,
-        size(step.cost.total_bytes),
-        duration(step.cost.seconds),
-    )
-
-
-def _totals(plan: Plan) -> Table:
-    cost, floor = plan.cost, plan.floor
-    rows = [
-        ["bytes sent", size(cost.total_bytes), size(floor.total_bytes)],
-        ["predicted time", duration(cost.seconds), duration(floor.seconds)],
-        ["scratch per rank, at most", size(cost.scratch_bytes)],
-    ]
-    if plan.memory_limit is not None:
-        rows.append(["memory limit", size(plan.memory_limit)])
-    if plan.topology.ranks_per_node or plan.topology.nodes:
-        rows.append(["bytes between nodes", size(cost.inter_node_bytes)])
-    if any(pending_ops(tensor.target.layout) for tensor in plan.tensors):
-        return table(("", "plan", "floor"), rows)
-    rows[0].append(ratio(cost.total_bytes, floor.total_bytes))
-    rows[1].append(ratio(cost.seconds, floor.seconds))
-    return table(("", "plan", "floor", "ratio"), rows)
+    dims = [str(dim) for dim in (grid.down, grid.across) if dim is not None]
+    corner = f"dim{'s' * (len(dims) > 1)} " * bool(dims) + " \\ ".join(dims)
+    for facet in grid.facets():
+        tiles = Table(box=box.SQUARE, show_lines=True, show_header=bool(dims), header_style="")
+        tiles.add_column(Text(corner), justify="right", no_wrap=True)
+        for name in names(grid.across):
+            tiles.add_column(name, justify="center", overflow="fold")
+        for name in names(grid.down):
+            tiles.add_row(name, *(Text(next(cells).short, "bold") for _ in names(grid.across)))
+        tables += [*lines([facet] * bool(facet)), tiles]
+    return tables, legend(owners)

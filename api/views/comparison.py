@@ -1,0 +1,140 @@
+"""A plan beside other routes for the same move."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from ..extras import require
+from ..ir.dtypes import DTYPES
+from ..ir.errors import LimitError
+from ..ir.layout import pending_ops
+from ..ir.plan import Plan
+from ..ir.steps import Buffer, Cost
+from ..planner.baselines import baselines, one_after_another
+from ..planner.many import by_geometry
+from ..planner.problem import Problem
+from .units import duration, ratio, size
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+OURS = "shardplan"
+HEADER = ("route", "steps", "bytes", "off node", "scratch", "predicted", "/ floor")
+Rivals = Callable[[Problem], Mapping[str, Plan | None]]
+
+
+class Priced(NamedTuple):
+    steps: int
+    cost: Cost
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    """`routes` starts with the plan itself. One that cannot join the layouts is None."""
+
+    plan: Plan
+    routes: dict[str, Priced | None]
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A row for each route that applies. Seconds are predicted."""
+        rows = {n: {"steps": r.steps, **r.cost.model_dump()} for n, r in self.routes.items() if r}
+        pandas = require("pandas", "notebook", "A frame")
+        frame: pd.DataFrame = pandas.DataFrame.from_dict(rows, orient="index").rename_axis("route")
+        return frame
+
+    def __repr__(self) -> str:
+        from .notebook import as_text
+
+        return as_text(self)
+
+    def _repr_html_(self) -> str:
+        from .notebook import as_html
+
+        return as_html(self)
+
+
+def problems_of(plan: Plan) -> dict[str, Problem]:
+    def problem(source: Buffer, target: Buffer) -> Problem:
+        ends = source.layout, target.layout, DTYPES[source.dtype]
+        return Problem(
+            *ends, plan.topology, plan.objective, plan.memory_limit, DTYPES[target.dtype]
+        )
+
+    return {tensor.name: problem(tensor.source, tensor.target) for tensor in plan.tensors}
+
+
+def compare(plan: Plan, rivals: Sequence[Rivals] = ()) -> Comparison:
+    """The other routes take many tensors one at a time, as hand-written loops do."""
+    found: dict[str, list[tuple[Plan | None, int]]] = {}
+    alike = by_geometry(problems_of(plan))
+    for problem, names in alike.items():
+        for rival in (baselines, *rivals):
+            try:
+                others = rival(problem)
+            except LimitError:
+                continue
+            for route, other in others.items():
+                found.setdefault(route, []).append((other, len(names)))
+    routes: dict[str, Priced | None] = {OURS: Priced(len(plan.steps), plan.cost)}
+    for route, parts in found.items():
+        plans = [(other, count) for other, count in parts if other]
+        steps = sum(len(other.steps) * count for other, count in plans)
+        routes[route] = (
+            Priced(steps, one_after_another(plans)) if len(plans) == len(alike) else None
+        )
+    return Comparison(plan, routes)
+
+
+def rows_of(comparison: Comparison) -> list[list[str]]:
+    floor, rows = comparison.plan.floor, []
+    for name, route in comparison.routes.items():
+        if route is None:
+            rows.append([name, "n/a"])
+            continue
+        cost = route.cost
+        sizes = map(size, (cost.total_bytes, cost.inter_node_bytes, cost.scratch_bytes))
+        times = duration(cost.seconds), ratio(cost.seconds, floor.seconds)
+        rows.append([name, f"{route.steps:,}", *sizes, *times])
+    return [*rows, ["floor", "", size(floor.total_bytes), "", "", duration(floor.seconds)]]
+
+
+def notes_on(comparison: Comparison) -> list[str]:
+    plan = comparison.plan
+    notes = ["n/a: that route cannot join these layouts."] * (None in comparison.routes.values())
+    if len(plan.tensors) > 1:
+        notes.append("The other routes move one tensor at a time.")
+    if plan.memory_limit is not None:
+        notes.append(f"The memory limit of {size(plan.memory_limit)} applies only to shardplan.")
+    return notes
+
+
+def has_floor(plan: Plan) -> bool:
+    return not any(pending_ops(tensor.target.layout) for tensor in plan.tensors)
+
+
+def verdict(comparison: Comparison) -> list[str]:
+    """How the plan stands against the floor, and against each other route."""
+    plan, cost = comparison.plan, comparison.plan.cost
+    if not cost.total_bytes:
+        return ["Verified. Nothing is sent."]
+    first = f"Verified. Sends {size(cost.total_bytes)}"
+    if not has_floor(plan):
+        first += "; a pending target has no floor."
+    elif cost.total_bytes == plan.floor.total_bytes:
+        first += ", the least possible."
+    else:
+        first += f", {ratio(cost.total_bytes, plan.floor.total_bytes)} the least possible."
+    others = ((name, route) for name, route in comparison.routes.items() if name != OURS)
+    return [first, *(_standing(plan, name, route.cost) for name, route in others if route)]
+
+
+def _standing(plan: Plan, name: str, other: Cost) -> str:
+    gain = other.seconds / (plan.cost.seconds or 1)
+    if abs(gain - 1) < 0.005:
+        return f"Predicted: as fast as '{name}'."
+    if gain > 1:
+        return f"Predicted: {gain:,.2f}x as fast as '{name}'."
+    excuse = ", which sends more" * (other.total_bytes > plan.cost.total_bytes)
+    if plan.memory_limit is not None and other.scratch_bytes > plan.memory_limit:
+        excuse = ", which needs more memory"
+    return f"Predicted: {gain:.2f}x the speed of '{name}'{excuse}."

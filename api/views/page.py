@@ -1,0 +1,197 @@
+"""A plan as one HTML page that needs nothing else."""
+
+import json
+from collections.abc import Iterable, Sequence
+from html import escape
+from importlib.resources import files
+from string import Template
+from typing import Any
+
+import numpy as np
+
+from ..ir.dtypes import DTYPES
+from ..ir.layout import Layout, tiling_of
+from ..ir.runs import IndexSet
+from ..ir.steps import Buffer
+from ..ir.tables import Ints, total
+from . import facts
+from .comparison import HEADER, OURS, Comparison, notes_on, rows_of, verdict
+from .model import Family, PlanView, shape_text
+from .svg import HATCH, SIDE, Picture, titles_of
+from .units import counted, duration, size
+
+_MOST_DRAWN, _MOST_LISTED = 8, 40
+_MOST_BARS = 120
+
+
+def html_table(header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> str:
+    def row(cells: Sequence[str], tag: str) -> str:
+        padded = [*cells, *[""] * (len(header) - len(cells))]
+        sides = ["left"] * text_columns + ["right"] * len(header)
+        parts = (
+            f'<{tag} style="text-align:{side}">{escape(cell)}</{tag}>'
+            for cell, side in zip(padded, sides, strict=False)
+        )
+        return f"<tr>{''.join(parts)}</tr>"
+
+    head = f"<thead>{row(header, 'th')}</thead>" * any(header)
+    return f"<table>{head}<tbody>{''.join(row(cells, 'td') for cells in rows)}</tbody></table>"
+
+
+def paragraphs(lines: Iterable[str]) -> str:
+    return "".join(f"<p>{escape(line)}</p>" for line in lines)
+
+
+def plan_page(view: PlanView, families: Sequence[Family], comparison: Comparison) -> str:
+    sides, (title, *ends), (header, *totals) = view.sides, facts.heading(view), facts.totals(view)
+    data = {
+        "sides": [
+            {"name": name, "short": str(members[0]), "nodes": nodes}
+            for name, members, nodes in zip(sides.names, sides.members, sides.nodes, strict=True)
+        ],
+        "areRanks": sides.are_ranks,
+        "width": SIDE,
+        "whole": _traffic(view.traffic(view.loads, sides)),
+        "families": [_family(view, family) for family in families[:_MOST_DRAWN]],
+    }
+    listed = html_table(facts.FAMILY_HEADER, map(facts.family_row, families[:_MOST_LISTED]), 4)
+    if rest := sum(len(family.names) for family in families[_MOST_LISTED:]):
+        listed += paragraphs([f"And {counted(rest, 'cheaper tensor')}."])
+    assets = files(__package__) / "assets"
+    page, style, script = (
+        (assets / f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
+    )
+    return Template(page).substitute(
+        style=style,
+        script=script,
+        hatch=HATCH,
+        title=escape(title),
+        ends=paragraphs(ends),
+        verdict=paragraphs(verdict(comparison)),
+        totals=html_table(header, totals) + paragraphs(facts.on_the_floor(view)),
+        hide_tensors="" if view.has_many else "hidden",
+        tensors=listed * view.has_many,
+        pace=paragraphs(facts.pace(view)),
+        memory=_memory(view),
+        routes=_route_bars(comparison)
+        + html_table(HEADER, rows_of(comparison))
+        + paragraphs(notes_on(comparison)),
+        assumptions=paragraphs([facts.bottleneck(view)])
+        + html_table(("", ""), facts.assumptions(view.plan.topology), 2),
+        data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
+    )
+
+
+def _family(view: PlanView, family: Family) -> dict[str, Any]:
+    layouts, titles = [buffer.layout for buffer in family.buffers], titles_of(family)
+    picture = Picture(layouts, 16 if view.has_many else 24)
+    states: list[dict[str, Any]] = [
+        {
+            "title": title,
+            "layout": facts.spelt(family)[number],
+            "placed": facts.placed(buffer.layout),
+            "pending": bool(tiling_of(buffer.layout).op),
+            "svg": picture.draw(number),
+            "held": _held(view, picture, buffer.layout),
+            "holds": _holds(view, buffer),
+        }
+        for number, (title, buffer) in enumerate(zip(titles, family.buffers, strict=True))
+    ]
+    for state, stage in zip(states[1:], family.stages, strict=False):
+        state["step"] = {
+            "kind": stage.kind,
+            "cost": f"{size(stage.total_bytes)}, {duration(stage.seconds)}",
+            "traffic": _traffic(view.traffic(stage.loads, view.sides)),
+        }
+    rows = facts.step_rows(family)
+    return {
+        "title": f"{family.title}: {len(family.names):,} x {family.form}" * view.has_many,
+        "count": len(family.names),
+        "height": round(picture.height),
+        "cells": [[round(number, 1) for number in cell] for cell in picture.cells],
+        "colours": picture.colours,
+        "notes": picture.notes(titles),
+        "table": html_table(facts.STEP_HEADER, rows, 4) if rows else paragraphs([facts.IDLE]),
+        "states": states,
+    }
+
+
+def _held(view: PlanView, picture: Picture, layout: Layout) -> list[str]:
+    """For each side, a bit for each cell that it holds any of, in hex."""
+    tiling, bits = tiling_of(layout), np.packbits(picture.grid.held(layout), axis=1)
+    side = view.sides.of[tiling.rank[tiling.live]]
+    return [np.bitwise_or.reduce(bits[side == n]).tobytes().hex() for n in range(view.sides.count)]
+
+
+def _holds(view: PlanView, buffer: Buffer) -> list[str]:
+    tiling, sides = tiling_of(buffer.layout), view.sides
+    side = sides.of[tiling.rank]
+    held = total(side, tiling.size * DTYPES[buffer.dtype].size, sides.count).tolist()
+    texts = []
+    for number in range(sides.count):
+        rows = tiling.live[side[tiling.live] == number].tolist()
+        what = counted(len(rows), "shard")
+        if len(rows) == 1:
+            index = ", ".join(map(_indices, tiling.block(rows[0])))
+            what = f"{shape_text(tiling.shape(rows[0]))} at [{index}]"
+        summands = f", as summands of a {tiling.op}" if tiling.op else ""
+        texts.append(f"{what} ({size(held[number])}{summands})" if rows else "nothing")
+    return texts
+
+
+def _indices(indices: IndexSet) -> str:
+    runs = [span.whole for span in indices[:4]]
+    stretches = [
+        f"{run.start + n * run.stride}:{run.start + n * run.stride + run.length}"
+        for run in runs
+        for n in range(min(run.blocks, 4))
+    ]
+    return " & ".join(stretches[:3] + ["..."] * (len(stretches) > 3))
+
+
+def _traffic(matrix: Ints) -> dict[str, Any]:
+    """Few amounts differ, so cells are places in a list of them."""
+    amounts, cells = np.unique(matrix, return_inverse=True)
+    return {
+        "bytes": amounts.tolist(),
+        "texts": list(map(size, amounts.tolist())),
+        "cells": cells.reshape(matrix.shape).tolist(),
+        "sent": list(map(size, matrix.sum(axis=1).tolist())),
+        "received": list(map(size, matrix.sum(axis=0).tolist())),
+    }
+
+
+def _bar(name: str, share: float, figure: str, kind: str = "") -> str:
+    return (
+        f'<span>{escape(name)}</span><span class="track"><i class="{kind}" '
+        f'style="width:{100 * share:.2f}%"></i></span><span>{escape(figure)}</span>'
+    )
+
+
+def _route_bars(comparison: Comparison) -> str:
+    times = {name: route.cost.seconds for name, route in comparison.routes.items() if route}
+    times["floor"] = comparison.plan.floor.seconds
+    bars = (
+        _bar(name, seconds / (max(times.values()) or 1), duration(seconds), "ours" * (name == OURS))
+        for name, seconds in times.items()
+    )
+    return f'<div class="bars">{"".join(bars)}</div>'
+
+
+def _memory(view: PlanView) -> str:
+    limit, stated = view.plan.memory_limit, view.plan.cost.scratch_bytes
+    peaks = [int(moment.scratch.max()) for moment in view.timeline]
+    most = max(limit or 0, stated, *peaks, 1)
+    bars = _bar("whole plan", stated / most, size(stated), "ours")
+    bars += _bar("limit", (limit or 0) / most, "none" if limit is None else size(limit), "limit")
+    chart = ""
+    if len(peaks) > 1:
+        merged = [int(part.max()) for part in np.array_split(peaks, min(len(peaks), _MOST_BARS))]
+        columns = (
+            f'<i style="height:{100 * n / most:.1f}%" title="{size(n)}"></i>' for n in merged
+        )
+        top = f"the top is {'the limit, ' * (most == limit)}{size(most)}"
+        chart = f'<div class="phases{" limited" * (most == limit)}">{"".join(columns)}</div>'
+        chart += paragraphs([f"Each of {len(peaks):,} phases, from first to last; {top}."])
+        chart += paragraphs(["The plan's bound lets two phases overlap."] * (stated > max(peaks)))
+    return f'<div class="bars">{bars}</div>{chart}'

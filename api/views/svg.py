@@ -1,0 +1,244 @@
+"""Layouts as pictures. A block of the tensor has the same colour in all of them."""
+
+import colorsys
+import itertools
+import math
+import textwrap
+from collections.abc import Iterator, Sequence
+from html import escape
+
+import numpy as np
+
+from ..ir.layout import Layout
+from . import facts
+from .grid import Grid, Owners, legend
+from .model import Family, PlanView, shape_text
+from .units import duration, size
+
+SIDE = 220
+_GAP, _MARGIN, _CAPTION, _LINE = 140, 18, 14, 17
+_PANELS_IN_A_ROW, _MOST_FAMILIES = 3, 4
+_FONT = 'font-family="system-ui,sans-serif"'
+# A picture has its own paper, so it reads the same on a light page and a dark one.
+_INK, _FAINT, _PAPER = "#1c2128", "#57606a", "#ffffff"
+HATCH = (
+    '<defs><pattern id="pending" width="7" height="7" patternUnits="userSpaceOnUse" '
+    f'patternTransform="rotate(45)"><path d="M1 0V7" stroke="{_INK}" opacity=".22" '
+    'stroke-width="2"/></pattern></defs>'
+)
+Rect = tuple[float, float, float, float]
+
+
+class Picture:
+    """The cells of one tensor, in a square of SIDE, through a sequence of layouts."""
+
+    def __init__(self, layouts: Sequence[Layout], bands: int = 24) -> None:
+        self.grid = grid = Grid(layouts, bands, bands, elide=False)
+        self.owners = [grid.owners(layout) for layout in layouts]
+        # The source gives the colours, unless it is all of a piece.
+        varied = (
+            n for n in (0, -1, *range(len(layouts))) if len({o.tile for o in self.owners[n]}) > 1
+        )
+        self.coloured_by = next(varied, 0) % len(layouts)
+        tiles = np.unique([one.tile for one in self.owners[self.coloured_by]], return_inverse=True)
+        self.colours = [_colour(int(number), len(tiles[0])) for number in tiles[1]]
+
+        facets = list(grid.facets())
+        across = math.ceil(math.sqrt(len(facets)))
+        caption = _CAPTION * (len(facets) > 1)
+        width = (SIDE - 8 * (across - 1)) / across
+        height = width - caption if grid.down is not None else width / 4
+        self.height = -(-len(facets) // across) * (height + caption + 8) - 8
+        self.size = len(grid.bands(grid.down)), len(grid.bands(grid.across))
+        self.cells: list[Rect] = []
+        self.captions = []
+        for number, facet in enumerate(facets):
+            left = number % across * (width + 8)
+            top = number // across * (height + caption + 8) + caption
+            self.captions.append((left, top - 3, facet))
+            down, along = (
+                _spans(grid.bands(grid.down), height),
+                _spans(grid.bands(grid.across), width),
+            )
+            self.cells += [
+                (left + x, top + y, w, h) for (y, h), (x, w) in itertools.product(down, along)
+            ]
+
+    def draw(self, index: int) -> str:
+        paths: dict[str, str] = {}
+        for colour, (x, y, w, h) in zip(self.colours, self.cells, strict=True):
+            paths[colour] = f"{paths.get(colour, '')}M{x:.1f} {y:.1f}h{w:.2f}v{h:.2f}h-{w:.2f}z"
+        parts = [
+            f'<path d="{d}" fill="{colour}" shape-rendering="crispEdges"/>'
+            for colour, d in paths.items()
+        ]
+        for owners, (x, y, w, h) in self._tiles(self.owners[index]):
+            fill = "url(#pending)" if "+" in owners.marks else "transparent"
+            thickness = 1.5 if min(w, h) > 16 else 0.5
+            parts.append(
+                f'<rect x="{x:.1f}" y="{y:.1f}" width="{w:.1f}" height="{h:.1f}" '
+                f'fill="{fill}" fill-opacity="{int("+" in owners.marks)}" stroke="{_INK}" '
+                f'stroke-width="{thickness}"><title>{owners}</title></rect>'
+            )
+            words = str(owners) if 6 * len(str(owners)) < w else owners.short
+            parts.append(_label(words, x + w / 2, y + h / 2, w, h))
+        parts += (_text(x, y, words, 10, "currentColor") for x, y, words in self.captions if words)
+        return "".join(parts)
+
+    def _tiles(self, owners: Sequence[Owners]) -> Iterator[tuple[Owners, Rect]]:
+        """Neighbouring cells with the same owners make one rectangle."""
+        rows, columns = self.size
+        numbers: dict[Owners, int] = {}
+        left = np.array([numbers.setdefault(o, len(numbers)) for o in owners]).reshape(
+            -1, rows, columns
+        )
+        for cell, (facet, row, column) in enumerate(np.ndindex(left.shape)):
+            if (own := left[facet, row, column]) < 0:
+                continue
+            wide = int((left[facet, row, column:] == own).cumprod().sum())
+            high = int(
+                (left[facet, row:, column : column + wide] == own).all(axis=1).cumprod().sum()
+            )
+            left[facet, row : row + high, column : column + wide] = -1
+            x, y, _, _ = self.cells[cell]
+            last = self.cells[cell + (high - 1) * columns + wide - 1]
+            yield owners[cell], (x, y, last[0] + last[2] - x, last[1] + last[3] - y)
+
+    def notes(self, titles: Sequence[str]) -> list[str]:
+        grid = self.grid
+        ways = [
+            f"dim {d} runs {w}"
+            for d, w in ((grid.down, "down"), (grid.across, "across"))
+            if d is not None
+        ]
+        first = f"Each tile lists its ranks{'; ' * bool(ways)}{', '.join(ways)}."
+        if len(self.owners) > 1 and len(set(self.colours)) > 1:
+            first += f" Blocks keep the colours of their tiles {_when(titles[self.coloured_by])}."
+        return [first, *legend([one for owners in self.owners for one in owners])]
+
+
+def _when(title: str) -> str:
+    return title if title.startswith("after") else f"in the {title}"
+
+
+def _spans(bands: Sequence[tuple[int, int]], length: float) -> list[tuple[float, float]]:
+    """Nearly to scale, but even a band of one index can be seen."""
+    sizes = np.array([stop - start for start, stop in bands], float)
+    sizes = np.maximum(sizes, max(sizes.mean() / 3, 1))
+    sizes *= length / sizes.sum()
+    return list(zip((sizes.cumsum() - sizes).tolist(), sizes.tolist(), strict=True))
+
+
+def _colour(number: int, count: int) -> str:
+    lightness = 0.8 if number % 2 or count > 24 else 0.7
+    shares = colorsys.hls_to_rgb((0.58 + number / count) % 1, lightness, 0.62)
+    return "#" + "".join(f"{round(share * 255):02x}" for share in shares)
+
+
+def _label(words: str, x: float, y: float, width: float, height: float) -> str:
+    """Upright, or turned if it fits better so. Too small to read, it is left to the tooltip."""
+    upright, turned = (
+        min(14, a / (0.62 * len(words)), b * 0.9) for a, b in ((width, height), (height, width))
+    )
+    font = max(upright, turned) if upright < 9 else upright
+    turn = f' transform="rotate(-90 {x:.1f} {y:.1f})"' * (font != upright)
+    return _text(x, y + font * 0.35, words, font, _INK, f' text-anchor="middle"{turn}') * (
+        font >= 6.5
+    )
+
+
+def _text(x: float, y: float, words: str, font: float, fill: str = _INK, more: str = "") -> str:
+    place = f'x="{x:.1f}" y="{y:.1f}"'
+    return f'<text {place} font-size="{font:.1f}" fill="{fill}"{more}>{escape(words)}</text>'
+
+
+def titles_of(family: Family) -> list[str]:
+    return ["source", *(f"after step {n}" for n in range(1, len(family.stages))), "target"]
+
+
+class _Sheet:
+    """Lines and rows of panels, from the top down."""
+
+    def __init__(self, panels: int) -> None:
+        panels = max(2, min(panels, _PANELS_IN_A_ROW))
+        self.width = 2 * _MARGIN + panels * SIDE + (panels - 1) * _GAP
+        self.top, self.parts = float(_MARGIN), list[str]()
+
+    def write(self, text: str, *, bold: bool = False) -> None:
+        for line in textwrap.wrap(text, int((self.width - 2 * _MARGIN) / (8.4 if bold else 6.7))):
+            style = (14, _INK, ' font-weight="600"') if bold else (12, _FAINT, "")
+            self.parts.append(_text(_MARGIN, self.top + 12, line, *style))
+            self.top += _LINE
+
+    def film(
+        self, picture: Picture, titles: Sequence[str], arrows: Sequence[Sequence[str]]
+    ) -> None:
+        """A row that continues the one above repeats its last panel."""
+        for first in range(0, max(len(titles) - 1, 1), _PANELS_IN_A_ROW - 1):
+            self.top += 26
+            for place, index in enumerate(range(first, min(first + _PANELS_IN_A_ROW, len(titles)))):
+                left, middle = _MARGIN + place * (SIDE + _GAP), self.top + picture.height / 2
+                title = textwrap.shorten(titles[index], 44, placeholder=" ...")
+                self.parts.append(_text(left, self.top - 7, title, 12, _INK))
+                drawn = picture.draw(index)
+                self.parts.append(f'<g transform="translate({left} {self.top})">{drawn}</g>')
+                if place:
+                    self._arrow(left - _GAP, middle, arrows[index - 1])
+            self.top += picture.height + 10
+
+    def _arrow(self, left: float, middle: float, words: Sequence[str]) -> None:
+        self.parts.append(
+            f'<path d="M{left + 12} {middle}h{_GAP - 24}m-7 -5l7 5l-7 5" '
+            f'fill="none" stroke="{_INK}"/>'
+        )
+        for drop, line, fill in zip((-9, 18, 33), words, (_INK, _FAINT, _FAINT), strict=False):
+            self.parts.append(
+                _text(left + _GAP / 2, middle + drop, line, 12, fill, ' text-anchor="middle"')
+            )
+
+    def svg(self) -> str:
+        height = math.ceil(self.top + _MARGIN)
+        return (
+            f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {self.width} {height}" '
+            f'width="{self.width}" height="{height}" color="{_FAINT}" {_FONT}>{HATCH}'
+            f'<rect width="100%" height="100%" rx="8" fill="{_PAPER}"/>'
+            f"{''.join(self.parts)}</svg>\n"
+        )
+
+
+def layout_svg(layout: Layout) -> str:
+    sheet, picture = _Sheet(1), Picture([layout])
+    sheet.write(f"{shape_text(layout.shape)} as {facts.placed(layout)}", bold=True)
+    sheet.top -= _LINE
+    sheet.film(picture, [""], [])
+    for note in picture.notes([""]):
+        sheet.write(note)
+    return sheet.svg()
+
+
+def plan_svg(view: PlanView, families: Sequence[Family], verdict: Sequence[str]) -> str:
+    shown = families[:_MOST_FAMILIES]
+    sheet, notes = _Sheet(max(len(family.buffers) for family in shown)), []
+    title, *ends = facts.heading(view)
+    sheet.write(title, bold=True)
+    for line in (" ".join(ends), " ".join(verdict)):
+        sheet.write(line)
+    for family in shown:
+        layouts, titles = [buffer.layout for buffer in family.buffers], titles_of(family)
+        if view.has_many:
+            sheet.top += 10
+            sheet.write(f"{family.title}: {len(family.names):,} x {family.form}", bold=True)
+        arrows = [
+            (s.kind, size(s.total_bytes), f"{duration(s.seconds)} predicted") for s in family.stages
+        ]
+        picture = Picture(layouts)
+        named = [
+            f"{title}: {layout}" for title, layout in zip(titles, facts.spelt(family), strict=True)
+        ]
+        sheet.film(picture, named, arrows or [("no step",)])
+        notes += picture.notes(titles)
+    if rest := sum(len(family.names) for family in families[_MOST_FAMILIES:]):
+        notes.append(f"{rest:,} cheaper tensors are not drawn.")
+    for note in dict.fromkeys(notes):
+        sheet.write(note)
+    return sheet.svg()
