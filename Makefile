@@ -4,7 +4,7 @@ BIN := .venv/bin
 # It links file by file, so it is repeated before every use.
 INSTALL := $(BIN)/pip install --quiet -c constraints.txt --config-settings editable_mode=strict -e
 
-.PHONY: demo test test-physicsnemo bench schema dev
+.PHONY: demo test test-gpu test-large test-physicsnemo bench schema dev
 
 demo: $(BIN)/pip
 	$(INSTALL) .
@@ -17,6 +17,18 @@ test: dev
 	$(BIN)/lint-imports
 	$(BIN)/pytest --numprocesses 2
 
+# With the machine's own CUDA build of torch, which the pinned one must not replace.
+test-gpu:
+	$(PYTHON) -m venv --system-site-packages .venv-gpu
+	.venv-gpu/bin/pip install --quiet . hypothesis pytest pytest-timeout
+	.venv-gpu/bin/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch sees no GPU")'
+	.venv-gpu/bin/pytest --gpu tests/test_conformance.py
+	.venv-gpu/bin/python benchmarks/packing.py --device cuda
+
+# Messages above 2 GiB. It needs 10 GiB of memory.
+test-large: dev
+	$(BIN)/pytest tests/large.py
+
 # PhysicsNeMo is large, so it gets an environment of its own.
 test-physicsnemo:
 	$(PYTHON) -m venv .venv-physicsnemo
@@ -24,7 +36,7 @@ test-physicsnemo:
 	.venv-physicsnemo/bin/pytest tests/test_shard_tensor.py
 
 bench: dev
-	$(BIN)/python benchmarks/race_dtensor.py
+	$(BIN)/python benchmarks/all.py
 
 schema: dev
 	$(BIN)/python -c 'import json, shardplan; print(json.dumps(shardplan.Plan.model_json_schema(), indent=1))' > docs/plan.schema.json

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -14,7 +15,7 @@ from .ir.layout import Layout
 from .ir.limits import MAX_TENSORS, at_most
 from .ir.mesh import Mesh, parse_ranks
 from .ir.plan import Objective, Plan
-from .ir.serial import Frozen, Wholes
+from .ir.serial import Frozen, LayoutsOfAFile, Wholes
 from .ir.sizes import byte_count
 from .ir.topology import Topology, topology_from_data, topology_named
 from .planner.many import plan_many, pose_many
@@ -86,11 +87,17 @@ def job_from_data(data: Any, folder: Path) -> Job:
         raise first_fault(error, "job", _REMEDY) from None
     count = sum(tensor.repeat or 1 for tensor in file.tensors)
     at_most(count, MAX_TENSORS, "The number of tensors", "move them in several jobs")
-    meshes = {name: _mesh(name, mesh) for name, mesh in file.meshes.items()}
+    seen, meshes = LayoutsOfAFile(), {}
+    for name, mesh in file.meshes.items():
+        meshes[name] = _mesh(name, mesh)
+        seen.count(len(meshes[name].ranks))
     tensors, dtypes = {}, {}
     for tensor in file.tensors:
         with about(f"Tensor {brief(tensor.name)}"):
-            src, dst = (_layout(tensor, side, meshes) for side in (tensor.src, tensor.dst))
+            src, dst = (
+                seen.get((tensor.shape, side), partial(_layout, tensor, side, meshes))
+                for side in (tensor.src, tensor.dst)
+            )
             before, after = (
                 dtype_of(side.dtype or tensor.dtype or file.dtype).name
                 for side in (tensor.src, tensor.dst)

@@ -54,6 +54,23 @@ def dtensor_runner(call, min_cost):
         yield call
 
 
+def bare_messages(plan, sends_first):
+    """The limit: the plan's bytes between the same ranks, from flat buffers, with no copies."""
+    rank, group, messages = dist.get_rank(), dist.group.WORLD, []
+    for sender, receiver, _, size in sp.study.per_link(plan).itertuples(index=False):
+        if rank in (sender, receiver):
+            start, peer = (group.send, receiver) if rank == sender else (group.recv, sender)
+            order = (rank == sender) != sends_first, (receiver - sender) % RANKS
+            messages.append((order, start, [torch.ones(size, dtype=torch.uint8)], peer))
+    messages.sort(key=lambda message: message[0])
+
+    def call():
+        for work in [start(flat, peer, 0) for _, start, flat, peer in messages]:
+            work.wait()
+
+    return call
+
+
 def race_case(case, meshes, laps, side, drop_in):
     shape, grid = (side, side) if side else tuple(case["shape"]), tuple(case["src"]["mesh"])
     texts = [case[side]["placements"] for side in ("src", "dst")]
@@ -85,7 +102,15 @@ def race_case(case, meshes, laps, side, drop_in):
     for name, runner in runners.items():
         with runner() as call:
             assert torch.equal(call(), ours()), f"{name} disagrees on {case['id']}"
-    return race(runners, laps)
+    plan, out = sp.plan(src, dst, case["dtype"]), ours()
+    runners["out"] = partial(nullcontext, lambda: sp.execute(plan, local, out))
+    runners |= {first: partial(nullcontext, bare_messages(plan, first)) for first in (True, False)}
+    seconds = race(runners, laps)
+    dtensor, limit = (
+        min(seconds["default"], seconds["min-cost"]),
+        min(seconds[True], seconds[False]),
+    )
+    return seconds["shardplan"], dtensor, seconds["out"], limit
 
 
 def main(laps, side, drop_in):
@@ -93,19 +118,25 @@ def main(laps, side, drop_in):
     cases = json.loads(CASES.read_text())
     grids = sorted({tuple(case["src"]["mesh"]) for case in cases})
     meshes = {grid: init_device_mesh("cpu", grid) for grid in grids}
-    say(f"torch {torch.__version__}, {RANKS} ranks, gloo; median of {3 * laps} calls\n")
-    say("| Case | Mesh | shardplan, ms | DTensor, ms | Speed-up |\n|-|-|-:|-:|-:|")
-    ratios = []
+    size = (
+        f"{(side or 2048) ** 2 * 4 / 2**20:g} MiB"
+        if (side or 2048) >= 512
+        else f"{side**2 / 256:g} KiB"
+    )
+    say(
+        f"| {size} | Mesh | ms | DTensor, ms | Speed-up | `out=`, ms | Limit, ms | `out=` / limit |"
+    )
+    say("|-|-|-:|-:|-:|-:|-:|-:|")
+    gains, excesses = [], []
     for case in cases:
-        seconds = race_case(case, meshes, laps, side, drop_in)
-        ours, theirs = seconds.pop("shardplan"), min(seconds.values())
-        ratios.append(theirs / ours)
+        ours, theirs, in_place, limit = race_case(case, meshes, laps, side, drop_in)
+        gains.append(theirs / ours)
+        excesses += [in_place / limit] * ("P" not in case["id"])
         mesh = "x".join(map(str, case["src"]["mesh"]))
-        figures = f"{ours * 1e3:.2f} | {theirs * 1e3:.2f} | {ratios[-1]:.2f}"
-        say(f"| `{case['id']}` | {mesh} | {figures} |")
-    say(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}.")
-    say("DTensor has a real all-to-all and the faster of its two planners.")
-    say("gloo's reduce_scatter moves twice the ideal bytes, which slows DTensor from P to S.")
+        figures = ours * 1e3, theirs * 1e3, gains[-1], in_place * 1e3, limit * 1e3, in_place / limit
+        say(f"| `{case['id']}` | {mesh} | {' | '.join(f'{figure:.2f}' for figure in figures)} |")
+    gain, excess = map(statistics.geometric_mean, (gains, excesses))
+    say(f"| Geometric mean | | | | **{gain:.2f}** | | | **{excess:.2f}** without `P` |")
 
 
 if __name__ == "__main__":

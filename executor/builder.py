@@ -15,6 +15,7 @@ from .collectives import Natives, collective, posts_together, runs_natively
 from .exchange import Hop, exchange
 from .frames import Frame
 from .legs import Dealings, dealings, handed_on
+from .pieces import check_pieces
 from .program import Phase, Program, Strides, View
 
 AtWork = Sequence[tuple[Leg, int]]
@@ -51,6 +52,7 @@ class Builder:
         self._dealt: dict[Hashable, Dealings] = {}
 
     def build(self, allowance: int) -> Program:
+        check_pieces(sum(sum(map(len, self._dealings(g).deals)) * g.rounds for g in self.legs))
         timeline = by_phase(self.legs)
         natives = {} if self.transposed else self._native_steps(timeline)
         timeline = [

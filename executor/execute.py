@@ -53,7 +53,7 @@ def launch(
     if lowering.communicates:
         transport.connect(lowering.participants)
     logger.debug("Rank %d starts a run over %s", program.rank, transport.name)
-    return start(run(program, transport, memories), transport.unguarded, result)
+    return start(run(program, transport, memories), transport.lane(memories), result)
 
 
 def _check_size(lowering: Lowering, group: Group) -> None:

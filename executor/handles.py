@@ -2,30 +2,27 @@
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
-Mode = Callable[[], AbstractContextManager[object]]
+from .run import Lane
 
 
 class _Flight:
-    def __init__(self, phases: Iterator[bool], mode: Mode) -> None:
-        self.phases, self.mode = phases, mode
+    def __init__(self, phases: Iterator[bool], lane: Lane) -> None:
+        self.phases, self.lane = phases, lane
         self.all_posted = self.done = False
         self.failure: BaseException | None = None
 
     def advance(self) -> None:
         try:
-            with self.mode():
+            with self.lane.entered():
                 last = next(self.phases, None)
         except BaseException as failure:
             self.failure = failure
             self.all_posted = self.done = True
             raise
         self.all_posted, self.done = last is not False, last is None
-        if self.done:
-            # A group that outlives destroy_process_group() can abort the process at exit.
-            self.mode = nullcontext
 
     def finish(self) -> None:
         while not self.done:
@@ -42,9 +39,13 @@ class Handle:
         """Finish the run and return its result. On a GPU this orders the stream, not the host."""
         if len(_in_flight) > 1:
             make_way()
-        self._flight.finish()
+        try:
+            self._flight.finish()
+        finally:
+            _forget_finished()
         if self._flight.failure:
             raise self._flight.failure
+        self._flight.lane.hand_over()
         return self._result
 
 
@@ -66,16 +67,20 @@ def make_way() -> None:
             flight.finish()
         while not flight.all_posted:
             flight.advance()
+    _forget_finished()
+
+
+def _forget_finished() -> None:
     _in_flight[:] = [entry for entry in _in_flight if not entry[0].done]
 
 
 def finished() -> Handle:
     """For a rank with nothing to do."""
-    return Handle(_Flight(iter(()), nullcontext), None)
+    return Handle(_Flight(iter(()), Lane(nullcontext)), None)
 
 
-def start(phases: Iterator[bool], mode: Mode, result: Any) -> Handle:
-    flight = _Flight(phases, mode)
+def start(phases: Iterator[bool], lane: Lane, result: Any) -> Handle:
+    flight = _Flight(phases, lane)
     flight.advance()
     handle = Handle(flight, result)
     # Peers depend on this run even if the caller drops the handle.

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..ir.limits import MAX_PIECES, at_most
 from ..ir.routing import Routing
 from ..ir.runs import Run, meeting_places
 from ..ir.steps import LARGE_PIECE_BYTES
@@ -91,10 +92,17 @@ def _serving(routing: Routing, rank: int) -> Iterator[Ints]:
         yield np.array([np.full_like(needs, offer), needs])
 
 
+def check_pieces(count: int) -> None:
+    remedy = "use coarser strides, fewer tensors or a higher memory limit"
+    at_most(count, MAX_PIECES, "The number of pieces that one rank moves", remedy)
+
+
 def pieces_of(held: Block, wanted: Block, element_bytes: int) -> list[Piece]:
     """What two shards share. Each piece takes one strided copy."""
     pieces: list[Piece] = []
-    for places in itertools.product(*map(meeting_places, held, wanted)):
+    by_dim = list(map(meeting_places, held, wanted))
+    check_pieces(math.prod(map(len, by_dim)))
+    for places in itertools.product(*by_dim):
         piece = Piece(*zip(*places, strict=True)) if places else Piece((), ())
         if any(run.blocks > 1 for run in piece.held):
             pieces += _large_blocks(piece, element_bytes)

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from ..ir.dtypes import Reduction
 from ..ir.errors import PeerError
@@ -14,14 +14,25 @@ Array = TypeVar("Array")
 Wait = Callable[[], object]
 
 
+class Lane(NamedTuple):
+    """Where a run's work goes, whichever call happens to advance it. It holds no process group,
+    as one that outlives destroy_process_group() can abort the process at exit.
+    """
+
+    entered: Callable[[], AbstractContextManager[object]]
+    """A mode in which any of the caller's arrays can be written, with no warning."""
+    hand_over: Callable[[], None] = lambda: None
+    """Makes the finished work visible to the caller of `wait`."""
+
+
 class Backend(Protocol[Array]):
     """An array library and a transport."""
 
     failures: tuple[type[Exception], ...]
     """What the transport raises when it loses a peer."""
 
-    def unguarded(self) -> AbstractContextManager[object]:
-        """A mode in which any of the caller's arrays can be written, with no warning."""
+    def lane(self, shards: Sequence[Array]) -> Lane:
+        """For a run that starts now."""
 
     def borrow(self, size: int) -> Array:
         """At least `size` bytes of scratch."""

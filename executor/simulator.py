@@ -68,7 +68,7 @@ def simulate(plan: Plan, shards: Mapping[Any, Any]) -> dict[Any, Any]:
         program = lowering.program(rank, tuple(one.strides for one in footprints), Natives())
         runs.append(run(program, backend, list(map(backend.adopt, inputs + outputs, footprints))))
     # All ranks post a phase before any of them waits for it.
-    with backend.unguarded():
+    with backend.lane(()).entered():
         while runs := [one for one in runs if next(one, None) is not None]:
             pass
     return {rank: result for rank, result in results.items() if result is not None}

@@ -2,6 +2,8 @@
 
 import json
 import os
+import shutil
+import tempfile
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,8 +37,22 @@ def reading(path: PathLike) -> Iterator[bytes]:
 
 
 def write(path: PathLike, text: str) -> None:
+    """All of it or nothing: an earlier file stays until the new one is complete."""
+    content = text.encode()
     try:
-        Path(path).write_text(text, encoding="utf-8")
+        if os.path.exists(path) and not os.path.isfile(path):
+            Path(path).write_bytes(content)  # such as /dev/stdout
+            return
+        final = Path(os.path.realpath(path))
+        with tempfile.TemporaryDirectory(prefix=".shardplan-", dir=final.parent) as folder:
+            with (draft := Path(folder, final.name)).open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            if final.exists():
+                final.open("ab").close()  # a read-only file is not to be replaced
+                shutil.copymode(final, draft)
+            os.replace(draft, final)
     except OSError as error:
         raise ShardplanError(
             f"{str(path)!r} cannot be written ({error.strerror}); name a file in a writable folder."

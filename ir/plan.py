@@ -9,7 +9,7 @@ from .display import Displayed
 from .errors import ShardplanError, brief
 from .files import check_version, first_fault, parse_json
 from .limits import MAX_FILE_BYTES, at_most
-from .serial import Frozen
+from .serial import Frozen, LayoutsOfAFile
 from .steps import Buffer, Bytes, Cost, Floor, Step
 from .topology import Topology
 
@@ -83,6 +83,6 @@ class Plan(Frozen, Displayed):
 def plan_from_data(data: Any) -> Plan:
     check_version(data, "plan")
     try:
-        return Plan.model_validate(data)
+        return Plan.model_validate(data, context=LayoutsOfAFile())
     except ValidationError as error:
         raise first_fault(error, "plan", _REMEDY) from None

@@ -1,5 +1,6 @@
 """How layouts appear in a plan's JSON."""
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Annotated, Any, Literal
 
@@ -11,9 +12,11 @@ from pydantic import (
     PlainValidator,
     StrictInt,
     TypeAdapter,
+    ValidationInfo,
 )
 
-from .layout import BoxLayout, Layout
+from .layout import BoxLayout, Layout, tiling_of
+from .limits import MAX_SHARDS_IN_A_FILE, at_most
 from .mesh import Mesh
 from .owners import OwnerLayout
 from .relays import RelayLayout
@@ -38,13 +41,7 @@ class OnMesh(Frozen):
     placements: str
 
     def build(self) -> Layout:
-        return _on_mesh(self)
-
-
-@lru_cache(maxsize=256)
-def _on_mesh(given: OnMesh) -> Layout:
-    """A model's plan names the same few layouts thousands of times."""
-    return Layout(given.shape, Mesh(given.mesh, given.names, given.ranks), given.placements)
+        return Layout(self.shape, Mesh(self.mesh, self.names, self.ranks), self.placements)
 
 
 class InBoxes(Frozen):
@@ -103,8 +100,35 @@ def _describe(layout: Layout) -> Any:
     )
 
 
+class LayoutsOfAFile:
+    """Builds each layout once. A few bytes can state many ranks, so their total has a limit."""
+
+    def __init__(self) -> None:
+        self._built: dict[str, Layout] = {}
+        self._shards = 0
+
+    def count(self, shards: int) -> None:
+        self._shards += shards
+        what = "The number of shards in all its layouts"
+        at_most(self._shards, MAX_SHARDS_IN_A_FILE, what, "split it into several files")
+
+    def get(self, given: object, build: Callable[[], Layout]) -> Layout:
+        if (alike := repr(given)) not in self._built:
+            self._built[alike] = layout = build()
+            tiling = tiling_of(layout)
+            self.count(len(tiling.rank) + sum(len(cuts.runs) for cuts in tiling.cuts))
+        return self._built[alike]
+
+
 def layout_from_data(value: object) -> Layout:
-    return value if isinstance(value, Layout) else _DESCRIBED.validate_python(value).build()
+    return _DESCRIBED.validate_python(value).build()
+
+
+def _validated(value: object, info: ValidationInfo) -> Layout:
+    if isinstance(value, Layout):
+        return value
+    seen = info.context if isinstance(info.context, LayoutsOfAFile) else LayoutsOfAFile()
+    return seen.get(value, lambda: layout_from_data(value))
 
 
 def layout_to_data(layout: Layout) -> Any:
@@ -113,6 +137,6 @@ def layout_to_data(layout: Layout) -> Any:
 
 LayoutField = Annotated[
     Layout,
-    PlainValidator(layout_from_data, json_schema_input_type=Described),
+    PlainValidator(_validated, json_schema_input_type=Described),
     PlainSerializer(_describe, return_type=Described),
 ]

@@ -2,10 +2,12 @@
 
 import logging
 import logging.handlers
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 
 import shardplan as sp
@@ -156,6 +158,15 @@ def own_boxes(place):
     assert each(np.ndarray.tolist, result) == each(np.ndarray.tolist, due)
 
 
+def waiting_on_another_stream(place):
+    """On the host there are no streams, and this is a plain run."""
+    plan, on_a_gpu = plan_on_four("P", "S(1)", memory_limit=4000), place.kind == "cuda"
+    for factor in range(1, 4):
+        with torch.cuda.stream(torch.cuda.Stream()) if on_a_gpu else nullcontext():
+            handle = place.execute(plan, FULL * factor, async_op=True)
+        assert (place.take(handle.wait()) == 4 * factor * columns(place.rank)).all()
+
+
 def logs(place):
     logger, handler = logging.getLogger("shardplan"), logging.handlers.BufferingHandler(99)
     logger.addHandler(handler)
@@ -175,7 +186,14 @@ def logs(place):
 
 @pytest.mark.parametrize(
     "scenario",
-    [plans_in_flight_and_a_dropped_handle, a_transfer_runs_again, named_tensors, own_boxes, logs],
+    [
+        plans_in_flight_and_a_dropped_handle,
+        a_transfer_runs_again,
+        named_tensors,
+        own_boxes,
+        waiting_on_another_stream,
+        logs,
+    ],
 )
 def test_on_every_rank(ranks, scenario):
     assert ranks.run(scenario) == [None] * 4

@@ -1,17 +1,16 @@
 """Plans as JSON."""
 
 import json
-from functools import partial
 from pathlib import Path
 
 import jsonschema
+import numpy as np
 import pytest
 from hypothesis import given
 
 import shardplan as sp
 
 from cases import plan_of, problem_of, squeezed_plan
-from oracle import check_values
 from strategies import options, problems, sides_of, squeezes
 
 TESTS = Path(__file__).parent
@@ -34,9 +33,18 @@ def test_plans_round_trip_and_fit_the_schema(problem, chosen, squeeze):
 def test_saved_plans_open_whole_and_run(path):
     plan, data = sp.Plan.from_json(path.read_bytes()), json.loads(path.read_text())
     assert json.loads(plan.to_json()) == data
-    src, dst = (data["tensors"][0][end]["layout"] for end in ("source", "target"))
-    sides = sides_of({"shape": src["shape"], "src": src, "dst": dst})
-    check_values(*sides, plan.tensors[0].source.dtype, partial(sp.simulate, plan))
+    inputs, due = {}, {}
+    for tensor in data["tensors"]:
+        src, dst = (tensor[end]["layout"] for end in ("source", "target"))
+        held, wanted = sides_of({"shape": src["shape"], "src": src, "dst": dst})
+        inputs[tensor["name"]], full = held.scatter_numbers(tensor["source"]["dtype"])
+        due[tensor["name"]] = wanted, tensor["target"]["dtype"], full
+    for name, results in sp.simulate(plan, inputs).items():
+        wanted, dtype, full = due.pop(name)
+        np.testing.assert_allclose(
+            wanted.gather(results, dtype).astype(complex), full.astype(complex), 1e-6, 1e-6
+        )
+    assert not due
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

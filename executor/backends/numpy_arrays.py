@@ -1,7 +1,7 @@
 """The local half of a backend, on NumPy arrays."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from ..footprints import Footprint
 from ..libraries import library_of
 from ..libraries.ndarrays import Array, numpy_dtype
 from ..program import Region, View
-from ..run import Backend
+from ..run import Backend, Lane
 
 _UFUNCS: dict[Reduction, np.ufunc] = {
     "sum": np.add,
@@ -23,8 +23,8 @@ _UFUNCS: dict[Reduction, np.ufunc] = {
 
 
 class NumpyArrays(Backend[Array]):
-    def unguarded(self) -> AbstractContextManager[object]:
-        return np.errstate(all="ignore")
+    def lane(self, shards: Sequence[Array]) -> Lane:
+        return Lane(partial(np.errstate, all="ignore"))
 
     def adopt(self, array: Any, footprint: Footprint) -> Array:
         """A memory is flat, and runs from a shard's first element to its last."""

@@ -1,7 +1,7 @@
 """The local half of a backend, on torch tensors of any device."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from ...ir.dtypes import Reduction
 from ..footprints import Footprint
 from ..libraries.tensors import from_numpy, torch_dtype
 from ..program import Region, View
-from ..run import Backend
+from ..run import Backend, Lane
 from .pool import Pool
 
 TORCH_OPS: dict[Reduction, Callable[..., torch.Tensor]] = {
@@ -23,12 +23,36 @@ TORCH_OPS: dict[Reduction, Callable[..., torch.Tensor]] = {
 host_pool: Pool[torch.Tensor] = Pool()
 
 
+_ON_THE_HOST = Lane(torch.inference_mode)
+# Common dtypes, which torch's fused copy takes. One strided piece would unfuse a whole list.
+_FUSED = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64)
+
+
+def _on_this_stream(device: torch.device, shards: Sequence[torch.Tensor]) -> Lane:
+    """All of a run, its scratch too, stays on the device and the stream that it starts on."""
+    streams = torch.get_device_module(device)
+    own = streams.current_stream(device)
+
+    @contextmanager
+    def entered() -> Iterator[None]:
+        with streams.device(device), streams.stream(own), torch.inference_mode():
+            yield
+
+    def hand_over() -> None:
+        if (theirs := streams.current_stream(device)) != own:
+            theirs.wait_stream(own)
+            for shard in shards:
+                shard.record_stream(theirs)
+
+    return Lane(entered, hand_over)
+
+
 class TorchArrays(Backend[torch.Tensor]):
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
-    def unguarded(self) -> AbstractContextManager[object]:
-        return torch.inference_mode()
+    def lane(self, shards: Sequence[torch.Tensor]) -> Lane:
+        return _ON_THE_HOST if self.device.type == "cpu" else _on_this_stream(self.device, shards)
 
     def adopt(self, array: Any, footprint: Footprint) -> torch.Tensor:
         return array if isinstance(array, torch.Tensor) else from_numpy(array)
@@ -53,8 +77,17 @@ class TorchArrays(Backend[torch.Tensor]):
         target.copy_(source)
 
     def copy_all(self, targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
-        for target, source in zip(targets, sources, strict=True):
-            target.copy_(source)
+        """On a GPU, contiguous pieces of like dtypes share one launch."""
+        fuses = self.device.type != "cpu"
+        alike: dict[tuple[torch.dtype, torch.dtype], list[tuple[torch.Tensor, torch.Tensor]]] = {}
+        for pair in zip(targets, sources, strict=True):
+            target, source = pair
+            if fuses and all(t.dtype in _FUSED and t.is_contiguous() for t in pair):
+                alike.setdefault((target.dtype, source.dtype), []).append(pair)
+            else:
+                target.copy_(source)
+        for pairs in alike.values():
+            torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
 
     def fill(self, target: torch.Tensor, value: float) -> None:
         target.fill_(value)
