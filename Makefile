@@ -15,7 +15,7 @@ test: dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p shardplan
 	$(BIN)/lint-imports
-	$(BIN)/pytest --numprocesses 2
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 # With the machine's own CUDA build of torch, which the pinned one must not replace.
 test-gpu:

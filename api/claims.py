@@ -45,6 +45,11 @@ def claim_of(where: Any, local: Any, rank: int) -> Claim:
     nvmath = sys.modules.get("nvmath.distributed.distribution")
     if nvmath and isinstance(where, nvmath.Slab):
         shapes = [list(getattr(shard, "shape", ())) for shard in listed(local)]
+        if any(len(shape) <= where.partition_dim for shape in shapes):
+            raise ShardplanError(
+                f"The slab splits dim {where.partition_dim}, which shape {tuple(shapes[0])} lacks; "
+                "name another."
+            )
         return {"slab": where.partition_dim, "ndim": where.ndim, "shapes": shapes}
     if isinstance(where, str | Mapping):
         raise ShardplanError(f"{brief(where)} is no Layout, box or Slab; build one with Layout().")
@@ -53,6 +58,7 @@ def claim_of(where: Any, local: Any, rank: int) -> Claim:
 
 def _as_boxes(where: Any) -> Any:
     """One box may stand alone. It is a pair of corners, which hold numbers."""
+    where = list(where) if isinstance(where, Iterator) else where
     try:
         lower, _ = where
         return [where] if all(np.ndim(index) == 0 for index in lower) else where
@@ -105,17 +111,30 @@ def _shape_in(claims: Mapping[int, Claim]) -> Shape | None:
         shapes = {
             rank: shape for rank, claim in claims.items() for shape in claim.get("shapes", ())
         }
-        if not shapes or any(len(shape) <= dim for shape in shapes.values()):
+        if not shapes:
             return None
         field = f"shape outside dim {dim}"
         rest = agreed({r: {field: s[:dim] + s[dim + 1 :]} for r, s in shapes.items()}, field)
         return (*rest[:dim], sum(shape[dim] for shape in shapes.values()), *rest[dim:])
-    uppers = {rank: [upper for _, upper in claim["boxes"]] for rank, claim in claims.items()}
-    agreed(
-        {r: {"number of dims": len(own[0])} for r, own in uppers.items() if own}, "number of dims"
-    )
-    every = [upper for own in uppers.values() for upper in own]
-    return tuple(map(max, zip(*every, strict=False))) if every else None
+    boxes = {rank: claim["boxes"] for rank, claim in claims.items() if claim["boxes"]}
+    agreed({r: {"number of dims": len(own[0][1])} for r, own in boxes.items()}, "number of dims")
+    every = [box for own in boxes.values() for box in own]
+    filled = [box for box in every if not _is_empty(box)] or every
+    return tuple(map(max, zip(*(upper for _, upper in filled), strict=False))) if every else None
+
+
+def _is_empty(box: Any) -> bool:
+    return any(low == high for low, high in zip(*box, strict=False))
+
+
+def _within(box: Any, shape: Shape) -> Any:
+    """Ceiling division leaves empty boxes past the end of a tensor."""
+    if not _is_empty(box) or {len(corner) for corner in box} != {len(shape)}:
+        return box
+    moved = [low == high for low, high in zip(*box, strict=True)]
+    return [
+        [min(n, end) if m else n for n, end, m in zip(c, shape, moved, strict=True)] for c in box
+    ]
 
 
 def _join(claims: Mapping[int, Claim], shape: Shape, ranks: int, *, is_target: bool) -> Joined:
@@ -124,9 +143,16 @@ def _join(claims: Mapping[int, Claim], shape: Shape, ranks: int, *, is_target: b
         if agreed(claims, "ndim") not in (None, len(shape)):
             raise ShardplanError(f"The slab's ndim does not fit shape {shape}; leave it out.")
         whole = Layout(shape, Mesh([ranks]), f"B({dim})")
+        for rank, claim in claims.items():
+            if claim["shapes"] not in ([], [list(due := whole.local_shape(rank) or ())]):
+                raise ShardplanError(
+                    f"Rank {rank} holds shape {tuple(claim['shapes'][0])}, but a slab of {shape} "
+                    f"gives it {due}; split as evenly as can be, or give boxes."
+                )
         return _union({whole: set(claims)}, is_target)
     if any("boxes" in claim for claim in claims.values()):
-        return Joined(Layout.from_boxes(shape, {rank: c["boxes"] for rank, c in claims.items()}))
+        boxes = {rank: [_within(box, shape) for box in c["boxes"]] for rank, c in claims.items()}
+        return Joined(Layout.from_boxes(shape, boxes))
     built: dict[int, Layout] = {}
     claimants: dict[Layout, set[int]] = {}
     for rank, claim in claims.items():
@@ -159,8 +185,8 @@ def _union(claimants: Mapping[Layout, set[int]], is_target: bool) -> Joined:
         pending = tiling_of(layout).op
         if missing and (is_target or pending or not holders[layout]):
             raise ShardplanError(
-                f"Rank {missing[0]} does not pass its shard of {layout!r}, so no rank "
-                f"{'takes' if is_target else 'holds'} it; pass it there, in that layout."
+                f"Rank {missing[0]} does not pass its shard of {layout!r}; pass it there, in that "
+                "layout, or give a layout without that rank."
             )
         if pending:
             raise ShardplanError(

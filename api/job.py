@@ -8,7 +8,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, StrictInt, ValidationError
 
-from .ir.dtypes import dtype_of
 from .ir.errors import ShardplanError, about, brief, suggest
 from .ir.files import PathLike, check_version, first_fault, parse_data, reading
 from .ir.layout import Layout
@@ -17,6 +16,7 @@ from .ir.mesh import Mesh, parse_ranks
 from .ir.plan import Objective, Plan
 from .ir.serial import Frozen, LayoutsOfAFile, Wholes
 from .ir.sizes import byte_count
+from .ir.steps import DTypeName
 from .ir.topology import Topology, topology_from_data, topology_named
 from .planner.many import plan_many, pose_many
 
@@ -33,7 +33,7 @@ class _Mesh(Frozen):
 class _Side(Frozen):
     mesh: str
     placements: Any
-    dtype: str | None = None
+    dtype: DTypeName | None = None
 
 
 class _Tensor(Frozen):
@@ -41,7 +41,7 @@ class _Tensor(Frozen):
     shape: Wholes
     src: _Side
     dst: _Side
-    dtype: str | None = None
+    dtype: DTypeName | None = None
     repeat: Annotated[StrictInt, Field(ge=1)] | None = None
 
 
@@ -49,7 +49,7 @@ class _File(Frozen):
     format_version: Literal[1, "1"] = 1
     meshes: dict[str, _Mesh]
     tensors: Annotated[tuple[_Tensor, ...], Field(min_length=1)]
-    dtype: str = "float32"
+    dtype: DTypeName = "float32"
     topology: Any = None
     objective: Objective = "time"
     memory_limit: Any = None
@@ -99,8 +99,7 @@ def job_from_data(data: Any, folder: Path) -> Job:
                 for side in (tensor.src, tensor.dst)
             )
             before, after = (
-                dtype_of(side.dtype or tensor.dtype or file.dtype).name
-                for side in (tensor.src, tensor.dst)
+                side.dtype or tensor.dtype or file.dtype for side in (tensor.src, tensor.dst)
             )
             for name in _names(tensor):
                 if name in tensors:

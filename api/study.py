@@ -22,6 +22,7 @@ from .views.model import PlanView, shape_text
 from .views.plots import plot_steps, plot_sweep, plot_traffic
 from .views.sides import Sides
 from .views.trace import plan_trace
+from .views.units import ranks_text
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -127,6 +128,8 @@ def per_link(plan: Plan, by: str = "rank") -> "pd.DataFrame":
 
 def costs(plans: Mapping[Any, Plan], name: str = "plan") -> "pd.DataFrame":
     """A row for each of {label: plan}, with the labels in the column `name`."""
+    if not isinstance(plans, Mapping):
+        raise ShardplanError(f"The plans {brief(plans)} are no mapping; pass {{label: plan}}.")
     return _frame([{name: label, **_figures(plan)} for label, plan in plans.items()])
 
 
@@ -196,7 +199,8 @@ def _choices(given: Any) -> Sequence[tuple[Any, Any]]:
 
 def _label(value: Any) -> Any:
     if isinstance(value, Mesh):
-        return shape_text(value.shape)
+        moved = value.ranks != tuple(range(len(value.ranks)))
+        return shape_text(value.shape) + f" on {ranks_text(value.ranks)}" * moved
     if isinstance(value, tuple):
         return (
             shape_text(value)

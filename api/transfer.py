@@ -76,16 +76,19 @@ class Transfer:
         confirm(self._lowering, self._shards, self._group, everyone)
 
     @never_compiled
-    def start(self) -> Handle:
+    def start(self, *, check: bool = False) -> Handle:
         """Begin a run. Leave all the tensors alone until the handle's `wait()` returns."""
-        handle = launch(self._lowering, *self._shards(), self._group, check=False) or finished()
+        handle = launch(self._lowering, *self._shards(), self._group, check) or finished()
         amend(handle, lambda _: self._dst)
         return handle
 
     @never_compiled
-    def run(self) -> Any:
-        """Write the sources' present values into `dst`, and return that."""
-        return self.start().wait()
+    def run(self, *, check: bool = False) -> Any:
+        """Write the sources' present values into `dst`, and return that.
+
+        With `check`, ranks first make sure that they run the same plan on fitting tensors.
+        """
+        return self.start(check=check).wait()
 
     def _shards(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """This rank's inputs and outputs, as the plan has them."""
@@ -169,22 +172,24 @@ def _report(entries: list[dict[str, _Entry]], rank: int) -> Report:
             with about(f"Tensor {brief(name)} of {side}"):
                 found, number = traits(local(), "Its shard"), len(claims)
                 if isinstance(where, Layout):
-                    _check_shapes(where, found["shapes"], rank)
+                    _check_shapes(where, where.local_shape(rank), found["shapes"])
                     number = known.setdefault(where, number)
                 if number == len(claims):
                     claims.append(claim_of(where, local(), rank))
+                if (boxes := claims[number].get("boxes")) is not None:
+                    due = [tuple(b - a for a, b in zip(*box, strict=False)) for box in boxes]
+                    _check_shapes(where, due[0] if len(due) == 1 else due or None, found["shapes"])
             report[side][name] = [number, found["dtype"]]
     return report
 
 
-def _check_shapes(layout: Layout, shapes: list[list[int]], rank: int) -> None:
-    due = layout.local_shape(rank)
+def _check_shapes(where: Any, due: Any, shapes: list[list[int]]) -> None:
     expected = [due] if isinstance(due, tuple) else due or []
     found = list(map(tuple, shapes))
     if found != expected and not all(0 in shape for shape in found + expected):
         raise ShardplanError(
             f"Its shard has shape {found[0] if len(found) == 1 else found or None}, but "
-            f"{layout!r} gives that rank {due}; pass a shard of that shape."
+            f"{brief(where)} gives that rank {due}; pass a shard of that shape."
         )
 
 

@@ -24,12 +24,12 @@ def listed(shards: Any) -> list[Any]:
 
 
 def is_named(lowering: Lowering, *given: Any) -> bool:
-    return len(lowering.tensors) > 1 or any(isinstance(one, Mapping) for one in given)
+    return lowering.has_names or any(isinstance(one, Mapping) for one in given)
 
 
 def describe(lowering: Lowering, rank: int, side: int, tensor: int) -> str:
     """How an error speaks of one tensor's shards."""
-    name = f" {brief(lowering.tensors[tensor].name)}" if len(lowering.tensors) > 1 else ""
+    name = f" {brief(lowering.tensors[tensor].name)}" if lowering.has_names else ""
     return f"Rank {rank}'s {('input', 'out')[side]}{name}"
 
 
@@ -55,8 +55,8 @@ def _in_order(given: Any, names: Sequence[str], rank: int) -> list[Any]:
         return [None] * len(names)
     if not isinstance(given, Mapping):
         raise ShardplanError(
-            f"Rank {rank} passes a {type(given).__name__}, but the plan moves {len(names)} "
-            "tensors; pass {name: shard}."
+            f"Rank {rank} passes a {type(given).__name__}, but the plan's tensors have "
+            "names; pass {name: shard}."
         )
     for name in sorted(given.keys() - names, key=str):
         raise ShardplanError(

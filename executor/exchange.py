@@ -10,6 +10,7 @@ from ..ir.steps import LARGE_PIECE_BYTES
 from .arena import Temporary
 from .folding import fold
 from .frames import Frame
+from .joining import joined
 from .pieces import Deal, Deals, Piece, pieces_of, view_of
 from .program import Copies, Fill, Instruction, Message, Phase, View
 
@@ -74,7 +75,7 @@ class _Work:
         self.folds: list[Instruction] = []
 
     def instructions(self) -> tuple[Instruction, ...]:
-        copies = [Copies(*zip(*self.copies, strict=True))] if self.copies else []
+        copies = [Copies(*zip(*joined(self.copies), strict=True))] if self.copies else []
         return (*copies, *self.folds)
 
 

@@ -71,7 +71,7 @@ def _accept_any(value: Any, what: str) -> Any:
 def prepare(lowering: Lowering, local: Any, out: Any, group: Group) -> Ready:
     rank, given = group.rank(), listed(local) + listed(out)
     library = library_of(given[0], f"What rank {rank} passes") if given else None
-    transport = transport_of(group, library and library.device_of(given, rank))
+    transport = transport_of(group, library and library.device_of(given, rank), library)
     library = library or transport.library
     inputs = read_side(local, lowering, rank, INPUTS, library.accept_input)
     if out is None:

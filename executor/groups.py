@@ -1,7 +1,8 @@
 """From the group that a caller names to a transport. Neither torch nor MPI loads unasked."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, Protocol
 
 from ..ir.errors import ShardplanError, brief
@@ -25,10 +26,8 @@ class Transport(Backend[Any], Protocol):
     natives: Natives
     library: Library
     """What a rank gets if it passes no array."""
-
-    @property
-    def confirmed(self) -> set[str]:
-        """The digests of the plans that this group has checked. None is ever dropped."""
+    confirmed: set[str]
+    """The digests of the plans that this group has checked. None is ever dropped."""
 
     def connect(self, participants: Sequence[int]) -> None: ...
 
@@ -83,16 +82,21 @@ def member_of(group: Any) -> Any:
     return resolved
 
 
-def transport_of(group: Any, device: Any = None) -> Transport:
-    """For arrays on a device, or else for the group's usual one."""
-    if "torch" in sys.modules and isinstance(group, sys.modules["torch"].distributed.ProcessGroup):
-        from .backends.torch_distributed import on_group
+@cache
+def _on_torch() -> Callable[[Any, Any], Transport]:
+    from .backends.torch_distributed import on_group
 
-        return on_group(group, device)
+    return on_group
+
+
+def transport_of(group: Any, device: Any = None, library: Library | None = None) -> Transport:
+    """For arrays on a device, or else for the group's usual one."""
+    if not hasattr(group, "comm"):
+        return _on_torch()(group, device)
     if device is not None and str(device) != "cpu":
         raise ShardplanError(
             f"The tensor is on {device}, but MPI is used for host memory only; "
             "move the tensor, or pass a torch process group."
         )
-    mpi: Transport = group
+    mpi: Transport = group.serving(library) if library else group
     return mpi

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..ir.errors import ShardplanError, brief
 from ..ir.layout import Layout, tiling_of
-from ..ir.plan import Plan, Tensor
+from ..ir.plan import Plan, Tensor, has_names
 from ..ir.timeline import Leg
 from ..ir.verify import verify
 from .builder import Builder
@@ -37,7 +37,7 @@ class Lowering:
     ) -> None:
         self.plan, self.tensors, self._legs, self.is_adjoint = plan, tensors, legs, is_adjoint
         self.source, self.target = tensors[0].source, tensors[0].target
-        self.participants = plan.participants
+        self.participants, self.has_names = plan.participants, has_names(plan)
         self.communicates = any(step.groups for step in plan.steps)
         self.shards, self.by_tensor = cache(self._shards), cache(self._by_tensor)
         self.program = lru_cache(_CACHED_PROGRAMS)(self._program)

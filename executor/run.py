@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from ..ir.dtypes import Reduction
 from ..ir.errors import PeerError
@@ -12,6 +12,7 @@ from .program import Combine, Copies, Copy, Fill, Instruction, Phase, Program, R
 
 Array = TypeVar("Array")
 Wait = Callable[[], object]
+_PROGRAMS_WITH_VIEWS = 32
 
 
 class Lane(NamedTuple):
@@ -25,6 +26,21 @@ class Lane(NamedTuple):
     """Makes the finished work visible to the caller of `wait`."""
 
 
+class Scratch(Generic[Array]):
+    """A block of bytes. It keeps the views that recent programs took of it, for their next run."""
+
+    def __init__(self, memory: Array, size: int) -> None:
+        self.memory, self.size = memory, size
+        self._views: dict[int, tuple[Program, dict[View, Array]]] = {}
+
+    def views_for(self, program: Program) -> dict[View, Array]:
+        if id(program) not in self._views:
+            if len(self._views) == _PROGRAMS_WITH_VIEWS:
+                del self._views[next(iter(self._views))]
+            self._views[id(program)] = program, {}
+        return self._views[id(program)][1]
+
+
 class Backend(Protocol[Array]):
     """An array library and a transport."""
 
@@ -34,10 +50,10 @@ class Backend(Protocol[Array]):
     def lane(self, shards: Sequence[Array]) -> Lane:
         """For a run that starts now."""
 
-    def borrow(self, size: int) -> Array:
-        """At least `size` bytes of scratch."""
+    def borrow(self, size: int) -> Scratch[Array]:
+        """At least `size` bytes."""
 
-    def give_back(self, scratch: Array) -> None: ...
+    def give_back(self, scratch: Scratch[Array]) -> None: ...
 
     def region(self, scratch: Array, region: Region) -> Array: ...
 
@@ -73,10 +89,19 @@ def run(program: Program, backend: Backend[Array], shards: Sequence[Array]) -> I
     Pauses in each phase while its transfers are under way, and yields whether it is the last.
     """
     scratch = backend.borrow(program.scratch_bytes)
-    memories = [*shards, *(backend.region(scratch, region) for region in program.regions)]
+    kept, first_region, view_of = scratch.views_for(program), len(shards), backend.view
+    regions: dict[int, Array] = {}
 
     def at(view: View) -> Array:
-        return backend.view(memories[view.memory], view)
+        if (memory := view.memory) < first_region:
+            return view_of(shards[memory], view)
+        if (found := kept.get(view)) is None:
+            if memory not in regions:
+                regions[memory] = backend.region(
+                    scratch.memory, program.regions[memory - first_region]
+                )
+            found = kept[view] = view_of(regions[memory], view)
+        return found
 
     def perform(instructions: Sequence[Instruction]) -> None:
         for instruction in instructions:

@@ -8,6 +8,7 @@ from ..ir.errors import ShardplanError, brief
 from ..ir.plan import Plan
 from .arguments import INPUTS, is_named, listed, new_outputs, read_side
 from .backends.numpy_arrays import NumpyArrays
+from .backends.pool import Pool
 from .collectives import Natives
 from .libraries import ndarrays
 from .libraries.ndarrays import Array
@@ -23,7 +24,7 @@ class _Simulated(NumpyArrays):
     failures: tuple[type[Exception], ...] = ()
 
     def __init__(self, rank: int, mail: Mail) -> None:
-        self.rank, self.mail = rank, mail
+        self.rank, self.mail, self.pool = rank, mail, Pool()
 
     def post(self, batch: Sequence[tuple[int, Array, bool]]) -> Wait:
         for peer, flat, sends in batch:

@@ -5,6 +5,7 @@ import os
 import shutil
 import tempfile
 import tomllib
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -62,9 +63,18 @@ def write(path: PathLike, text: str) -> None:
 def parse_json(content: str | bytes, what: str, remedy: str) -> Any:
     try:
         # From bytes, json reads every Unicode encoding, with or without a byte order mark.
-        return json.loads(content.encode() if isinstance(content, str) else content)
+        raw = content.encode() if isinstance(content, str) else content
+        return json.loads(raw, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
         raise ShardplanError(f"The {what} is not valid JSON ({error}); {remedy}.") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    data = dict(pairs)
+    if len(data) < len(pairs):
+        twice = Counter(key for key, _ in pairs).most_common(1)[0][0]
+        raise ValueError(f"the key {brief(twice)} is given twice")
+    return data
 
 
 def is_json(path: PathLike) -> bool:
@@ -104,7 +114,7 @@ def first_fault(error: ValidationError, what: str, remedy: str, skip: int = 0) -
         return ShardplanError(f"The {what} lacks {where}; {remedy}.")
     if fault["type"] in unknown:
         return ShardplanError(f"The {what} has the unknown field {where}; {remedy}.")
-    cause = fault["msg"][0].lower() + fault["msg"][1:]
+    cause = (fault["msg"][0].lower() + fault["msg"][1:]).partition(" or instance of")[0]
     return ShardplanError(
         f"The {what} is wrong at {where}, which is {brief(fault['input'])} ({cause}); {remedy}."
     )

@@ -80,6 +80,12 @@ class Plan(Frozen, Displayed):
         return plan_from_data(parse_json(text, "plan", _REMEDY))
 
 
+def has_names(plan: Plan) -> bool:
+    """Whether its tensors go by name, as plan_many's do even if there is only one."""
+    first = plan.tensors[0]
+    return len(plan.tensors) > 1 or first.source.name == f"{first.name}/source"
+
+
 def plan_from_data(data: Any) -> Plan:
     check_version(data, "plan")
     try:

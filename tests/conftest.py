@@ -1,3 +1,4 @@
+import gc
 import shlex
 import sys
 
@@ -32,6 +33,10 @@ ON_GPUS = {"nccl": ("gpu_workers", "cuda"), "gloo-cuda": ("workers", "cuda")}
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the conformance suite on CUDA")
     parser.addoption("--rewrite", action="store_true", help="rewrite the snapshots")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every collection would walk all of torch
 
 
 def pytest_generate_tests(metafunc):

@@ -104,6 +104,15 @@ def test_casts_round_as_numpy_does(backend):
     assert joined.tobytes() == values.astype(numpy_dtype("bfloat16")).tobytes()
 
 
+def overflow(place):
+    values = torch.tensor([1e5, 470, 1 + 2**-8 + 2**-30, -3], dtype=torch.float64)
+    for dtype in ("float8_e4m3fn", "bfloat16") * (place.kind != "numpy"):
+        plan = sp.plan(*(sp.Layout((4,), MESH, text) for text in ("S(0)", "R")), ("float64", dtype))
+        result = place.execute(plan, values.numpy()[place.rank, None])
+        due = values.to(place.kind).to(getattr(torch, dtype))
+        assert torch.equal(result.view(torch.uint8), due.view(torch.uint8))
+
+
 def plans_in_flight_and_a_dropped_handle(place):
     rank = place.rank
     cases = [
@@ -146,12 +155,15 @@ def named_tensors(place):
     result = sp.execute(plan, local, group=place.group)
     assert (place.take(result["there"]) == columns(place.rank)).all()
     assert (place.take(result["back"]) == rows(place.rank)).all()
+    lone = sp.plan_many({"w": (sp.Layout(FULL.shape, sp.Mesh((1,)), "R"), pair[0])})
+    local = None if place.rank else {"w": place.give(FULL)}
+    assert place.kind == "cuda" or list(sp.execute(lone, local, group=place.group)) == ["w"]
 
 
 def own_boxes(place):
     cuts = [0, 10, 10, 33, 64]
     held = (cuts[place.rank], 0), (cuts[place.rank + 1], 48)
-    wanted = [None, ((0, 0), (64, 5)), [((0, 5), (9, 48)), ((9, 5), (64, 48))], ((0, 0), (0, 0))]
+    wanted = [None, ((0, 0), (64, 5)), [((0, 5), (9, 48)), ((9, 5), (64, 48))], ((70, 0), (70, 0))]
     plan = sp.plan(*sp.layouts_from_boxes(held, wanted[place.rank], place.group))
     result = place.take(place.execute(plan, FULL[held[0][0] : held[1][0]]))
     due = [None, FULL[:, :5], [FULL[:9, 5:], FULL[9:, 5:]], FULL[:0, :0]][place.rank]
@@ -190,6 +202,7 @@ def logs(place):
         plans_in_flight_and_a_dropped_handle,
         a_transfer_runs_again,
         named_tensors,
+        overflow,
         own_boxes,
         waiting_on_another_stream,
         logs,
@@ -218,6 +231,9 @@ def mistake(place, which):
             local,
             out=place.give(np.zeros((new, 48), "float32")) if rank in (0, 2) else None,
         ),
+        "unfilled": lambda: sp.Transfer(
+            {"w": (room[:16], box)}, {"w": (room[16:32], None if rank == 3 else box)}, place.group
+        ),
         "gap": lambda: sp.layouts_from_boxes(box, None if rank == 1 else box, place.group),
         "overlap": lambda: sp.layouts_from_boxes(((0, 0), box[1]), box, place.group),
         "corner": lambda: sp.layouts_from_boxes(
@@ -240,6 +256,7 @@ def mistake(place, which):
         ("dtype", "Rank 1's input has dtype float64"),
         ("in place", "Rank 0's out lies in the same memory as rank 0's input"),
         ("out", "but that rank is not in the target"),
+        ("unfilled", "On rank 3: Tensor 'w' of dst: Its shard has shape (16, 48), but None"),
         ("gap", "In the target: No rank holds [16:32, 0:48]"),
         ("overlap", "In the source: Boxes of ranks 0 and 1 overlap"),
         ("corner", "On rank 1: An entry of rank 1's corner"),

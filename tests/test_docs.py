@@ -1,12 +1,16 @@
 """The examples in the docs run."""
 
+import io
 import os
 import re
-import subprocess
-import sys
+import runpy
+import socket
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
+
+from workers import Workers
 
 ROOT = Path(__file__).parents[1]
 BLOCKS = [
@@ -33,9 +37,28 @@ def test_python_blocks(block, tmp_path, monkeypatch):
     ],
 )
 def test_examples(name, printed):
-    torchrun = "-m torch.distributed.run --nproc-per-node 4 --standalone --local-addr 127.0.0.1"
-    command = [sys.executable, *torchrun.split(), ROOT / "examples" / f"{name}.py"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    assert (
-        subprocess.check_output(command, env=environment, text=True, timeout=200) == printed + "\n"
-    )
+    """Forked ranks start far sooner than torchrun's, which another test covers."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    ranks = Unjoined()
+    try:
+        assert "".join(ranks.run(as_under_torchrun, name, port)) == printed + "\n"
+    finally:
+        ranks.stop()
+
+
+class Unjoined(Workers):
+    world = 4
+
+    @staticmethod
+    def join(rendezvous, rank, timeout):
+        """Each example makes its own process group."""
+
+
+def as_under_torchrun(rank, name, port):
+    os.environ |= {"RANK": str(rank), "WORLD_SIZE": "4"}
+    os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    with redirect_stdout(io.StringIO()) as printed:
+        runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+    return printed.getvalue()

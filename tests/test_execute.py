@@ -105,7 +105,7 @@ def one_rank_disagrees(rank):
 
 
 def nccl_without_a_communicator(rank):
-    backend = TorchDistributed(dist.new_group(), torch.device("cpu"))
+    backend = TorchDistributed(group := dist.new_group(), torch.device("cpu"))
     backend.name = "nccl"
     # A lone send sets torch's flag on two ranks only, and must not split the group.
     with (
@@ -117,7 +117,7 @@ def nccl_without_a_communicator(rank):
                 backend.connect([2, 3])
         for participants in (range(8), range(8), [2, 3]):
             backend.connect(participants)
-    assert warm_up.call_count == 1
+    assert warm_up.call_count == 1 and warm_up.call_args.kwargs["group"] is group
 
 
 def beside_the_callers_own_messages(rank):
@@ -195,7 +195,7 @@ def as_on_a_gpu(rank, saved, inputs, strided):
 
     with (
         patch.dict(torch_distributed.NATIVE_KINDS, gloo=torch_distributed.NATIVE_KINDS["nccl"]),
-        patch.object(torch_distributed, "_UNBATCHED", ()),
+        patch.multiple(torch_distributed, _UNBATCHED=(), _backends={}),
         patch.multiple(TorchDistributed, __init__=staging_backend, collective=noting),
     ):
         return execute_arrays(rank, saved, inputs, strided), used

@@ -81,6 +81,7 @@ def test_a_topology_file_is_found_beside_the_job(tmp_path):
         ('mesh = "serve"', 'mesh = "serv"', "Tensor 'embed': The mesh 'serv' .*mean serve"),
         ("R,S(1)", "R,S(2)", r"Tensor 'layers.\{i\}.o': Dim 2"),
         ('"4-5"', '"4-6"', "Mesh 'serve': The rank list"),
+        ('"bfloat16"', '"bfloat61"', "did you mean bfloat16"),
         ('"head"', '"embed"', "The name 'embed' is taken"),
         ("repeat = 4", "", "has no repeat"),
         ("repeat = 4", "repeat = 4000000000", "above the limit"),

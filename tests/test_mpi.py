@@ -140,6 +140,8 @@ def with_nvmath(place):
     assert np.array_equal(out, pencil)
     assert sp.Layout(FULL.shape, sp.Mesh((4,)), Slab.X).local_shape(place.rank) == slab.shape
     assert sp.Layout.from_boxes((2,), {0: Box((0,), (1,)), 1: [Box((1,), (2,))]}).ranks == (0, 1)
+    with pytest.raises(sp.ShardplanError, match=r"Rank 1 holds shape \(3, 6, 5\), but a slab"):
+        sp.layouts_from_boxes(Slab.X, box, group, local=FULL[3 * place.rank :][:3])
     with pytest.raises(sp.ShardplanError, match="pass shape="):
         sp.layouts_from_boxes(Slab.X, Slab.Y, group)
 

@@ -54,7 +54,7 @@ def recorded(rank, saved, inputs, strided):
         for name in ("batch_isend_irecv", *filter(lambda name: hasattr(dist, name), COLLECTIVES)):
             stack.enter_context(noting(name))
         fresh = {"_transports": {world: {"cpu": "nccl"}}, "_connected": set(), "_confirmed": {}}
-        stack.enter_context(patch.multiple(torch_distributed, **fresh))
+        stack.enter_context(patch.multiple(torch_distributed, _backends={}, **fresh))
         stack.enter_context(
             patch.object(TorchDistributed, "_has_communicator", lambda _: bool(calls))
         )
@@ -221,7 +221,7 @@ def test_a_run_stays_on_its_device_and_stream(problem, chosen, squeeze):
 def test_a_piece_takes_one_copy_however_many_runs_it_has():
     plan = plan_of(problem_of([40_000, 64], [4], "C(0,5)", "S(1)"))
     work = on_an_accelerator(plan, 1, torch.empty(10_000, 64, device="meta"))
-    assert work["copy_"] == 3 + 1 + 3  # to pack, to keep and to unpack
+    assert work["copy_"] == 2 + 1 + 2  # to pack, to keep and to unpack; two peers in a row share
 
 
 def test_small_tensors_share_their_copies():

@@ -89,7 +89,7 @@ def test_a_model_lists_its_costliest_tensors_first(opened):
     rows.last.click()
     assert "161 x 8192 bfloat16" in page.inner_text("#family")
     page.get_by_label("ranks 624-639").click()
-    assert page.inner_text("#picked").startswith("ranks 624-639 holds nothing")
+    assert page.inner_text("#picked").startswith("ranks 624-639 hold nothing")
 
 
 def test_names_stay_text(opened):

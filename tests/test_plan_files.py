@@ -61,6 +61,7 @@ def test_files_as_editors_save_them(encoding):
         ("[" * 100_000, "not valid JSON"),
         (b"\x80\x81", "not valid JSON"),
         ("[]", "its top level"),
+        ('{"steps": [], "steps": []}', "the key 'steps' is given twice"),
         ("{}", "lacks 'format_version'"),
         ('{"format_version": 2}', "format version 2.*upgrade"),
         (PLAN.to_json().replace('"groups"', '"grups"'), "unknown field 'steps.0.grups'"),

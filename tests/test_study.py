@@ -94,3 +94,24 @@ def test_notebooks_run_without_torch(name):
     )
     assert any("image/png" in data for data in shown)
     assert not [output.text for output in outputs if "Warning" in output.get("text", "")]
+
+
+def test_a_sweep_of_one_setting_is_one_line():
+    frame = study.sweep(shape=(64, 64), mesh=[(2,), (4,), (8,)], src="S(0)", dst="R")
+    (line,) = study.plot_sweep(frame, "ranks").get_lines()
+    assert list(line.get_xdata()) == [2, 4, 8]
+    ranked = study.rank_targets(GATHER.tensors[0].source.layout, ["R", "S(1)"])
+    assert list(study.plot_sweep(ranked, "target").get_lines()[0].get_xdata()) == ["S(1)", "R"]
+
+
+def test_a_model_keeps_its_names_its_nodes_and_its_bound():
+    def ends(columns):
+        return [sp.Layout((512, columns), sp.Mesh((4,)), text) for text in ("S(0)", "S(1)")]
+
+    tensors = {f"l{n}.w{k}": ends(64 * k) for n in range(8) for k in (1, 2)}
+    plan = sp.plan_many(tensors, topology=sp.Topology(nodes=[7, 3, 7, 3]), memory_limit="400KiB")
+    frame = study.per_rank(plan)
+    assert list(frame.node) == [7, 3, 7, 3]
+    assert frame.scratch_bytes.max() == pytest.approx(plan.cost.scratch_bytes, rel=0.01)
+    names = [label.get_text() for label in study.plot_steps(plan).get_yticklabels()]
+    assert {name.partition(":")[0] for name in names} == {"l*.w1", "l*.w2"}

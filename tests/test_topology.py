@@ -9,6 +9,7 @@ import torch
 
 import shardplan as sp
 from shardplan.cli import calibration
+from shardplan.cli.torch_world import TorchWorld
 
 from cases import plan_of, problem_of
 
@@ -105,7 +106,7 @@ def calibrated(rank, nodes):
         patch.dict(os.environ, GROUP_RANK=str(nodes[rank])),
         patch.object(calibration, "_MOST_BYTES", 2**20),
     ):
-        return calibration.calibrate(torch.device("cpu"))
+        return calibration.calibrate(TorchWorld(torch.device("cpu")))
 
 
 @pytest.mark.parametrize(

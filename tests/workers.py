@@ -1,5 +1,6 @@
 """Real gloo ranks that all tests share, since starting them takes seconds."""
 
+import gc
 import multiprocessing
 import os
 import tempfile
@@ -19,6 +20,8 @@ from oracle import numpy_dtype
 
 WORLD = 8
 TIMEOUT = 60
+# Loaded once, before the ranks fork.
+PRELOADED = ["torch._dynamo", "torch.distributed.fsdp", "shardplan", "pytest", "hypothesis"]
 
 
 class Workers:
@@ -33,7 +36,7 @@ class Workers:
 
     def start(self):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["torch", "shardplan", "pytest", "hypothesis"])
+        context.set_forkserver_preload(PRELOADED)
         self.folder = tempfile.TemporaryDirectory()
         rendezvous = Path(self.folder.name, "rendezvous").as_uri()
         for rank in range(self.world):
@@ -87,6 +90,7 @@ def serve(pipe, join, rendezvous, rank):
 
 
 def answer(pipe, rank):
+    gc.freeze()
     while True:
         try:
             function, arguments = pipe.recv()

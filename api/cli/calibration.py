@@ -64,7 +64,7 @@ class _Probe:
     def __init__(self, world: World) -> None:
         self.world, self.rank = world, world.group.rank()
         self.backend = backend = transport_of(world.group, world.device)
-        self.outgoing, self.incoming = (backend.borrow(_MOST_BYTES) for _ in range(2))
+        self.outgoing, self.incoming = (backend.borrow(_MOST_BYTES).memory for _ in range(2))
         for memory in (self.outgoing, self.incoming):
             backend.fill(memory, 1)
 

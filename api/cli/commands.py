@@ -127,9 +127,7 @@ def show(
         return
     Console().print(terminal.draw_family(view, family))
     if tensor is None and len(view.families) > 1:
-        print(
-            "These tensors cost the most. Name another with --tensor, or see all with -o plan.html."
-        )
+        print("These tensors cost the most. Name another with --tensor.")
 
 
 def _show_layout(layout: Layout, output: Path | None, kind: str | None) -> None:

@@ -95,7 +95,8 @@ def rows_of(comparison: Comparison) -> list[list[str]]:
         sizes = map(size, (cost.total_bytes, cost.inter_node_bytes, cost.scratch_bytes))
         times = duration(cost.seconds), ratio(cost.seconds, floor.seconds)
         rows.append([name, f"{route.steps:,}", *sizes, *times])
-    return [*rows, ["floor", "", size(floor.total_bytes), "", "", duration(floor.seconds)]]
+    least = ["floor", "", size(floor.total_bytes), "", "", duration(floor.seconds)]
+    return rows + [least] * has_floor(comparison.plan)
 
 
 def notes_on(comparison: Comparison) -> list[str]:

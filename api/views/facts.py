@@ -1,5 +1,6 @@
 """Rows of text that the terminal and the page both show."""
 
+from collections.abc import Iterable
 from itertools import pairwise
 
 from ..ir.layout import Layout
@@ -21,6 +22,10 @@ from .units import (
 
 STEP_HEADER = ("", "step", "groups\nx ranks", "result", "busiest\nrank", "scratch", "predicted")
 FAMILY_HEADER = ("tensors", "count", "each", "steps", "bytes sent")
+_RULES = {
+    "owners": "each element is on just one of the ranks that want it",
+    "relays": "each element is on one rank of every node that has it",
+}
 IDLE = "No step is needed: both layouts place every element alike."
 
 
@@ -89,9 +94,18 @@ def pace(view: PlanView) -> list[str]:
     return [f"Runs in {rounds:,} rounds.{overlap}"] * (rounds > 1)
 
 
+def glossary(texts: Iterable[str]) -> list[str]:
+    used = {word for text in texts for word in text.split()}
+    return [f"{word}: {meaning}." for word, meaning in _RULES.items() if word in used]
+
+
 def on_the_floor(view: PlanView) -> list[str]:
-    is_small = view.plan.cost.bottleneck in ("latency", "messages") and view.plan.floor.seconds > 0
-    return ["The floor counts only bytes, and latency rules a move this small."] * is_small
+    plan = view.plan
+    if plan.cost.bottleneck not in ("latency", "messages") or not plan.floor.seconds:
+        return []
+    if plan.memory_limit is not None and any(step.rounds > 1 or step.start for step in plan.steps):
+        return ["The floor counts only bytes, and each round under the limit adds latency."]
+    return ["The floor counts only bytes, and here latency and messages take longer."]
 
 
 def totals(view: PlanView) -> list[list[str]]:
@@ -112,7 +126,8 @@ def totals(view: PlanView) -> list[list[str]]:
         rows[0].append("ratio")
         rows[1].append(ratio(cost.total_bytes, floor.total_bytes))
         rows[2].append(ratio(cost.seconds, floor.seconds))
-    return rows
+        return rows
+    return [row[:2] for row in rows]
 
 
 def assumptions(topology: Topology) -> list[list[str]]:

@@ -19,7 +19,7 @@ MARKS = {
     "+": "these ranks hold summands, not yet combined",
     "~": "split among these ranks more finely than drawn",
 }
-_MOST_FACETS = 8
+_MOST_FACETS, _MOST_TO_SPELL_OUT = 8, 4
 _MOST_FLAGS = 2**25
 
 
@@ -32,7 +32,7 @@ class Owners(NamedTuple):
     holders: int
 
     def __str__(self) -> str:
-        return f"{self.marks}{self.ranks}"
+        return self.ranks if "+" in self.ranks else f"{self.marks}{self.ranks}"
 
     @property
     def short(self) -> str:
@@ -104,8 +104,13 @@ class Grid:
                 marks = "~" * (len(tiles) > 1) + "+" * bool(tiling.op and len(rows))
                 marks += "=" * (len(distinct(values)) < len(rows))
                 ranks = distinct(tiling.rank[rows]).tolist()
+                text = ranks_text(ranks) or "empty"
+                if marks == "+=" and len(ranks) <= _MOST_TO_SPELL_OUT:
+                    copies = (tiling.rank[rows][values == value] for value in distinct(values))
+                    teams = sorted(sorted(own.tolist()) for own in copies)
+                    text = " + ".join("=".join(map(str, team)) for team in teams)
                 tile = int(tiles[0]) if len(rows) else 0
-                known[alike] = Owners(marks, ranks_text(ranks) or "empty", tile, len(ranks))
+                known[alike] = Owners(marks, text, tile, len(ranks))
             owners.append(known[alike])
         return owners
 

@@ -14,7 +14,7 @@ from ..ir.dtypes import DTYPES
 from ..ir.errors import ShardplanError, brief, suggest
 from ..ir.layout import tiling_of
 from ..ir.nodes import node_of
-from ..ir.plan import Plan, Tensor
+from ..ir.plan import Plan, Tensor, has_names
 from ..ir.routing import Routing
 from ..ir.steps import Buffer, Move, Step, hops, route
 from ..ir.tables import Ints, ints, total
@@ -100,11 +100,14 @@ class Family:
 
     @property
     def title(self) -> str:
-        """Names that differ only in their numbers are given as one."""
-        alike: dict[str, list[str]] = defaultdict(list)
+        """Names that differ in just their numbers are given as one, starred where they vary."""
+        alike: dict[str, list[list[str]]] = defaultdict(list)
         for name in self.names:
-            alike[re.sub(r"\d+", "*", name)].append(name)
-        words = [pattern if len(names) > 1 else names[0] for pattern, names in alike.items()]
+            alike[re.sub(r"\d+", "0", name)].append(re.split(r"(\d+)", name))
+        words = [
+            "".join(parts[0] if len(set(parts)) == 1 else "*" for parts in zip(*names, strict=True))
+            for names in alike.values()
+        ]
         return printable(", ".join(words[:3] + ["..."] * (len(words) > 3)))
 
     @property
@@ -130,8 +133,11 @@ class PlanView:
         verify(plan)
         self.plan, self.participants = plan, ints(plan.participants)
         self.ranks = int(self.participants[-1]) + 1
+        given = plan.topology.nodes
         self.node = node_of(node_map(plan.topology), self.ranks)
-        self.has_many = len(plan.tensors) > 1 or plan.tensors[0].source.name != "source"
+        if given:
+            self.node = ints(given[: self.ranks])  # as the user numbers them
+        self.has_many = has_names(plan)
         self._loads: dict[object, Load] = {}
 
     @cached_property
@@ -227,6 +233,12 @@ class PlanView:
             moments.append(
                 moment._replace(steps=tuple(dict.fromkeys(g.number for g, _ in at_work)))
             )
+        # A bucket is packed while the one before it is on the wire.
+        for number in range(len(moments) - 1, 0, -1) if self.has_many else ():
+            both = np.minimum(
+                moments[number].scratch + moments[number - 1].scratch, plan.cost.scratch_bytes
+            )
+            moments[number] = moments[number]._replace(scratch=both)
         scale = plan.cost.seconds / (sum(moment.seconds for moment in moments) or 1)
         return [moment._replace(seconds=moment.seconds * scale) for moment in moments]
 

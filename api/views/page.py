@@ -15,7 +15,7 @@ from ..ir.runs import IndexSet
 from ..ir.steps import Buffer
 from ..ir.tables import Ints, total
 from . import facts
-from .comparison import HEADER, OURS, Comparison, notes_on, rows_of, verdict
+from .comparison import HEADER, OURS, Comparison, has_floor, notes_on, rows_of, verdict
 from .model import Family, PlanView, shape_text
 from .svg import HATCH, SIDE, Picture, titles_of
 from .units import counted, duration, size
@@ -57,6 +57,10 @@ def plan_page(view: PlanView, families: Sequence[Family], comparison: Comparison
     listed = html_table(facts.FAMILY_HEADER, map(facts.family_row, families[:_MOST_LISTED]), 4)
     if rest := sum(len(family.names) for family in families[_MOST_LISTED:]):
         listed += paragraphs([f"And {counted(rest, 'cheaper tensor')}."])
+    if len(families) > _MOST_DRAWN:
+        listed += paragraphs(
+            [f"The first {_MOST_DRAWN} can be picked. Draw any other with --tensor NAME."]
+        )
     assets = files(__package__) / "assets"
     page, style, script = (
         (assets / f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
@@ -110,7 +114,7 @@ def _family(view: PlanView, family: Family) -> dict[str, Any]:
         "height": round(picture.height),
         "cells": [[round(number, 1) for number in cell] for cell in picture.cells],
         "colours": picture.colours,
-        "notes": picture.notes(titles),
+        "notes": picture.notes(titles) + facts.glossary(facts.spelt(family)),
         "table": html_table(facts.STEP_HEADER, rows, 4) if rows else paragraphs([facts.IDLE]),
         "states": states,
     }
@@ -170,7 +174,8 @@ def _bar(name: str, share: float, figure: str, kind: str = "") -> str:
 
 def _route_bars(comparison: Comparison) -> str:
     times = {name: route.cost.seconds for name, route in comparison.routes.items() if route}
-    times["floor"] = comparison.plan.floor.seconds
+    if has_floor(comparison.plan):
+        times["floor"] = comparison.plan.floor.seconds
     bars = (
         _bar(name, seconds / (max(times.values()) or 1), duration(seconds), "ours" * (name == OURS))
         for name, seconds in times.items()
@@ -193,5 +198,4 @@ def _memory(view: PlanView) -> str:
         top = f"the top is {'the limit, ' * (most == limit)}{size(most)}"
         chart = f'<div class="phases{" limited" * (most == limit)}">{"".join(columns)}</div>'
         chart += paragraphs([f"Each of {len(peaks):,} phases, from first to last; {top}."])
-        chart += paragraphs(["The plan's bound lets two phases overlap."] * (stated > max(peaks)))
     return f'<div class="bars">{bars}</div>{chart}'

@@ -14,31 +14,31 @@ _MOST_BARS = 20
 def plot_sweep(
     frame: Any, x: str, y: str = "seconds", by: str | None = None, ax: Any = None
 ) -> Any:
-    """A line for each value of `by`, which defaults to all that a sweep varies beside `x`."""
+    """A line for each value of `by` and of whatever else a sweep varies beside `x`."""
     for column in (x, y, *[by] * (by is not None)):
         if column not in frame.columns:
             raise ShardplanError(
                 f"The frame has no column {brief(column)}{suggest(str(column), frame.columns)}; "
                 f"use one of {', '.join(frame.columns)}."
             )
-    ax, frame = _axes(ax), frame.assign(**{x: frame[x].fillna("none")})
-    settings = frame.loc[:, : "route" if "route" in frame.columns else x].astype(str)
-    varied = [c for c in settings if settings[c].groupby(frame[x]).nunique().max() > 1]
-    varied = [by] if by else [c for c in varied if c not in ("ranks", "tensor_bytes")]
-    labels = frame[varied].map(str).agg(", ".join, axis=1) if varied else [y] * len(frame)
-    is_number = frame[x].dtype.kind in "iuf"
-    for label, rows in frame.groupby(labels, sort=False):
+    ax, is_number = _axes(ax), frame[x].dtype.kind in "iuf" and frame[x].notna().all()
+    places = frame[x] if is_number else frame[x].map(_tick)
+    settings = frame.loc[:, : "route" if "route" in frame.columns else x].map(_tick)
+    varied = [c for c in settings if settings[c].groupby(places).nunique().max() > 1]
+    varied = [c for c in varied if c not in ("ranks", "tensor_bytes", by)]
+    labels = frame[[by] * (by is not None) + varied].map(_tick)
+    names = labels.agg(", ".join, axis=1) if len(labels.columns) else places.map(lambda _: y)
+    for name, rows in frame.groupby(names, sort=False):
         rows = rows.sort_values(x) if is_number else rows
-        places = rows[x] if is_number else rows[x].map(_plain)
-        ax.plot(places, rows[y], marker="o", label=_plain(label))
+        ax.plot(places[rows.index], rows[y], marker="o", label=name)
     if is_number and frame[x].min() > 0:
         ax.set_xscale("log", base=2)
     if frame[y].min() > 0 and frame[y].max() > 10 * frame[y].min():
         ax.set_yscale("log")
-    for axis, column in ((ax.xaxis, x), (ax.yaxis, y)):
-        _label(axis, column, frame[column].dtype.kind in "iuf")
-    if varied:
-        ax.legend(title=_plain(", ".join(varied)))
+    _label(ax.xaxis, x, is_number)
+    _label(ax.yaxis, y, frame[y].dtype.kind in "iuf")
+    if len(labels.columns):
+        ax.legend(title=_plain(", ".join(labels.columns)))
     return ax
 
 
@@ -60,7 +60,8 @@ def plot_steps(plan: Plan, ax: Any = None) -> Any:
 def plot_traffic(plan: Plan, ax: Any = None) -> Any:
     """The bytes from each rank, or group of ranks, to each."""
     view, ax = PlanView(plan), _axes(ax)
-    image = ax.imshow(view.traffic(view.loads, view.sides), cmap="Blues", vmin=0)
+    matrix = view.traffic(view.loads, view.sides)
+    image = ax.imshow(matrix, cmap="Blues", vmin=0, vmax=max(matrix.max(), 1))
     ax.figure.colorbar(image, ax=ax, format=lambda value, _: size(value))
     ticks = range(0, view.sides.count, -(-view.sides.count // 8))
     for axis, role in ((ax.yaxis, "sender"), (ax.xaxis, "receiver")):
@@ -82,6 +83,13 @@ def _label(axis: Any, column: str, is_number: bool) -> None:
     for ending, unit in (("seconds", duration), ("bytes", size)):
         if is_number and column.endswith(ending):
             axis.set_major_formatter(lambda value, _, unit=unit: unit(value))
+
+
+def _tick(value: object) -> str:
+    """pandas turns a column of whole numbers and None into floats and NaN."""
+    if value is None or value != value:
+        return "none"
+    return _plain(f"{value:,.0f}" if isinstance(value, float) and value.is_integer() else value)
 
 
 def _plain(text: object) -> str:

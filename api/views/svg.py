@@ -111,7 +111,7 @@ class Picture:
             for d, w in ((grid.down, "down"), (grid.across, "across"))
             if d is not None
         ]
-        first = f"Each tile lists its ranks{'; ' * bool(ways)}{', '.join(ways)}."
+        first = "; ".join(["Each tile lists its ranks, on hover if it is small", *ways]) + "."
         if len(self.owners) > 1 and len(set(self.colours)) > 1:
             first += f" Blocks keep the colours of their tiles {_when(titles[self.coloured_by])}."
         return [first, *legend([one for owners in self.owners for one in owners])]

@@ -49,7 +49,8 @@ def describe(view: PlanView, comparison: Comparison | None = None) -> Renderable
         count, sent = sum(len(f.names) for f in rest), sum(f.total_bytes for f in rest)
         parts.append(f"And {counted(count, 'more tensor')}, which send {size(sent)}.")
     header, *totals = facts.totals(view)
-    parts += [*lines(facts.pace(view)), "", table(header, totals)]
+    results = (text for family in view.families for text in facts.spelt(family))
+    parts += [*lines(facts.pace(view) + facts.glossary(results)), "", table(header, totals)]
     parts += [*lines(facts.on_the_floor(view)), ""]
     if comparison:
         parts += [*lines(verdict(comparison)), ""]
@@ -74,7 +75,7 @@ def describe_losers(losers: Sequence[Loser]) -> RenderableType:
     for route, cost, reason in losers:
         figures = f"{size(cost.total_bytes)}, {duration(cost.seconds)}"
         parts += lines([f"- {route}", f"  {figures}: {reason}"])
-    return Group(*parts)
+    return Group(*parts, *lines(facts.glossary(loser.route for loser in losers)))
 
 
 def describe_comparison(view: PlanView, comparison: Comparison) -> RenderableType:

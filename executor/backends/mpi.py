@@ -1,5 +1,6 @@
 """The transport on mpi4py, for arrays in host memory."""
 
+import copy
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -10,7 +11,7 @@ from mpi4py import MPI
 from ...ir.errors import ShardplanError
 from ...ir.kinds import Kind
 from ..collectives import Natives
-from ..libraries import library_named
+from ..libraries import Library
 from ..libraries.ndarrays import Array
 from ..run import Wait
 from .numpy_arrays import NumpyArrays
@@ -24,7 +25,6 @@ NATIVE_KINDS: frozenset[Kind] = frozenset(
 _DATA_TAG, _NOTES_TAG = 32766, 32767
 # Before MPI 4, a count is a 32-bit integer.
 _MOST_BYTES = 2**30
-_pool: Pool[Array] = Pool()
 
 
 @cache
@@ -49,7 +49,7 @@ class Mpi(NumpyArrays):
     name = "MPI"
     device: Any = "cpu"
     failures: tuple[type[Exception], ...] = (MPI.Exception,)
-    library = library_named("ndarrays")
+    pool: Pool[Array] = Pool()
 
     def __init__(self, comm: MPI.Comm) -> None:
         self.comm = MPI.Intracomm(comm)
@@ -64,15 +64,15 @@ class Mpi(NumpyArrays):
     def size(self) -> int:
         return self.comm.Get_size()
 
+    def serving(self, library: Library) -> "Mpi":
+        if library is self.library:
+            return self
+        twin = copy.copy(self)
+        twin.library = library
+        return twin
+
     def connect(self, participants: Sequence[int]) -> None:
         """Any two ranks of a communicator can talk."""
-
-    def borrow(self, size: int) -> Array:
-        block = _pool.take(size)
-        return super().borrow(size) if block is None else block
-
-    def give_back(self, scratch: Array) -> None:
-        _pool.give_back(scratch)
 
     def post(self, batch: Sequence[tuple[int, Array, bool]]) -> Wait:
         requests = []

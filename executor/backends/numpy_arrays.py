@@ -9,10 +9,11 @@ from numpy.lib.stride_tricks import as_strided
 
 from ...ir.dtypes import Reduction
 from ..footprints import Footprint
-from ..libraries import library_of
+from ..libraries import library_named, library_of
 from ..libraries.ndarrays import Array, numpy_dtype
 from ..program import Region, View
-from ..run import Backend, Lane
+from ..run import Backend, Lane, Scratch
+from .pool import Pool
 
 _UFUNCS: dict[Reduction, np.ufunc] = {
     "sum": np.add,
@@ -23,6 +24,10 @@ _UFUNCS: dict[Reduction, np.ufunc] = {
 
 
 class NumpyArrays(Backend[Array]):
+    pool: Pool[Array]
+    library = library_named("ndarrays")
+    """The caller's, whose rules decide how a cast rounds and overflows."""
+
     def lane(self, shards: Sequence[Array]) -> Lane:
         return Lane(partial(np.errstate, all="ignore"))
 
@@ -35,11 +40,11 @@ class NumpyArrays(Backend[Array]):
         raw = as_strided(own.view(f"V{footprint.width}"), [footprint.span], [footprint.width])
         return raw.view(own.dtype)
 
-    def borrow(self, size: int) -> Array:
-        return np.empty(size, np.uint8)
+    def borrow(self, size: int) -> Scratch[Array]:
+        return self.pool.take(size, partial(np.empty, dtype=np.uint8))
 
-    def give_back(self, scratch: Array) -> None:
-        """NumPy frees it."""
+    def give_back(self, scratch: Scratch[Array]) -> None:
+        self.pool.give_back(scratch)
 
     def region(self, scratch: Array, region: Region) -> Array:
         return scratch[region.start : region.stop].view(numpy_dtype(region.dtype.name))
@@ -51,7 +56,10 @@ class NumpyArrays(Backend[Array]):
         return np.ndarray(view.shape, memory.dtype, raw, view.offset * size, strides)
 
     def copy(self, target: Array, source: Array) -> None:
-        np.copyto(target, source, casting="unsafe")
+        if target.dtype == source.dtype:
+            np.copyto(target, source)
+        else:
+            self.library.cast(target, source)
 
     def copy_all(self, targets: Sequence[Array], sources: Sequence[Array]) -> None:
         for target, source in zip(targets, sources, strict=True):

@@ -1,21 +1,23 @@
 """Host scratch kept between runs, as fresh memory costs a page fault a page."""
 
-from collections.abc import Sized
-from typing import Generic, TypeVar
+from collections.abc import Callable
+from typing import Generic
 
-Block = TypeVar("Block", bound=Sized)
+from ..run import Array, Scratch
+
 _MOST_IDLE_BLOCKS = 2
 
 
-class Pool(Generic[Block]):
+class Pool(Generic[Array]):
     def __init__(self) -> None:
-        self.idle: list[Block] = []
+        self.idle: list[Scratch[Array]] = []
 
-    def take(self, size: int) -> Block | None:
-        """A block that is too small is dropped, to make room for the one that replaces it."""
-        block = self.idle.pop() if size and self.idle else None
-        return block if block is not None and len(block) >= size else None
+    def take(self, size: int, allocate: Callable[[int], Array]) -> Scratch[Array]:
+        if self.idle and self.idle[-1].size >= size:
+            return self.idle.pop()
+        del self.idle[-1:]  # too small, so it makes room for the one that replaces it
+        return Scratch(allocate(size), size)
 
-    def give_back(self, block: Block) -> None:
-        if len(block) and len(self.idle) < _MOST_IDLE_BLOCKS:
+    def give_back(self, block: Scratch[Array]) -> None:
+        if len(self.idle) < _MOST_IDLE_BLOCKS:
             self.idle.append(block)

@@ -8,9 +8,9 @@ import torch
 
 from ...ir.dtypes import Reduction
 from ..footprints import Footprint
-from ..libraries.tensors import from_numpy, torch_dtype
+from ..libraries.tensors import empty, from_numpy, torch_dtype
 from ..program import Region, View
-from ..run import Backend, Lane
+from ..run import Backend, Lane, Scratch
 from .pool import Pool
 
 TORCH_OPS: dict[Reduction, Callable[..., torch.Tensor]] = {
@@ -49,25 +49,27 @@ def _on_this_stream(device: torch.device, shards: Sequence[torch.Tensor]) -> Lan
 
 class TorchArrays(Backend[torch.Tensor]):
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        self.device, self.on_host = device, device.type == "cpu"
 
     def lane(self, shards: Sequence[torch.Tensor]) -> Lane:
-        return _ON_THE_HOST if self.device.type == "cpu" else _on_this_stream(self.device, shards)
+        return _ON_THE_HOST if self.on_host else _on_this_stream(self.device, shards)
 
     def adopt(self, array: Any, footprint: Footprint) -> torch.Tensor:
         return array if isinstance(array, torch.Tensor) else from_numpy(array)
 
-    def borrow(self, size: int) -> torch.Tensor:
-        block = host_pool.take(size) if self.device.type == "cpu" else None
-        return torch.empty(size, dtype=torch.uint8, device=self.device) if block is None else block
+    def borrow(self, size: int) -> Scratch[torch.Tensor]:
+        if self.on_host:
+            return host_pool.take(size, self._bytes)
+        return Scratch(self._bytes(size), size)
 
-    def give_back(self, scratch: torch.Tensor) -> None:
-        if scratch.is_cpu:
+    def _bytes(self, size: int) -> torch.Tensor:
+        return empty((size,), "uint8", self.device)
+
+    def give_back(self, scratch: Scratch[torch.Tensor]) -> None:
+        if self.on_host:
             host_pool.give_back(scratch)
 
     def region(self, scratch: torch.Tensor, region: Region) -> torch.Tensor:
-        if region.start == region.stop:
-            return scratch
         return scratch[region.start : region.stop].view(torch_dtype(region.dtype.name))
 
     def view(self, memory: torch.Tensor, view: View) -> torch.Tensor:
@@ -78,11 +80,13 @@ class TorchArrays(Backend[torch.Tensor]):
 
     def copy_all(self, targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
         """On a GPU, contiguous pieces of like dtypes share one launch."""
-        fuses = self.device.type != "cpu"
+        if self.on_host:
+            torch._foreach_copy_(list(targets), list(sources))
+            return
         alike: dict[tuple[torch.dtype, torch.dtype], list[tuple[torch.Tensor, torch.Tensor]]] = {}
         for pair in zip(targets, sources, strict=True):
             target, source = pair
-            if fuses and all(t.dtype in _FUSED and t.is_contiguous() for t in pair):
+            if all(t.dtype in _FUSED and t.is_contiguous() for t in pair):
                 alike.setdefault((target.dtype, source.dtype), []).append(pair)
             else:
                 target.copy_(source)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary, WeakSet, ref
 
 import torch
 import torch.distributed as dist
@@ -25,10 +25,14 @@ _UNBATCHED = ("gloo",)
 # Keeps our messages from matching the caller's own on gloo. Among ours, order alone decides.
 _DATA_TAG, _NOTES_TAG = 0x53504C4E, 0x53504C4F
 _LITTLE_DATA = 2**19
+_HOST = torch.device("cpu")
 
 
 _transports: WeakKeyDictionary[dist.ProcessGroup, dict[str, str]] = WeakKeyDictionary()
 _connected: WeakSet[dist.ProcessGroup] = WeakSet()
+_backends: WeakKeyDictionary[dist.ProcessGroup, dict[object, "TorchDistributed"]] = (
+    WeakKeyDictionary()
+)
 _confirmed: WeakKeyDictionary[dist.ProcessGroup, set[str]] = WeakKeyDictionary()
 
 
@@ -45,11 +49,16 @@ def default_device(group: dist.ProcessGroup) -> torch.device:
     for device, transport in transports_of(group).items():
         if device != "cpu" and transport not in _HOST_ONLY:
             return torch.device(device, torch.accelerator.current_device_index())
-    return torch.device("cpu")
+    return _HOST
 
 
 def on_group(group: dist.ProcessGroup, device: torch.device | str | None) -> "TorchDistributed":
-    return TorchDistributed(group, torch.device(device or default_device(group)))
+    known, device = _backends.get(group), device or default_device(group)
+    if known is None:
+        known = _backends[group] = {}
+    if device not in known:
+        known[device] = TorchDistributed(group, torch.device(device))
+    return known[device]
 
 
 class TorchDistributed(TorchArrays):
@@ -58,7 +67,7 @@ class TorchDistributed(TorchArrays):
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         super().__init__(device)
-        self.group = group
+        self._group, self.confirmed = ref(group), _confirmed.setdefault(group, set())
         transports = transports_of(group)
         if device.type not in transports:
             raise ShardplanError(
@@ -70,11 +79,17 @@ class TorchDistributed(TorchArrays):
         self.through_host = self.name in _HOST_ONLY and device.type != "cpu"
 
     @property
-    def confirmed(self) -> set[str]:
-        return _confirmed.setdefault(self.group, set())
+    def group(self) -> dist.ProcessGroup:
+        """Held weakly, so that destroy_process_group() really ends it."""
+        group = self._group()
+        if group is None:
+            raise ShardplanError("The process group was destroyed during a run; wait for it first.")
+        return group
 
     def connect(self, participants: Sequence[int]) -> None:
         """NCCL builds a communicator at a group's first call, which every rank must join."""
+        if not self._is_lazy():
+            return
         if not self.surely_reaches(participants) and not self._has_communicator():
             raise ShardplanError(
                 f"Only ranks {brief(list(participants))} of {self.group.size()} take part, and "
@@ -82,7 +97,7 @@ class TorchDistributed(TorchArrays):
                 "init_process_group, or first run one collective on all ranks."
             )
         # torch's own flag may differ between ranks, as a lone send sets it too.
-        if self._is_lazy() and len(participants) == self.group.size():
+        if len(participants) == self.group.size():
             dist.all_reduce(torch.zeros(1, device=self.device), group=self.group)
             _connected.add(self.group)
 
@@ -99,7 +114,10 @@ class TorchDistributed(TorchArrays):
         return bool(getattr(backend, "_is_initialized", lambda: True)())
 
     def post(self, batch: Sequence[tuple[int, torch.Tensor, bool]], tag: int = _DATA_TAG) -> Wait:
-        raw = [(peer, flat.view(torch.uint8), sends) for peer, flat, sends in batch]
+        # gloo sends any dtype as it is.
+        raw = [
+            (p, flat if self.name == "gloo" else flat.view(torch.uint8), s) for p, flat, s in batch
+        ]
         landings = []
         if self.through_host:
             for index, (peer, on_device, sends) in enumerate(raw):
@@ -110,7 +128,7 @@ class TorchDistributed(TorchArrays):
         if self.name in _UNBATCHED:
             # Receives lead, so that word of them is not stuck behind bulk data. With little data,
             # leading with sends measured up to twice as fast.
-            if sum(tensor.numel() for _, tensor, _ in raw) <= _LITTLE_DATA:
+            if sum([tensor.nbytes for _, tensor, _ in raw]) <= _LITTLE_DATA:
                 raw.sort(key=lambda message: not message[2])
             works = [
                 (group.send if sends else group.recv)([t], peer, tag) for peer, t, sends in raw

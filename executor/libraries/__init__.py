@@ -28,6 +28,9 @@ class Library(Protocol):
 
     def to_numpy(self, array: Any) -> Any: ...
 
+    def cast(self, target: Any, source: Any) -> None:
+        """Copy between NumPy arrays of two dtypes, by this library's rules."""
+
     def mark_written(self, arrays: Sequence[Any]) -> None: ...
 
 

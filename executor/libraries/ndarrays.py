@@ -77,3 +77,7 @@ def mark_written(arrays: Sequence[Array]) -> None:
 
 def to_numpy(array: Array) -> Array:
     return array
+
+
+def cast(target: Array, source: Array) -> None:
+    np.copyto(target, source, casting="unsafe")

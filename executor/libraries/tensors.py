@@ -12,6 +12,7 @@ from ..arguments import dtype_name
 from ..footprints import Footprint
 from ..program import Shape
 from .ndarrays import Array, numpy_dtype
+from .pages import LARGE_BYTES, prefer_huge_pages
 
 # NumPy and torch share no narrow floats, so those cross over as integers of their width.
 _SAME_WIDTH = {1: "uint8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}
@@ -23,7 +24,8 @@ def torch_dtype(name: str) -> torch.dtype:
 
 
 def accept_input(value: Any, what: str) -> torch.Tensor:
-    return _plain(value, what).resolve_conj().resolve_neg()
+    tensor = _plain(value, what)
+    return tensor.resolve_conj().resolve_neg() if tensor.is_conj() or tensor.is_neg() else tensor
 
 
 def accept_output(value: Any, what: str) -> torch.Tensor:
@@ -37,7 +39,8 @@ def accept_output(value: Any, what: str) -> torch.Tensor:
 
 
 def _plain(value: Any, what: str) -> torch.Tensor:
-    if type(value) is not torch.Tensor:
+    is_bare = type(value) is torch.Tensor
+    if not is_bare:
         if hasattr(value, "trigger_wait"):  # what DTensor.to_local() may return
             value = value.trigger_wait()
         if not isinstance(value, torch.Tensor):
@@ -54,7 +57,7 @@ def _plain(value: Any, what: str) -> torch.Tensor:
         raise ShardplanError(f"{what} is sparse or nested, not strided; make it dense first.")
     if value.numel() and not value.untyped_storage().nbytes():
         raise ShardplanError(f"{what} has had its storage freed; allocate it again first.")
-    plain: torch.Tensor = value.detach()
+    plain: torch.Tensor = value if is_bare and not value.requires_grad else value.detach()
     return plain
 
 
@@ -69,7 +72,10 @@ def device_of(arrays: Sequence[Any], rank: int) -> torch.device | None:
 
 
 def empty(shape: Shape, dtype: str, device: Any) -> torch.Tensor:
-    return torch.empty(shape, dtype=torch_dtype(dtype), device=device)
+    tensor = torch.empty(shape, dtype=torch_dtype(dtype), device=device)
+    if tensor.nbytes >= LARGE_BYTES and tensor.is_cpu:
+        prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor
 
 
 def footprint(array: torch.Tensor) -> Footprint:
@@ -91,3 +97,7 @@ def from_numpy(array: Array) -> torch.Tensor:
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         raw = torch.from_numpy(array.view(np.dtype(_SAME_WIDTH[array.itemsize])))
     return raw.view(torch_dtype(dtype_name(array.dtype)))
+
+
+def cast(target: Array, source: Array) -> None:
+    from_numpy(target).copy_(from_numpy(source))

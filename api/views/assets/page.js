@@ -112,7 +112,7 @@ function drawPicked(family, state) {
     add(row, "b", {}, lead);
     row.append(` ${text}`);
   };
-  line(sides[side].name, `holds ${state.holds[side]}${family.count > 1 ? " of each tensor" : ""}`);
+  line(sides[side].name, `${data.areRanks ? "holds" : "hold"} ${state.holds[side]}`);
   // The source has no step before it, so it shows the step that comes next.
   const number = shown.state || 1;
   const traffic = family.states[number].step?.traffic;
@@ -121,6 +121,7 @@ function drawPicked(family, state) {
   const received = partners("from", (other) => bytes(traffic, other, side) && amount(traffic, other, side));
   line(`step ${number}`, `sends ${traffic.sent[side]}${sent}`);
   line(`step ${number}`, `receives ${traffic.received[side]}${received}`);
+  if (family.count > 1) add(panel, "p", { class: "faint" }, `Shards are of one tensor, and traffic of all ${family.count}.`);
 }
 
 function drawMatrix(family) {

@@ -1,0 +1,49 @@
+"""Reruns every benchmark beside its peers, and prints the tables of docs/benchmarks.md."""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+HERE = Path(__file__).parent
+PYTHON = [sys.executable]
+MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
+WITH_PHYSICSNEMO = HERE.parent / ".venv-physicsnemo" / "bin" / "python"
+
+BENCHMARKS = {
+    "dtensor": [
+        (PYTHON, "race_dtensor.py --side 64 --laps 40"),
+        (PYTHON, "race_dtensor.py --laps 8"),
+        (PYTHON, "race_dtensor.py --side 4096 --laps 3"),
+    ],
+    "drop-in": [(PYTHON, "race_dtensor.py --side 64 --laps 40 --drop-in")],
+    "model": [(PYTHON, "race_sync.py")],
+    "mpi": [([MPIEXEC, "-n", ranks, *PYTHON], "race_mpi.py") for ranks in "24"],
+    "shardtensor": [([WITH_PHYSICSNEMO], "race_shard_tensor.py")],
+    "packing": [(PYTHON, "packing.py")],
+    "memory": [(PYTHON, "memory.py")],
+    "network": [(PYTHON, "cluster.py")],
+    "predicted": [(PYTHON, "sweep.py")],
+    "planning": [(PYTHON, "planning.py")],
+    "offline": [(PYTHON, "offline.py")],
+}
+SKIPS = {
+    "mpi": not MPIEXEC and "it needs mpiexec",
+    "shardtensor": not WITH_PHYSICSNEMO.exists() and "run 'make test-physicsnemo' first",
+    "network": not (os.geteuid() == 0 and shutil.which("tc")) and "it needs root and iproute2",
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))
+    for name in parser.parse_args().only:
+        print(f"## {name}\n", flush=True)
+        if SKIPS.get(name):
+            print(f"Skipped: {SKIPS[name]}.\n", flush=True)
+            continue
+        for launcher, line in BENCHMARKS[name]:
+            script, *arguments = line.split()
+            subprocess.run([*launcher, HERE / script, *arguments], check=True)
+            print(flush=True)

@@ -1,0 +1,62 @@
+"""Times the executor's packing and unpacking beside a plain copy of the same bytes."""
+
+import argparse
+import statistics
+import time
+
+import torch
+
+import shardplan as sp
+from shardplan.executor.backends.torch_arrays import TorchArrays
+from shardplan.executor.collectives import Natives
+from shardplan.executor.lowering import lowering_of
+from shardplan.executor.program import Copies, row_major
+from shardplan.executor.run import run
+
+RANKS = 8
+CASES = [("S(0)", "S(1)"), ("S(1)", "S(0)"), ("C(0,4)", "C(1,64)"), ("_S(1,64)", "_S(0,64)")]
+
+
+class Silent(TorchArrays):
+    failures = ()
+
+    def post(self, batch):
+        return lambda: None
+
+
+def seconds(call, device):
+    times = []
+    for _ in range(7):
+        torch.get_device_module(device).synchronize()
+        started = time.perf_counter()
+        for _ in range(5):
+            call()
+        torch.get_device_module(device).synchronize()
+        times.append((time.perf_counter() - started) / 5)
+    return statistics.median(times[1:])
+
+
+def race_case(pair, side, device):
+    src, dst = (sp.Layout((side, 2 * side), sp.Mesh((RANKS,)), text) for text in pair)
+    shards = [torch.ones(end.local_shape(1), device=device) for end in (src, dst)]
+    strides = tuple(row_major(tuple(shard.shape)) for shard in shards)
+    program = lowering_of(sp.plan(src, dst, objective="bytes")).program(1, strides, Natives())
+    work = (i for phase in program.phases for i in (*phase.before, *phase.during, *phase.after))
+    elements = sum(view.size for i in work if isinstance(i, Copies) for view in i.targets)
+    source, target = torch.ones(2, elements, device=device)
+    backend = Silent(device)
+    ours = seconds(lambda: list(run(program, backend, shards)), device)
+    return 4 * elements, ours, seconds(lambda: target.copy_(source), device)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    device = parser.parse_args().device
+    torch.set_num_threads(1)
+    print(f"| On {device} | Copied, MiB | ms | Plain copy, ms | Ratio |\n|-|-:|-:|-:|-:|")
+    for side in (8192, 16384) if device.type == "cuda" else (8192,):
+        for pair in CASES:
+            size, ours, plain = race_case(pair, side, device)
+            figures = f"{ours * 1e3:.3g} | {plain * 1e3:.3g} | {ours / plain:.2f}"
+            print(f"| `{' -> '.join(pair)}` | {size / 2**20:.0f} | {figures} |")
