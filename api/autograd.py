@@ -27,11 +27,6 @@ def tracked(
     replicated_loss: bool,
 ) -> Any:
     """Run on tensors of which one requires grad."""
-    if torch.is_grad_enabled() and is_named(lowering, local):
-        raise ShardplanError(
-            "A tensor requires grad, which a plan of named tensors cannot carry; "
-            "detach it, or use torch.no_grad()."
-        )
     return _run(_Call(lowering, group, replicated_loss), local, out, async_op, check)
 
 
@@ -48,12 +43,18 @@ def _run(
 ) -> Any:
     inputs = listed(local)
     tracks = torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in inputs)
-    if tracks and out is not None:
-        raise ShardplanError(
+    fault = None
+    if tracks and is_named(call.lowering, local):
+        fault = (
+            "A tensor requires grad, which a plan of named tensors cannot carry; "
+            "detach it, or use torch.no_grad()."
+        )
+    elif tracks and out is not None:
+        fault = (
             "The input requires grad, which a result written to out cannot carry; "
             "leave out out, or use torch.no_grad()."
         )
-    handle = launch(call.lowering, local, out, call.group, check)
+    handle = launch(call.lowering, local, out, call.group, check, fault)
     if handle is None:
         return None
     if tracks:

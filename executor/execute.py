@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from ..ir.errors import ShardplanError
+from ..ir.errors import PeerError, ShardplanError
 from .arguments import INPUTS, OUTPUTS, describe, is_named, listed, new_outputs, read_side
 from .footprints import check_apart
-from .groups import Group, Transport, resolve_group, transport_of
+from .groups import Group, Transport, notes_of, resolve_group, transport_of
 from .handles import Handle, make_way, start
 from .libraries import library_of
 from .lowering import Lowering
@@ -30,9 +30,22 @@ class Ready(NamedTuple):
 
 
 def launch(
-    lowering: Lowering, local: Any, out: Any, group: Any, check: bool | None
+    lowering: Lowering,
+    local: Any,
+    out: Any,
+    group: Any,
+    check: bool | None,
+    fault: str | None = None,
 ) -> Handle | None:
-    """Start a run, unless this rank has no part in it."""
+    """Start a run, unless this rank has no part in it. A caller's `fault` is raised as ours are."""
+
+    def arguments() -> tuple[Any, Any]:
+        if fault:
+            raise ShardplanError(fault)
+        return local, out
+
+    # Also on a rank with no part in this run, as its peers may have one.
+    make_way()
     group = resolve_group(group)
     if group is None:
         return None
@@ -42,16 +55,18 @@ def launch(
             read_side(out, lowering, group.rank(), OUTPUTS, _accept_any)
         return None
     if check is None:
-        check = lowering.digest not in transport_of(group).confirmed
+        check = lowering.digest not in notes_of(group).confirmed
     if check:
-        ready = confirm(lowering, lambda: (local, out), group, lowering.participants)
+        ready = confirm(lowering, arguments, group, lowering.participants)
     else:
-        ready = prepare(lowering, local, out, group)
+        ready = prepare(lowering, *arguments(), group)
     transport, program, memories, result, mark_written = ready
     mark_written()
-    make_way()
-    if lowering.communicates:
-        transport.connect(lowering.participants)
+    try:
+        if lowering.communicates:
+            transport.connect(lowering.participants)
+    except transport.failures as error:
+        raise PeerError.during(program.rank, "the set-up before step 1", error) from error
     logger.debug("Rank %d starts a run over %s", program.rank, transport.name)
     return start(run(program, transport, memories), transport.lane(memories), result)
 
@@ -122,5 +137,5 @@ def confirm(
                 f"Rank {rank}'s tensors would travel over {told['over']} and rank {first}'s over "
                 f"{reports[first]['over']}; put them on the same kind of device."
             )
-    transport_of(group).confirmed.add(lowering.digest)
+    notes_of(group).confirmed.add(lowering.digest)
     return ready[0]

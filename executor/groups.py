@@ -1,7 +1,7 @@
 """From the group that a caller names to a transport. Neither torch nor MPI loads unasked."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, Protocol
 
@@ -83,16 +83,23 @@ def member_of(group: Any) -> Any:
 
 
 @cache
-def _on_torch() -> Callable[[Any, Any], Transport]:
-    from .backends.torch_distributed import on_group
+def _torch_backend() -> Any:
+    from .backends import torch_distributed
 
-    return on_group
+    return torch_distributed
+
+
+def notes_of(group: Any) -> Transport:
+    """The transport by which ranks compare notes."""
+    transport: Transport = group if hasattr(group, "comm") else _torch_backend().for_notes(group)
+    return transport
 
 
 def transport_of(group: Any, device: Any = None, library: Library | None = None) -> Transport:
     """For arrays on a device, or else for the group's usual one."""
     if not hasattr(group, "comm"):
-        return _on_torch()(group, device)
+        on_torch: Transport = _torch_backend().on_group(group, device)
+        return on_torch
     if device is not None and str(device) != "cpu":
         raise ShardplanError(
             f"The tensor is on {device}, but MPI is used for host memory only; "

@@ -1,11 +1,15 @@
 """Runs in flight, and the order that keeps their messages matched."""
 
+import logging
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from typing import Any
 
+from ..ir.errors import ShardplanError
 from .run import Lane
+
+logger = logging.getLogger("shardplan")
 
 
 class _Flight:
@@ -63,10 +67,14 @@ def make_way() -> None:
     That holds across groups too, so that ranks may wait for handles in different orders.
     """
     for flight, handle in _in_flight:
-        if handle() is None:
-            flight.finish()
-        while not flight.all_posted:
-            flight.advance()
+        try:
+            if handle() is None:
+                flight.finish()
+            while not flight.all_posted:
+                flight.advance()
+        except ShardplanError as failure:
+            # Its own handle raises this. The present call may be on a healthy group.
+            logger.warning("An earlier run failed: %s", failure)
     _forget_finished()
 
 

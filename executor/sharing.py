@@ -6,7 +6,7 @@ from typing import Any
 
 from ..ir.errors import PeerError, ShardplanError, on_rank
 from ..ir.limits import MAX_FILE_BYTES
-from .groups import Group, Transport, transport_of
+from .groups import Group, Transport, notes_of
 from .handles import make_way
 
 Report = dict[str, Any]
@@ -20,13 +20,13 @@ def share(value: Any, ranks: Sequence[int], group: Group) -> list[Any]:
 
     Values go up a tree and down again, and each distinct one travels once.
     """
-    transport, place = transport_of(group), ranks.index(group.rank())
+    transport, place = notes_of(group), ranks.index(group.rank())
     make_way()
-    if len(ranks) > 1:
-        transport.connect(ranks)
     children = ranks[place * _FAN_OUT + 1 : (place + 1) * _FAN_OUT + 1]
     places = {json.dumps(value): [place]}
     try:
+        if len(ranks) > 1:
+            transport.connect(ranks)
         for child in children:
             for text, theirs in _hear(transport, child).items():
                 places.setdefault(text, []).extend(theirs)

@@ -5,6 +5,7 @@ import operator
 import reprlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 
@@ -27,6 +28,7 @@ class PeerError(ShardplanError, RuntimeError):
         )
 
 
+_MOST_ENTRIES = 2**20
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 80
 _SHORT.maxlist = _SHORT.maxtuple = 12
@@ -72,13 +74,19 @@ def whole_number(value: Any, what: str, least: int = 0) -> int:
 
 def whole_numbers(values: Any, what: str, least: int = 0) -> tuple[int, ...]:
     try:
-        entries = None if isinstance(values, str | bytes | set | dict) else list(values)
+        entries = (
+            None
+            if isinstance(values, str | bytes | set | dict)
+            else list(islice(values, _MOST_ENTRIES + 1))
+        )
     except TypeError:
         entries = None
     if entries is None:
         raise ShardplanError(
             f"{what} is {brief(values)}, which is no sequence; write it like (4,) or (4, 2)."
         )
+    if len(entries) > _MOST_ENTRIES:
+        raise LimitError(f"{what} has entries above the limit of {_MOST_ENTRIES:,}; list fewer.")
     if all(type(value) is int and value >= least for value in entries):
         return tuple(entries)
     entry = f"An entry of {what[0].lower()}{what[1:]} {brief(values)}"

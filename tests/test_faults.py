@@ -12,6 +12,7 @@ import time
 import weakref
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -23,6 +24,7 @@ from hypothesis import strategies as st
 
 import shardplan as sp
 from shardplan.executor import lowering
+from shardplan.executor.backends import torch_distributed
 from shardplan.executor.backends.torch_distributed import TorchDistributed
 
 from cases import plan_of, problem_of
@@ -74,6 +76,54 @@ def test_a_peer_that_dies():
         assert doomed.run(a_peer_dies)[0].startswith("Rank 0 lost a peer in step 1 (all_to_all)")
     finally:
         doomed.stop()
+
+
+def after_a_lost_peer(rank):
+    group = dist.new_group([0, 1], timedelta(seconds=1))
+    if rank == 0:
+        start = partial(sp.execute, swap(), torch.ones(4, 8), None, group, True, False)
+        first, second = start(), start()
+        with pytest.raises(sp.ShardplanError, match="lost a peer"):
+            first.wait()
+        del second
+    dist.barrier()
+    assert rank > 1 or sp.execute(swap(), torch.ones(4, 8)).sum() == 32
+
+
+def a_dropped_handle_on_a_rank_outside_the_next_plan(rank):
+    plan, out = plan_of(problem_of([64], [4], "P", "R"), objective="bytes"), torch.zeros(64)
+    if rank < 4:
+        sp.execute(plan, torch.ones(64), out, async_op=True)
+        sp.execute(swap(), torch.ones(4, 8) if rank < 2 else None)
+    dist.barrier()
+    assert rank > 3 or (out == 4).all()
+
+
+def one_input_requires_grad(rank):
+    if rank < 2:
+        with pytest.raises(sp.ShardplanError, match="On rank 1: The input requires grad"):
+            sp.execute(
+                swap(), torch.ones(4, 8, requires_grad=rank == 1), torch.ones(8, 4), check=True
+            )
+
+
+def host_tensors_on_a_group_with_nccl_too(rank):
+    mixed = {dist.group.WORLD: {"cpu": "gloo", "cuda": "nccl"}}
+    with patch.multiple(torch_distributed, _transports=mixed, _backends={}):
+        assert rank > 1 or sp.execute(swap(), torch.ones(4, 8), check=True).sum() == 32
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        after_a_lost_peer,
+        a_dropped_handle_on_a_rank_outside_the_next_plan,
+        one_input_requires_grad,
+        host_tensors_on_a_group_with_nccl_too,
+    ],
+)
+def test_on_every_rank(workers, scenario):
+    assert workers.run(scenario) == [None] * 8
 
 
 def checks_made(rank):
@@ -193,6 +243,8 @@ def test_a_failed_write_keeps_the_old_file(tmp_path):
 
 
 def test_limits_refuse_before_memory_runs_out(tmp_path):
+    with pytest.raises(sp.ShardplanError, match="above the limit"):
+        sp.Mesh((4,), ranks=range(10**12))
     side = {"mesh": "m", "placements": "R"}
     tensors = [{"name": str(n), "shape": [n], "src": side, "dst": side} for n in range(10_000)]
     (tmp_path / "job.json").write_text(

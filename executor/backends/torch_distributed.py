@@ -48,7 +48,9 @@ def default_device(group: dist.ProcessGroup) -> torch.device:
     """Where a rank that passes no tensor receives: on the accelerator if the group is for one."""
     for device, transport in transports_of(group).items():
         if device != "cpu" and transport not in _HOST_ONLY:
-            return torch.device(device, torch.accelerator.current_device_index())
+            return group.bound_device_id or torch.device(
+                device, torch.accelerator.current_device_index()
+            )
     return _HOST
 
 
@@ -59,6 +61,12 @@ def on_group(group: dist.ProcessGroup, device: torch.device | str | None) -> "To
     if device not in known:
         known[device] = TorchDistributed(group, torch.device(device))
     return known[device]
+
+
+def for_notes(group: dist.ProcessGroup) -> "TorchDistributed":
+    """Over the host if the group can, and else on the device that this rank's tensors are on."""
+    used = (backend.device for backend in reversed(_backends.get(group, {}).values()))
+    return on_group(group, _HOST if "cpu" in transports_of(group) else next(used, None))
 
 
 class TorchDistributed(TorchArrays):
