@@ -52,9 +52,9 @@ def execute(
     of None.
     """
     lowering = lowering_of(plan)
-    if any(getattr(shard, "requires_grad", False) for shard in listed(local)):
-        from .autograd import tracked
+    for shard in listed(local):
+        if getattr(shard, "requires_grad", False):
+            from .autograd import tracked
 
-        return tracked(lowering, local, out, group, async_op, check, replicated_loss)
-    handle = launch(lowering, local, out, group, check)
-    return handle if async_op or handle is None else handle.wait()
+            return tracked(lowering, local, out, group, async_op, check, replicated_loss)
+    return launch(lowering, local, out, group, check, blocking=not async_op)

@@ -10,6 +10,7 @@ from pathlib import Path
 HERE = Path(__file__).parent
 PYTHON = [sys.executable]
 MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
+CHRT = shutil.which("chrt")
 WITH_PHYSICSNEMO = HERE.parent / ".venv-physicsnemo" / "bin" / "python"
 
 BENCHMARKS = {
@@ -19,6 +20,7 @@ BENCHMARKS = {
         (PYTHON, "race_dtensor.py --side 4096 --laps 3"),
     ],
     "drop-in": [(PYTHON, "race_dtensor.py --side 64 --laps 40 --drop-in")],
+    "batch": [([CHRT, "--batch", "0", *PYTHON], "race_dtensor.py --side 64 --laps 40")],
     "model": [(PYTHON, "race_sync.py")],
     "mpi": [([MPIEXEC, "-n", ranks, *PYTHON], "race_mpi.py") for ranks in "24"],
     "shardtensor": [([WITH_PHYSICSNEMO], "race_shard_tensor.py")],
@@ -30,6 +32,7 @@ BENCHMARKS = {
     "offline": [(PYTHON, "offline.py")],
 }
 SKIPS = {
+    "batch": not CHRT and "it needs chrt",
     "mpi": not MPIEXEC and "it needs mpiexec",
     "shardtensor": not WITH_PHYSICSNEMO.exists() and "run 'make test-physicsnemo' first",
     "network": not (os.geteuid() == 0 and shutil.which("tc")) and "it needs root and iproute2",

@@ -127,16 +127,18 @@ def main(laps, side, drop_in):
         f"| {size} | Mesh | ms | DTensor, ms | Speed-up | `out=`, ms | Limit, ms | `out=` / limit |"
     )
     say("|-|-|-:|-:|-:|-:|-:|-:|")
-    gains, excesses = [], []
+    gains, bounds, excesses = [], [], []
     for case in cases:
         ours, theirs, in_place, limit = race_case(case, meshes, laps, side, drop_in)
         gains.append(theirs / ours)
+        bounds.append(theirs / limit)
         excesses += [in_place / limit] * ("P" not in case["id"])
         mesh = "x".join(map(str, case["src"]["mesh"]))
         figures = ours * 1e3, theirs * 1e3, gains[-1], in_place * 1e3, limit * 1e3, in_place / limit
         say(f"| `{case['id']}` | {mesh} | {' | '.join(f'{figure:.2f}' for figure in figures)} |")
-    gain, excess = map(statistics.geometric_mean, (gains, excesses))
+    gain, bound, excess = map(statistics.geometric_mean, (gains, bounds, excesses))
     say(f"| Geometric mean | | | | **{gain:.2f}** | | | **{excess:.2f}** without `P` |")
+    say(f"\nThe limit itself is {bound:.2f} times as fast as DTensor.")
 
 
 if __name__ == "__main__":

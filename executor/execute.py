@@ -2,31 +2,34 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from ..ir.errors import PeerError, ShardplanError
-from .arguments import INPUTS, OUTPUTS, describe, is_named, listed, new_outputs, read_side
-from .footprints import check_apart
-from .groups import Group, Transport, notes_of, resolve_group, transport_of
-from .handles import Handle, make_way, start
-from .libraries import library_of
+from .arguments import as_named_result, as_result, is_named
+from .binding import bind
+from .groups import Group, Transport, resolve_group, transport_of
+from .handles import complete, make_way, start
+from .libraries import Library
 from .lowering import Lowering
 from .program import Program
 from .run import run
 from .sharing import Report, compare_notes
 
 logger = logging.getLogger("shardplan")
+# The digests of the plans that each group has checked. None is ever dropped.
+_confirmed: WeakKeyDictionary[Group, set[str]] = WeakKeyDictionary()
 
 
 class Ready(NamedTuple):
     """A run whose arguments have passed, with nothing sent or written yet."""
 
     transport: Transport
+    library: Library
     program: Program
-    memories: list[Any]
+    shards: list[Any]
+    overwritten: list[Any]
     result: Any
-    mark_written: Callable[[], None]
 
 
 def launch(
@@ -36,8 +39,13 @@ def launch(
     group: Any,
     check: bool | None,
     fault: str | None = None,
-) -> Handle | None:
-    """Start a run, unless this rank has no part in it. A caller's `fault` is raised as ours are."""
+    *,
+    blocking: bool = False,
+) -> Any:
+    """A run's handle, or if `blocking` its result, or None if this rank has no part in it.
+
+    A caller's `fault` is raised as ours are.
+    """
 
     def arguments() -> tuple[Any, Any]:
         if fault:
@@ -50,25 +58,26 @@ def launch(
     if group is None:
         return None
     _check_size(lowering, group)
-    if not any(lowering.shards(group.rank())):
-        if out is not None:
-            read_side(out, lowering, group.rank(), OUTPUTS, _accept_any)
+    rank = group.rank()
+    if not any(lowering.shards(rank)):
+        bind(lowering, rank, None, out)
         return None
-    if check is None:
-        check = lowering.digest not in notes_of(group).confirmed
-    if check:
+    if check or (check is None and lowering.digest not in _confirmed.get(group, ())):
         ready = confirm(lowering, arguments, group, lowering.participants)
     else:
-        ready = prepare(lowering, *arguments(), group)
-    transport, program, memories, result, mark_written = ready
-    mark_written()
+        ready = prepare(lowering, *arguments(), group, rank)
+    transport, library, program, shards, overwritten, result = ready
+    if overwritten:
+        library.mark_written(overwritten)
     try:
         if lowering.communicates:
             transport.connect(lowering.participants)
     except transport.failures as error:
-        raise PeerError.during(program.rank, "the set-up before step 1", error) from error
-    logger.debug("Rank %d starts a run over %s", program.rank, transport.name)
-    return start(run(program, transport, memories), transport.lane(memories), result)
+        raise PeerError.during(rank, "the set-up before step 1", error) from error
+    logger.debug("Rank %d starts a run over %s", rank, transport.name)
+    memories = transport.adopt(shards, library)
+    phases, lane = run(program, transport, memories), transport.lane(memories)
+    return (complete if blocking else start)(phases, lane, result)
 
 
 def _check_size(lowering: Lowering, group: Group) -> None:
@@ -79,39 +88,18 @@ def _check_size(lowering: Lowering, group: Group) -> None:
         )
 
 
-def _accept_any(value: Any, what: str) -> Any:
-    return library_of(value, what).accept_output(value, what)
-
-
-def prepare(lowering: Lowering, local: Any, out: Any, group: Group) -> Ready:
-    rank, given = group.rank(), listed(local) + listed(out)
-    library = library_of(given[0], f"What rank {rank} passes") if given else None
-    transport = transport_of(group, library and library.device_of(given, rank), library)
-    library = library or transport.library
-    inputs = read_side(local, lowering, rank, INPUTS, library.accept_input)
-    if out is None:
-        empty = partial(library.empty, device=transport.device)
-        outputs, result = new_outputs(lowering, rank, is_named(lowering, local), empty)
-    else:
-        outputs = read_side(out, lowering, rank, OUTPUTS, library.accept_output)
-        result = out if outputs else None
-    arrays = inputs + outputs
-    footprints = list(map(library.footprint, arrays))
+def prepare(lowering: Lowering, local: Any, out: Any, group: Group, rank: int) -> Ready:
+    binding, shards = bind(lowering, rank, local, out)
+    transport = transport_of(group, binding.device, binding.library)
+    library = binding.library or transport.library
+    program = lowering.program(rank, binding.strides, transport.natives)
     if out is not None:
-        check_apart(footprints, len(inputs), partial(_name_of_shard, lowering, rank))
-    program = lowering.program(rank, tuple([one.strides for one in footprints]), transport.natives)
-    memories = list(map(transport.adopt, arrays, footprints))
-    return Ready(transport, program, memories, result, partial(library.mark_written, outputs))
-
-
-def _name_of_shard(lowering: Lowering, rank: int, number: int) -> str:
-    owners = [
-        (side, tensor)
-        for side in (INPUTS, OUTPUTS)
-        for tensor, shards in enumerate(lowering.by_tensor(rank))
-        for _ in shards[side]
-    ]
-    return describe(lowering, rank, *owners[number])
+        outputs = binding.outputs_among(shards)
+        return Ready(transport, library, program, shards, outputs, out if outputs else None)
+    outputs = [library.empty(shape, dtype, transport.device) for shape, dtype in binding.fresh]
+    named = is_named(lowering, local)
+    result = as_named_result(outputs, lowering, rank) if named else as_result(outputs)
+    return Ready(transport, library, program, shards + outputs, [], result)
 
 
 def confirm(
@@ -122,7 +110,7 @@ def confirm(
 
     def report() -> Report:
         _check_size(lowering, group)
-        ready.append(prepare(lowering, *arguments(), group))
+        ready.append(prepare(lowering, *arguments(), group, group.rank()))
         return {"plan": lowering.digest, "over": ready[0].transport.name}
 
     first, reports = ranks[0], compare_notes(report, ranks, group)
@@ -137,5 +125,5 @@ def confirm(
                 f"Rank {rank}'s tensors would travel over {told['over']} and rank {first}'s over "
                 f"{reports[first]['over']}; put them on the same kind of device."
             )
-    notes_of(group).confirmed.add(lowering.digest)
+    _confirmed.setdefault(group, set()).add(lowering.digest)
     return ready[0]

@@ -1,6 +1,6 @@
 """Where arrays lie in memory, so that a run never writes over what it still needs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -26,7 +26,7 @@ class Footprint(NamedTuple):
         return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
 
 
-def check_apart(footprints: Sequence[Footprint], inputs: int, name: Callable[[int], str]) -> None:
+def check_apart(footprints: Sequence[Footprint], inputs: int, names: Sequence[str]) -> None:
     """No output shares a byte with anything else. The first `inputs` footprints are only read."""
     open_spans: list[tuple[int, int]] = []
     for number in sorted(range(len(footprints)), key=lambda number: footprints[number].address):
@@ -35,17 +35,17 @@ def check_apart(footprints: Sequence[Footprint], inputs: int, name: Callable[[in
             continue
         if number >= inputs and _overlaps_itself(own):
             raise ShardplanError(
-                f"{name(number)} has strides {own.strides}, so its elements may share memory; "
+                f"{names[number]} has strides {own.strides}, so its elements may share memory; "
                 "pass a tensor that is not expanded."
             )
         open_spans = [(end, other) for end, other in open_spans if end > own.address]
         for _, other in open_spans:
             early, late = sorted((number, other))
             if late >= inputs and _share_memory(own, footprints[other]):
-                whose = "another of its shards" if name(early) == name(late) else name(early)
+                whose = "another of its shards" if names[early] == names[late] else names[early]
                 raise ShardplanError(
-                    f"{name(late)} lies in the same memory as {whose[0].lower()}{whose[1:]}, which "
-                    "it would overwrite; pass a separate tensor, and a tied weight only once."
+                    f"{names[late]} lies in the same memory as {whose[0].lower()}{whose[1:]}, "
+                    "which it would overwrite; pass a separate tensor, and a tied weight only once."
                 )
         open_spans.append((own.address + span * own.width, number))
 

@@ -7,7 +7,6 @@ from typing import Any, Protocol
 
 from ..ir.errors import ShardplanError, brief
 from .collectives import Natives
-from .footprints import Footprint
 from .libraries import Library
 from .run import Backend
 
@@ -26,13 +25,11 @@ class Transport(Backend[Any], Protocol):
     natives: Natives
     library: Library
     """What a rank gets if it passes no array."""
-    confirmed: set[str]
-    """The digests of the plans that this group has checked. None is ever dropped."""
 
     def connect(self, participants: Sequence[int]) -> None: ...
 
-    def adopt(self, array: Any, footprint: Footprint) -> Any:
-        """A caller's array as a memory of this backend, without a copy."""
+    def adopt(self, shards: list[Any], library: Library) -> list[Any]:
+        """A caller's arrays as memories of this backend, without a copy."""
 
     def tell(self, peers: Sequence[int], data: bytes) -> None:
         """Send to ranks that call `hear` for as many bytes, apart from any run's messages."""

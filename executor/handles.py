@@ -66,6 +66,8 @@ def make_way() -> None:
 
     That holds across groups too, so that ranks may wait for handles in different orders.
     """
+    if not _in_flight:
+        return
     for flight, handle in _in_flight:
         try:
             if handle() is None:
@@ -85,6 +87,14 @@ def _forget_finished() -> None:
 def finished() -> Handle:
     """For a rank with nothing to do."""
     return Handle(_Flight(iter(()), Lane(nullcontext)), None)
+
+
+def complete(phases: Iterator[bool], lane: Lane, result: Any) -> Any:
+    """For a caller that would wait at once, and so needs no handle."""
+    with lane.entered():
+        for _ in phases:
+            pass
+    return result
 
 
 def start(phases: Iterator[bool], lane: Lane, result: Any) -> Handle:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+from collections import OrderedDict
 from collections.abc import Sequence
 from functools import cache, cached_property, lru_cache
 from typing import NamedTuple
@@ -38,6 +39,7 @@ class Lowering:
         self.plan, self.tensors, self._legs, self.is_adjoint = plan, tensors, legs, is_adjoint
         self.source, self.target = tensors[0].source, tensors[0].target
         self.participants, self.has_names = plan.participants, has_names(plan)
+        self.names = [tensor.name for tensor in tensors]
         self.communicates = any(step.groups for step in plan.steps)
         self.shards, self.by_tensor = cache(self._shards), cache(self._by_tensor)
         self.program = lru_cache(_CACHED_PROGRAMS)(self._program)
@@ -83,28 +85,21 @@ class Lowering:
         return program
 
 
-class _ByIdentity:
-    """Hashing a plan by value would take longer than a small run."""
-
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-
-    def __hash__(self) -> int:
-        return id(self.plan)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _ByIdentity) and self.plan is other.plan
-
-
-@lru_cache(_CACHED_PLANS)
-def _cached(key: _ByIdentity) -> Lowering:
-    verify(key.plan)
-    return Lowering(key.plan, key.plan.tensors, forwards(key.plan))
+_lowerings: OrderedDict[int, Lowering] = OrderedDict()
 
 
 def lowering_of(plan: Plan) -> Lowering:
+    """Plans are told apart by identity, as hashing one would take longer than a small run."""
+    if lowering := _lowerings.get(id(plan)):
+        _lowerings.move_to_end(id(plan))
+        return lowering
     if not isinstance(plan, Plan):
         raise ShardplanError(
             f"{brief(plan)} is no Plan; make one with shardplan.plan() or Plan.from_json()."
         )
-    return _cached(_ByIdentity(plan))
+    verify(plan)
+    # A lowering keeps its plan alive, so no other object can get that id.
+    lowering = _lowerings[id(plan)] = Lowering(plan, plan.tensors, forwards(plan))
+    if len(_lowerings) > _CACHED_PLANS:
+        _lowerings.popitem(last=False)
+    return lowering

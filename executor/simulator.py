@@ -6,9 +6,10 @@ from typing import Any
 
 from ..ir.errors import ShardplanError, brief
 from ..ir.plan import Plan
-from .arguments import INPUTS, is_named, listed, new_outputs, read_side
+from .arguments import as_named_result, as_result, is_named, listed
 from .backends.numpy_arrays import NumpyArrays
 from .backends.pool import Pool
+from .binding import bind
 from .collectives import Natives
 from .libraries import ndarrays
 from .libraries.ndarrays import Array
@@ -58,16 +59,14 @@ def simulate(plan: Plan, shards: Mapping[Any, Any]) -> dict[Any, Any]:
                 f"pass only ranks {brief(sorted(sources))}."
             )
     mail: Mail = defaultdict(deque)
-    named, runs, results = is_named(lowering, *shards.values()), [], {}
+    named, runs, results = any(is_named(lowering, own) for own in shards.values()), [], {}
     for rank in lowering.participants:
-        inputs = read_side(shards.get(rank), lowering, rank, INPUTS, ndarrays.accept_input)
-        outputs, results[rank] = new_outputs(lowering, rank, named, ndarrays.empty)
-        backend, footprints = (
-            _Simulated(rank, mail),
-            list(map(ndarrays.footprint, inputs + outputs)),
-        )
-        program = lowering.program(rank, tuple(one.strides for one in footprints), Natives())
-        runs.append(run(program, backend, list(map(backend.adopt, inputs + outputs, footprints))))
+        backend = _Simulated(rank, mail)
+        binding, inputs = bind(lowering, rank, shards.get(rank), None, backend.library)
+        outputs = [ndarrays.empty(shape, dtype) for shape, dtype in binding.fresh]
+        results[rank] = as_named_result(outputs, lowering, rank) if named else as_result(outputs)
+        program = lowering.program(rank, binding.strides, Natives())
+        runs.append(run(program, backend, backend.adopt(inputs + outputs, backend.library)))
     # All ranks post a phase before any of them waits for it.
     with backend.lane(()).entered():
         while runs := [one for one in runs if next(one, None) is not None]:

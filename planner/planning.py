@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from functools import lru_cache, wraps
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ..ir.errors import ShardplanError
 from ..ir.layout import Layout
@@ -40,7 +40,18 @@ def plan(
     `topology=None` is one node. `memory_limit`, in bytes or as text such as "512MiB", bounds the
     scratch of every rank.
     """
-    return solve(pose(src, dst, dtype, topology, objective, memory_limit))
+    asked = src, dst, dtype, topology, objective, memory_limit
+    try:
+        return _answer(*asked)
+    except TypeError:  # from an argument that has no hash, such as a list
+        pass
+    return _answer.__wrapped__(*asked)
+
+
+@lru_cache(maxsize=CACHED_PLANS, typed=True)
+def _answer(*asked: Any) -> Plan:
+    """Checking the same arguments again would be a tenth of a small run."""
+    return solve(pose(*asked))
 
 
 def logged(solver: Callable[[Posed], Plan]) -> Callable[[Posed], Plan]:

@@ -1,7 +1,10 @@
 """The same tests for every backend. Functions that take `place` run on each of four ranks."""
 
+import gc
+import itertools
 import logging
 import logging.handlers
+import weakref
 from contextlib import nullcontext
 from functools import partial
 
@@ -132,6 +135,30 @@ def plans_in_flight_and_a_dropped_handle(place):
             assert handles[number].wait() is handles[number].wait()
 
 
+def each_run_reads_its_own_arguments(place):
+    """Nothing that an earlier run of the plan found is taken on trust."""
+    plan, local, due = plan_on_four("S(0)", "R"), rows(place.rank), FULL
+    run = partial(sp.execute, plan, group=place.group, check=False)
+    for strided_local, strided_out in itertools.product([False, True, False], repeat=2):
+        out = place.give(0 * due, strided_out)
+        assert run(place.give(local, strided_local), out) is out
+        assert (place.take(out) == due).all()
+    for arguments, message in [
+        ((out[:16], out), "same memory"),
+        ((place.give(local.astype("int32")), out), "dtype int32"),
+        ((place.give(local), out[1:]), "out has shape"),
+        (([place.give(local)] * 2, out), "is 2 shards"),
+        ((place.give(local), []), "out is None"),
+    ] * 2:
+        with pytest.raises(sp.ShardplanError, match=message):
+            run(*arguments)
+    assert (place.take(out) == due).all()
+    forgotten = weakref.ref(out)
+    del out, arguments
+    gc.collect()
+    assert forgotten() is None
+
+
 def a_transfer_runs_again(place):
     src = {
         name: (place.give(rows(place.rank)), sp.Layout(FULL.shape, MESH, "S(0)")) for name in "ab"
@@ -200,6 +227,7 @@ def logs(place):
     "scenario",
     [
         plans_in_flight_and_a_dropped_handle,
+        each_run_reads_its_own_arguments,
         a_transfer_runs_again,
         named_tensors,
         overflow,

@@ -130,7 +130,7 @@ def checks_made(rank):
     plan, counts = swap(246), []
     for check in (False, None, None, "evicted", True, None):
         if check == "evicted" and rank == 1:
-            lowering._cached.cache_clear()
+            lowering._lowerings.clear()
             plan = sp.Plan.from_json(plan.to_json())
         with patch.object(
             TorchDistributed, "tell", autospec=True, side_effect=TorchDistributed.tell

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import shardplan as sp
+from shardplan.executor import execute
 from shardplan.executor.backends import torch_distributed
 from shardplan.executor.backends.torch_distributed import TorchDistributed
 
@@ -53,7 +54,8 @@ def recorded(rank, saved, inputs, strided):
     with ExitStack() as stack:
         for name in ("batch_isend_irecv", *filter(lambda name: hasattr(dist, name), COLLECTIVES)):
             stack.enter_context(noting(name))
-        fresh = {"_transports": {world: {"cpu": "nccl"}}, "_connected": set(), "_confirmed": {}}
+        fresh = {"_transports": {world: {"cpu": "nccl"}}, "_connected": set()}
+        stack.enter_context(patch.object(execute, "_confirmed", {}))
         stack.enter_context(patch.multiple(torch_distributed, _backends={}, **fresh))
         stack.enter_context(
             patch.object(TorchDistributed, "_has_communicator", lambda _: bool(calls))

@@ -46,12 +46,12 @@ class Move(NamedTuple):
                 return local
         # Some ranks may have returned by now, but only if the plan sends nothing.
         check = None if self.lowering.communicates else False
-        handle = launch(self.lowering, local, None, self.group, check)
-        if handle and async_op and len(shapes.outputs) == 1:
+        defers = async_op and len(shapes.outputs) == 1
+        result = launch(self.lowering, local, None, self.group, check, blocking=not defers)
+        if defers:
             # Peers may need this rank's later steps though it never looks at its result.
             make_way()
-            return Awaited(handle)
-        result = handle and handle.wait()
+            return Awaited(result)
         if result is None:
             like = local[0] if isinstance(local, list) else local
             # DTensor's backward needs as many dims here as the tensor has.

@@ -53,7 +53,6 @@ class Mpi(NumpyArrays):
 
     def __init__(self, comm: MPI.Comm) -> None:
         self.comm = MPI.Intracomm(comm)
-        self.confirmed: set[str] = set()
         # Only MPI 4's collectives take counts and offsets of any size.
         kinds = NATIVE_KINDS if MPI.Get_version() >= (4, 0) else frozenset()
         self.natives = Natives(kinds, self.size(), uneven=True)

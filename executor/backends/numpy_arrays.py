@@ -5,11 +5,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 from numpy.lib.stride_tricks import as_strided
 
 from ...ir.dtypes import Reduction
-from ..footprints import Footprint
-from ..libraries import library_named, library_of
+from ..libraries import Library, library_named
 from ..libraries.ndarrays import Array, numpy_dtype
 from ..program import Region, View
 from ..run import Backend, Lane, Scratch
@@ -23,6 +23,15 @@ _UFUNCS: dict[Reduction, np.ufunc] = {
 }
 
 
+def _flat(array: Array) -> Array:
+    """A memory runs from a shard's first element to its last."""
+    if array.flags.c_contiguous:
+        return array.reshape(-1)
+    width, (low, high) = array.itemsize, byte_bounds(array)
+    # as_strided knows only NumPy's own dtypes.
+    return as_strided(array.view(f"V{width}"), [(high - low) // width], [width]).view(array.dtype)
+
+
 class NumpyArrays(Backend[Array]):
     pool: Pool[Array]
     library = library_named("ndarrays")
@@ -31,14 +40,8 @@ class NumpyArrays(Backend[Array]):
     def lane(self, shards: Sequence[Array]) -> Lane:
         return Lane(partial(np.errstate, all="ignore"))
 
-    def adopt(self, array: Any, footprint: Footprint) -> Array:
-        """A memory is flat, and runs from a shard's first element to its last."""
-        own: Array = library_of(array, "A shard").to_numpy(array)
-        if own.flags.c_contiguous:
-            return own.reshape(-1)
-        # as_strided knows only NumPy's own dtypes.
-        raw = as_strided(own.view(f"V{footprint.width}"), [footprint.span], [footprint.width])
-        return raw.view(own.dtype)
+    def adopt(self, shards: list[Any], library: Library) -> list[Array]:
+        return [_flat(library.to_numpy(shard)) for shard in shards]
 
     def borrow(self, size: int) -> Scratch[Array]:
         return self.pool.take(size, partial(np.empty, dtype=np.uint8))

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 
 from ...ir.dtypes import Reduction
-from ..footprints import Footprint
+from ..libraries import Library, tensors
 from ..libraries.tensors import empty, from_numpy, torch_dtype
 from ..program import Region, View
 from ..run import Backend, Lane, Scratch
@@ -23,7 +24,8 @@ TORCH_OPS: dict[Reduction, Callable[..., torch.Tensor]] = {
 host_pool: Pool[torch.Tensor] = Pool()
 
 
-_ON_THE_HOST = Lane(torch.inference_mode)
+# What torch.inference_mode() enters, without its four calls in Python.
+_ON_THE_HOST = Lane(partial(torch._C._InferenceMode, True))
 # Common dtypes, which torch's fused copy takes. One strided piece would unfuse a whole list.
 _FUSED = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64)
 
@@ -54,8 +56,8 @@ class TorchArrays(Backend[torch.Tensor]):
     def lane(self, shards: Sequence[torch.Tensor]) -> Lane:
         return _ON_THE_HOST if self.on_host else _on_this_stream(self.device, shards)
 
-    def adopt(self, array: Any, footprint: Footprint) -> torch.Tensor:
-        return array if isinstance(array, torch.Tensor) else from_numpy(array)
+    def adopt(self, shards: list[Any], library: Library) -> list[torch.Tensor]:
+        return shards if library is tensors else list(map(from_numpy, shards))
 
     def borrow(self, size: int) -> Scratch[torch.Tensor]:
         if self.on_host:

@@ -1,6 +1,8 @@
 """The transport on torch.distributed, kept to what both gloo and NCCL accept."""
 
 from collections.abc import Sequence
+from functools import partial
+from operator import itemgetter
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, ref
 
@@ -25,15 +27,16 @@ _UNBATCHED = ("gloo",)
 # Keeps our messages from matching the caller's own on gloo. Among ours, order alone decides.
 _DATA_TAG, _NOTES_TAG = 0x53504C4E, 0x53504C4F
 _LITTLE_DATA = 2**19
+_SENDS = itemgetter(2)
 _HOST = torch.device("cpu")
 
+Batch = Sequence[tuple[int, torch.Tensor, bool]]
 
 _transports: WeakKeyDictionary[dist.ProcessGroup, dict[str, str]] = WeakKeyDictionary()
 _connected: WeakSet[dist.ProcessGroup] = WeakSet()
 _backends: WeakKeyDictionary[dist.ProcessGroup, dict[object, "TorchDistributed"]] = (
     WeakKeyDictionary()
 )
-_confirmed: WeakKeyDictionary[dist.ProcessGroup, set[str]] = WeakKeyDictionary()
 
 
 def transports_of(group: dist.ProcessGroup) -> dict[str, str]:
@@ -75,7 +78,7 @@ class TorchDistributed(TorchArrays):
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         super().__init__(device)
-        self._group, self.confirmed = ref(group), _confirmed.setdefault(group, set())
+        self._group = ref(group)
         transports = transports_of(group)
         if device.type not in transports:
             raise ShardplanError(
@@ -121,33 +124,16 @@ class TorchDistributed(TorchArrays):
         backend = self.group._get_backend(self.device)
         return bool(getattr(backend, "_is_initialized", lambda: True)())
 
-    def post(self, batch: Sequence[tuple[int, torch.Tensor, bool]], tag: int = _DATA_TAG) -> Wait:
-        # gloo sends any dtype as it is.
-        raw = [
-            (p, flat if self.name == "gloo" else flat.view(torch.uint8), s) for p, flat, s in batch
-        ]
+    def post(self, batch: Batch, tag: int = _DATA_TAG) -> Wait:
         landings = []
         if self.through_host:
-            for index, (peer, on_device, sends) in enumerate(raw):
-                on_host = torch.empty_like(on_device, device="cpu")
-                raw[index] = peer, on_host.copy_(on_device) if sends else on_host, sends
+            staged = []
+            for peer, on_device, sends in batch:
+                on_host = torch.empty_like(on_device, device=_HOST)
+                staged.append((peer, on_host.copy_(on_device) if sends else on_host, sends))
                 landings += [] if sends else [(on_device, on_host)]
-        group = self.group
-        if self.name in _UNBATCHED:
-            # Receives lead, so that word of them is not stuck behind bulk data. With little data,
-            # leading with sends measured up to twice as fast.
-            if sum([tensor.nbytes for _, tensor, _ in raw]) <= _LITTLE_DATA:
-                raw.sort(key=lambda message: not message[2])
-            works = [
-                (group.send if sends else group.recv)([t], peer, tag) for peer, t, sends in raw
-            ]
-        else:
-            works = dist.batch_isend_irecv(
-                [
-                    dist.P2POp(dist.isend if sends else dist.irecv, t, group=group, group_peer=peer)
-                    for peer, t, sends in raw
-                ]
-            )
+            batch = staged
+        works = self._one_by_one(batch, tag) if self.name in _UNBATCHED else self._as_one(batch)
 
         def wait() -> None:
             for work in works:
@@ -156,6 +142,27 @@ class TorchDistributed(TorchArrays):
                 on_device.copy_(on_host)
 
         return wait
+
+    def _one_by_one(self, batch: Batch, tag: int) -> list[Any]:
+        # Receives lead, so that word of them is not stuck behind bulk data. With little data,
+        # leading with sends measured up to twice as fast.
+        if sum([flat.nbytes for _, flat, _ in batch]) <= _LITTLE_DATA:
+            batch = sorted(batch, key=_SENDS, reverse=True)
+        group = self.group
+        return [
+            (group.send if sends else group.recv)([flat], peer, tag) for peer, flat, sends in batch
+        ]
+
+    def _as_one(self, batch: Batch) -> list[Any]:
+        operation = partial(dist.P2POp, group=self.group)
+        return dist.batch_isend_irecv(
+            [
+                operation(
+                    dist.isend if sends else dist.irecv, flat.view(torch.uint8), group_peer=peer
+                )
+                for peer, flat, sends in batch
+            ]
+        )
 
     def collective(
         self,

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from ...ir.errors import ShardplanError
-from ..footprints import Footprint
+from ..arguments import Outline
 from ..program import Shape
 
 
@@ -19,12 +19,11 @@ class Library(Protocol):
 
     def accept_output(self, value: Any, what: str) -> Any: ...
 
-    def device_of(self, arrays: Sequence[Any], rank: int) -> Any:
-        """The one device of the arrays, or None if there are none."""
+    def outline(self, array: Any) -> Outline: ...
+
+    def address(self, array: Any) -> int: ...
 
     def empty(self, shape: Shape, dtype: str, device: Any) -> Any: ...
-
-    def footprint(self, array: Any) -> Footprint: ...
 
     def to_numpy(self, array: Any) -> Any: ...
 
@@ -41,7 +40,7 @@ def library_named(name: str) -> Library:
 
 
 def library_of(value: Any, what: str) -> Library:
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, (np.ndarray, np.generic)):
         return library_named("ndarrays")
     if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
         return library_named("tensors")

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...ir.errors import ShardplanError
-from ..footprints import Footprint
+from ..arguments import Outline
 from ..program import Shape
 
 Array = NDArray[Any]
@@ -57,18 +57,17 @@ def _has_plain_strides(array: Array) -> bool:
     return all(stride >= 0 and stride % (array.itemsize or 1) == 0 for stride in array.strides)
 
 
-def device_of(arrays: Sequence[Any], rank: int) -> str:
-    return "cpu"
-
-
 def empty(shape: Shape, dtype: str, device: Any = None) -> Array:
     return np.empty(shape, numpy_dtype(dtype))
 
 
-def footprint(array: Array) -> Footprint:
-    width = array.itemsize
-    strides = tuple([stride // width for stride in array.strides])
-    return Footprint(array.ctypes.data, array.shape, strides, width)
+def outline(array: Array) -> Outline:
+    width = array.itemsize or 1
+    return array.shape, tuple([stride // width for stride in array.strides]), array.dtype, "cpu"
+
+
+def address(array: Array) -> int:
+    return array.ctypes.data
 
 
 def mark_written(arrays: Sequence[Array]) -> None:

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 
 from ...ir.errors import ShardplanError
-from ..arguments import dtype_name
-from ..footprints import Footprint
+from ..arguments import Outline, dtype_name
 from ..program import Shape
 from .ndarrays import Array, numpy_dtype
 from .pages import LARGE_BYTES, prefer_huge_pages
@@ -61,16 +60,6 @@ def _plain(value: Any, what: str) -> torch.Tensor:
     return plain
 
 
-def device_of(arrays: Sequence[Any], rank: int) -> torch.device | None:
-    devices = {value.device for value in arrays if isinstance(value, torch.Tensor)}
-    if len(devices) > 1:
-        raise ShardplanError(
-            f"Rank {rank}'s tensors are on {' and '.join(sorted(map(str, devices)))}, "
-            "but a run uses one device; move them together."
-        )
-    return next(iter(devices), None)
-
-
 def empty(shape: Shape, dtype: str, device: Any) -> torch.Tensor:
     tensor = torch.empty(shape, dtype=torch_dtype(dtype), device=device)
     if tensor.nbytes >= LARGE_BYTES and tensor.is_cpu:
@@ -78,8 +67,11 @@ def empty(shape: Shape, dtype: str, device: Any) -> torch.Tensor:
     return tensor
 
 
-def footprint(array: torch.Tensor) -> Footprint:
-    return Footprint(array.data_ptr(), array.shape, array.stride(), array.element_size())
+def outline(array: torch.Tensor) -> Outline:
+    return array.shape, array.stride(), array.dtype, array.device
+
+
+address = torch.Tensor.data_ptr
 
 
 def mark_written(arrays: Sequence[torch.Tensor]) -> None:
