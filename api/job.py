@@ -72,7 +72,9 @@ class Job:
             return job_from_data(parse_data(path, content, "job"), Path(path).parent)
 
     def plan(self, **options: Any) -> Plan:
-        """`options` are those of `plan_many`, and replace the job's."""
+        """`options` are those of `plan_many`, and replace the job's. A topology may be a name."""
+        if isinstance(options.get("topology"), str):
+            options["topology"] = topology_named(options["topology"])
         return plan_many(**vars(self) | options)
 
     def __repr__(self) -> str:

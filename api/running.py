@@ -6,7 +6,7 @@ from functools import wraps
 from typing import Any, ParamSpec, TypeVar, cast
 
 from .executor.arguments import listed
-from .executor.execute import launch
+from .executor.execute import carry_out, launch
 from .executor.lowering import lowering_of
 from .ir.plan import Plan
 
@@ -57,4 +57,4 @@ def execute(
             from .autograd import tracked
 
             return tracked(lowering, local, out, group, async_op, check, replicated_loss)
-    return launch(lowering, local, out, group, check, blocking=not async_op)
+    return (launch if async_op else carry_out)(lowering, local, out, group, check)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from .agreement import agreed, traits
 from .claims import Claim, Joined, Part, claim_of, join
 from .executor.arguments import INPUTS, OUTPUTS, listed
-from .executor.execute import confirm, launch
+from .executor.execute import carry_out, confirm, launch
 from .executor.groups import member_of, transport_of
 from .executor.handles import Handle, amend, finished
 from .executor.libraries import library_of
@@ -88,7 +88,8 @@ class Transfer:
 
         With `check`, ranks first make sure that they run the same plan on fitting tensors.
         """
-        return self.start(check=check).wait()
+        carry_out(self._lowering, *self._shards(), self._group, check)
+        return self._dst
 
     def _shards(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """This rank's inputs and outputs, as the plan has them."""

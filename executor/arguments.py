@@ -104,7 +104,7 @@ def _check_shards(
                 )
         return
     if (count := len(outlines)) != len(shapes):
-        found = f"{count} shard{'s' * (count != 1)}" if count else "None"
+        found = f"{count} shard{'s' * (count != 1)}" if count else "None or an empty list"
         due = f"one of shape {shapes[0]}" if len(shapes) == 1 else f"a list of {len(shapes)}"
         raise ShardplanError(
             f"{what} is {found}, but layout {buffer.layout} gives that rank {len(shapes)}; "

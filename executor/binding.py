@@ -28,7 +28,7 @@ class Binding:
         """`outlines` are those of the inputs and then of `out`, if that is given."""
         self.library, self.device = library, _one_device(outlines, rank)
         self.is_shard = check_side(outlines, of_local, lowering, rank, INPUTS)
-        self._inputs, names = sum(self.is_shard), titles(lowering, rank, INPUTS, of_local)
+        self.inputs, names = sum(self.is_shard), titles(lowering, rank, INPUTS, of_local)
         self.fresh = [
             (shape, tensor.target.dtype)
             for tensor, shards in zip(lowering.tensors, lowering.by_tensor(rank), strict=True)
@@ -47,8 +47,8 @@ class Binding:
             *(row_major(shape) for shape, _ in self.fresh),
         )
 
-    def outputs_among(self, shards: list[Any]) -> list[Any]:
-        """Refuses those that a run could not write safely."""
+    def check_apart(self, shards: list[Any]) -> None:
+        """Outlines and addresses decide this, so the same addresses pass again at once."""
         addresses = list(map(self.library.address, shards)) if self.library else []
         if addresses != self._apart_at:
             footprints = [
@@ -57,9 +57,8 @@ class Binding:
                     addresses, self._outlines, strict=True
                 )
             ]
-            check_apart(footprints, self._inputs, self._names)
+            check_apart(footprints, self.inputs, self._names)
             self._apart_at = addresses
-        return shards[self._inputs :]
 
 
 _binding: Callable[..., Binding] = lru_cache(maxsize=1024)(Binding)
@@ -84,7 +83,7 @@ def bind(
     arrays: list[Any] = []
     outlines: tuple[Outline, ...] = ()
     if inputs or outputs:
-        library = library or library_of((inputs or outputs)[0], f"What rank {rank} passes")
+        library = library or library_of((inputs or outputs)[0], f"Rank {rank}'s shard")
         arrays += map(library.accept_input, inputs, titles(lowering, rank, INPUTS, of_local))
         if of_out:
             arrays += map(library.accept_output, outputs, titles(lowering, rank, OUTPUTS, of_out))

@@ -16,7 +16,6 @@ from .program import Copies, Fill, Instruction, Message, Phase, View
 
 # NCCL has hung on 24,000 operations in one batch, and not on 8,000.
 _PEERS_PER_BATCH, _MESSAGES_PER_PEER = 256, 8
-MOST_IN_A_BATCH = 2 * _PEERS_PER_BATCH * _MESSAGES_PER_PEER
 
 
 class Hop(NamedTuple):

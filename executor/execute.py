@@ -9,7 +9,7 @@ from ..ir.errors import PeerError, ShardplanError
 from .arguments import as_named_result, as_result, is_named
 from .binding import bind
 from .groups import Group, Transport, resolve_group, transport_of
-from .handles import complete, make_way, start
+from .handles import Handle, Work, complete, make_way, start
 from .libraries import Library
 from .lowering import Lowering
 from .program import Program
@@ -27,7 +27,7 @@ class Ready(NamedTuple):
     transport: Transport
     library: Library
     program: Program
-    shards: list[Any]
+    memories: list[Any]
     overwritten: list[Any]
     result: Any
 
@@ -39,14 +39,21 @@ def launch(
     group: Any,
     check: bool | None,
     fault: str | None = None,
-    *,
-    blocking: bool = False,
-) -> Any:
-    """A run's handle, or if `blocking` its result, or None if this rank has no part in it.
+) -> Handle | None:
+    """Start a run, unless this rank has no part in it. A caller's `fault` is raised as ours are."""
+    work = _admit(lowering, local, out, group, check, fault)
+    return work and start(work)
 
-    A caller's `fault` is raised as ours are.
-    """
 
+def carry_out(lowering: Lowering, local: Any, out: Any, group: Any, check: bool | None) -> Any:
+    """The result of a run, for a caller that would only wait for its handle."""
+    work = _admit(lowering, local, out, group, check, None)
+    return work and complete(work)
+
+
+def _admit(
+    lowering: Lowering, local: Any, out: Any, group: Any, check: bool | None, fault: str | None
+) -> Work | None:
     def arguments() -> tuple[Any, Any]:
         if fault:
             raise ShardplanError(fault)
@@ -66,7 +73,7 @@ def launch(
         ready = confirm(lowering, arguments, group, lowering.participants)
     else:
         ready = prepare(lowering, *arguments(), group, rank)
-    transport, library, program, shards, overwritten, result = ready
+    transport, library, program, memories, overwritten, result = ready
     if overwritten:
         library.mark_written(overwritten)
     try:
@@ -75,9 +82,7 @@ def launch(
     except transport.failures as error:
         raise PeerError.during(rank, "the set-up before step 1", error) from error
     logger.debug("Rank %d starts a run over %s", rank, transport.name)
-    memories = transport.adopt(shards, library)
-    phases, lane = run(program, transport, memories), transport.lane(memories)
-    return (complete if blocking else start)(phases, lane, result)
+    return Work(run(program, transport, memories), transport.lane(memories), result)
 
 
 def _check_size(lowering: Lowering, group: Group) -> None:
@@ -93,13 +98,17 @@ def prepare(lowering: Lowering, local: Any, out: Any, group: Group, rank: int) -
     transport = transport_of(group, binding.device, binding.library)
     library = binding.library or transport.library
     program = lowering.program(rank, binding.strides, transport.natives)
-    if out is not None:
-        outputs = binding.outputs_among(shards)
-        return Ready(transport, library, program, shards, outputs, out if outputs else None)
-    outputs = [library.empty(shape, dtype, transport.device) for shape, dtype in binding.fresh]
-    named = is_named(lowering, local)
-    result = as_named_result(outputs, lowering, rank) if named else as_result(outputs)
-    return Ready(transport, library, program, shards + outputs, [], result)
+    if out is None:
+        outputs = [library.empty(shape, dtype, transport.device) for shape, dtype in binding.fresh]
+        named = is_named(lowering, local)
+        result = as_named_result(outputs, lowering, rank) if named else as_result(outputs)
+        shards, overwritten = shards + outputs, []
+    else:
+        binding.check_apart(shards)
+        overwritten = shards[binding.inputs :]
+        result = out if overwritten else None
+    memories = transport.adopt(shards, library)
+    return Ready(transport, library, program, memories, overwritten, result)
 
 
 def confirm(

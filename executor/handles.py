@@ -4,12 +4,20 @@ import logging
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..ir.errors import ShardplanError
 from .run import Lane
 
 logger = logging.getLogger("shardplan")
+
+
+class Work(NamedTuple):
+    """A run that has not begun, and the result that it will fill."""
+
+    phases: Iterator[bool]
+    lane: Lane
+    result: Any
 
 
 class _Flight:
@@ -89,18 +97,17 @@ def finished() -> Handle:
     return Handle(_Flight(iter(()), Lane(nullcontext)), None)
 
 
-def complete(phases: Iterator[bool], lane: Lane, result: Any) -> Any:
-    """For a caller that would wait at once, and so needs no handle."""
-    with lane.entered():
-        for _ in phases:
+def complete(work: Work) -> Any:
+    with work.lane.entered():
+        for _ in work.phases:
             pass
-    return result
+    return work.result
 
 
-def start(phases: Iterator[bool], lane: Lane, result: Any) -> Handle:
-    flight = _Flight(phases, lane)
+def start(work: Work) -> Handle:
+    flight = _Flight(work.phases, work.lane)
     flight.advance()
-    handle = Handle(flight, result)
+    handle = Handle(flight, work.result)
     # Peers depend on this run even if the caller drops the handle.
     _in_flight.append((flight, weakref.ref(handle)))
     return handle

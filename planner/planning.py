@@ -14,7 +14,7 @@ from ..ir.topology import Topology
 from .assembly import assemble
 from .chunking import Schedule, chunk, least_scratch
 from .edges import Graph, Route
-from .problem import Problem, pose
+from .problem import Problem, checked_options, pose
 from .search import NEVER, shortest_paths
 from .staging import Staging
 from .waypoints import waypoints
@@ -40,7 +40,9 @@ def plan(
     `topology=None` is one node. `memory_limit`, in bytes or as text such as "512MiB", bounds the
     scratch of every rank.
     """
-    asked = src, dst, dtype, topology, objective, memory_limit
+    # A limit may be an object that changes, such as a tensor, so its value is the key.
+    limit = None if memory_limit is None else checked_options(None, memory_limit)[1]
+    asked = src, dst, dtype, topology, objective, limit
     try:
         return _answer(*asked)
     except TypeError:  # from an argument that has no hash, such as a list

@@ -313,8 +313,9 @@ def implicit_redistributions_are_recorded(rank):
         return
     a, b = torch.arange(8.0), torch.arange(10.0, 22.0)
     with sp.patch_dtensor() as patch:
-        product = torch.cartesian_prod(*(distribute_tensor(t, mesh, [Shard(0)]) for t in (a, b)))
-        assert torch.equal(product.full_tensor(), torch.cartesian_prod(a, b))
+        left, right = (distribute_tensor(t, mesh, [Shard(0)]) for t in (a, b))
+        product = left[:, None] * right[None]
+        assert torch.equal(product.full_tensor(), torch.outer(a, b))
     assert len(patch.records) > 1 and _api.redistribute_local_tensor is original
 
     x, full = made(1, (16, 16), mesh, [_StridedShard(0, split_factor=2)])

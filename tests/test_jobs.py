@@ -93,3 +93,10 @@ def test_mistakes_are_named(tmp_path, old, new, message):
     (tmp_path / "job.toml").write_text(TINY.replace(old, new))
     with pytest.raises(sp.ShardplanError, match=f"job.toml': .*{message}"):
         sp.Job.load(tmp_path / "job.toml")
+
+
+def test_a_topology_can_be_named_as_in_the_command():
+    job = sp.Job.load(EXAMPLES / "tiny-llama.toml")
+    assert job.plan(topology="ethernet").topology == sp.Topology.preset("ethernet")
+    with pytest.raises(sp.ShardplanError, match="neither a file nor a preset"):
+        job.plan(topology="h1000")

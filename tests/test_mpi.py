@@ -109,6 +109,17 @@ def gradients(place):
     return local.grad.tolist()
 
 
+def packed_floats(place):
+    bits = torch.arange(64, dtype=torch.uint8).view(8, 8)
+    plan = plan_of(problem_of([8, 8], [4], "S(1)", "S(0)", "float4_e2m1fn_x2"))
+    result = sp.execute(plan, bits.view(torch.float4_e2m1fn_x2).chunk(4, 1)[place.rank])
+    return torch.equal(result.view(torch.uint8), bits.chunk(4)[place.rank])
+
+
+def test_a_dtype_that_numpy_lacks(mpi_workers):
+    assert Four(mpi_workers, "cpu").run(packed_floats) == [True] * 4
+
+
 def test_communicators_and_gradients(mpi_workers):
     four = Four(mpi_workers, "numpy")
     assert four.run(on_a_split_communicator) == [[3, 2, 0], None, [3, 2, 0], [3, 2, 0]]

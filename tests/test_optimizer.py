@@ -6,6 +6,7 @@ import sys
 
 import networkx as nx
 import pytest
+import torch
 
 import shardplan as sp
 from shardplan.ir.owners import OwnerLayout
@@ -133,6 +134,10 @@ def test_the_cache_is_bounded_and_keyed_on_every_option():
     assert len({plan.to_json() for plan in variants}) == len(variants)
     assert plan_of(problem) is variants[0]
     assert solve.cache_info().maxsize == 1024
+    limit = torch.tensor(2**24)
+    assert plan_of(problem, memory_limit=limit).cost.scratch_bytes > 10_000
+    assert plan_of(problem, memory_limit=limit.fill_(10_000)).cost.scratch_bytes <= 10_000
+    assert plan_of({**problem, "dtype": ["float64", "float64"]}) is variants[1]
 
 
 def test_every_process_gets_the_same_plan():

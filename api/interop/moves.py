@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from ..executor.execute import launch
+from ..executor.execute import carry_out, launch
 from ..executor.groups import member_of
 from ..executor.handles import make_way
 from ..executor.lowering import Lowering, lowering_of
@@ -46,12 +46,13 @@ class Move(NamedTuple):
                 return local
         # Some ranks may have returned by now, but only if the plan sends nothing.
         check = None if self.lowering.communicates else False
-        defers = async_op and len(shapes.outputs) == 1
-        result = launch(self.lowering, local, None, self.group, check, blocking=not defers)
-        if defers:
+        if async_op and len(shapes.outputs) == 1:
+            handle = launch(self.lowering, local, None, self.group, check)
+            assert handle is not None
             # Peers may need this rank's later steps though it never looks at its result.
             make_way()
-            return Awaited(result)
+            return Awaited(handle)
+        result = carry_out(self.lowering, local, None, self.group, check)
         if result is None:
             like = local[0] if isinstance(local, list) else local
             # DTensor's backward needs as many dims here as the tensor has.

@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from ...ir.dtypes import Reduction
 from ..libraries import Library, library_named
-from ..libraries.ndarrays import Array, numpy_dtype
+from ..libraries.ndarrays import Array, carrier_dtype
 from ..program import Region, View
 from ..run import Backend, Lane, Scratch
 from .pool import Pool
@@ -50,7 +50,7 @@ class NumpyArrays(Backend[Array]):
         self.pool.give_back(scratch)
 
     def region(self, scratch: Array, region: Region) -> Array:
-        return scratch[region.start : region.stop].view(numpy_dtype(region.dtype.name))
+        return scratch[region.start : region.stop].view(carrier_dtype(region.dtype.name))
 
     def view(self, memory: Array, view: View) -> Array:
         size = memory.itemsize

@@ -25,6 +25,12 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     return dtype
 
 
+@cache
+def carrier_dtype(name: str) -> np.dtype[Any]:
+    """What holds a tensor's elements. Pairs of fp4 are never cast or summed, so bytes will do."""
+    return numpy_dtype("uint8" if name == "float4_e2m1fn_x2" else name)
+
+
 def accept_input(value: Any, what: str) -> Array:
     array = _plain(value, what)
     return array if _has_plain_strides(array) else array.copy()
@@ -46,7 +52,7 @@ def _plain(value: Any, what: str) -> Array:
     if not isinstance(value, np.ndarray | np.generic):
         raise ShardplanError(
             f"{what} is a {type(value).__name__}, not a NumPy array; "
-            "pass one kind of array in a call."
+            "pass one kind of array in a call, and only NumPy's to the simulator."
         )
     if hasattr(value, "mask"):
         raise ShardplanError(f"{what} has a mask, which would be lost; move data and mask apart.")

@@ -10,7 +10,7 @@ import torch
 from ...ir.errors import ShardplanError
 from ..arguments import Outline, dtype_name
 from ..program import Shape
-from .ndarrays import Array, numpy_dtype
+from .ndarrays import Array, carrier_dtype
 from .pages import LARGE_BYTES, prefer_huge_pages
 
 # NumPy and torch share no narrow floats, so those cross over as integers of their width.
@@ -81,7 +81,7 @@ def mark_written(arrays: Sequence[torch.Tensor]) -> None:
 
 def to_numpy(array: torch.Tensor) -> Array:
     raw: Array = array.view(torch_dtype(_SAME_WIDTH[array.element_size()])).numpy()
-    return raw.view(numpy_dtype(dtype_name(array.dtype)))
+    return raw.view(carrier_dtype(dtype_name(array.dtype)))
 
 
 def from_numpy(array: Array) -> torch.Tensor:
