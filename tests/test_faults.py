@@ -214,7 +214,11 @@ def eventually(condition):
 def test_an_interrupted_run_leaves_no_process(send, number):
     line = "-m shardplan run --shape 4096,4096 --mesh 3 --src P --dst R"
     command = subprocess.Popen(
-        [sys.executable, *line.split()], start_new_session=True, stdout=subprocess.DEVNULL
+        [sys.executable, *line.split()],
+        start_new_session=True,
+        stdout=subprocess.DEVNULL,
+        # A shell's background job ignores Ctrl-C, and its children inherit that.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     try:
         # The command, two helpers of multiprocessing, and three ranks.
