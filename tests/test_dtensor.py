@@ -323,7 +323,7 @@ def implicit_redistributions_are_recorded(rank):
     for _ in range(2):
         assert holds(x.redistribute(mesh, [Shard(0)]), full)
     patch.undo()
-    x.redistribute(mesh, [Shard(0)])
+    assert torch.equal(left.full_tensor(), a)
     assert patch.records == [((16, 16), "float32", "_S(0,2)", "S(0)", 2, 2 * 768, 2 * 3072)]
     assert patch.report().split()[-6:] == ["total", "2", "1.5", "KiB", "6", "KiB"]
 
