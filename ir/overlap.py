@@ -24,7 +24,7 @@ from .tiling import Cuts, Tiling
 
 _MOST_BLOCKS_TO_UNROLL = 2**21
 # Up to this many pairs a row, listing them is cheaper than summing dim by dim.
-_FEW_PAIRS_PER_ROW = 16
+_FEW_PAIRS_PER_ROW = 4
 # A table of up to this many cells is quicker to fill than to search.
 _SMALL = 4096
 
