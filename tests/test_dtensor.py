@@ -316,6 +316,9 @@ def implicit_redistributions_are_recorded(rank):
         left, right = (distribute_tensor(t, mesh, [Shard(0)]) for t in (a, b))
         product = left[:, None] * right[None]
         assert torch.equal(product.full_tensor(), torch.outer(a, b))
+        if torch.__version__ >= "2.12":  # on 2.11, DTensor itself fails at this operator
+            pairs = torch.cartesian_prod(left, right)
+            assert torch.equal(pairs.full_tensor(), torch.cartesian_prod(a, b))
     assert len(patch.records) > 1 and _api.redistribute_local_tensor is original
 
     x, full = made(1, (16, 16), mesh, [_StridedShard(0, split_factor=2)])
