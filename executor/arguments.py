@@ -132,7 +132,10 @@ def as_result(outputs: list[Array]) -> Array | list[Array] | None:
     return outputs[0] if len(outputs) == 1 else outputs or None
 
 
-def as_named_result(outputs: list[Any], lowering: Lowering, rank: int) -> dict[str, Any] | None:
+def result_of(outputs: list[Any], lowering: Lowering, rank: int, named: bool) -> Any:
+    """A rank's fresh outputs, as its caller gets them."""
+    if not named:
+        return as_result(outputs)
     each = iter(outputs)
     return {
         name: as_result([next(each) for _ in shards.outputs])

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from ..ir.errors import PeerError, ShardplanError
-from .arguments import as_named_result, as_result, is_named
+from .arguments import is_named, result_of
 from .binding import bind
 from .groups import Group, Transport, resolve_group, transport_of
 from .handles import Handle, Work, complete, make_way, start
@@ -100,8 +100,7 @@ def prepare(lowering: Lowering, local: Any, out: Any, group: Group, rank: int) -
     program = lowering.program(rank, binding.strides, transport.natives)
     if out is None:
         outputs = [library.empty(shape, dtype, transport.device) for shape, dtype in binding.fresh]
-        named = is_named(lowering, local)
-        result = as_named_result(outputs, lowering, rank) if named else as_result(outputs)
+        result = result_of(outputs, lowering, rank, is_named(lowering, local))
         shards, overwritten = shards + outputs, []
     else:
         binding.check_apart(shards)

@@ -118,10 +118,10 @@ def run(program: Program, backend: Backend[Array], shards: Sequence[Array]) -> I
                     backend.combine(at(target), at(left), at(right), op)
 
     def post(phase: Phase) -> list[Wait]:
-        waits = []
-        for batch in [sum(phase.batches, ())] if phase.together else phase.batches:
-            start = backend.post_together if phase.together else backend.post
-            waits.append(start([(peer, at(view), sends) for peer, view, sends in batch]))
+        batches = ([(peer, at(view), sends) for peer, view, sends in b] for b in phase.batches)
+        if phase.together:
+            return [backend.post_together([message for batch in batches for message in batch])]
+        waits = list(map(backend.post, batches))
         if phase.collective:
             kind, source, target, root, counts = phase.collective
             waits.append(backend.collective(kind, at(source), at(target), root, counts))

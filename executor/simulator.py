@@ -6,7 +6,7 @@ from typing import Any
 
 from ..ir.errors import ShardplanError, brief
 from ..ir.plan import Plan
-from .arguments import as_named_result, as_result, is_named, listed
+from .arguments import is_named, listed, result_of
 from .backends.numpy_arrays import NumpyArrays
 from .backends.pool import Pool
 from .binding import bind
@@ -64,7 +64,7 @@ def simulate(plan: Plan, shards: Mapping[Any, Any]) -> dict[Any, Any]:
         backend = _Simulated(rank, mail)
         binding, inputs = bind(lowering, rank, shards.get(rank), None, backend.library)
         outputs = [ndarrays.empty(shape, dtype) for shape, dtype in binding.fresh]
-        results[rank] = as_named_result(outputs, lowering, rank) if named else as_result(outputs)
+        results[rank] = result_of(outputs, lowering, rank, named)
         program = lowering.program(rank, binding.strides, Natives())
         runs.append(run(program, backend, backend.adopt(inputs + outputs, backend.library)))
     # All ranks post a phase before any of them waits for it.

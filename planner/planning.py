@@ -41,7 +41,7 @@ def plan(
     scratch of every rank.
     """
     # A limit may be an object that changes, such as a tensor, so its value is the key.
-    limit = None if memory_limit is None else checked_options(None, memory_limit)[1]
+    _, limit = checked_options(None, memory_limit)
     asked = src, dst, dtype, topology, objective, limit
     try:
         return _answer(*asked)
