@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from .executor.simulator import simulate
 from .ir.errors import ShardplanError
-from .ir.layout import Layout
-from .ir.mesh import Mesh
+from .ir.layout.layout import Layout
+from .ir.layout.mesh import Mesh
 from .ir.plan import Plan
 from .ir.topology import Link, Topology
 from .ir.verify import verify

@@ -11,9 +11,9 @@ from .executor.groups import member_of
 from .executor.handles import amend
 from .executor.lowering import Lowering, lowering_of
 from .ir.errors import ShardplanError
-from .ir.layout import Layout, placements_of, tiling_of
-from .ir.placements import Pending, Placement, Replicate
-from .planner.drafts import with_pending
+from .ir.layout.layout import Layout, placements_of, shard_table
+from .ir.layout.placements import Partial, Placement, Replicate
+from .planner.drafts import with_partial
 from .planner.planning import plan as make_plan
 
 
@@ -75,7 +75,7 @@ class _Tracked(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
         call, lowering = ctx.call, ctx.call.lowering
         op = _reduction(lowering)
-        held, wanted = (tiling_of(end.layout).op for end in (lowering.source, lowering.target))
+        held, wanted = (shard_table(end.layout).op for end in (lowering.source, lowering.target))
         if (
             op == "product"
             or (op in ("max", "min") and wanted)
@@ -124,23 +124,23 @@ def _from_one_loss(call: _Call, gradients: list[torch.Tensor]) -> Any:
         return _run(call._replace(lowering=call.way_back, way_back=call.lowering), gradients)
     source, target = call.lowering.source.layout, call.lowering.target.layout
     # Each summand of a mean gets its weight's part of the gradient, and the parts add up.
-    held = with_pending(
-        target, tuple(Pending() if _is_mean(p) else Replicate() for p in placements_of(target))
+    held = with_partial(
+        target, tuple(Partial() if _is_mean(p) else Replicate() for p in placements_of(target))
     )
     again = _between(call, _summed(source), target) if torch.is_grad_enabled() else None
     shards = _run(
         call._replace(lowering=_between(call, held, _reduced(source)), way_back=again), gradients
     )
-    tiling = tiling_of(source)
+    table = shard_table(source)
     if any(map(_is_mean, placements_of(source))):
-        for row in tiling.rows_of(_rank(call)):
-            summand = tiling.summand[row]
-            shards = shards * float(tiling.weights[summand] / tiling.denominator * (summand >= 0))
+        for row in table.rows_of(_rank(call)):
+            summand = table.summand[row]
+            shards = shards * float(table.weights[summand] / table.denominator * (summand >= 0))
     return shards
 
 
 def _is_mean(placement: Placement) -> bool:
-    return isinstance(placement, Pending) and placement.op == "avg"
+    return isinstance(placement, Partial) and placement.op == "avg"
 
 
 @torch.no_grad()
@@ -162,8 +162,8 @@ def _between(call: _Call, source: Layout, target: Layout, dtype: str | None = No
 
 
 def _summed(layout: Layout) -> Layout:
-    return with_pending(layout, (Pending(),) * len(placements_of(layout)))
+    return with_partial(layout, (Partial(),) * len(placements_of(layout)))
 
 
 def _reduced(layout: Layout) -> Layout:
-    return with_pending(layout, (Replicate(),) * len(placements_of(layout)))
+    return with_partial(layout, (Replicate(),) * len(placements_of(layout)))

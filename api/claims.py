@@ -11,14 +11,14 @@ import numpy as np
 
 from .agreement import agreed
 from .executor.arguments import listed
-from .ir.boxes import read_corners
 from .ir.errors import ShardplanError, about, brief
-from .ir.layout import Layout, Shape, nesting_of, placements_of, spell, tiling_of
+from .ir.geometry.index_sets import IndexSet
+from .ir.layout.boxes import read_corners
+from .ir.layout.layout import Layout, Shape, nesting_of, placements_of, shard_table, spell
+from .ir.layout.mesh import Mesh
+from .ir.layout.placements import Replicate
 from .ir.limits import MAX_RUNS, at_most
-from .ir.mesh import Mesh
-from .ir.placements import Replicate
-from .ir.runs import IndexSet
-from .ir.serial import layout_from_data, layout_to_data
+from .ir.serialize import layout_from_data, layout_to_data
 
 Claim = dict[str, Any]
 """JSON: a whole layout, a rank's own boxes, or its part of a slab."""
@@ -182,7 +182,7 @@ def _union(claimants: Mapping[Layout, set[int]], is_target: bool) -> Joined:
     if not any(absent.values()) and (stacked := _stacked(list(holders))):
         return Joined(stacked)
     for layout, missing in absent.items():
-        pending = tiling_of(layout).op
+        pending = shard_table(layout).op
         if missing and (is_target or pending or not holders[layout]):
             raise ShardplanError(
                 f"Rank {missing[0]} does not pass its shard of {layout!r}; pass it there, in that "
@@ -197,8 +197,8 @@ def _union(claimants: Mapping[Layout, set[int]], is_target: bool) -> Joined:
 
 
 def _live_ranks(layout: Layout) -> set[int]:
-    tiling = tiling_of(layout)
-    return set(tiling.rank[tiling.live].tolist())
+    table = shard_table(layout)
+    return set(table.rank[table.live].tolist())
 
 
 def _stacked(layouts: Sequence[Layout]) -> Layout | None:
@@ -221,7 +221,7 @@ def _in_boxes(shape: Shape, holders: Mapping[Layout, set[int]]) -> Joined:
             {
                 edge
                 for layout in holders
-                for indices in tiling_of(layout).cuts[dim].sets
+                for indices in shard_table(layout).partitions[dim].sets
                 for start, stop, _ in _stretches(indices, [])
                 for edge in (start, stop)
             }
@@ -234,10 +234,10 @@ def _in_boxes(shape: Shape, holders: Mapping[Layout, set[int]]) -> Joined:
     parts: dict[int, list[Part]] = {}
     count = 0
     for layout, ranks in holders.items():
-        tiling = tiling_of(layout)
+        table = shard_table(layout)
         for rank in ranks:
-            for shard, row in enumerate(tiling.rows_of(rank)):
-                dims = [list(found) for found in map(_stretches, tiling.block(row), edges)]
+            for shard, row in enumerate(table.rows_of(rank)):
+                dims = [list(found) for found in map(_stretches, table.region(row), edges)]
                 count += math.prod(map(len, dims))
                 at_most(count, MAX_RUNS, "The number of boxes", "use one layout on all ranks")
                 for box in itertools.product(*dims):

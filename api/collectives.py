@@ -18,9 +18,9 @@ from .executor.groups import member_of
 from .executor.libraries.tensors import torch_dtype
 from .executor.sharing import Report, compare_notes
 from .ir.errors import ShardplanError, brief, whole_number, whole_numbers
-from .ir.layout import Layout
-from .ir.mesh import Mesh
-from .ir.placements import PENDING_OPS, Pending, Placement, Replicate, Shard
+from .ir.layout.layout import Layout
+from .ir.layout.mesh import Mesh
+from .ir.layout.placements import PARTIAL_OPS, Partial, Placement, Replicate, Shard
 from .planner.planning import plan
 from .running import execute, never_compiled
 
@@ -196,9 +196,9 @@ class _Call:
         for field, value in arguments.items():
             if field == "sizes":
                 value = None if value is None else whole_numbers(value, "The sizes")
-            elif field == "op" and value not in PENDING_OPS:
+            elif field == "op" and value not in PARTIAL_OPS:
                 raise ShardplanError(
-                    f"The op {brief(value)} is unknown; use one of {', '.join(PENDING_OPS)}."
+                    f"The op {brief(value)} is unknown; use one of {', '.join(PARTIAL_OPS)}."
                 )
             elif field == "replicated_loss":
                 value = bool(value)
@@ -222,7 +222,7 @@ class _Call:
 
     def summands(self, op: str) -> Layout:
         self.shape = tuple(agreed({r: {"shape": s} for r, s in self._shapes().items()}, "shape"))
-        return self.on_all(Pending(op))
+        return self.on_all(Partial(op))
 
     def from_one(self, rank: int) -> Layout:
         self.holders = {rank: self.reports[self._member(rank)]}

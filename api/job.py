@@ -10,11 +10,11 @@ from pydantic import Field, StrictInt, ValidationError
 
 from .ir.errors import ShardplanError, about, brief, suggest
 from .ir.files import PathLike, check_version, first_fault, parse_data, reading
-from .ir.layout import Layout
+from .ir.layout.layout import Layout
+from .ir.layout.mesh import Mesh, parse_ranks
 from .ir.limits import MAX_TENSORS, at_most
-from .ir.mesh import Mesh, parse_ranks
 from .ir.plan import Objective, Plan
-from .ir.serial import Frozen, LayoutsOfAFile, Wholes
+from .ir.serialize import Frozen, LayoutsOfAFile, Wholes
 from .ir.sizes import byte_count
 from .ir.steps import DTypeName
 from .ir.topology import Topology, topology_from_data, topology_named

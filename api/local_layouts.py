@@ -11,10 +11,10 @@ from .claims import claim_of, join
 from .executor.groups import member_of
 from .executor.sharing import Report, compare_notes
 from .ir.errors import ShardplanError, brief, whole_numbers
-from .ir.layout import Layout, nesting_of, placements_of, spell, tiling_of
-from .ir.mesh import Mesh
-from .ir.notation import parse
-from .ir.placements import Pending, Shard, Split
+from .ir.layout.layout import Layout, nesting_of, placements_of, shard_table, spell
+from .ir.layout.mesh import Mesh
+from .ir.layout.notation import parse
+from .ir.layout.placements import Partial, Shard, Split
 from .running import never_compiled
 
 
@@ -158,10 +158,8 @@ def layout_of_shapes(
     placed, nesting = list(placements_of(layout)), nesting_of(layout)
 
     def misfit(candidate: Layout) -> int | None:
-        tiling = tiling_of(candidate)
-        return next(
-            (row for row, own in enumerate(shapes) if tiling.shape(row) != tuple(own)), None
-        )
+        table = shard_table(candidate)
+        return next((row for row, own in enumerate(shapes) if table.shape(row) != tuple(own)), None)
 
     if (row := misfit(layout)) is None:
         return layout
@@ -187,7 +185,7 @@ def layout_of_shapes(
     raise ShardplanError(
         f"Rank {mesh.ranks[row]} holds shape {tuple(shapes[row])}, but beside rank "
         f"{mesh.ranks[0]}'s {tuple(shapes[0])}, {brief(str(layout))} of {layout.shape} gives it "
-        f"{tiling_of(layout).shape(row)}; make the shards tile the tensor."
+        f"{shard_table(layout).shape(row)}; make the shards tile the tensor."
     )
 
 
@@ -198,4 +196,4 @@ def _is_ragged(layout: Layout, sizes: Any) -> bool:
         np.ptp(sizes, axis=a).any() for a, p in enumerate(placed) if not isinstance(p, Split)
     )
     several = sum(isinstance(p, Split) for p in placed) > 1
-    return several and alike and not any(isinstance(p, Pending) for p in placed)
+    return several and alike and not any(isinstance(p, Partial) for p in placed)

@@ -9,9 +9,9 @@ import numpy as np
 from .extras import require
 from .ir.errors import ShardplanError, about, brief
 from .ir.files import PathLike, write
-from .ir.layout import Layout
+from .ir.layout.layout import Layout
+from .ir.layout.mesh import Mesh
 from .ir.limits import at_most
-from .ir.mesh import Mesh
 from .ir.plan import Plan
 from .ir.topology import Topology, topology_named
 from .ir.verify import verify

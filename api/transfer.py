@@ -14,7 +14,7 @@ from .executor.libraries import library_of
 from .executor.lowering import lowering_of
 from .executor.sharing import Report, compare_notes
 from .ir.errors import ShardplanError, about, brief, suggest
-from .ir.layout import Layout
+from .ir.layout.layout import Layout
 from .ir.plan import Plan
 from .ir.topology import Topology
 from .planner.many import plan_many

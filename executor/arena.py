@@ -5,7 +5,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 
 from ..ir.dtypes import DType
-from .program import Region, Shape, View, row_major
+from .program import Allocation, Shape, View, row_major
 
 
 @dataclass
@@ -49,13 +49,13 @@ class Arena:
             temporary = self._temporaries[view.memory - self._first_memory]
             temporary.last = max(temporary.last, phase)
 
-    def pack(self, lingering: Container[int] = ()) -> tuple[tuple[Region, ...], int]:
+    def pack(self, lingering: Container[int] = ()) -> tuple[tuple[Allocation, ...], int]:
         """A region for each temporary, and the bytes that they need in all.
 
         The memories of `lingering` phases stay in use through the phase after.
         """
-        placed: list[Region] = []
-        live: list[tuple[Temporary, Region]] = []
+        placed: list[Allocation] = []
+        live: list[tuple[Temporary, Allocation]] = []
         size = 0
 
         def top(high: bool) -> int:
@@ -65,12 +65,12 @@ class Arena:
             live = [(t, r) for t, r in live if t.last + (t.last in lingering) >= temporary.first]
             dtype = temporary.dtype
             start = _round_up(top(temporary.high), dtype.size) if temporary.elements else 0
-            placed.append(Region(start, start + temporary.elements * dtype.size, dtype))
+            placed.append(Allocation(start, start + temporary.elements * dtype.size, dtype))
             live.append((temporary, placed[-1]))
             size = max(size, top(True) + top(False))
         size = _round_up(size, max((t.dtype.size for t in self._temporaries if t.high), default=1))
         regions = tuple(
-            Region(size - region.stop, size - region.start, region.dtype) if t.high else region
+            Allocation(size - region.stop, size - region.start, region.dtype) if t.high else region
             for t, region in zip(self._temporaries, placed, strict=True)
         )
         return regions, size

@@ -4,10 +4,10 @@ from collections.abc import Hashable, Sequence
 from functools import cache
 from itertools import pairwise
 
+from ..ir.chunks import chunk_ranges
 from ..ir.dtypes import DTYPES, DType
-from ..ir.layout import tiling_of
-from ..ir.runs import Run
-from ..ir.slices import window
+from ..ir.geometry.index_sets import StridedRange
+from ..ir.layout.layout import shard_table
 from ..ir.steps import Buffer, Step
 from ..ir.timeline import Leg, by_phase
 from .arena import Arena, Temporary
@@ -37,16 +37,16 @@ class Builder:
         given = enumerate(strides)
         self.shards: dict[str, dict[int, View]] = {}
         for end in ends:
-            tiling = tiling_of(end.layout)
+            table = shard_table(end.layout)
             self.shards[end.name] = {
-                row: View(memory, 0, tiling.shape(row), steps)
-                for row, (memory, steps) in zip(tiling.rows_of(rank), given, strict=False)
+                row: View(memory, 0, table.shape(row), steps)
+                for row, (memory, steps) in zip(table.rows_of(rank), given, strict=False)
             }
         self.compact = handed_on(legs, ends)
         self.depth = {end.name: 0 for end in ends}
         for leg in legs:
             self.depth[leg.target.name] = self.depth[leg.source.name] + 1
-        self.ranks = max(tiling_of(end.layout).rank_bound for end in ends)
+        self.ranks = max(shard_table(end.layout).rank_bound for end in ends)
         self.arena = Arena(len(strides))
         self.phases: list[Phase] = []
         self._dealt: dict[Hashable, Dealings] = {}
@@ -101,7 +101,7 @@ class Builder:
         return collective(step, self.rank, held, wanted, self._temporary(room.dtype))
 
     def _exchange(self, at_work: AtWork) -> Phase:
-        windows = [window(leg.slices, leg.source.layout.shape, turn) for leg, turn in at_work]
+        windows = [chunk_ranges(leg.slices, leg.source.layout.shape, turn) for leg, turn in at_work]
         legs = [leg for leg, _ in at_work]
         # Inputs come first, as a buffer that holds one round is about to get room for the next.
         held = [self._frame(leg.source, runs) for leg, runs in zip(legs, windows, strict=True)]
@@ -138,13 +138,13 @@ class Builder:
         return self._dealt[alike]
 
     def _frame(
-        self, buffer: Buffer, runs: dict[int, list[Run]], room: Temporary | None = None
+        self, buffer: Buffer, runs: dict[int, list[StridedRange]], room: Temporary | None = None
     ) -> Frame:
         """A buffer's frame for this phase. An output takes `room` if it has no memory yet."""
         compact = buffer.name in self.compact
-        frame = Frame(tiling_of(buffer.layout), DTYPES[buffer.dtype], runs, compact=compact)
+        frame = Frame(shard_table(buffer.layout), DTYPES[buffer.dtype], runs, compact=compact)
         if room and (compact or buffer.name not in self.shards):
-            rows = frame.tiling.rows_of(self.rank)
+            rows = frame.table.rows_of(self.rank)
             self.shards[buffer.name] = {row: room.take(frame.shape(row)) for row in rows}
         frame.shards = self.shards[buffer.name]
         for view in frame.shards.values():

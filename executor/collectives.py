@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..ir.geometry.index_sets import interval, packed
 from ..ir.kinds import Kind
-from ..ir.layout import Layout, tiling_of
-from ..ir.runs import interval, packed
+from ..ir.layout.layout import Layout, shard_table
 from ..ir.steps import Step
 from .arena import Temporary
 from .program import Collective, Copy, Phase, View
@@ -37,10 +37,11 @@ def posts_together(step: Step, natives: Natives) -> bool:
     """Whether a step's messages, at most one between two ranks, make one all-to-all."""
     if step.kind not in _DEALT or not _is_offered(step, natives):
         return False
-    tilings = [tiling_of(end.layout) for end in (step.moves[0].input, step.moves[0].output)]
+    tables = [shard_table(end.layout) for end in (step.moves[0].input, step.moves[0].output)]
     return all(
-        len(t.rank) == len(set(t.rank.tolist())) and not any(cuts.is_strided for cuts in t.cuts)
-        for t in tilings
+        len(t.rank) == len(set(t.rank.tolist()))
+        and not any(cuts.is_strided for cuts in t.partitions)
+        for t in tables
     )
 
 
@@ -51,7 +52,7 @@ def runs_natively(step: Step, natives: Natives) -> bool:
     if move.input.dtype != move.output.dtype:
         return False
     source, target = move.input.layout, move.output.layout
-    held, wanted = tiling_of(source), tiling_of(target)
+    held, wanted = shard_table(source), shard_table(target)
     unscaled = all(t.denominator == 1 and (t.weights == 1).all() for t in (held, wanted))
     if not unscaled or wanted.op or any((t.summand < 0).any() for t in (held, wanted)):
         return False
@@ -71,32 +72,32 @@ def runs_natively(step: Step, natives: Natives) -> bool:
 
 def _whole_on(layout: Layout) -> int:
     """The number of ranks, if each holds the whole tensor in its usual order."""
-    tiling = tiling_of(layout)
-    whole = layout.mesh is not None and (tiling.size == math.prod(layout.shape)).all()
-    return len(tiling.rank) if whole else 0
+    table = shard_table(layout)
+    whole = layout.mesh is not None and (table.size == math.prod(layout.shape)).all()
+    return len(table.rank) if whole else 0
 
 
 def _in_slabs(layout: Layout, natives: Natives) -> bool:
     """Whether the ranks, in order, hold one stretch each of the flattened tensor."""
-    tiling, shape = tiling_of(layout), layout.shape
-    if not shape or sorted(tiling.rank.tolist()) != list(range(natives.ranks)):
+    table, shape = shard_table(layout), layout.shape
+    if not shape or sorted(table.rank.tolist()) != list(range(natives.ranks)):
         return False
     start = 0
-    for row in tiling.rank.argsort().tolist():
-        rows, *rest = tiling.shape(row)
-        if tuple(rest) != shape[1:] or tiling.block(row)[0] != packed(
+    for row in table.rank.argsort().tolist():
+        rows, *rest = table.shape(row)
+        if tuple(rest) != shape[1:] or table.region(row)[0] != packed(
             interval(start, start + rows)
         ):
             return False
         start += rows
-    return start == shape[0] and (natives.uneven or not np.ptp(tiling.size))
+    return start == shape[0] and (natives.uneven or not np.ptp(table.size))
 
 
 def collective(step: Step, rank: int, held: View | None, wanted: View, staging: Temporary) -> Phase:
     """All but reduce_scatter work in place on the output, or on a stand-in if that is strided."""
     result = wanted if wanted.is_contiguous else staging.take(wanted.shape)
     (move,) = step.moves
-    slabs = tiling_of((move.output if step.kind == "reduce_scatter" else move.input).layout)
+    slabs = shard_table((move.output if step.kind == "reduce_scatter" else move.input).layout)
     counts = tuple(slabs.size[slabs.rank.argsort()].tolist())
     before = []
     source = result

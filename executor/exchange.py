@@ -31,7 +31,7 @@ class Hop(NamedTuple):
     work: Temporary
 
     def pieces(self, deal: Deal) -> list[Piece]:
-        held, wanted = self.held.block(deal.held_row), self.wanted.block(deal.wanted_row)
+        held, wanted = self.held.region(deal.held_row), self.wanted.region(deal.wanted_row)
         return pieces_of(held, wanted, self.staging.dtype.size)
 
     def source(self, deal: Deal, piece: Piece) -> View:
@@ -207,7 +207,7 @@ def _fill_gaps(hop: Hop) -> list[Fill]:
     return [
         Fill(shard, hop.blank)
         for row, shard in hop.wanted.shards.items()
-        if shard.size and covered[row] < hop.wanted.tiling.size[row]
+        if shard.size and covered[row] < hop.wanted.table.size[row]
     ]
 
 

@@ -3,8 +3,8 @@
 from functools import cache
 
 from ..ir.dtypes import DType
-from ..ir.runs import IndexSet, Run, packed, size_of, within
-from ..ir.tiling import Block, Tiling
+from ..ir.geometry.index_sets import IndexSet, StridedRange, packed, size_of, within
+from ..ir.geometry.shard_table import Region, ShardTable
 from .program import Shape, View
 
 
@@ -15,24 +15,34 @@ class Frame:
     """
 
     def __init__(
-        self, tiling: Tiling, dtype: DType, window: dict[int, list[Run]], *, compact: bool
+        self,
+        table: ShardTable,
+        dtype: DType,
+        chunk_ranges: dict[int, list[StridedRange]],
+        *,
+        compact: bool,
     ) -> None:
-        self.tiling, self.dtype, self.window, self.compact = tiling, dtype, window, compact
+        self.table, self.dtype, self.chunk_ranges, self.compact = (
+            table,
+            dtype,
+            chunk_ranges,
+            compact,
+        )
         self.shards: dict[int, View] = {}
-        self.block = cache(self._block)
+        self.region = cache(self._block)
         self._part = cache(self._part_of)
 
-    def _block(self, row: int) -> Block:
-        if not self.window:
-            return self.tiling.block(row)
-        return tuple(self._part(dim, n) for dim, n in enumerate(self.tiling.sets[row].tolist()))
+    def _block(self, row: int) -> Region:
+        if not self.chunk_ranges:
+            return self.table.region(row)
+        return tuple(self._part(dim, n) for dim, n in enumerate(self.table.sets[row].tolist()))
 
     def shape(self, row: int) -> Shape:
-        return tuple(map(size_of, self.block(row))) if self.compact else self.tiling.shape(row)
+        return tuple(map(size_of, self.region(row))) if self.compact else self.table.shape(row)
 
     def _part_of(self, dim: int, number: int) -> IndexSet:
-        indices = self.tiling.cuts[dim].sets[number]
-        if dim not in self.window:
+        indices = self.table.partitions[dim].sets[number]
+        if dim not in self.chunk_ranges:
             return indices
-        part = within(indices, self.window[dim])
+        part = within(indices, self.chunk_ranges[dim])
         return packed(span.whole for span in part) if self.compact else part

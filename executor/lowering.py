@@ -9,7 +9,7 @@ from functools import cache, cached_property, lru_cache
 from typing import NamedTuple
 
 from ..ir.errors import ShardplanError, brief
-from ..ir.layout import Layout, tiling_of
+from ..ir.layout.layout import Layout, shard_table
 from ..ir.plan import Plan, Tensor, has_names
 from ..ir.timeline import Leg
 from ..ir.verify import verify
@@ -64,8 +64,8 @@ class Lowering:
     def _by_tensor(self, rank: int) -> list[Shards]:
         @cache
         def shapes(layout: Layout) -> tuple[Shape, ...]:
-            tiling = tiling_of(layout)
-            return tuple(map(tiling.shape, tiling.rows_of(rank)))
+            table = shard_table(layout)
+            return tuple(map(table.shape, table.rows_of(rank)))
 
         return [Shards(shapes(t.source.layout), shapes(t.target.layout)) for t in self.tensors]
 

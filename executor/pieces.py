@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..ir.geometry.columns import Ints
+from ..ir.geometry.index_sets import StridedRange, shared_ranges
+from ..ir.geometry.shard_table import Region
 from ..ir.limits import MAX_PIECES, at_most
 from ..ir.routing import Routing
-from ..ir.runs import Run, meeting_places
 from ..ir.steps import LARGE_PIECE_BYTES
-from ..ir.tables import Ints
-from ..ir.tiling import Block
 from .program import View
 
 _FEW_BLOCKS = 4
@@ -40,8 +40,8 @@ class Deals(NamedTuple):
 class Piece(NamedTuple):
     """One run on each dim, as the source shard keeps it and as the target shard does."""
 
-    held: tuple[Run, ...]
-    wanted: tuple[Run, ...]
+    held: tuple[StridedRange, ...]
+    wanted: tuple[StridedRange, ...]
 
 
 def deals_of(routing: Routing, rank: int, transposed: bool) -> Deals:
@@ -49,15 +49,15 @@ def deals_of(routing: Routing, rank: int, transposed: bool) -> Deals:
     source, target = routing.source, routing.target
     pairs = [np.zeros((2, 0), np.int64), *_served(routing, rank), *_serving(routing, rank)]
     offers, needs = np.concatenate(pairs, axis=1)
-    held, wanted = routing.offer_row[offers], routing.need_row[needs]
+    held, wanted = routing.src_row[offers], routing.dst_row[needs]
     sender, receiver = source.rank[held], target.rank[wanted]
-    order = wanted, source.tile[held], source.summand[held], held
+    order = wanted, source.region_id[held], source.summand[held], held
     if transposed:
         sender, receiver = receiver, sender
-        order = held, target.tile[wanted], wanted, wanted
+        order = held, target.region_id[wanted], wanted, wanted
     arrives = receiver == rank
     peer = np.where(arrives, sender, receiver)
-    columns = (*order, peer, routing.offer_factor[offers], routing.shared(offers, needs))
+    columns = (*order, peer, routing.src_factor[offers], routing.shared(offers, needs))
     return Deals(
         *(sorted(map(Deal, *(c[side].tolist() for c in columns))) for side in (arrives, ~arrives))
     )
@@ -65,30 +65,32 @@ def deals_of(routing: Routing, rank: int, transposed: bool) -> Deals:
 
 def _served(routing: Routing, rank: int) -> Iterator[Ints]:
     """The offers that serve a rank's needs, its own included, over those needs."""
-    own_offer = np.full(len(routing.stock_offer), -1)
-    mine = np.flatnonzero(routing.offer_rank == rank)
-    own_offer[routing.offer_stock[mine]] = mine
-    reachable = (routing.stock_replicas > 0) | (own_offer >= 0)
-    stock_channel = routing.offer_channel[routing.stock_offer]
-    for need in np.flatnonzero(routing.need_rank == rank).tolist():
-        stocks = np.flatnonzero(reachable & (stock_channel == routing.need_channel[need]))
-        stocks = stocks[routing.shared(routing.stock_offer[stocks], np.full_like(stocks, need)) > 0]
+    own_offer = np.full(len(routing.first_replica), -1)
+    mine = np.flatnonzero(routing.src_rank == rank)
+    own_offer[routing.src_replica_set[mine]] = mine
+    reachable = (routing.sender_counts > 0) | (own_offer >= 0)
+    stock_channel = routing.src_key[routing.first_replica]
+    for need in np.flatnonzero(routing.dst_rank == rank).tolist():
+        stocks = np.flatnonzero(reachable & (stock_channel == routing.dst_key[need]))
+        stocks = stocks[
+            routing.shared(routing.first_replica[stocks], np.full_like(stocks, need)) > 0
+        ]
         offers = own_offer[stocks]
         lacking = stocks[offers < 0]
-        offers[offers < 0] = routing.lender(lacking, np.full_like(lacking, need))
+        offers[offers < 0] = routing.sender(lacking, np.full_like(lacking, need))
         yield np.array([offers, np.full_like(offers, need)])
 
 
 def _serving(routing: Routing, rank: int) -> Iterator[Ints]:
     """A rank's offers, over the needs of others that they serve."""
-    lending = routing.lending_offers
-    for offer in lending[routing.offer_rank[lending] == rank].tolist():
-        stock = routing.offer_stock[offer]
-        needs = np.flatnonzero(routing.need_channel == routing.offer_channel[offer])
+    lending = routing.senders
+    for offer in lending[routing.src_rank[lending] == rank].tolist():
+        stock = routing.src_replica_set[offer]
+        needs = np.flatnonzero(routing.dst_key == routing.src_key[offer])
         needs = needs[routing.shared(np.full_like(needs, offer), needs) > 0]
-        needs = needs[routing.lender(np.full_like(needs, stock), needs) == offer]
-        holders = routing.offer_rank[routing.offer_stock == stock]
-        needs = needs[~np.isin(routing.need_rank[needs], holders)]
+        needs = needs[routing.sender(np.full_like(needs, stock), needs) == offer]
+        holders = routing.src_rank[routing.src_replica_set == stock]
+        needs = needs[~np.isin(routing.dst_rank[needs], holders)]
         yield np.array([np.full_like(needs, offer), needs])
 
 
@@ -97,10 +99,10 @@ def check_pieces(count: int) -> None:
     at_most(count, MAX_PIECES, "The number of pieces that one rank moves", remedy)
 
 
-def pieces_of(held: Block, wanted: Block, element_bytes: int) -> list[Piece]:
+def pieces_of(held: Region, wanted: Region, element_bytes: int) -> list[Piece]:
     """What two shards share. Each piece takes one strided copy."""
     pieces: list[Piece] = []
-    by_dim = list(map(meeting_places, held, wanted))
+    by_dim = list(map(shared_ranges, held, wanted))
     check_pieces(math.prod(map(len, by_dim)))
     for places in itertools.product(*by_dim):
         piece = Piece(*zip(*places, strict=True)) if places else Piece((), ())
@@ -120,15 +122,19 @@ def _large_blocks(piece: Piece, element_bytes: int) -> Iterator[Piece]:
         yield piece
         return
 
-    def one_block(runs: tuple[Run, ...], block: int) -> tuple[Run, ...]:
+    def one_block(runs: tuple[StridedRange, ...], block: int) -> tuple[StridedRange, ...]:
         start, length, _, stride = runs[dim]
-        return (*runs[:dim], Run(start + block * stride, length, 1, length), *runs[dim + 1 :])
+        return (
+            *runs[:dim],
+            StridedRange(start + block * stride, length, 1, length),
+            *runs[dim + 1 :],
+        )
 
     for block in range(blocks):
         yield Piece(one_block(piece.held, block), one_block(piece.wanted, block))
 
 
-def view_of(shard: View, runs: tuple[Run, ...]) -> View:
+def view_of(shard: View, runs: tuple[StridedRange, ...]) -> View:
     offset, shape, strides = shard.offset, [], []
     for (start, length, blocks, step), stride in zip(runs, shard.strides, strict=True):
         offset += start * stride

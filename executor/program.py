@@ -115,7 +115,7 @@ class Phase(NamedTuple):
     """The number and kind of each step at work, for an error to name."""
 
 
-class Region(NamedTuple):
+class Allocation(NamedTuple):
     """Bytes of the run's scratch, read as one dtype."""
 
     start: int
@@ -126,5 +126,5 @@ class Region(NamedTuple):
 class Program(NamedTuple):
     rank: int
     phases: tuple[Phase, ...]
-    regions: tuple[Region, ...]
+    regions: tuple[Allocation, ...]
     scratch_bytes: int

@@ -8,7 +8,18 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 from ..ir.dtypes import Reduction
 from ..ir.errors import PeerError
 from ..ir.kinds import Kind
-from .program import Combine, Copies, Copy, Fill, Instruction, Phase, Program, Region, Scale, View
+from .program import (
+    Allocation,
+    Combine,
+    Copies,
+    Copy,
+    Fill,
+    Instruction,
+    Phase,
+    Program,
+    Scale,
+    View,
+)
 
 Array = TypeVar("Array")
 Wait = Callable[[], object]
@@ -55,7 +66,7 @@ class Backend(Protocol[Array]):
 
     def give_back(self, scratch: Scratch[Array]) -> None: ...
 
-    def region(self, scratch: Array, region: Region) -> Array: ...
+    def region(self, scratch: Array, region: Allocation) -> Array: ...
 
     def view(self, memory: Array, view: View) -> Array: ...
 

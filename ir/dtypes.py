@@ -83,7 +83,7 @@ def dtype_of(value: object) -> DType:
     return DTYPES[name]
 
 
-def check_pending(dtype: DType, op: str) -> None:
+def check_partial(dtype: DType, op: str) -> None:
     """Refuse a pending operation that has no exact meaning for a dtype."""
     if not dtype.reducible:
         cause, remedy = "torch cannot reduce it", "use a wider or a signed dtype"

@@ -6,9 +6,9 @@ from typing import Literal
 
 import numpy as np
 
+from .geometry.columns import Flags, Ints, firsts, key, total
+from .geometry.shard_table import ShardTable
 from .routing import Routing
-from .tables import Flags, Ints, firsts, key, total
-from .tiling import Tiling
 
 Kind = Literal[
     "local",
@@ -42,22 +42,22 @@ MEANING: dict[Kind, str] = {
 class _Side:
     """Sizes, for each group, of the input or the output. Copies kept private do not count."""
 
-    def __init__(self, routing: Routing, tiling: Tiling) -> None:
+    def __init__(self, routing: Routing, table: ShardTable) -> None:
         groups, group_of = routing.groups, routing.group_of
-        rows = tiling.live[tiling.lends[tiling.live]]
-        rows = rows[group_of[tiling.rank[rows]] < groups]
-        group, size, tile = group_of[tiling.rank[rows]], tiling.size[rows], tiling.tile[rows]
+        rows = table.live[table.can_send[table.live]]
+        rows = rows[group_of[table.rank[rows]] < groups]
+        group, size, tile = group_of[table.rank[rows]], table.size[rows], table.region_id[rows]
 
         def counted_once(*columns: Ints) -> Ints:
             once = firsts(key(group, *columns))
             return total(group[once], size[once], groups)
 
-        self.by_rank = total(tiling.rank[rows], size, routing.ranks)
+        self.by_rank = total(table.rank[rows], size, routing.ranks)
         self.ranks = total(group_of[self.by_rank > 0], 1, groups)
         self.elements = total(group, size, groups)
         self.distinct = counted_once(tile)
         self.distinct_summands = (
-            counted_once(tile, tiling.summand[rows]) if tiling.op else self.distinct
+            counted_once(tile, table.summand[rows]) if table.op else self.distinct
         )
         self.disjoint: Flags = self.elements == self.distinct
         self.alike: Flags = self.elements == self.distinct * self.ranks
@@ -97,17 +97,17 @@ def fitting_kinds(routing: Routing) -> Sequence[Kind]:
             "all_to_all": held.disjoint & dealt_out,
         }
     # Only an exchange can fill gaps with the identity.
-    need_group = group_of[routing.need_rank]
+    need_group = group_of[routing.dst_rank]
     grouped = need_group < routing.groups
-    full = routing.target.size[routing.need_row][grouped] * terms[need_group[grouped]]
-    if (routing.lent_to_needs[0][grouped] != full).any():
+    full = routing.target.size[routing.dst_row][grouped] * terms[need_group[grouped]]
+    if (routing.available[0][grouped] != full).any():
         return ["exchange"]
     return [*(kind for kind, holds in conditions.items() if holds.all()), "exchange"]
 
 
 def _shards_change_places(routing: Routing, held: _Side, wanted: _Side) -> Flags:
-    grouped = routing.group_of[routing.need_rank] < routing.groups
-    if (routing.lent_to_needs[1][grouped] != 1).any():
+    grouped = routing.group_of[routing.dst_rank] < routing.groups
+    if (routing.available[1][grouped] != 1).any():
         return np.array(False)
     before, after = (
         side.by_rank[np.lexsort((side.by_rank, routing.group_of))] for side in (held, wanted)

@@ -3,8 +3,8 @@
 import numpy as np
 
 from .errors import ShardplanError
+from .geometry.columns import Ints, ints, label
 from .limits import MAX_RANK_NUMBER
-from .tables import Ints, ints, label
 
 # So many consecutive ranks to a node, or each rank's node.
 NodeMap = int | tuple[int, ...]

@@ -9,7 +9,7 @@ from .display import Displayed
 from .errors import ShardplanError, brief
 from .files import check_version, first_fault, parse_json
 from .limits import MAX_FILE_BYTES, at_most
-from .serial import Frozen, LayoutsOfAFile
+from .serialize import Frozen, LayoutsOfAFile
 from .steps import Buffer, Bytes, Cost, Floor, Step
 from .topology import Topology
 

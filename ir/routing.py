@@ -7,10 +7,21 @@ from itertools import chain
 import numpy as np
 
 from .dtypes import DType
+from .geometry.columns import (
+    Floats,
+    Ints,
+    firsts,
+    ints,
+    join,
+    key,
+    label,
+    places,
+    shared_keys,
+    total,
+)
+from .geometry.overlap import overlap, overlap_totals
+from .geometry.shard_table import ShardTable
 from .nodes import NodeMap, node_of
-from .overlap import overlap, overlap_totals
-from .tables import Floats, Ints, firsts, ints, join, key, label, places, shared_keys, total
-from .tiling import Tiling
 
 Groups = Sequence[Sequence[int]]
 
@@ -27,8 +38,8 @@ class Routing:
 
     def __init__(
         self,
-        source: Tiling,
-        target: Tiling,
+        source: ShardTable,
+        target: ShardTable,
         dtype: DType,
         groups: Groups,
         nodes: NodeMap | None = None,
@@ -41,51 +52,52 @@ class Routing:
         self.group_of = len(groups) + np.arange(self.ranks)
         self.group_of[members] = np.repeat(np.arange(len(groups)), ints(list(map(len, groups))))
 
-        self.offer_row, self.offer_summand, self.offer_factor = _offers(source, target, dtype)
-        self.offer_rank = source.rank[self.offer_row]
-        self.offer_channel = self.group_of[self.offer_rank] * target.summands + self.offer_summand
-        self.offer_stock = label(
-            key(self.offer_channel, source.tile[self.offer_row], source.summand[self.offer_row])
+        self.src_row, self.src_summand, self.src_factor = _offers(source, target, dtype)
+        self.src_rank = source.rank[self.src_row]
+        self.src_key = self.group_of[self.src_rank] * target.summands + self.src_summand
+        self.src_replica_set = label(
+            key(self.src_key, source.region_id[self.src_row], source.summand[self.src_row])
         )
-        self.stock_offer = firsts(self.offer_stock)
-        lending = source.lends[self.offer_row].nonzero()[0]
-        self.lending_offers = lending[self.offer_stock[lending].argsort(kind="stable")]
-        self.stock_replicas = total(self.offer_stock[lending], 1, len(self.stock_offer))
-        self._stock_start = np.cumsum(self.stock_replicas) - self.stock_replicas
+        self.first_replica = firsts(self.src_replica_set)
+        lending = source.can_send[self.src_row].nonzero()[0]
+        self.senders = lending[self.src_replica_set[lending].argsort(kind="stable")]
+        self.sender_counts = total(self.src_replica_set[lending], 1, len(self.first_replica))
+        self._stock_start = np.cumsum(self.sender_counts) - self.sender_counts
 
-        self.need_row = target.live
-        self.need_rank = target.rank[self.need_row]
-        self.need_summand = target.summand[self.need_row]
-        self.need_channel = self.group_of[self.need_rank] * target.summands + self.need_summand
+        self.dst_row = target.live
+        self.dst_rank = target.rank[self.dst_row]
+        self.dst_summand = target.summand[self.dst_row]
+        self.dst_key = self.group_of[self.dst_rank] * target.summands + self.dst_summand
         self.rotation = rotation
         self.nodes, self.node = nodes, node_of(nodes, self.ranks)
 
     @cached_property
-    def need_ticket(self) -> Ints:
-        return self._tickets(self.need_channel)
+    def dst_turn(self) -> Ints:
+        return self._tickets(self.dst_key)
 
     def _tickets(self, queue: Ints) -> Ints:
         """Needs that draw on the same stocks get neighbouring tickets, and so other replicas."""
         finest_first = sorted(
-            range(len(self.source.cuts)), key=lambda dim: -len(self.source.cuts[dim].sets)
+            range(len(self.source.partitions)),
+            key=lambda dim: -len(self.source.partitions[dim].sets),
         )
-        sets = self.target.sets[self.need_row].T[finest_first]
+        sets = self.target.sets[self.dst_row].T[finest_first]
         order = key(queue, *sets).argsort(kind="stable")
         tickets = np.empty_like(order)
         tickets[order] = places(queue[order]) + self.rotation
         return tickets
 
-    def lender_anywhere(self, stocks: Ints, needs: Ints) -> Ints:
+    def sender_anywhere(self, stocks: Ints, needs: Ints) -> Ints:
         """The offer that serves each need from each stock, if its own node has none."""
-        replica = self.need_ticket[needs] % self.stock_replicas[stocks]
-        return self.lending_offers[self._stock_start[stocks] + replica]
+        replica = self.dst_turn[needs] % self.sender_counts[stocks]
+        return self.senders[self._stock_start[stocks] + replica]
 
-    def lender(self, stocks: Ints, needs: Ints) -> Ints:
+    def sender(self, stocks: Ints, needs: Ints) -> Ints:
         """The offer that serves each need from each stock, unless the need's rank has it."""
-        lenders = self.lender_anywhere(stocks, needs)
+        lenders = self.sender_anywhere(stocks, needs)
         if self.nodes is not None:
             offers, depots, tickets = self._by_node
-            depot = stocks * self.ranks + self.node[self.need_rank[needs]]
+            depot = stocks * self.ranks + self.node[self.dst_rank[needs]]
             start = np.searchsorted(depots, depot)
             count = np.searchsorted(depots, depot, "right") - start
             near = count > 0
@@ -95,31 +107,31 @@ class Routing:
     @cached_property
     def _by_node(self) -> tuple[Ints, Ints, Ints]:
         """Lending offers in order of stock and node, those keys, and tickets within a node."""
-        offers = self.lending_offers
-        depots = self.offer_stock[offers] * self.ranks + self.node[self.offer_rank[offers]]
+        offers = self.senders
+        depots = self.src_replica_set[offers] * self.ranks + self.node[self.src_rank[offers]]
         order = np.argsort(depots, kind="stable")
-        tickets = self._tickets(key(self.need_channel, self.node[self.need_rank]))
+        tickets = self._tickets(key(self.dst_key, self.node[self.dst_rank]))
         return offers[order], depots[order], tickets
 
     def shared(self, offers: Ints, needs: Ints) -> Ints:
-        return overlap(self.source, self.offer_row[offers], self.target, self.need_row[needs])
+        return overlap(self.source, self.src_row[offers], self.target, self.dst_row[needs])
 
     @cached_property
-    def at_home(self) -> tuple[Ints, Ints, Ints]:
+    def local_overlaps(self) -> tuple[Ints, Ints, Ints]:
         """The offers that serve needs of their own rank, those needs, and the elements."""
         offers, needs = join(
-            *shared_keys([self.offer_rank, self.offer_summand], [self.need_rank, self.need_summand])
+            *shared_keys([self.src_rank, self.src_summand], [self.dst_rank, self.dst_summand])
         )
         elements = self.shared(offers, needs)
         return offers[elements > 0], needs[elements > 0], elements[elements > 0]
 
     @cached_property
-    def lent_to_needs(self) -> tuple[Ints, Ints]:
+    def available(self) -> tuple[Ints, Ints]:
         """For each need, the elements and the stocks on loan that it overlaps in its channel."""
-        offers = self.stock_offer[self.stock_replicas > 0]
+        offers = self.first_replica[self.sender_counts > 0]
         return overlap_totals(
-            *(self.target, self.need_row, self.need_channel),
-            *(self.source, self.offer_row[offers], self.offer_channel[offers]),
+            *(self.target, self.dst_row, self.dst_key),
+            *(self.source, self.src_row[offers], self.src_key[offers]),
         )
 
     @cached_property
@@ -127,8 +139,8 @@ class Routing:
         """The most summands of an element that end up in one."""
         if self.source.op is None:
             return 1
-        meeting = label(key(self.offer_summand, self.source.tile[self.offer_row]))
-        once = firsts(key(meeting, self.source.summand[self.offer_row]))
+        meeting = label(key(self.src_summand, self.source.region_id[self.src_row]))
+        once = firsts(key(meeting, self.source.summand[self.src_row]))
         return int(np.bincount(meeting[once]).max(initial=1))
 
     @property
@@ -140,7 +152,7 @@ class Routing:
 routing_of = lru_cache(maxsize=16)(Routing)
 
 
-def _offers(source: Tiling, target: Tiling, dtype: DType) -> tuple[Ints, Ints, Floats]:
+def _offers(source: ShardTable, target: ShardTable, dtype: DType) -> tuple[Ints, Ints, Floats]:
     """The source rows on offer, the target summand that each goes into, and its factor."""
     rows = source.live
     weight = source.weights[source.summand[rows]]
@@ -152,9 +164,9 @@ def _offers(source: Tiling, target: Tiling, dtype: DType) -> tuple[Ints, Ints, F
     if source.op is None or set(source.rank.tolist()) == set(target.rank.tolist()):
         summand_of[target.rank] = target.summand
     into = summand_of[source.rank[rows]]
-    value = label(key(source.tile[rows], source.summand[rows]))
+    value = label(key(source.region_id[rows], source.summand[rows]))
     homeless = total(value, into >= 0, len(rows))[value] == 0
-    in_turn = (source.summand if source.op else source.tile)[rows] % target.summands
+    in_turn = (source.summand if source.op else source.region_id)[rows] % target.summands
     into = np.where(homeless, in_turn, into)
 
     if target.op == "product" or (target.op == "sum" and not dtype.divisible):

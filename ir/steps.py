@@ -4,13 +4,13 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, StrictInt
 
+from .chunks import Chunking
 from .dtypes import DTYPES, DType, Reduction, dtype_of, narrower
 from .kinds import Kind
-from .layout import tiling_of
+from .layout.layout import shard_table
 from .limits import MAX_PHASES, MAX_ROUNDS
 from .routing import Routing, routing_of
-from .serial import Frozen, LayoutField, Nodes, Whole, Wholes
-from .slices import Slice
+from .serialize import Frozen, LayoutField, Nodes, Whole, Wholes
 
 # A piece of this size is a message of its own. Smaller ones for one peer are packed together.
 LARGE_PIECE_BYTES = 2**18
@@ -64,7 +64,7 @@ class Move(Frozen):
     output: Buffer
     reduce: Reduction | None = None
     via: LayoutField | None = None
-    slices: tuple[Slice, ...] = ()
+    slices: tuple[Chunking, ...] = ()
 
 
 class Replicas(Frozen):
@@ -111,10 +111,10 @@ def wire_dtype(routing: Routing, held: DType, wanted: DType) -> DType:
 def route(step: Step | None, source: Buffer, target: Buffer) -> Routing:
     """The routing between two buffers under a step, or with every rank on its own."""
     groups, replicas = (step.groups, step.replicas) if step else ((), Replicas())
-    source_tiling, target_tiling = tiling_of(source.layout), tiling_of(target.layout)
+    source_table, target_table = shard_table(source.layout), shard_table(target.layout)
     return routing_of(
-        source_tiling,
-        target_tiling,
+        source_table,
+        target_table,
         DTYPES[source.dtype],
         groups,
         replicas.nodes,

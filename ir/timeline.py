@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from .chunks import Chunking
 from .plan import Plan
-from .slices import Slice
 from .steps import Buffer, Step, hops
 
 
@@ -16,7 +16,7 @@ class Leg(NamedTuple):
     """None where every rank copies its own shard."""
     source: Buffer
     target: Buffer
-    slices: tuple[Slice, ...] = ()
+    slices: tuple[Chunking, ...] = ()
     start: int = 0
     number: int = 0
     """The step's place in the plan, from 1."""

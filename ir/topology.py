@@ -24,7 +24,7 @@ from .files import (
 from .limits import MAX_RANK_NUMBER, at_most
 from .nodes import NodeMap
 from .presets import PRESETS
-from .serial import Frozen
+from .serialize import Frozen
 
 
 def _set_quantity(owner: object, field: str, unit: str, may_be_zero: bool) -> None:

@@ -7,15 +7,15 @@ from itertools import chain
 
 import numpy as np
 
-from .dtypes import DTYPES, check_cast, check_pending
+from .dtypes import DTYPES, check_cast, check_partial
 from .errors import LimitError, ShardplanError, brief
+from .geometry.columns import firsts, key, label, total
+from .geometry.overlap import overlap_totals
 from .kinds import MEANING, fitting_kinds
-from .layout import pending_ops, tiling_of
-from .overlap import overlap_totals
+from .layout.layout import pending_ops, shard_table
 from .plan import Plan, Tensor
 from .routing import Routing
 from .steps import Buffer, Move, Step, hops, route
-from .tables import firsts, key, label, total
 from .timeline import Leg, legs_of
 
 
@@ -110,7 +110,7 @@ def _check_cast(move: Move, tensor: Tensor) -> None:
     if before != after:
         intended = (before, after) == (tensor.source.dtype, tensor.target.dtype)
         _require(intended, f"it casts {before} to {after}, which the tensor's ends do not ask for")
-        pending = bool(tiling_of(move.output.layout).op)
+        pending = bool(shard_table(move.output.layout).op)
         _require(
             not pending or move.output == tensor.target, "it casts summands before they are reduced"
         )
@@ -146,7 +146,7 @@ def _check_move(step: Step, move: Move) -> None:
     parts = math.prod(cut.parts for cut in move.slices)
     _require(parts == step.rounds, f"its {step.rounds} rounds cannot carry {parts} slices")
     _require(
-        move.via is None or not tiling_of(move.via).op or move.input.dtype == move.output.dtype,
+        move.via is None or not shard_table(move.via).op or move.input.dtype == move.output.dtype,
         "it casts summands before they are reduced",
     )
     routings = [_checked_routing(step, *hop) for hop in hops(move)]
@@ -175,8 +175,8 @@ def _checked_routing(step: Step | None, source: Buffer, target: Buffer) -> Routi
     )
     for buffer in (source, target):
         for op in pending_ops(buffer.layout):
-            check_pending(DTYPES[buffer.dtype], op)
-    ops = {tiling_of(buffer.layout).op for buffer in (source, target)} - {None}
+            check_partial(DTYPES[buffer.dtype], op)
+    ops = {shard_table(buffer.layout).op for buffer in (source, target)} - {None}
     _require(
         len(ops) < 2, lambda: f"{source.layout} must be reduced before it becomes {target.layout}"
     )
@@ -189,10 +189,10 @@ def _checked_routing(step: Step | None, source: Buffer, target: Buffer) -> Routi
 def _check_shares(routing: Routing) -> None:
     """Over the target's summands, each source summand counts with exactly its own weight."""
     source, target = routing.source, routing.target
-    value = label(key(source.tile, source.summand + 1))
-    once = firsts(key(value[routing.offer_row], routing.offer_summand))
-    share = routing.offer_factor * target.weights[routing.offer_summand] / target.denominator
-    counted = np.bincount(value[routing.offer_row[once]], share[once], len(value))[value]
+    value = label(key(source.region_id, source.summand + 1))
+    once = firsts(key(value[routing.src_row], routing.src_summand))
+    share = routing.src_factor * target.weights[routing.src_summand] / target.denominator
+    counted = np.bincount(value[routing.src_row[once]], share[once], len(value))[value]
     if target.op in ("max", "min"):  # these may see a value any number of times
         counted = np.minimum(counted, 1)
     due = source.weights[source.summand] / source.denominator
@@ -205,23 +205,23 @@ def _check_shares(routing: Routing) -> None:
 def _check_delivery(routing: Routing) -> None:
     """Each rank reaches, in its group, all that goes into the shards it must end up with."""
     source, target = routing.source, routing.target
-    rows = routing.offer_row
-    once = firsts(key(routing.offer_summand, source.tile[rows], source.summand[rows]))
+    rows = routing.src_row
+    once = firsts(key(routing.src_summand, source.region_id[rows], source.summand[rows]))
     due, _ = overlap_totals(
-        *(target, routing.need_row, routing.need_summand),
-        *(source, rows[once], routing.offer_summand[once]),
+        *(target, routing.dst_row, routing.dst_summand),
+        *(source, rows[once], routing.src_summand[once]),
     )
     if target.op is None:
         _require(
-            (due == target.size[routing.need_row] * source.summands).all(),
+            (due == target.size[routing.dst_row] * source.summands).all(),
             "its input does not hold each summand of each element once",
         )
-    offers, needs, elements = routing.at_home
-    private = routing.stock_replicas[routing.offer_stock[offers]] == 0
-    reached = routing.lent_to_needs[0] + total(needs[private], elements[private], len(due))
+    offers, needs, elements = routing.local_overlaps
+    private = routing.sender_counts[routing.src_replica_set[offers]] == 0
+    reached = routing.available[0] + total(needs[private], elements[private], len(due))
     for need in np.flatnonzero(reached != due)[:1]:
         raise ShardplanError(
-            f"rank {routing.need_rank[need]} needs {due[need]} "
+            f"rank {routing.dst_rank[need]} needs {due[need]} "
             f"{'summands' if source.op else 'elements'} but can get {reached[need]} in its group"
         )
 
@@ -241,11 +241,9 @@ def _check_arrival(tensor: Tensor, written: dict[str, tuple[str, Buffer]]) -> No
         total(side.rank[side.live], side.size[side.live], routing.ranks)
         for side in (routing.source, routing.target)
     )
-    offers, _, elements = routing.at_home
-    kept = total(routing.offer_rank[offers], elements, routing.ranks)
-    unchanged = (
-        (held == kept).all() and (wanted == kept).all() and (routing.offer_factor == 1).all()
-    )
+    offers, _, elements = routing.local_overlaps
+    kept = total(routing.src_rank[offers], elements, routing.ranks)
+    unchanged = (held == kept).all() and (wanted == kept).all() and (routing.src_factor == 1).all()
     _require(unchanged and tensor.source.dtype == tensor.target.dtype, missing)
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from ..ir.kinds import fitting_kinds
-from ..ir.layout import tiling_of
+from ..ir.layout.layout import shard_table
 from ..ir.plan import Plan, Tensor
 from ..ir.steps import Buffer, Cost, Floor, Move, Replicas, Step, route
 from ..ir.verify import verify
@@ -104,5 +104,5 @@ def _as_all_reduce(reduction: Step, gathering: Step) -> Move | None:
     (first,), (second,) = reduction.moves, gathering.moves
     move = first.model_copy(update={"via": first.output.layout, "output": second.output})
     fits = "all_reduce" in fitting_kinds(route(reduction, first.input, second.output))
-    casts_early = first.input.dtype != second.output.dtype and tiling_of(first.output.layout).op
+    casts_early = first.input.dtype != second.output.dtype and shard_table(first.output.layout).op
     return move if fits and not casts_early else None

@@ -5,9 +5,9 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from ..ir.layout import Layout, tiling_of
-from ..ir.mesh import Mesh, same_grid
-from ..ir.placements import Pending, Placement, Replicate, Shard, Split
+from ..ir.layout.layout import Layout, shard_table
+from ..ir.layout.mesh import Mesh, same_grid
+from ..ir.layout.placements import Partial, Placement, Replicate, Shard, Split
 from .drafts import Draft, nodes_on
 from .problem import Problem
 
@@ -18,16 +18,16 @@ _SLACK = 1.1
 
 def collective(draft: Draft, axis: int, placement: Placement) -> list[Draft]:
     """The layouts after one collective on one axis. An all-reduce scatters, then gathers."""
-    reduces = isinstance(draft.placements[axis], Pending) and placement == Replicate()
+    reduces = isinstance(draft.placements[axis], Partial) and placement == Replicate()
     return [*[draft.spread([axis])] * reduces, draft.placed(axis, placement)]
 
 
 def through_replica(source: Layout) -> list[Draft | Layout]:
     whole = Layout(source.shape, Mesh([len(source.ranks)], ranks=source.ranks), "R")
-    if tiling_of(source).op is None:
+    if shard_table(source).op is None:
         return [whole]
     draft = Draft.of(source)
-    return [draft.spread(draft.axes(Pending)), whole]
+    return [draft.spread(draft.axes(Partial)), whole]
 
 
 def axis_by_axis(source: Layout, target: Layout) -> list[Draft]:
@@ -86,7 +86,7 @@ def best_by_axis(problem: Problem, seconds_to_beat: float) -> Iterator[list[Draf
         return
     start, goal = Draft.of(problem.source), Draft.of(problem.target)
     if any(
-        isinstance(b, Pending) and a != b
+        isinstance(b, Partial) and a != b
         for a, b in zip(start.placements, goal.placements, strict=True)
     ):
         yield axis_by_axis(problem.source, problem.target)
@@ -94,7 +94,7 @@ def best_by_axis(problem: Problem, seconds_to_beat: float) -> Iterator[list[Draf
     estimate = _Estimate(problem, start)
     shards = [Shard(dim) for dim in range(len(start.shape))]
     options = [
-        [] if isinstance(wish, Pending) else [*dict.fromkeys([wish, *shards, Replicate()])]
+        [] if isinstance(wish, Partial) else [*dict.fromkeys([wish, *shards, Replicate()])]
         for wish in goal.placements
     ]
     order = itertools.count()

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..ir.layout import Layout
-from ..ir.mesh import same_grid
+from ..ir.layout.layout import Layout
+from ..ir.layout.mesh import same_grid
 from ..ir.plan import Plan
 from ..ir.steps import Cost
 from .assembly import assemble

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from ..ir.geometry.columns import Ints
 from ..ir.limits import MAX_PHASES, at_most
 from ..ir.routing import routing_of
-from ..ir.tables import Ints
 from .chunking import slicings
 from .courses import Booking, Course
 from .edges import Edge, Route
@@ -25,7 +25,7 @@ Buckets = dict[tuple[int, Course], list[str]]
 
 def rotations(route: Route, ranks: int) -> list[Route]:
     """The route from several starting replicas, where that changes who sends."""
-    replicas = max(int(edge.load.routing.stock_replicas.max(initial=1)) for edge in route)
+    replicas = max(int(edge.load.routing.sender_counts.max(initial=1)) for edge in route)
     most = min(max(_RANKS_TO_PRICE // ranks, _FEWEST_ROTATIONS), _MOST_ROTATIONS)
     found = [route]
     for rotation in range(0, replicas, -(-replicas // most))[1:]:
@@ -40,7 +40,7 @@ def rotations(route: Route, ranks: int) -> list[Route]:
 
 def _rotated(edge: Edge, rotation: int) -> Edge:
     load, old = edge.load, edge.load.routing
-    if old.stock_replicas.max(initial=1) < 2:
+    if old.sender_counts.max(initial=1) < 2:
         return edge
     routing = routing_of(old.source, old.target, load.held_dtype, old.members, old.nodes, rotation)
     return edge._replace(load=Load(routing, load.held_dtype, load.wanted_dtype))

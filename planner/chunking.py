@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..ir.layout import tiling_of
+from ..ir.chunks import Chunking
+from ..ir.geometry.shard_table import Partition
+from ..ir.layout.layout import shard_table
 from ..ir.limits import MAX_ROUNDS
-from ..ir.slices import Slice
-from ..ir.tiling import Cuts
 from .edges import Route
 from .pricing import Pricer
 from .problem import Problem
@@ -25,7 +25,7 @@ _FEW_BLOCKS = 4
 
 class Schedule(NamedTuple):
     route: Route
-    slices: tuple[Slice, ...]
+    slices: tuple[Chunking, ...]
     seconds: float
 
 
@@ -57,14 +57,14 @@ def least_scratch(problem: Problem, route: Route) -> int:
     return min(map(pricer.scratch_bytes, [(), *slicings(route, finely=True)]))
 
 
-def slicings(route: Route, finely: bool) -> Iterator[tuple[Slice, ...]]:
+def slicings(route: Route, finely: bool) -> Iterator[tuple[Chunking, ...]]:
     """For 2, 4, 8 and more rounds, and if `finely`, three counts between each.
 
     Leading dims are cut first, as their shares are contiguous.
     """
-    tilings = [tiling_of(route[0].source), *(tiling_of(edge.target) for edge in route)]
+    tables = [shard_table(route[0].source), *(shard_table(edge.target) for edge in route)]
     # With the period of the finest layout, every round gets its share of every shard.
-    periods = [min(map(_grain, cuts)) for cuts in zip(*(t.cuts for t in tilings), strict=True)]
+    periods = [min(map(_grain, cuts)) for cuts in zip(*(t.partitions for t in tables), strict=True)]
     parts = [1] * len(periods)
     while np.prod(parts) * 2 <= MAX_ROUNDS:
         shares = [-(-period // n) for period, n in zip(periods, parts, strict=True)]
@@ -76,11 +76,11 @@ def slicings(route: Route, finely: bool) -> Iterator[tuple[Slice, ...]]:
         for count in sorted({-(-before * n // 4) for n in ((5, 6, 7, 8) if finely else (8,))}):
             parts[dim] = count
             cuts = zip(range(len(parts)), periods, parts, strict=True)
-            yield tuple(Slice(dim=d, period=period, parts=n) for d, period, n in cuts if n > 1)
+            yield tuple(Chunking(dim=d, period=period, parts=n) for d, period, n in cuts if n > 1)
 
 
-def _grain(cuts: Cuts) -> int:
+def _grain(cuts: Partition) -> int:
     """The longest stretch in a shard. Many short blocks count as one stretch."""
-    _, _, length, blocks, _ = cuts.runs.T
+    _, _, length, blocks, _ = cuts.ranges.T
     as_one = (blocks > _FEW_BLOCKS) & (length < _LONG_BLOCK)
     return int(np.where(as_one, length * blocks, length).max(initial=1))

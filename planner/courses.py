@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..ir.slices import Slice
+from ..ir.chunks import Chunking
+from ..ir.geometry.columns import Floats, Ints
 from ..ir.steps import LARGE_PIECE_BYTES, Cost
-from ..ir.tables import Floats, Ints
 from ..ir.topology import Topology
 from .edges import Route
 from .loads import ALIGNMENT_SLACK
@@ -24,7 +24,7 @@ class Course:
     """A route and its slices. Each leg runs one phase behind the leg before it."""
 
     def __init__(
-        self, problem: Problem, route: Route, slices: tuple[Slice, ...], ranks: int
+        self, problem: Problem, route: Route, slices: tuple[Chunking, ...], ranks: int
     ) -> None:
         self.problem, self.route, self.slices, self.ranks = problem, route, slices, ranks
         self.rounds = math.prod(cut.parts for cut in slices)

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ..ir.errors import ShardplanError
-from ..ir.layout import Layout, Nesting, nesting_of, placements_of, spell
-from ..ir.mesh import Mesh
+from ..ir.geometry.columns import Ints, ints
+from ..ir.geometry.index_sets import dim_to_split
+from ..ir.layout.layout import Layout, Nesting, nesting_of, placements_of, spell
+from ..ir.layout.mesh import Mesh
+from ..ir.layout.placements import Balanced, Partial, Placement, Replicate, Shard, Split
 from ..ir.nodes import NodeMap, node_of
-from ..ir.placements import Balanced, Pending, Placement, Replicate, Shard, Split
-from ..ir.runs import dim_to_split
-from ..ir.tables import Ints, ints
 
 
 class Draft(NamedTuple):
@@ -80,12 +80,12 @@ class Draft(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def with_pending(layout: Layout, instead: Sequence[Placement]) -> Layout:
+def with_partial(layout: Layout, instead: Sequence[Placement]) -> Layout:
     """With each pending axis placed as `instead` has it."""
     if layout.mesh is None:
         return layout
     pairs = zip(placements_of(layout), instead, strict=True)
-    placements = tuple(new if isinstance(old, Pending) else old for old, new in pairs)
+    placements = tuple(new if isinstance(old, Partial) else old for old, new in pairs)
     changed = Draft.of(layout)._replace(placements=placements).layout()
     assert changed is not None
     return changed
@@ -107,7 +107,7 @@ def factors_of(
 
 
 def _can_factor(placement: Placement) -> bool:
-    if isinstance(placement, Pending):
+    if isinstance(placement, Partial):
         return placement.weights is None
     if isinstance(placement, Shard):
         return placement.sizes is None

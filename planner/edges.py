@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ..ir.errors import LimitError
+from ..ir.geometry.columns import Ints, components, distinct, key, label, places, shared_keys, total
+from ..ir.geometry.overlap import dim_overlap
 from ..ir.kinds import Kind, fitting_kinds
-from ..ir.layout import Layout, tiling_of
-from ..ir.mesh import same_grid
-from ..ir.overlap import dim_overlap
+from ..ir.layout.layout import Layout, shard_table
+from ..ir.layout.mesh import same_grid
 from ..ir.routing import routing_of
-from ..ir.tables import Ints, components, distinct, key, label, places, shared_keys, total
 from .loads import Load
 from .pricing import Pricer
 from .problem import Problem
@@ -60,7 +60,10 @@ class Graph:
             edge = self.edge(route[-1].target if route else self.problem.source, layout)
             if edge is None or self.weight(edge) >= too_heavy:
                 return None
-            if not edge.load.changes_nothing or tiling_of(edge.source).op != tiling_of(layout).op:
+            if (
+                not edge.load.changes_nothing
+                or shard_table(edge.source).op != shard_table(layout).op
+            ):
                 route.append(edge)
         if route and route[-1].target == self.problem.target:
             return route
@@ -73,7 +76,7 @@ class Graph:
 
     def _edges(self, source: Layout, target: Layout) -> Iterator[Edge]:
         """One edge for each way of choosing among the source's replicas."""
-        problem, held, wanted = self.problem, tiling_of(source), tiling_of(target)
+        problem, held, wanted = self.problem, shard_table(source), shard_table(target)
         if held.op and wanted.op and held.op != wanted.op:
             return
         for groups in _groupings(source, target):
@@ -87,10 +90,10 @@ class Graph:
 
 def _groupings(source: Layout, target: Layout) -> Iterator[Groups]:
     """Each whole replica of the source on its own, as mesh-axis collectives do; then all ranks."""
-    held, wanted = tiling_of(source), tiling_of(target)
+    held, wanted = shard_table(source), shard_table(target)
     everyone = distinct(held.rank, wanted.rank)
     if source.mesh and len(everyone) == len(held.rank) and (held.summand >= 0).all():
-        replica = places(key(held.tile, held.summand))
+        replica = places(key(held.region_id, held.summand))
         # Towards a pending target, a replica serves only summands that it takes part in.
         if replica.any() and (not wanted.op or same_grid(source.mesh, target.mesh)):
             yield _grouped(held.rank, replica)
@@ -103,24 +106,24 @@ def name_collective(load: Load) -> tuple[Kind, Groups]:
     if not load.total_bytes:
         return "local", ()
     held, wanted = routing.source, routing.target
-    offers, needs = [routing.offer_channel], [routing.need_channel]
-    for dim, cuts in enumerate(zip(held.cuts, wanted.cuts, strict=True)):
-        held_island, wanted_island = dim_overlap(*cuts).islands
-        offers.append(held_island[held.sets[routing.offer_row, dim]])
-        needs.append(wanted_island[wanted.sets[routing.need_row, dim]])
-    rank = np.concatenate([routing.offer_rank, routing.need_rank])
+    offers, needs = [routing.src_key], [routing.dst_key]
+    for dim, cuts in enumerate(zip(held.partitions, wanted.partitions, strict=True)):
+        held_island, wanted_island = dim_overlap(*cuts).components
+        offers.append(held_island[held.sets[routing.src_row, dim]])
+        needs.append(wanted_island[wanted.sets[routing.dst_row, dim]])
+    rank = np.concatenate([routing.src_rank, routing.dst_rank])
     island = label(np.concatenate(shared_keys(offers, needs)))
     if not load.traffic[FAR].any():
         island = label(key(island, routing.node[rank]))
 
-    is_need = np.arange(len(rank)) >= len(routing.offer_rank)
+    is_need = np.arange(len(rank)) >= len(routing.src_rank)
     busy = total(island, is_need & (load.received > 0)[rank], len(island))[island] > 0
     root = components(rank[busy], routing.ranks + island[busy], routing.ranks + len(island))
     members = distinct(rank[busy])
     groups = tuple(group for group in _grouped(members, root[members]) if len(group) > 1)
     named = routing_of(held, wanted, load.held_dtype, groups, routing.nodes, routing.rotation)
     # Smaller groups take turns over replicas differently, and the price must stay true.
-    if routing.stock_replicas.max() > 1 and not np.array_equal(traffic(named), load.traffic):
+    if routing.sender_counts.max() > 1 and not np.array_equal(traffic(named), load.traffic):
         groups = tuple(tuple(group) for group in routing.members if len(group) > 1)
         named = routing_of(held, wanted, load.held_dtype, groups, routing.nodes, routing.rotation)
     return fitting_kinds(named)[0], groups

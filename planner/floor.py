@@ -6,25 +6,25 @@ from collections.abc import Mapping
 import numpy as np
 
 from ..ir.dtypes import DType, narrower
-from ..ir.layout import Layout, pending_ops, tiling_of
+from ..ir.geometry.columns import Ints, distinct, firsts, key, total, total_alike
+from ..ir.geometry.overlap import overlap, overlap_totals
+from ..ir.geometry.shard_table import ShardTable
+from ..ir.layout.layout import Layout, pending_ops, shard_table
 from ..ir.nodes import node_of
-from ..ir.overlap import overlap, overlap_totals
 from ..ir.steps import Floor
-from ..ir.tables import Ints, distinct, firsts, key, total, total_alike
-from ..ir.tiling import Tiling
 from ..ir.topology import Topology, node_map
 
 
 def floor(tensors: Mapping[tuple[Layout, Layout, DType, DType], int], topology: Topology) -> Floor:
     """For so many tensors of each source, target and their dtypes, which share the same ports."""
-    members = distinct(*(tiling_of(end).rank for ends in tensors for end in ends[:2]))
+    members = distinct(*(shard_table(end).rank for ends in tensors for end in ends[:2]))
     node = node_of(node_map(topology), int(members[-1]) + 1)
     one_node = bool((node[members] == node[members[0]]).all())
     total_bytes, by_rank, by_node = 0, np.zeros((2, len(node))), np.zeros((2, len(node)))
     for (source, target, before, after), count in tensors.items():
         if pending_ops(target):
             continue
-        held, wanted, size = tiling_of(source), tiling_of(target), narrower(before, after).size
+        held, wanted, size = shard_table(source), shard_table(target), narrower(before, after).size
         summands = math.prod(source.shape) * (held.summands - 1)
         total_bytes += count * (transfers(held, wanted) * size + summands * (before.size - size))
         by_rank += _least_through(held, wanted, np.arange(len(node))) * float(count * size)
@@ -40,45 +40,47 @@ def floor(tensors: Mapping[tuple[Layout, Layout, DType, DType], int], topology: 
     return Floor(seconds=seconds, total_bytes=total_bytes)
 
 
-def transfers(held: Tiling, wanted: Tiling) -> int:
+def transfers(held: ShardTable, wanted: ShardTable) -> int:
     """Over all elements: summands - 1 + wanting ranks, less one if such a rank holds a summand.
 
     A final value takes one transfer for each rank that wants it and lacks it.
     """
     have, want = held.live, wanted.live
     if held.op is None:
-        at_home, _ = overlap_totals(held, have, held.rank[have], wanted, want, wanted.rank[want])
-        return int(wanted.size[want].sum() - at_home.sum())
+        local_overlaps, _ = overlap_totals(
+            held, have, held.rank[have], wanted, want, wanted.rank[want]
+        )
+        return int(wanted.size[want].sum() - local_overlaps.sum())
     # A pending layout has one row a rank, so each wanted row pairs with at most one held tile.
     row_of = np.full(max(held.rank_bound, wanted.rank_bound), -1)
     row_of[held.rank[have]] = have
     both = want[row_of[wanted.rank[want]] >= 0]
     rows = row_of[wanted.rank[both]]
-    once = firsts(key(held.tile[rows], wanted.tile[both]))
+    once = firsts(key(held.region_id[rows], wanted.region_id[both]))
     saved = int(overlap(held, rows[once], wanted, both[once]).sum())
-    elements = int(wanted.size[want[firsts(wanted.tile[want])]].sum())
+    elements = int(wanted.size[want[firsts(wanted.region_id[want])]].sum())
     return elements * (held.summands - 1) + int(wanted.size[want].sum()) - saved
 
 
-def _least_through(held: Tiling, wanted: Tiling, side_of: Ints) -> Ints:
+def _least_through(held: ShardTable, wanted: ShardTable, side_of: Ints) -> Ints:
     """For each side, a rank or a node: the elements that must enter, and that must leave."""
     sides = len(side_of)
     have, want = held.live, wanted.live
-    have = have[firsts(key(side_of[held.rank[have]], held.tile[have], held.summand[have]))]
-    want = want[firsts(key(side_of[wanted.rank[want]], wanted.tile[want]))]
+    have = have[firsts(key(side_of[held.rank[have]], held.region_id[have], held.summand[have]))]
+    want = want[firsts(key(side_of[wanted.rank[want]], wanted.region_id[want]))]
 
-    def beyond(a: Tiling, a_rows: Ints, b: Tiling, b_rows: Ints) -> Ints:
+    def beyond(a: ShardTable, a_rows: Ints, b: ShardTable, b_rows: Ints) -> Ints:
         """The elements, on each side, that its tiles of `a` have outside its tiles of `b`."""
         a_rows, b_rows = (
-            rows[firsts(key(side_of[tiling.rank[rows]], tiling.tile[rows]))]
-            for tiling, rows in ((a, a_rows), (b, b_rows))
+            rows[firsts(key(side_of[table.rank[rows]], table.region_id[rows]))]
+            for table, rows in ((a, a_rows), (b, b_rows))
         )
         a_sides, b_sides = side_of[a.rank[a_rows]], side_of[b.rank[b_rows]]
         inside, _ = overlap_totals(a, a_rows, a_sides, b, b_rows, b_sides)
         return total(a_sides, a.size[a_rows] - inside, sides)
 
-    complete = total_alike(key(side_of[held.rank[have]], held.tile[have]), 1) == held.summands
-    held_only_here = total_alike(key(held.tile[have], held.summand[have]), 1) == 1
-    wanted_only_here = total_alike(wanted.tile[want], 1) == 1
+    complete = total_alike(key(side_of[held.rank[have]], held.region_id[have]), 1) == held.summands
+    held_only_here = total_alike(key(held.region_id[have], held.summand[have]), 1) == 1
+    wanted_only_here = total_alike(wanted.region_id[want], 1) == 1
     entering = beyond(wanted, want, held, have[complete])
     return np.array([entering, beyond(held, have[held_only_here], wanted, want[wanted_only_here])])

@@ -5,13 +5,13 @@ from functools import cached_property
 
 import numpy as np
 
+from ..ir.chunks import Chunking, is_aligned, largest_chunk
 from ..ir.dtypes import DType
-from ..ir.overlap import dim_overlap
+from ..ir.geometry.columns import Ints, total
+from ..ir.geometry.overlap import dim_overlap
+from ..ir.geometry.shard_table import ShardTable
 from ..ir.routing import Routing
-from ..ir.slices import Slice, is_aligned, most_in_a_round
 from ..ir.steps import wire_dtype
-from ..ir.tables import Ints, total
-from ..ir.tiling import Tiling
 from .traffic import ELEMENTS, traffic
 
 ALIGNMENT_SLACK = 16
@@ -26,9 +26,9 @@ class Load:
         self.traffic = traffic(routing)
         self.sent, self.received = self.traffic[:, ELEMENTS].sum(axis=0)
         self.total_bytes = int(self.sent.sum()) * dtype.size
-        offers, _, elements = routing.at_home
-        self.kept = total(routing.offer_rank[offers], elements, routing.ranks)
-        self.scales = bool((routing.offer_factor != 1).any())
+        offers, _, elements = routing.local_overlaps
+        self.kept = total(routing.src_rank[offers], elements, routing.ranks)
+        self.scales = bool((routing.src_factor != 1).any())
 
     @cached_property
     def flow(self) -> Ints:
@@ -37,33 +37,33 @@ class Load:
         flow[:, ELEMENTS] *= self.dtype.size
         return flow
 
-    def _held(self, tiling: Tiling, slices: Sequence[Slice] = ()) -> Ints:
-        size = most_in_a_round(tiling, slices) if slices else tiling.size
-        return total(tiling.rank, size, self.routing.ranks)
+    def _held(self, table: ShardTable, slices: Sequence[Chunking] = ()) -> Ints:
+        size = largest_chunk(table, slices) if slices else table.size
+        return total(table.rank, size, self.routing.ranks)
 
     @cached_property
     def _packings(self) -> int:
         """How often one element may be packed. Ranks that want the same tile share one copy."""
         routing = self.routing
-        if all(np.bincount(r).max(initial=0) <= 1 for r in (routing.need_rank, routing.offer_rank)):
+        if all(np.bincount(r).max(initial=0) <= 1 for r in (routing.dst_rank, routing.src_rank)):
             return 1
         return self._wanters
 
     @cached_property
     def _wanters(self) -> int:
         routing = self.routing
-        return int(np.bincount(routing.target.tile[routing.need_row]).max(initial=1))
+        return int(np.bincount(routing.target.region_id[routing.dst_row]).max(initial=1))
 
     @cached_property
     def _sends_whole_shards(self) -> bool:
         source, target = self.routing.source, self.routing.target
-        pairs = list(zip(source.cuts, target.cuts, strict=True))
+        pairs = list(zip(source.partitions, target.partitions, strict=True))
         one_row_each = np.bincount(source.rank).max(initial=0) <= 1
         return bool(one_row_each and self.held_dtype == self.dtype) and not any(
-            dim_overlap(a, b).cuts_a or a.is_strided or b.is_strided for a, b in pairs
+            dim_overlap(a, b).splits_a or a.is_strided or b.is_strided for a, b in pairs
         )
 
-    def copied(self, source_slices: Sequence[Slice], target_slices: Sequence[Slice]) -> Ints:
+    def copied(self, source_slices: Sequence[Chunking], target_slices: Sequence[Chunking]) -> Ints:
         """In bytes. Slices matter only for a buffer that holds whole shards."""
         return (
             self._copied(source_slices, target_slices)
@@ -75,7 +75,7 @@ class Load:
     def _unsliced(self) -> Ints:
         return self._copied((), ())
 
-    def _copied(self, source_slices: Sequence[Slice], target_slices: Sequence[Slice]) -> Ints:
+    def _copied(self, source_slices: Sequence[Chunking], target_slices: Sequence[Chunking]) -> Ints:
         source, target = self.routing.source, self.routing.target
         copied = self.kept
         narrows = self.held_dtype != self.dtype
@@ -89,7 +89,7 @@ class Load:
         return copied * self.dtype.size
 
     def scratch_bytes(
-        self, slices: Sequence[Slice], *, first: bool, last: bool, bucketed: bool = False
+        self, slices: Sequence[Chunking], *, first: bool, last: bool, bucketed: bool = False
     ) -> Ints:
         """A bound for one round, whatever strides the caller's tensors have.
 
@@ -118,7 +118,7 @@ class Load:
         computes_aside = casts and (routing.reduces or self.scales)
         if computes_aside or (routing.reduces and dtype.accumulator != dtype):
             scratch += 2 * wanted * dtype.accumulator.size + ALIGNMENT_SLACK
-        elif routing.reduces and np.ptp(routing.offer_factor):
+        elif routing.reduces and np.ptp(routing.src_factor):
             scratch += wanted * dtype.size
         return scratch
 
@@ -131,13 +131,15 @@ class Load:
         )
 
 
-def _pieces_are_contiguous(shards: Tiling, cutter: Tiling, slices: Sequence[Slice]) -> bool:
+def _pieces_are_contiguous(
+    shards: ShardTable, cutter: ShardTable, slices: Sequence[Chunking]
+) -> bool:
     """Whether shards are cut only along their leading dim, and into single stretches."""
     periods = {cut.dim: cut.period for cut in slices}
     leading = True
-    for dim, (own, other) in enumerate(zip(shards.cuts, cutter.cuts, strict=True)):
+    for dim, (own, other) in enumerate(zip(shards.partitions, cutter.partitions, strict=True)):
         matrix = dim_overlap(own, other)
-        if matrix.cuts_a and (other.is_strided or not leading):
+        if matrix.splits_a and (other.is_strided or not leading):
             return False
         if dim in periods and (not leading or matrix.counts.max(initial=0) > periods[dim]):
             return False

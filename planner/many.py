@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from ..ir.errors import ShardplanError, about, brief
-from ..ir.layout import Layout, tiling_of
+from ..ir.layout.layout import Layout, shard_table
 from ..ir.limits import MAX_TENSORS, at_most
 from ..ir.plan import Objective, Plan, Tensor
 from ..ir.steps import Buffer, Cost, Step, hops
@@ -141,7 +141,7 @@ class Search:
         """Tensors in one bucket share its latency and its messages."""
         count = sum(map(len, self.alike.values()))
         arriving = sum(
-            int(tiling_of(problem.target).size.max(initial=0)) * problem.dtype.size * len(names)
+            int(shard_table(problem.target).size.max(initial=0)) * problem.dtype.size * len(names)
             for problem, names in self.alike.items()
         )
         sharing = max(1.0, count / (arriving // max(self.budget, 1) + 1))

@@ -8,7 +8,7 @@ from functools import lru_cache, wraps
 from typing import Any, TypeVar
 
 from ..ir.errors import ShardplanError
-from ..ir.layout import Layout
+from ..ir.layout.layout import Layout
 from ..ir.plan import Objective, Plan
 from ..ir.topology import Topology
 from .assembly import assemble

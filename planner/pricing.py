@@ -7,10 +7,10 @@ from typing import get_args
 
 import numpy as np
 
+from ..ir.chunks import Chunking
+from ..ir.geometry.columns import Floats, Ints
 from ..ir.nodes import node_of
-from ..ir.slices import Slice
 from ..ir.steps import Bottleneck, Cost
-from ..ir.tables import Floats, Ints
 from ..ir.topology import Topology, node_map
 from .loads import Load
 from .traffic import ELEMENTS, FAR, NEAR, PIECES, SENT
@@ -76,11 +76,11 @@ class Pricer:
         self.ranks = max(load.routing.ranks for load in loads)
         self._wires: dict[range, Floats] = {}
 
-    def cost(self, slices: Sequence[Slice] = ()) -> Cost:
+    def cost(self, slices: Sequence[Chunking] = ()) -> Cost:
         flow = summed([load.flow for load in self.loads], self.ranks)
         return cost_from(self.parts(slices), flow, self.scratch_bytes(slices))
 
-    def scratch_bytes(self, slices: Sequence[Slice]) -> int:
+    def scratch_bytes(self, slices: Sequence[Chunking]) -> int:
         last = len(self.loads) - 1
         each = [
             load.scratch_bytes(slices, first=self.first and n == 0, last=self.last and n == last)
@@ -90,7 +90,7 @@ class Pricer:
             return int(summed(each, self.ranks).max())
         return max(int(one.max()) for one in each)
 
-    def parts(self, slices: Sequence[Slice] = ()) -> Floats:
+    def parts(self, slices: Sequence[Chunking] = ()) -> Floats:
         """The seconds that each possible bottleneck adds."""
         rounds, stages = math.prod(cut.parts for cut in slices), len(self.loads)
         copied = [

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..ir.dtypes import DType, check_cast, check_pending, dtype_of, narrower
+from ..ir.dtypes import DType, check_cast, check_partial, dtype_of, narrower
 from ..ir.errors import ShardplanError, brief
-from ..ir.layout import Layout, pending_ops, tiling_of
+from ..ir.geometry.columns import Ints, distinct
+from ..ir.layout.layout import Layout, pending_ops, shard_table
 from ..ir.nodes import NodeMap, node_of
 from ..ir.plan import Objective
 from ..ir.sizes import byte_count
 from ..ir.steps import Floor
-from ..ir.tables import Ints, distinct
 from ..ir.topology import Topology, node_map
 from .floor import floor
 
@@ -35,7 +35,7 @@ class Problem:
         """Those at the ends of an edge. Values narrow once they are final, and widen last."""
 
         def between(layout: Layout) -> DType:
-            pending = tiling_of(layout).op or tiling_of(self.target).op
+            pending = shard_table(layout).op or shard_table(self.target).op
             return self.dtype if pending else narrower(self.dtype, self.target_dtype)
 
         if self.dtype == self.target_dtype:
@@ -47,7 +47,7 @@ class Problem:
 
     @cached_property
     def ranks(self) -> Ints:
-        return distinct(tiling_of(self.source).rank, tiling_of(self.target).rank)
+        return distinct(shard_table(self.source).rank, shard_table(self.target).rank)
 
     @cached_property
     def nodes(self) -> NodeMap | None:
@@ -89,7 +89,7 @@ def checked_dtype(dtype: object, *layouts: Layout) -> DType:
     element = dtype_of(dtype)
     for layout in layouts:
         for op in pending_ops(layout):
-            check_pending(element, op)
+            check_partial(element, op)
     return element
 
 
@@ -118,7 +118,7 @@ def pose(
     topology, limit = checked_options(topology, memory_limit)
     if isinstance(dtype, tuple | list) and len(dtype) == 2:
         before, after = checked_dtype(dtype[0], src, dst), checked_dtype(dtype[1], dst)
-        check_cast(before, after, bool(tiling_of(dst).op))
+        check_cast(before, after, bool(shard_table(dst).op))
     else:
         before = after = checked_dtype(dtype, src, dst)
     return Problem(src, dst, before, topology or _ONE_NODE, objective, limit, after)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from functools import cache
 
 from ..ir.errors import LimitError
-from ..ir.layout import Layout, placements_of, tiling_of
-from ..ir.placements import Pending
+from ..ir.layout.layout import Layout, placements_of, shard_table
+from ..ir.layout.placements import Partial
 from .edges import Edge, Graph, Route
 from .floor import floor
 
@@ -65,14 +65,14 @@ class _Search:
     @staticmethod
     def _may_follow(before: Layout, after: Layout) -> bool:
         """A reduced axis never turns pending again on the way."""
-        if not tiling_of(after).op or not tiling_of(before).op:
-            return not tiling_of(after).op
+        if not shard_table(after).op or not shard_table(before).op:
+            return not shard_table(after).op
         pairs = zip(placements_of(before), placements_of(after), strict=False)
-        return before.mesh != after.mesh or all(a == b for a, b in pairs if isinstance(b, Pending))
+        return before.mesh != after.mesh or all(a == b for a, b in pairs if isinstance(b, Partial))
 
     def _bound(self, start: Layout, stop: Layout) -> int:
         """No route beats the floor plus one step, nor the sums that it must do."""
-        problem, held, wanted = self.problem, tiling_of(start), tiling_of(stop)
+        problem, held, wanted = self.problem, shard_table(start), shard_table(stop)
         topology, ranks = problem.topology, len(problem.ranks)
         try:
             least = floor({(start, stop, *problem.dtypes(start, stop)): 1}, topology)

@@ -7,15 +7,15 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from ..ir.layout import Layout, tiling_of
+from ..ir.geometry.columns import key, total_alike
+from ..ir.geometry.index_sets import dim_to_split
+from ..ir.layout.layout import Layout, shard_table
+from ..ir.layout.mesh import Mesh, same_grid
+from ..ir.layout.owners import OwnerLayout
+from ..ir.layout.placements import Cyclic, Partial, Replicate, Shard, Split
+from ..ir.layout.relays import RelayLayout
 from ..ir.limits import MAX_RANKS
-from ..ir.mesh import Mesh, same_grid
 from ..ir.nodes import node_of
-from ..ir.owners import OwnerLayout
-from ..ir.placements import Cyclic, Pending, Replicate, Shard, Split
-from ..ir.relays import RelayLayout
-from ..ir.runs import dim_to_split
-from ..ir.tables import key, total_alike
 from .axiswise import best_by_axis, through_replica
 from .drafts import Draft, cut_evenly, factors_of, few_axes_at_a_time
 from .edges import Edge
@@ -37,9 +37,9 @@ class Staging:
         self, problem: Problem, direct: Edge | None, seconds_to_beat: Callable[[], float]
     ) -> None:
         self.problem, self.direct = problem, direct
-        self.held, self.wanted = tiling_of(problem.source), tiling_of(problem.target)
+        self.held, self.wanted = shard_table(problem.source), shard_table(problem.target)
         live = self.wanted.live
-        self._wanted_tile = key(self.wanted.tile[live], self.wanted.summand[live])
+        self._wanted_tile = key(self.wanted.region_id[live], self.wanted.summand[live])
         self._layout = cache(Draft.layout)
         self.seconds_to_beat = seconds_to_beat
 
@@ -121,8 +121,8 @@ class Staging:
         same_mesh = target is not None and same_grid(source.mesh, target.mesh)
         wishes = target.placements if target and same_mesh else [None] * len(source.placements)
         # A sum that stays pending is not reduced, and the last step alone makes an axis pending.
-        free = [axis for axis, wish in enumerate(wishes) if not isinstance(wish, Pending)]
-        axes = [axis for axis in source.axes(Pending) if axis in free]
+        free = [axis for axis, wish in enumerate(wishes) if not isinstance(wish, Partial)]
+        axes = [axis for axis in source.axes(Partial) if axis in free]
         if not axes or (target and self.wanted.op and not same_mesh):
             return [None] * 3
         # Replicas share the work, each on the part that its own ranks will want if it can.
@@ -148,18 +148,18 @@ class Staging:
         if not (self.held.op and problem.objective == "bytes"):
             if len(problem.ranks) > _FEW_RANKS and problem.target.mesh:
                 return None
-            kept = len(self.direct.load.routing.at_home[0])
+            kept = len(self.direct.load.routing.local_overlaps[0])
             if not self.held.op and kept * replicas > _MOST_KEPT_PIECES:
                 return None
         return OwnerLayout(problem.source, problem.target)
 
     def _relays(self, end: Layout, draft: Draft | None, on_mesh: Draft | None) -> Stop:
         """Each element of an end once on a node: by placements, or by rule if nodes cut across."""
-        nodes, tiling = self.problem.nodes, tiling_of(end)
-        if nodes is None or not end.shape or (tiling.op and end is self.problem.target):
+        nodes, table = self.problem.nodes, shard_table(end)
+        if nodes is None or not end.shape or (table.op and end is self.problem.target):
             return on_mesh
-        node = node_of(nodes, tiling.rank_bound)[tiling.rank[tiling.live]]
-        team = total_alike(key(tiling.tile[tiling.live], node), 1).max(initial=0)
+        node = node_of(nodes, table.rank_bound)[table.rank[table.live]]
+        team = total_alike(key(table.region_id[table.live], node), 1).max(initial=0)
         spanned = 1
         if draft and on_mesh:
             local = set(draft.local_axes(nodes)) - set(draft.axes(Split))
@@ -201,7 +201,7 @@ class Staging:
         assert source is not None
         whole = source
         for axis, placement in enumerate(source.placements):
-            whole = whole.placed(axis, Replicate()) if isinstance(placement, Pending) else whole
+            whole = whole.placed(axis, Replicate()) if isinstance(placement, Partial) else whole
         inside, _, reduced = self._reducing(source, None)
         yield from ([reduced or whole], [whole], [reduced, whole], [inside, reduced or whole])
 
@@ -229,7 +229,9 @@ class Staging:
         draft = target
         for axis in target.axes(Split):
             draft = draft.placed(axis, Replicate())
-        parts = [n / max(c.largest, 1) for n, c in zip(target.shape, self.held.cuts, strict=True)]
+        parts = [
+            n / max(c.largest, 1) for n, c in zip(target.shape, self.held.partitions, strict=True)
+        ]
         for axis in target.axes(Split):
             dim = int(np.argmax(parts))
             draft, parts[dim] = draft.placed(axis, Shard(dim)), parts[dim] / target.mesh.shape[axis]
@@ -263,7 +265,7 @@ class Staging:
         sending, receiving = rails
         yield from ([sending, receiving], [receiving], [sending])
         for middle in (
-            sending.spread(sending.axes(Pending)),
+            sending.spread(sending.axes(Partial)),
             receiving.spread(receiving.axes(Replicate)),
         ):
             yield from ([sending, middle, receiving], [middle, receiving])

@@ -2,11 +2,11 @@
 
 import itertools
 
-from ..ir.layout import Layout, tiling_of
+from ..ir.layout.layout import Layout, shard_table
+from ..ir.layout.mesh import same_grid
+from ..ir.layout.owners import OwnerLayout
+from ..ir.layout.placements import Replicate, Shard, Split
 from ..ir.limits import MAX_RANKS
-from ..ir.mesh import same_grid
-from ..ir.owners import OwnerLayout
-from ..ir.placements import Replicate, Shard, Split
 from .drafts import Draft, factors_of
 from .problem import Problem
 
@@ -19,7 +19,7 @@ def waypoints(problem: Problem) -> list[Layout]:
     """Each axis is as it starts, as it ends, R or any S, in every nesting. Empty if too many."""
     source, target = problem.source, problem.target
     small = len(problem.ranks) <= _MOST_RANKS and len(source.shape) <= _MOST_DIMS
-    if not small or not same_grid(source.mesh, target.mesh) or tiling_of(target).op:
+    if not small or not same_grid(source.mesh, target.mesh) or shard_table(target).op:
         return []
     ends = Draft.of(source), Draft.of(target)
     factors = factors_of(ends, problem.nodes, MAX_RANKS)

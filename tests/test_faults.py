@@ -255,7 +255,7 @@ def test_limits_refuse_before_memory_runs_out(tmp_path):
         json.dumps({"meshes": {"m": {"shape": [2**17]}}, "tensors": tensors})
     )
     with (
-        patch("shardplan.ir.serial.MAX_SHARDS_IN_A_FILE", 2**20),
+        patch("shardplan.ir.serialize.MAX_SHARDS_IN_A_FILE", 2**20),
         pytest.raises(sp.ShardplanError, match="number of shards"),
     ):
         sp.Job.load(tmp_path / "job.json")

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import shardplan as sp
-from shardplan.ir.owners import OwnerLayout
+from shardplan.ir.layout.owners import OwnerLayout
 from shardplan.planner.edges import Graph
 from shardplan.planner.planning import Optimizer, solve
 from shardplan.planner.problem import pose

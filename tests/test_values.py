@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardplan as sp
+from shardplan.ir.chunks import Chunking
 from shardplan.ir.dtypes import DTYPES
-from shardplan.ir.slices import Slice
 
 from cases import CASES, plan_of, problem_of, scaled_down, squeezed_plan
 from oracle import check_values, numpy_dtype
@@ -58,7 +58,7 @@ def test_any_slices_and_rotation_give_the_same_values(problem, chosen, rotation,
         dims = [dim for dim in range(len(problem["shape"])) if data.draw(st.booleans())]
         numbers = st.integers(1, 9), st.integers(1, 3)
         return tuple(
-            Slice(dim=d, period=data.draw(numbers[0]), parts=data.draw(numbers[1])) for d in dims
+            Chunking(dim=d, period=data.draw(numbers[0]), parts=data.draw(numbers[1])) for d in dims
         )
 
     plan, slices, steps = plan_of(problem, **chosen), some_slices(), []

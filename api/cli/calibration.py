@@ -9,7 +9,7 @@ from datetime import date
 import numpy as np
 
 from ..executor.groups import transport_of
-from ..executor.program import Region, View
+from ..executor.program import Allocation, View
 from ..executor.sharing import share
 from ..ir.dtypes import DTYPES
 from ..ir.topology import Link, Topology
@@ -83,7 +83,7 @@ class _Probe:
     def copy_bandwidth(self) -> float:
         """For a strided copy, as packing is."""
         backend, rows = self.backend, _MOST_BYTES // 8192
-        as_floats = Region(0, _MOST_BYTES, DTYPES["float32"])
+        as_floats = Allocation(0, _MOST_BYTES, DTYPES["float32"])
         source, target = (
             backend.view(backend.region(memory, as_floats), View(0, 0, (rows, 1024), (stride, 1)))
             for memory, stride in ((self.outgoing, 2048), (self.incoming, 1024))

@@ -12,7 +12,7 @@ from rich.console import Console
 from .. import study
 from ..ir.errors import ShardplanError
 from ..ir.files import write
-from ..ir.layout import Layout
+from ..ir.layout.layout import Layout
 from ..views import documents, terminal
 from ..views.comparison import Comparison
 from ..views.model import PlanView

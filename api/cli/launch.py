@@ -12,7 +12,7 @@ from ..executor.sharing import Report, compare_notes
 from ..extras import require
 from ..ir.dtypes import DTYPES
 from ..ir.errors import ShardplanError
-from ..ir.layout import tiling_of
+from ..ir.layout.layout import shard_table
 from ..ir.limits import at_most
 from ..ir.plan import Plan
 from ..ir.topology import Topology, topology_from_data
@@ -110,7 +110,7 @@ def check_fits(plan: Plan) -> None:
     if _launcher():
         return
     ends = [end for tensor in plan.tensors for end in (tensor.source, tensor.target)]
-    elements = [int(tiling_of(end.layout).size.sum()) for end in ends]
+    elements = [int(shard_table(end.layout).size.sum()) for end in ends]
     needed = ranks * (_BYTES_PER_PROCESS + plan.cost.scratch_bytes)
     needed += sum(count * DTYPES[end.dtype].size for count, end in zip(elements, ends, strict=True))
     needed += max(elements) * _CHECKING_BYTES_PER_ELEMENT

@@ -11,8 +11,8 @@ import typer
 
 from ..ir.errors import ShardplanError, brief
 from ..ir.files import parse_data, parse_json, reading
-from ..ir.layout import Layout
-from ..ir.mesh import Mesh, entries_of, parse_ranks
+from ..ir.layout.layout import Layout
+from ..ir.layout.mesh import Mesh, entries_of, parse_ranks
 from ..ir.plan import Objective, Plan, plan_from_data
 from ..ir.presets import PRESETS
 from ..ir.topology import topology_named

@@ -9,10 +9,10 @@ import torch
 from ..executor.backends.torch_arrays import TORCH_OPS
 from ..executor.libraries.tensors import torch_dtype
 from ..ir.dtypes import DTYPES
-from ..ir.layout import tiling_of
+from ..ir.geometry.columns import key, places
+from ..ir.geometry.shard_table import ShardTable
+from ..ir.layout.layout import shard_table
 from ..ir.plan import Tensor
-from ..ir.tables import key, places
-from ..ir.tiling import Tiling
 from .world import World
 
 _ODD_MULTIPLIER = 0x2545F4914F6CDD1D
@@ -24,7 +24,10 @@ class Values:
     def __init__(self, tensor: Tensor, rank: int, device: Any, salt: int = 0) -> None:
         """`salt` makes the values differ from those of other tensors."""
         self.salt = salt
-        self.source, self.target = tiling_of(tensor.source.layout), tiling_of(tensor.target.layout)
+        self.source, self.target = (
+            shard_table(tensor.source.layout),
+            shard_table(tensor.target.layout),
+        )
         self.shape, self.rank, self.device = tensor.source.layout.shape, rank, device
         self.dtype, self.result_dtype = DTYPES[tensor.source.dtype], DTYPES[tensor.target.dtype]
         casts = self.dtype != self.result_dtype
@@ -61,10 +64,10 @@ class Values:
                 wrong += self._count_wrong(shard if reduced is None else reduced[indices], indices)
         return sum(shard.numel() for shard in rows.values()), wrong
 
-    def _indices(self, tiling: Tiling, row: int) -> torch.Tensor:
+    def _indices(self, table: ShardTable, row: int) -> torch.Tensor:
         """The position, in the flattened whole, of each element of a shard."""
         flat = torch.zeros((), dtype=torch.int64, device=self.device)
-        for extent, spans in zip(self.shape, tiling.block(row), strict=True):
+        for extent, spans in zip(self.shape, table.region(row), strict=True):
             along = np.empty(sum(span.local.size for span in spans), np.int64)
             for span in spans:
                 whole, local = (
@@ -129,7 +132,7 @@ class Values:
         """The flat tensor that a pending target stands for, as this rank's replica has it."""
         target, op = self.target, self.target.op
         assert op is not None
-        replica = places(key(target.tile, target.summand + 1))
+        replica = places(key(target.region_id, target.summand + 1))
         size, identity = math.prod(self.shape), DTYPES["float64"].identity(op)
         own = None
         for turn in range(int(replica[target.summand >= 0].max()) + 1):

@@ -7,10 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from ..executor.libraries.tensors import torch_dtype
-from ..ir.layout import nesting_of, placements_of
-from ..ir.mesh import same_grid
+from ..ir.layout.layout import nesting_of, placements_of
+from ..ir.layout.mesh import same_grid
+from ..ir.layout.notation import parse
 from ..ir.nodes import node_of
-from ..ir.notation import parse
 from ..ir.plan import Plan
 from ..planner.axiswise import collective
 from ..planner.baselines import plan_through

@@ -14,11 +14,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from ..executor.groups import member_of
 from ..executor.sharing import share
 from ..ir.errors import ShardplanError, brief
-from ..ir.layout import BoxLayout, Layout, nesting_of, placements_of, tiling_of
-from ..ir.mesh import Mesh, same_grid
-from ..ir.placements import Balanced, Replicate, Shard
+from ..ir.layout.layout import BoxLayout, Layout, nesting_of, placements_of, shard_table
+from ..ir.layout.mesh import Mesh, same_grid
+from ..ir.layout.placements import Balanced, Replicate, Shard
 from ..local_layouts import layout_of_shapes
-from ..planner.drafts import with_pending
+from ..planner.drafts import with_partial
 from . import torch_private as private
 from .specs import in_torch, layout_of_spec, mesh_of, meta_of, spec_of_layout, word_for
 
@@ -43,7 +43,7 @@ class Form:
         same_mesh = same_grid(self.layout.mesh, incoming.layout.mesh)
         theirs = placements_of(incoming.layout) if same_mesh else (Replicate(),) * len(own)
         instead = tuple(a if a == b else Replicate() for a, b in zip(own, theirs, strict=True))
-        return replace(self, layout=with_pending(self.layout, instead))
+        return replace(self, layout=with_partial(self.layout, instead))
 
 
 @dataclass(frozen=True)
@@ -223,7 +223,7 @@ def in_group(layout: Layout, group: Any) -> Layout:
 def renumbered(layout: Layout, members: tuple[int, ...]) -> Layout:
     """With each global rank replaced by its place among `members`."""
     place = {rank: number for number, rank in enumerate(members)}
-    for rank in tiling_of(layout).rank.tolist():
+    for rank in shard_table(layout).rank.tolist():
         if rank not in place:
             raise ShardplanError(
                 f"The tensor is on rank {rank}, which is not in the group of ranks "

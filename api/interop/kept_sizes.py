@@ -6,10 +6,10 @@ from functools import lru_cache
 import numpy as np
 
 from ..ir.errors import ShardplanError
-from ..ir.layout import Layout, nesting_of, placements_of
-from ..ir.mesh import Mesh
-from ..ir.placements import Shard
-from ..ir.tables import Ints, ints
+from ..ir.geometry.columns import Ints, ints
+from ..ir.layout.layout import Layout, nesting_of, placements_of
+from ..ir.layout.mesh import Mesh
+from ..ir.layout.placements import Shard
 from ..local_layouts import layout_of_shapes
 from .forms import ShardTensorForm
 from .specs import mesh_of, word_for

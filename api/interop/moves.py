@@ -13,9 +13,9 @@ from ..executor.groups import member_of
 from ..executor.handles import make_way
 from ..executor.lowering import Lowering, lowering_of
 from ..ir.errors import ShardplanError
-from ..ir.layout import Layout, nesting_of, placements_of, spell
+from ..ir.layout.layout import Layout, nesting_of, placements_of, spell
+from ..ir.layout.placements import Placement, Replicate
 from ..ir.nodes import node_of
-from ..ir.placements import Placement, Replicate
 from ..ir.topology import Topology, node_map
 from ..planner.planning import plan
 from . import torch_private as private

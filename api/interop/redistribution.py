@@ -14,8 +14,8 @@ from ..executor.groups import member_of
 from ..executor.libraries.tensors import torch_dtype
 from ..executor.sharing import compare_notes
 from ..ir.errors import ShardplanError, brief, whole_number
-from ..ir.layout import Layout
-from ..ir.mesh import Mesh
+from ..ir.layout.layout import Layout
+from ..ir.layout.mesh import Mesh
 from ..ir.topology import Topology
 from ..planner.problem import checked_options
 from ..running import never_compiled

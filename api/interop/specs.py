@@ -10,9 +10,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ..executor.program import row_major
 from ..ir.errors import ShardplanError, brief
-from ..ir.layout import Layout, nesting_of, placements_of
-from ..ir.mesh import Mesh
-from ..ir.placements import PENDING_OPS, Pending, Placement, Replicate, Shard, Strided
+from ..ir.layout.layout import Layout, nesting_of, placements_of
+from ..ir.layout.mesh import Mesh
+from ..ir.layout.placements import PARTIAL_OPS, Partial, Placement, Replicate, Shard, Strided
 from .torch_private import DTensorSpec, StridedShard, TensorMeta, make_spec, nesting_in, root_of
 
 
@@ -39,7 +39,7 @@ def is_plain(placement: dt.Placement) -> bool:
     """False for masked, norm and bitwise partials."""
     if not isinstance(placement, dt.Partial):
         return True
-    return type(placement) is dt.Partial and placement.reduce_op in PENDING_OPS
+    return type(placement) is dt.Partial and placement.reduce_op in PARTIAL_OPS
 
 
 def word_for(placement: Any) -> str:
@@ -78,7 +78,7 @@ def in_torch(placement: Placement) -> dt.Placement | None:
     match placement:
         case Replicate():
             return dt.Replicate()
-        case Pending(op, None):
+        case Partial(op, None):
             return dt.Partial(op)
         case Shard(dim, None):
             return dt.Shard(dim)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ..extras import require
 from ..ir.dtypes import DTYPES
 from ..ir.errors import LimitError
-from ..ir.layout import pending_ops
+from ..ir.layout.layout import pending_ops
 from ..ir.plan import Plan
 from ..ir.steps import Buffer, Cost
 from ..planner.baselines import baselines, one_after_another

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ..ir.errors import ShardplanError
 from ..ir.files import PathLike
-from ..ir.layout import Layout
+from ..ir.layout.layout import Layout
 from .comparison import Comparison, compare, verdict
 from .dot import plan_dot
 from .model import PlanView

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from itertools import pairwise
 
-from ..ir.layout import Layout
-from ..ir.mesh import same_grid
+from ..ir.layout.layout import Layout
+from ..ir.layout.mesh import same_grid
 from ..ir.topology import Link, Topology
 from .comparison import has_floor
 from .model import Family, PlanView, shape_text

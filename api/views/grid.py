@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..ir.layout import Layout, tiling_of
-from ..ir.overlap import dim_overlap
-from ..ir.runs import interval, packed
-from ..ir.tables import Flags, Ints, distinct, key, spread
-from ..ir.tiling import Cuts
+from ..ir.geometry.columns import Flags, Ints, distinct, key, spread
+from ..ir.geometry.index_sets import interval, packed
+from ..ir.geometry.overlap import dim_overlap
+from ..ir.geometry.shard_table import Partition
+from ..ir.layout.layout import Layout, shard_table
 from .units import ranks_text
 
 MARKS = {
@@ -48,9 +48,9 @@ class Grid:
 
     def __init__(self, layouts: Sequence[Layout], rows: int, columns: int, *, elide: bool) -> None:
         self.shape = shape = layouts[0].shape
-        tilings = [tiling_of(layout) for layout in layouts]
+        tables = [shard_table(layout) for layout in layouts]
         found = [
-            _edges(extent, [tiling.cuts[dim] for tiling in tilings], max(rows, columns))
+            _edges(extent, [table.partitions[dim] for table in tables], max(rows, columns))
             for dim, extent in enumerate(shape)
         ]
         finest = sorted(range(len(shape)), key=lambda dim: -len(found[dim]))
@@ -62,7 +62,7 @@ class Grid:
         for dim in finest[2:]:
             most[dim] = min(len(found[dim]) - 1, 4, room)
             room //= most[dim]
-        while math.prod(most.values()) * max(len(t.rank) for t in tilings) > _MOST_FLAGS:
+        while math.prod(most.values()) * max(len(t.rank) for t in tables) > _MOST_FLAGS:
             most = {dim: -(-count // 2) for dim, count in most.items()}
         self.edges = [_thinned(edges, most[dim], elide) for dim, edges in enumerate(found)]
         self.order = [*self.facet_dims, *(d for d in (self.down, self.across) if d is not None)]
@@ -80,33 +80,33 @@ class Grid:
 
     def held(self, layout: Layout) -> Flags:
         """For each live row of the layout and each cell, whether they meet."""
-        tiling = tiling_of(layout)
-        meets = np.ones((len(tiling.live), 1), bool)
+        table = shard_table(layout)
+        meets = np.ones((len(table.live), 1), bool)
         for dim in self.order:
-            bands = Cuts(packed(interval(*band)) for band in self.bands(dim))
-            matrix = dim_overlap(tiling.cuts[dim], bands)
+            bands = Partition(packed(interval(*band)) for band in self.bands(dim))
+            matrix = dim_overlap(table.partitions[dim], bands)
             along = np.zeros((matrix.height, matrix.width), bool)
             along[matrix.a, matrix.b] = True
-            both = meets[:, :, None] & along[tiling.sets[tiling.live, dim]][:, None]
+            both = meets[:, :, None] & along[table.sets[table.live, dim]][:, None]
             meets = both.reshape(len(meets), meets.shape[1] * matrix.width)
         return meets
 
     def owners(self, layout: Layout) -> list[Owners]:
-        tiling, known = tiling_of(layout), dict[bytes, Owners]()
+        table, known = shard_table(layout), dict[bytes, Owners]()
         owners = []
         for column in np.ascontiguousarray(self.held(layout).T):
             if (alike := column.tobytes()) not in known:
-                rows = tiling.live[column]
+                rows = table.live[column]
                 tiles, values = (
-                    distinct(tiling.tile[rows]),
-                    key(tiling.tile[rows], tiling.summand[rows]),
+                    distinct(table.region_id[rows]),
+                    key(table.region_id[rows], table.summand[rows]),
                 )
-                marks = "~" * (len(tiles) > 1) + "+" * bool(tiling.op and len(rows))
+                marks = "~" * (len(tiles) > 1) + "+" * bool(table.op and len(rows))
                 marks += "=" * (len(distinct(values)) < len(rows))
-                ranks = distinct(tiling.rank[rows]).tolist()
+                ranks = distinct(table.rank[rows]).tolist()
                 text = ranks_text(ranks) or "empty"
                 if marks == "+=" and len(ranks) <= _MOST_TO_SPELL_OUT:
-                    copies = (tiling.rank[rows][values == value] for value in distinct(values))
+                    copies = (table.rank[rows][values == value] for value in distinct(values))
                     teams = sorted(sorted(own.tolist()) for own in copies)
                     text = " + ".join("=".join(map(str, team)) for team in teams)
                 tile = int(tiles[0]) if len(rows) else 0
@@ -115,10 +115,10 @@ class Grid:
         return owners
 
 
-def _edges(extent: int, cuts: Sequence[Cuts], enough: int) -> Ints:
+def _edges(extent: int, cuts: Sequence[Partition], enough: int) -> Ints:
     """Where any shard starts or stops. Of a long strided run, only the ends are listed."""
     found = [np.array([0, extent])]
-    for _, start, length, blocks, stride in (own.runs.T for own in cuts):
+    for _, start, length, blocks, stride in (own.ranges.T for own in cuts):
         few = np.minimum(blocks, enough)
         for first, stop in ((np.zeros_like(few), few), (blocks - few, blocks)):
             run, block = spread(first, stop)

@@ -12,12 +12,12 @@ import numpy as np
 
 from ..ir.dtypes import DTYPES
 from ..ir.errors import ShardplanError, brief, suggest
-from ..ir.layout import tiling_of
+from ..ir.geometry.columns import Ints, ints, total
+from ..ir.layout.layout import shard_table
 from ..ir.nodes import node_of
 from ..ir.plan import Plan, Tensor, has_names
 from ..ir.routing import Routing
 from ..ir.steps import Buffer, Move, Step, hops, route
-from ..ir.tables import Ints, ints, total
 from ..ir.timeline import Leg, by_phase, legs_of
 from ..ir.topology import node_map
 from ..ir.verify import verify
@@ -185,8 +185,8 @@ class PlanView:
         held = np.zeros(self.ranks, np.int64)
         for family in self.families:
             buffer = family.buffers[place]
-            tiling, each = tiling_of(buffer.layout), DTYPES[buffer.dtype].size * len(family.names)
-            held += total(tiling.rank, tiling.size * each, self.ranks)
+            table, each = shard_table(buffer.layout), DTYPES[buffer.dtype].size * len(family.names)
+            held += total(table.rank, table.size * each, self.ranks)
         return held
 
     @cached_property

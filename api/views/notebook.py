@@ -4,7 +4,7 @@ from html import escape
 
 from rich.console import Console
 
-from ..ir.layout import Layout
+from ..ir.layout.layout import Layout
 from ..ir.plan import Plan
 from .comparison import HEADER, Comparison, notes_on, rows_of
 from .documents import plan_document

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from ..ir.dtypes import DTYPES
-from ..ir.layout import Layout, tiling_of
-from ..ir.runs import IndexSet
+from ..ir.geometry.columns import Ints, total
+from ..ir.geometry.index_sets import IndexSet
+from ..ir.layout.layout import Layout, shard_table
 from ..ir.steps import Buffer
-from ..ir.tables import Ints, total
 from . import facts
 from .comparison import HEADER, OURS, Comparison, has_floor, notes_on, rows_of, verdict
 from .model import Family, PlanView, shape_text
@@ -94,7 +94,7 @@ def _family(view: PlanView, family: Family) -> dict[str, Any]:
             "title": title,
             "layout": facts.spelt(family)[number],
             "placed": facts.placed(buffer.layout),
-            "pending": bool(tiling_of(buffer.layout).op),
+            "pending": bool(shard_table(buffer.layout).op),
             "svg": picture.draw(number),
             "held": _held(view, picture, buffer.layout),
             "holds": _holds(view, buffer),
@@ -122,23 +122,23 @@ def _family(view: PlanView, family: Family) -> dict[str, Any]:
 
 def _held(view: PlanView, picture: Picture, layout: Layout) -> list[str]:
     """For each side, a bit for each cell that it holds any of, in hex."""
-    tiling, bits = tiling_of(layout), np.packbits(picture.grid.held(layout), axis=1)
-    side = view.sides.of[tiling.rank[tiling.live]]
+    table, bits = shard_table(layout), np.packbits(picture.grid.held(layout), axis=1)
+    side = view.sides.of[table.rank[table.live]]
     return [np.bitwise_or.reduce(bits[side == n]).tobytes().hex() for n in range(view.sides.count)]
 
 
 def _holds(view: PlanView, buffer: Buffer) -> list[str]:
-    tiling, sides = tiling_of(buffer.layout), view.sides
-    side = sides.of[tiling.rank]
-    held = total(side, tiling.size * DTYPES[buffer.dtype].size, sides.count).tolist()
+    table, sides = shard_table(buffer.layout), view.sides
+    side = sides.of[table.rank]
+    held = total(side, table.size * DTYPES[buffer.dtype].size, sides.count).tolist()
     texts = []
     for number in range(sides.count):
-        rows = tiling.live[side[tiling.live] == number].tolist()
+        rows = table.live[side[table.live] == number].tolist()
         what = counted(len(rows), "shard")
         if len(rows) == 1:
-            index = ", ".join(map(_indices, tiling.block(rows[0])))
-            what = f"{shape_text(tiling.shape(rows[0]))} at [{index}]"
-        summands = f", as summands of a {tiling.op}" if tiling.op else ""
+            index = ", ".join(map(_indices, table.region(rows[0])))
+            what = f"{shape_text(table.shape(rows[0]))} at [{index}]"
+        summands = f", as summands of a {table.op}" if table.op else ""
         texts.append(f"{what} ({size(held[number])}{summands})" if rows else "nothing")
     return texts
 

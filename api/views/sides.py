@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from ..ir.geometry.columns import Ints, key, label
 from ..ir.routing import Routing
-from ..ir.tables import Ints, key, label
 from .units import ranks_text
 
 MOST_SIDES = 64

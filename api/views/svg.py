@@ -9,7 +9,7 @@ from html import escape
 
 import numpy as np
 
-from ..ir.layout import Layout
+from ..ir.layout.layout import Layout
 from . import facts
 from .grid import Grid, Owners, legend
 from .model import Family, PlanView, shape_text

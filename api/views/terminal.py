@@ -8,7 +8,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from ..ir.layout import Layout
+from ..ir.layout.layout import Layout
 from ..ir.topology import Topology
 from . import facts
 from .comparison import HEADER, Comparison, notes_on, rows_of, verdict

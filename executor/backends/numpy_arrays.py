@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import as_strided
 from ...ir.dtypes import Reduction
 from ..libraries import Library, library_named
 from ..libraries.ndarrays import Array, carrier_dtype
-from ..program import Region, View
+from ..program import Allocation, View
 from ..run import Backend, Lane, Scratch
 from .pool import Pool
 
@@ -49,7 +49,7 @@ class NumpyArrays(Backend[Array]):
     def give_back(self, scratch: Scratch[Array]) -> None:
         self.pool.give_back(scratch)
 
-    def region(self, scratch: Array, region: Region) -> Array:
+    def region(self, scratch: Array, region: Allocation) -> Array:
         return scratch[region.start : region.stop].view(carrier_dtype(region.dtype.name))
 
     def view(self, memory: Array, view: View) -> Array:

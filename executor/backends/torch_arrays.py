@@ -10,7 +10,7 @@ import torch
 from ...ir.dtypes import Reduction
 from ..libraries import Library, tensors
 from ..libraries.tensors import empty, from_numpy, torch_dtype
-from ..program import Region, View
+from ..program import Allocation, View
 from ..run import Backend, Lane, Scratch
 from .pool import Pool
 
@@ -71,7 +71,7 @@ class TorchArrays(Backend[torch.Tensor]):
         if self.on_host:
             host_pool.give_back(scratch)
 
-    def region(self, scratch: torch.Tensor, region: Region) -> torch.Tensor:
+    def region(self, scratch: torch.Tensor, region: Allocation) -> torch.Tensor:
         return scratch[region.start : region.stop].view(torch_dtype(region.dtype.name))
 
     def view(self, memory: torch.Tensor, view: View) -> torch.Tensor:

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from .errors import ShardplanError, brief, whole_numbers
-from .limits import MAX_DIMS, MAX_RANK_NUMBER, MAX_RANKS, at_most
+from ..errors import ShardplanError, brief, whole_numbers
+from ..limits import MAX_DIMS, MAX_RANK_NUMBER, MAX_RANKS, at_most
 
 
 def check_rank_numbers(ranks: Sequence[int]) -> None:

@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from .limits import MAX_RUNS, at_most
+from ..limits import MAX_RUNS, at_most
 
 
-class Run(NamedTuple):
+class StridedRange(NamedTuple):
     """`blocks` stretches of `length` indices each, `stride` apart."""
 
     start: int
@@ -24,53 +24,53 @@ class Run(NamedTuple):
         return self.start + (self.blocks - 1) * self.stride + self.length
 
 
-class Span(NamedTuple):
+class MappedRange(NamedTuple):
     """A run of the whole tensor, and the run of the same form where a shard keeps it."""
 
-    whole: Run
-    local: Run
+    whole: StridedRange
+    local: StridedRange
 
 
-IndexSet = tuple[Span, ...]
+IndexSet = tuple[MappedRange, ...]
 
 
-def strided(start: int, length: int, blocks: int, stride: int) -> list[Run]:
+def strided(start: int, length: int, blocks: int, stride: int) -> list[StridedRange]:
     """A run in its simplest form, or nothing if it is empty."""
     if stride == length:
         length, blocks = length * max(blocks, 0), 1
     return _in_blocks(start, length, blocks, stride)
 
 
-def _in_blocks(start: int, length: int, blocks: int, stride: int) -> list[Run]:
+def _in_blocks(start: int, length: int, blocks: int, stride: int) -> list[StridedRange]:
     """Blocks that touch stay apart: in a shard they may, though in the whole tensor they do not."""
     if length <= 0 or blocks <= 0:
         return []
-    return [Run(start, length, blocks, stride if blocks > 1 else length)]
+    return [StridedRange(start, length, blocks, stride if blocks > 1 else length)]
 
 
-def interval(start: int, stop: int) -> list[Run]:
-    return [Run(start, stop - start, 1, stop - start)] if stop > start else []
+def interval(start: int, stop: int) -> list[StridedRange]:
+    return [StridedRange(start, stop - start, 1, stop - start)] if stop > start else []
 
 
 def size_of(indices: IndexSet) -> int:
     return sum(span.whole.size for span in indices)
 
 
-def packed(runs: Iterable[Run]) -> IndexSet:
+def packed(runs: Iterable[StridedRange]) -> IndexSet:
     """The index set that keeps these runs one after another."""
-    spans: list[Span] = []
+    spans: list[MappedRange] = []
     position = 0
     for run in runs:
         last = spans[-1].whole if spans else None
         if last and last.blocks == run.blocks == 1 and last.stop == run.start:
             position -= spans.pop().whole.size
             (run,) = interval(last.start, run.stop)
-        spans.append(Span(run, Run(position, run.length, run.blocks, run.length)))
+        spans.append(MappedRange(run, StridedRange(position, run.length, run.blocks, run.length)))
         position += run.length * run.blocks
     return tuple(spans)
 
 
-def clip(run: Run, start: int, stop: int) -> list[Run]:
+def clip(run: StridedRange, start: int, stop: int) -> list[StridedRange]:
     """The part of a run inside an interval: a cut block, whole blocks, a cut block."""
     first = max(0, (start - run.start - run.length) // run.stride + 1)
     last = min(run.blocks - 1, (stop - 1 - run.start) // run.stride)
@@ -86,7 +86,7 @@ def clip(run: Run, start: int, stop: int) -> list[Run]:
     return before + whole + after
 
 
-def intersect(a: Run, b: Run) -> list[Run]:
+def intersect(a: StridedRange, b: StridedRange) -> list[StridedRange]:
     """The indices in both, as runs that each lie evenly in `a` and in `b`."""
     if a.blocks == 1:
         return clip(b, a.start, a.stop)
@@ -96,7 +96,7 @@ def intersect(a: Run, b: Run) -> list[Run]:
     return [run for part in clip(coarse, fine.start, fine.stop) for run in _meet(part, fine)]
 
 
-def _meet(coarse: Run, fine: Run) -> Iterator[Run]:
+def _meet(coarse: StridedRange, fine: StridedRange) -> Iterator[StridedRange]:
     """Intersect where `coarse` lies within the extent of `fine`, so the pattern repeats."""
     period = math.lcm(coarse.stride, fine.stride)
     phases = period // coarse.stride
@@ -119,22 +119,28 @@ def _meet(coarse: Run, fine: Run) -> Iterator[Run]:
                 yield from _in_blocks(run.start + index * run.stride, run.length, times, period)
 
 
-def project(piece: Run, frame: Run, image: Run) -> Run:
+def project(piece: StridedRange, frame: StridedRange, image: StridedRange) -> StridedRange:
     """Where `piece`, a result of intersecting with `frame`, lies once `frame` is at `image`."""
     block, within = divmod(piece.start - frame.start, frame.stride)
     start = image.start + block * image.stride + within
     if within + piece.stop - piece.start <= frame.length:
         return piece._replace(start=start)
-    return Run(start, piece.length, piece.blocks, piece.stride // frame.stride * image.stride)
+    return StridedRange(
+        start, piece.length, piece.blocks, piece.stride // frame.stride * image.stride
+    )
 
 
-def select(indices: IndexSet, positions: Iterable[Run]) -> IndexSet:
+def select(indices: IndexSet, positions: Iterable[StridedRange]) -> IndexSet:
     """The members of a set that it keeps at `positions`, in that order."""
     if len(indices) == 1 and indices[0].whole.blocks == 1:
         shift = indices[0].whole.start - indices[0].local.start
-        return packed([Run(run[0] + shift, *run[1:]) for run in positions] if shift else positions)
+        return packed(
+            [StridedRange(run[0] + shift, *run[1:]) for run in positions] if shift else positions
+        )
     return tuple(
-        Span(project(piece, span.local, span.whole), project(piece, chosen.whole, chosen.local))
+        MappedRange(
+            project(piece, span.local, span.whole), project(piece, chosen.whole, chosen.local)
+        )
         for chosen in packed(positions)
         for span in indices
         for piece in intersect(chosen.whole, span.local)
@@ -145,25 +151,25 @@ def common(a: IndexSet, b: IndexSet) -> IndexSet:
     return packed(run for x in a for y in b for run in intersect(x.whole, y.whole))
 
 
-def within(indices: IndexSet, runs: Sequence[Run]) -> IndexSet:
+def within(indices: IndexSet, runs: Sequence[StridedRange]) -> IndexSet:
     """The members of a set that lie in `runs`, each where the set keeps it."""
     return tuple(
-        Span(piece, project(piece, span.whole, span.local))
+        MappedRange(piece, project(piece, span.whole, span.local))
         for span in indices
         for run in runs
         for piece in intersect(span.whole, run)
     )
 
 
-def meeting_places(a: IndexSet, b: IndexSet) -> list[tuple[Run, Run]]:
+def shared_ranges(a: IndexSet, b: IndexSet) -> list[tuple[StridedRange, StridedRange]]:
     """Where `a` keeps, and where `b` keeps, each run that they share."""
     if len(a) == len(b) == 1 and a[0].whole.blocks == b[0].whole.blocks == 1:
         # Two intervals, as for nearly every peer of an all-to-all.
         ((x, x_local),), ((y, y_local),) = a, b
         start = max(x.start, y.start)
         length = min(x.start + x.length, y.start + y.length) - start
-        in_a = Run(x_local.start + start - x.start, length, 1, length)
-        in_b = Run(y_local.start + start - y.start, length, 1, length)
+        in_a = StridedRange(x_local.start + start - x.start, length, 1, length)
+        in_b = StridedRange(y_local.start + start - y.start, length, 1, length)
         return [(in_a, in_b)] if length > 0 else []
     return [
         (project(run, x.whole, x.local), project(run, y.whole, y.local))

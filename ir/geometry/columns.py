@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from .limits import MAX_PAIRS, at_most
+from ..limits import MAX_PAIRS, at_most
 
 Ints = NDArray[np.int64]
 Flags = NDArray[np.bool_]

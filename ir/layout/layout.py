@@ -8,16 +8,16 @@ from typing import Any, cast
 
 import numpy as np
 
-from .boxes import Box, read_boxes, tile_boxes
-from .display import Displayed
-from .dtypes import Reduction
-from .errors import ShardplanError, brief, whole_number, whole_numbers
-from .limits import MAX_DIMS, MAX_ELEMENTS, MAX_RUNS, at_most
+from ..display import Displayed
+from ..dtypes import Reduction
+from ..errors import ShardplanError, brief, whole_number, whole_numbers
+from ..geometry.index_sets import interval, packed, select
+from ..geometry.shard_table import Partition, ShardTable
+from ..limits import MAX_DIMS, MAX_ELEMENTS, MAX_RUNS, at_most
+from .boxes import Box, read_boxes, table_of_boxes
 from .mesh import Mesh
 from .notation import Written, parse
-from .placements import Pending, Placement, Shard, Split, Strided
-from .runs import interval, packed, select
-from .tiling import Cuts, Tiling
+from .placements import Partial, Placement, Shard, Split, Strided
 
 Shape = tuple[int, ...]
 Nesting = tuple[tuple[int, ...], ...]
@@ -42,7 +42,7 @@ class Layout(Displayed):
         self._mesh = mesh
         self._placements, self._nesting = _nested(written, mesh, len(self._shape))
         self._identity: Hashable = (mesh, self._placements, self._nesting)
-        self._tiling = _tile_mesh(self._shape, mesh, self._placements, self._nesting)
+        self._table = _table_on_mesh(self._shape, mesh, self._placements, self._nesting)
 
     @staticmethod
     def from_boxes(
@@ -54,7 +54,7 @@ class Layout(Displayed):
     @staticmethod
     def of(tensor: Any, group: Any = None) -> "Layout":
         """The layout of a DTensor, ShardTensor or ShardedTensor, in the ranks of `group`."""
-        from ..interop.forms import layout_in_group  # loads torch
+        from ...interop.forms import layout_in_group  # loads torch
 
         return layout_in_group(tensor, group)
 
@@ -70,12 +70,12 @@ class Layout(Displayed):
     @cached_property
     def ranks(self) -> tuple[int, ...]:
         """The ranks that hold a shard, even an empty one."""
-        return tuple(dict.fromkeys(self._tiling.rank.tolist()))
+        return tuple(dict.fromkeys(self._table.rank.tolist()))
 
     def local_shape(self, rank: int) -> Shape | list[Shape] | None:
         """The shape of a rank's shard: a list if it has several, None if it has none."""
-        rows = self._tiling.rows_of(whole_number(rank, "The rank"))
-        shapes = [self._tiling.shape(row) for row in rows]
+        rows = self._table.rows_of(whole_number(rank, "The rank"))
+        shapes = [self._table.shape(row) for row in rows]
         return shapes[0] if len(shapes) == 1 else shapes or None
 
     def __str__(self) -> str:
@@ -106,14 +106,14 @@ class BoxLayout(Layout):
         self._shape = _read_shape(shape)
         self._boxes = read_boxes(self._shape, boxes)
         self._identity = tuple(self._boxes.items())
-        self._tiling = tile_boxes(self._shape, self._boxes)
+        self._table = table_of_boxes(self._shape, self._boxes)
 
     @property
     def boxes(self) -> dict[int, tuple[Box, ...]]:
         return dict(self._boxes)
 
     def __str__(self) -> str:
-        count = len(self._tiling.rank)
+        count = len(self._table.rank)
         return "1 box" if count == 1 else f"{count} boxes"
 
     def __repr__(self) -> str:
@@ -123,9 +123,9 @@ class BoxLayout(Layout):
         return BoxLayout, (self._shape, self._boxes)
 
 
-def tiling_of(layout: Layout) -> Tiling:
+def shard_table(layout: Layout) -> ShardTable:
     """The one function that says what a layout means."""
-    return layout._tiling
+    return layout._table
 
 
 def placements_of(layout: Layout) -> tuple[Placement, ...]:
@@ -138,7 +138,7 @@ def nesting_of(layout: Layout) -> Nesting:
 
 
 def pending_ops(layout: Layout) -> list[str]:
-    return [placement.op for placement in layout._placements if isinstance(placement, Pending)]
+    return [placement.op for placement in layout._placements if isinstance(placement, Partial)]
 
 
 def spell(placements: Sequence[Placement], nesting: Nesting, mesh: Mesh) -> str:
@@ -172,7 +172,7 @@ def _fitted(written: Sequence[Written], shape: Shape, mesh: Mesh) -> list[Writte
             f"The placements {quoted()} number {len(written)}, but mesh {mesh.shape} needs "
             f"{len(mesh.shape)}; give one for each mesh axis, R where it replicates."
         )
-    ops = {p.op.replace("avg", "sum") for p, _ in written if isinstance(p, Pending)}
+    ops = {p.op.replace("avg", "sum") for p, _ in written if isinstance(p, Partial)}
     if len(ops) > 1:
         raise ShardplanError(
             f"The placements {quoted()} mix pending {' and '.join(sorted(ops))}, which do not "
@@ -248,12 +248,12 @@ def _order_in_strides(placements: Sequence[Placement], mesh: Mesh, ndim: int) ->
 
 
 @lru_cache(maxsize=256)
-def _cuts(extent: int, splits: tuple[tuple[Split, int], ...]) -> Cuts:
+def _cuts(extent: int, splits: tuple[tuple[Split, int], ...]) -> Partition:
     if not splits:
-        return Cuts([packed(interval(0, extent))])
+        return Partition([packed(interval(0, extent))])
     split, ranks = splits[-1]
     parents = _cuts(extent, splits[:-1])
-    shares = {size: split.deal(size, ranks) for size in set(parents.sizes.tolist())}
+    shares = {size: split.partition(size, ranks) for size in set(parents.sizes.tolist())}
     sets, runs = [], 0
     for parent, size in zip(parents.sets, parents.sizes.tolist(), strict=True):
         for share in shares[size]:
@@ -261,12 +261,12 @@ def _cuts(extent: int, splits: tuple[tuple[Split, int], ...]) -> Cuts:
             runs += len(sets[-1])
             if runs > MAX_RUNS:
                 at_most(runs, MAX_RUNS, "The number of runs in a dim", "nest fewer strided splits")
-    return Cuts(sets)
+    return Partition(sets)
 
 
-def _tile_mesh(
+def _table_on_mesh(
     shape: Shape, mesh: Mesh, placements: Sequence[Placement], nesting: Nesting
-) -> Tiling:
+) -> ShardTable:
     size = len(mesh.ranks)
     coordinates = np.unravel_index(np.arange(size), mesh.shape)
     sets = np.zeros((size, len(shape)), np.int64)
@@ -280,19 +280,19 @@ def _tile_mesh(
     op = None
     summand, weights, denominator = np.zeros(size, np.int64), np.ones(1), 1.0
     for axis, placement in enumerate(placements):
-        if isinstance(placement, Pending):
+        if isinstance(placement, Partial):
             own = np.array(placement.weights or [1] * mesh.shape[axis], dtype=float)
             summand = summand * len(own) + coordinates[axis]
             weights = np.outer(weights, own).ravel()
             denominator *= float(own.sum()) if placement.op == "avg" else 1
             op = cast(Reduction, placement.op.replace("avg", "sum"))
     counted = weights > 0
-    return Tiling(
-        cuts=tuple(cuts),
+    return ShardTable(
+        partitions=tuple(cuts),
         rank=np.array(mesh.ranks, np.int64),
         sets=sets,
         summand=np.where(counted, counted.cumsum() - 1, -1)[summand],
-        lends=np.ones(size, bool),
+        can_send=np.ones(size, bool),
         op=op if counted.sum() > 1 else None,
         weights=weights[counted],
         denominator=denominator,

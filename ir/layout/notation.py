@@ -4,12 +4,12 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any, NamedTuple
 
-from .errors import ShardplanError, brief, suggest
+from ..errors import ShardplanError, brief, suggest
 from .placements import (
-    PENDING_OPS,
+    PARTIAL_OPS,
     Balanced,
     Cyclic,
-    Pending,
+    Partial,
     Placement,
     Replicate,
     Shard,
@@ -36,7 +36,7 @@ _FORMS = {
     name: form
     for names, form in {
         ("R", "Replicate"): _Form(Replicate, (), 0, "R"),
-        ("P", "Partial"): _Form(Pending, ("op", "weights"), 0, "P(max) or P(avg,weights=[5,1])"),
+        ("P", "Partial"): _Form(Partial, ("op", "weights"), 0, "P(max) or P(avg,weights=[5,1])"),
         ("S", "Shard"): _Form(Shard, ("dim", "sizes"), 1, "S(0) or S(0,sizes=[5,1])"),
         ("_S", "_StridedShard"): _Form(Strided, ("dim", "factor"), 2, "_S(0,2)"),
         ("B", "Balanced"): _Form(Balanced, ("dim",), 1, "B(0)"),
@@ -55,7 +55,7 @@ _VALUES = {
     "block": (_POSITIVE, "a whole number above 0"),
     "sizes": (_NUMBERS, "a list of whole numbers, none negative"),
     "weights": (_NUMBERS, "a list of whole numbers, none negative"),
-    "op": ("|".join(PENDING_OPS), f"one of {', '.join(PENDING_OPS)}"),
+    "op": ("|".join(PARTIAL_OPS), f"one of {', '.join(PARTIAL_OPS)}"),
 }
 # DTensor joins placements with nothing between them, so a short name may touch the next one.
 _NAME = r"[RP](?=[RP]*+(?:\b|(?:_S|[SBCZ])\())|[A-Za-z_]\w*"

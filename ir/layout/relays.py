@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from .errors import ShardplanError
-from .layout import Layout, tiling_of
-from .nodes import NodeMap, node_of
+from ..errors import ShardplanError
+from ..geometry.columns import ints
+from ..geometry.shard_table import ShardTable
+from ..nodes import NodeMap, node_of
+from .layout import Layout, shard_table
 from .owners import shares_of
-from .tables import ints
-from .tiling import Tiling
 
 _MOST_SHARES = 64
 _MANY_ROWS = 4096
@@ -26,15 +26,15 @@ class RelayLayout(Layout):
     """
 
     def __init__(self, base: Layout, nodes: NodeMap) -> None:
-        if tiling_of(base).op and not base.shape:
+        if shard_table(base).op and not base.shape:
             raise ShardplanError("A pending 0-d tensor has no relay layout; reduce it directly.")
         self._shape = base.shape
         self.base, self.nodes = base, nodes
         self._identity = ("relays", base, nodes)
 
     @cached_property
-    def _tiling(self) -> Tiling:  # type: ignore[override]
-        base = tiling_of(self.base)
+    def _table(self) -> ShardTable:  # type: ignore[override]
+        base = shard_table(self.base)
         teams_of = _teams(base, self.nodes)
         ranks, blocks, summands = [], [], []
         for teams in teams_of:
@@ -42,7 +42,7 @@ class RelayLayout(Layout):
             parts = math.lcm(*map(len, teams))
             if parts > _MOST_SHARES or parts * len(teams) * len(teams_of) > _MANY_ROWS:
                 parts = max(map(len, teams))
-            block = base.block(teams[0][0])
+            block = base.region(teams[0][0])
             shares = shares_of(block, parts) if base.size[teams[0][0]] else [block]
             for number, team in enumerate(teams):
                 takers = [team[n * len(team) // len(shares)] for n in range(len(shares))]
@@ -51,11 +51,11 @@ class RelayLayout(Layout):
                 ranks += base.rank[takers + idle].tolist()
                 blocks += shares + [((),) * len(block)] * len(idle)
                 summands += [number] * (len(takers) + len(idle))
-        tiling = Tiling.of_blocks(len(self._shape), ranks, blocks, [True] * len(ranks))
+        table = ShardTable.of_blocks(len(self._shape), ranks, blocks, [True] * len(ranks))
         count = len(teams_of[0]) if base.op else 1
         if count == 1:
-            return tiling
-        return replace(tiling, summand=ints(summands), op=base.op, weights=np.ones(count))
+            return table
+        return replace(table, summand=ints(summands), op=base.op, weights=np.ones(count))
 
     def __str__(self) -> str:
         return "relays"
@@ -67,12 +67,12 @@ class RelayLayout(Layout):
         return RelayLayout, (self.base, self.nodes)
 
 
-def _teams(base: Tiling, nodes: NodeMap) -> list[list[list[int]]]:
+def _teams(base: ShardTable, nodes: NodeMap) -> list[list[list[int]]]:
     """For each tile, its rows on each node."""
     node = node_of(nodes, base.rank_bound)[base.rank].tolist()
     rows_of: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
     for row in range(len(base.rank)) if base.op else base.live.tolist():
-        rows_of[int(base.tile[row])][node[row]].append(row)
+        rows_of[int(base.region_id[row])][node[row]].append(row)
     teams_of = [list(by_node.values()) for by_node in rows_of.values()]
     most = max(map(len, teams_of), default=0) if base.op else 0
     for teams in teams_of:

@@ -15,11 +15,11 @@ from pydantic import (
     ValidationInfo,
 )
 
-from .layout import BoxLayout, Layout, tiling_of
+from .layout.layout import BoxLayout, Layout, shard_table
+from .layout.mesh import Mesh
+from .layout.owners import OwnerLayout
+from .layout.relays import RelayLayout
 from .limits import MAX_SHARDS_IN_A_FILE, at_most
-from .mesh import Mesh
-from .owners import OwnerLayout
-from .relays import RelayLayout
 
 Whole = Annotated[StrictInt, Field(ge=0, lt=2**62)]
 Wholes = tuple[Whole, ...]
@@ -115,8 +115,8 @@ class LayoutsOfAFile:
     def get(self, given: object, build: Callable[[], Layout]) -> Layout:
         if (alike := repr(given)) not in self._built:
             self._built[alike] = layout = build()
-            tiling = tiling_of(layout)
-            self.count(len(tiling.rank) + sum(len(cuts.runs) for cuts in tiling.cuts))
+            table = shard_table(layout)
+            self.count(len(table.rank) + sum(len(cuts.ranges) for cuts in table.partitions))
         return self._built[alike]
 
 

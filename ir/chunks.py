@@ -6,13 +6,13 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from .runs import Run, even_share, interval, strided
-from .serial import Frozen, Whole
-from .tables import Ints, total
-from .tiling import Tiling
+from .geometry.columns import Ints, total
+from .geometry.index_sets import StridedRange, even_share, interval, strided
+from .geometry.shard_table import ShardTable
+from .serialize import Frozen, Whole
 
 
-class Slice(Frozen):
+class Chunking(Frozen):
     """Each stretch of `period` indices along `dim` is cut into `parts` even shares.
 
     A round carries one share on every sliced dim. Shares are those of the whole tensor, so what
@@ -24,7 +24,9 @@ class Slice(Frozen):
     parts: Annotated[Whole, Field(ge=1)]
 
 
-def window(slices: Sequence[Slice], shape: Sequence[int], turn: int) -> dict[int, list[Run]]:
+def chunk_ranges(
+    slices: Sequence[Chunking], shape: Sequence[int], turn: int
+) -> dict[int, list[StridedRange]]:
     """The indices that one round carries, on each sliced dim."""
     runs = {}
     for cut in reversed(slices):
@@ -37,11 +39,11 @@ def window(slices: Sequence[Slice], shape: Sequence[int], turn: int) -> dict[int
     return runs
 
 
-def most_in_a_round(tiling: Tiling, slices: Sequence[Slice]) -> Ints:
+def largest_chunk(table: ShardTable, slices: Sequence[Chunking]) -> Ints:
     """For each row, a bound on its elements in any one round."""
-    sizes = [cuts.sizes for cuts in tiling.cuts]
+    sizes = [cuts.sizes for cuts in table.partitions]
     for cut in slices:
-        owner, _, length, blocks, stride = tiling.cuts[cut.dim].runs.T
+        owner, _, length, blocks, stride = table.partitions[cut.dim].ranges.T
         share = -(-cut.period // cut.parts)
         block_by_block = blocks * _most_covered(length, share, cut.period)
         shares_met = ((blocks - 1) * stride + length + share - 2) // cut.period + 1
@@ -49,15 +51,15 @@ def most_in_a_round(tiling: Tiling, slices: Sequence[Slice]) -> Ints:
         sizes[cut.dim] = total(
             owner, np.minimum(block_by_block, share_by_share), len(sizes[cut.dim])
         )
-    most = np.ones_like(tiling.rank)
-    for size, sets in zip(sizes, tiling.sets.T, strict=True):
+    most = np.ones_like(table.rank)
+    for size, sets in zip(sizes, table.sets.T, strict=True):
         most *= size[sets]
     return most
 
 
-def is_aligned(cut: Slice, tilings: Sequence[Tiling]) -> bool:
+def is_aligned(cut: Chunking, tables: Sequence[ShardTable]) -> bool:
     """Whether shards begin and end between periods, so each round takes its share of a piece."""
-    edges = (tiling.cuts[cut.dim].runs[:, (1, 2, 4)] for tiling in tilings)
+    edges = (table.partitions[cut.dim].ranges[:, (1, 2, 4)] for table in tables)
     return not any((numbers % cut.period).any() for numbers in edges)
 
 

@@ -3,10 +3,10 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from .errors import ShardplanError
-from .runs import Run, even_share, interval, strided
+from ..errors import ShardplanError
+from ..geometry.index_sets import StridedRange, even_share, interval, strided
 
-PENDING_OPS = ("sum", "avg", "max", "min", "product")
+PARTIAL_OPS = ("sum", "avg", "max", "min", "product")
 
 
 def _listed(numbers: tuple[int, ...]) -> str:
@@ -20,7 +20,7 @@ class Replicate:
 
 
 @dataclass(frozen=True)
-class Pending:
+class Partial:
     op: str = "sum"
     weights: tuple[int, ...] | None = None
 
@@ -36,7 +36,7 @@ class Split(ABC):
     dim: int
 
     @abstractmethod
-    def deal(self, extent: int, ranks: int) -> list[list[Run]]:
+    def partition(self, extent: int, ranks: int) -> list[list[StridedRange]]:
         """The positions in `range(extent)` that each of `ranks` coordinates gets, ascending."""
 
 
@@ -49,7 +49,7 @@ def _chunk(extent: int, parts: int, index: int) -> tuple[int, int]:
 class Shard(Split):
     sizes: tuple[int, ...] | None = None
 
-    def deal(self, extent: int, ranks: int) -> list[list[Run]]:
+    def partition(self, extent: int, ranks: int) -> list[list[StridedRange]]:
         if self.sizes is None:
             return [interval(*_chunk(extent, ranks, index)) for index in range(ranks)]
         if sum(self.sizes) != extent:
@@ -72,7 +72,7 @@ class Shard(Split):
 class Strided(Split):
     factor: int
 
-    def deal(self, extent: int, ranks: int) -> list[list[Run]]:
+    def partition(self, extent: int, ranks: int) -> list[list[StridedRange]]:
         piece = max(1, -(-extent // self.factor))
         full_pieces, rest = divmod(extent, piece)
         shares = []
@@ -88,7 +88,7 @@ class Strided(Split):
 
 @dataclass(frozen=True)
 class Balanced(Split):
-    def deal(self, extent: int, ranks: int) -> list[list[Run]]:
+    def partition(self, extent: int, ranks: int) -> list[list[StridedRange]]:
         return [interval(*even_share(extent, ranks, index)) for index in range(ranks)]
 
     def __str__(self) -> str:
@@ -99,7 +99,7 @@ class Balanced(Split):
 class Cyclic(Split):
     block: int = 1
 
-    def deal(self, extent: int, ranks: int) -> list[list[Run]]:
+    def partition(self, extent: int, ranks: int) -> list[list[StridedRange]]:
         period = self.block * ranks
         turns = extent // period
         shares = []
@@ -117,12 +117,12 @@ class Cyclic(Split):
 
 @dataclass(frozen=True)
 class Zigzag(Split):
-    def deal(self, extent: int, ranks: int) -> list[list[Run]]:
-        pieces = Balanced(self.dim).deal(extent, 2 * ranks)
+    def partition(self, extent: int, ranks: int) -> list[list[StridedRange]]:
+        pieces = Balanced(self.dim).partition(extent, 2 * ranks)
         return [pieces[index] + pieces[-1 - index] for index in range(ranks)]
 
     def __str__(self) -> str:
         return f"Z({self.dim})"
 
 
-Placement = Replicate | Pending | Split
+Placement = Replicate | Partial | Split

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from .errors import ShardplanError, brief, whole_number, whole_numbers
-from .limits import MAX_RUNS, at_most
+from ..errors import ShardplanError, brief, whole_number, whole_numbers
+from ..geometry.columns import Ints, firsts, ints
+from ..geometry.index_sets import interval, packed
+from ..geometry.overlap import overlap, overlap_totals
+from ..geometry.shard_table import ShardTable
+from ..limits import MAX_RUNS, at_most
 from .mesh import check_rank_numbers
-from .overlap import overlap, overlap_totals
-from .runs import interval, packed
-from .tables import Ints, firsts, ints
-from .tiling import Tiling
 
 Box = tuple[tuple[int, ...], tuple[int, ...]]
 
@@ -65,19 +65,19 @@ def _read_own(shape: tuple[int, ...], rank: int, listed: Any) -> tuple[Box, ...]
     return own
 
 
-def tile_boxes(shape: tuple[int, ...], boxes: Mapping[int, tuple[Box, ...]]) -> Tiling:
+def table_of_boxes(shape: tuple[int, ...], boxes: Mapping[int, tuple[Box, ...]]) -> ShardTable:
     ranks = [rank for rank, own in boxes.items() for _ in own]
     flat = [box for own in boxes.values() for box in own]
     blocks = [tuple(packed(interval(*ends)) for ends in zip(*box, strict=True)) for box in flat]
-    tiling = Tiling.of_blocks(len(shape), ranks, blocks, [True] * len(ranks))
+    table = ShardTable.of_blocks(len(shape), ranks, blocks, [True] * len(ranks))
     corners = ints(flat).reshape(len(flat), 2, len(shape))
-    unique = tiling.live[firsts(tiling.tile[tiling.live])]
+    unique = table.live[firsts(table.region_id[table.live])]
 
     together = np.zeros_like(unique)
-    _, meetings = overlap_totals(tiling, unique, together, tiling, unique, together)
+    _, meetings = overlap_totals(table, unique, together, table, unique, together)
     if (meetings > 1).any():
         row = unique[np.argmax(meetings > 1)]
-        shared = overlap(tiling, np.full_like(unique, row), tiling, unique)
+        shared = overlap(table, np.full_like(unique, row), table, unique)
         other = unique[(shared > 0) & (unique != row)][0]
         pair = corners[[row, other]]
         a, b = sorted((ranks[row], ranks[other]))
@@ -86,16 +86,16 @@ def tile_boxes(shape: tuple[int, ...], boxes: Mapping[int, tuple[Box, ...]]) -> 
             f"{_region((pair[:, 0].max(axis=0), pair[:, 1].min(axis=0)))}; "
             "shrink one, or make them identical if they are replicas."
         )
-    if tiling.size[unique].sum() < math.prod(shape):
+    if table.size[unique].sum() < math.prod(shape):
         gap = _find_gap(shape, corners[unique])
         touching = ((corners[:, 0] <= gap[1]) & (corners[:, 1] >= gap[0])).all(axis=1)
-        beside = sorted(set(tiling.rank[touching & (tiling.size > 0)].tolist()))
+        beside = sorted(set(table.rank[touching & (table.size > 0)].tolist()))
         raise ShardplanError(
             f"No rank holds {_region(gap)} of shape {shape}"
             f"{f', beside the boxes of ranks {brief(beside)}' if beside else ''}; "
             "extend a box or add one to cover it."
         )
-    return tiling
+    return table
 
 
 def _find_gap(shape: tuple[int, ...], corners: Ints) -> Box:

@@ -7,32 +7,32 @@ from itertools import chain
 
 import numpy as np
 
-from .dtypes import Reduction
-from .runs import IndexSet
-from .tables import Flags, Floats, Ints, ints, key, label, total
+from ..dtypes import Reduction
+from .columns import Flags, Floats, Ints, ints, key, label, total
+from .index_sets import IndexSet
 
-Block = tuple[IndexSet, ...]
+Region = tuple[IndexSet, ...]
 
 
-class Cuts:
+class Partition:
     """The index sets that a layout uses along one dim."""
 
     def __init__(self, sets: Iterable[IndexSet]) -> None:
         self.sets = tuple(sets)
         rows = ((n, *span.whole) for n, indices in enumerate(self.sets) for span in indices)
-        self.runs = np.fromiter(chain.from_iterable(rows), np.int64).reshape(-1, 5)
+        self.ranges = np.fromiter(chain.from_iterable(rows), np.int64).reshape(-1, 5)
         """A row (set, start, length, blocks, stride) for each run."""
-        self.sizes = total(self.runs[:, 0], self.runs[:, 2] * self.runs[:, 3], len(self.sets))
+        self.sizes = total(self.ranges[:, 0], self.ranges[:, 2] * self.ranges[:, 3], len(self.sets))
         self.largest = int(self.sizes.max(initial=0))
 
     @cached_property
     def is_strided(self) -> bool:
         """Whether any set is more than one stretch."""
-        return sum(self.runs[:, 3].tolist()) > int(np.count_nonzero(self.sizes))
+        return sum(self.ranges[:, 3].tolist()) > int(np.count_nonzero(self.sizes))
 
 
 @dataclass(frozen=True, eq=False)
-class Tiling:
+class ShardTable:
     """A table with a row for each shard. A shard is a tile: one index set on every dim.
 
     Two rows hold the same tile or share no element, and a rank's rows are in the order of its
@@ -40,13 +40,13 @@ class Tiling:
     `weights[summand] / denominator`. Final values are summand 0 of 1.
     """
 
-    cuts: tuple[Cuts, ...]
+    partitions: tuple[Partition, ...]
     rank: Ints
     sets: Ints
     """For each row and dim, an index into `cuts[dim].sets`."""
     summand: Ints
     """-1 for a summand of weight 0, which is never read."""
-    lends: Flags
+    can_send: Flags
     """False for a copy that only its own rank reads."""
     op: Reduction | None
     weights: Floats
@@ -54,8 +54,8 @@ class Tiling:
 
     @classmethod
     def of_blocks(
-        cls, ndim: int, ranks: Sequence[int], blocks: Sequence[Block], lends: Sequence[bool]
-    ) -> "Tiling":
+        cls, ndim: int, ranks: Sequence[int], blocks: Sequence[Region], can_send: Sequence[bool]
+    ) -> "ShardTable":
         """Final values, from a block for each row."""
         seen: list[dict[IndexSet, int]] = [{} for _ in range(ndim)]
         sets = [
@@ -63,24 +63,24 @@ class Tiling:
             for b in blocks
         ]
         return cls(
-            cuts=tuple(Cuts(known) for known in seen),
+            partitions=tuple(Partition(known) for known in seen),
             rank=ints(ranks),
             sets=ints(sets).reshape(len(ranks), ndim),
             summand=np.zeros(len(ranks), np.int64),
-            lends=np.asarray(lends, dtype=bool),
+            can_send=np.asarray(can_send, dtype=bool),
             op=None,
             weights=np.ones(1),
         )
 
     @cached_property
-    def tile(self) -> Ints:
+    def region_id(self) -> Ints:
         """A number that rows with the same tile share."""
-        return label(key(*self.sets.T)) if self.cuts else np.zeros_like(self.rank)
+        return label(key(*self.sets.T)) if self.partitions else np.zeros_like(self.rank)
 
     @cached_property
     def size(self) -> Ints:
         size = np.ones_like(self.rank)
-        for cuts, sets in zip(self.cuts, self.sets.T, strict=True):
+        for cuts, sets in zip(self.partitions, self.sets.T, strict=True):
             size *= cuts.sizes[sets]
         return size
 
@@ -100,9 +100,11 @@ class Tiling:
     def rows_of(self, rank: int) -> list[int]:
         return [int(row) for row in np.flatnonzero(self.rank == rank)]
 
-    def block(self, row: int) -> Block:
+    def region(self, row: int) -> Region:
         numbers = self.sets[row].tolist()
-        return tuple([cuts.sets[n] for cuts, n in zip(self.cuts, numbers, strict=True)])
+        return tuple([cuts.sets[n] for cuts, n in zip(self.partitions, numbers, strict=True)])
 
     def shape(self, row: int) -> tuple[int, ...]:
-        return tuple(int(cuts.sizes[n]) for cuts, n in zip(self.cuts, self.sets[row], strict=True))
+        return tuple(
+            int(cuts.sizes[n]) for cuts, n in zip(self.partitions, self.sets[row], strict=True)
+        )

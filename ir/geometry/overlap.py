@@ -4,8 +4,7 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from .runs import Run, intersect
-from .tables import (
+from .columns import (
     Ints,
     components,
     count_matches,
@@ -20,7 +19,8 @@ from .tables import (
     spread,
     total,
 )
-from .tiling import Cuts, Tiling
+from .index_sets import StridedRange, intersect
+from .shard_table import Partition, ShardTable
 
 _MOST_BLOCKS_TO_UNROLL = 2**21
 # Up to this many pairs a row, listing them is cheaper than summing dim by dim.
@@ -32,13 +32,13 @@ _SMALL = 4096
 class DimOverlap:
     """The sparse matrix of indices shared by the sets of `a` and those of `b`."""
 
-    def __init__(self, a: Cuts, b: Cuts) -> None:
+    def __init__(self, a: Partition, b: Partition) -> None:
         self.height, self.width = len(a.sets), len(b.sets)
-        all_pairs = len(a.runs) * len(b.runs)
+        all_pairs = len(a.ranges) * len(b.ranges)
         if self.height * self.width <= _SMALL and not (a.is_strided or b.is_strided):
             self._cells, self.counts = _between_intervals(a, b)
         else:
-            left, right = _unrolled(a.runs, all_pairs), _unrolled(b.runs, all_pairs)
+            left, right = _unrolled(a.ranges, all_pairs), _unrolled(b.ranges, all_pairs)
             left_rows, right_rows = _extents_that_meet(left, right)
             left, right = left[left_rows], right[right_rows]
             shared = _shared(left, right)
@@ -58,7 +58,7 @@ class DimOverlap:
         )
 
     @cached_property
-    def cuts_a(self) -> bool:
+    def splits_a(self) -> bool:
         """Whether a set of `b` meets only part of a set of `a`."""
         return bool((self.counts < self._sizes[self.a]).any())
 
@@ -67,7 +67,7 @@ class DimOverlap:
         return bool((self.a == self.b).all())
 
     @cached_property
-    def islands(self) -> tuple[Ints, Ints]:
+    def components(self) -> tuple[Ints, Ints]:
         """A number for each set of `a`, and of `b`, that overlapping sets share."""
         root = components(self.a, self.height + self.b, self.height + self.width)
         return root[: self.height], root[self.height :]
@@ -76,9 +76,9 @@ class DimOverlap:
 dim_overlap = lru_cache(maxsize=256)(DimOverlap)
 
 
-def _between_intervals(a: Cuts, b: Cuts) -> tuple[Ints, Ints]:
+def _between_intervals(a: Partition, b: Partition) -> tuple[Ints, Ints]:
     """The cells that are not empty and their counts, where each set is at most one interval."""
-    left, right = a.runs.T[:, :, None], b.runs.T
+    left, right = a.ranges.T[:, :, None], b.ranges.T
     shared = np.minimum(left[1] + left[2], right[1] + right[2]) - np.maximum(left[1], right[1])
     meet = shared > 0
     return (left[0] * len(b.sets) + right[0])[meet], shared[meet]
@@ -124,12 +124,12 @@ def _shared(a: Ints, b: Ints) -> Ints:
     plain, other = np.where(a_is_plain, a, b), np.where(a_is_plain, b, a)
     shared = below(other, _stops(plain)) - below(other, plain[:, 1])
     for row in np.flatnonzero(plain[:, 3] > 1):
-        pieces = intersect(Run(*a[row, 1:].tolist()), Run(*b[row, 1:].tolist()))
+        pieces = intersect(StridedRange(*a[row, 1:].tolist()), StridedRange(*b[row, 1:].tolist()))
         shared[row] = sum(piece.size for piece in pieces)
     return shared
 
 
-def overlap(a: Tiling, a_rows: Ints, b: Tiling, b_rows: Ints) -> Ints:
+def overlap(a: ShardTable, a_rows: Ints, b: ShardTable, b_rows: Ints) -> Ints:
     """The number of elements that each listed pair of rows shares."""
     if len(a.rank) * len(b.rank) <= _SMALL:
         return _every_overlap(a, b)[a_rows, b_rows]
@@ -137,19 +137,19 @@ def overlap(a: Tiling, a_rows: Ints, b: Tiling, b_rows: Ints) -> Ints:
 
 
 @lru_cache(maxsize=64)
-def _every_overlap(a: Tiling, b: Tiling) -> Ints:
+def _every_overlap(a: ShardTable, b: ShardTable) -> Ints:
     return _overlap(a, np.arange(len(a.rank))[:, None], b, np.arange(len(b.rank)))
 
 
-def _overlap(a: Tiling, a_rows: Ints, b: Tiling, b_rows: Ints) -> Ints:
+def _overlap(a: ShardTable, a_rows: Ints, b: ShardTable, b_rows: Ints) -> Ints:
     shared = np.ones(np.broadcast(a_rows, b_rows).shape, np.int64)
-    for dim, cuts in enumerate(zip(a.cuts, b.cuts, strict=True)):
+    for dim, cuts in enumerate(zip(a.partitions, b.partitions, strict=True)):
         shared *= dim_overlap(*cuts).between(a.sets[:, dim][a_rows], b.sets[:, dim][b_rows])
     return shared
 
 
 def overlap_totals(
-    a: Tiling, a_rows: Ints, a_keys: Ints, b: Tiling, b_rows: Ints, b_keys: Ints
+    a: ShardTable, a_rows: Ints, a_keys: Ints, b: ShardTable, b_rows: Ints, b_keys: Ints
 ) -> tuple[Ints, Ints]:
     """For each listed row of `a`: the elements that it shares with the listed rows of `b` that
     have its key, and how many of those rows it meets.
@@ -166,7 +166,7 @@ def overlap_totals(
         shared = overlap(a, a_rows[left], b, b_rows[right])
         return total(left, shared, size), total(left, shared > 0, size)
 
-    matrices = [dim_overlap(*cuts) for cuts in zip(a.cuts, b.cuts, strict=True)]
+    matrices = [dim_overlap(*cuts) for cuts in zip(a.partitions, b.partitions, strict=True)]
     wanted = np.column_stack([a_keys, a.sets[a_rows]])
     table = np.column_stack([b_keys, b.sets[b_rows]])
     elements = meetings = np.ones(len(b_rows), np.int64)

@@ -1,0 +1,1 @@
+"""Layouts say which elements of a tensor each rank holds."""
