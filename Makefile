@@ -1,4 +1,5 @@
 PYTHON ?= python3
+DEVICE ?= cuda
 BIN := .venv/bin
 # A strict editable install lets mypy and import-linter see the four folders as one package.
 # It links file by file, so it is repeated before every use.
@@ -17,23 +18,19 @@ test: dev
 	$(BIN)/lint-imports
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-# With the machine's own CUDA build of torch, which the pinned one must not replace.
+# With the active Python and its own CUDA build of torch. DEVICE=cpu tries it without a GPU.
 test-gpu:
-	$(PYTHON) -m venv --system-site-packages .venv-gpu
-	.venv-gpu/bin/pip install --quiet . hypothesis pytest pytest-timeout
-	.venv-gpu/bin/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch sees no GPU")'
-	.venv-gpu/bin/pytest --gpu tests/test_conformance.py
-	.venv-gpu/bin/python benchmarks/packing.py --device cuda
+	$(PYTHON) tests/gpu.py --device $(DEVICE)
 
 # Messages above 2 GiB. It needs 10 GiB of memory.
 test-large: dev
-	$(BIN)/pytest tests/large.py
+	$(BIN)/pytest tests/executor/large.py
 
 # PhysicsNeMo is large, so it gets an environment of its own.
 test-physicsnemo:
 	$(PYTHON) -m venv .venv-physicsnemo
 	.venv-physicsnemo/bin/pip install --quiet -c constraints.txt '.[dev,physicsnemo]'
-	.venv-physicsnemo/bin/pytest tests/test_shard_tensor.py
+	.venv-physicsnemo/bin/pytest tests/api/test_shard_tensor.py
 
 bench: dev
 	$(BIN)/python benchmarks/all.py

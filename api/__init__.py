@@ -3,19 +3,18 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .executor.simulator import simulate
+from .display import attach_display
+from .executor import simulate
 from .ir.errors import ShardplanError
 from .ir.layout.layout import Layout
 from .ir.layout.mesh import Mesh
 from .ir.plan import Plan
 from .ir.topology import Link, Topology
-from .ir.verify import verify
 from .job import Job
 from .local_layouts import layout_from_local, layouts_from_boxes
-from .planner.many import plan_many
-from .planner.planning import plan
+from .planner import from_version_1, plan, plan_many, verify
 from .running import execute
-from .transfer import Transfer
+from .transfer.transfer import Transfer
 
 if TYPE_CHECKING:
     from . import collectives, study
@@ -60,6 +59,20 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'shardplan' has no attribute {name!r}")
     module = import_module(_HOMES[name], __name__)
     return globals().setdefault(name, getattr(module, name, module))
+
+
+def _layout_of(tensor: Any, group: Any = None) -> Layout:
+    """Return the layout of a DTensor, ShardTensor or ShardedTensor, in the ranks of `group`."""
+    from .interop.adapters import layout_in_group  # loads torch
+
+    return layout_in_group(tensor, group)
+
+
+# The IR imports nothing above it, so what its classes need from there is attached here.
+Layout.of = staticmethod(_layout_of)
+Plan.migration = staticmethod(from_version_1)
+attach_display(Layout)
+attach_display(Plan)
 
 
 def __dir__() -> list[str]:

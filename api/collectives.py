@@ -12,17 +12,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .agreement import agreed, traits
-from .executor.backends.torch_distributed import default_device
-from .executor.groups import member_of
-from .executor.libraries.tensors import torch_dtype
-from .executor.sharing import Report, compare_notes
+from .compiling import never_compiled
+from .executor import Report, agreed, handshake, member_of
+from .executor.arrays.torch import torch_dtype
 from .ir.errors import ShardplanError, brief, whole_number, whole_numbers
 from .ir.layout.layout import Layout
 from .ir.layout.mesh import Mesh
 from .ir.layout.placements import PARTIAL_OPS, Partial, Placement, Replicate, Shard
-from .planner.planning import plan
-from .running import execute, never_compiled
+from .local_shards import tensor_metadata
+from .planner import plan
+from .running import execute
 
 __all__ = [
     "all_gather",
@@ -144,19 +143,19 @@ def all_to_all(
 @never_compiled
 def send(tensor: torch.Tensor, dst: int, group: Group = None) -> Any:
     """Send to a rank that calls `recv`. Backward from the empty result takes its gradient in."""
-    return _pair(tensor, member_of(group).rank(), dst, group)
+    return _pair(tensor, member_of(group).rank, dst, group)
 
 
 @never_compiled
 def recv(src: int, group: Group = None, *, device: torch.device | str | None = None) -> Any:
     """The tensor that rank `src` sends, whatever its shape and dtype."""
     placeholder = None if device is None else torch.empty(0, device=device)
-    return _pair(placeholder, src, member_of(group).rank(), group)
+    return _pair(placeholder, src, member_of(group).rank, group)
 
 
 def _pair(tensor: torch.Tensor | None, src: int, dst: int, group: Group) -> Any:
     ranks = sorted({whole_number(src, "The src"), whole_number(dst, "The dst")})
-    if len(ranks) < 2 or ranks[1] >= member_of(group).size():
+    if len(ranks) < 2 or ranks[1] >= member_of(group).size:
         raise ShardplanError(
             f"Rank {src} cannot send to rank {dst}; name another rank of the group."
         )
@@ -182,15 +181,15 @@ class _Call:
         **arguments: Any,
     ) -> None:
         self.tensor, self.group = tensor, member_of(group)
-        self.ranks = tuple(ranks or range(self.group.size()))
-        self.reports = compare_notes(lambda: self._describe(arguments), self.ranks, self.group)
+        self.ranks = tuple(ranks or range(self.group.size))
+        self.reports = handshake(lambda: self._describe(arguments), self.ranks, self.group)
         for field in sorted(arguments.keys() - {"sizes"}, key=lambda field: field != "collective"):
             agreed(self.reports, field)
         self.holders = self.reports
 
     def _describe(self, arguments: dict[str, Any]) -> Report:
-        report = traits(
-            [] if self.tensor is None else [self.tensor], f"Rank {self.group.rank()}'s tensor"
+        report = tensor_metadata(
+            [] if self.tensor is None else [self.tensor], f"Rank {self.group.rank}'s tensor"
         )
         report["requires_grad"] = report["requires_grad"] and torch.is_grad_enabled()
         for field, value in arguments.items():
@@ -260,8 +259,12 @@ class _Call:
         dtype, device_type = (agreed(self.holders, field) for field in ("dtype", "device type"))
         agreed(self.reports, "device type")
         local = self.tensor
-        if self.group.rank() not in self.holders:
-            usual = torch.device("cpu") if device_type == "cpu" else default_device(self.group)
+        if self.group.rank not in self.holders:
+            usual = (
+                torch.device("cpu")
+                if device_type == "cpu"
+                else self.group.transport.on(None).device
+            )
             local = torch.empty(
                 0, dtype=torch_dtype(dtype), device=usual if local is None else local.device
             )

@@ -18,7 +18,7 @@ from .ir.serialize import Frozen, LayoutsOfAFile, Wholes
 from .ir.sizes import byte_count
 from .ir.steps import DTypeName
 from .ir.topology import Topology, topology_from_data, topology_named
-from .planner.many import plan_many, pose_many
+from .planner import checked_problems, plan_many
 
 _REMEDY = "see docs/jobs.md for the keys"
 _INDEX = "{i}"
@@ -82,7 +82,7 @@ class Job:
 
 
 def job_from_data(data: Any, folder: Path) -> Job:
-    check_version(data, "job")
+    check_version(data, "job", newest=1)
     try:
         file = _File.model_validate(data)
     except ValidationError as error:
@@ -113,7 +113,7 @@ def job_from_data(data: Any, folder: Path) -> Job:
         topology = topology_named(topology, folder) if is_named else topology_from_data(topology)
     limit = None if file.memory_limit is None else byte_count(file.memory_limit, "The memory limit")
     job = Job(tensors, dtypes, topology, file.objective, limit)
-    pose_many(**vars(job))
+    checked_problems(**vars(job))
     return job
 
 

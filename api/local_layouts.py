@@ -6,16 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from .agreement import agreed, traits
-from .claims import claim_of, join
-from .executor.groups import member_of
-from .executor.sharing import Report, compare_notes
+from .compiling import never_compiled
+from .executor import Report, agreed, handshake, member_of
 from .ir.errors import ShardplanError, brief, whole_numbers
-from .ir.layout.layout import Layout, nesting_of, placements_of, shard_table, spell
+from .ir.layout.layout import Layout, layout_on, nesting_of, placements_of, shard_table
 from .ir.layout.mesh import Mesh
 from .ir.layout.notation import parse
 from .ir.layout.placements import Partial, Shard, Split
-from .running import never_compiled
+from .local_shards import describe_shards, join_shards, tensor_metadata
 
 
 @never_compiled
@@ -28,18 +26,18 @@ def layout_from_local(
     shape: Iterable[int] | None = None,
     group: Any = None,
 ) -> Layout:
-    """The layout that the ranks' local tensors make up. Every rank of `group` calls this.
+    """Return the layout that the ranks' local tensors make up. Every rank of `group` calls this.
 
     Give either `placements` on `mesh` (by default the whole group in a row), where each S takes
     the sizes that ranks hold, or `offsets`: the lower corner of `local`, or one for each shard in
     a list. A rank that holds nothing passes None. `shape` defaults to what the shards span.
     """
     members = member_of(group)
-    grid = Mesh((members.size(),)) if mesh is None else mesh
+    grid = Mesh((members.size,)) if mesh is None else mesh
 
     def describe() -> Report:
-        what = f"Rank {members.rank()}'s tensor"
-        report = traits(local, what)
+        what = f"Rank {members.rank}'s tensor"
+        report = tensor_metadata(local, what)
         report["shape"] = None if shape is None else whole_numbers(shape, "The shape")
         if placements is not None and offsets is None:
             if not isinstance(grid, Mesh):
@@ -65,7 +63,7 @@ def layout_from_local(
             )
         return report | {"form": "offsets"}
 
-    reports = compare_notes(describe, range(members.size()), members)
+    reports = handshake(describe, range(members.size), members)
     for field in ("form", "dtype", "device type", "requires_grad", "placements", "mesh"):
         agreed(reports, field)
     stated, shapes = agreed(reports, "shape"), {r: one["shapes"] for r, one in reports.items()}
@@ -101,20 +99,20 @@ def layouts_from_boxes(
     or else this rank's input as `local`.
     """
     members = member_of(group)
-    rank, ranks = members.rank(), members.size()
+    rank, ranks = members.rank, members.size
 
     def describe() -> Report:
         return {
-            "source": claim_of(input_box, local, rank),
-            "target": claim_of(output_box, None, rank),
+            "source": describe_shards(input_box, local, rank),
+            "target": describe_shards(output_box, None, rank),
             "shape": None if shape is None else whole_numbers(shape, "The shape"),
         }
 
-    reports = compare_notes(describe, range(ranks), members)
+    reports = handshake(describe, range(ranks), members)
     stated = agreed(reports, "shape")
-    claims = ({r: one[side] for r, one in reports.items()} for side in ("source", "target"))
-    source, target = join(
-        next(claims), next(claims), ranks, None if stated is None else tuple(stated)
+    described = ({r: one[side] for r, one in reports.items()} for side in ("source", "target"))
+    source, target = join_shards(
+        next(described), next(described), ranks, None if stated is None else tuple(stated)
     )
     if source.parts or target.parts:
         raise ShardplanError("Ranks give different layouts; give each its own boxes instead.")
@@ -136,7 +134,7 @@ def _in_boxes(shape: Any, corners: Mapping[int, Any], shapes: Mapping[int, Any])
 def layout_of_shapes(
     mesh: Mesh, placements: Any, shapes: Sequence[Sequence[int]], shape: Sequence[int] | None
 ) -> Layout:
-    """From each mesh rank's shape: by placements where they can say it, else as boxes."""
+    """Build a layout from each mesh rank's shape: by placements if they can say it, else boxes."""
     ndim, written = len(shapes[0]), parse(placements)
     sizes = np.array(shapes, np.int64).reshape(*mesh.shape, ndim)
     if shape is None:
@@ -168,7 +166,7 @@ def layout_of_shapes(
             line = np.moveaxis(sizes[..., dim], axis, 0).reshape(mesh.shape[axis], -1)[:, 0]
             if not inner and line.sum() == layout.shape[dim]:
                 placed[axis] = Shard(dim, tuple(line.tolist()))
-        layout = Layout(shape, mesh, spell(placed, nesting, mesh))
+        layout = layout_on(layout.shape, mesh, placed, nesting)
         if (row := misfit(layout)) is None:
             return layout
         if _is_ragged(layout, sizes):
@@ -190,7 +188,7 @@ def layout_of_shapes(
 
 
 def _is_ragged(layout: Layout, sizes: Any) -> bool:
-    """Whether several axes split the tensor, its values are final, and replicas look alike."""
+    """Tell whether several axes split the tensor, none is partial, and replicas look alike."""
     placed = placements_of(layout)
     alike = not any(
         np.ptp(sizes, axis=a).any() for a, p in enumerate(placed) if not isinstance(p, Split)

@@ -1,30 +1,11 @@
 """Runs plans on plain arrays. torch loads only if the caller has loaded it."""
 
-import sys
-from collections.abc import Callable
-from functools import wraps
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any
 
-from .executor.arguments import listed
-from .executor.execute import carry_out, launch
-from .executor.lowering import lowering_of
-from .ir.plan import Plan
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
-
-
-def never_compiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Break the graph at this function. torch's own decorator would load the compiler."""
-
-    @wraps(function)
-    def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
-        torch = sys.modules.get("torch")
-        if torch and torch.compiler.is_compiling():
-            return cast(Result, torch.compiler.disable(function)(*arguments, **options))
-        return function(*arguments, **options)
-
-    return call
+from .compiling import never_compiled
+from .executor import listed, prepare_run
+from .groups import communicator_of
+from .ir.plan import Plan, check_is_plan
 
 
 @never_compiled
@@ -41,8 +22,10 @@ def execute(
     """Run a plan on this rank's tensor or NumPy array, and return its shard of the target.
 
     Mesh ranks are ranks of `group`: a torch process group or an MPI communicator, by default the
-    world. A rank outside the source passes None, one outside the target gets None, and one with
-    several boxes uses a list. A plan of many tensors takes and returns {name: shard}. The result is
+    world. With a DeviceMesh they are global ranks, and its groups carry the collectives.
+
+    A rank outside the source passes None, one outside the target gets None, and one with several
+    boxes uses a list. A plan of many tensors takes and returns {name: shard}. The result is
     written to `out` if that is given. `async_op=True` returns a handle whose `wait()` returns the
     result. Ranks make sure that they have the same plan and fitting shards on a plan's first run,
     or with `check=True` on every run, or with `check=False` never.
@@ -51,10 +34,14 @@ def execute(
     loss that replicas all compute. For them, an empty tensor that requires grad takes the place
     of None.
     """
-    lowering = lowering_of(plan)
+    check_is_plan(plan)
+    communicator = communicator_of(group)
+    if communicator is None:
+        return None
     for shard in listed(local):
         if getattr(shard, "requires_grad", False):
-            from .autograd import tracked
+            from .autograd import Tracked
 
-            return tracked(lowering, local, out, group, async_op, check, replicated_loss)
-    return (launch if async_op else carry_out)(lowering, local, out, group, check)
+            return Tracked(plan, communicator, replicated_loss).run(local, out, async_op, check)
+    run = prepare_run(plan, local, out, communicator, check)
+    return run and (run.start(run.result) if async_op else run.complete())

@@ -14,9 +14,9 @@ from .ir.layout.mesh import Mesh
 from .ir.limits import at_most
 from .ir.plan import Plan
 from .ir.topology import Topology, topology_named
-from .ir.verify import verify
-from .planner.planning import plan as make_plan
-from .views import comparison, documents
+from .planner import plan as make_plan
+from .planner import verify
+from .views import comparison, documents, notebook  # noqa: F401 (notebook displays comparisons)
 from .views.comparison import Comparison
 from .views.model import PlanView, shape_text
 from .views.plots import plot_steps, plot_sweep, plot_traffic
@@ -92,8 +92,8 @@ def per_rank(plan: Plan) -> "pd.DataFrame":
     """A row for each rank. Scratch is a bound, for the phase that needs the most."""
     view = PlanView(plan)
     scratch = np.zeros(view.ranks, np.int64)
-    for moment in view.timeline:
-        np.maximum(scratch, moment.scratch, out=scratch)
+    for phase in view.timeline:
+        np.maximum(scratch, phase.scratch, out=scratch)
     (sent, received), (sent_far, received_far) = view.flow.sum(axis=0), view.flow[1]
     columns = {
         "rank": np.arange(view.ranks),
@@ -117,7 +117,7 @@ def per_link(plan: Plan, by: str = "rank") -> "pd.DataFrame":
     sides = Sides(view.participants, view.node, view.ranks, by_node=by == "node")
     remedy = "use by='node'" if by == "rank" else "use per_rank"
     at_most(sides.count, _MOST_SIDES, f"The number of {by}s to list in pairs", remedy)
-    matrix, first = view.traffic(view.loads, sides), np.array([own[0] for own in sides.members])
+    matrix, first = view.traffic(view.volumes, sides), np.array([own[0] for own in sides.members])
     names, (senders, receivers) = view.node[first] if by == "node" else first, matrix.nonzero()
     near = view.node[first[senders]] == view.node[first[receivers]]
     ends = {"sender": names[senders], "receiver": names[receivers]}
@@ -181,7 +181,7 @@ def sweep(
             plan = _plan_for(**values)
         labels |= {
             "ranks": len(plan.participants),
-            "tensor_bytes": PlanView(plan).families[0].size_bytes,
+            "tensor_bytes": PlanView(plan).tensor_groups[0].size_bytes,
         }
         routes = comparison.compare(plan).routes if baselines else {comparison.OURS: None}
         for name, route in routes.items():

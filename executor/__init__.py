@@ -1,1 +1,37 @@
-"""Lowers a plan to one rank's program and runs it."""
+"""Lowers a plan to one rank's program and runs it. These names are its front, and load no torch."""
+
+from .arrays import library_of
+from .arrays.library import dtype_name
+from .explain import StepCall, calls_on_nccl, mesh_axes
+from .runtime.arguments import INPUTS, OUTPUTS, as_result, is_named, listed
+from .runtime.communicator import Communicator
+from .runtime.execute import can_run, check_ranks, prepare_run
+from .runtime.groups import communicator_for, member_of
+from .runtime.handles import Handle
+from .runtime.handshake import Report, agreed, all_gather_json, handshake
+from .runtime.simulate import simulate
+
+__all__ = [
+    "INPUTS",
+    "OUTPUTS",
+    "Communicator",
+    "Handle",
+    "Report",
+    "StepCall",
+    "agreed",
+    "all_gather_json",
+    "as_result",
+    "calls_on_nccl",
+    "can_run",
+    "check_ranks",
+    "communicator_for",
+    "dtype_name",
+    "handshake",
+    "is_named",
+    "library_of",
+    "listed",
+    "member_of",
+    "mesh_axes",
+    "prepare_run",
+    "simulate",
+]

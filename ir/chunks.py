@@ -1,48 +1,58 @@
-"""How a step divides a tensor among its rounds."""
+"""How a step cuts a tensor into chunks, one for each round."""
 
+import math
 from collections.abc import Sequence
-from typing import Annotated
+from dataclasses import dataclass
 
 import numpy as np
-from pydantic import Field
+from pydantic import ConfigDict, with_config
 
 from .geometry.columns import Ints, total
 from .geometry.index_sets import StridedRange, even_share, interval, strided
 from .geometry.shard_table import ShardTable
-from .serialize import Frozen, Whole
+from .serialize import Positive, Whole
 
 
-class Chunking(Frozen):
+@with_config(ConfigDict(extra="forbid"))
+@dataclass(frozen=True)
+class Chunking:
     """Each stretch of `period` indices along `dim` is cut into `parts` even shares.
 
-    A round carries one share on every sliced dim. Shares are those of the whole tensor, so what
-    one step delivers in a round is just what the next step passes on in that round.
+    A chunk is one share on every chunked dim. Shares are those of the whole tensor, so what one
+    step delivers in a round is just what the next step passes on in that round.
     """
 
     dim: Whole
-    period: Annotated[Whole, Field(ge=1)]
-    parts: Annotated[Whole, Field(ge=1)]
+    period: Positive
+    parts: Positive
+
+
+Chunks = tuple[Chunking, ...]
+
+
+def count_chunks(chunks: Sequence[Chunking]) -> int:
+    return math.prod(cut.parts for cut in chunks)
 
 
 def chunk_ranges(
-    slices: Sequence[Chunking], shape: Sequence[int], turn: int
+    chunks: Sequence[Chunking], shape: Sequence[int], index: int
 ) -> dict[int, list[StridedRange]]:
-    """The indices that one round carries, on each sliced dim."""
-    runs = {}
-    for cut in reversed(slices):
-        turn, part = divmod(turn, cut.parts)
+    """Return the indices of one chunk, on each chunked dim."""
+    ranges = {}
+    for cut in reversed(chunks):
+        index, part = divmod(index, cut.parts)
         start, stop = even_share(cut.period, cut.parts, part)
         periods, extent = shape[cut.dim] // cut.period, shape[cut.dim]
         last = periods * cut.period
-        runs[cut.dim] = strided(start, stop - start, periods, cut.period)
-        runs[cut.dim] += interval(last + start, min(last + stop, extent))
-    return runs
+        ranges[cut.dim] = strided(start, stop - start, periods, cut.period)
+        ranges[cut.dim] += interval(last + start, min(last + stop, extent))
+    return ranges
 
 
-def largest_chunk(table: ShardTable, slices: Sequence[Chunking]) -> Ints:
-    """For each row, a bound on its elements in any one round."""
-    sizes = [cuts.sizes for cuts in table.partitions]
-    for cut in slices:
+def largest_chunk(table: ShardTable, chunks: Sequence[Chunking]) -> Ints:
+    """Return, for each row, a bound on its elements in any one chunk."""
+    sizes = [partition.sizes for partition in table.partitions]
+    for cut in chunks:
         owner, _, length, blocks, stride = table.partitions[cut.dim].ranges.T
         share = -(-cut.period // cut.parts)
         block_by_block = blocks * _most_covered(length, share, cut.period)
@@ -58,12 +68,11 @@ def largest_chunk(table: ShardTable, slices: Sequence[Chunking]) -> Ints:
 
 
 def is_aligned(cut: Chunking, tables: Sequence[ShardTable]) -> bool:
-    """Whether shards begin and end between periods, so each round takes its share of a piece."""
-    edges = (table.partitions[cut.dim].ranges[:, (1, 2, 4)] for table in tables)
-    return not any((numbers % cut.period).any() for numbers in edges)
+    """Tell whether shards begin and end between periods, so that chunks cut all pieces alike."""
+    return not any(table.partitions[cut.dim].granularity % cut.period for table in tables)
 
 
 def _most_covered(stretch: Ints | int, length: Ints | int, stride: Ints | int) -> Ints:
-    """The most indices of a stretch that blocks of `length`, `stride` apart, can cover."""
+    """Return the most indices of a stretch that blocks of `length`, `stride` apart, can cover."""
     covered: Ints = stretch // stride * length + np.minimum(stretch % stride, length)
     return covered

@@ -21,11 +21,11 @@ class DType(NamedTuple):
 
     @property
     def accumulator(self) -> "DType":
-        """Narrow floats are combined in float32, so that a step rounds once."""
+        """The dtype to reduce in: float32 for narrow floats, so that a step rounds once."""
         return DTYPES["float32"] if self.kind == "float" and self.size < 4 else self
 
     def identity(self, op: Reduction) -> float:
-        """The value that leaves any other unchanged under `op`."""
+        """Return the value that leaves any other unchanged under `op`."""
         if op in ("sum", "product"):
             return 0 if op == "sum" else 1
         half = 2 ** (8 * self.size - 1)
@@ -97,11 +97,12 @@ def check_partial(dtype: DType, op: str) -> None:
 
 
 def narrower(source: DType, target: DType) -> DType:
-    """What final values travel as, on their way from one dtype to another."""
+    """Return the dtype that reduced values travel in, on their way from one dtype to another."""
     return target if target.size <= source.size else source
 
 
 def check_cast(source: DType, target: DType, stays_pending: bool) -> None:
+    """Refuse a cast that has no meaning."""
     if source == target:
         return
     if "float4_e2m1fn_x2" in (source.name, target.name):
@@ -115,3 +116,8 @@ def check_cast(source: DType, target: DType, stays_pending: bool) -> None:
     raise ShardplanError(
         f"{source.name} cannot be cast to {target.name}, as {cause}; give both sides one dtype."
     )
+
+
+def widens(source: DType, target: DType) -> bool:
+    """Tell whether a cast goes from one floating dtype to a wider one."""
+    return source.divisible and target.divisible and target.size > source.size

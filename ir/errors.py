@@ -35,18 +35,18 @@ _SHORT.maxlist = _SHORT.maxtuple = 12
 
 
 def brief(value: object) -> str:
-    """A repr short enough to quote in one sentence."""
+    """Return a repr short enough to quote in one sentence."""
     return _SHORT.repr(value)
 
 
 def on_rank(rank: int, fault: str) -> ShardplanError:
-    """One rank's error, for the others to raise."""
+    """Word one rank's error for all ranks to raise."""
     return ShardplanError(fault if fault.startswith("Rank") else f"On rank {rank}: {fault}")
 
 
 @contextmanager
 def about(subject: str) -> Iterator[None]:
-    """Errors are prefixed with their subject."""
+    """Prefix errors with their subject."""
     try:
         yield
     except ShardplanError as error:
@@ -54,7 +54,7 @@ def about(subject: str) -> Iterator[None]:
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """' (did you mean X?)' where a choice is close to the word."""
+    """Return ' (did you mean X?)' where a choice is close to the word."""
     spellings = {choice.lower(): choice for choice in choices}
     close = difflib.get_close_matches(word.lower(), spellings, n=1)
     return f" (did you mean {spellings[close[0]]}?)" if close else ""

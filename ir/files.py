@@ -16,13 +16,12 @@ from pydantic import ValidationError
 from .errors import ShardplanError, about, brief
 from .limits import MAX_FILE_BYTES, at_most
 
-FORMAT_VERSION = 1
 PathLike = str | os.PathLike[str]
 
 
 @contextmanager
 def reading(path: PathLike) -> Iterator[bytes]:
-    """A file's bytes. Errors about them are prefixed with its name."""
+    """Yield a file's bytes. Errors about them are prefixed with its name."""
     try:
         with Path(path).open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
@@ -38,7 +37,7 @@ def reading(path: PathLike) -> Iterator[bytes]:
 
 
 def write(path: PathLike, text: str) -> None:
-    """All of it or nothing: an earlier file stays until the new one is complete."""
+    """Write all of a file or nothing: an earlier one stays until the new one is complete."""
     content = text.encode()
     try:
         if os.path.exists(path) and not os.path.isfile(path):
@@ -46,14 +45,14 @@ def write(path: PathLike, text: str) -> None:
             return
         final = Path(os.path.realpath(path))
         with tempfile.TemporaryDirectory(prefix=".shardplan-", dir=final.parent) as folder:
-            with (draft := Path(folder, final.name)).open("wb") as file:
+            with (staged := Path(folder, final.name)).open("wb") as file:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
             if final.exists():
                 final.open("ab").close()  # a read-only file is not to be replaced
-                shutil.copymode(final, draft)
-            os.replace(draft, final)
+                shutil.copymode(final, staged)
+            os.replace(staged, final)
     except OSError as error:
         raise ShardplanError(
             f"{str(path)!r} cannot be written ({error.strerror}); name a file in a writable folder."
@@ -82,7 +81,7 @@ def is_json(path: PathLike) -> bool:
 
 
 def parse_data(path: PathLike, content: bytes, what: str) -> Any:
-    """JSON if the name ends in .json, and TOML otherwise."""
+    """Parse JSON if the name ends in .json, and TOML otherwise."""
     if is_json(path):
         return parse_json(content, what, "mend it there")
     try:
@@ -93,19 +92,18 @@ def parse_data(path: PathLike, content: bytes, what: str) -> Any:
         ) from None
 
 
-def check_version(data: Any, what: str) -> None:
-    version = (
-        data.get("format_version", FORMAT_VERSION) if isinstance(data, dict) else FORMAT_VERSION
-    )
-    if version not in (FORMAT_VERSION, str(FORMAT_VERSION)):
+def check_version(data: Any, what: str, newest: int) -> None:
+    """Refuse a file whose format version is not one from 1 to `newest`."""
+    version = data.get("format_version", newest) if isinstance(data, dict) else newest
+    if not any(version in (known, str(known)) for known in range(1, newest + 1)):
         raise ShardplanError(
             f"The {what} has format version {brief(version)}, but this shardplan reads only "
-            f"version {FORMAT_VERSION}; upgrade shardplan."
+            f"up to version {newest}; upgrade shardplan."
         )
 
 
 def first_fault(error: ValidationError, what: str, remedy: str, skip: int = 0) -> ShardplanError:
-    """One sentence on a misspelt field, or else on the first wrong one."""
+    """Describe a misspelt field in one sentence, or else the first wrong one."""
     unknown = ("extra_forbidden", "unexpected_keyword_argument")
     fault = min(error.errors(), key=lambda fault: fault["type"] not in unknown)
     path = fault["loc"][skip:]

@@ -24,6 +24,15 @@ Kind = Literal[
     "exchange",
 ]
 
+REGULAR_KINDS: frozenset[Kind] = frozenset(
+    {"all_gather", "all_reduce", "broadcast", "gather", "reduce", "reduce_scatter", "scatter"}
+)
+"""The kinds that can be the backend's collective of that name."""
+IRREGULAR_KINDS: frozenset[Kind] = frozenset(
+    {"all_to_all", "exchange", "gather", "permute", "scatter"}
+)
+"""The kinds that can be one all_to_all with uneven splits."""
+
 MEANING: dict[Kind, str] = {
     "local": "no rank is in a group",
     "permute": "whole shards change places",
@@ -40,13 +49,13 @@ MEANING: dict[Kind, str] = {
 
 
 class _Side:
-    """Sizes, for each group, of the input or the output. Copies kept private do not count."""
+    """Element counts of the input or the output, for each group. Private copies do not count."""
 
     def __init__(self, routing: Routing, table: ShardTable) -> None:
-        groups, group_of = routing.groups, routing.group_of
+        groups, group_of = len(routing.groups), routing.group_of
         rows = table.live[table.can_send[table.live]]
         rows = rows[group_of[table.rank[rows]] < groups]
-        group, size, tile = group_of[table.rank[rows]], table.size[rows], table.region_id[rows]
+        group, size, region = group_of[table.rank[rows]], table.size[rows], table.region_id[rows]
 
         def counted_once(*columns: Ints) -> Ints:
             once = firsts(key(group, *columns))
@@ -55,9 +64,9 @@ class _Side:
         self.by_rank = total(table.rank[rows], size, routing.ranks)
         self.ranks = total(group_of[self.by_rank > 0], 1, groups)
         self.elements = total(group, size, groups)
-        self.distinct = counted_once(tile)
+        self.distinct = counted_once(region)
         self.distinct_summands = (
-            counted_once(tile, table.summand[rows]) if table.op else self.distinct
+            counted_once(region, table.summand[rows]) if table.op else self.distinct
         )
         self.disjoint: Flags = self.elements == self.distinct
         self.alike: Flags = self.elements == self.distinct * self.ranks
@@ -65,25 +74,25 @@ class _Side:
 
 @lru_cache(maxsize=16)
 def fitting_kinds(routing: Routing) -> Sequence[Kind]:
-    """The kinds that describe every group of a routing, most specific first."""
+    """Return the kinds that describe every group of a routing, most specific first."""
     if not routing.groups:
         return ["local"]
     held, wanted = _Side(routing, routing.source), _Side(routing, routing.target)
     group_of = routing.group_of
-    members = total(group_of[group_of < routing.groups], 1, routing.groups)
+    members = total(group_of[group_of < len(routing.groups)], 1, len(routing.groups))
     same_elements = held.distinct == wanted.distinct
     to_one = same_elements & (wanted.ranks == 1)
     to_each = same_elements & wanted.alike
     to_all = to_each & (wanted.ranks == members)
-    dealt_out = same_elements & wanted.disjoint
+    to_just_one = same_elements & wanted.disjoint
 
     conditions: dict[Kind, Flags]
-    if routing.reduces:
+    if routing.reduction():
         terms = held.ranks
         summands = held.alike & (held.elements == held.distinct_summands)
         conditions = {
             "reduce": summands & to_one,
-            "reduce_scatter": summands & dealt_out,
+            "reduce_scatter": summands & to_just_one,
             "all_reduce": summands & to_all & (held.ranks == members),
         }
     else:
@@ -91,22 +100,23 @@ def fitting_kinds(routing: Routing) -> Sequence[Kind]:
         conditions = {
             "permute": _shards_change_places(routing, held, wanted),
             "broadcast": (held.ranks == 1) & to_each,
-            "scatter": (held.ranks == 1) & dealt_out,
+            "scatter": (held.ranks == 1) & to_just_one,
             "gather": held.disjoint & to_one,
             "all_gather": held.disjoint & to_all,
-            "all_to_all": held.disjoint & dealt_out,
+            "all_to_all": held.disjoint & to_just_one,
         }
     # Only an exchange can fill gaps with the identity.
-    need_group = group_of[routing.dst_rank]
-    grouped = need_group < routing.groups
-    full = routing.target.size[routing.dst_row][grouped] * terms[need_group[grouped]]
+    dst_group = group_of[routing.dst_rank]
+    grouped = dst_group < len(routing.groups)
+    full = routing.target.size[routing.dst_row][grouped] * terms[dst_group[grouped]]
     if (routing.available[0][grouped] != full).any():
         return ["exchange"]
     return [*(kind for kind, holds in conditions.items() if holds.all()), "exchange"]
 
 
 def _shards_change_places(routing: Routing, held: _Side, wanted: _Side) -> Flags:
-    grouped = routing.group_of[routing.dst_rank] < routing.groups
+    """Tell whether each destination is one whole source shard."""
+    grouped = routing.group_of[routing.dst_rank] < len(routing.groups)
     if (routing.available[1][grouped] != 1).any():
         return np.array(False)
     before, after = (

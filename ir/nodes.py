@@ -11,7 +11,7 @@ NodeMap = int | tuple[int, ...]
 
 
 def node_of(nodes: NodeMap | None, ranks: int) -> Ints:
-    """A number below `ranks` for the node of each rank below `ranks`. None is one node."""
+    """Return the node of each rank below `ranks`, numbered from 0. None means one node."""
     if nodes is None:
         return np.zeros(ranks, np.int64)
     if isinstance(nodes, int):

@@ -1,11 +1,11 @@
 """Plans, and their versioned JSON."""
 
 import json
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, ValidationError
+from pydantic import Field, StrictBool, ValidationError, ValidationInfo, model_validator
 
-from .display import Displayed
 from .errors import ShardplanError, brief
 from .files import check_version, first_fault, parse_json
 from .limits import MAX_FILE_BYTES, at_most
@@ -16,22 +16,36 @@ from .topology import Topology
 if TYPE_CHECKING:
     import networkx as nx
 
+PLAN_VERSION = 2
 Objective = Literal["time", "bytes"]
 _REMEDY = "save it again with 'shardplan plan -o' or Plan.to_json()"
 
 
 class Tensor(Frozen):
-    """One tensor's source and target. If no step writes the target, they place elements alike."""
+    """One tensor's source and target. If no step writes the target, they place elements alike.
+
+    `strategy` names the search strategy that found its route, where that is known.
+    """
 
     name: str
     source: Buffer
     target: Buffer
+    strategy: str | None = None
 
 
-class Plan(Frozen, Displayed):
-    """Steps that take tensors from their sources to their targets, in the order that they run."""
+class Plan(Frozen):
+    """Steps that take tensors from their sources to their targets, in the order that they run.
 
-    format_version: Literal[1]
+    If `named`, callers pass and get {name: shard}. An `adjoint` carries gradients: each step
+    sends pieces back along the routing from its output to its input, and sums them.
+    """
+
+    migration: ClassVar[Callable[[dict[str, Any], LayoutsOfAFile], dict[str, Any]]]
+    """Upgrades the fields of a version 1 plan. The api attaches it, as it needs the cost model."""
+
+    format_version: Literal[2]
+    named: StrictBool = False
+    adjoint: StrictBool = False
     tensors: Annotated[tuple[Tensor, ...], Field(min_length=1)]
     steps: tuple[Step, ...]
     topology: Topology
@@ -40,6 +54,13 @@ class Plan(Frozen, Displayed):
     cost: Cost
     floor: Floor
 
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, data: Any, info: ValidationInfo) -> Any:
+        if isinstance(data, dict) and data.get("format_version") == 1:
+            return cls.migration(data, LayoutsOfAFile.of(info))
+        return data
+
     @property
     def participants(self) -> tuple[int, ...]:
         """The ranks of the sources and the targets."""
@@ -47,21 +68,26 @@ class Plan(Frozen, Displayed):
         return tuple(sorted({rank for end in ends for rank in end.ranks}))
 
     def graph(self) -> "nx.DiGraph[str]":
-        """The DAG. A node has either a `buffer` or a `step` attribute; edges follow the data."""
-        import networkx as nx  # a third of the command's start-up time
+        """Return the DAG. A node has a `buffer` or a `step` attribute; edges follow the data.
+
+        An edge into a step lists the `moves` that read that buffer.
+        """
+        import networkx as nx  # slow to load, and layouts alone do not need it
 
         graph: nx.DiGraph[str] = nx.DiGraph()
 
-        def node(buffer: Buffer) -> str:
-            graph.add_node(f"buffer {buffer.name}", buffer=buffer)
-            return f"buffer {buffer.name}"
+        def add(buffer: Buffer) -> str:
+            graph.add_node(node := buffer_node(buffer), buffer=buffer)
+            return node
 
         for number, step in enumerate(self.steps, 1):
-            graph.add_node(f"step {number}", step=step)
+            graph.add_node(node := step_node(number), step=step)
             for move in step.moves:
-                nx.add_path(graph, [node(move.input), f"step {number}", node(move.output)])
+                graph.add_edge(read := add(move.input), node)
+                graph.edges[read, node].setdefault("moves", []).append(move)
+                graph.add_edge(node, add(move.output))
         for tensor in self.tensors:
-            source, target = node(tensor.source), node(tensor.target)
+            source, target = add(tensor.source), add(tensor.target)
             if not graph.in_degree(target):
                 graph.add_edge(source, target)
         return graph
@@ -80,14 +106,23 @@ class Plan(Frozen, Displayed):
         return plan_from_data(parse_json(text, "plan", _REMEDY))
 
 
-def has_names(plan: Plan) -> bool:
-    """Whether its tensors go by name, as plan_many's do even if there is only one."""
-    first = plan.tensors[0]
-    return len(plan.tensors) > 1 or first.source.name == f"{first.name}/source"
+def buffer_node(buffer: Buffer) -> str:
+    return f"buffer {buffer.name}"
+
+
+def step_node(number: int) -> str:
+    return f"step {number}"
+
+
+def check_is_plan(value: object) -> None:
+    if not isinstance(value, Plan):
+        raise ShardplanError(
+            f"{brief(value)} is no Plan; make one with shardplan.plan() or Plan.from_json()."
+        )
 
 
 def plan_from_data(data: Any) -> Plan:
-    check_version(data, "plan")
+    check_version(data, "plan", PLAN_VERSION)
     try:
         return Plan.model_validate(data, context=LayoutsOfAFile())
     except ValidationError as error:

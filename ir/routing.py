@@ -1,12 +1,14 @@
-"""Who sends which piece to whom, as it follows from a step's layouts, groups and rotation."""
+"""Who sends which piece to whom, as it follows from a step's layouts, groups and rotation.
 
-from collections.abc import Sequence
+The rules here are part of the plan format. Changing one needs a new format version.
+"""
+
 from functools import cached_property, lru_cache
 from itertools import chain
 
 import numpy as np
 
-from .dtypes import DType
+from .dtypes import DType, Reduction
 from .geometry.columns import (
     Floats,
     Ints,
@@ -23,17 +25,19 @@ from .geometry.overlap import overlap, overlap_totals
 from .geometry.shard_table import ShardTable
 from .nodes import NodeMap, node_of
 
-Groups = Sequence[Sequence[int]]
+Groups = tuple[tuple[int, ...], ...]
 
 
 class Routing:
-    """Two tables, offers and needs, that meet in channels. No pair of ranks is listed.
+    """Matches source shards to destination shards, without listing pairs of ranks.
 
-    An offer is a source row put towards one summand of the target, and a need is a target row.
-    A channel is one group's traffic for one target summand; a rank in no group is on its own.
-    Offers of the same tile and summand in a channel are replicas, and form a stock. A need draws
-    on every stock in its channel that it overlaps: from its own rank if that has the stock, else
-    from the replica that its ticket picks, among those on its own node if there are any.
+    It holds two tables as columns. `src_*` has an entry for each source shard that is read, with
+    the target summand that it goes into. `dst_*` has one for each target shard. Only shards with
+    equal keys meet: those of one group and one target summand. A rank in no group is on its own.
+
+    Source shards of the same key, region and summand form a replica set. A destination reads
+    from every replica set that it overlaps. It uses its own rank's replica if there is one. If
+    not, destinations take turns over the replicas, those on their own node first.
     """
 
     def __init__(
@@ -45,115 +49,142 @@ class Routing:
         nodes: NodeMap | None = None,
         rotation: int = 0,
     ) -> None:
-        self.source, self.target = source, target
+        self.source, self.target, self.groups = source, target, groups
         members = np.fromiter(chain.from_iterable(groups), np.int64)
         self.ranks = max(source.rank_bound, target.rank_bound, int(members.max(initial=0)) + 1)
-        self.members, self.groups = groups, len(groups)
         self.group_of = len(groups) + np.arange(self.ranks)
+        """Each rank's group. Numbers from len(groups) up stand for ranks on their own."""
         self.group_of[members] = np.repeat(np.arange(len(groups)), ints(list(map(len, groups))))
+        self.rotation, self.nodes, self.node = rotation, nodes, node_of(nodes, self.ranks)
 
-        self.src_row, self.src_summand, self.src_factor = _offers(source, target, dtype)
+        self.src_row, self.src_summand, self.src_factor = _contributions(source, target, dtype)
         self.src_rank = source.rank[self.src_row]
         self.src_key = self.group_of[self.src_rank] * target.summands + self.src_summand
         self.src_replica_set = label(
             key(self.src_key, source.region_id[self.src_row], source.summand[self.src_row])
         )
         self.first_replica = firsts(self.src_replica_set)
-        lending = source.can_send[self.src_row].nonzero()[0]
-        self.senders = lending[self.src_replica_set[lending].argsort(kind="stable")]
-        self.sender_counts = total(self.src_replica_set[lending], 1, len(self.first_replica))
-        self._stock_start = np.cumsum(self.sender_counts) - self.sender_counts
+        """One source shard of each replica set."""
+        senders = source.can_send[self.src_row].nonzero()[0]
+        self.senders = senders[self.src_replica_set[senders].argsort(kind="stable")]
+        """The source shards that are not private, in order of replica set."""
+        self.sender_counts = total(self.src_replica_set[senders], 1, len(self.first_replica))
+        self._first_sender = np.cumsum(self.sender_counts) - self.sender_counts
 
         self.dst_row = target.live
         self.dst_rank = target.rank[self.dst_row]
         self.dst_summand = target.summand[self.dst_row]
         self.dst_key = self.group_of[self.dst_rank] * target.summands + self.dst_summand
-        self.rotation = rotation
-        self.nodes, self.node = nodes, node_of(nodes, self.ranks)
 
     @cached_property
     def dst_turn(self) -> Ints:
-        return self._tickets(self.dst_key)
+        """Each destination's round-robin index over the replicas in its group."""
+        return self._turns(self.dst_key)
 
-    def _tickets(self, queue: Ints) -> Ints:
-        """Needs that draw on the same stocks get neighbouring tickets, and so other replicas."""
-        finest_first = sorted(
-            range(len(self.source.partitions)),
-            key=lambda dim: -len(self.source.partitions[dim].sets),
-        )
+    def _turns(self, keys: Ints) -> Ints:
+        """Number the destinations of each key, from the rotation up.
+
+        They are sorted by region first, the source's most finely split dim leading. Those that
+        read the same replica sets then get consecutive numbers, and so different replicas.
+        """
+        partitions = self.source.partitions
+        finest_first = sorted(range(len(partitions)), key=lambda dim: -len(partitions[dim].sets))
         sets = self.target.sets[self.dst_row].T[finest_first]
-        order = key(queue, *sets).argsort(kind="stable")
-        tickets = np.empty_like(order)
-        tickets[order] = places(queue[order]) + self.rotation
-        return tickets
+        order = key(keys, *sets).argsort(kind="stable")
+        turns = np.empty_like(order)
+        turns[order] = places(keys[order]) + self.rotation
+        return turns
 
-    def sender_anywhere(self, stocks: Ints, needs: Ints) -> Ints:
-        """The offer that serves each need from each stock, if its own node has none."""
-        replica = self.dst_turn[needs] % self.sender_counts[stocks]
-        return self.senders[self._stock_start[stocks] + replica]
+    def sender_anywhere(self, replica_sets: Ints, dsts: Ints) -> Ints:
+        """Return the source shard that each destination reads if none is on its own node."""
+        replica = self.dst_turn[dsts] % self.sender_counts[replica_sets]
+        return self.senders[self._first_sender[replica_sets] + replica]
 
-    def sender(self, stocks: Ints, needs: Ints) -> Ints:
-        """The offer that serves each need from each stock, unless the need's rank has it."""
-        lenders = self.sender_anywhere(stocks, needs)
+    def sender(self, replica_sets: Ints, dsts: Ints) -> Ints:
+        """Return the source shard that each destination reads if none is on its own rank."""
+        chosen = self.sender_anywhere(replica_sets, dsts)
         if self.nodes is not None:
-            offers, depots, tickets = self._by_node
-            depot = stocks * self.ranks + self.node[self.dst_rank[needs]]
-            start = np.searchsorted(depots, depot)
-            count = np.searchsorted(depots, depot, "right") - start
+            senders, keys, turns = self._senders_by_node
+            own = replica_sets * self.ranks + self.node[self.dst_rank[dsts]]
+            start = np.searchsorted(keys, own)
+            count = np.searchsorted(keys, own, "right") - start
             near = count > 0
-            lenders[near] = offers[start[near] + tickets[needs[near]] % count[near]]
-        return lenders
+            chosen[near] = senders[start[near] + turns[dsts[near]] % count[near]]
+        return chosen
 
     @cached_property
-    def _by_node(self) -> tuple[Ints, Ints, Ints]:
-        """Lending offers in order of stock and node, those keys, and tickets within a node."""
-        offers = self.senders
-        depots = self.src_replica_set[offers] * self.ranks + self.node[self.src_rank[offers]]
-        order = np.argsort(depots, kind="stable")
-        tickets = self._tickets(key(self.dst_key, self.node[self.dst_rank]))
-        return offers[order], depots[order], tickets
+    def _senders_by_node(self) -> tuple[Ints, Ints, Ints]:
+        """Senders sorted by replica set and node, those sort keys, and turns within a node."""
+        senders = self.senders
+        keys = self.src_replica_set[senders] * self.ranks + self.node[self.src_rank[senders]]
+        order = np.argsort(keys, kind="stable")
+        return senders[order], keys[order], self._turns(key(self.dst_key, self.node[self.dst_rank]))
 
-    def shared(self, offers: Ints, needs: Ints) -> Ints:
-        return overlap(self.source, self.src_row[offers], self.target, self.dst_row[needs])
+    def shared(self, srcs: Ints, dsts: Ints) -> Ints:
+        """Count the elements that each pair of a source and a destination shard shares."""
+        return overlap(self.source, self.src_row[srcs], self.target, self.dst_row[dsts])
 
     @cached_property
     def local_overlaps(self) -> tuple[Ints, Ints, Ints]:
-        """The offers that serve needs of their own rank, those needs, and the elements."""
-        offers, needs = join(
+        """The pairs of source and destination shards on one rank that meet, with the elements."""
+        srcs, dsts = join(
             *shared_keys([self.src_rank, self.src_summand], [self.dst_rank, self.dst_summand])
         )
-        elements = self.shared(offers, needs)
-        return offers[elements > 0], needs[elements > 0], elements[elements > 0]
+        elements = self.shared(srcs, dsts)
+        return srcs[elements > 0], dsts[elements > 0], elements[elements > 0]
+
+    @cached_property
+    def kept(self) -> Ints:
+        """The elements that each rank takes from its own shards."""
+        srcs, _, elements = self.local_overlaps
+        return total(self.src_rank[srcs], elements, self.ranks)
+
+    @cached_property
+    def is_identity(self) -> bool:
+        """Whether every rank wants just the elements that it holds, unscaled."""
+        return bool((self.src_factor == 1).all()) and all(
+            (total(side.rank[side.live], side.size[side.live], self.ranks) == self.kept).all()
+            for side in (self.source, self.target)
+        )
 
     @cached_property
     def available(self) -> tuple[Ints, Ints]:
-        """For each need, the elements and the stocks on loan that it overlaps in its channel."""
-        offers = self.first_replica[self.sender_counts > 0]
+        """For each destination, the elements and the replica sets that its group can send it."""
+        srcs = self.first_replica[self.sender_counts > 0]
         return overlap_totals(
             *(self.target, self.dst_row, self.dst_key),
-            *(self.source, self.src_row[offers], self.src_key[offers]),
+            *(self.source, self.src_row[srcs], self.src_key[srcs]),
         )
 
     @cached_property
-    def terms(self) -> int:
-        """The most summands of an element that end up in one."""
+    def fan_in(self) -> int:
+        """The most summands of an element that are combined into one."""
         if self.source.op is None:
             return 1
-        meeting = label(key(self.src_summand, self.source.region_id[self.src_row]))
-        once = firsts(key(meeting, self.source.summand[self.src_row]))
-        return int(np.bincount(meeting[once]).max(initial=1))
+        result = label(key(self.src_summand, self.source.region_id[self.src_row]))
+        once = firsts(key(result, self.source.summand[self.src_row]))
+        return int(np.bincount(result[once]).max(initial=1))
 
-    @property
-    def reduces(self) -> bool:
-        return self.terms > 1
+    @cached_property
+    def fan_out(self) -> int:
+        """The most destination shards that have one element."""
+        return int(np.bincount(self.target.region_id[self.dst_row]).max(initial=1))
+
+    def reduction(self, adjoint: bool = False) -> Reduction | None:
+        """Return the operation that combines values, if any. An adjoint sums what was copied."""
+        if adjoint:
+            return "sum" if self.fan_out > 1 else None
+        return self.source.op if self.fan_in > 1 else None
 
 
 # Naming a step, verifying it and lowering it ask for the same routing in turn.
 routing_of = lru_cache(maxsize=16)(Routing)
 
 
-def _offers(source: ShardTable, target: ShardTable, dtype: DType) -> tuple[Ints, Ints, Floats]:
-    """The source rows on offer, the target summand that each goes into, and its factor."""
+def _contributions(
+    source: ShardTable, target: ShardTable, dtype: DType
+) -> tuple[Ints, Ints, Floats]:
+    """Return the source rows that are read, the target summand each goes into, and its factor."""
     rows = source.live
     weight = source.weights[source.summand[rows]]
     if target.op is None:
@@ -164,11 +195,13 @@ def _offers(source: ShardTable, target: ShardTable, dtype: DType) -> tuple[Ints,
     if source.op is None or set(source.rank.tolist()) == set(target.rank.tolist()):
         summand_of[target.rank] = target.summand
     into = summand_of[source.rank[rows]]
+    # A value that no rank of the target holds goes into one summand, round robin.
     value = label(key(source.region_id[rows], source.summand[rows]))
-    homeless = total(value, into >= 0, len(rows))[value] == 0
+    must_move = total(value, into >= 0, len(rows))[value] == 0
     in_turn = (source.summand if source.op else source.region_id)[rows] % target.summands
-    into = np.where(homeless, in_turn, into)
+    into = np.where(must_move, in_turn, into)
 
+    # A factor or an integer cannot be divided among summands, so the lowest one takes it all.
     if target.op == "product" or (target.op == "sum" and not dtype.divisible):
         lowest = np.full(len(rows), target.summands)
         np.minimum.at(lowest, value[into >= 0], into[into >= 0])

@@ -23,7 +23,8 @@ from .limits import MAX_SHARDS_IN_A_FILE, at_most
 
 Whole = Annotated[StrictInt, Field(ge=0, lt=2**62)]
 Wholes = tuple[Whole, ...]
-Nodes = Annotated[Whole, Field(ge=1)] | Wholes
+Positive = Annotated[Whole, Field(ge=1)]
+Nodes = Positive | Wholes
 
 
 class Frozen(BaseModel):
@@ -55,29 +56,32 @@ class InBoxes(Frozen):
         return BoxLayout(self.shape, self.boxes)
 
 
-Given = Annotated[OnMesh | InBoxes, Field(discriminator="kind")]
-
-
 class AtOwners(Frozen):
-    """The owner layout between a source and a target."""
+    """The owner layout between a source and a target. `dims` says how each region is split."""
 
     kind: Literal["owners"] = "owners"
-    source: Given
-    target: Given
+    source: "Described"
+    target: "Described"
+    dims: Whole | Wholes
 
     def build(self) -> Layout:
-        return OwnerLayout(self.source.build(), self.target.build())
+        return OwnerLayout(self.source.build(), self.target.build(), self.dims)
 
 
 class AtRelays(Frozen):
-    """The relay layout of `base`. `nodes` is the ranks to a node, or each rank's node."""
+    """The relay layout of `base`. `nodes` is the ranks to a node, or each rank's node.
+
+    `dims` and `parts` say how each region is split.
+    """
 
     kind: Literal["relays"] = "relays"
-    base: Given
+    base: "Described"
     nodes: Nodes
+    dims: Whole | Wholes
+    parts: Positive | tuple[Positive, ...]
 
     def build(self) -> Layout:
-        return RelayLayout(self.base.build(), self.nodes)
+        return RelayLayout(self.base.build(), self.nodes, self.dims, self.parts)
 
 
 Described = Annotated[OnMesh | InBoxes | AtOwners | AtRelays, Field(discriminator="kind")]
@@ -87,9 +91,13 @@ _DESCRIBED: TypeAdapter[Described] = TypeAdapter(Described, config=ConfigDict(de
 @lru_cache(maxsize=256)
 def _describe(layout: Layout) -> Any:
     if isinstance(layout, OwnerLayout):
-        return AtOwners(source=_describe(layout.source), target=_describe(layout.target))
+        return AtOwners(
+            source=_describe(layout.source), target=_describe(layout.target), dims=layout.dims
+        )
     if isinstance(layout, RelayLayout):
-        return AtRelays(base=_describe(layout.base), nodes=layout.nodes)
+        return AtRelays(
+            base=_describe(layout.base), nodes=layout.nodes, dims=layout.dims, parts=layout.parts
+        )
     if isinstance(layout, BoxLayout):
         return InBoxes(shape=layout.shape, boxes=layout.boxes)
     mesh = layout.mesh
@@ -106,6 +114,10 @@ class LayoutsOfAFile:
     def __init__(self) -> None:
         self._built: dict[str, Layout] = {}
         self._shards = 0
+
+    @staticmethod
+    def of(info: ValidationInfo) -> "LayoutsOfAFile":
+        return info.context if isinstance(info.context, LayoutsOfAFile) else LayoutsOfAFile()
 
     def count(self, shards: int) -> None:
         self._shards += shards
@@ -127,8 +139,7 @@ def layout_from_data(value: object) -> Layout:
 def _validated(value: object, info: ValidationInfo) -> Layout:
     if isinstance(value, Layout):
         return value
-    seen = info.context if isinstance(info.context, LayoutsOfAFile) else LayoutsOfAFile()
-    return seen.get(value, lambda: layout_from_data(value))
+    return LayoutsOfAFile.of(info).get(value, lambda: layout_from_data(value))
 
 
 def layout_to_data(layout: Layout) -> Any:

@@ -12,7 +12,7 @@ _MOST_BYTES = 2**70
 
 
 def byte_count(value: object, what: str) -> int:
-    """A whole number, or text such as "512MiB" or "1.5 GB"."""
+    """Read a whole number, or text such as "512MiB" or "1.5 GB"."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     elif isinstance(value, str):

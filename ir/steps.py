@@ -12,11 +12,9 @@ from .limits import MAX_PHASES, MAX_ROUNDS
 from .routing import Routing, routing_of
 from .serialize import Frozen, LayoutField, Nodes, Whole, Wholes
 
-# A piece of this size is a message of its own. Smaller ones for one peer are packed together.
-LARGE_PIECE_BYTES = 2**18
-
 Seconds = Annotated[float, Field(ge=0)]
 Bottleneck = Literal["latency", "messages", "intra", "inter", "copies"]
+Staging = Literal["full", "minimal"]
 Bytes = Annotated[StrictInt, Field(ge=0, lt=2**80)]
 DTypeName = Annotated[
     str,
@@ -26,7 +24,7 @@ DTypeName = Annotated[
 
 
 class Floor(Frozen):
-    """What no plan can beat. Both are 0 where the target is pending."""
+    """What no plan can beat. Both are 0 for a partial target, and for an adjoint."""
 
     seconds: Seconds
     total_bytes: Bytes
@@ -55,8 +53,8 @@ class Move(Frozen):
     """What a step does to one tensor.
 
     `reduce` is the operation that combines summands, if any are combined. An all_reduce with a
-    `via` reduces into that layout and gathers from there. `slices` divide the tensor among the
-    step's rounds.
+    `via` reduces into that layout and gathers from there. `slices` cut the tensor into a
+    chunk for each of the step's rounds.
     """
 
     tensor: str
@@ -80,9 +78,12 @@ class Replicas(Frozen):
 class Step(Frozen):
     """One collective, run by each group on its own. Ranks in no group only work locally.
 
-    Steps in a row that slice a tensor alike form a pipeline: each passes one round on while the
-    step before it works on the next, and the buffers between them hold a round at a time.
-    `start` is the phase of the first round. Steps in one phase share their messages.
+    Steps in a row that cut a tensor into the same chunks form a pipeline: each passes one chunk on
+    while the step before it works on the next. `start` is the phase of the first round; without
+    it, a step starts as soon as its inputs allow. Steps in one phase share their messages.
+
+    With "full" `staging`, scratch has room for a collective's buffers and for aligning packed
+    pieces. With "minimal", it has room only for messages.
     """
 
     kind: Kind
@@ -91,32 +92,30 @@ class Step(Frozen):
     rounds: Annotated[StrictInt, Field(ge=1, le=MAX_ROUNDS)] = 1
     start: Annotated[StrictInt, Field(ge=0, lt=MAX_PHASES)] | None = None
     replicas: Replicas = Field(default_factory=Replicas)
+    staging: Staging = "minimal"
     cost: Cost
 
 
-def hops(move: Move) -> list[tuple[Buffer, Buffer]]:
-    """The transfers that make up a move, in order."""
+def buffers_of(move: Move) -> list[Buffer]:
+    """List the buffers that a move passes through, from its input to its output."""
     if move.via is None:
-        return [(move.input, move.output)]
+        return [move.input, move.output]
     dtype = narrower(DTYPES[move.input.dtype], DTYPES[move.output.dtype])
     between = Buffer(name=f"{move.output.name}/via", layout=move.via, dtype=dtype.name)
-    return [(move.input, between), (between, move.output)]
+    return [move.input, between, move.output]
 
 
-def wire_dtype(routing: Routing, held: DType, wanted: DType) -> DType:
-    """Final values travel in the narrower dtype. Whatever is computed with is cast after that."""
-    return held if routing.source.op or routing.target.op else narrower(held, wanted)
+def wire_dtype(routing: Routing, held: DType, wanted: DType, adjoint: bool = False) -> DType:
+    """Return the dtype that travels. Summands travel as held, and other values the narrower."""
+    return held if adjoint or routing.source.op or routing.target.op else narrower(held, wanted)
 
 
-def route(step: Step | None, source: Buffer, target: Buffer) -> Routing:
-    """The routing between two buffers under a step, or with every rank on its own."""
+def routing_between(step: Step | None, held: Buffer, wanted: Buffer, adjoint: bool) -> Routing:
+    """Return the routing between two buffers under a step, or with every rank on its own.
+
+    An adjoint has the routing of the way there, and uses it backwards.
+    """
+    source, target = (wanted, held) if adjoint else (held, wanted)
     groups, replicas = (step.groups, step.replicas) if step else ((), Replicas())
-    source_table, target_table = shard_table(source.layout), shard_table(target.layout)
-    return routing_of(
-        source_table,
-        target_table,
-        DTYPES[source.dtype],
-        groups,
-        replicas.nodes,
-        replicas.rotation,
-    )
+    tables = shard_table(source.layout), shard_table(target.layout)
+    return routing_of(*tables, DTYPES[source.dtype], groups, replicas.nodes, replicas.rotation)

@@ -12,7 +12,6 @@ from pydantic import ValidationError
 
 from .errors import ShardplanError, brief, suggest, whole_number, whole_numbers
 from .files import (
-    FORMAT_VERSION,
     PathLike,
     check_version,
     first_fault,
@@ -25,6 +24,8 @@ from .limits import MAX_RANK_NUMBER, at_most
 from .nodes import NodeMap
 from .presets import PRESETS
 from .serialize import Frozen
+
+TOPOLOGY_VERSION = 1
 
 
 def _set_quantity(owner: object, field: str, unit: str, may_be_zero: bool) -> None:
@@ -96,7 +97,7 @@ class Topology:
 
     @staticmethod
     def preset(name: str) -> "Topology":
-        """The cluster "h100", "a100" or "ethernet"."""
+        """Return the cluster "h100", "a100" or "ethernet"."""
         if str(name).lower() not in PRESETS:
             raise ShardplanError(
                 f"The preset {brief(name)} is unknown{suggest(str(name), PRESETS)}; "
@@ -115,7 +116,7 @@ class Topology:
         import tomli_w
 
         _check_nodes_are_given(self)
-        data = {"format_version": FORMAT_VERSION}
+        data = {"format_version": TOPOLOGY_VERSION}
         data |= {field: value for field, value in asdict(self).items() if value is not None}
         write(path, json.dumps(data, indent=2) + "\n" if is_json(path) else tomli_w.dumps(data))
 
@@ -129,7 +130,7 @@ class _File(Frozen):
 
 
 def topology_named(name: str, folder: PathLike = "") -> Topology:
-    """A preset, or else a file."""
+    """Return the preset of that name, or else read the file."""
     if name.lower() in PRESETS:
         return Topology.preset(name)
     if not os.path.exists(path := os.path.join(folder, name)):
@@ -141,7 +142,7 @@ def topology_named(name: str, folder: PathLike = "") -> Topology:
 
 
 def topology_from_data(data: Any) -> Topology:
-    check_version(data, "topology")
+    check_version(data, "topology", TOPOLOGY_VERSION)
     remedy = (
         f"use {', '.join(field.name for field in fields(Topology))}, "
         "and give a link its bandwidth in bytes a second and its latency in seconds"

@@ -1,30 +1,32 @@
-"""The verifier. It trusts nothing from the planner, and reads a plan as the executor will."""
+"""Proves that a plan gives the right values. It reads a plan as the executor will."""
 
-import math
 from collections import Counter
-from collections.abc import Callable, Hashable
-from itertools import chain
+from collections.abc import Callable, Container, Hashable
+from contextlib import suppress
+from itertools import chain, pairwise
 
 import numpy as np
 
-from .dtypes import DTYPES, check_cast, check_partial
+from .adjoint import ADJOINT_KINDS
+from .chunks import count_chunks
+from .dtypes import DTYPES, check_cast, widens
 from .errors import LimitError, ShardplanError, brief
 from .geometry.columns import firsts, key, label, total
 from .geometry.overlap import overlap_totals
 from .kinds import MEANING, fitting_kinds
-from .layout.layout import pending_ops, shard_table
-from .plan import Plan, Tensor
+from .layout.layout import check_dtype_fits, shard_table
+from .plan import Plan, Tensor, check_is_plan
 from .routing import Routing
-from .steps import Buffer, Move, Step, hops, route
-from .timeline import Leg, legs_of
+from .schedule import Schedule
+from .steps import Buffer, Move, Step, buffers_of, routing_between
 
 
-def verify(plan: Plan) -> None:
-    """Prove that every target element gets each summand exactly once, or raise ShardplanError."""
-    if not isinstance(plan, Plan):
-        raise ShardplanError(
-            f"{brief(plan)} is no Plan; make one with shardplan.plan() or Plan.from_json()."
-        )
+def verify_values(plan: Plan) -> Schedule:
+    """Prove that every target element gets each summand exactly once, or raise ShardplanError.
+
+    An adjoint is right if the plan that it reverses is. Returns the schedule that was checked.
+    """
+    check_is_plan(plan)
     where = "its tensors"
     try:
         written = _sources(plan)
@@ -35,30 +37,36 @@ def verify(plan: Plan) -> None:
             _check_groups(step, participants)
             _check_buffers(step, written, participants)
             for move in step.moves:
-                _check_cast(move, tensors[move.tensor])
-                claim = (step.kind, step.groups, step.rounds, step.replicas, _without_names(move))
-                if claim not in proven:
-                    _check_move(step, move)
-                    proven.add(claim)
-        writers: dict[str, Leg] = {}
-        for leg in legs_of(plan):
-            where = f"step {leg.number}"
-            _check_turn(leg, writers)
+                _check_cast(move, tensors[move.tensor], plan.adjoint)
+                alike = (step.kind, step.groups, step.rounds, step.replicas, _without_names(move))
+                if alike not in proven:
+                    _check_move(step, move, plan.adjoint)
+                    proven.add(alike)
         where = "its end"
         for tensor in plan.tensors:
-            _check_arrival(tensor, written)
-        _check_totals(plan)
+            if written.get(tensor.target.name) != (tensor.name, tensor.target):
+                _check_needs_no_step(tensor, written, plan.adjoint)
+        schedule = Schedule(plan)
+        for reshard in schedule.reshards:
+            if reshard.start < (ready := schedule.ready(reshard.move)):
+                where = f"step {reshard.number}"
+                raise ShardplanError(
+                    f"it starts in phase {reshard.start}, but {brief(reshard.input.name)} is "
+                    f"ready only in phase {ready}"
+                )
+        return schedule
     except LimitError:
         raise
     except ShardplanError as fault:
-        cause = str(fault).partition(";")[0]
-        raise ShardplanError(
-            f"The plan fails verification at {where}: {cause}; plan the move again."
-        ) from None
+        raise verification_error(where, str(fault).partition(";")[0]) from None
+
+
+def verification_error(where: str, cause: str) -> ShardplanError:
+    return ShardplanError(f"The plan fails verification at {where}: {cause}; plan the move again.")
 
 
 def _require(condition: object, cause: str | Callable[[], str]) -> None:
-    """A cause that is slow to put into words comes as a function."""
+    """Raise unless the condition holds. A cause that is slow to word comes as a function."""
     if not condition:
         raise ShardplanError(cause() if callable(cause) else cause)
 
@@ -68,10 +76,11 @@ def _describe(buffer: Buffer) -> str:
 
 
 def _sources(plan: Plan) -> dict[str, tuple[str, Buffer]]:
-    """The buffers that exist before any step, with their tensors' names."""
+    """Return the buffers that exist before any step, with their tensors' names."""
     names = [end.name for tensor in plan.tensors for end in (tensor.source, tensor.target)]
     _require(len(set(names)) == len(names), "two of their buffers have one name")
     _require(len({t.name for t in plan.tensors}) == len(plan.tensors), "two have one name")
+    _require(plan.named or len(plan.tensors) == 1, "there are several, but the plan is not named")
     return {tensor.source.name: (tensor.name, tensor.source) for tensor in plan.tensors}
 
 
@@ -88,13 +97,14 @@ def _check_groups(step: Step, participants: set[int]) -> None:
 def _check_buffers(
     step: Step, written: dict[str, tuple[str, Buffer]], participants: set[int]
 ) -> None:
+    """Check that a step reads only written buffers and writes only new ones, and note those."""
     for move in step.moves:
         if written.get(move.input.name) != (move.tensor, move.input):
             raise ShardplanError(
                 f"it reads {_describe(move.input)}, which nothing before it has written"
             )
     for move in step.moves:
-        for _, buffer in hops(move):
+        for buffer in buffers_of(move)[1:]:
             if buffer.name in written:
                 raise ShardplanError(f"it writes {brief(buffer.name)} a second time")
             if not participants.issuperset(buffer.layout.ranks):
@@ -104,17 +114,26 @@ def _check_buffers(
             written[buffer.name] = (move.tensor, buffer)
 
 
-def _check_cast(move: Move, tensor: Tensor) -> None:
-    """The only cast that loses nothing more than it must is one of final values, done once."""
-    before, after = move.input.dtype, move.output.dtype
-    if before != after:
-        intended = (before, after) == (tensor.source.dtype, tensor.target.dtype)
-        _require(intended, f"it casts {before} to {after}, which the tensor's ends do not ask for")
-        pending = bool(shard_table(move.output.layout).op)
-        _require(
-            not pending or move.output == tensor.target, "it casts summands before they are reduced"
-        )
-        check_cast(DTYPES[before], DTYPES[after], pending)
+def _check_cast(move: Move, tensor: Tensor, adjoint: bool) -> None:
+    """Allow one cast, to the target's dtype. It may narrow summands only in the last step."""
+    if move.input.dtype == move.output.dtype:
+        return
+    before, after = _forwards(move.input, move.output, adjoint)
+    source, target = _forwards(tensor.source, tensor.target, adjoint)
+    _require(
+        (before.dtype, after.dtype) == (source.dtype, target.dtype),
+        f"it casts {before.dtype} to {after.dtype}, which the tensor's ends do not ask for",
+    )
+    dtypes, partial = (DTYPES[before.dtype], DTYPES[after.dtype]), shard_table(after.layout).op
+    _require(
+        not partial or after == target or widens(*dtypes),
+        "it casts summands before they are reduced",
+    )
+    check_cast(*dtypes, bool(partial))
+
+
+def _forwards(held: Buffer, wanted: Buffer, adjoint: bool) -> tuple[Buffer, Buffer]:
+    return (wanted, held) if adjoint else (held, wanted)
 
 
 def _without_names(move: Move) -> Hashable:
@@ -122,36 +141,24 @@ def _without_names(move: Move) -> Hashable:
     return *ends, move.reduce, move.via, move.slices
 
 
-def _check_turn(leg: Leg, writers: dict[str, Leg]) -> None:
-    """A round reads only what earlier phases have finished."""
-    if writer := writers.get(leg.source.name):
-        ready = writer.start + (1 if writer.slices == leg.slices else writer.rounds)
-        _require(
-            leg.start >= ready,
-            lambda: (
-                f"it starts in phase {leg.start}, but {brief(leg.source.name)} is ready only "
-                f"in phase {ready}"
-            ),
-        )
-    writers[leg.target.name] = leg
-
-
-def _check_move(step: Step, move: Move) -> None:
+def _check_move(step: Step, move: Move, adjoint: bool) -> None:
+    """Check a move's chunks, its delivery of every element, its reduction and its kind."""
     _require(move.via is None or step.kind == "all_reduce", "only an all_reduce takes a via")
     dims = [cut.dim for cut in move.slices]
     _require(
         len(set(dims)) == len(dims) and all(dim < len(move.input.layout.shape) for dim in dims),
         f"it slices dims {dims} of shape {move.input.layout.shape}",
     )
-    parts = math.prod(cut.parts for cut in move.slices)
+    parts = count_chunks(move.slices)
     _require(parts == step.rounds, f"its {step.rounds} rounds cannot carry {parts} slices")
     _require(
         move.via is None or not shard_table(move.via).op or move.input.dtype == move.output.dtype,
         "it casts summands before they are reduced",
     )
-    routings = [_checked_routing(step, *hop) for hop in hops(move)]
-    whole = routings[0] if move.via is None else _checked_routing(step, move.input, move.output)
-    needed = whole.source.op if whole.reduces else None
+    for ends in pairwise(buffers_of(move)) if move.via else ():
+        _checked_routing(step, *ends, adjoint)
+    whole = _checked_routing(step, move.input, move.output, adjoint)
+    needed = whole.reduction(adjoint)
     _require(
         move.reduce == needed,
         lambda: (
@@ -160,7 +167,7 @@ def _check_move(step: Step, move: Move) -> None:
         ),
     )
     _require(
-        step.kind in fitting_kinds(whole),
+        (ADJOINT_KINDS.get(step.kind, step.kind) if adjoint else step.kind) in fitting_kinds(whole),
         lambda: (
             f"that kind needs that {MEANING[step.kind]}, which is not so for "
             f"{move.input.layout} to {move.output.layout} in groups {brief(step.groups)}"
@@ -168,26 +175,27 @@ def _check_move(step: Step, move: Move) -> None:
     )
 
 
-def _checked_routing(step: Step | None, source: Buffer, target: Buffer) -> Routing:
+def _checked_routing(step: Step | None, held: Buffer, wanted: Buffer, adjoint: bool) -> Routing:
+    source, target = _forwards(held, wanted, adjoint)
     _require(
         source.layout.shape == target.layout.shape,
         f"shape {source.layout.shape} cannot become {target.layout.shape}",
     )
     for buffer in (source, target):
-        for op in pending_ops(buffer.layout):
-            check_partial(DTYPES[buffer.dtype], op)
+        check_dtype_fits(buffer.layout, DTYPES[buffer.dtype])
     ops = {shard_table(buffer.layout).op for buffer in (source, target)} - {None}
     _require(
         len(ops) < 2, lambda: f"{source.layout} must be reduced before it becomes {target.layout}"
     )
-    routing = route(step, source, target)
+    routing = routing_between(step, held, wanted, adjoint)
+    _require(not adjoint or routing.reduction() in (None, "sum"), "only a sum has an adjoint")
     _check_shares(routing)
     _check_delivery(routing)
     return routing
 
 
 def _check_shares(routing: Routing) -> None:
-    """Over the target's summands, each source summand counts with exactly its own weight."""
+    """Check that over the target's summands, each source summand counts with its own weight."""
     source, target = routing.source, routing.target
     value = label(key(source.region_id, source.summand + 1))
     once = firsts(key(value[routing.src_row], routing.src_summand))
@@ -203,7 +211,7 @@ def _check_shares(routing: Routing) -> None:
 
 
 def _check_delivery(routing: Routing) -> None:
-    """Each rank reaches, in its group, all that goes into the shards it must end up with."""
+    """Check that each rank can reach, in its group, all that goes into its target shards."""
     source, target = routing.source, routing.target
     rows = routing.src_row
     once = firsts(key(routing.src_summand, source.region_id[rows], source.summand[rows]))
@@ -216,41 +224,20 @@ def _check_delivery(routing: Routing) -> None:
             (due == target.size[routing.dst_row] * source.summands).all(),
             "its input does not hold each summand of each element once",
         )
-    offers, needs, elements = routing.local_overlaps
-    private = routing.sender_counts[routing.src_replica_set[offers]] == 0
-    reached = routing.available[0] + total(needs[private], elements[private], len(due))
-    for need in np.flatnonzero(reached != due)[:1]:
+    srcs, dsts, elements = routing.local_overlaps
+    private = routing.sender_counts[routing.src_replica_set[srcs]] == 0
+    reached = routing.available[0] + total(dsts[private], elements[private], len(due))
+    for dst in np.flatnonzero(reached != due)[:1]:
         raise ShardplanError(
-            f"rank {routing.dst_rank[need]} needs {due[need]} "
-            f"{'summands' if source.op else 'elements'} but can get {reached[need]} in its group"
+            f"rank {routing.dst_rank[dst]} needs {due[dst]} "
+            f"{'summands' if source.op else 'elements'} but can get {reached[dst]} in its group"
         )
 
 
-def _check_arrival(tensor: Tensor, written: dict[str, tuple[str, Buffer]]) -> None:
-    def missing() -> str:
-        return f"no step writes the target {_describe(tensor.target)}"
-
-    if tensor.target.name in written:
-        _require(written[tensor.target.name] == (tensor.name, tensor.target), missing)
-        return
-    try:
-        routing = _checked_routing(None, tensor.source, tensor.target)
-    except ShardplanError:
-        raise ShardplanError(missing()) from None
-    held, wanted = (
-        total(side.rank[side.live], side.size[side.live], routing.ranks)
-        for side in (routing.source, routing.target)
-    )
-    offers, _, elements = routing.local_overlaps
-    kept = total(routing.src_rank[offers], elements, routing.ranks)
-    unchanged = (held == kept).all() and (wanted == kept).all() and (routing.src_factor == 1).all()
-    _require(unchanged and tensor.source.dtype == tensor.target.dtype, missing)
-
-
-def _check_totals(plan: Plan) -> None:
-    stated, summed = plan.cost.total_bytes, sum(step.cost.total_bytes for step in plan.steps)
-    _require(stated == summed, f"it claims to move {stated} bytes, but its steps move {summed}")
-    scratch, limit = plan.cost.scratch_bytes, plan.memory_limit
-    _require(limit is None or scratch <= limit, f"its scratch of {scratch} is above its limit")
-    floor = plan.floor.total_bytes
-    _require(stated >= floor, f"it claims to move {stated} bytes, below its floor of {floor}")
+def _check_needs_no_step(tensor: Tensor, written: Container[str], adjoint: bool) -> None:
+    """Check that a tensor whose target no step writes is already placed as it should be."""
+    if tensor.target.name not in written and tensor.source.dtype == tensor.target.dtype:
+        with suppress(ShardplanError):
+            if _checked_routing(None, tensor.source, tensor.target, adjoint).is_identity:
+                return
+    raise ShardplanError(f"no step writes the target {_describe(tensor.target)}")

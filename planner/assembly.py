@@ -1,108 +1,95 @@
-"""Writes a schedule down as a plan, and verifies it."""
+"""Writes a candidate down as a plan, and verifies its values."""
 
-import math
-from collections.abc import Sequence
+from functools import cache
 
-from ..ir.kinds import fitting_kinds
-from ..ir.layout.layout import shard_table
+from ..ir.chunks import count_chunks
+from ..ir.dtypes import DType
+from ..ir.layout.layout import Layout
 from ..ir.plan import Plan, Tensor
-from ..ir.steps import Buffer, Cost, Floor, Move, Replicas, Step, route
-from ..ir.verify import verify
-from .chunking import Schedule
-from .edges import Route, name_collective
-from .pricing import Pricer
-from .problem import Problem
-
-_TENSOR = "tensor"
-NO_COST = Cost(seconds=0, total_bytes=0, inter_node_bytes=0, busiest_rank_bytes=0, scratch_bytes=0)
+from ..ir.steps import Buffer, Cost, Move, Replicas, Step
+from ..ir.verify import verify_values
+from .candidate import Candidate
+from .cost.lower_bound import lower_bound
+from .cost.memory import Operation
+from .cost.model import Task
+from .problem import by_problem
 
 
-def assemble(problem: Problem, schedule: Schedule) -> Plan:
-    steps = steps_of(problem, schedule)
-    cost = steps[0].cost if steps else NO_COST
-    if len(steps) > 1:
-        cost = Pricer([e.load for e in schedule.route], problem.topology).cost(schedule.slices)
-    return verified(problem, [tensor_of(problem)], steps, cost, problem.floor)
+def assemble(candidate: Candidate, named: bool = False) -> Plan:
+    """Return the plan. If it is `named`, each buffer's name starts with its tensor's."""
 
+    def buffer(tensor: str, name: str, layout: Layout, dtype: DType) -> Buffer:
+        return Buffer(name=f"{tensor}/{name}" if named else name, layout=layout, dtype=dtype.name)
 
-def verified(
-    options: Problem, tensors: Sequence[Tensor], steps: Sequence[Step], cost: Cost, floor: Floor
-) -> Plan:
+    tensors = {
+        name: Tensor(
+            name=name,
+            source=buffer(name, "source", problem.source, problem.dtype),
+            target=buffer(name, "target", problem.target, problem.target_dtype),
+            strategy=candidate.strategies[problem],
+        )
+        for name, problem in candidate.tensors.items()
+    }
+
+    @cache
+    def cost(operations: tuple[Operation, ...], count: int) -> Cost:
+        return candidate.model.price([Task(one, n, count) for n, one in enumerate(operations)]).cost
+
+    steps = []
+    for bucket in candidate.buckets:
+        held, depth = [tensors[name].source for name in bucket.names], 0
+        for stage, operations in zip(bucket.stages, bucket.operations(), strict=True):
+            # One tensor's phases follow from the graph. Several are placed in their buckets.
+            start = bucket.start + depth if len(tensors) > 1 else None
+            depth += len(stage.edges)
+            first, last = stage.edges[0], stage.edges[-1]
+            wanted = [
+                tensors[name].target
+                if stage is bucket.stages[-1]
+                else buffer(name, f"stage{depth}", last.target, last.volume.wanted)
+                for name in bucket.names
+            ]
+            routing = first.volume.routing
+            via = first.target if len(stage.edges) > 1 else None
+            moves = (
+                Move(
+                    tensor=name,
+                    input=a,
+                    output=b,
+                    reduce=routing.reduction(),
+                    via=via,
+                    slices=bucket.chunks,
+                )
+                for name, a, b in zip(bucket.names, held, wanted, strict=True)
+            )
+            steps.append(
+                Step(
+                    kind=stage.kind,
+                    groups=stage.groups,
+                    moves=tuple(moves),
+                    rounds=count_chunks(bucket.chunks),
+                    start=start,
+                    replicas=Replicas(rotation=routing.rotation, nodes=routing.nodes),
+                    staging=stage.staging,
+                    cost=cost(tuple(operations), len(bucket.names)),
+                )
+            )
+            held = wanted
+
+    alike = by_problem(candidate.tensors)
+    options = next(iter(alike))
+    counts = {problem.ends: len(names) for problem, names in alike.items()}
+    bound = options.bound if len(tensors) == 1 else lower_bound(counts, options.topology)
     plan = Plan(
-        format_version=1,
-        tensors=tuple(tensors),
-        steps=tuple(steps),
+        format_version=2,
+        named=named,
+        tensors=tuple(tensors.values()),
+        steps=tuple(sorted(steps, key=lambda step: step.start or 0)),
         topology=options.topology,
         objective=options.objective,
         memory_limit=options.memory_limit,
-        cost=cost,
-        floor=floor,
+        cost=candidate.estimate.cost,
+        floor=bound.floor(),
     )
-    verify(plan)
+    verify_values(plan)
     return plan
-
-
-def tensor_of(problem: Problem) -> Tensor:
-    return Tensor(
-        name=_TENSOR,
-        source=Buffer(name="source", layout=problem.source, dtype=problem.dtype.name),
-        target=Buffer(name="target", layout=problem.target, dtype=problem.target_dtype.name),
-    )
-
-
-def steps_of(problem: Problem, schedule: Schedule) -> list[Step]:
-    edges, slices, tensor = schedule.route, schedule.slices, tensor_of(problem)
-
-    def cost_of(start: int, stop: int) -> Cost:
-        loads = [edge.load for edge in edges[start:stop]]
-        pricer = Pricer(loads, problem.topology, first=start == 0, last=stop == len(edges))
-        return pricer.cost(slices)
-
-    stages = (
-        Buffer(name=f"stage{number}", layout=edge.source, dtype=edge.load.held_dtype.name)
-        for number, edge in enumerate(edges[1:], 1)
-    )
-    buffers = [tensor.source, *stages, tensor.target]
-    steps: list[Step] = []
-    for number, edge in enumerate([] if is_idle(edges) else edges):
-        routing = edge.load.routing
-        kind, groups = name_collective(edge.load)
-        op = routing.source.op if routing.reduces else None
-        held, wanted = buffers[number : number + 2]
-        step = Step(
-            kind=kind,
-            groups=groups,
-            moves=(Move(tensor=_TENSOR, input=held, output=wanted, reduce=op, slices=slices),),
-            rounds=math.prod(cut.parts for cut in slices),
-            replicas=Replicas(rotation=routing.rotation, nodes=problem.nodes),
-            cost=cost_of(number, number + 1),
-        )
-        if steps and (move := _as_all_reduce(steps[-1], step)):
-            merged = {
-                "kind": "all_reduce",
-                "moves": (move,),
-                "cost": cost_of(number - 1, number + 1),
-            }
-            step = steps.pop().model_copy(update=merged)
-        steps.append(step)
-    return steps
-
-
-def is_idle(route: Route) -> bool:
-    load = route[0].load
-    return len(route) == 1 and load.changes_nothing and load.held_dtype == load.wanted_dtype
-
-
-def _as_all_reduce(reduction: Step, gathering: Step) -> Move | None:
-    """Reducing and then gathering in the same groups is an all_reduce, which backends may have."""
-    if (
-        reduction.kind not in ("reduce", "reduce_scatter")
-        or gathering.kind not in ("broadcast", "all_gather")
-        or reduction.groups != gathering.groups
-    ):
-        return None
-    (first,), (second,) = reduction.moves, gathering.moves
-    move = first.model_copy(update={"via": first.output.layout, "output": second.output})
-    fits = "all_reduce" in fitting_kinds(route(reduction, first.input, second.output))
-    casts_early = first.input.dtype != second.output.dtype and shard_table(first.output.layout).op
-    return move if fits and not casts_early else None

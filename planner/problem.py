@@ -1,49 +1,70 @@
 """What the planner is asked."""
 
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+from typing import Any
 
-from ..ir.dtypes import DType, check_cast, check_partial, dtype_of, narrower
-from ..ir.errors import ShardplanError, brief
+from ..ir.dtypes import DType, check_cast, dtype_of, narrower, widens
+from ..ir.errors import ShardplanError, about, brief
 from ..ir.geometry.columns import Ints, distinct
-from ..ir.layout.layout import Layout, pending_ops, shard_table
+from ..ir.layout.layout import Layout, check_dtype_fits, shard_table
+from ..ir.limits import MAX_TENSORS, at_most
 from ..ir.nodes import NodeMap, node_of
-from ..ir.plan import Objective
+from ..ir.plan import Objective, Plan
 from ..ir.sizes import byte_count
-from ..ir.steps import Floor
 from ..ir.topology import Topology, node_map
-from .floor import floor
+from .cost.lower_bound import Bound, lower_bound
 
 _ONE_NODE = Topology()
+UNNAMED = "tensor"
+"""What a plan calls its tensor if the caller gave no name."""
 
 
 @dataclass(frozen=True)
 class Problem:
+    """One tensor's source and target, with the options of its plan. `dtype` is the source's."""
+
     source: Layout
     target: Layout
     dtype: DType
+    target_dtype: DType
     topology: Topology
     objective: Objective
     memory_limit: int | None
-    target_dtype: DType
+
+    def __post_init__(self) -> None:
+        if self.source.shape != self.target.shape:
+            raise ShardplanError(
+                f"The source has shape {self.source.shape} and the target {self.target.shape}, but "
+                "a redistribution keeps the shape; give both the shape of the whole tensor."
+            )
+        check_dtype_fits(self.source, self.dtype)
+        for dtype in (self.dtype, self.target_dtype):
+            check_dtype_fits(self.target, dtype)
+        check_cast(self.dtype, self.target_dtype, bool(shard_table(self.target).op))
 
     @property
     def ends(self) -> tuple[Layout, Layout, DType, DType]:
         return self.source, self.target, self.dtype, self.target_dtype
 
     def dtypes(self, source: Layout, target: Layout) -> tuple[DType, DType]:
-        """Those at the ends of an edge. Values narrow once they are final, and widen last."""
-
-        def between(layout: Layout) -> DType:
-            pending = shard_table(layout).op or shard_table(self.target).op
-            return self.dtype if pending else narrower(self.dtype, self.target_dtype)
-
+        """Return the dtypes at the two ends of an edge."""
         if self.dtype == self.target_dtype:
             return self.dtype, self.dtype
         return (
-            self.dtype if source == self.source else between(source),
-            self.target_dtype if target == self.target else between(target),
+            self.dtype if source == self.source else self._dtype_at(source),
+            self.target_dtype if target == self.target else self._dtype_at(target),
         )
+
+    def _dtype_at(self, layout: Layout) -> DType:
+        """Return a buffer's dtype. Values narrow once reduced, and only sums widen early."""
+        held, table, wanted = map(shard_table, (self.source, layout, self.target))
+        if held.op in ("sum", "product") and widens(self.dtype, self.target_dtype):
+            untouched = table.summands == held.summands and not wanted.op
+            return self.dtype if untouched else self.target_dtype
+        return self.dtype if table.op or wanted.op else narrower(self.dtype, self.target_dtype)
 
     @cached_property
     def ranks(self) -> Ints:
@@ -51,23 +72,23 @@ class Problem:
 
     @cached_property
     def nodes(self) -> NodeMap | None:
-        """None if all the ranks share a node."""
+        """The node map, or None if all the ranks share a node."""
         nodes = node_map(self.topology)
         node = node_of(nodes, int(self.ranks[-1]) + 1)[self.ranks]
         return nodes if (node != node[0]).any() else None
 
     @cached_property
-    def floor(self) -> Floor:
-        return floor({self.ends: 1}, self.topology)
+    def bound(self) -> Bound:
+        return lower_bound({self.ends: 1}, self.topology)
 
     @cached_property
-    def step_seconds(self) -> float:
-        """The least that a step takes if it sends anything."""
+    def least_step_seconds(self) -> float:
+        """A lower bound on the time of a step that sends anything."""
         links = [self.topology.intra] + [self.topology.inter] * (self.nodes is not None)
         return min(link.latency + link.overhead for link in links)
 
     def weight(self, seconds: float, total_bytes: int) -> int:
-        """An exact number that orders by the objective, and ties by the other measure."""
+        """Return an exact number that orders by the objective, and ties by the other measure."""
         femtoseconds = round(seconds * 1e15)
         if self.objective == "time":
             return (femtoseconds << 80) + total_bytes
@@ -77,6 +98,7 @@ class Problem:
 def checked_options(
     topology: Topology | None, memory_limit: int | str | None
 ) -> tuple[Topology | None, int | None]:
+    """Check a topology, and read a memory limit as bytes."""
     if topology is not None and not isinstance(topology, Topology):
         raise ShardplanError(
             f"The topology {brief(topology)} is no Topology; "
@@ -85,40 +107,76 @@ def checked_options(
     return topology, None if memory_limit is None else byte_count(memory_limit, "The memory limit")
 
 
-def checked_dtype(dtype: object, *layouts: Layout) -> DType:
-    element = dtype_of(dtype)
-    for layout in layouts:
-        for op in pending_ops(layout):
-            check_partial(element, op)
-    return element
-
-
-def pose(
+def checked_arguments(
     src: Layout,
     dst: Layout,
     dtype: object,
     topology: Topology | None,
     objective: Objective,
     memory_limit: int | str | None,
-) -> Problem:
-    """Check a caller's arguments."""
+) -> tuple[Layout, Layout, DType, DType, Topology, Objective, int | None]:
+    """Read a caller's arguments as the fields of a Problem, which are quick to hash."""
     for name, layout in (("source", src), ("target", dst)):
         if not isinstance(layout, Layout):
             raise ShardplanError(
                 f"The {name} {brief(layout)} is no Layout; "
                 "build one with Layout(shape, mesh, placements)."
             )
-    if src.shape != dst.shape:
-        raise ShardplanError(
-            f"The source has shape {src.shape} and the target {dst.shape}, but a redistribution "
-            "keeps the shape; give both the shape of the whole tensor."
-        )
     if not isinstance(objective, str) or objective not in ("time", "bytes"):
         raise ShardplanError(f"The objective {brief(objective)} is unknown; use 'time' or 'bytes'.")
     topology, limit = checked_options(topology, memory_limit)
-    if isinstance(dtype, tuple | list) and len(dtype) == 2:
-        before, after = checked_dtype(dtype[0], src, dst), checked_dtype(dtype[1], dst)
-        check_cast(before, after, bool(shard_table(dst).op))
+    if isinstance(dtype, (tuple, list)) and len(dtype) == 2:
+        before, after = map(dtype_of, dtype)
     else:
-        before = after = checked_dtype(dtype, src, dst)
-    return Problem(src, dst, before, topology or _ONE_NODE, objective, limit, after)
+        before = after = dtype_of(dtype)
+    return src, dst, before, after, topology or _ONE_NODE, objective, limit
+
+
+def checked_problem(*arguments: Any) -> Problem:
+    """Check the arguments of `plan`."""
+    return Problem(*checked_arguments(*arguments))
+
+
+def checked_problems(
+    tensors: Any,
+    dtype: object,
+    topology: Topology | None,
+    objective: Objective,
+    memory_limit: int | str | None,
+) -> dict[str, Problem]:
+    """Check the arguments of `plan_many`. Tensors that are alike share one Problem."""
+    if not isinstance(tensors, Mapping) or not tensors:
+        raise ShardplanError(
+            f"The tensors are {brief(tensors)}; give at least one, as {{name: (source, target)}}."
+        )
+    at_most(len(tensors), MAX_TENSORS, "The number of tensors", "move them in several plans")
+    topology, limit = checked_options(topology, memory_limit)
+    problems, shared = {}, cache(Problem)
+    for name, ends in tensors.items():
+        with about(f"Tensor {brief(name)}"):
+            if not isinstance(name, str):
+                raise ShardplanError("Its name is no string; convert it with str().")
+            if not isinstance(ends, tuple | list) or len(ends) != 2:
+                raise ShardplanError(f"{brief(ends)} is no pair; give (source, target) layouts.")
+            if isinstance(dtype, Mapping) and name not in dtype:
+                raise ShardplanError("It has no entry in dtype; give each name one.")
+            own = dtype[name] if isinstance(dtype, Mapping) else dtype
+            problems[name] = shared(
+                *checked_arguments(ends[0], ends[1], own, topology, objective, limit)
+            )
+    return problems
+
+
+def problems_of(plan: Plan) -> dict[str, Problem]:
+    """Return the problems that a plan solves, by tensor."""
+    tensors = {t.name: (t.source.layout, t.target.layout) for t in plan.tensors}
+    dtypes = {t.name: (t.source.dtype, t.target.dtype) for t in plan.tensors}
+    return checked_problems(tensors, dtypes, plan.topology, plan.objective, plan.memory_limit)
+
+
+def by_problem(tensors: Mapping[str, Problem]) -> dict[Problem, list[str]]:
+    """Group the names of tensors that have the same layouts and dtypes."""
+    alike: dict[Problem, list[str]] = defaultdict(list)
+    for name, problem in tensors.items():
+        alike[problem].append(name)
+    return dict(alike)

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 from shardplan.cli import main
 
 from four import MPIEXEC, Four, GpuWorkers, MpiWorkers
-from workers import Workers
+from workers import NcclPathWorkers, Workers
 
 settings.register_profile(
     "seeded",
@@ -24,6 +24,7 @@ settings.load_profile("seeded")
 RANKS = {
     "gloo": ("workers", "cpu"),
     "gloo-numpy": ("workers", "numpy"),
+    "nccl-path": ("nccl_path_workers", "cpu"),
     "mpi": ("mpi_workers", "numpy"),
     "mpi-tensors": ("mpi_workers", "cpu"),
 }
@@ -31,7 +32,7 @@ ON_GPUS = {"nccl": ("gpu_workers", "cuda"), "gloo-cuda": ("workers", "cuda")}
 
 
 def pytest_addoption(parser):
-    parser.addoption("--gpu", action="store_true", help="run the conformance suite on CUDA")
+    parser.addoption("--gpu", action="store_true", help="run the suites for all backends on CUDA")
     parser.addoption("--rewrite", action="store_true", help="rewrite the snapshots")
 
 
@@ -41,8 +42,13 @@ def pytest_collection_finish():
 
 def pytest_generate_tests(metafunc):
     names = list(ON_GPUS if metafunc.config.getoption("gpu") else RANKS)
-    for fixture, choices in {"ranks": names, "backend": ["simulator", *names]}.items():
-        if fixture in metafunc.fixturenames and metafunc.module.__name__ == "test_conformance":
+    on_torch = [name for name in names if name in ("gloo", "nccl-path", "nccl")]
+    fixtures = {"ranks": names, "backend": ["simulator", *names], "torch_ranks": on_torch}
+    for fixture, choices in fixtures.items():
+        if fixture in metafunc.fixturenames and metafunc.module.__name__ in (
+            "test_conformance",
+            "test_meshes",
+        ):
             metafunc.parametrize(fixture, choices, indirect=True, scope="session")
 
 
@@ -53,6 +59,11 @@ def four_for(request):
 
 @pytest.fixture(scope="session")
 def ranks(request):
+    return four_for(request)
+
+
+@pytest.fixture(scope="session")
+def torch_ranks(request):
     return four_for(request)
 
 
@@ -85,6 +96,11 @@ def pooled(pool):
 @pytest.fixture(scope="session")
 def workers():
     yield from pooled(Workers())
+
+
+@pytest.fixture(scope="session")
+def nccl_path_workers():
+    yield from pooled(NcclPathWorkers())
 
 
 @pytest.fixture(scope="session")

@@ -16,7 +16,17 @@ import torch.distributed as dist
 
 import shardplan as sp
 
-from workers import TIMEOUT, Workers, answer, each, scattered_empty, subgroup, to_numpy, to_torch
+from workers import (
+    TIMEOUT,
+    Workers,
+    answer,
+    device_mesh,
+    each,
+    scattered_empty,
+    subgroup,
+    to_numpy,
+    to_torch,
+)
 
 MPIEXEC = shutil.which(
     "mpiexec", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
@@ -29,6 +39,8 @@ class Place(NamedTuple):
     rank: int
     group: Any
     kind: str
+    mesh: Any = None
+    """On torch, a 2x2 DeviceMesh of the four."""
 
     def give(self, array, strided=False):
         """A copy of the kind under test. If `strided`, it is a transposed view with gaps."""
@@ -73,11 +85,13 @@ class Four(NamedTuple):
 
 
 def at_place(rank, kind, scenario, arguments):
+    mesh = None
     if dist.is_initialized():
+        mesh = device_mesh((2, 2), "cuda" if kind == "cuda" else "cpu")
         group = subgroup(0, 1, 2, 3) if dist.get_world_size() > 4 else dist.group.WORLD
     else:
         group = sys.modules["mpi4py.MPI"].COMM_WORLD
-    return scenario(Place(rank, group, kind), *arguments) if rank < 4 else None
+    return scenario(Place(rank, group, kind, mesh), *arguments) if rank < 4 else None
 
 
 class MpiWorkers(Workers):
@@ -85,7 +99,8 @@ class MpiWorkers(Workers):
         self.folder = tempfile.TemporaryDirectory()
         with Listener(str(Path(self.folder.name, "ranks"))) as listener:
             command = [MPIEXEC, "-n", "4", sys.executable, __file__, listener.address]
-            self.launcher = subprocess.Popen(command, start_new_session=True)
+            paths = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}  # to find the tests
+            self.launcher = subprocess.Popen(command, env=paths, start_new_session=True)
             self.processes = [self.launcher]
             listener._listener._socket.settimeout(TIMEOUT)
             pipes = [listener.accept() for _ in range(4)]

@@ -127,3 +127,16 @@ def options():
 
 def squeezes():
     return st.sampled_from([1, 1, 2, 3, 10])
+
+
+@st.composite
+def models(draw, problem_strategy=None):
+    """{name: (problem, the target's dtype)}, some of them alike."""
+    model = {}
+    for number in range(draw(st.integers(1, 4))):
+        problem = draw(problems() if problem_strategy is None else problem_strategy)
+        floating = problem["dtype"] in ("float32", "float64", "bfloat16")
+        targets = ["float64", "float32", "bfloat16"] if floating else [problem["dtype"]]
+        entry = problem, draw(st.sampled_from(targets))
+        model |= {f"{number}.{copy}": entry for copy in range(draw(st.integers(1, 4)))}
+    return model

@@ -1,6 +1,7 @@
 """Real gloo ranks that all tests share, since starting them takes seconds."""
 
 import gc
+import math
 import multiprocessing
 import os
 import tempfile
@@ -13,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 import shardplan as sp
 
@@ -82,6 +84,15 @@ class Workers:
         return {rank: result for rank, result in enumerate(results) if result is not None}
 
 
+class NcclPathWorkers(Workers):
+    """gloo under another name, which gets the calls that NCCL would."""
+
+    @staticmethod
+    def join(rendezvous, rank, timeout):
+        dist.Backend.register_backend("other", dist.ProcessGroupGloo, devices=["cpu"])
+        dist.init_process_group("other", rendezvous, timeout, WORLD, rank)
+
+
 def serve(pipe, join, rendezvous, rank):
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.set_num_threads(1)
@@ -105,6 +116,16 @@ def answer(pipe, rank):
 @cache
 def subgroup(*ranks):
     return dist.new_group(list(ranks), timedelta(seconds=TIMEOUT))
+
+
+@cache
+def device_mesh(shape, device="cpu", flattened=()):
+    """A mesh on the first ranks, with axes a, b and c. Every rank must ask for it."""
+    grid, names = torch.arange(math.prod(shape)).view(shape), tuple("abc"[: len(shape)])
+    mesh = DeviceMesh(device, grid, mesh_dim_names=names)
+    if flattened:
+        mesh[flattened]._flatten()
+    return mesh
 
 
 def each(function, shards):

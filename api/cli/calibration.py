@@ -8,9 +8,8 @@ from datetime import date
 
 import numpy as np
 
-from ..executor.groups import transport_of
-from ..executor.program import Allocation, View
-from ..executor.sharing import share
+from ..executor import all_gather_json
+from ..executor.lowering.program import Allocation, View
 from ..ir.dtypes import DTYPES
 from ..ir.topology import Link, Topology
 from ..views.units import counted
@@ -25,31 +24,31 @@ Ring = Sequence[int]
 
 
 def calibrate(world: World) -> Topology:
-    probe, ranks = _Probe(world), range(world.group.size())
+    probe, ranks = _Probe(world), range(world.group.size)
     # torchrun numbers its agents, one to a node.
-    hosts = share(os.environ.get("GROUP_RANK", socket.gethostname()), ranks, world.group)
-    teams: dict[str, list[int]] = {}
+    hosts = all_gather_json(os.environ.get("GROUP_RANK", socket.gethostname()), ranks, world.group)
+    ranks_on: dict[str, list[int]] = {}
     for rank, host in enumerate(hosts):
-        teams.setdefault(host, []).append(rank)
-    number = {host: n for n, host in enumerate(teams)}
+        ranks_on.setdefault(host, []).append(rank)
+    number = {host: n for n, host in enumerate(ranks_on)}
     nodes = [number[host] for host in hosts]
-    widest, narrowest = (pick(map(len, teams.values())) for pick in (max, min))
+    widest, narrowest = (pick(map(len, ranks_on.values())) for pick in (max, min))
 
     unmeasured = Topology()
-    intra = probe.link(list(teams.values())) if widest > 1 else unmeasured.intra
+    intra = probe.link(list(ranks_on.values())) if widest > 1 else unmeasured.intra
     inter, nics = unmeasured.inter, None
-    if len(teams) > 1:
-        rails = list(zip(*teams.values(), strict=False))
+    if len(ranks_on) > 1:
+        rails = list(zip(*ranks_on.values(), strict=False))
         each = probe.link(rails)
         together = narrowest * each.bandwidth
         nics = min(max(round(together / probe.bandwidth(rails[:1], each.latency)), 1), narrowest)
         inter = Link(_rounded(together / nics), each.latency, each.overhead)
     regular = nodes == [rank // widest for rank in ranks]
-    skipped = "; inter" * (len(teams) == 1) + "; intra" * (widest == 1)
+    skipped = "; inter" * (len(ranks_on) == 1) + "; intra" * (widest == 1)
     return Topology(
-        note=f"Measured on {counted(len(ranks), 'rank')} over {probe.backend.name}, "
+        note=f"Measured on {counted(len(ranks), 'rank')} over {probe.transport.name}, "
         f"{date.today()}{skipped and skipped + ' is a default, not measured'}",
-        ranks_per_node=widest if regular and len(teams) > 1 else None,
+        ranks_per_node=widest if regular and len(ranks_on) > 1 else None,
         nodes=None if regular else nodes,
         nics_per_node=nics,
         intra=intra,
@@ -62,11 +61,14 @@ class _Probe:
     """All rings work at once, as in a step, so contention is part of every figure."""
 
     def __init__(self, world: World) -> None:
-        self.world, self.rank = world, world.group.rank()
-        self.backend = backend = transport_of(world.group, world.device)
-        self.outgoing, self.incoming = (backend.borrow(_MOST_BYTES).memory for _ in range(2))
+        self.world, self.rank = world, world.group.rank
+        self.transport = transport = world.group.transport.on(world.device)
+        transport.connect(0, range(transport.size))
+        self.outgoing, self.incoming = (
+            transport.library.empty((_MOST_BYTES,), "uint8", transport.device) for _ in range(2)
+        )
         for memory in (self.outgoing, self.incoming):
-            backend.fill(memory, 1)
+            transport.library.fill(memory, 1)
 
     def link(self, rings: Sequence[Ring]) -> Link:
         one, many = (self._pass_on(rings, _SMALL_BYTES, n, 25) for n in (1, _MANY_MESSAGES))
@@ -82,13 +84,15 @@ class _Probe:
 
     def copy_bandwidth(self) -> float:
         """For a strided copy, as packing is."""
-        backend, rows = self.backend, _MOST_BYTES // 8192
+        library, rows = self.transport.library, _MOST_BYTES // 8192
         as_floats = Allocation(0, _MOST_BYTES, DTYPES["float32"])
         source, target = (
-            backend.view(backend.region(memory, as_floats), View(0, 0, (rows, 1024), (stride, 1)))
+            library.view(
+                library.allocation(memory, as_floats), View(0, 0, (rows, 1024), (stride, 1))
+            )
             for memory, stride in ((self.outgoing, 2048), (self.incoming, 1024))
         )
-        return _rounded(source.nbytes / self._time(lambda: backend.copy(target, source), 9))
+        return _rounded(source.nbytes / self._time(lambda: library.copy(target, source), 9))
 
     def _pass_on(self, rings: Sequence[Ring], size: int, messages: int, repeats: int) -> float:
         """The time for every rank to send to the next in its ring."""
@@ -101,7 +105,7 @@ class _Probe:
                     (ring[(place + 1) % len(ring)], self.outgoing, True),
                 ):
                     batch += [(peer, memory[n * size :][:size], sends) for n in range(messages)]
-        return self._time(lambda: batch and self.backend.post(batch)(), repeats)
+        return self._time(lambda: batch and self.transport.post(0, batch)(), repeats)
 
     def _time(self, action: Callable[[], object], repeats: int) -> float:
         """The median, over repeats, of the slowest rank."""

@@ -13,10 +13,10 @@ from .. import study
 from ..ir.errors import ShardplanError
 from ..ir.files import write
 from ..ir.layout.layout import Layout
-from ..views import documents, terminal
+from ..views import documents, facts, terminal
 from ..views.comparison import Comparison
 from ..views.model import PlanView
-from ..views.reasons import losers
+from ..views.reasons import rejected_routes
 from ..views.trace import plan_trace
 from ..views.units import counted
 from . import launch, options
@@ -80,7 +80,15 @@ def plan(
         _save(view, output, comparison)
         if trace:
             write(trace, plan_trace(view))
-        lost = ["", terminal.describe_losers(losers(view.plan, view.has_many))] if explain else []
+        lost = (
+            [
+                "",
+                terminal.describe_rejected(rejected_routes(view.plan)),
+                *terminal.lines(facts.found_by(view)),
+            ]
+            if explain
+            else []
+        )
     if comparison is None:
         print(view.plan.to_json())
     else:
@@ -117,7 +125,7 @@ def show(
         return
     with _progress("Drawing"):
         view = PlanView(stated.plan(file))
-        family = view.families[0] if tensor is None else view.family_of(tensor)
+        tensors = view.tensor_groups[0] if tensor is None else view.group_of(tensor)
         if output and kind:
             write(output, documents.plan_document(view, kind, tensor))
         if trace:
@@ -125,8 +133,8 @@ def show(
     if output or trace:
         print(f"Wrote {' and '.join(str(path) for path in (output, trace) if path)}.")
         return
-    Console().print(terminal.draw_family(view, family))
-    if tensor is None and len(view.families) > 1:
+    Console().print(terminal.draw_group(view, tensors))
+    if tensor is None and len(view.tensor_groups) > 1:
         print("These tensors cost the most. Name another with --tensor.")
 
 
@@ -140,15 +148,17 @@ def _show_layout(layout: Layout, output: Path | None, kind: str | None) -> None:
 
 @app.command(epilog=_examples("shardplan verify plan.json"))
 def verify(file: Annotated[Path, typer.Argument(help="A saved plan.")]) -> None:
-    """Prove that a saved plan gives every target element its value."""
+    """Prove that a saved plan gives every target element its value, at the stated cost."""
     with _progress("Verifying"):
         steps = counted(len(options.Stated().plan(file).steps), "step")
     print(f"Verified: after {steps}, every target element has each of its summands exactly once.")
+    print("Its costs are those of the cost model.")
 
 
 @app.command(
     epilog=_examples(
         f"shardplan run {_MOVE}",
+        "shardplan run plan.json --nccl-path",
         "torchrun --nproc-per-node 8 -m shardplan run plan.json",
         "mpiexec -n 8 shardplan run job.toml",
     )
@@ -158,10 +168,13 @@ def run(
     stated: options.Stated,
     file: options.File = None,
     device: DeviceOption = launch.Device.cpu,
+    nccl_path: Annotated[
+        bool, typer.Option("--nccl-path", help="On the CPU, make the calls that NCCL would get.")
+    ] = False,
     as_json: options.AsJson = False,
     output: options.Output = None,
 ) -> None:
-    """Run a plan on test values, check every one, and count the bytes.
+    """Run a plan on test values, check every one, and count the bytes and the calls.
 
     Starts a local process for each rank, or joins the ranks that torchrun or mpiexec started.
     """
@@ -177,7 +190,7 @@ def run(
 
     launch.on_leader(announce)
     with _progress("Running"):
-        outcome = launch.run_plan(view.plan, device)
+        outcome = launch.run_plan(view.plan, device, nccl_path)
     if launch.is_leader():
         if as_json:
             print(json.dumps(outcome._asdict()))

@@ -7,8 +7,7 @@ from enum import StrEnum
 from functools import partial
 from typing import Any, NamedTuple
 
-from ..executor.groups import member_of
-from ..executor.sharing import Report, compare_notes
+from ..executor import Report, handshake, member_of
 from ..extras import require
 from ..ir.dtypes import DTYPES
 from ..ir.errors import ShardplanError
@@ -19,7 +18,7 @@ from ..ir.topology import Topology, topology_from_data
 from ..views.units import size
 from .local_ranks import on_local_ranks
 from .outcome import Outcome
-from .world import World
+from .world import GLOO_AS_NCCL, World
 
 MAX_LOCAL_RANKS = 64
 _BYTES_PER_PROCESS = 2**26
@@ -65,7 +64,7 @@ def on_leader(action: Callable[[], None]) -> None:
     launcher = _launcher()
     if launcher and launcher.name == "mpiexec":
         world = member_of(_mpi().COMM_WORLD)
-        compare_notes(report, range(world.size()), world)
+        handshake(report, range(world.size), world)
     else:
         report()
 
@@ -74,8 +73,19 @@ def _mpi() -> Any:
     return require("mpi4py.MPI", "mpi", "Running under mpiexec")
 
 
-def run_plan(plan: Plan, device: Device) -> Outcome:
-    return Outcome(*_run(partial(_trial, plan.to_json()), plan.participants[-1] + 1, device))
+def run_plan(plan: Plan, device: Device, nccl_path: bool) -> Outcome:
+    launcher, backend = _launcher(), _backend(device)
+    if nccl_path and device == Device.cpu:
+        if launcher and launcher.name == "mpiexec":
+            raise ShardplanError(
+                "--nccl-path needs torch.distributed; use torchrun, or no launcher."
+            )
+        backend = GLOO_AS_NCCL
+    return Outcome(*_run(partial(_trial, plan.to_json()), plan.participants[-1] + 1, backend))
+
+
+def _backend(device: Device) -> str:
+    return "nccl" if device == Device.cuda else "gloo"
 
 
 def calibrate(ranks: int | None, device: Device) -> Topology:
@@ -88,7 +98,7 @@ def calibrate(ranks: int | None, device: Device) -> Topology:
     if ranks < 2:
         raise ShardplanError(f"A link cannot be measured with {ranks} as the ranks; use 2 or more.")
     _check_ranks(ranks)
-    return topology_from_data(_run(_calibration, ranks, device))
+    return topology_from_data(_run(_calibration, ranks, _backend(device)))
 
 
 def _trial(saved: str, world: World) -> Outcome:
@@ -133,17 +143,19 @@ def _check_ranks(ranks: int) -> None:
         )
 
 
-def _run(job: Callable[[World], Any], ranks: int, device: Device) -> Any:
+def _run(job: Callable[[World], Any], ranks: int, backend: str) -> Any:
     """Run a job that gives the same JSON value on every rank."""
     launcher = _launcher()
     if launcher is None:
-        return on_local_ranks(job, ranks, device)
+        return on_local_ranks(job, ranks, backend)
     if launcher.name == "torchrun":
         from . import torch_world
 
         local_rank = int(os.environ.get("LOCAL_RANK", 0))
-        return torch_world.as_rank(job, device, "env://", launcher.rank, launcher.ranks, local_rank)
-    if device != Device.cpu:
+        return torch_world.as_rank(
+            job, backend, "env://", launcher.rank, launcher.ranks, local_rank
+        )
+    if backend == "nccl":
         raise ShardplanError("MPI is used for host memory only; use torchrun for --device cuda.")
     if (found := _mpi().COMM_WORLD.Get_size()) != launcher.ranks:
         raise ShardplanError(

@@ -15,7 +15,7 @@ from ..ir.errors import PeerError, ShardplanError
 from .world import World
 
 
-def on_local_ranks(job: Callable[[World], Any], ranks: int, device: str) -> Any:
+def on_local_ranks(job: Callable[[World], Any], ranks: int, backend: str) -> Any:
     # Children fork from one server that has loaded torch, instead of each loading it.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([f"{__package__}.torch_world"])
@@ -26,7 +26,7 @@ def on_local_ranks(job: Callable[[World], Any], ranks: int, device: str) -> Any:
         try:
             for rank in range(ranks):
                 unheard[rank], writer = context.Pipe(duplex=False)
-                arguments = (writer, job, device, rendezvous, rank, ranks)
+                arguments = (writer, job, backend, rendezvous, rank, ranks)
                 process = context.Process(target=_child, args=arguments)
                 process.start()
                 processes.append(process)
@@ -56,7 +56,7 @@ def _report(rank: int, reader: Connection) -> Any:
 
 
 def _child(
-    writer: Connection, job: Any, device: str, rendezvous: str, rank: int, ranks: int
+    writer: Connection, job: Any, backend: str, rendezvous: str, rank: int, ranks: int
 ) -> None:
     # The command ends its ranks on Ctrl-C. If it is killed instead, they end themselves.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -67,7 +67,7 @@ def _child(
 
     torch.set_num_threads(max(1, (os.cpu_count() or 1) // ranks))
     try:
-        report = {"result": as_rank(job, device, rendezvous, rank, ranks, rank)}
+        report = {"result": as_rank(job, backend, rendezvous, rank, ranks, rank)}
     except PeerError as error:
         sys.exit(f"Error: {error}")
     except ShardplanError as error:

@@ -1,15 +1,16 @@
 """Runs a job as one of the ranks that mpiexec started."""
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from mpi4py import MPI
 
-from ..executor.groups import Group, member_of
-from ..executor.libraries.ndarrays import Array
+from ..executor import Communicator, member_of
+from ..executor.arrays.numpy import Array
 from ..ir.dtypes import Reduction
+from ..ir.routing import Groups
 from .world import World
 
 _OPS = {"sum": MPI.SUM, "max": MPI.MAX, "min": MPI.MIN, "product": MPI.PROD}
@@ -19,7 +20,10 @@ class MpiWorld:
     device: Any = "cpu"
 
     def __init__(self) -> None:
-        self.group: Group = member_of(MPI.COMM_WORLD)
+        self.group = member_of(MPI.COMM_WORLD)
+
+    def with_groups(self, axes: Sequence[Groups]) -> Communicator:
+        return self.group
 
     def barrier(self) -> None:
         MPI.COMM_WORLD.Barrier()

@@ -16,10 +16,8 @@ from ..ir.layout.mesh import Mesh, entries_of, parse_ranks
 from ..ir.plan import Objective, Plan, plan_from_data
 from ..ir.presets import PRESETS
 from ..ir.topology import topology_named
-from ..ir.verify import verify
 from ..job import Job, job_from_data
-from ..planner.planning import solve
-from ..planner.problem import Problem, pose
+from ..planner import plan, verify
 
 Shape = Annotated[str | None, typer.Option(help="The whole tensor's shape, like 4096,4096.")]
 MeshShape = Annotated[str | None, typer.Option(help="The source mesh's shape, like 4,2.")]
@@ -80,7 +78,7 @@ class Stated(NamedTuple):
     def plan(self, file: Path | None) -> Plan:
         """For the options, or for a job with some of them replacing its own, or as saved."""
         if file is None:
-            return solve(self.problem())
+            return self._from_options()
         found = load(file)
         allowed = _OVERRIDES if isinstance(found, Job) else ()
         if clashes := [option for option in self.given() if option not in allowed]:
@@ -108,7 +106,7 @@ class Stated(NamedTuple):
             "like --shape 4096,4096 --mesh 4,2 --src 'S(0),S(1)' --dst 'S(1),S(0)', or name a file."
         )
 
-    def problem(self) -> Problem:
+    def _from_options(self) -> Plan:
         if self.shape is None or self.mesh is None or self.src is None or self.dst is None:
             raise self._lacking("--shape", "--mesh", "--src", "--dst")
         source = self.layout()
@@ -118,7 +116,7 @@ class Stated(NamedTuple):
             dst_mesh = Mesh(src_mesh.shape, ranks=dst_ranks or src_mesh.ranks)
         else:
             dst_mesh = Mesh(_extents("--dst-mesh", self.dst_mesh), ranks=dst_ranks)
-        return pose(
+        return plan(
             source,
             Layout(source.shape, dst_mesh, self.dst),
             dtype="float32" if self.dtype is None else self.dtype,

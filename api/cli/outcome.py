@@ -16,6 +16,8 @@ class Outcome(NamedTuple):
     predicted_bytes: int
     measured_bytes: int | None
     measured_seconds: float
+    calls: dict[str, list[int]]
+    """For each function of the backend, how often each rank called it in one run."""
 
     def describe(self) -> RenderableType:
         values = counted(self.checked_values, "value")
@@ -26,6 +28,8 @@ class Outcome(NamedTuple):
         note = "Bytes are counted only for gloo on Linux."
         if self.measured_bytes is not None:
             note = "Measured bytes are the kernel's count, and include gloo's message headers."
+        if self.measured_bytes is not None and self.backend != "gloo":
+            note += "\ngloo's own collectives may send other amounts than NCCL's."
         return Group(
             f"Ran on {counted(self.ranks, 'rank')} over {self.backend} "
             f"in {duration(self.measured_seconds)}.",
@@ -37,4 +41,15 @@ class Outcome(NamedTuple):
             ),
             "",
             note,
+            "",
+            self._describe_calls(),
         )
+
+    def _describe_calls(self) -> RenderableType:
+        if not self.calls:
+            return "No rank called the backend."
+        rows = [
+            (name, f"{sum(map(bool, counts)):,}", f"{max(counts):,}", f"{sum(counts):,}")
+            for name, counts in self.calls.items()
+        ]
+        return table(("call", "ranks", "most on one", "in all"), rows)

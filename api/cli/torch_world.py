@@ -1,25 +1,41 @@
 """Runs a job as one rank of a torch process group."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from ..executor.groups import Group, member_of
-from ..executor.libraries.ndarrays import Array
+from ..executor import Communicator, member_of
+from ..executor.arrays.numpy import Array
+from ..executor.transports.torch_distributed import Axis
+from ..interop.mesh_groups import with_axes
 from ..ir.dtypes import Reduction
 from ..ir.errors import ShardplanError
-from .world import World
+from ..ir.routing import Groups
+from .world import GLOO_AS_NCCL, World
 
 _TIMEOUT = timedelta(minutes=5)
 
 
 class TorchWorld:
     def __init__(self, device: torch.device) -> None:
-        self.group: Group = member_of(None)
+        self.group = member_of(None)
         self.device: Any = device
+
+    def with_groups(self, axes: Sequence[Groups]) -> Communicator:
+        if dist.get_backend() == "gloo":
+            return self.group
+        created = []
+        for axis in axes:
+            groups, own = [tuple(sorted(group)) for group in axis], None
+            if len(groups[0]) < self.group.size:
+                for members in groups:
+                    group = dist.new_group(members, _TIMEOUT)
+                    own = group if self.group.rank in members else own
+                created.append(Axis(groups, own))
+        return with_axes(self.group, created)
 
     def barrier(self) -> None:
         dist.barrier()
@@ -36,13 +52,13 @@ class TorchWorld:
 
 def as_rank(
     job: Callable[[World], Any],
-    device_type: str,
+    backend: str,
     rendezvous: str,
     rank: int,
     ranks: int,
     local_rank: int,
 ) -> Any:
-    on_gpu = device_type == "cuda"
+    on_gpu = backend == "nccl"
     if on_gpu and local_rank >= torch.cuda.device_count():
         raise ShardplanError(
             f"--device cuda needs a GPU for each local rank, but torch sees "
@@ -51,7 +67,9 @@ def as_rank(
     device = torch.device("cuda", local_rank) if on_gpu else torch.device("cpu")
     if on_gpu:
         torch.cuda.set_device(device)
-    backend, device_id = ("nccl", device) if on_gpu else ("gloo", None)
+    if backend == GLOO_AS_NCCL:
+        dist.Backend.register_backend(backend, dist.ProcessGroupGloo, devices=["cpu"])
+    device_id = device if on_gpu else None
     dist.init_process_group(backend, rendezvous, _TIMEOUT, ranks, rank, device_id=device_id)
     result = job(TorchWorld(device))
     dist.barrier()

@@ -5,42 +5,49 @@ from pathlib import Path
 
 import numpy as np
 
-from ..executor.groups import transport_of
+from ..executor import all_gather_json, mesh_axes
 from ..ir.plan import Plan
 from ..running import execute
 from .outcome import Outcome
 from .values import Values
-from .world import World
+from .world import GLOO_AS_NCCL, World
 
 _IO_COUNTERS = Path("/proc/self/io")
 
 
 def trial(plan: Plan, world: World) -> Outcome:
-    group, backend = world.group, transport_of(world.group, world.device).name
-    values = {t.name: Values(t, group.rank(), world.device, n) for n, t in enumerate(plan.tensors)}
+    group = world.with_groups(mesh_axes(plan))
+    transport = group.transport.on(world.device)
+    backend = transport.name
+    values = {t.name: Values(t, group.rank, world.device, n) for n, t in enumerate(plan.tensors)}
     inputs = {name: own.inputs() or [own.nothing()] for name, own in values.items()}
     # The first run lowers the plan, and is the one that is checked.
     results = execute(plan, inputs, group=group, check=True) or {}
     tallies = [own.check(results.pop(name, None), world) for name, own in values.items()]
-    countable = backend == "gloo" and _IO_COUNTERS.exists()
+    countable = backend in ("gloo", GLOO_AS_NCCL) and _IO_COUNTERS.exists()
 
     world.barrier()
+    transport.calls.clear()
     sent, started = bytes_written() if countable else 0, time.perf_counter()
     execute(plan, inputs, group=group, check=False)
     world.synchronize()
     seconds = time.perf_counter() - started
     sent = bytes_written() - sent if countable else 0
 
+    made = all_gather_json(dict(+transport.calls), range(group.size), group)
+    calls = {name: [own.get(name, 0) for own in made] for name in sorted(set().union(*made))}
+
     counts = np.array([*np.sum(tallies, axis=0), sent])
     checked, wrong, sent = world.all_reduce(counts, "sum").tolist()
     return Outcome(
-        ranks=group.size(),
+        ranks=group.size,
         backend=backend,
         checked_values=checked,
         wrong_values=wrong,
         predicted_bytes=plan.cost.total_bytes,
         measured_bytes=sent if countable else None,
         measured_seconds=world.all_reduce(np.array([seconds]), "max").item(),
+        calls=calls,
     )
 
 

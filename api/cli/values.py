@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..executor.backends.torch_arrays import TORCH_OPS
-from ..executor.libraries.tensors import torch_dtype
+from ..executor.arrays.torch import TORCH_OPS, torch_dtype
 from ..ir.dtypes import DTYPES
 from ..ir.geometry.columns import key, places
 from ..ir.geometry.shard_table import ShardTable

@@ -1,15 +1,23 @@
 """What a job needs of the ranks that it runs on, apart from the code that it tries out."""
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
-from ..executor.groups import Group
-from ..executor.libraries.ndarrays import Array
+from ..executor import Communicator
+from ..executor.arrays.numpy import Array
 from ..ir.dtypes import Reduction
+from ..ir.routing import Groups
+
+GLOO_AS_NCCL = "gloo_as_nccl"
+"""gloo under another name, which gets the calls that NCCL would."""
 
 
 class World(Protocol):
-    group: Group
+    group: Communicator
     device: Any
+
+    def with_groups(self, axes: Sequence[Groups]) -> Communicator:
+        """Create process groups where the backend gains from them. Every rank calls this."""
 
     def barrier(self) -> None: ...
 

@@ -2,21 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
 import numpy as np
 
-from ..executor.libraries.tensors import torch_dtype
+from ..executor.arrays.torch import torch_dtype
 from ..ir.layout.layout import nesting_of, placements_of
 from ..ir.layout.mesh import same_grid
 from ..ir.layout.notation import parse
 from ..ir.nodes import node_of
 from ..ir.plan import Plan
-from ..planner.axiswise import collective
-from ..planner.baselines import plan_through
-from ..planner.drafts import Draft
-from ..planner.edges import Graph
-from ..planner.problem import Problem
+from ..planner import Problem, plan_by_axis
 from .specs import in_torch, meta_of, word_for
 from .torch_private import DTensorSpec, make_spec, offline_mesh, transforms
 
@@ -29,7 +24,7 @@ def dtensor_plans(problem: Problem) -> dict[str, Plan | None]:
 
 
 def dtensor_plan(problem: Problem, min_cost: bool) -> Plan | None:
-    """None where DTensor cannot state the problem, or finds no route."""
+    """Plan DTensor's route, or return None where it cannot state the problem or finds none."""
     with specs_of(problem) as specs:
         if not specs:
             return None
@@ -37,15 +32,12 @@ def dtensor_plan(problem: Problem, min_cost: bool) -> Plan | None:
             found = transforms(specs[0], specs[1], min_cost)
         except (AssertionError, NotImplementedError, RuntimeError, ValueError):
             return None
-    drafts = [Draft.of(problem.source)]
-    for axis, placement in found:
-        drafts += collective(drafts[-1], axis, parse(word_for(placement))[0].placement)
-    return plan_through(Graph(replace(problem, memory_limit=None)), drafts[1:-1])
+    return plan_by_axis(problem, ((axis, parse(word_for(p))[0].placement) for axis, p in found))
 
 
 @contextmanager
 def specs_of(problem: Problem) -> Iterator[list[DTensorSpec]]:
-    """The source's and the target's spec, or nothing. No process group is needed."""
+    """Yield the source's and the target's spec, or nothing. No process group is needed."""
     ends, mesh = (problem.source, problem.target), problem.source.mesh
     placements = [[p for p in map(in_torch, placements_of(end)) if p is not None] for end in ends]
     if not mesh or not same_grid(mesh, ends[1].mesh) or min(map(len, placements)) < len(mesh.shape):

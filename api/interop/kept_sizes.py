@@ -11,18 +11,20 @@ from ..ir.layout.layout import Layout, nesting_of, placements_of
 from ..ir.layout.mesh import Mesh
 from ..ir.layout.placements import Shard
 from ..local_layouts import layout_of_shapes
-from .forms import ShardTensorForm
+from .adapters import ShardTensorAdapter
 from .specs import mesh_of, word_for
 
 
-def keeping_sizes(source: ShardTensorForm, target: ShardTensorForm) -> ShardTensorForm:
+def keeping_sizes(source: ShardTensorAdapter, target: ShardTensorAdapter) -> ShardTensorAdapter:
     """The target, with the source's sizes wherever it has not chosen its own."""
     assert source.device_mesh is not None
-    before, after = (tuple(map(word_for, form.placements())) for form in (source, target))
+    before, after = (tuple(map(word_for, adapter.placements())) for adapter in (source, target))
     if source.device_mesh == target.device_mesh and ",".join(before) == str(target.layout):
         return source
     layout = _kept(source.layout, mesh_of(source.device_mesh), before, target.layout, after)
-    return ShardTensorForm(layout, target.device_mesh, None if layout.mesh else target.placements())
+    return ShardTensorAdapter(
+        layout, target.device_mesh, None if layout.mesh else target.placements()
+    )
 
 
 @lru_cache(maxsize=1024)

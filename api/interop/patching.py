@@ -7,17 +7,19 @@ from typing import Any, NamedTuple
 import torch
 from rich.console import Console
 
-from ..executor.backends.torch_distributed import TorchDistributed, transports_of
-from ..executor.lowering import Lowering
+from ..executor import can_run
+from ..ir.dtypes import dtype_of
 from ..ir.errors import ShardplanError
+from ..ir.layout.layout import check_dtype_fits
+from ..ir.plan import Plan
 from ..ir.topology import Topology
-from ..planner.problem import checked_dtype, checked_options, pose
+from ..planner import checked_options, problems_of
 from ..views.terminal import table
 from ..views.units import counted, size
 from . import torch_private as private
+from .adapters import DTensorAdapter
 from .dtensor_plans import dtensor_plan
-from .forms import DTensorForm
-from .moves import Move, Options, move_between
+from .moves import Options, Redistribution, redistribution_between
 from .specs import layout_of_spec
 
 _active: list["Patch"] = []
@@ -41,7 +43,8 @@ class Patch:
 
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._served: Counter[Lowering] = Counter()
+        self._served: Counter[int] = Counter()
+        self._plans: dict[int, Plan] = {}  # by identity, as hashing a plan is slow
         self.left_to_dtensor: Counter[str] = Counter()
         """How many calls stayed with DTensor, by reason."""
         _active.append(self)
@@ -65,10 +68,11 @@ class Patch:
         return sorted(self._records(), key=lambda record: -record.total_bytes)
 
     def _records(self) -> Iterator[Record]:
-        for lowering, calls in self._served.items():
-            source, target = lowering.source.layout, lowering.target.layout
-            dtype, plan = lowering.source.dtype, lowering.plan
-            theirs = dtensor_plan(pose(source, target, dtype, plan.topology, "time", None), False)
+        for number, calls in self._served.items():
+            plan = self._plans[number]
+            (problem,) = problems_of(plan).values()
+            source, target, dtype = problem.source, problem.target, problem.dtype.name
+            theirs = dtensor_plan(problem, min_cost=False)
             totals = (
                 plan.cost.total_bytes * calls,
                 theirs.cost.total_bytes * calls if theirs else None,
@@ -76,7 +80,7 @@ class Patch:
             yield Record(source.shape, dtype, str(source), str(target), calls, *totals)
 
     def report(self) -> str:
-        """A table of the records, with totals, and the calls that stayed with DTensor."""
+        """Return a table of the records, with totals, and the calls that stayed with DTensor."""
         records = self.records
         rows = [
             (
@@ -125,15 +129,18 @@ def _redistribute_local(
         if isinstance(move, str):
             patch.left_to_dtensor[move] += 1
         else:
-            patch._served[move.lowering] += 1
+            patch._served[id(move.plan)] += 1
+            patch._plans[id(move.plan)] = move.plan
     if isinstance(move, str):
         return private.dtensor_redistribute_local(local, current, wanted, **options)
     result: torch.Tensor = move(local)
     return result
 
 
-def _move_for(local: torch.Tensor, current: Any, wanted: Any, options: Options) -> Move | str:
-    """The move, or why there is none. Every rank of the mesh comes to the same answer."""
+def _move_for(
+    local: torch.Tensor, current: Any, wanted: Any, options: Options
+) -> Redistribution | str:
+    """Return the move, or why there is none. Every rank of the mesh comes to the same answer."""
     if private.is_tracing():
         return "tracing"
     wraps = type(local).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
@@ -147,17 +154,20 @@ def _move_for(local: torch.Tensor, current: Any, wanted: Any, options: Options) 
         return "another mesh"
     try:
         source, target = (
-            DTensorForm(layout_of_spec(spec), spec.mesh) for spec in (current, wanted)
+            DTensorAdapter(layout_of_spec(spec), spec.mesh) for spec in (current, wanted)
         )
     except ShardplanError:
         return "a masked, norm, bitwise or mixed partial"
     try:
-        checked_dtype(local.dtype, source.layout, target.layout)
+        for end in (source, target):
+            check_dtype_fits(end.layout, dtype_of(local.dtype))
     except ShardplanError:
         return "a dtype that cannot be moved or reduced exactly"
-    move = move_between(source, target, local.dtype, options)
-    if local.device.type not in transports_of(move.group):
+    move = redistribution_between(source, target, local.dtype, options)
+    try:
+        move.communicator.transport.on(local.device)
+    except ShardplanError:
         return "a device that the world's group does not serve"
-    if not TorchDistributed(move.group, local.device).surely_reaches(move.lowering.participants):
+    if not can_run(*move, local.device):
         return "a submesh that NCCL cannot reach yet"
     return move

@@ -8,21 +8,26 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
-from ..agreement import agreed, traits
-from ..executor.backends.torch_distributed import default_device
-from ..executor.groups import member_of
-from ..executor.libraries.tensors import torch_dtype
-from ..executor.sharing import compare_notes
+from ..compiling import never_compiled
+from ..executor import agreed, handshake, member_of
+from ..executor.arrays.torch import torch_dtype
 from ..ir.errors import ShardplanError, brief, whole_number
 from ..ir.layout.layout import Layout
 from ..ir.layout.mesh import Mesh
 from ..ir.topology import Topology
-from ..planner.problem import checked_options
-from ..running import never_compiled
+from ..local_shards import tensor_metadata
+from ..planner import checked_options
 from . import torch_private as private
-from .forms import DTensorForm, Form, ShardTensorForm, form_of, is_shard_tensor, sharded_form
+from .adapters import (
+    Adapter,
+    DTensorAdapter,
+    ShardTensorAdapter,
+    adapter_of,
+    is_shard_tensor,
+    sharded_adapter,
+)
 from .kept_sizes import keeping_sizes
-from .moves import Options, move_between
+from .moves import Options, redistribution_between
 from .specs import cached_layout, is_plain, mesh_of, whole_mesh, word_for
 
 
@@ -55,22 +60,22 @@ def redistribute(
         tensor = tensor.redistribute(placements=plain)
     to_sharded = isinstance(placements, private.ShardingSpec)
     if to_sharded:
-        source = form_of(tensor, range(dist.get_world_size()))
-        target: Form = _sharded_target(placements, tensor.size(), forward_dtype or tensor.dtype)
+        source = adapter_of(tensor, range(dist.get_world_size()))
+        target: Adapter = _sharded_target(placements, tensor.size(), forward_dtype or tensor.dtype)
     else:
-        source = form_of(tensor, () if device_mesh is None else mesh_of(device_mesh).ranks)
-        into = into or (type(tensor) if isinstance(source, ShardTensorForm) else DTensor)
+        source = adapter_of(tensor, () if device_mesh is None else mesh_of(device_mesh).ranks)
+        into = into or (type(tensor) if isinstance(source, ShardTensorAdapter) else DTensor)
         target = _target(
             source.layout, device_mesh or source.device_mesh, placements, into, tensor.dtype
         )
-        if isinstance(source, ShardTensorForm) and isinstance(target, ShardTensorForm):
+        if isinstance(source, ShardTensorAdapter) and isinstance(target, ShardTensorAdapter):
             target = keeping_sizes(source, target)
 
     dtype = forward_dtype or tensor.dtype
-    trip = _Trip(source, target, dtype, dtype, backward_dtype or tensor.dtype, async_op, options)
+    call = _Call(source, target, dtype, dtype, backward_dtype or tensor.dtype, async_op, options)
     if source.device_mesh and not to_sharded and tensor.requires_grad and torch.is_grad_enabled():
-        return _tracked(tensor, trip)
-    return trip.take(tensor)
+        return _tracked(tensor, call)
+    return call.run(tensor)
 
 
 @never_compiled
@@ -84,22 +89,22 @@ def distribute(
     topology: Topology | None = None,
     memory_limit: int | str | None = None,
 ) -> Any:
-    """Deal out the whole tensor of global rank `src`, sending each rank only its shard.
+    """Scatter the whole tensor of global rank `src`, sending each rank only its shard.
 
     That rank and the mesh's ranks call this, and the others among them pass None. The result is
     a leaf, of class DTensor or ShardTensor, that requires grad if the tensor does.
     """
     world, src = member_of(None), whole_number(src, "The src")
-    if src >= world.size():
-        raise ShardplanError(f"The src is {src}, but there are {world.size()} ranks; name one.")
-    ranks, holds = sorted({src, *mesh_of(whole_mesh(device_mesh)).ranks}), world.rank() == src
-    if world.rank() not in ranks:
+    if src >= world.size:
+        raise ShardplanError(f"The src is {src}, but there are {world.size} ranks; name one.")
+    ranks, holds = sorted({src, *mesh_of(whole_mesh(device_mesh)).ranks}), world.rank == src
+    if world.rank not in ranks:
         return None
-    reports = compare_notes(
-        lambda: traits([tensor] if holds else [], f"Rank {src}'s tensor"), ranks, world
+    reports = handshake(
+        lambda: tensor_metadata([tensor] if holds else [], f"Rank {src}'s tensor"), ranks, world
     )
     (shape,), dtype = reports[src]["shapes"], torch_dtype(agreed(reports, "dtype"))
-    source = Form(Layout(shape, Mesh([1], ranks=[src]), "R"))
+    source = Adapter(Layout(shape, Mesh([1], ranks=[src]), "R"))
     target = _target(source.layout, device_mesh, placements, into, dtype)
     device = torch.device(device_mesh.device_type)
     local = (
@@ -107,16 +112,16 @@ def distribute(
         if holds and tensor is not None
         else torch.empty(0, dtype=dtype, device=device)
     )
-    moved = move_between(source, target, dtype, Options(*checked_options(topology, memory_limit)))(
-        local
-    )
+    moved = redistribution_between(
+        source, target, dtype, Options(*checked_options(topology, memory_limit))
+    )(local)
     result = target.wrap(
         moved.clone(memory_format=torch.contiguous_format) if moved is local else moved
     )
     return result.requires_grad_() if reports[src]["requires_grad"] else result
 
 
-def _sharded_target(sharding: Any, shape: torch.Size, dtype: torch.dtype) -> Form:
+def _sharded_target(sharding: Any, shape: torch.Size, dtype: torch.dtype) -> Adapter:
     try:
         metadata = sharding.build_metadata(shape, private.TensorProperties(dtype=dtype))
     except (ValueError, AssertionError, IndexError) as error:
@@ -126,13 +131,13 @@ def _sharded_target(sharding: Any, shape: torch.Size, dtype: torch.dtype) -> For
     # torch puts empty chunks past the end, and then refuses to build a tensor from them.
     for shard in metadata.shards_metadata:
         shard.shard_offsets = list(map(min, shard.shard_offsets, shape))
-    return sharded_form(sharding, metadata)
+    return sharded_adapter(sharding, metadata)
 
 
 def _target(
     source: Layout, device_mesh: DeviceMesh | None, placements: Any, into: type, dtype: torch.dtype
-) -> Form:
-    """Refuses what the class cannot describe, before anything moves."""
+) -> Adapter:
+    """Adapt the target, and refuse what its class cannot describe before anything moves."""
     if device_mesh is None or not isinstance(placements, str | Iterable):
         raise ShardplanError(
             f"The target is mesh {brief(device_mesh)} with placements {brief(placements)}; "
@@ -141,26 +146,28 @@ def _target(
     text = placements if isinstance(placements, str) else ",".join(map(word_for, placements))
     layout = cached_layout(source.shape, mesh_of(device_mesh), text)
     if is_shard_tensor(into):
-        form = ShardTensorForm(layout, device_mesh)
-        form.placements()
-        return form
+        adapter = ShardTensorAdapter(layout, device_mesh)
+        adapter.placements()
+        return adapter
     if into is not DTensor:
         raise ShardplanError(f"into={brief(into)} is neither DTensor nor ShardTensor; name one.")
-    dtensor_form = DTensorForm(layout, device_mesh)
-    dtensor_form.spec(dtype)
-    return dtensor_form
+    for_dtensor = DTensorAdapter(layout, device_mesh)
+    for_dtensor.spec(dtype)
+    return for_dtensor
 
 
-class _Trip(NamedTuple):
-    source: Form
-    target: Form
+class _Call(NamedTuple):
+    """One redistribution of a whole tensor, as autograd keeps it for the backward pass."""
+
+    source: Adapter
+    target: Adapter
     wire_dtype: torch.dtype
     result_dtype: torch.dtype
     backward_dtype: torch.dtype
     async_op: bool
     options: Options
 
-    def take(self, tensor: Any) -> Any:
+    def run(self, tensor: Any) -> Any:
         local = self.source.unwrap(tensor)
         if not isinstance(local, list):
             local = _cast(local, self.wire_dtype)
@@ -168,8 +175,8 @@ class _Trip(NamedTuple):
             local = [_cast(shard, self.wire_dtype) for shard in local]
         else:
             local = torch.empty(0, dtype=self.wire_dtype, device=_device_among(self.source))
-        move = move_between(self.source, self.target, self.wire_dtype, self.options)
-        moved = move(local, self.async_op and isinstance(self.target, DTensorForm))
+        move = redistribution_between(self.source, self.target, self.wire_dtype, self.options)
+        moved = move(local, self.async_op and isinstance(self.target, DTensorAdapter))
         return self.target.wrap(
             moved if isinstance(moved, list) else _cast(moved, self.result_dtype).contiguous()
         )
@@ -179,27 +186,27 @@ def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
-def _device_among(form: Any) -> torch.device:
-    """Where a rank with no shard of a ShardedTensor receives."""
-    on_host = form.metadata.shards_metadata[0].placement.device().type == "cpu"
-    return torch.device("cpu") if on_host else default_device(member_of(None))
+def _device_among(adapter: Any) -> torch.device:
+    """Return the device on which a rank with no shard of a ShardedTensor receives."""
+    on_host = adapter.metadata.shards_metadata[0].placement.device().type == "cpu"
+    return torch.device("cpu" if on_host else member_of(None).transport.on(None).device)
 
 
 class _Redistribute(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Any, trip: _Trip) -> Any:
-        ctx.trip, ctx.dtype = trip, tensor.dtype
-        return trip.take(tensor)
+    def forward(ctx: Any, tensor: Any, call: _Call) -> Any:
+        ctx.call, ctx.dtype = call, tensor.dtype
+        return call.run(tensor)
 
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> Any:
-        trip: _Trip = ctx.trip
-        incoming = form_of(gradient, trip.source.layout.ranks)
-        home = trip.source.for_gradient(incoming)
-        back = _Trip(
-            incoming, home, trip.backward_dtype, ctx.dtype, trip.wire_dtype, False, trip.options
+        call: _Call = ctx.call
+        incoming = adapter_of(gradient, call.source.layout.ranks)
+        home = call.source.for_gradient(incoming)
+        back = _Call(
+            incoming, home, call.backward_dtype, ctx.dtype, call.wire_dtype, False, call.options
         )
         return _tracked(gradient, back), None
 
 
-_tracked: Callable[[Any, _Trip], Any] = _Redistribute.apply
+_tracked: Callable[[Any, _Call], Any] = _Redistribute.apply

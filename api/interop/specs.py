@@ -8,7 +8,7 @@ import torch
 from torch.distributed import tensor as dt
 from torch.distributed.device_mesh import DeviceMesh
 
-from ..executor.program import row_major
+from ..executor.lowering.program import row_major
 from ..ir.errors import ShardplanError, brief
 from ..ir.layout.layout import Layout, nesting_of, placements_of
 from ..ir.layout.mesh import Mesh
@@ -17,7 +17,7 @@ from .torch_private import DTensorSpec, StridedShard, TensorMeta, make_spec, nes
 
 
 def mesh_of(device_mesh: DeviceMesh) -> Mesh:
-    """In global ranks. A rank's place is its coordinate, even on a permuted mesh."""
+    """Convert a mesh, in global ranks. A rank's place is its coordinate, even on a permuted one."""
     if not isinstance(device_mesh, DeviceMesh):
         raise ShardplanError(
             f"{brief(device_mesh)} is no DeviceMesh; build one with init_device_mesh()."
@@ -31,19 +31,19 @@ def _mesh_of(device_mesh: DeviceMesh) -> Mesh:
 
 
 def whole_mesh(device_mesh: DeviceMesh) -> DeviceMesh:
-    """The mesh that this one is a slice of, or itself."""
+    """Return the mesh that this one is a slice of, or itself."""
     return root_of(device_mesh) if isinstance(device_mesh, DeviceMesh) else device_mesh
 
 
 def is_plain(placement: dt.Placement) -> bool:
-    """False for masked, norm and bitwise partials."""
+    """Tell whether a placement is anything but a masked, norm or bitwise partial."""
     if not isinstance(placement, dt.Partial):
         return True
     return type(placement) is dt.Partial and placement.reduce_op in PARTIAL_OPS
 
 
 def word_for(placement: Any) -> str:
-    """Our notation for one of torch's placements. Text passes through."""
+    """Spell one of torch's placements in our notation. Text passes through."""
     if isinstance(placement, str):
         return placement
     if isinstance(placement, dt.Partial) and is_plain(placement):
@@ -95,7 +95,10 @@ def meta_of(layout: Layout, dtype: torch.dtype) -> TensorMeta:
 def spec_of_layout(
     layout: Layout, device_mesh: DeviceMesh, dtype: torch.dtype
 ) -> DTensorSpec | None:
-    """None if DTensor cannot describe it. A nesting is spelt in split factors, as FSDP2 does."""
+    """Convert a layout, or return None if DTensor cannot describe it.
+
+    A nesting is spelt in split factors where it can be, as FSDP2 does.
+    """
     placements = [p for p in map(in_torch, placements_of(layout)) if p is not None]
     if layout.mesh is None or len(placements) < len(layout.mesh.shape):
         return None
@@ -113,7 +116,7 @@ def spec_of_layout(
 
 
 def _same_meaning(a: Layout, b: Layout) -> bool:
-    """Axes of one rank may nest anywhere."""
+    """Tell whether two layouts are equal but for axes of one rank, which may nest anywhere."""
     assert a.mesh is not None
     sizes = a.mesh.shape
     first, second = ([[n for n in axes if sizes[n] > 1] for axes in nesting_of(x)] for x in (a, b))

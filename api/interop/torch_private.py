@@ -1,12 +1,13 @@
 """Every private name of DTensor, DeviceMesh and ShardedTensor that shardplan uses."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch.distributed import ProcessGroup
 from torch.distributed._functional_collectives import _are_we_tracing
 from torch.distributed._shard.sharded_tensor import Shard as LocalShard
 from torch.distributed._shard.sharded_tensor import ShardedTensor, TensorProperties
@@ -43,7 +44,7 @@ def local_of(tensor: Any) -> torch.Tensor:
 
 
 def nesting_in(spec: DTensorSpec) -> dict[int, int] | None:
-    """How deep each splitting axis nests, or None where split factors are to spell that."""
+    """Return how deep each splitting axis nests, or None where split factors spell that."""
     if spec.use_strided_shard_as_shard_order:
         return None
     return {axis: n for entry in spec.shard_order for n, axis in enumerate(entry.mesh_dims)}
@@ -83,8 +84,29 @@ def root_of(mesh: DeviceMesh) -> DeviceMesh:
     return mesh._get_root_mesh()
 
 
+def flattened_meshes(root: DeviceMesh) -> list[DeviceMesh]:
+    return [root._flatten_mapping[name] for name in sorted(root._flatten_mapping)]
+
+
+def all_slices(mesh: DeviceMesh) -> torch.Tensor:
+    """Return the ranks of a mesh and of its siblings, stacked along a new first dim."""
+    return mesh._layout.remap_to_tensor(mesh._rank_map).reshape(-1, *mesh.shape)
+
+
+def group_along(mesh: DeviceMesh, axis: int) -> ProcessGroup | None:
+    """Return this rank's group along an axis, or None if the mesh has none for it."""
+    has_groups = len(getattr(mesh, "_dim_group_names", ())) == mesh.ndim
+    return mesh.get_group(axis) if has_groups else None
+
+
+def identity_of_groups(mesh: DeviceMesh) -> Hashable:
+    """Return a key that changes with a mesh's groups. Equal meshes may have different ones."""
+    names = tuple(getattr(mesh, "_dim_group_names", ()))
+    return hash(mesh), names, len(mesh._get_root_mesh()._flatten_mapping)
+
+
 def replace_redistribute_local(function: Callable[..., torch.Tensor]) -> None:
-    """Modules import it by name, so each one's copy is replaced."""
+    """Replace DTensor's function in each module that has imported it by name."""
     current = _redistribute.redistribute_local_tensor
     for name, module in list(sys.modules.items()):
         if name.startswith("torch.") and vars(module).get("redistribute_local_tensor") is current:
@@ -94,7 +116,7 @@ def replace_redistribute_local(function: Callable[..., torch.Tensor]) -> None:
 def transforms(
     source: DTensorSpec, target: DTensorSpec, min_cost: bool
 ) -> list[tuple[int, Placement]]:
-    """Each axis that DTensor's planner would change in turn, with its new placement."""
+    """List each axis that DTensor's planner would change in turn, with its new placement."""
     with _redistribute.use_min_cost_redistribution_plan(min_cost):
         found = _redistribute._gen_transform_infos_non_cached(source, target)
     return [(one.mesh_dim, one.src_dst_placements[1]) for one in found]
@@ -102,7 +124,7 @@ def transforms(
 
 @contextmanager
 def offline_mesh(shape: Sequence[int], ranks_per_host: int) -> Iterator[DeviceMesh]:
-    """A mesh for DTensor to plan on, with no process group."""
+    """Yield a mesh for DTensor to plan on, with no process group."""
     ranks = torch.arange(torch.Size(shape).numel()).view(*shape)
     mesh = DeviceMesh("cpu", ranks, _init_backend=False, _rank=0)
     mesh._coordinate_on_dim = (0,) * len(shape)

@@ -5,14 +5,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..extras import require
-from ..ir.dtypes import DTYPES
 from ..ir.errors import LimitError
-from ..ir.layout.layout import pending_ops
+from ..ir.layout.layout import shard_table
 from ..ir.plan import Plan
-from ..ir.steps import Buffer, Cost
-from ..planner.baselines import baselines, one_after_another
-from ..planner.many import by_geometry
-from ..planner.problem import Problem
+from ..ir.steps import Cost
+from ..planner import Problem, by_problem, one_after_another, plan_baselines, problems_of
 from .units import duration, ratio, size
 
 if TYPE_CHECKING:
@@ -20,7 +17,7 @@ if TYPE_CHECKING:
 
 OURS = "shardplan"
 HEADER = ("route", "steps", "bytes", "off node", "scratch", "predicted", "/ floor")
-Rivals = Callable[[Problem], Mapping[str, Plan | None]]
+Baselines = Callable[[Problem], Mapping[str, Plan | None]]
 
 
 class Priced(NamedTuple):
@@ -42,35 +39,15 @@ class Comparison:
         frame: pd.DataFrame = pandas.DataFrame.from_dict(rows, orient="index").rename_axis("route")
         return frame
 
-    def __repr__(self) -> str:
-        from .notebook import as_text
 
-        return as_text(self)
-
-    def _repr_html_(self) -> str:
-        from .notebook import as_html
-
-        return as_html(self)
-
-
-def problems_of(plan: Plan) -> dict[str, Problem]:
-    def problem(source: Buffer, target: Buffer) -> Problem:
-        ends = source.layout, target.layout, DTYPES[source.dtype]
-        return Problem(
-            *ends, plan.topology, plan.objective, plan.memory_limit, DTYPES[target.dtype]
-        )
-
-    return {tensor.name: problem(tensor.source, tensor.target) for tensor in plan.tensors}
-
-
-def compare(plan: Plan, rivals: Sequence[Rivals] = ()) -> Comparison:
+def compare(plan: Plan, more: Sequence[Baselines] = ()) -> Comparison:
     """The other routes take many tensors one at a time, as hand-written loops do."""
     found: dict[str, list[tuple[Plan | None, int]]] = {}
-    alike = by_geometry(problems_of(plan))
+    alike = by_problem(problems_of(plan))
     for problem, names in alike.items():
-        for rival in (baselines, *rivals):
+        for planner in (plan_baselines, *more):
             try:
-                others = rival(problem)
+                others = planner(problem)
             except LimitError:
                 continue
             for route, other in others.items():
@@ -110,7 +87,7 @@ def notes_on(comparison: Comparison) -> list[str]:
 
 
 def has_floor(plan: Plan) -> bool:
-    return not any(pending_ops(tensor.target.layout) for tensor in plan.tensors)
+    return not any(shard_table(tensor.target.layout).op for tensor in plan.tensors)
 
 
 def verdict(comparison: Comparison) -> list[str]:

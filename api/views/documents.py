@@ -26,13 +26,13 @@ def format_of(path: PathLike) -> str:
 def plan_document(
     view: PlanView, kind: str, tensor: str | None = None, comparison: Comparison | None = None
 ) -> str:
-    families = view.families if tensor is None else [view.family_of(tensor)]
+    tensor_groups = view.tensor_groups if tensor is None else [view.group_of(tensor)]
     if kind == "dot":
-        return plan_dot(view, families)
+        return plan_dot(view, tensor_groups)
     comparison = comparison or compare(view.plan)
     if kind == "svg":
-        return plan_svg(view, families, verdict(comparison))
-    return plan_page(view, families, comparison)
+        return plan_svg(view, tensor_groups, verdict(comparison))
+    return plan_page(view, tensor_groups, comparison)
 
 
 def layout_document(layout: Layout, kind: str) -> str:

@@ -2,32 +2,36 @@
 
 from collections.abc import Sequence
 
+from ..ir.plan import buffer_node
 from . import facts
-from .model import Family, PlanView
+from .model import PlanView, TensorGroup
 from .svg import titles_of
 from .units import duration, size
 
 
-def plan_dot(view: PlanView, families: Sequence[Family]) -> str:
-    """A chain of buffers and steps for each family of tensors."""
+def plan_dot(view: PlanView, tensor_groups: Sequence[TensorGroup]) -> str:
+    """Draw the plan's graph: for each group of tensors, the part that its first one passes."""
+    graph = view.priced.schedule.graph
     lines = ["digraph plan {", "  rankdir=LR; node [fontname=Helvetica]; fontname=Helvetica;"]
     lines.append(f"  label={_quoted(*facts.heading(view))};")
-    for number, family in enumerate(families):
-        count = f"{len(family.names):,} x {family.form}"
-        lines.append(f"  subgraph cluster{number} {{")
-        lines.append(f"    label={_quoted(*[family.title, count] * view.has_many)};")
-        chain = []
-        for place, (title, buffer) in enumerate(
-            zip(titles_of(family), family.buffers, strict=True)
-        ):
-            for stage in family.stages[place - 1 : place] if place else ():
-                chain.append(f"step{number}_{place}")
-                cost = f"{size(stage.total_bytes)}, {duration(stage.seconds)} predicted"
-                lines.append(f"    {chain[-1]} [label={_quoted(stage.kind, cost)}];")
-            chain.append(f"buffer{number}_{place}")
-            label = _quoted(f"{title}, {buffer.dtype}", facts.placed(buffer.layout))
-            lines.append(f"    {chain[-1]} [shape=box, label={label}];")
-        lines += [f"    {' -> '.join(chain)};", "  }"]
+    for number, tensors in enumerate(tensor_groups):
+        title = [tensors.title, f"{len(tensors.names):,} x {tensors.form}"] if view.has_many else []
+        lines += [f"  subgraph cluster{number} {{", f"    label={_quoted(*title)};"]
+        labels = {}
+        for name, buffer in zip(titles_of(tensors), tensors.buffers, strict=True):
+            label = _quoted(f"{name}, {buffer.dtype}", facts.placed(buffer.layout))
+            labels[buffer_node(buffer)] = f"shape=box, label={label}"
+        for step in tensors.step_views:
+            (node,) = graph.predecessors(buffer_node(step.result))
+            cost = f"{size(step.total_bytes)}, {duration(step.seconds)} predicted"
+            labels[node] = f"label={_quoted(step.kind, cost)}"
+        # A buffer's name is a user's text, so nodes go by number.
+        ids = {node: f"node{number}_{place}" for place, node in enumerate(labels)}
+        lines += (f"    {ids[node]} [{label}];" for node, label in labels.items())
+        lines += (
+            f"    {ids[a]} -> {ids[b]};" for a in ids for b in graph.successors(a) if b in ids
+        )
+        lines.append("  }")
     return "\n".join([*lines, "}\n"])
 
 

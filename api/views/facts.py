@@ -7,7 +7,7 @@ from ..ir.layout.layout import Layout
 from ..ir.layout.mesh import same_grid
 from ..ir.topology import Link, Topology
 from .comparison import has_floor
-from .model import Family, PlanView, shape_text
+from .model import PlanView, TensorGroup, shape_text
 from .units import (
     BOTTLENECKS,
     counted,
@@ -21,11 +21,12 @@ from .units import (
 )
 
 STEP_HEADER = ("", "step", "groups\nx ranks", "result", "busiest\nrank", "scratch", "predicted")
-FAMILY_HEADER = ("tensors", "count", "each", "steps", "bytes sent")
+GROUP_HEADER = ("tensors", "count", "each", "steps", "bytes sent")
 _RULES = {
     "owners": "each element is on just one of the ranks that want it",
     "relays": "each element is on one rank of every node that has it",
 }
+ON_NCCL = "That is on NCCL, given a process group for each mesh axis. gloo uses messages."
 IDLE = "No step is needed: both layouts place every element alike."
 
 
@@ -38,23 +39,26 @@ def placed(layout: Layout) -> str:
 
 
 def heading(view: PlanView) -> list[str]:
-    whole = size(sum(family.size_bytes * len(family.names) for family in view.families))
+    whole = size(sum(tensors.size_bytes * len(tensors.names) for tensors in view.tensor_groups))
     if not view.has_many:
         (tensor,) = view.plan.tensors
         source, target = placed(tensor.source.layout), placed(tensor.target.layout)
         return [f"{view.title}, {whole}", f"from {source}", f"to   {target}"]
     sources, targets = (
         ranks_text(
-            sorted({r for family in view.families for r in family.buffers[end].layout.ranks}), 16
+            sorted(
+                {r for tensors in view.tensor_groups for r in tensors.buffers[end].layout.ranks}
+            ),
+            16,
         )
         for end in (0, -1)
     )
     return [f"{view.title}, {whole}", f"from ranks {sources}", f"to   ranks {targets}"]
 
 
-def spelt(family: Family) -> list[str]:
+def spelt(tensors: TensorGroup) -> list[str]:
     """Each layout in turn, with its mesh wherever that is not the one before."""
-    layouts = [buffer.layout for buffer in family.buffers]
+    layouts = [buffer.layout for buffer in tensors.buffers]
     texts = [str(layouts[0])]
     for before, layout in pairwise(layouts):
         mesh, where = layout.mesh, ""
@@ -66,19 +70,49 @@ def spelt(family: Family) -> list[str]:
     return texts
 
 
-def step_rows(family: Family) -> list[list[str]]:
+def step_rows(tensors: TensorGroup) -> list[list[str]]:
     rows = []
-    for number, (stage, result) in enumerate(
-        zip(family.stages, spelt(family)[1:], strict=False), 1
+    for number, (step_view, result) in enumerate(
+        zip(tensors.step_views, spelt(tensors)[1:], strict=False), 1
     ):
-        figures = size(stage.busiest_rank_bytes), size(stage.scratch_bytes), duration(stage.seconds)
-        rows.append([str(number), stage.kind, stage.groups, result, *figures])
+        figures = (
+            size(step_view.busiest_rank_bytes),
+            size(step_view.scratch_bytes),
+            duration(step_view.seconds),
+        )
+        rows.append([str(number), step_view.kind, step_view.groups, result, *figures])
     return rows
 
 
-def family_row(family: Family) -> list[str]:
-    steps = ", ".join(stage.kind for stage in family.stages) or "none"
-    return [family.title, f"{len(family.names):,}", family.form, steps, size(family.total_bytes)]
+def how_steps_run(tensors: TensorGroup) -> list[str]:
+    """Say of each step that sends anything whether NCCL runs it as one collective."""
+    lines = []
+    for number, view in enumerate(tensors.step_views, 1):
+        each = " a round" * (view.rounds > 1)
+        ways = [
+            f"one {call.collective}{each}" if call.collective else f"messages, as {call.obstacle}"
+            for call in view.calls
+            if call.collective or call.obstacle
+        ]
+        if ways:
+            lines.append(f"Step {number} is {' or '.join(ways)}.")
+    return lines
+
+
+def found_by(view: PlanView) -> list[str]:
+    strategies = dict.fromkeys(t.strategy for t in view.plan.tensors if t.strategy)
+    return [f"Found by: {printable(', '.join(strategies))}."] if strategies else []
+
+
+def group_row(tensors: TensorGroup) -> list[str]:
+    steps = ", ".join(step_view.kind for step_view in tensors.step_views) or "none"
+    return [
+        tensors.title,
+        f"{len(tensors.names):,}",
+        tensors.form,
+        steps,
+        size(tensors.total_bytes),
+    ]
 
 
 def pace(view: PlanView) -> list[str]:
@@ -88,9 +122,9 @@ def pace(view: PlanView) -> list[str]:
         return [
             f"Tensors share {counted(phases, 'phase')}, and are timed here as if alone."
         ] * bool(phases)
-    stages = view.families[0].stages
-    rounds = max((stage.rounds for stage in stages), default=1)
-    overlap = " The steps overlap, each a round behind the one before." * (len(stages) > 1)
+    step_views = view.tensor_groups[0].step_views
+    rounds = max((step_view.rounds for step_view in step_views), default=1)
+    overlap = " The steps overlap, each a round behind the one before." * (len(step_views) > 1)
     return [f"Runs in {rounds:,} rounds.{overlap}"] * (rounds > 1)
 
 

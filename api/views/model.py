@@ -5,40 +5,40 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
+from ..executor import StepCall, calls_on_nccl
+from ..ir.chunks import count_chunks
 from ..ir.dtypes import DTYPES
 from ..ir.errors import ShardplanError, brief, suggest
 from ..ir.geometry.columns import Ints, ints, total
 from ..ir.layout.layout import shard_table
 from ..ir.nodes import node_of
-from ..ir.plan import Plan, Tensor, has_names
-from ..ir.routing import Routing
-from ..ir.steps import Buffer, Move, Step, hops, route
-from ..ir.timeline import Leg, by_phase, legs_of
+from ..ir.plan import Plan, Tensor
+from ..ir.schedule import Reshard
+from ..ir.steps import Buffer, Step
 from ..ir.topology import node_map
-from ..ir.verify import verify
-from ..planner.loads import Load
-from ..planner.pricing import summed, wire_parts
-from ..planner.traffic import ELEMENTS, between
+from ..planner import PricedPlan, Volume, traffic_between
 from .sides import Sides
 from .units import counted, printable
 
 
 @dataclass
-class Stage:
-    """One step of a family, over all its tensors. Per-rank arrays count bytes."""
+class StepView:
+    """One step of a group of tensors, over all of them. Per-rank arrays count bytes."""
 
     result: Buffer
     ranks: int
     steps: dict[int, Step] = field(default_factory=dict)
     """By their numbers in the plan."""
     reduce: str | None = None
+    calls: dict[StepCall, None] = field(default_factory=dict)
+    """The distinct ways in which its steps run on NCCL."""
     seconds: float = 0.0
-    loads: Counter[Load] = field(default_factory=Counter)
+    volumes: Counter[Volume] = field(default_factory=Counter)
 
     @property
     def kind(self) -> str:
@@ -63,11 +63,11 @@ class Stage:
     @cached_property
     def flow(self) -> Ints:
         """By link (inside a node, between nodes), direction (sent, received) and rank."""
-        return flow_of(self.loads, self.ranks)
+        return flow_of(self.volumes, self.ranks)
 
     @property
     def total_bytes(self) -> int:
-        return sum(load.total_bytes * count for load, count in self.loads.items())
+        return sum(volume.total_bytes * count for volume, count in self.volumes.items())
 
     @property
     def busiest_rank_bytes(self) -> int:
@@ -75,23 +75,23 @@ class Stage:
 
 
 @dataclass
-class Family:
+class TensorGroup:
     """Tensors that pass through the same layouts in the same dtypes."""
 
     first: Tensor
-    stages: list[Stage]
+    step_views: list[StepView]
     names: list[str] = field(default_factory=list)
 
     @property
     def buffers(self) -> list[Buffer]:
         return [
             self.first.source,
-            *([stage.result for stage in self.stages] or [self.first.target]),
+            *([step_view.result for step_view in self.step_views] or [self.first.target]),
         ]
 
     @property
     def total_bytes(self) -> int:
-        return sum(stage.total_bytes for stage in self.stages)
+        return sum(step_view.total_bytes for step_view in self.step_views)
 
     @property
     def size_bytes(self) -> int:
@@ -117,55 +117,56 @@ class Family:
         return f"{shape_text(source.layout.shape)} {source.dtype}{cast}"
 
 
-class Moment(NamedTuple):
-    """One phase. `flow` is as for a stage, and `scratch` a bound for each rank."""
+class PhaseView(NamedTuple):
+    """One phase. `flow` is as for a step, and `scratch` a bound for each rank."""
 
     seconds: float
     steps: tuple[int, ...]
     flow: Ints
     scratch: Ints
-    loads: dict[Load, float]
+    volumes: dict[Volume, float]
     """How much of each transfer this phase carries, counting all tensors."""
 
 
 class PlanView:
     def __init__(self, plan: Plan) -> None:
-        verify(plan)
+        self.priced = PricedPlan(plan)
+        self.priced.check_costs()
         self.plan, self.participants = plan, ints(plan.participants)
         self.ranks = int(self.participants[-1]) + 1
         given = plan.topology.nodes
         self.node = node_of(node_map(plan.topology), self.ranks)
         if given:
             self.node = ints(given[: self.ranks])  # as the user numbers them
-        self.has_many = has_names(plan)
-        self._loads: dict[object, Load] = {}
+        self.has_many = plan.named
 
     @cached_property
-    def families(self) -> list[Family]:
-        """The costliest first."""
-        moves: dict[str, list[tuple[int, Step, Move]]] = defaultdict(list)
-        for number, step in enumerate(self.plan.steps, 1):
-            for move in step.moves:
-                moves[move.tensor].append((number, step, move))
-        families: dict[object, Family] = {}
+    def tensor_groups(self) -> list[TensorGroup]:
+        """The groups of tensors that travel alike, the costliest first."""
+        reshards: dict[str, dict[int, list[Reshard]]] = defaultdict(lambda: defaultdict(list))
+        for reshard in self.priced.schedule.reshards:
+            reshards[reshard.move.tensor][reshard.number].append(reshard)
+        calls = calls_on_nccl(self.plan, self.priced.schedule)
+        groups: dict[object, TensorGroup] = {}
         for tensor in self.plan.tensors:
-            results = [move.output for _, _, move in moves[tensor.name]]
+            by_step = reshards[tensor.name]
+            results = [own[-1].output for own in by_step.values()]
             alike = tuple((b.layout, b.dtype) for b in (tensor.source, *results, tensor.target))
-            if alike not in families:
-                families[alike] = Family(tensor, [Stage(result, self.ranks) for result in results])
-            families[alike].names.append(tensor.name)
-            for stage, (number, step, move) in zip(
-                families[alike].stages, moves[tensor.name], strict=True
-            ):
-                stage.steps[number], stage.reduce = step, move.reduce
-                stage.seconds += step.cost.seconds / len(step.moves)
-                stage.loads.update(self._load(step, *hop) for hop in hops(move))
-        return sorted(families.values(), key=lambda family: -family.total_bytes)
+            if alike not in groups:
+                groups[alike] = TensorGroup(tensor, [StepView(one, self.ranks) for one in results])
+            groups[alike].names.append(tensor.name)
+            for view, (number, own) in zip(groups[alike].step_views, by_step.items(), strict=True):
+                step = view.steps[number] = self.plan.steps[number - 1]
+                view.reduce = own[0].move.reduce
+                view.calls[calls[number - 1]] = None
+                view.seconds += step.cost.seconds / len(step.moves)
+                view.volumes.update(map(self.priced.volume, own))
+        return sorted(groups.values(), key=lambda group: -group.total_bytes)
 
-    def family_of(self, name: str) -> Family:
-        for family in self.families:
-            if name in family.names:
-                return family
+    def group_of(self, name: str) -> TensorGroup:
+        for tensors in self.tensor_groups:
+            if name in tensors.names:
+                return tensors
         names = [tensor.name for tensor in self.plan.tensors]
         raise ShardplanError(
             f"The plan has no tensor {brief(name)}{suggest(name, names)}; "
@@ -173,19 +174,21 @@ class PlanView:
         )
 
     @cached_property
-    def loads(self) -> Counter[Load]:
-        return sum((s.loads for family in self.families for s in family.stages), Counter())
+    def volumes(self) -> Counter[Volume]:
+        return sum(
+            (s.volumes for tensors in self.tensor_groups for s in tensors.step_views), Counter()
+        )
 
     @cached_property
     def flow(self) -> Ints:
-        return flow_of(self.loads, self.ranks)
+        return flow_of(self.volumes, self.ranks)
 
     def held(self, place: int) -> Ints:
-        """Each rank's bytes of all tensors: of the sources at place 0, of the targets at -1."""
+        """Count each rank's bytes of all sources if `place` is 0, or of all targets if it is -1."""
         held = np.zeros(self.ranks, np.int64)
-        for family in self.families:
-            buffer = family.buffers[place]
-            table, each = shard_table(buffer.layout), DTYPES[buffer.dtype].size * len(family.names)
+        for tensors in self.tensor_groups:
+            buffer = tensors.buffers[place]
+            table, each = shard_table(buffer.layout), DTYPES[buffer.dtype].size * len(tensors.names)
             held += total(table.rank, table.size * each, self.ranks)
         return held
 
@@ -193,78 +196,56 @@ class PlanView:
     def sides(self) -> Sides:
         return Sides(self.participants, self.node)
 
-    def traffic(self, loads: Mapping[Load, float], sides: Sides) -> Ints:
-        """The bytes from each side to each."""
+    def traffic(self, volumes: Mapping[Volume, float], sides: Sides) -> Ints:
+        """Count the bytes from each side to each."""
         matrix = np.zeros((sides.count, sides.count), np.int64)
-        for load, count in loads.items():
-            matrix += ints(_between(load.routing, sides) * (load.dtype.size * count))
+        for volume, count in volumes.items():
+            matrix += ints(_between(volume, sides) * (volume.wire.size * count))
         return matrix
 
     @cached_property
-    def timeline(self) -> list[Moment]:
-        """Phases share the plan's predicted time as the cost model weighs them."""
-        plan, moments = self.plan, []
-        sources = {tensor.source.name for tensor in plan.tensors}
-        targets = {tensor.target.name for tensor in plan.tensors}
-
-        def alike(leg: Leg) -> tuple[Any, ...]:
-            assert leg.step is not None
-            load = self._load(leg.step, leg.source, leg.target)
-            ends = leg.source.name in sources, leg.target.name in targets
-            return load, leg.slices, leg.rounds, *ends, leg.step.start is not None
-
-        @cache
-        def weighed(legs: frozenset[tuple[tuple[Any, ...], int]]) -> Moment:
-            flow, copied = np.zeros((2, 2, 2, self.ranks)), np.zeros(self.ranks)
-            scratch, loads = np.zeros(self.ranks, np.int64), defaultdict[Load, float](float)
-            for (load, slices, rounds, first, last, bucketed), count in legs:
-                loads[load] += count / rounds
-                flow += summed([load.flow], self.ranks) * [[[count / rounds]], [[1]]]
-                copies = load.copied(slices if first else (), slices if last else ())
-                copied += summed([copies], self.ranks) * (count / rounds)
-                needed = load.scratch_bytes(slices, first=first, last=last, bucketed=bucketed)
-                scratch += summed([needed], self.ranks) * count
-            seconds = wire_parts(ints(np.ceil(flow)), plan.topology).sum()
-            seconds += copied.max() / plan.topology.copy_bandwidth
-            return Moment(float(seconds), (), ints(flow[:, ELEMENTS].round()), scratch, loads)
-
-        for at_work in by_phase(legs_of(plan)):
-            moment = weighed(frozenset(Counter(alike(leg) for leg, _ in at_work).items()))
-            moments.append(
-                moment._replace(steps=tuple(dict.fromkeys(g.number for g, _ in at_work)))
+    def timeline(self) -> list[PhaseView]:
+        """Each phase as the cost model prices it."""
+        estimate, phases = self.priced.estimate, []
+        steps = {
+            phase.number: tuple(dict.fromkeys(one.number for one in phase.reshards if one.step))
+            for phase in self.priced.schedule.phases
+        }
+        for (start, stop, running), scratch in zip(
+            estimate.intervals, estimate.scratch(), strict=True
+        ):
+            seconds, shares = (
+                float(estimate.model.seconds(running).sum()),
+                defaultdict[Volume, float](float),
             )
-        # A bucket is packed while the one before it is on the wire.
-        for number in range(len(moments) - 1, 0, -1) if self.has_many else ():
-            both = np.minimum(
-                moments[number].scratch + moments[number - 1].scratch, plan.cost.scratch_bytes
-            )
-            moments[number] = moments[number]._replace(scratch=both)
-        scale = plan.cost.seconds / (sum(moment.seconds for moment in moments) or 1)
-        return [moment._replace(seconds=moment.seconds * scale) for moment in moments]
+            for operation, tensors in running:
+                shares[operation.volume] += tensors / count_chunks(operation.chunks)
+            flow = flow_of(shares, self.ranks)
+            for number in range(start, stop):
+                own = scratch[0] if number == start else scratch[1]
+                phases.append(PhaseView(seconds, steps[number], flow, own, dict(shares)))
+        return phases
 
     @property
     def title(self) -> str:
         if not self.has_many:
-            return self.families[0].form
+            return self.tensor_groups[0].form
         return counted(len(self.plan.tensors), "tensor")
 
-    def _load(self, step: Step, source: Buffer, target: Buffer) -> Load:
-        ends = source.layout, source.dtype, target.layout, target.dtype
-        if (alike := (*ends, step.groups, step.replicas)) not in self._loads:
-            dtypes = DTYPES[source.dtype], DTYPES[target.dtype]
-            self._loads[alike] = Load(route(step, source, target), *dtypes)
-        return self._loads[alike]
 
-
-def _between(routing: Routing, sides: Sides) -> Ints:
+def _between(volume: Volume, sides: Sides) -> Ints:
+    routing = volume.routing
     if routing not in sides.matrices:
-        sides.matrices[routing] = between(routing, sides.of, sides.count)
-    return sides.matrices[routing]
+        sides.matrices[routing] = traffic_between(routing, sides.of, sides.count)
+    return sides.matrices[routing].T if volume.adjoint else sides.matrices[routing]
 
 
-def flow_of(loads: Counter[Load], ranks: int) -> Ints:
-    flows = [load.flow[:, ELEMENTS] * count for load, count in loads.items()]
-    return summed(flows or [np.zeros((2, 2, ranks), np.int64)], ranks)
+def flow_of(volumes: Mapping[Volume, float], ranks: int) -> Ints:
+    """Add up the bytes of so many of each volume, by link, direction and rank."""
+    flow = np.zeros((2, 2, ranks), np.int64)
+    for volume, count in volumes.items():
+        flow[..., : volume.routing.ranks] += ints((volume.bytes * count).round())
+    return flow
 
 
 def shape_text(shape: Sequence[int]) -> str:

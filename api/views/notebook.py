@@ -39,3 +39,8 @@ def as_html(shown: Shown) -> str:
     style = "width:100%;height:820px;border:0;resize:vertical"
     frame = f'<iframe title="shardplan" sandbox="allow-scripts" style="{style}" srcdoc="{page}">'
     return f"<div>{frame}</iframe></div>"
+
+
+# Attached here, as the terminal and the page themselves show comparisons.
+Comparison.__repr__ = as_text  # type: ignore[method-assign,assignment]
+Comparison._repr_html_ = as_html  # type: ignore[attr-defined]

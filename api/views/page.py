@@ -16,7 +16,7 @@ from ..ir.layout.layout import Layout, shard_table
 from ..ir.steps import Buffer
 from . import facts
 from .comparison import HEADER, OURS, Comparison, has_floor, notes_on, rows_of, verdict
-from .model import Family, PlanView, shape_text
+from .model import PlanView, TensorGroup, shape_text
 from .svg import HATCH, SIDE, Picture, titles_of
 from .units import counted, duration, size
 
@@ -42,7 +42,7 @@ def paragraphs(lines: Iterable[str]) -> str:
     return "".join(f"<p>{escape(line)}</p>" for line in lines)
 
 
-def plan_page(view: PlanView, families: Sequence[Family], comparison: Comparison) -> str:
+def plan_page(view: PlanView, tensor_groups: Sequence[TensorGroup], comparison: Comparison) -> str:
     sides, (title, *ends), (header, *totals) = view.sides, facts.heading(view), facts.totals(view)
     data = {
         "sides": [
@@ -51,13 +51,13 @@ def plan_page(view: PlanView, families: Sequence[Family], comparison: Comparison
         ],
         "areRanks": sides.are_ranks,
         "width": SIDE,
-        "whole": _traffic(view.traffic(view.loads, sides)),
-        "families": [_family(view, family) for family in families[:_MOST_DRAWN]],
+        "whole": _traffic(view.traffic(view.volumes, sides)),
+        "families": [_tensor_group(view, tensors) for tensors in tensor_groups[:_MOST_DRAWN]],
     }
-    listed = html_table(facts.FAMILY_HEADER, map(facts.family_row, families[:_MOST_LISTED]), 4)
-    if rest := sum(len(family.names) for family in families[_MOST_LISTED:]):
+    listed = html_table(facts.GROUP_HEADER, map(facts.group_row, tensor_groups[:_MOST_LISTED]), 4)
+    if rest := sum(len(tensors.names) for tensors in tensor_groups[_MOST_LISTED:]):
         listed += paragraphs([f"And {counted(rest, 'cheaper tensor')}."])
-    if len(families) > _MOST_DRAWN:
+    if len(tensor_groups) > _MOST_DRAWN:
         listed += paragraphs(
             [f"The first {_MOST_DRAWN} can be picked. Draw any other with --tensor NAME."]
         )
@@ -86,36 +86,41 @@ def plan_page(view: PlanView, families: Sequence[Family], comparison: Comparison
     )
 
 
-def _family(view: PlanView, family: Family) -> dict[str, Any]:
-    layouts, titles = [buffer.layout for buffer in family.buffers], titles_of(family)
+def _tensor_group(view: PlanView, tensors: TensorGroup) -> dict[str, Any]:
+    layouts, titles = [buffer.layout for buffer in tensors.buffers], titles_of(tensors)
     picture = Picture(layouts, 16 if view.has_many else 24)
     states: list[dict[str, Any]] = [
         {
             "title": title,
-            "layout": facts.spelt(family)[number],
+            "layout": facts.spelt(tensors)[number],
             "placed": facts.placed(buffer.layout),
             "pending": bool(shard_table(buffer.layout).op),
             "svg": picture.draw(number),
             "held": _held(view, picture, buffer.layout),
             "holds": _holds(view, buffer),
         }
-        for number, (title, buffer) in enumerate(zip(titles, family.buffers, strict=True))
+        for number, (title, buffer) in enumerate(zip(titles, tensors.buffers, strict=True))
     ]
-    for state, stage in zip(states[1:], family.stages, strict=False):
+    for state, step_view in zip(states[1:], tensors.step_views, strict=False):
         state["step"] = {
-            "kind": stage.kind,
-            "cost": f"{size(stage.total_bytes)}, {duration(stage.seconds)}",
-            "traffic": _traffic(view.traffic(stage.loads, view.sides)),
+            "kind": step_view.kind,
+            "cost": f"{size(step_view.total_bytes)}, {duration(step_view.seconds)}",
+            "traffic": _traffic(view.traffic(step_view.volumes, view.sides)),
         }
-    rows = facts.step_rows(family)
+    table = paragraphs([facts.IDLE])
+    if rows := facts.step_rows(tensors):
+        calls = facts.how_steps_run(tensors)
+        table = html_table(facts.STEP_HEADER, rows, 4) + paragraphs(
+            calls and [*calls, facts.ON_NCCL]
+        )
     return {
-        "title": f"{family.title}: {len(family.names):,} x {family.form}" * view.has_many,
-        "count": len(family.names),
+        "title": f"{tensors.title}: {len(tensors.names):,} x {tensors.form}" * view.has_many,
+        "count": len(tensors.names),
         "height": round(picture.height),
         "cells": [[round(number, 1) for number in cell] for cell in picture.cells],
         "colours": picture.colours,
-        "notes": picture.notes(titles) + facts.glossary(facts.spelt(family)),
-        "table": html_table(facts.STEP_HEADER, rows, 4) if rows else paragraphs([facts.IDLE]),
+        "notes": picture.notes(titles) + facts.glossary(facts.spelt(tensors)),
+        "table": table,
         "states": states,
     }
 
@@ -185,7 +190,7 @@ def _route_bars(comparison: Comparison) -> str:
 
 def _memory(view: PlanView) -> str:
     limit, stated = view.plan.memory_limit, view.plan.cost.scratch_bytes
-    peaks = [int(moment.scratch.max()) for moment in view.timeline]
+    peaks = [int(phase.scratch.max()) for phase in view.timeline]
     most = max(limit or 0, stated, *peaks, 1)
     bars = _bar("whole plan", stated / most, size(stated), "ours")
     bars += _bar("limit", (limit or 0) / most, "none" if limit is None else size(limit), "limit")

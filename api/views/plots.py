@@ -46,9 +46,9 @@ def plot_steps(plan: Plan, ax: Any = None) -> Any:
     """The predicted time of each step alone. For a model, the costliest tensors come first."""
     view, ax = PlanView(plan), _axes(ax)
     bars = [
-        (f"{family.title}: " * view.has_many + f"{number} {stage.kind}", stage.seconds)
-        for family in view.families
-        for number, stage in enumerate(family.stages, 1)
+        (f"{tensors.title}: " * view.has_many + f"{number} {step_view.kind}", step_view.seconds)
+        for tensors in view.tensor_groups
+        for number, step_view in enumerate(tensors.step_views, 1)
     ][:_MOST_BARS]
     ax.barh(range(len(bars)), [seconds for _, seconds in bars])
     ax.set_yticks(range(len(bars)), [_plain(name) for name, _ in bars])
@@ -60,7 +60,7 @@ def plot_steps(plan: Plan, ax: Any = None) -> Any:
 def plot_traffic(plan: Plan, ax: Any = None) -> Any:
     """The bytes from each rank, or group of ranks, to each."""
     view, ax = PlanView(plan), _axes(ax)
-    matrix = view.traffic(view.loads, view.sides)
+    matrix = view.traffic(view.volumes, view.sides)
     image = ax.imshow(matrix, cmap="Blues", vmin=0, vmax=max(matrix.max(), 1))
     ax.figure.colorbar(image, ax=ax, format=lambda value, _: size(value))
     ticks = range(0, view.sides.count, -(-view.sides.count // 8))

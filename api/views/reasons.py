@@ -1,47 +1,33 @@
-"""The routes that the optimizer priced, and why each one lost."""
+"""The routes that the planner prices for a plan's problem, and why each one loses."""
 
 from typing import NamedTuple
 
 from ..ir.plan import Plan
 from ..ir.steps import Cost
-from ..planner.chunking import chunk
-from ..planner.many import Search, by_geometry
-from ..planner.planning import Optimizer
-from ..planner.pricing import Pricer
-from .comparison import problems_of
+from ..planner import find_alternatives
 from .units import BOTTLENECKS, counted, ratio, size
 
 _MOST_TO_LIST = 8
 
 
-class Loser(NamedTuple):
+class Rejected(NamedTuple):
     route: str
     cost: Cost
     reason: str
 
 
-def losers(plan: Plan, has_many: bool) -> list[Loser]:
-    """The nearest first. The search runs again, as a plan keeps no record of it."""
-    problems, priced = problems_of(plan), []
-    if has_many:
-        for candidate in Search(by_geometry(problems)).candidates():
-            name = "each tensor directly" if candidate.direct else "each tensor's own best route"
-            priced.append((f"{name}, in buckets of {size(candidate.budget)}", candidate.cost))
-    else:
-        (problem,) = problems.values()
-        optimizer = Optimizer(problem)
-        chosen = optimizer.run().route
-        for route in (route for route in optimizer.routes if route is not chosen):
-            schedule = chunk(problem, route)
-            cost = Pricer([edge.load for edge in route], plan.topology).cost(
-                schedule.slices if schedule else ()
-            )
-            stops = " > ".join(str(edge.target) for edge in route[:-1])
-            priced.append((f"by {stops}" if stops else "directly", cost))
-    weight = next(iter(problems.values())).weight
-    priced.sort(key=lambda entry: weight(entry[1].seconds, entry[1].total_bytes))
-    lost = [Loser(name, cost, _reason(plan, cost)) for name, cost in priced if cost != plan.cost]
-    return list({one.route: one for one in reversed(lost)}.values())[::-1][:_MOST_TO_LIST]
+def rejected_routes(plan: Plan) -> list[Rejected]:
+    """List the routes that lose to a plan, the nearest first."""
+    rejected: dict[str, Rejected] = {}
+    for cost, through, bucket_bytes, all_direct in find_alternatives(plan):
+        if bucket_bytes is not None:
+            name = "each tensor directly" if all_direct else "each tensor's own best route"
+            name += f", in buckets of {size(bucket_bytes)}"
+        else:
+            name = f"by {' > '.join(map(str, through))}" if through else "directly"
+        if cost != plan.cost:
+            rejected.setdefault(name, Rejected(name, cost, _reason(plan, cost)))
+    return list(rejected.values())[:_MOST_TO_LIST]
 
 
 def _reason(plan: Plan, cost: Cost) -> str:

@@ -12,12 +12,12 @@ import numpy as np
 from ..ir.layout.layout import Layout
 from . import facts
 from .grid import Grid, Owners, legend
-from .model import Family, PlanView, shape_text
+from .model import PlanView, TensorGroup, shape_text
 from .units import duration, size
 
 SIDE = 220
 _GAP, _MARGIN, _CAPTION, _LINE = 140, 18, 14, 17
-_PANELS_IN_A_ROW, _MOST_FAMILIES = 3, 4
+_PANELS_IN_A_ROW, _MOST_GROUPS = 3, 4
 _FONT = 'font-family="system-ui,sans-serif"'
 # A picture has its own paper, so it reads the same on a light page and a dark one.
 _INK, _FAINT, _PAPER = "#1c2128", "#57606a", "#ffffff"
@@ -152,8 +152,8 @@ def _text(x: float, y: float, words: str, font: float, fill: str = _INK, more: s
     return f'<text {place} font-size="{font:.1f}" fill="{fill}"{more}>{escape(words)}</text>'
 
 
-def titles_of(family: Family) -> list[str]:
-    return ["source", *(f"after step {n}" for n in range(1, len(family.stages))), "target"]
+def titles_of(tensors: TensorGroup) -> list[str]:
+    return ["source", *(f"after step {n}" for n in range(1, len(tensors.step_views))), "target"]
 
 
 class _Sheet:
@@ -216,28 +216,29 @@ def layout_svg(layout: Layout) -> str:
     return sheet.svg()
 
 
-def plan_svg(view: PlanView, families: Sequence[Family], verdict: Sequence[str]) -> str:
-    shown = families[:_MOST_FAMILIES]
-    sheet, notes = _Sheet(max(len(family.buffers) for family in shown)), []
+def plan_svg(view: PlanView, tensor_groups: Sequence[TensorGroup], verdict: Sequence[str]) -> str:
+    shown = tensor_groups[:_MOST_GROUPS]
+    sheet, notes = _Sheet(max(len(tensors.buffers) for tensors in shown)), []
     title, *ends = facts.heading(view)
     sheet.write(title, bold=True)
     for line in (" ".join(ends), " ".join(verdict)):
         sheet.write(line)
-    for family in shown:
-        layouts, titles = [buffer.layout for buffer in family.buffers], titles_of(family)
+    for tensors in shown:
+        layouts, titles = [buffer.layout for buffer in tensors.buffers], titles_of(tensors)
         if view.has_many:
             sheet.top += 10
-            sheet.write(f"{family.title}: {len(family.names):,} x {family.form}", bold=True)
+            sheet.write(f"{tensors.title}: {len(tensors.names):,} x {tensors.form}", bold=True)
         arrows = [
-            (s.kind, size(s.total_bytes), f"{duration(s.seconds)} predicted") for s in family.stages
+            (s.kind, size(s.total_bytes), f"{duration(s.seconds)} predicted")
+            for s in tensors.step_views
         ]
         picture = Picture(layouts)
         named = [
-            f"{title}: {layout}" for title, layout in zip(titles, facts.spelt(family), strict=True)
+            f"{title}: {layout}" for title, layout in zip(titles, facts.spelt(tensors), strict=True)
         ]
         sheet.film(picture, named, arrows or [("no step",)])
         notes += picture.notes(titles)
-    if rest := sum(len(family.names) for family in families[_MOST_FAMILIES:]):
+    if rest := sum(len(tensors.names) for tensors in tensor_groups[_MOST_GROUPS:]):
         notes.append(f"{rest:,} cheaper tensors are not drawn.")
     for note in dict.fromkeys(notes):
         sheet.write(note)

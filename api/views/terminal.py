@@ -13,11 +13,11 @@ from ..ir.topology import Topology
 from . import facts
 from .comparison import HEADER, Comparison, notes_on, rows_of, verdict
 from .grid import Grid, legend
-from .model import Family, PlanView, shape_text
-from .reasons import Loser
+from .model import PlanView, TensorGroup, shape_text
+from .reasons import Rejected
 from .units import counted, duration, size
 
-_MOST_FAMILIES = 12
+_MOST_GROUPS = 12
 _ROWS, _COLUMNS, _NARROW_COLUMNS = 8, 4, 8
 
 
@@ -43,13 +43,19 @@ def lines(texts: Iterable[str], style: str = "") -> list[Text]:
 
 def describe(view: PlanView, comparison: Comparison | None = None) -> RenderableType:
     parts: list[RenderableType] = [*lines(facts.heading(view)), ""]
-    for family in view.families[:_MOST_FAMILIES]:
-        parts += [*_family_heading(family) * view.has_many, _steps(family), *[""] * view.has_many]
-    if rest := view.families[_MOST_FAMILIES:]:
+    for tensors in view.tensor_groups[:_MOST_GROUPS]:
+        if view.has_many:
+            parts += _group_heading(tensors)
+        parts += [_steps(tensors), *lines(facts.how_steps_run(tensors))]
+        if view.has_many:
+            parts.append("")
+    if view.plan.cost.total_bytes:
+        parts += lines([facts.ON_NCCL])
+    if rest := view.tensor_groups[_MOST_GROUPS:]:
         count, sent = sum(len(f.names) for f in rest), sum(f.total_bytes for f in rest)
         parts.append(f"And {counted(count, 'more tensor')}, which send {size(sent)}.")
     header, *totals = facts.totals(view)
-    results = (text for family in view.families for text in facts.spelt(family))
+    results = (text for tensors in view.tensor_groups for text in facts.spelt(tensors))
     parts += [*lines(facts.pace(view) + facts.glossary(results)), "", table(header, totals)]
     parts += [*lines(facts.on_the_floor(view)), ""]
     if comparison:
@@ -57,25 +63,28 @@ def describe(view: PlanView, comparison: Comparison | None = None) -> Renderable
     return Group(*parts, *_estimate(view))
 
 
-def _family_heading(family: Family) -> list[Text]:
-    count = f"{len(family.names):,} x " * (len(family.names) > 1)
-    start = f"{count}{family.form} from {family.first.source.layout}"
-    return [*lines([family.title], "bold"), *lines([f"{start}; sends {size(family.total_bytes)}"])]
+def _group_heading(tensors: TensorGroup) -> list[Text]:
+    count = f"{len(tensors.names):,} x " * (len(tensors.names) > 1)
+    start = f"{count}{tensors.form} from {tensors.first.source.layout}"
+    return [
+        *lines([tensors.title], "bold"),
+        *lines([f"{start}; sends {size(tensors.total_bytes)}"]),
+    ]
 
 
-def _steps(family: Family) -> RenderableType:
-    rows = facts.step_rows(family)
+def _steps(tensors: TensorGroup) -> RenderableType:
+    rows = facts.step_rows(tensors)
     return table(facts.STEP_HEADER, rows, 4) if rows else facts.IDLE
 
 
-def describe_losers(losers: Sequence[Loser]) -> RenderableType:
-    if not losers:
+def describe_rejected(rejected_routes: Sequence[Rejected]) -> RenderableType:
+    if not rejected_routes:
         return "No other route could win, so none was priced."
     parts: list[RenderableType] = ["Routes that lost:"]
-    for route, cost, reason in losers:
+    for route, cost, reason in rejected_routes:
         figures = f"{size(cost.total_bytes)}, {duration(cost.seconds)}"
         parts += lines([f"- {route}", f"  {figures}: {reason}"])
-    return Group(*parts, *lines(facts.glossary(loser.route for loser in losers)))
+    return Group(*parts, *lines(facts.glossary(one.route for one in rejected_routes)))
 
 
 def describe_comparison(view: PlanView, comparison: Comparison) -> RenderableType:
@@ -97,13 +106,15 @@ def draw_layout(layout: Layout) -> RenderableType:
     return Group(*lines([title], "bold"), *tiles, *lines(["Each tile lists its ranks.", *marks]))
 
 
-def draw_family(view: PlanView, family: Family) -> RenderableType:
+def draw_group(view: PlanView, tensors: TensorGroup) -> RenderableType:
     parts: list[RenderableType] = list(
-        _family_heading(family) if view.has_many else lines([family.form])
+        _group_heading(tensors) if view.has_many else lines([tensors.form])
     )
-    titles = [f"After step {n}, {stage.kind}" for n, stage in enumerate(family.stages, 1)]
+    titles = [
+        f"After step {n}, {step_view.kind}" for n, step_view in enumerate(tensors.step_views, 1)
+    ]
     marks = []
-    for title, buffer in zip(["Source", *(titles or ["Target"])], family.buffers, strict=True):
+    for title, buffer in zip(["Source", *(titles or ["Target"])], tensors.buffers, strict=True):
         tiles, used = _tiles(buffer.layout)
         parts += ["", *lines([f"{title}: {facts.placed(buffer.layout)}"], "bold"), *tiles]
         marks += used

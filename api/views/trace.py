@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..ir.limits import at_most
-from .model import Moment, PlanView
+from .model import PhaseView, PlanView
 
 _MOST_EVENTS = 2**21
 _MOST_ARROWS = 2**12
@@ -19,7 +19,7 @@ def plan_trace(view: PlanView) -> str:
     """A process for each node and a track for each rank. Times are in microseconds."""
     ranks, node = view.participants.tolist(), view.node.tolist()
     # A long pipeline is one slice, unless there is room to show its rounds.
-    spans = [[moment] for moment in view.timeline]
+    spans = [[phase] for phase in view.timeline]
     if len(spans) * len(ranks) > _MOST_EVENTS // 16:
         spans = [list(alike) for _, alike in itertools.groupby(view.timeline, lambda m: m.steps)]
     at_most(
@@ -37,10 +37,10 @@ def plan_trace(view: PlanView) -> str:
     with_arrows = view.sides.are_ranks and len(spans) * len(ranks) ** 2 <= _MOST_ARROWS
     now, arrow = 0.0, itertools.count()
     for span in spans:
-        length = sum(moment.seconds for moment in span) * 1e6
+        length = sum(phase.seconds for phase in span) * 1e6
         steps = [view.plan.steps[number - 1] for number in span[0].steps]
         names = list(dict.fromkeys(move.tensor for step in steps for move in step.moves))
-        sent, received = np.sum([moment.flow for moment in span], axis=(0, 1)).tolist()
+        sent, received = np.sum([phase.flow for phase in span], axis=(0, 1)).tolist()
         is_local = any(not step.groups for step in steps)
         shared = {"ph": "X", "cat": "predicted", "ts": now, "dur": length}
         shared["name"] = " + ".join(dict.fromkeys(step.kind for step in steps))
@@ -67,8 +67,8 @@ def plan_trace(view: PlanView) -> str:
     return json.dumps({"traceEvents": events}, separators=(",", ":")) + "\n"
 
 
-def _pairs(view: PlanView, moment: Moment) -> Iterator[list[int]]:
-    for sides in np.argwhere(view.traffic(moment.loads, view.sides)).tolist():
+def _pairs(view: PlanView, phase: PhaseView) -> Iterator[list[int]]:
+    for sides in np.argwhere(view.traffic(phase.volumes, view.sides)).tolist():
         yield [int(view.sides.members[side][0]) for side in sides]
 
 

@@ -15,7 +15,7 @@ def ints(values: object) -> Ints:
 
 
 def key(*columns: Ints) -> Ints:
-    """One number per row that compares as the rows do. Columns hold no negative numbers."""
+    """Return one number per row that compares as the rows do. No column may be negative."""
     keys = columns[0]
     bound = _bound(keys)
     for column in columns[1:]:
@@ -33,7 +33,7 @@ def _bound(column: Ints) -> int:
 
 
 def _in_order(keys: Ints) -> tuple[Ints, Flags]:
-    """The rows in order of key, and which of them starts a new key. np.unique is far slower."""
+    """Return the rows in order of key, and which start a new key. np.unique is far slower."""
     order = keys.argsort(kind="stable")
     ordered = keys[order]
     is_new = np.empty(len(keys), bool)
@@ -51,25 +51,25 @@ def label(keys: Ints) -> Ints:
 
 
 def distinct(*columns: Ints) -> Ints:
-    """The values in any of the columns, ascending."""
+    """Return the values in any of the columns, ascending."""
     values = np.concatenate(columns)
     return values[firsts(values)]
 
 
 def shared_keys(left: list[Ints], right: list[Ints]) -> tuple[Ints, Ints]:
-    """Keys for two tables that are equal where their rows are."""
+    """Return keys for two tables that are equal where their rows are."""
     keys = key(*(np.concatenate(pair) for pair in zip(left, right, strict=True)))
     return keys[: len(left[0])], keys[len(left[0]) :]
 
 
 def firsts(keys: Ints) -> Ints:
-    """The first row with each key."""
+    """Return the first row with each key."""
     order, is_new = _in_order(keys)
     return order[is_new]
 
 
 def places(keys: Ints) -> Ints:
-    """How many earlier rows have the same key."""
+    """Count, for each row, the earlier rows with the same key."""
     order = keys.argsort(kind="stable")
     result = np.empty(len(keys), np.int64)
     result[order] = np.arange(len(keys)) - keys[order].searchsorted(keys[order])
@@ -77,20 +77,20 @@ def places(keys: Ints) -> Ints:
 
 
 def total(index: Ints, values: Ints | Flags | int, size: int) -> Ints:
-    """The exact sum of the values at each index."""
+    """Sum the values at each index, exactly."""
     sums = np.zeros(size, np.int64)
     np.add.at(sums, index, ints(values))
     return sums
 
 
 def total_alike(keys: Ints, values: Ints | Flags | int) -> Ints:
-    """For each row, the sum of the values of all rows with its key."""
+    """Sum, for each row, the values of all rows with its key."""
     labels = label(keys)
     return total(labels, values, len(keys))[labels]
 
 
 def spread(starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
-    """Every (row, index) with starts[row] <= index < stops[row]."""
+    """List every (row, index) with starts[row] <= index < stops[row]."""
     counts = stops - starts
     at_most(
         int(counts.sum()),
@@ -103,13 +103,13 @@ def spread(starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
 
 
 def count_matches(left: Ints, right: Ints) -> Ints:
-    """For each left row, how many right rows have its key."""
+    """Count, for each left row, the right rows with its key."""
     ordered = np.sort(right)
     return ints(ordered.searchsorted(left, "right") - ordered.searchsorted(left))
 
 
 def join(left: Ints, right: Ints) -> tuple[Ints, Ints]:
-    """Every pair of rows with equal keys."""
+    """List every pair of rows with equal keys."""
     order = right.argsort(kind="stable")
     ordered = right[order]
     rows, found = spread(ordered.searchsorted(left), ordered.searchsorted(left, "right"))
@@ -117,7 +117,7 @@ def join(left: Ints, right: Ints) -> tuple[Ints, Ints]:
 
 
 def look_up(sorted_keys: Ints, values: Ints, wanted: Ints) -> Ints:
-    """The value at each wanted key, or 0 where there is none."""
+    """Return the value at each wanted key, or 0 where there is none."""
     if not len(sorted_keys):
         return np.zeros(len(wanted), np.int64)
     found = np.minimum(sorted_keys.searchsorted(wanted), len(sorted_keys) - 1)
@@ -125,7 +125,7 @@ def look_up(sorted_keys: Ints, values: Ints, wanted: Ints) -> Ints:
 
 
 def components(a: Ints, b: Ints, nodes: int) -> Ints:
-    """For each node, the least node that the edges (a, b) connect it to."""
+    """Return, for each node, the least node that the edges (a, b) connect it to."""
     root = np.arange(nodes)
     while np.count_nonzero((left := root[a]) != (right := root[b])):
         np.minimum.at(root, np.maximum(left, right), np.minimum(left, right))

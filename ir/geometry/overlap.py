@@ -1,4 +1,4 @@
-"""How many elements the shards of two layouts share, worked out dim by dim."""
+"""Counts the elements that the shards of two layouts share, dim by dim."""
 
 from functools import cached_property, lru_cache
 
@@ -77,28 +77,33 @@ dim_overlap = lru_cache(maxsize=256)(DimOverlap)
 
 
 def _between_intervals(a: Partition, b: Partition) -> tuple[Ints, Ints]:
-    """The cells that are not empty and their counts, where each set is at most one interval."""
+    """Return the nonzero cells and their counts, where each set is at most one interval."""
     left, right = a.ranges.T[:, :, None], b.ranges.T
     shared = np.minimum(left[1] + left[2], right[1] + right[2]) - np.maximum(left[1], right[1])
     meet = shared > 0
     return (left[0] * len(b.sets) + right[0])[meet], shared[meet]
 
 
-def _unrolled(runs: Ints, all_pairs: int) -> Ints:
-    """Strided runs span each other, so all pairs meet; as intervals, only neighbours do."""
-    blocks = runs[:, 3]
-    if not len(runs) < blocks.sum() <= min(_MOST_BLOCKS_TO_UNROLL, 64 * all_pairs):
-        return runs
+def _unrolled(ranges: Ints, all_pairs: int) -> Ints:
+    """Expand strided ranges into intervals, if those are few.
+
+    Strided ranges span each other, so all pairs must be tried. Of intervals, only neighbours meet.
+    """
+    blocks = ranges[:, 3]
+    if not len(ranges) < blocks.sum() <= min(_MOST_BLOCKS_TO_UNROLL, 64 * all_pairs):
+        return ranges
     rows, block = spread(np.zeros_like(blocks), blocks)
-    owner, start, length, _, stride = runs[rows].T
+    owner, start, length, _, stride = ranges[rows].T
     return np.stack([owner, start + block * stride, length, np.ones_like(owner), length], axis=1)
 
 
-def _stops(runs: Ints) -> Ints:
-    return runs[:, 1] + (runs[:, 3] - 1) * runs[:, 4] + runs[:, 2]
+def _stops(ranges: Ints) -> Ints:
+    return ranges[:, 1] + (ranges[:, 3] - 1) * ranges[:, 4] + ranges[:, 2]
 
 
 def _extents_that_meet(a: Ints, b: Ints) -> tuple[Ints, Ints]:
+    """Return the pairs of rows whose ranges overlap between their first and last indices."""
+
     def starting_within(outer: Ints, inner: Ints, skip: int) -> tuple[Ints, Ints]:
         order = np.argsort(inner[:, 1])
         starts = inner[order, 1]
@@ -113,10 +118,10 @@ def _extents_that_meet(a: Ints, b: Ints) -> tuple[Ints, Ints]:
 
 
 def _shared(a: Ints, b: Ints) -> Ints:
-    """The size of the intersection of two runs, row by row."""
+    """Return the size of the intersection of two ranges, row by row."""
 
-    def below(runs: Ints, bound: Ints) -> Ints:
-        _, start, length, blocks, stride = runs.T
+    def below(ranges: Ints, bound: Ints) -> Ints:
+        _, start, length, blocks, stride = ranges.T
         whole, rest = np.divmod(np.maximum(bound - start, 0), stride)
         return ints(np.minimum(whole * length + np.minimum(rest, length), blocks * length))
 
@@ -130,7 +135,7 @@ def _shared(a: Ints, b: Ints) -> Ints:
 
 
 def overlap(a: ShardTable, a_rows: Ints, b: ShardTable, b_rows: Ints) -> Ints:
-    """The number of elements that each listed pair of rows shares."""
+    """Return the number of elements that each listed pair of rows shares."""
     if len(a.rank) * len(b.rank) <= _SMALL:
         return _every_overlap(a, b)[a_rows, b_rows]
     return _overlap(a, a_rows, b, b_rows)
@@ -143,19 +148,19 @@ def _every_overlap(a: ShardTable, b: ShardTable) -> Ints:
 
 def _overlap(a: ShardTable, a_rows: Ints, b: ShardTable, b_rows: Ints) -> Ints:
     shared = np.ones(np.broadcast(a_rows, b_rows).shape, np.int64)
-    for dim, cuts in enumerate(zip(a.partitions, b.partitions, strict=True)):
-        shared *= dim_overlap(*cuts).between(a.sets[:, dim][a_rows], b.sets[:, dim][b_rows])
+    for dim, pair in enumerate(zip(a.partitions, b.partitions, strict=True)):
+        shared *= dim_overlap(*pair).between(a.sets[:, dim][a_rows], b.sets[:, dim][b_rows])
     return shared
 
 
 def overlap_totals(
     a: ShardTable, a_rows: Ints, a_keys: Ints, b: ShardTable, b_rows: Ints, b_keys: Ints
 ) -> tuple[Ints, Ints]:
-    """For each listed row of `a`: the elements that it shares with the listed rows of `b` that
-    have its key, and how many of those rows it meets.
+    """Count, for each listed row of `a`, its overlap with the listed rows of `b` of equal key.
 
-    Rows that are alike in the dims still to come are merged after each dim, so an all-to-all
-    takes time in proportion to its ranks, not to its pairs.
+    Returns the elements shared, and the number of rows met. Rows that are alike in the dims still
+    to come are merged after each dim, so an all-to-all takes time in proportion to its ranks, not
+    to its pairs.
     """
     size = len(a_rows)
     if len(a.rank) * len(b.rank) <= _SMALL:
@@ -166,7 +171,7 @@ def overlap_totals(
         shared = overlap(a, a_rows[left], b, b_rows[right])
         return total(left, shared, size), total(left, shared > 0, size)
 
-    matrices = [dim_overlap(*cuts) for cuts in zip(a.partitions, b.partitions, strict=True)]
+    matrices = [dim_overlap(*pair) for pair in zip(a.partitions, b.partitions, strict=True)]
     wanted = np.column_stack([a_keys, a.sets[a_rows]])
     table = np.column_stack([b_keys, b.sets[b_rows]])
     elements = meetings = np.ones(len(b_rows), np.int64)

@@ -1,4 +1,4 @@
-"""What a layout means: which rank holds which elements, in which order, as which summand."""
+"""The shard table says what a layout means: which rank holds which elements, as which summand."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from .columns import Flags, Floats, Ints, ints, key, label, total
 from .index_sets import IndexSet
 
 Region = tuple[IndexSet, ...]
+"""The elements of one shard: an index set on every dim."""
 
 
 class Partition:
@@ -19,48 +20,54 @@ class Partition:
 
     def __init__(self, sets: Iterable[IndexSet]) -> None:
         self.sets = tuple(sets)
-        rows = ((n, *span.whole) for n, indices in enumerate(self.sets) for span in indices)
+        rows = ((n, *mapped.whole) for n, indices in enumerate(self.sets) for mapped in indices)
         self.ranges = np.fromiter(chain.from_iterable(rows), np.int64).reshape(-1, 5)
-        """A row (set, start, length, blocks, stride) for each run."""
+        """A row (set, start, length, blocks, stride) for each strided range."""
         self.sizes = total(self.ranges[:, 0], self.ranges[:, 2] * self.ranges[:, 3], len(self.sets))
         self.largest = int(self.sizes.max(initial=0))
 
     @cached_property
     def is_strided(self) -> bool:
-        """Whether any set is more than one stretch."""
+        """Whether any set is more than one interval."""
         return sum(self.ranges[:, 3].tolist()) > int(np.count_nonzero(self.sizes))
+
+    @cached_property
+    def granularity(self) -> int:
+        """The largest number that divides every position at which a set starts or stops."""
+        return int(np.gcd.reduce(self.ranges[:, (1, 2, 4)].ravel()))
 
 
 @dataclass(frozen=True, eq=False)
 class ShardTable:
-    """A table with a row for each shard. A shard is a tile: one index set on every dim.
+    """A table with a row for each shard, stored as columns.
 
-    Two rows hold the same tile or share no element, and a rank's rows are in the order of its
+    Two rows hold the same region or share no element, and a rank's rows are in the order of its
     local tensors. An element's value is `op` over its summands, each scaled by
-    `weights[summand] / denominator`. Final values are summand 0 of 1.
+    `weights[summand] / denominator`. Reduced values are summand 0 of 1.
     """
 
     partitions: tuple[Partition, ...]
     rank: Ints
     sets: Ints
-    """For each row and dim, an index into `cuts[dim].sets`."""
+    """For each row and dim, an index into `partitions[dim].sets`."""
     summand: Ints
     """-1 for a summand of weight 0, which is never read."""
     can_send: Flags
-    """False for a copy that only its own rank reads."""
+    """False for a private copy, which only its own rank reads."""
     op: Reduction | None
+    """The pending reduction. A layout is partial exactly if this is set."""
     weights: Floats
     denominator: float = 1.0
 
     @classmethod
-    def of_blocks(
-        cls, ndim: int, ranks: Sequence[int], blocks: Sequence[Region], can_send: Sequence[bool]
+    def of_regions(
+        cls, ndim: int, ranks: Sequence[int], regions: Sequence[Region], can_send: Sequence[bool]
     ) -> "ShardTable":
-        """Final values, from a block for each row."""
+        """Build a table of reduced values from the region of each row."""
         seen: list[dict[IndexSet, int]] = [{} for _ in range(ndim)]
         sets = [
-            [known.setdefault(indices, len(known)) for known, indices in zip(seen, b, strict=True)]
-            for b in blocks
+            [known.setdefault(indices, len(known)) for known, indices in zip(seen, r, strict=True)]
+            for r in regions
         ]
         return cls(
             partitions=tuple(Partition(known) for known in seen),
@@ -74,14 +81,15 @@ class ShardTable:
 
     @cached_property
     def region_id(self) -> Ints:
-        """A number that rows with the same tile share."""
+        """For each row, a number that rows with the same region share."""
         return label(key(*self.sets.T)) if self.partitions else np.zeros_like(self.rank)
 
     @cached_property
     def size(self) -> Ints:
+        """The number of elements in each row."""
         size = np.ones_like(self.rank)
-        for cuts, sets in zip(self.partitions, self.sets.T, strict=True):
-            size *= cuts.sizes[sets]
+        for partition, sets in zip(self.partitions, self.sets.T, strict=True):
+            size *= partition.sizes[sets]
         return size
 
     @cached_property
@@ -95,6 +103,7 @@ class ShardTable:
 
     @cached_property
     def rank_bound(self) -> int:
+        """One more than the highest rank."""
         return int(self.rank.max(initial=0)) + 1
 
     def rows_of(self, rank: int) -> list[int]:
@@ -102,9 +111,7 @@ class ShardTable:
 
     def region(self, row: int) -> Region:
         numbers = self.sets[row].tolist()
-        return tuple([cuts.sets[n] for cuts, n in zip(self.partitions, numbers, strict=True)])
+        return tuple([p.sets[n] for p, n in zip(self.partitions, numbers, strict=True)])
 
     def shape(self, row: int) -> tuple[int, ...]:
-        return tuple(
-            int(cuts.sizes[n]) for cuts, n in zip(self.partitions, self.sets[row], strict=True)
-        )
+        return tuple(int(p.sizes[n]) for p, n in zip(self.partitions, self.sets[row], strict=True))

@@ -18,6 +18,7 @@ Box = tuple[tuple[int, ...], tuple[int, ...]]
 
 
 def read_boxes(shape: tuple[int, ...], boxes: object) -> dict[int, tuple[Box, ...]]:
+    """Check a caller's {rank: boxes} against a shape, and return it sorted by rank."""
     if not isinstance(boxes, Mapping):
         raise ShardplanError(
             f"The boxes {brief(boxes)} are no mapping; write {{rank: [(lower, upper), ...]}}."
@@ -66,10 +67,11 @@ def _read_own(shape: tuple[int, ...], rank: int, listed: Any) -> tuple[Box, ...]
 
 
 def table_of_boxes(shape: tuple[int, ...], boxes: Mapping[int, tuple[Box, ...]]) -> ShardTable:
+    """Build the shard table of boxes, which must be identical or disjoint and leave no gap."""
     ranks = [rank for rank, own in boxes.items() for _ in own]
     flat = [box for own in boxes.values() for box in own]
     blocks = [tuple(packed(interval(*ends)) for ends in zip(*box, strict=True)) for box in flat]
-    table = ShardTable.of_blocks(len(shape), ranks, blocks, [True] * len(ranks))
+    table = ShardTable.of_regions(len(shape), ranks, blocks, [True] * len(ranks))
     corners = ints(flat).reshape(len(flat), 2, len(shape))
     unique = table.live[firsts(table.region_id[table.live])]
 
@@ -99,7 +101,7 @@ def table_of_boxes(shape: tuple[int, ...], boxes: Mapping[int, tuple[Box, ...]])
 
 
 def _find_gap(shape: tuple[int, ...], corners: Ints) -> Box:
-    """Narrow down, dim by dim, to a slab whose cross-section the boxes fail to fill."""
+    """Find a box that nobody holds, by narrowing down dim by dim to an underfilled slab."""
     lower, upper = [], []
     for dim, extent in enumerate(shape):
         edges = np.unique([0, extent, *corners[:, :, dim].ravel()])

@@ -1,15 +1,14 @@
 """Layouts: a tensor's shape and the way it is laid over ranks."""
 
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
-from ..display import Displayed
-from ..dtypes import Reduction
+from ..dtypes import DType, Reduction, check_partial
 from ..errors import ShardplanError, brief, whole_number, whole_numbers
 from ..geometry.index_sets import interval, packed, select
 from ..geometry.shard_table import Partition, ShardTable
@@ -23,12 +22,15 @@ Shape = tuple[int, ...]
 Nesting = tuple[tuple[int, ...], ...]
 
 
-class Layout(Displayed):
-    """Which elements of a tensor each rank holds, and whether as final values or as summands.
+class Layout:
+    """Which elements of a tensor each rank holds, and whether as reduced values or as summands.
 
     `placements` has one entry per mesh axis: text such as "S(0),R", or a sequence of placements.
-    Layouts are immutable. Every other kind of layout is a subclass that supplies its own tiling.
+    Layouts are immutable. Every other kind of layout is a subclass with its own shard table.
     """
+
+    of: ClassVar[Callable[..., "Layout"]]
+    """Reads the layout of a distributed tensor. The api attaches it, as it needs torch."""
 
     _mesh: Mesh | None = None
     _placements: tuple[Placement, ...] = ()
@@ -39,24 +41,19 @@ class Layout(Displayed):
         if not isinstance(mesh, Mesh):
             raise ShardplanError(f"The mesh {brief(mesh)} is no Mesh; build one with Mesh(shape).")
         written = _fitted(parse(placements), self._shape, mesh)
-        self._mesh = mesh
-        self._placements, self._nesting = _nested(written, mesh, len(self._shape))
-        self._identity: Hashable = (mesh, self._placements, self._nesting)
-        self._table = _table_on_mesh(self._shape, mesh, self._placements, self._nesting)
+        self._place(mesh, *_nested(written, mesh, len(self._shape)))
+
+    def _place(self, mesh: Mesh, placements: tuple[Placement, ...], nesting: Nesting) -> None:
+        self._mesh, self._placements, self._nesting = mesh, placements, nesting
+        self._identity: Hashable = (mesh, placements, nesting)
+        self._table = _table_on_mesh(self._shape, mesh, placements, nesting)
 
     @staticmethod
     def from_boxes(
         shape: Iterable[int], boxes: Mapping[int, Iterable[Sequence[Sequence[int]]]]
     ) -> "Layout":
-        """A layout from each rank's list of (lower, upper) corners; upper is exclusive."""
+        """Build a layout from each rank's list of (lower, upper) corners; upper is exclusive."""
         return BoxLayout(shape, boxes)
-
-    @staticmethod
-    def of(tensor: Any, group: Any = None) -> "Layout":
-        """The layout of a DTensor, ShardTensor or ShardedTensor, in the ranks of `group`."""
-        from ...interop.forms import layout_in_group  # loads torch
-
-        return layout_in_group(tensor, group)
 
     @property
     def shape(self) -> Shape:
@@ -64,7 +61,7 @@ class Layout(Displayed):
 
     @property
     def mesh(self) -> Mesh | None:
-        """None for a layout that is not given by placements."""
+        """The mesh, or None for a layout that is not given by placements."""
         return self._mesh
 
     @cached_property
@@ -73,7 +70,7 @@ class Layout(Displayed):
         return tuple(dict.fromkeys(self._table.rank.tolist()))
 
     def local_shape(self, rank: int) -> Shape | list[Shape] | None:
-        """The shape of a rank's shard: a list if it has several, None if it has none."""
+        """Return the shape of a rank's shard: a list if it has several, None if it has none."""
         rows = self._table.rows_of(whole_number(rank, "The rank"))
         shapes = [self._table.shape(row) for row in rows]
         return shapes[0] if len(shapes) == 1 else shapes or None
@@ -102,6 +99,8 @@ class Layout(Displayed):
 
 
 class BoxLayout(Layout):
+    """A layout that lists each rank's boxes."""
+
     def __init__(self, shape: Iterable[int], boxes: object) -> None:
         self._shape = _read_shape(shape)
         self._boxes = read_boxes(self._shape, boxes)
@@ -124,7 +123,7 @@ class BoxLayout(Layout):
 
 
 def shard_table(layout: Layout) -> ShardTable:
-    """The one function that says what a layout means."""
+    """Return the table of a layout's shards. This alone says what a layout means."""
     return layout._table
 
 
@@ -133,16 +132,39 @@ def placements_of(layout: Layout) -> tuple[Placement, ...]:
 
 
 def nesting_of(layout: Layout) -> Nesting:
-    """For each dim, the mesh axes that split it, outermost first."""
+    """Return, for each dim, the mesh axes that split it, outermost first."""
     return layout._nesting
 
 
-def pending_ops(layout: Layout) -> list[str]:
-    return [placement.op for placement in layout._placements if isinstance(placement, Partial)]
+def layout_on(
+    shape: Shape, mesh: Mesh, placements: Sequence[Placement], nesting: Nesting
+) -> Layout:
+    """Build a layout from placements that already fit the shape and the mesh."""
+    layout = Layout.__new__(Layout)
+    layout._shape = shape
+    layout._place(mesh, tuple(placements), nesting)
+    return layout
+
+
+@lru_cache(maxsize=1024)
+def with_partial(layout: Layout, instead: Sequence[Placement]) -> Layout:
+    """Return the layout with each partial axis placed as in `instead`, which must not split."""
+    if layout.mesh is None:
+        return layout
+    pairs = zip(layout._placements, instead, strict=True)
+    placements = [new if isinstance(old, Partial) else old for old, new in pairs]
+    return layout_on(layout.shape, layout.mesh, placements, layout._nesting)
+
+
+def check_dtype_fits(layout: Layout, dtype: DType) -> None:
+    """Refuse a dtype in which a partial layout's reduction has no exact meaning."""
+    table = layout._table
+    if table.op:
+        check_partial(dtype, table.op if table.denominator == 1 else "avg")
 
 
 def spell(placements: Sequence[Placement], nesting: Nesting, mesh: Mesh) -> str:
-    """Notation that reads back as this very nesting, with numbers only where it needs them."""
+    """Write notation that reads back as this very nesting, numbered only where needed."""
     misleading = _order_in_strides(placements, mesh, len(nesting)) is not None
     words = [str(placement) for placement in placements]
     for axes in nesting:
@@ -207,6 +229,7 @@ def _fitted(written: Sequence[Written], shape: Shape, mesh: Mesh) -> list[Writte
 def _nested(
     written: Sequence[Written], mesh: Mesh, ndim: int
 ) -> tuple[tuple[Placement, ...], Nesting]:
+    """Return the placements and their nesting, from split factors or nesting numbers."""
     placements = tuple(placement for placement, _ in written)
     if all(number is None for _, number in written):
         order = _order_in_strides(placements, mesh, ndim)
@@ -229,7 +252,7 @@ def _nested(
 
 
 def _order_in_strides(placements: Sequence[Placement], mesh: Mesh, ndim: int) -> Nesting | None:
-    """The nesting that the split factors spell, if all of them spell one.
+    """Return the nesting that the split factors spell, if all of them spell one.
 
     A factor spells an order when it is the product of the later axes that nest outside its own.
     """
@@ -248,11 +271,12 @@ def _order_in_strides(placements: Sequence[Placement], mesh: Mesh, ndim: int) ->
 
 
 @lru_cache(maxsize=256)
-def _cuts(extent: int, splits: tuple[tuple[Split, int], ...]) -> Partition:
+def _partition_of(extent: int, splits: tuple[tuple[Split, int], ...]) -> Partition:
+    """Apply the splits of one dim in turn, outermost first, each with its number of ranks."""
     if not splits:
         return Partition([packed(interval(0, extent))])
     split, ranks = splits[-1]
-    parents = _cuts(extent, splits[:-1])
+    parents = _partition_of(extent, splits[:-1])
     shares = {size: split.partition(size, ranks) for size in set(parents.sizes.tolist())}
     sets, runs = [], 0
     for parent, size in zip(parents.sets, parents.sizes.tolist(), strict=True):
@@ -267,13 +291,14 @@ def _cuts(extent: int, splits: tuple[tuple[Split, int], ...]) -> Partition:
 def _table_on_mesh(
     shape: Shape, mesh: Mesh, placements: Sequence[Placement], nesting: Nesting
 ) -> ShardTable:
+    """Build the shard table of a mesh layout, with a row for each rank in mesh order."""
     size = len(mesh.ranks)
     coordinates = np.unravel_index(np.arange(size), mesh.shape)
     sets = np.zeros((size, len(shape)), np.int64)
-    cuts = []
+    partitions = []
     for dim, axes in enumerate(nesting):
         splits = tuple((cast(Split, placements[axis]), mesh.shape[axis]) for axis in axes)
-        cuts.append(_cuts(shape[dim], splits))
+        partitions.append(_partition_of(shape[dim], splits))
         for axis in axes:
             sets[:, dim] = sets[:, dim] * mesh.shape[axis] + coordinates[axis]
 
@@ -288,7 +313,7 @@ def _table_on_mesh(
             op = cast(Reduction, placement.op.replace("avg", "sum"))
     counted = weights > 0
     return ShardTable(
-        partitions=tuple(cuts),
+        partitions=tuple(partitions),
         rank=np.array(mesh.ranks, np.int64),
         sets=sets,
         summand=np.where(counted, counted.cumsum() - 1, -1)[summand],

@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from ..errors import ShardplanError, brief, whole_numbers
 from ..limits import MAX_DIMS, MAX_RANK_NUMBER, MAX_RANKS, at_most
 
@@ -70,12 +72,12 @@ class Mesh:
 
 
 def same_grid(a: Mesh | None, b: Mesh | None) -> bool:
-    """Whether both put the same ranks in the same places, whatever they call their axes."""
+    """Tell whether both put the same ranks in the same places, whatever their axis names."""
     return a is not None and b is not None and (a.shape, a.ranks) == (b.shape, b.ranks)
 
 
 def entries_of(text: str, separators: str) -> list[str]:
-    """A list as people type or paste it."""
+    """Split a list as people type or paste it."""
     inner = text.strip().removeprefix("torch.Size").strip("()[] ").removesuffix(",")
     tight = re.sub(rf" ?([{separators}-]) ?", r"\1", " ".join(inner.split()))
     return re.split(f"[ {separators}]", tight) if tight else []
@@ -94,3 +96,10 @@ def parse_ranks(what: str, text: str) -> list[int]:
         at_most(len(ranks) + len(span), MAX_RANKS, f"The number of ranks in {what}", "use fewer")
         ranks += span
     return ranks
+
+
+def groups_by_axis(shape: Sequence[int], ranks: Sequence[int]) -> list[tuple[tuple[int, ...], ...]]:
+    """List, for each axis of a grid of ranks, the lines along it."""
+    grid = np.reshape(ranks, shape)
+    lines = (np.moveaxis(grid, axis, -1).reshape(-1, size) for axis, size in enumerate(shape))
+    return [tuple(map(tuple, own.tolist())) for own in lines]

@@ -98,7 +98,7 @@ def parse(placements: object) -> tuple[Written, ...]:
 
 
 def _word(placement: Any) -> str:
-    """nvmath's Slab is a balanced split."""
+    """Spell one placement. nvmath's Slab is a balanced split."""
     is_slab = hasattr(placement, "partition_dim")
     return f"B({placement.partition_dim})" if is_slab else str(placement)
 

@@ -31,13 +31,13 @@ class Partial:
 
 @dataclass(frozen=True)
 class Split(ABC):
-    """A placement that deals the indices of one dim out over an axis."""
+    """A placement that divides the indices of one dim among the ranks of an axis."""
 
     dim: int
 
     @abstractmethod
     def partition(self, extent: int, ranks: int) -> list[list[StridedRange]]:
-        """The positions in `range(extent)` that each of `ranks` coordinates gets, ascending."""
+        """Return the positions in `range(extent)` that each of `ranks` coordinates gets."""
 
 
 def _chunk(extent: int, parts: int, index: int) -> tuple[int, int]:

@@ -1,0 +1,21 @@
+"""Finds the communicator for what a caller passes as `group`, which may also be a DeviceMesh."""
+
+import sys
+from typing import Any
+
+from .executor import Communicator, communicator_for
+
+
+def is_device_mesh(group: Any) -> bool:
+    """Tell without loading torch: whoever has a DeviceMesh has loaded it already."""
+    module = sys.modules.get("torch.distributed.device_mesh")
+    return module is not None and isinstance(group, module.DeviceMesh)
+
+
+def communicator_of(group: Any) -> Communicator | None:
+    """Return None if this process is not in the group. A mesh stands for the world."""
+    if group is None or not is_device_mesh(group):
+        return communicator_for(group)
+    from .interop.mesh_groups import communicator_with
+
+    return communicator_with(group)

@@ -1,0 +1,1 @@
+"""Moves many named tensors into existing ones."""

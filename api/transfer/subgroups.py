@@ -1,0 +1,55 @@
+"""Finds the process groups of a transfer's meshes that all their members have brought."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping
+
+from torch.distributed.device_mesh import DeviceMesh
+
+from ..executor import Communicator, Report
+from ..executor.transports.torch_distributed import Axis
+from ..interop import torch_private as private
+from ..interop.adapters import global_ranks
+from ..interop.mesh_groups import axes_of, with_axes
+from ..ir.routing import Groups
+
+Origin = tuple[str, Groups]
+"""Where a mesh came from, such as a tensor's name, and the groups along one of its axes."""
+
+
+def own_axes(meshes: Mapping[str, DeviceMesh], communicator: Communicator) -> dict[Origin, Axis]:
+    """Collect the axes of this rank's meshes, in the ranks of the communicator.
+
+    Two meshes may have different groups of the same ranks. The origin tells those apart.
+    """
+    place = {rank: number for number, rank in enumerate(global_ranks(communicator))}
+    seen: set[Hashable] = set()
+    axes: dict[Groups, tuple[str, Axis]] = {}
+    for origin, mesh in meshes.items():
+        if (identity := private.identity_of_groups(mesh)) not in seen:
+            seen.add(identity)
+            for groups, axis in axes_of([mesh]).items():
+                axes.setdefault(groups, (origin, axis))
+    found = {}
+    for origin, (members, own) in axes.values():
+        inside = [tuple(map(place.__getitem__, m)) for m in members if place.keys() >= set(m)]
+        found[origin, tuple(tuple(sorted(group)) for group in inside)] = Axis(inside, own)
+    return found
+
+
+def with_shared_axes(
+    communicator: Communicator,
+    own: Mapping[Origin, Axis],
+    reports: Iterable[tuple[Report, list[int]]],
+) -> Communicator:
+    """Return a communicator with each group that every one of its members has reported."""
+    brought: dict[Origin, set[int]] = defaultdict(set)
+    for report, ranks in reports:
+        for origin, groups in report["axes"]:
+            brought[origin, tuple(map(tuple, groups))].update(ranks)
+    axes = []
+    for origin, reporters in sorted(brought.items()):
+        groups, group = own.get(origin) or Axis(origin[1], None)
+        if whole := [members for members in groups if reporters.issuperset(members)]:
+            is_member = any(communicator.rank in members for members in whole)
+            axes.append(Axis(whole, group if is_member else None))
+    return with_axes(communicator, axes)

@@ -1,0 +1,29 @@
+"""The array libraries. torch loads only if a caller passes a tensor or a torch group."""
+
+import sys
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from ...ir.errors import ShardplanError
+from .library import Library
+from .numpy import NUMPY
+
+
+@cache
+def _torch() -> Library:
+    from .torch import TORCH
+
+    return TORCH
+
+
+def library_of(value: Any, what: str) -> Library:
+    """Return the library of a caller's array, or raise an error that begins with `what`."""
+    if isinstance(value, (np.ndarray, np.generic)):
+        return NUMPY
+    if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
+        return _torch()
+    raise ShardplanError(
+        f"{what} is a {type(value).__name__}, not a torch tensor or a NumPy array; convert it."
+    )

@@ -1,0 +1,80 @@
+"""What an array library must do: take a caller's arrays in, and do a program's local work."""
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
+from functools import lru_cache
+from typing import Any, NamedTuple, Protocol
+
+from ...ir.dtypes import Reduction
+from ...ir.layout.layout import Shape
+from ..lowering.program import Allocation, Strides, View
+
+Metadata = tuple[Shape, Strides, Any, Any]
+"""An array's shape, strides in elements, dtype and device. It is a plain tuple, for speed."""
+
+
+class StreamContext(NamedTuple):
+    """Where a run's work goes, whichever call or thread happens to advance it."""
+
+    entered: Callable[[], AbstractContextManager[object]]
+    """Enters a mode in which any of the caller's arrays can be written, with no warning."""
+    hand_over: Callable[[], None] = lambda: None
+    """Makes the finished work visible to the caller of `wait`."""
+    stream: Hashable = None
+    """None on the host."""
+    can_pool: bool = True
+    """Whether scratch may outlive the run."""
+
+
+class Library(Protocol):
+    def accept_input(self, value: Any, what: str) -> Any:
+        """Return the value as a plain array, or raise an error that begins with `what`."""
+
+    def accept_output(self, value: Any, what: str) -> Any: ...
+
+    def metadata(self, array: Any) -> Metadata: ...
+
+    def address(self, array: Any) -> int: ...
+
+    def empty(self, shape: Shape, dtype: str, device: Any) -> Any: ...
+
+    def mark_written(self, arrays: Sequence[Any]) -> None:
+        """Record that a run will change a caller's arrays."""
+
+    def to_numpy(self, array: Any) -> Any:
+        """View an array in host memory as NumPy's."""
+
+    def cast_numpy(self, target: Any, source: Any) -> None:
+        """Copy between NumPy arrays of two dtypes, by this library's rules."""
+
+    def from_bytes(self, data: bytes, device: Any) -> Any: ...
+
+    def to_bytes(self, array: Any) -> bytes: ...
+
+    def serving(self, caller: "Library") -> "Library":
+        """Return the library that runs a program on the arrays of `caller`."""
+
+    def adopt(self, shards: list[Any], caller: "Library") -> list[Any]:
+        """View a caller's arrays as a program's memories, without a copy."""
+
+    def context(self, device: Any, shards: Sequence[Any]) -> StreamContext:
+        """Return the context of a run that starts now."""
+
+    def allocation(self, scratch: Any, allocation: Allocation) -> Any: ...
+
+    def view(self, memory: Any, view: View) -> Any: ...
+
+    def copy(self, target: Any, source: Any) -> None: ...
+
+    def copy_all(self, targets: list[Any], sources: list[Any]) -> None: ...
+
+    def fill(self, target: Any, value: float) -> None: ...
+
+    def scale(self, target: Any, source: Any, by: float, divide: bool) -> None: ...
+
+    def combine(self, target: Any, left: Any, right: Any, op: Reduction) -> None: ...
+
+
+@lru_cache(maxsize=64)
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")

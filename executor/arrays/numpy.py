@@ -1,0 +1,157 @@
+"""NumPy as an array library."""
+
+from collections.abc import Sequence
+from functools import cache, partial
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+from numpy.lib.stride_tricks import as_strided
+from numpy.typing import NDArray
+
+from ...ir.dtypes import Reduction
+from ...ir.errors import ShardplanError
+from ...ir.layout.layout import Shape
+from ..lowering.program import Allocation, View
+from .library import Library, Metadata, StreamContext
+
+Array = NDArray[Any]
+
+_UFUNCS: dict[Reduction, np.ufunc] = {
+    "sum": np.add,
+    "product": np.multiply,
+    "max": np.maximum,
+    "min": np.minimum,
+}
+_ON_THE_HOST = StreamContext(partial(np.errstate, all="ignore"))
+
+
+@cache
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    # ml_dtypes is slow to load, and only narrow floats need it.
+    home = np if hasattr(np, name) else import_module("ml_dtypes")
+    if not hasattr(home, name):
+        raise ShardplanError(f"NumPy has no {name}; use an integer type of the same width.")
+    dtype: np.dtype[Any] = np.dtype(getattr(home, name))
+    return dtype
+
+
+@cache
+def carrier_dtype(name: str) -> np.dtype[Any]:
+    """Return the dtype that holds a tensor's elements. Pairs of fp4 only move, so bytes will do."""
+    return numpy_dtype("uint8" if name == "float4_e2m1fn_x2" else name)
+
+
+class Numpy:
+    """Casts round and overflow by the rules of `caller`, if that is another library."""
+
+    def __init__(self, caller: Library | None = None) -> None:
+        self._cast = (caller or self).cast_numpy
+
+    def accept_input(self, value: Any, what: str) -> Array:
+        array = _plain(value, what)
+        return array if _has_plain_strides(array) else array.copy()
+
+    def accept_output(self, value: Any, what: str) -> Array:
+        array = _plain(value, what)
+        if not value.flags.writeable:
+            raise ShardplanError(f"{what} is read-only; pass an array that can be written.")
+        if not _has_plain_strides(array):
+            raise ShardplanError(
+                f"{what} has strides {array.strides}, which run backwards or between elements; "
+                "pass a plain slice."
+            )
+        return array
+
+    def metadata(self, array: Array) -> Metadata:
+        width = array.itemsize or 1
+        return array.shape, tuple([step // width for step in array.strides]), array.dtype, "cpu"
+
+    def address(self, array: Array) -> int:
+        return array.ctypes.data
+
+    def empty(self, shape: Shape, dtype: str, device: Any = None) -> Array:
+        return np.empty(shape, numpy_dtype(dtype))
+
+    def mark_written(self, arrays: Sequence[Array]) -> None:
+        """Do nothing, as NumPy keeps no count of changes."""
+
+    def to_numpy(self, array: Array) -> Array:
+        return array
+
+    def cast_numpy(self, target: Array, source: Array) -> None:
+        np.copyto(target, source, casting="unsafe")
+
+    def from_bytes(self, data: bytes, device: Any) -> Array:
+        return np.frombuffer(bytearray(data), np.uint8)
+
+    def to_bytes(self, array: Array) -> bytes:
+        return array.tobytes()
+
+    def serving(self, caller: Library) -> Library:
+        return self if caller is self else Numpy(caller)
+
+    def adopt(self, shards: list[Any], caller: Library) -> list[Array]:
+        return [_flat(caller.to_numpy(shard)) for shard in shards]
+
+    def context(self, device: Any, shards: Sequence[Array]) -> StreamContext:
+        return _ON_THE_HOST
+
+    def allocation(self, scratch: Array, allocation: Allocation) -> Array:
+        start, stop, dtype = allocation
+        return scratch[start:stop].view(carrier_dtype(dtype.name))
+
+    def view(self, memory: Array, view: View) -> Array:
+        size = memory.itemsize
+        strides = [stride * size for stride in view.strides]
+        raw = memory.view(np.uint8)
+        return np.ndarray(view.shape, memory.dtype, raw, view.offset * size, strides)
+
+    def copy(self, target: Array, source: Array) -> None:
+        if target.dtype == source.dtype:
+            np.copyto(target, source)
+        else:
+            self._cast(target, source)
+
+    def copy_all(self, targets: list[Array], sources: list[Array]) -> None:
+        for target, source in zip(targets, sources, strict=True):
+            self.copy(target, source)
+
+    def fill(self, target: Array, value: float) -> None:
+        target.fill(value)
+
+    def scale(self, target: Array, source: Array, by: float, divide: bool) -> None:
+        # As torch does, narrow floats are scaled in float32.
+        wide = np.float32 if source.itemsize < 4 else source.dtype
+        (np.divide if divide else np.multiply)(source, by, out=target, dtype=wide, casting="unsafe")
+
+    def combine(self, target: Array, left: Array, right: Array, op: Reduction) -> None:
+        _UFUNCS[op](left, right, out=target)
+
+
+NUMPY: Library = Numpy()
+
+
+def _plain(value: Any, what: str) -> Array:
+    if not isinstance(value, np.ndarray | np.generic):
+        raise ShardplanError(
+            f"{what} is a {type(value).__name__}, not a NumPy array; "
+            "pass one kind of array in a call, and only NumPy's to the simulator."
+        )
+    if hasattr(value, "mask"):
+        raise ShardplanError(f"{what} has a mask, which would be lost; move data and mask apart.")
+    return np.asarray(value)
+
+
+def _has_plain_strides(array: Array) -> bool:
+    return all(stride >= 0 and stride % (array.itemsize or 1) == 0 for stride in array.strides)
+
+
+def _flat(array: Array) -> Array:
+    """View the memory from a shard's first element to its last."""
+    if array.flags.c_contiguous:
+        return array.reshape(-1)
+    width, (low, high) = array.itemsize, byte_bounds(array)
+    # as_strided knows only NumPy's own dtypes.
+    return as_strided(array.view(f"V{width}"), [(high - low) // width], [width]).view(array.dtype)

@@ -1,0 +1,178 @@
+"""torch as an array library, on any device."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...ir.dtypes import Reduction
+from ...ir.errors import ShardplanError
+from ...ir.layout.layout import Shape
+from ..lowering.program import Allocation, View
+from .library import Library, Metadata, StreamContext, dtype_name
+from .numpy import Array, carrier_dtype
+from .pages import LARGE_BYTES, prefer_huge_pages
+
+TORCH_OPS: dict[Reduction, Callable[..., Tensor]] = {
+    "sum": torch.add,
+    "product": torch.mul,
+    "max": torch.maximum,
+    "min": torch.minimum,
+}
+# NumPy and torch share no narrow floats, so those cross over as integers of their width.
+_SAME_WIDTH = {1: "uint8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}
+# What torch.inference_mode() enters, without its four calls in Python.
+_ON_THE_HOST = StreamContext(partial(torch._C._InferenceMode, True))
+# Common dtypes, which torch's fused copy takes. One strided piece would unfuse a whole list.
+_FUSED = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64)
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+class Torch:
+    def accept_input(self, value: Any, what: str) -> Tensor:
+        tensor = _plain(value, what)
+        return (
+            tensor.resolve_conj().resolve_neg() if tensor.is_conj() or tensor.is_neg() else tensor
+        )
+
+    def accept_output(self, value: Any, what: str) -> Tensor:
+        tensor = _plain(value, what)
+        if tensor.is_conj() or tensor.is_neg():
+            raise ShardplanError(
+                f"{what} is a conjugated or negated view, which cannot take raw bytes; "
+                "pass a plain tensor."
+            )
+        return tensor
+
+    def metadata(self, array: Tensor) -> Metadata:
+        return array.shape, array.stride(), array.dtype, array.device
+
+    def address(self, array: Tensor) -> int:
+        return array.data_ptr()
+
+    def empty(self, shape: Shape, dtype: str, device: Any) -> Tensor:
+        tensor = torch.empty(shape, dtype=torch_dtype(dtype), device=device)
+        if tensor.nbytes >= LARGE_BYTES and tensor.is_cpu:
+            prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
+        return tensor
+
+    def mark_written(self, arrays: Sequence[Tensor]) -> None:
+        """Bump the version counters, which bytes that arrive straight from a peer would not."""
+        torch.autograd.graph.increment_version(arrays)
+
+    def to_numpy(self, array: Tensor) -> Array:
+        raw: Array = array.view(torch_dtype(_SAME_WIDTH[array.element_size()])).numpy()
+        return raw.view(carrier_dtype(dtype_name(array.dtype)))
+
+    def cast_numpy(self, target: Array, source: Array) -> None:
+        _from_numpy(target).copy_(_from_numpy(source))
+
+    def from_bytes(self, data: bytes, device: Any) -> Tensor:
+        return torch.frombuffer(bytearray(data), dtype=torch.uint8).to(device)
+
+    def to_bytes(self, array: Tensor) -> bytes:
+        return array.cpu().numpy().tobytes()
+
+    def serving(self, caller: Library) -> Library:
+        return self
+
+    def adopt(self, shards: list[Any], caller: Library) -> list[Tensor]:
+        return shards if caller is self else list(map(_from_numpy, shards))
+
+    def context(self, device: torch.device, shards: Sequence[Tensor]) -> StreamContext:
+        """Keep all of a run, its scratch too, on the device and the stream that it starts on."""
+        if device.type == "cpu":
+            return _ON_THE_HOST
+        streams = torch.get_device_module(device)
+        own = streams.current_stream(device)
+
+        @contextmanager
+        def entered() -> Iterator[None]:
+            with streams.device(device), streams.stream(own), torch.inference_mode():
+                yield
+
+        def hand_over() -> None:
+            if (theirs := streams.current_stream(device)) != own:
+                theirs.wait_stream(own)
+                for shard in shards:
+                    shard.record_stream(theirs)
+
+        # A captured graph replays its addresses, so its scratch must come from the graph's pool.
+        capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        return StreamContext(entered, hand_over, own, can_pool=not capturing)
+
+    def allocation(self, scratch: Tensor, allocation: Allocation) -> Tensor:
+        start, stop, dtype = allocation
+        return scratch[start:stop].view(torch_dtype(dtype.name))
+
+    def view(self, memory: Tensor, view: View) -> Tensor:
+        return memory.as_strided(view.shape, view.strides, memory.storage_offset() + view.offset)
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        target.copy_(source)
+
+    def copy_all(self, targets: list[Tensor], sources: list[Tensor]) -> None:
+        """Copy each pair. On a GPU, contiguous pieces of like dtypes share one launch."""
+        if targets[0].is_cpu:
+            torch._foreach_copy_(targets, sources)
+            return
+        alike: dict[tuple[torch.dtype, torch.dtype], list[tuple[Tensor, Tensor]]] = {}
+        for pair in zip(targets, sources, strict=True):
+            target, source = pair
+            if all(t.dtype in _FUSED and t.is_contiguous() for t in pair):
+                alike.setdefault((target.dtype, source.dtype), []).append(pair)
+            else:
+                target.copy_(source)
+        for pairs in alike.values():
+            torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
+
+    def fill(self, target: Tensor, value: float) -> None:
+        target.fill_(value)
+
+    def scale(self, target: Tensor, source: Tensor, by: float, divide: bool) -> None:
+        (torch.div if divide else torch.mul)(source, float(by), out=target)
+
+    def combine(self, target: Tensor, left: Tensor, right: Tensor, op: Reduction) -> None:
+        TORCH_OPS[op](left, right, out=target)
+
+
+TORCH: Library = Torch()
+
+
+def _plain(value: Any, what: str) -> Tensor:
+    is_bare = type(value) is Tensor
+    if not is_bare:
+        if hasattr(value, "trigger_wait"):  # what DTensor.to_local() may return
+            value = value.trigger_wait()
+        if not isinstance(value, Tensor):
+            raise ShardplanError(
+                f"{what} is a {type(value).__name__}, not a torch tensor; "
+                "pass one kind of array in a call."
+            )
+        if type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            raise ShardplanError(
+                f"{what} is a {type(value).__name__}, which wraps its data; "
+                "pass the plain local tensor, as from to_local()."
+            )
+    if value.layout != torch.strided or value.is_nested:
+        raise ShardplanError(f"{what} is sparse or nested, not strided; make it dense first.")
+    if value.numel() and not value.untyped_storage().nbytes():
+        raise ShardplanError(f"{what} has had its storage freed; allocate it again first.")
+    plain: Tensor = value if is_bare and not value.requires_grad else value.detach()
+    return plain
+
+
+def _from_numpy(array: Array) -> Tensor:
+    # torch warns of a read-only array, but only outputs are written.
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        raw = torch.from_numpy(array.view(np.dtype(_SAME_WIDTH[array.itemsize])))
+    return raw.view(torch_dtype(dtype_name(array.dtype)))

@@ -1,1 +1,0 @@
-"""Array libraries and transports that run a program."""

@@ -1,0 +1,199 @@
+"""Builds one rank's program, phase by phase."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+from ...ir.chunks import chunk_ranges
+from ...ir.dtypes import DType
+from ...ir.layout.layout import shard_table
+from ...ir.protocol import ALIGNMENT
+from ...ir.schedule import Phase, Reshard, Schedule
+from ...ir.steps import Buffer
+from .all_to_all import emit_all_to_all
+from .capabilities import Capabilities
+from .collectives import emit_collective
+from .emitter import Emitter, PhaseWork
+from .memory_plan import MemoryPlan, Temporary
+from .messages import emit_messages, in_batches
+from .pieces import BufferChunk, Round, check_pieces
+from .program import Batch, Collective, Fill, Message, Program, ProgramPhase, Strides, View
+from .selection import Call, Selector
+from .transfers import TransferList, transfer_list
+
+
+class Lowering:
+    """Lowers one verified plan for one rank and transport, for any strides of its shards."""
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        ends: Sequence[Buffer],
+        participants: Sequence[int],
+        rank: int,
+        capabilities: Capabilities,
+    ) -> None:
+        """`ends` are the plan's sources and then its targets."""
+        self.schedule, self.ends, self.rank = schedule, ends, rank
+        self.capabilities = capabilities
+        selector = Selector(schedule, participants, capabilities)
+        numbers = dict.fromkeys(reshard.number for reshard in schedule.reshards)
+        self.calls = {number: selector.choose(number, rank).call for number in numbers}
+        groups = {call.group for call in self.calls.values() if call and call.kind is None}
+        self.message_groups = {
+            group: {
+                rank: n
+                for n, rank in enumerate(capabilities.groups[group] if group else participants)
+            }
+            for group in sorted(groups)
+        }
+        """This rank's groups on which any member sends messages, each with its ranks numbered."""
+        self._transfers: dict[Hashable, TransferList] = {}
+
+    def transfers(self, reshard: Reshard) -> TransferList:
+        if (alike := reshard.signature()) not in self._transfers:
+            self._transfers[alike] = transfer_list(reshard, self.rank)
+        return self._transfers[alike]
+
+    def as_run(self, reshard: Reshard) -> Reshard | None:
+        """Return what runs in a reshard's place. One all_reduce does both halves of a via."""
+        call, move = self.calls.get(reshard.number), reshard.move
+        if move.via is None or call is None or call.kind is None:
+            return reshard
+        return reshard._replace(output=move.output) if reshard.input is move.input else None
+
+    def program(self, strides: Sequence[Strides], allowance: int) -> Program:
+        """Build the fastest program whose scratch is within `allowance`, or else the smallest.
+
+        `strides` has an entry, in elements, for each shard that the rank has of the ends. The
+        allowance assumes the worst strides, so it usually leaves room for all three comforts:
+        overlapping phases, packing a rank's own part with the rest, and alignment.
+        """
+        running = filter(None, map(self.as_run, self.schedule.reshards))
+        lists = ((self.transfers(reshard), reshard.rounds) for reshard in running)
+        check_pieces(sum((len(own.receives) + len(own.sends)) * rounds for own, rounds in lists))
+        builder = _Builder(self, strides, ALIGNMENT, frugal=False)
+        program = builder.finish(allowance)
+        has_all_to_all = any(call and call.kind == "all_to_all" for call in self.calls.values())
+        if program.scratch_bytes > allowance and has_all_to_all:
+            builder = _Builder(self, strides, ALIGNMENT, frugal=True)
+            program = builder.finish(allowance)
+        if program.scratch_bytes > allowance and builder.memory.is_padded:
+            program = _Builder(self, strides, 1, frugal=True).finish(allowance)
+        return program
+
+
+class _Builder:
+    """Gives each buffer its memory, and has the emitters turn each phase's rounds into calls."""
+
+    def __init__(
+        self, lowering: Lowering, strides: Sequence[Strides], alignment: int, *, frugal: bool
+    ) -> None:
+        self.lowering, self.rank, self.frugal = lowering, lowering.rank, frugal
+        self.schedule, self.memory = lowering.schedule, MemoryPlan(len(strides), alignment)
+        self._index = {phase.number: n for n, phase in enumerate(self.schedule.phases)}
+        self._shards: dict[tuple[str, int | None], dict[int, View]] = {}
+        """This rank's views of each buffer, or of one chunk of a pipelined buffer, by row."""
+        given = enumerate(strides)
+        for end in lowering.ends:
+            table = shard_table(end.layout)
+            self._shards[end.name, None] = {
+                row: View(memory, 0, table.shape(row), own)
+                for row, (memory, own) in zip(table.rows_of(self.rank), given, strict=False)
+            }
+        self.phases: list[ProgramPhase] = []
+        for phase in self.schedule.phases:
+            self.phases.append(self._phase(phase))
+
+    def finish(self, allowance: int) -> Program:
+        phases = list(self.phases)
+        while len(phases) > 1 and phases[-1][:4] == ProgramPhase()[:4]:
+            phases.pop()  # so that an asynchronous run returns with its last call under way
+        following = self.schedule.phases[1 : len(phases)]
+        deferred = {number for number, after in enumerate(following) if after.independent}
+        allocations, size = self.memory.place(deferred)
+        if deferred and size > allowance:
+            deferred = set()
+            allocations, size = self.memory.place()
+        return Program(
+            self.rank,
+            tuple(phase._replace(deferred=n in deferred) for n, phase in enumerate(phases)),
+            allocations,
+            size,
+            message_groups=tuple(self.lowering.message_groups),
+        )
+
+    def _phase(self, phase: Phase) -> ProgramPhase:
+        lowering, work = self.lowering, PhaseWork()
+        reshards = list(filter(None, map(lowering.as_run, phase.reshards)))
+        # Outputs outlive the phase, so they are placed before any staging.
+        outputs: dict[tuple[DType, int], Temporary] = {}
+        by_call: dict[tuple[Call, int, DType], list[Round]] = defaultdict(list)
+        fills: list[Fill] = []
+        for reshard in reshards:
+            one = self._round(reshard, phase.number - reshard.start, outputs)
+            call = lowering.calls.get(reshard.number) or Call()
+            by_call[call, reshard.depth, one.transfers.wire].append(one)
+            fills += one.gaps()
+
+        # All ranks make their calls in one order: collectives by step, then messages by group.
+        calls: list[Collective | Batch] = []
+        messages: dict[int, list[Message]] = defaultdict(list)
+        for (call, _, wire), rounds in by_call.items():
+            if call.kind and (
+                collective := self._collective(call, self._emitter(rounds, wire, work))
+            ):
+                calls.append(collective)
+        for alike in sorted((k for k in by_call if k[0].kind is None), key=lambda k: k[1:]):
+            call, _, wire = alike
+            messages[call.group] += emit_messages(self._emitter(by_call[alike], wire, work))
+        for group, own in sorted(messages.items()):
+            calls += (
+                in_batches(own, group, self.rank, lowering.message_groups[group]) if own else ()
+            )
+        steps = {reshard.number: reshard.step.kind for reshard in reshards if reshard.step}
+        return ProgramPhase(
+            before=(*fills, *work.before.instructions()),
+            calls=tuple(calls),
+            during=work.during.instructions(),
+            after=(*work.rescaling, *work.after.instructions()),
+            steps=tuple(steps.items()),
+        )
+
+    def _collective(self, call: Call, emitter: Emitter) -> Collective | None:
+        capabilities = self.lowering.capabilities
+        if call.kind == "all_to_all":
+            return emit_all_to_all(emitter, call.group, capabilities, frugal=self.frugal)
+        return emit_collective(emitter, call, capabilities.groups[call.group])
+
+    def _emitter(self, rounds: Sequence[Round], wire: DType, work: PhaseWork) -> Emitter:
+        now = len(self.phases)
+        # A wider dtype goes on the low stack, whose alignment does not depend on the total.
+        staging = self.memory.new(wire, now, now, high=now % 2 == 0)
+        accumulator = self.memory.new(wire.accumulator, now, now, high=False)
+        return Emitter(rounds, self.rank, work, staging, accumulator)
+
+    def _round(
+        self, reshard: Reshard, index: int, outputs: dict[tuple[DType, int], Temporary]
+    ) -> Round:
+        """Find a round's input, and give its output memory if it has none yet."""
+        lifetimes, now = self.schedule.lifetimes, len(self.phases)
+        ranges = chunk_ranges(reshard.move.slices, reshard.input.layout.shape, index)
+        held, wanted = (
+            BufferChunk(b, ranges, pipelined=b.name in lifetimes and lifetimes[b.name].pipelined)
+            for b in (reshard.input, reshard.output)
+        )
+        name = reshard.input.name
+        held.shards = (
+            self._shards.pop((name, index)) if held.pipelined else self._shards[name, None]
+        )
+        stored_as = reshard.output.name, index if wanted.pipelined else None
+        if stored_as not in self._shards:
+            lifetime = lifetimes[reshard.output.name]
+            last = self._index[lifetime.first + index + 1 if wanted.pipelined else lifetime.last]
+            if (wanted.dtype, last) not in outputs:
+                memory = self.memory.new(wanted.dtype, now, last, high=now % 2 == 0)
+                outputs[wanted.dtype, last] = memory
+            take, rows = outputs[wanted.dtype, last].take, wanted.table.rows_of(self.rank)
+            self._shards[stored_as] = {row: take(wanted.shape(row)) for row in rows}
+        wanted.shards = self._shards[stored_as]
+        return Round(self.lowering.transfers(reshard), held, wanted, wanted.pipelined or index == 0)

@@ -1,0 +1,99 @@
+"""Places a program's temporary memories in one block of scratch."""
+
+import math
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+
+from ...ir.dtypes import DType
+from ...ir.layout.layout import Shape
+from .program import Allocation, View, row_major
+
+
+@dataclass
+class Temporary:
+    """A memory that grows as views are taken, and is needed from phase `first` to `last`."""
+
+    memory: int
+    dtype: DType
+    first: int
+    last: int
+    high: bool
+    unit: int
+    """Each view that is taken starts on a multiple of this many elements."""
+    elements: int = 0
+    is_padded: bool = False
+
+    def take(self, shape: Shape) -> View:
+        """Return a view of its own."""
+        start = round_up(self.elements, self.unit)
+        self.is_padded |= start != self.elements
+        return self.borrow(shape, start)
+
+    def borrow(self, shape: Shape, offset: int = 0) -> View:
+        """Return a view that later ones may overwrite."""
+        self.elements = max(self.elements, offset + math.prod(shape))
+        return View(self.memory, offset, shape, row_major(shape))
+
+
+class MemoryPlan:
+    """Two stacks that grow towards each other, in which memories start on `alignment` bytes.
+
+    Phases write to the two in turn, so a chain of them needs no more than its largest.
+    """
+
+    def __init__(self, first_memory: int, alignment: int) -> None:
+        self._first_memory, self._alignment = first_memory, alignment
+        self._temporaries: list[Temporary] = []
+
+    def new(self, dtype: DType, first: int, last: int, *, high: bool) -> Temporary:
+        """Add a memory. Memories must be added in order of their first phase."""
+        memory, unit = self._first_memory + len(self._temporaries), self._alignment // dtype.size
+        self._temporaries.append(Temporary(memory, dtype, first, last, high, max(unit, 1)))
+        return self._temporaries[-1]
+
+    @property
+    def is_padded(self) -> bool:
+        """Whether the alignment takes any room."""
+        return any(t.is_padded or t.elements % t.unit for t in self._temporaries)
+
+    def place(self, deferred: Container[int] = ()) -> tuple[tuple[Allocation, ...], int]:
+        """Return an allocation for each memory, and the bytes that they need in all.
+
+        The memories of `deferred` phases stay in use through the phase after.
+        """
+        extents: list[tuple[int, int]] = []  # measured from the end at which each stack starts
+        live: list[tuple[Temporary, tuple[int, int]]] = []
+        size, high_unit = 0, 1
+        for new in self._temporaries:
+            unit = new.unit * new.dtype.size
+            length = round_up(new.elements, new.unit) * new.dtype.size
+            if not length:
+                extents.append((0, 0))
+                continue
+            live = [(t, e) for t, e in live if t.last + (t.last in deferred) >= new.first]
+            start = _first_gap(sorted(e for t, e in live if t.high == new.high), length, unit)
+            extents.append((start, start + length))
+            live.append((new, extents[-1]))
+            tops = (max((e[1] for t, e in live if t.high == high), default=0) for high in (0, 1))
+            size, high_unit = max(size, sum(tops)), max(high_unit, unit * new.high)
+        size = round_up(size, high_unit)
+        allocations = tuple(
+            Allocation(size - stop, size - start, t.dtype)
+            if t.high and stop
+            else Allocation(start, stop, t.dtype)
+            for t, (start, stop) in zip(self._temporaries, extents, strict=True)
+        )
+        return allocations, size
+
+
+def _first_gap(taken: Sequence[tuple[int, int]], length: int, unit: int) -> int:
+    start = 0
+    for low, high in taken:
+        if start + length <= low:
+            break
+        start = round_up(high, unit)
+    return start
+
+
+def round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit

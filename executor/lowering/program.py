@@ -1,0 +1,144 @@
+"""One rank's program: offsets, strides and peers, with no array library or transport."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+from ...ir.dtypes import DType, Reduction
+from ...ir.kinds import Kind
+from ...ir.layout.layout import Shape
+
+Strides = tuple[int, ...]
+
+
+class View(NamedTuple):
+    """Strided elements of one memory. A run's memories are its inputs, outputs, then scratch."""
+
+    memory: int
+    offset: int
+    shape: Shape
+    strides: Strides
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_contiguous(self) -> bool:
+        usual = 1
+        for extent, stride in zip(self.shape[::-1], self.strides[::-1], strict=True):
+            if extent > 1 and stride != usual:
+                return False
+            usual *= extent
+        return True
+
+    def reshaped(self, shape: Shape, skip: int = 0) -> "View":
+        """Return contiguous elements of a new shape, `skip` past this view's first."""
+        return View(self.memory, self.offset + skip, shape, row_major(shape))
+
+
+@lru_cache(maxsize=1024)
+def row_major(shape: Shape) -> Strides:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+class Copy(NamedTuple):
+    """A copy, which casts if its views differ in dtype. No other instruction does."""
+
+    target: View
+    source: View
+
+
+class Copies(NamedTuple):
+    """Copies that may run in any order, or as one."""
+
+    targets: tuple[View, ...]
+    sources: tuple[View, ...]
+
+
+class Fill(NamedTuple):
+    target: View
+    value: float
+
+
+class Scale(NamedTuple):
+    target: View
+    source: View
+    by: float
+    divide: bool
+
+
+class Combine(NamedTuple):
+    target: View
+    left: View
+    right: View
+    op: Reduction
+
+
+Instruction = Copy | Copies | Fill | Scale | Combine
+
+
+class Message(NamedTuple):
+    """A flat view, never empty. Messages between two ranks match in the order of posting."""
+
+    peer: int
+    view: View
+    sends: bool
+
+
+class Batch(NamedTuple):
+    """Messages that are posted in one call. `group` is an index into the capabilities' groups."""
+
+    group: int
+    messages: tuple[Message, ...]
+
+
+class Collective(NamedTuple):
+    """A backend's own collective on flat views. `root` is a place among the group's members.
+
+    A view is None on a rank that has no such side, as for the target of a gather off its root.
+    An all_to_all has counts and offsets for each member, and an all_gather has target counts.
+    """
+
+    kind: Kind
+    group: int
+    source: View | None
+    target: View | None
+    op: Reduction | None = None
+    root: int = 0
+    target_counts: tuple[int, ...] = ()
+    target_offsets: tuple[int, ...] = ()
+    source_counts: tuple[int, ...] = ()
+    source_offsets: tuple[int, ...] = ()
+
+
+class ProgramPhase(NamedTuple):
+    """One phase on one rank: local work before, during and after its calls."""
+
+    before: tuple[Instruction, ...] = ()
+    calls: tuple[Batch | Collective, ...] = ()
+    during: tuple[Instruction, ...] = ()
+    after: tuple[Instruction, ...] = ()
+    deferred: bool = False
+    """Whether it is waited for only once the next phase has made its calls."""
+    steps: tuple[tuple[int, Kind], ...] = ()
+    """The number and kind of each step at work, for an error to name."""
+
+
+class Allocation(NamedTuple):
+    """Bytes of the run's scratch, read as one dtype."""
+
+    start: int
+    stop: int
+    dtype: DType
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    rank: int
+    phases: tuple[ProgramPhase, ...]
+    allocations: tuple[Allocation, ...]
+    scratch_bytes: int
+    message_groups: tuple[int, ...]
+    """This rank's groups on which any member sends messages."""

@@ -1,0 +1,1 @@
+"""Checks a caller's arguments, and runs programs on a communicator."""

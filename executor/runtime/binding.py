@@ -1,0 +1,100 @@
+"""Binds a caller's arrays to a plan. What their metadata decides is worked out only once."""
+
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any
+
+from ...ir.errors import ShardplanError
+from ..arrays import library_of
+from ..arrays.library import Library, Metadata
+from ..lowering.program import row_major
+from .aliasing import Extent, check_aliasing
+from .arguments import INPUTS, OUTPUTS, Counts, check_side, in_order, titles
+from .executable import Executable, remember
+
+
+class Binding:
+    """The checked metadata of a rank's arrays. It holds for any like them, and keeps none alive."""
+
+    def __init__(
+        self,
+        executable: Executable,
+        rank: int,
+        library: Library | None,
+        of_local: Counts,
+        of_out: Counts | None,
+        described: tuple[Metadata, ...],
+    ) -> None:
+        """`described` is the metadata of the inputs and then of `out`, if that is given."""
+        self.library, self.device = library, _one_device(described, rank)
+        self.is_shard = check_side(described, of_local, executable, rank, INPUTS)
+        self.inputs, names = sum(self.is_shard), titles(executable, rank, INPUTS, of_local)
+        self.fresh = [
+            (shape, tensor.target.dtype)
+            for tensor, shards in zip(
+                executable.tensors, executable.shards_by_tensor(rank), strict=True
+            )
+            for shape in shards.outputs
+        ]
+        """The shape and dtype of each output that a run must make."""
+        if of_out is not None:
+            self.is_shard += check_side(described[len(names) :], of_out, executable, rank, OUTPUTS)
+            names += titles(executable, rank, OUTPUTS, of_out)
+            self.fresh = []
+        self._described = list(compress(described, self.is_shard))
+        self._names = list(compress(names, self.is_shard))
+        self._apart_at: list[int] = []
+        self.strides = (
+            *(strides for _, strides, _, _ in self._described),
+            *(row_major(shape) for shape, _ in self.fresh),
+        )
+
+    def check_aliasing(self, shards: list[Any]) -> None:
+        """Refuse an output that overlaps anything. The same addresses pass again at once."""
+        addresses = list(map(self.library.address, shards)) if self.library else []
+        if addresses != self._apart_at:
+            extents = [
+                Extent(address, shape, strides, dtype.itemsize)
+                for address, (shape, strides, dtype, _) in zip(
+                    addresses, self._described, strict=True
+                )
+            ]
+            check_aliasing(extents, self.inputs, self._names)
+            self._apart_at = addresses
+
+
+def _one_device(described: Sequence[Metadata], rank: int) -> Any:
+    devices = {device for *_, device in described}
+    if len(devices) > 1:
+        raise ShardplanError(
+            f"Rank {rank}'s tensors are on {' and '.join(sorted(map(str, devices)))}, "
+            "but a run uses one device; move them together."
+        )
+    return next(iter(devices), None)
+
+
+def bind(
+    executable: Executable, rank: int, local: Any, out: Any, library: Library | None = None
+) -> tuple[Binding, list[Any]]:
+    """Check a rank's arrays, and list its inputs and then any outputs in `out` as plain arrays."""
+    inputs, of_local = in_order(local, executable, rank)
+    outputs, of_out = ([], None) if out is None else in_order(out, executable, rank)
+    arrays: list[Any] = []
+    described: tuple[Metadata, ...] = ()
+    if inputs or outputs:
+        library = library or library_of((inputs or outputs)[0], f"Rank {rank}'s shard")
+        arrays += map(library.accept_input, inputs, _titles(executable, rank, INPUTS, of_local))
+        if of_out:
+            arrays += map(
+                library.accept_output, outputs, _titles(executable, rank, OUTPUTS, of_out)
+            )
+        described = tuple(map(library.metadata, arrays))
+    alike = rank, library, of_local, of_out, described
+    binding = executable.bindings.get(alike)
+    binding = binding or remember(executable.bindings, alike, Binding(executable, *alike))
+    return binding, list(compress(arrays, binding.is_shard))
+
+
+def _titles(executable: Executable, rank: int, side: int, counts: Counts) -> tuple[str, ...]:
+    found = executable.titles.get(alike := (rank, side, counts))
+    return found or remember(executable.titles, alike, titles(executable, *alike))

@@ -1,0 +1,65 @@
+"""The communicator owns all the state of a group."""
+
+import weakref
+from collections.abc import Hashable
+from typing import Any
+
+from ...ir.plan import Plan
+from ..arrays.library import Library, StreamContext
+from ..lowering.program import Program
+from ..transports.transport import Transport
+from .executable import Executable
+from .handles import RunQueue
+from .pool import Pool
+
+
+class Communicator:
+    """A group's transport, its checked plans, its runs in flight and its caches.
+
+    Groups of one world may share connections and memory, so a communicator with a `parent` shares
+    its queue of runs, its scratch and its executables.
+    """
+
+    def __init__(self, transport: Transport, parent: "Communicator | None" = None) -> None:
+        self.transport, self.rank, self.size = transport, transport.rank, transport.size
+        self.runs: RunQueue = parent.runs if parent else RunQueue()
+        self._pools: dict[tuple[Library, Any, Hashable], Pool] = parent._pools if parent else {}
+        self._executables: dict[int, tuple[Executable, object]] = (
+            parent._executables if parent else {}
+        )
+        self.checked: set[tuple[str, str]] = set()
+        """The digests of plans and of subgroups that ranks have compared. None is ever dropped."""
+        self.subgroups: dict[Hashable, Communicator] = {}
+        """Communicators for the same group that also use some of its subgroups."""
+
+    def with_transport(self, transport: Transport) -> "Communicator":
+        """Return a communicator for the same ranks, on a transport that knows more subgroups."""
+        child = Communicator(transport, self)
+        child.checked = self.checked
+        return child
+
+    def executable(self, plan: Plan) -> Executable:
+        """Verify a plan once, and keep what is made from it for as long as the plan lives.
+
+        Plans are told apart by identity, as hashing one would take longer than a small run.
+        """
+        executables, number = self._executables, id(plan)
+        if number not in executables:
+            executable = Executable(plan)
+            executables[number] = executable, weakref.ref(plan, lambda _: executables.pop(number))
+        return executables[number][0]
+
+    def pool(self, transport: Transport, context: StreamContext, program: Program) -> Pool:
+        """Return the pool for a run's scratch.
+
+        Fresh host memory costs a page fault a page. On a GPU torch's allocator is the better pool,
+        except for messages: it holds their memory back until they have run, so a host that runs
+        ahead would take a new block for every run.
+        """
+        if context.stream is not None and not (context.can_pool and program.message_groups):
+            return Pool(transport.library, transport.device)
+        place = transport.library, transport.device, context.stream
+        return self._pools.get(place) or self._pools.setdefault(place, Pool(*place[:2]))
+
+    def release_scratch(self) -> None:
+        self._pools.clear()

@@ -1,0 +1,111 @@
+"""A verified plan with what has been worked out to run it, so that a run does no geometry."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Hashable
+from functools import cache, cached_property
+from itertools import chain
+from typing import Any, NamedTuple, TypeVar
+
+from ...ir.errors import ShardplanError
+from ...ir.layout.layout import Layout, Shape, shard_table
+from ...ir.plan import Plan
+from ...ir.protocol import PROTOCOL
+from ...ir.verify import verify_values
+from ..lowering.builder import Lowering
+from ..lowering.capabilities import Capabilities
+from ..lowering.program import Program, Strides
+
+logger = logging.getLogger("shardplan")
+
+Key = TypeVar("Key")
+Value = TypeVar("Value")
+_CACHED = 64
+
+
+class Shards(NamedTuple):
+    """The shapes that one rank holds before a plan, and after it."""
+
+    inputs: tuple[Shape, ...]
+    outputs: tuple[Shape, ...]
+
+
+class Executable:
+    """It does not hold the Plan itself, so a cache can drop it when the caller drops that."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.schedule = verify_values(plan)
+        self.tensors, self.steps, self.participants = plan.tensors, plan.steps, plan.participants
+        self.named, self.names = plan.named, [tensor.name for tensor in plan.tensors]
+        self.communicates = any(step.groups for step in plan.steps)
+        self.adjoint: Plan | None = None
+        """The plan of the backward pass, once autograd has made it."""
+        self.bindings: dict[Any, Any] = {}
+        self.titles: dict[Hashable, tuple[str, ...]] = {}
+        self._is_adjoint, self._memory_limit = plan.adjoint, plan.memory_limit
+        self._allowance = plan.cost.scratch_bytes
+        self._shards: dict[int, tuple[Shards, list[Shards]]] = {}
+        self._lowerings: dict[tuple[int, Capabilities], Lowering] = {}
+        self._programs: dict[Hashable, Program] = {}
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of what moves where. Prices stay out, as machines may round them differently."""
+        tensors = [one.model_dump_json(exclude={"strategy"}) for one in self.tensors]
+        steps = [step.model_dump_json(exclude={"cost"}) for step in self.steps]
+        text = json.dumps([PROTOCOL, self._is_adjoint, tensors, steps])
+        return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+    def shards(self, rank: int) -> Shards:
+        """Return a rank's shapes over all tensors."""
+        return (self._shards.get(rank) or self._shapes_of(rank))[0]
+
+    def shards_by_tensor(self, rank: int) -> list[Shards]:
+        return (self._shards.get(rank) or self._shapes_of(rank))[1]
+
+    def _shapes_of(self, rank: int) -> tuple[Shards, list[Shards]]:
+        @cache
+        def shapes(layout: Layout) -> tuple[Shape, ...]:
+            table = shard_table(layout)
+            return tuple(map(table.shape, table.rows_of(rank)))
+
+        each = [Shards(shapes(t.source.layout), shapes(t.target.layout)) for t in self.tensors]
+        sides = (tuple(chain.from_iterable(side)) for side in zip(*each, strict=True))
+        self._shards[rank] = Shards(*sides), each
+        return self._shards[rank]
+
+    def lowering(self, rank: int, capabilities: Capabilities) -> Lowering:
+        if (rank, capabilities) not in self._lowerings:
+            ends = [t.source for t in self.tensors] + [t.target for t in self.tensors]
+            lowering = Lowering(self.schedule, ends, self.participants, rank, capabilities)
+            remember(self._lowerings, (rank, capabilities), lowering)
+        return self._lowerings[rank, capabilities]
+
+    def program(
+        self, rank: int, strides: tuple[Strides, ...], capabilities: Capabilities
+    ) -> Program:
+        """Return a rank's program. `strides` are in elements, for each input and then output."""
+        if program := self._programs.get((rank, strides, capabilities)):
+            return program
+        limit = self._memory_limit
+        allowance = self._allowance if limit is None else min(self._allowance, limit)
+        program = self.lowering(rank, capabilities).program(strides, allowance)
+        if limit is not None and program.scratch_bytes > limit:
+            raise ShardplanError(
+                f"Rank {rank} needs {program.scratch_bytes:,} bytes of scratch, above the plan's "
+                f"memory limit of {limit:,}; plan the move again."
+            )
+        logger.info(
+            "Lowered a plan for rank %d: %d phase(s), %d bytes of scratch",
+            *(rank, len(program.phases), program.scratch_bytes),
+        )
+        return remember(self._programs, (rank, strides, capabilities), program)
+
+
+def remember(cached: dict[Key, Value], key: Key, value: Value) -> Value:
+    """Add to a bounded cache, in place of its oldest entry if it is full."""
+    if len(cached) >= _CACHED:
+        del cached[next(iter(cached))]
+    cached[key] = value
+    return value

@@ -1,0 +1,46 @@
+"""Finds the communicator of the group that a caller names."""
+
+from typing import Any
+
+from ...ir.errors import ShardplanError, brief
+from ..transports import loaded_transports
+from ..transports.transport import NOT_A_MEMBER, Transport
+from .communicator import Communicator
+
+
+def communicator_for(group: Any) -> Communicator | None:
+    """Return a group's communicator, or None if this process is not in it. None is the world."""
+    if isinstance(group, Communicator):
+        return group
+    for kind in loaded_transports():
+        if (resolved := kind.resolve(group)) is not None:
+            return None if resolved is NOT_A_MEMBER else _kept_with(resolved, kind)
+    if group is None:
+        raise ShardplanError(
+            "No process group exists, so no rank can be reached; call "
+            "torch.distributed.init_process_group() first, pass an MPI communicator, "
+            "or use simulate()."
+        )
+    raise ShardplanError(
+        f"The group {brief(group)} is no ProcessGroup or MPI communicator; pass one, or None."
+    )
+
+
+def member_of(group: Any) -> Communicator:
+    """Return the communicator of a group that this process must be in."""
+    communicator = communicator_for(group)
+    if communicator is None:
+        raise ShardplanError("This rank is not in the group; call only on its members.")
+    return communicator
+
+
+def _kept_with(group: Any, kind: type[Transport]) -> Communicator:
+    state = kind.state_of(group)
+    if "communicator" not in state:
+        world = kind.resolve(None)
+        is_root = world is None or kind.state_of(world) is state
+        state["communicator"] = Communicator(
+            kind(group), None if is_root else _kept_with(world, kind)
+        )
+    communicator: Communicator = state["communicator"]
+    return communicator

@@ -1,0 +1,186 @@
+"""Ranks exchange small JSON values, so that a mistake raises the same error on all of them."""
+
+import hashlib
+import json
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
+from itertools import accumulate
+from operator import or_
+from typing import Any
+
+from ...ir.errors import PeerError, ShardplanError, brief, on_rank
+from ...ir.limits import MAX_FILE_BYTES
+from ..lowering.capabilities import GroupFinder
+from ..lowering.program import Collective
+from ..transports.transport import Transport
+from .communicator import Communicator
+
+Report = dict[str, Any]
+
+_FAN_OUT = 16
+_LENGTH_BYTES, _PLACE_BYTES, _HASH_BYTES = 8, 4, 16
+# Most values fit in a first message, whose size both ends know beforehand.
+_TREE_FRAME, _GATHERED_FRAME = 1024, 256
+
+
+def handshake(
+    describe: Callable[[], Report], ranks: Sequence[int], communicator: Communicator
+) -> dict[int, Report]:
+    """Return every rank's report. If one rank cannot make its own, all raise its error."""
+    try:
+        report = describe()
+    except ShardplanError as fault:
+        report = {"fault": str(fault)}
+    reports = dict(zip(ranks, all_gather_json(report, ranks, communicator), strict=True))
+    for rank, one in reports.items():
+        if "fault" in one:
+            raise on_rank(rank, one["fault"])
+    return reports
+
+
+def agreed(reports: Mapping[int, Report], field: str) -> Any:
+    """Return the one value that ranks report for a field, or None if none does."""
+    told = {rank: one[field] for rank, one in reports.items() if one.get(field) is not None}
+    sides: dict[str, list[int]] = {}
+    for rank, value in told.items():
+        sides.setdefault(repr(value), []).append(rank)
+    if len(sides) > 1:
+        views = (
+            f"{brief(told[ranks[0]])} on rank{'s' * (len(ranks) > 1)} {brief(ranks)[1:-1]}"
+            for ranks in list(sides.values())[:4]
+        )
+        raise ShardplanError(
+            f"Ranks disagree on the {field}: {' but '.join(views)}; make it the same."
+        )
+    return next(iter(told.values()), None)
+
+
+def all_gather_json(value: Any, ranks: Sequence[int], communicator: Communicator) -> list[Any]:
+    """Return the value of each of `ranks`, all of which call this. Equal values are one object."""
+    communicator.runs.flush()
+    transport, text = communicator.transport.for_checks(), json.dumps(value)
+    if transport.is_fake or len(ranks) == 1:
+        return [json.loads(text)] * len(ranks)
+    try:
+        if groups := gathering_groups(transport, ranks):
+            places = _by_collectives(text, ranks, transport, groups)
+        else:
+            places = _by_messages(text, ranks, transport)
+    except transport.failures as error:
+        raise PeerError.during(transport.rank, "the check before any step", error) from error
+    decoded = [(json.loads(text), theirs) for text, theirs in places.items()]
+    value_at = {place: told for told, theirs in decoded for place in theirs}
+    if value_at.keys() != set(range(len(ranks))):
+        raise ShardplanError(
+            "Ranks disagree on which of them take part; give every rank the same plan."
+        )
+    return [value_at[place] for place in range(len(ranks))]
+
+
+def gathering_groups(transport: Transport, ranks: Sequence[int]) -> list[int]:
+    """Return this rank's groups in which all_gathers, in turn, reach just `ranks`, if any do.
+
+    A first message makes NCCL set up buffers for that peer which a collective does not need.
+    """
+    capabilities = transport.capabilities
+    if capabilities.simple_only or not capabilities.native:
+        return []
+    members = GroupFinder(capabilities, ranks).members
+    axes = [
+        [n for n in axis if n in members and n in capabilities.native] for axis in capabilities.axes
+    ]
+    axes = [axis for axis in axes if sum(len(members[n]) for n in axis) == len(ranks)]
+    # For each rank, the ranks that it has heard from, as bits.
+    heard, count = {rank: 1 << place for place, rank in enumerate(ranks)}, 1
+    chosen: list[int] = []
+    for axis in sorted(axes, key=len):
+        size = len(members[axis[0]])
+        joined = {n: reduce(or_, (heard[rank] for rank in members[n])) for n in axis}
+        if size > 1 and all(bits.bit_count() == count * size for bits in joined.values()):
+            heard, count = {rank: joined[n] for n in axis for rank in members[n]}, count * size
+            chosen += (n for n in axis if transport.rank in members[n])
+    return chosen if count == len(ranks) else []
+
+
+def _by_collectives(
+    text: str, ranks: Sequence[int], transport: Transport, groups: Sequence[int]
+) -> dict[str, list[int]]:
+    """Gather a frame from each rank. Values too long for it follow, each distinct one once."""
+    library, device, own = transport.library, transport.device, text.encode()
+    name = hashlib.sha256(own).digest()[:_HASH_BYTES]
+    header = len(own).to_bytes(_LENGTH_BYTES) + name
+    room = _GATHERED_FRAME - _PLACE_BYTES - len(header)
+    frame = ranks.index(transport.rank).to_bytes(_PLACE_BYTES) + header + own[:room]
+    frames = library.from_bytes(frame.ljust(_GATHERED_FRAME), device)
+    for group in groups:
+        more = library.empty(
+            (len(frames) * len(transport.capabilities.groups[group]),), "uint8", device
+        )
+        transport.collective(Collective("all_gather", group, None, None), frames, more)()
+        frames = more
+
+    data, places = library.to_bytes(frames), defaultdict[bytes, list[int]](list)
+    for start in range(0, len(data), _GATHERED_FRAME):
+        place = int.from_bytes(data[start : start + _PLACE_BYTES])
+        places[data[start + _PLACE_BYTES : start + _GATHERED_FRAME]].append(place)
+    lengths = {body: _length(body, "A rank") for body in sorted(places)}
+    values = {body: body[len(header) :][:length] for body, length in lengths.items()}
+    if long := {body: length for body, length in lengths.items() if length > room}:
+        parts = (own if body.startswith(header) else bytes(length) for body, length in long.items())
+        whole = library.from_bytes(b"".join(parts), device)
+        for group in groups:
+            transport.collective(Collective("all_reduce", group, None, None, "max"), whole, whole)()
+        data = library.to_bytes(whole)
+        for (body, length), stop in zip(long.items(), accumulate(long.values()), strict=True):
+            values[body] = data[stop - length : stop]
+    return {values[body].decode(): theirs for body, theirs in places.items()}
+
+
+def _by_messages(text: str, ranks: Sequence[int], transport: Transport) -> dict[str, list[int]]:
+    """Send values up a tree and down again, each distinct one once."""
+    library, device = transport.library, transport.device
+    group = GroupFinder(transport.capabilities, ranks).smallest(ranks) or 0
+    transport.connect(group, ranks)
+
+    def send(peers: Sequence[int], places: dict[str, list[int]]) -> None:
+        encoded = json.dumps(places).encode()
+        data = (len(encoded).to_bytes(_LENGTH_BYTES) + encoded).ljust(_TREE_FRAME)
+        for part in (data[:_TREE_FRAME], data[_TREE_FRAME:]):
+            if part and peers:
+                flat = library.from_bytes(part, device)
+                transport.post(group, [(peer, flat, True) for peer in peers], check=True)()
+
+    def receive_bytes(peer: int, size: int) -> bytes:
+        flat = library.empty((size,), "uint8", device)
+        transport.post(group, [(peer, flat, False)], check=True)()
+        return library.to_bytes(flat)
+
+    def receive(peer: int) -> dict[str, list[int]]:
+        data = receive_bytes(peer, _TREE_FRAME)
+        if (rest := _LENGTH_BYTES + _length(data, f"Rank {peer}") - _TREE_FRAME) > 0:
+            data += receive_bytes(peer, rest)
+        theirs: dict[str, list[int]] = json.loads(data[_LENGTH_BYTES:])
+        return theirs
+
+    place = ranks.index(transport.rank)
+    children = ranks[place * _FAN_OUT + 1 : (place + 1) * _FAN_OUT + 1]
+    places = {text: [place]}
+    for child in children:
+        for value, theirs in receive(child).items():
+            places.setdefault(value, []).extend(theirs)
+    if place:
+        parent = ranks[(place - 1) // _FAN_OUT]
+        send([parent], places)
+        places = receive(parent)
+    send(children, places)
+    return places
+
+
+def _length(frame: bytes, sender: str) -> int:
+    length = int.from_bytes(frame[:_LENGTH_BYTES])
+    if not 0 < length <= MAX_FILE_BYTES:
+        raise ShardplanError(
+            f"{sender} sent data where a check was due; make the same calls on every rank."
+        )
+    return length

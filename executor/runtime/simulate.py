@@ -1,0 +1,67 @@
+"""Runs every rank's program in one process, on NumPy."""
+
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ...ir.errors import ShardplanError, brief
+from ...ir.plan import Plan
+from ..arrays.numpy import NUMPY
+from ..transports.simulator import Mail, Simulated
+from ..transports.transport import Transport
+from .arguments import is_named, listed, result_of
+from .binding import bind
+from .executable import Executable
+from .interpreter import interpret
+from .pool import Pool
+
+
+def simulate(plan: Plan, shards: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Run a plan on {rank: array} for the source's ranks, and return the same for the target's.
+
+    A rank with several boxes has a list of arrays. For a plan of many tensors, pass
+    {rank: {name: array}} or {name: {rank: array}}; the result is nested alike.
+    """
+    executable = Executable(plan)
+    if not isinstance(shards, Mapping):
+        raise ShardplanError(f"The shards {brief(shards)} are no mapping; pass {{rank: array}}.")
+    if shards and all(isinstance(k, str) and isinstance(v, Mapping) for k, v in shards.items()):
+        return _transposed(simulate(plan, _transposed(shards)))
+    for rank in shards.keys() - set(executable.participants):
+        if listed(shards[rank]):
+            sources = {rank for tensor in plan.tensors for rank in tensor.source.layout.ranks}
+            raise ShardplanError(
+                f"The shards include rank {brief(rank)}, which is not in the source; "
+                f"pass only ranks {brief(sorted(sources))}."
+            )
+    mail: Mail = defaultdict(deque)
+    return run_in_lockstep(
+        executable, shards, [Simulated(mail, r) for r in executable.participants]
+    )
+
+
+def run_in_lockstep(
+    executable: Executable, shards: Mapping[int, Any], transports: Sequence[Transport]
+) -> dict[int, Any]:
+    """Run each transport's rank, so that all post a phase before any waits for it."""
+    named, runs, results = any(is_named(executable, own) for own in shards.values()), [], {}
+    for transport in transports:
+        rank = transport.rank
+        binding, inputs = bind(executable, rank, shards.get(rank), None, NUMPY)
+        outputs = [NUMPY.empty(shape, dtype, None) for shape, dtype in binding.fresh]
+        results[rank] = result_of(outputs, executable, rank, named)
+        program = executable.program(rank, binding.strides, transport.capabilities)
+        memories = NUMPY.adopt(inputs + outputs, NUMPY)
+        runs.append(interpret(program, memories, NUMPY, transport, Pool(NUMPY, None)))
+    with NUMPY.context(None, ()).entered():
+        while runs := [one for one in runs if next(one, None) is not None]:
+            pass
+    return {rank: result for rank, result in results.items() if result is not None}
+
+
+def _transposed(nested: Mapping[Any, Mapping[Any, Any]]) -> dict[Any, dict[Any, Any]]:
+    result: dict[Any, dict[Any, Any]] = {}
+    for outer, entries in nested.items():
+        for inner, value in entries.items():
+            result.setdefault(inner, {})[outer] = value
+    return result

@@ -1,0 +1,304 @@
+"""The transport on torch.distributed. gloo gets messages, and every other backend NCCL's path."""
+
+import sys
+import weakref
+from collections.abc import Sequence
+from functools import cached_property, partial
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ...ir.errors import ShardplanError, brief
+from ..arrays.torch import TORCH
+from ..lowering.capabilities import Capabilities
+from ..lowering.program import Collective
+from .transport import NOT_A_MEMBER, Posting, Transport, Wait
+
+# Keeps our messages from matching the caller's own on gloo. Among ours, order alone decides.
+_DATA_TAG, _CHECK_TAG = 0x53504C4E, 0x53504C4F
+_LITTLE_DATA = 2**19
+_SENDS = itemgetter(2)
+_HOST = torch.device("cpu")
+
+
+class Axis(NamedTuple):
+    """Disjoint process groups, as their members' ranks in the whole group.
+
+    `own` is the one that this rank is in, if any, and its members are listed in its own order.
+    """
+
+    groups: Sequence[tuple[int, ...]]
+    own: dist.ProcessGroup | None
+
+
+class _Group:
+    """A process group that this rank is in. It is held weakly, so that destroying it ends it."""
+
+    def __init__(
+        self, group: dist.ProcessGroup, members: Sequence[int], backend: str | None
+    ) -> None:
+        self._group, self.members, self.backend = weakref.ref(group), members, backend
+        self.state = Transport.state_of(group)
+        self.place = {rank: place for place, rank in enumerate(members)}
+
+    def get(self) -> dist.ProcessGroup:
+        group = self._group()
+        if group is None:
+            raise ShardplanError("The process group was destroyed during a run; wait for it first.")
+        return group
+
+
+class TorchDistributed(Transport):
+    """Serves one device of a process group, and of the subgroups in `axes`."""
+
+    failures = (RuntimeError,)
+    library = TORCH
+
+    def __init__(
+        self,
+        group: dist.ProcessGroup,
+        axes: Sequence[Axis] = (),
+        device: torch.device | None = None,
+    ) -> None:
+        super().__init__(group)
+        self.rank, self.size = group.rank(), group.size()
+        self._backends = self.backends_of(group)
+        self._axes = [(groups, None if own is None else weakref.ref(own)) for groups, own in axes]
+        self._by_device: dict[Any, TorchDistributed] = {}
+        self.device = device or torch.device(next(iter(self._backends)))
+        whole = _Group(group, range(self.size), self._backends.get(self.device.type))
+        self._groups, self.is_fake = {0: whole}, whole.backend == "fake"
+        groups, ranges = [whole.members], [range(1)]
+        native = set() if whole.backend in (None, "gloo") else {0}
+        for members, own in axes:
+            ranges.append(range(len(groups), len(groups) + len(members)))
+            groups += members
+            backend = None if own is None else self.backends_of(own).get(self.device.type)
+            # A mesh may have a fake group for an axis that it never communicates on.
+            if own is None or backend is None or (backend == "fake" and not self.is_fake):
+                continue
+            number = next(number for number in ranges[-1] if self.rank in groups[number])
+            self._groups[number] = _Group(own, groups[number], backend)
+            if backend != "gloo":
+                native.update(ranges[-1])
+        self.capabilities = Capabilities(groups, ranges, native)
+        names = [own.backend for own in self._groups.values() if own.backend]
+        if not names:
+            raise self._unserved()
+        self.name = names[0]
+        # NCCL runs a group's calls in the order of posting, so none may be left for later.
+        self.progress = "at once" if native else "in a thread"
+
+    @staticmethod
+    def backends_of(group: dist.ProcessGroup) -> dict[str, str]:
+        """Return the backend for each device type, from a string such as "cpu:gloo,cuda:nccl"."""
+        pairs = (entry.partition(":") for entry in dist.get_backend_config(group).split(","))
+        return {device: name for device, _, name in pairs}
+
+    def _unserved(self) -> ShardplanError:
+        return ShardplanError(
+            f"The tensor is on {self.device}, but the process group serves only "
+            f"{' and '.join(self._backends)}; move the tensor, or pass another group."
+        )
+
+    @classmethod
+    def resolve(cls, group: Any) -> Any:
+        if group is None:
+            return dist.group.WORLD
+        if isinstance(group, dist.ProcessGroup):
+            return group
+        nvmath = sys.modules.get("nvmath.distributed.process_group")
+        if nvmath and isinstance(group, nvmath.TorchProcessGroup):
+            return cls.resolve(group._torch_process_group)  # it has no public way to its group
+        if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
+            return NOT_A_MEMBER
+        return None
+
+    def on(self, device: Any) -> "TorchDistributed":
+        device = device or self._usual_device()
+        if device not in self._by_device:
+            axes = [Axis(groups, own() if own else None) for groups, own in self._axes]
+            served = type(self)(self.group, axes, torch.device(device))
+            served.calls = self.calls
+            self._by_device[device] = served
+        return self._by_device[device]
+
+    def with_axes(self, axes: Sequence[Axis]) -> "TorchDistributed":
+        """Return a transport for the same group that uses these subgroups."""
+        return type(self)(self.group, axes)
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        return self._groups[0].get()
+
+    def _usual_device(self) -> torch.device:
+        """Return where a rank that passes no tensor receives: on the accelerator, if any."""
+        for kind, backend in self._backends.items():
+            if kind != "cpu" and backend != "gloo":
+                if bound := self.group.bound_device_id:
+                    return bound
+                # A backend may be registered for devices that this machine lacks.
+                if "cpu" not in self._backends or torch.accelerator.is_available():
+                    return torch.device(kind, torch.accelerator.current_device_index())
+        return _HOST
+
+    def for_checks(self) -> "TorchDistributed":
+        """Use the host if the groups can, and else the device that this rank's tensors are on."""
+        subgroups = [own for _, held in self._axes if held and (own := held())]
+        if "cpu" in self._backends or (
+            subgroups and all("cpu" in self.backends_of(g) for g in subgroups)
+        ):
+            return self.on(_HOST)
+        return next(reversed(self._by_device.values()), None) or self.on(None)
+
+    def _group(self, number: int) -> _Group:
+        """Return a group by index. The whole group stands in for one that cannot be used."""
+        return self._groups.get(number) or self._groups[0]
+
+    def connect(self, group: int, participants: Sequence[int]) -> None:
+        """Run a collective first, as NCCL sets a group up in a call that all must join."""
+        own = self._group(group)
+        if own.backend is None:
+            raise self._unserved()
+        if own.backend == "gloo" or own.state.get(self.device.type):
+            return
+        if self._all_take_part(group, participants):
+            one = torch.zeros(1, device=self.device)
+            self.collective(Collective("all_reduce", group, None, None, "sum"), one, one)()
+        elif not getattr(self.backend_object(own.get()), "_is_initialized", lambda: True)():
+            raise ShardplanError(
+                f"Only ranks {brief(list(participants))} of {self.size} take part, and "
+                "NCCL has no communicator for the group yet; pass device_id= to "
+                "init_process_group, or first run one collective on all ranks."
+            )
+
+    def surely_connects(self, group: int, participants: Sequence[int]) -> bool:
+        own = self._group(group)
+        if own.backend is None:
+            return False
+        # torch's own flag may differ between ranks, as a lone send sets it too.
+        is_lazy = (
+            hasattr(self.backend_object(own.get()), "_is_initialized")
+            and not own.get().bound_device_id
+        )
+        return (
+            not is_lazy or self.device.type in own.state or self._all_take_part(group, participants)
+        )
+
+    def _all_take_part(self, group: int, participants: Sequence[int]) -> bool:
+        # A subgroup is chosen only if they do.
+        return group in self._groups if group else len(participants) == self.size
+
+    def backend_object(self, group: dist.ProcessGroup) -> Any:
+        """Return torch's backend for this device. Only one that starts lazily has a flag for it."""
+        return group._get_backend(self.device)
+
+    def post(self, group: int, messages: Posting, *, check: bool = False) -> Wait:
+        own = self._group(group)
+        if own.backend == "gloo":
+            return self._post_on_gloo(own, messages, _CHECK_TAG if check else _DATA_TAG)
+        operation = partial(dist.P2POp, group=own.get())
+        operations = [
+            operation(dist.isend if sends else dist.irecv, _bytes(flat), group_peer=own.place[peer])
+            for peer, flat, sends in messages
+        ]
+        self.calls["batch_isend_irecv"] += 1
+        return partial(_wait_for, dist.batch_isend_irecv(operations))
+
+    def _post_on_gloo(self, own: _Group, messages: Posting, tag: int) -> Wait:
+        """Post one by one, since on gloo a batch is only a slower loop over the same calls."""
+        landings = []
+        if self.stages_through_host:
+            staged = []
+            for peer, on_device, sends in messages:
+                on_host = torch.empty_like(on_device, device=_HOST)
+                staged.append((peer, on_host.copy_(on_device) if sends else on_host, sends))
+                landings += [] if sends else [(on_device, on_host)]
+            messages = staged
+        # Receives lead, so that word of them is not stuck behind bulk data. With little data,
+        # leading with sends measured up to twice as fast.
+        if sum([flat.nbytes for _, flat, _ in messages]) <= _LITTLE_DATA:
+            messages = sorted(messages, key=_SENDS, reverse=True)
+        group, place = own.get(), own.place
+        works = [
+            (group.send if sends else group.recv)([flat], place[peer], tag)
+            for peer, flat, sends in messages
+        ]
+        sent = sum(map(_SENDS, messages))
+        self.calls["send"] += sent
+        self.calls["recv"] += len(works) - sent
+        return partial(_wait_for, works, landings)
+
+    @cached_property
+    def stages_through_host(self) -> bool:
+        """Whether gloo's messages need a copy, as its send and recv read host memory only."""
+        return bool(self.device.type != "cpu")
+
+    def collective(self, call: Collective, source: Any, target: Any) -> Wait:
+        own = self._groups[call.group]
+        name, arguments, options = _as_torch_call(call, source, target, len(own.members))
+        work = getattr(dist, name)(*arguments, group=own.get(), async_op=True, **options)
+        own.state[self.device.type] = True  # the group is now set up on all its ranks
+        self.calls[name] += 1
+        return partial(_wait_for, [work])
+
+
+TRANSPORT = TorchDistributed
+
+# torch 2.13 renamed these two.
+_ALL_GATHER, _REDUCE_SCATTER = (
+    ("all_gather_single", "reduce_scatter_single")
+    if hasattr(dist, "all_gather_single")
+    else ("all_gather_into_tensor", "reduce_scatter_tensor")
+)
+
+
+def _as_torch_call(
+    call: Collective, source: Any, target: Any, ranks: int
+) -> tuple[str, tuple[Any, ...], dict[str, Any]]:
+    """Return torch's function by name, and its arguments. Data that only moves goes as bytes."""
+    if call.op:
+        op = call.op
+        if source.dtype == torch.bool:  # a backend's sum of bools may leave bytes above 1
+            source, target, op = (
+                _bytes(source),
+                _bytes(target),
+                "max" if op in ("sum", "max") else "min",
+            )
+        elif source.is_complex():
+            source, target = (torch.view_as_real(flat).flatten() for flat in (source, target))
+        options = {"op": getattr(dist.ReduceOp, op.upper())}
+        if call.kind == "reduce_scatter":
+            return _REDUCE_SCATTER, (target, source), options
+        return (
+            call.kind,
+            (target,),
+            options | ({"group_dst": call.root} if call.kind == "reduce" else {}),
+        )
+    if call.kind == "all_gather":
+        return _ALL_GATHER, (_bytes(target), _bytes(source)), {}
+    if call.kind == "broadcast":
+        return "broadcast", (_bytes(target),), {"group_src": call.root}
+    if call.kind == "gather":
+        parts = None if target is None else list(_bytes(target).chunk(ranks))
+        return "gather", (_bytes(source), parts), {"group_dst": call.root}
+    if call.kind == "scatter":
+        parts = None if source is None else list(_bytes(source).chunk(ranks))
+        return "scatter", (_bytes(target), parts), {"group_src": call.root}
+    size = source.element_size()
+    splits = ([count * size for count in own] for own in (call.target_counts, call.source_counts))
+    return "all_to_all_single", (_bytes(target), _bytes(source), *splits), {}
+
+
+def _bytes(flat: Tensor) -> Tensor:
+    return flat.view(torch.uint8)
+
+
+def _wait_for(works: Sequence[Any], landings: Sequence[tuple[Tensor, Tensor]] = ()) -> None:
+    for work in works:
+        work.wait()
+    for on_device, on_host in landings:
+        on_device.copy_(on_host)

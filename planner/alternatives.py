@@ -1,0 +1,43 @@
+"""Lists the routes that the planner would weigh for a plan's problem, with their costs."""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+from ..ir.layout.layout import Layout
+from ..ir.plan import Plan
+from ..ir.steps import Cost
+from .candidate import candidate_of
+from .passes import run_passes
+from .passes.chunk import OverLimit
+from .pipeline import finished
+from .problem import problems_of
+from .routes import RouteSearch
+
+
+class Alternative(NamedTuple):
+    """For one tensor, the layouts on its way. For several, the bucket size."""
+
+    cost: Cost
+    through: tuple[Layout, ...] = ()
+    bucket_bytes: int | None = None
+    all_direct: bool = False
+
+
+def find_alternatives(plan: Plan) -> list[Alternative]:
+    """Search again, as a plan records only the winner. The cheapest comes first."""
+    tensors, found = problems_of(plan), []
+    problem = next(iter(tensors.values()))
+    if len(tensors) > 1:
+        for candidate in finished(tensors, named=True):
+            direct = all(len(bucket.edges) == 1 for bucket in candidate.buckets)
+            found.append(Alternative(candidate.estimate.cost, (), candidate.bucket_bytes, direct))
+    else:
+        search = RouteSearch(problem)
+        search.run()
+        for route in search.routes:
+            candidate = candidate_of(tensors, {problem: route})
+            with suppress(OverLimit):
+                candidate = run_passes(candidate)
+            through = tuple(edge.target for edge in route.edges[:-1])
+            found.append(Alternative(candidate.estimate.cost, through))
+    return sorted(found, key=lambda one: problem.weight(one.cost.seconds, one.cost.total_bytes))

@@ -1,0 +1,129 @@
+"""A candidate is a plan before it is written as IR. Passes change it, and the cheapest wins."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import chain
+from typing import Any, NamedTuple, TypeVar, cast
+
+from ..ir.chunks import Chunks
+from ..ir.kinds import Kind
+from ..ir.routing import Groups
+from ..ir.steps import Staging
+from .cost.memory import Operation
+from .cost.model import CostModel, Estimate, Task
+from .problem import Problem, by_problem
+from .search.graph import Edges, operations_of
+
+Result = TypeVar("Result")
+
+
+class Stage(NamedTuple):
+    """What becomes one step: an edge, or two for an all_reduce with a via."""
+
+    edges: Edges
+    kind: Kind
+    groups: Groups
+    staging: Staging = "minimal"
+
+
+Stages = tuple[Stage, ...]
+
+
+def stages_of(edges: Edges) -> Stages:
+    """Make each edge a plain exchange in the groups that it was priced with."""
+    stages = []
+    for edge in edges:
+        groups = tuple(group for group in edge.volume.routing.groups if len(group) > 1)
+        stages.append(Stage((edge,), "exchange" if groups else "local", groups))
+    return tuple(stages)
+
+
+class Bucket(NamedTuple):
+    """Tensors of one problem that take the same stages together, from phase `start` on."""
+
+    problem: Problem
+    names: tuple[str, ...]
+    stages: Stages
+    chunks: Chunks = ()
+    start: int = 0
+
+    @property
+    def edges(self) -> Edges:
+        return tuple(edge for stage in self.stages for edge in stage.edges)
+
+    def operations(self) -> list[list[Operation]]:
+        """Describe each stage for the cost model. Each edge runs a phase behind the last."""
+        plain = iter(operations_of(self.edges, self.chunks))
+        by_stage = []
+        for stage in self.stages:
+            first, *rest = (next(plain)._replace(staging=stage.staging) for _ in stage.edges)
+            second_half = rest[0] if rest else None
+            by_stage.append([first._replace(kind=stage.kind, second_half=second_half), *rest])
+        return by_stage
+
+    def tasks(self) -> list[Task]:
+        operations = chain.from_iterable(self.operations())
+        return [
+            Task(one, phase, len(self.names)) for phase, one in enumerate(operations, self.start)
+        ]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A tensor is in one bucket, or in none if it needs no step."""
+
+    tensors: Mapping[str, Problem]
+    buckets: tuple[Bucket, ...]
+    strategies: Mapping[Problem, str]
+    model: CostModel
+    bucket_bytes: int = 0
+    """The scratch to fill in each phase, if there are several tensors."""
+    _memo: dict[Hashable, Any] = field(default_factory=dict)
+
+    def with_buckets(self, buckets: Iterable[Bucket]) -> "Candidate":
+        return replace(self, buckets=tuple(buckets))
+
+    def cached(self, function: Callable[..., Result], *arguments: Hashable) -> Result:
+        """Call a function once for these arguments, over this candidate and those made from it."""
+        if (call := (function, arguments)) not in self._memo:
+            self._memo[call] = function(*arguments)
+        return cast(Result, self._memo[call])
+
+    def interleaved(self) -> Iterator[tuple[str, Bucket]]:
+        """Yield each tensor with its bucket, the tensors of each problem spread evenly."""
+        bucket_of = {name: bucket for bucket in self.buckets for name in bucket.names}
+        placed = [
+            ((place + 0.5) / len(names), name)
+            for names in by_problem(self.tensors).values()
+            for place, name in enumerate(names)
+            if name in bucket_of
+        ]
+        for _, name in sorted(placed, key=lambda entry: entry[0]):
+            yield name, bucket_of[name]
+
+    @cached_property
+    def estimate(self) -> Estimate:
+        return self.model.price([task for bucket in self.buckets for task in bucket.tasks()])
+
+    @property
+    def weight(self) -> int:
+        """An exact number that orders candidates by the objective."""
+        problem = next(iter(self.tensors.values()))
+        return problem.weight(self.estimate.seconds, self.estimate.total_bytes)
+
+
+def candidate_of(
+    tensors: Mapping[str, Problem], routes: Mapping[Problem, tuple[Edges, str]]
+) -> Candidate:
+    """Start a candidate from each problem's route and strategy, with everything in one round."""
+    buckets = []
+    for problem, names in by_problem(tensors).items():
+        edges, _ = routes[problem]
+        volume = edges[0].volume
+        if len(edges) > 1 or not volume.is_identity or volume.held != volume.wanted:
+            buckets.append(Bucket(problem, tuple(names), stages_of(edges)))
+    ranks = max(int(problem.ranks[-1]) for problem in routes) + 1
+    model = CostModel(problem.topology, ranks, problem.memory_limit, bucketed=len(tensors) > 1)
+    strategies = {problem: strategy for problem, (_, strategy) in routes.items()}
+    return Candidate(tensors, tuple(buckets), strategies, model)

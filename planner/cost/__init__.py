@@ -1,0 +1,1 @@
+"""The cost model, and the lower bound that is printed beside it."""

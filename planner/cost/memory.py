@@ -1,0 +1,115 @@
+"""Bounds the scratch that one round of a reshard needs, for any strides."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ...ir.chunks import Chunks, is_aligned
+from ...ir.geometry.columns import Ints, total
+from ...ir.geometry.overlap import dim_overlap
+from ...ir.kinds import IRREGULAR_KINDS, REGULAR_KINDS, Kind
+from ...ir.protocol import ALIGNMENT, LARGE_PIECE_BYTES
+from ...ir.steps import Staging
+from .traffic import PIECES
+from .volume import Volume
+
+
+class Operation(NamedTuple):
+    """A reshard as the cost model sees it, apart from when it runs."""
+
+    volume: Volume
+    chunks: Chunks = ()
+    input_pipelined: bool = False
+    """Whether the input is scratch that holds a chunk at a time."""
+    output_pipelined: bool = False
+    staging: Staging = "minimal"
+    kind: Kind | None = None
+    """The step's kind, or None for the second half of a move with a via."""
+    second_half: "Operation | None" = None
+
+
+def scratch_bytes(operation: Operation, bucketed: bool) -> Ints:
+    """Return a bound for each rank. If `bucketed`, pieces may be packed with other tensors'."""
+    volume, chunks = operation.volume, operation.chunks
+    held, wanted = (volume.elements(table, chunks) for table in (volume.input, volume.output))
+    staged = _staged_elements(operation, held, wanted, bucketed) * volume.wire.size
+    scratch: Ints = staged + _accumulator_bytes(volume, wanted)
+    scratch += held * (operation.input_pipelined * volume.held.size)
+    scratch += wanted * (operation.output_pipelined * volume.wanted.size)
+    if operation.staging == "full":
+        # One all_reduce writes the step's output a phase before its second half would.
+        if (last := operation.second_half) and last.output_pipelined:
+            early = last.volume.elements(last.volume.output, chunks) * last.volume.wanted.size
+            scratch[: len(early)] += early[: len(scratch)]
+        if not _is_aligned(operation):
+            scratch += _allocations(volume, staged) * ALIGNMENT * (scratch > 0)
+    # Where dtypes differ, each allocation must start on a multiple of its own.
+    scratch += 2 * ALIGNMENT * (volume.held != volume.wanted)
+    scratch += 2 * ALIGNMENT * bucketed * (scratch > 0)
+    return scratch
+
+
+def _staged_elements(operation: Operation, held: Ints, wanted: Ints, bucketed: bool) -> Ints:
+    """Count what a rank may pack to send, and receive to unpack."""
+    volume, chunks = operation.volume, operation.chunks
+    sent, received = volume.sent, volume.received
+    aligned = [cut for cut in chunks if is_aligned(cut, (volume.input, volume.output))]
+    for cut in aligned:
+        sent, received = (n // cut.period * -(-cut.period // cut.parts) for n in (sent, received))
+    received = np.minimum(received, wanted * volume.fan_in)
+
+    # A shard in scratch is contiguous, so if peers get all of it, none needs packing.
+    packs = not (
+        operation.input_pipelined and len(aligned) == len(chunks) and _sends_whole_shards(volume)
+    )
+    copies = volume.fan_out if bucketed else volume.packings * packs
+    kind = operation.kind if operation.staging == "full" else None
+    # One all_to_all takes a separate, padded copy for each peer.
+    if kind in IRREGULAR_KINDS and (packs or volume.fan_out > 1 or not _is_aligned(operation)):
+        copies = volume.fan_out
+    staged: Ints = received + np.minimum(sent, held * copies)
+    # Where both sides are packed anyway, a rank's own part joins the rest, to save two launches.
+    if kind == "all_to_all" and volume.packs_both_sides:
+        staged += 2 * np.minimum(np.minimum(volume.routing.kept, sent), held)
+    # Any other collective works in one buffer, which also has the rank's own part.
+    if kind in REGULAR_KINDS:
+        staged = np.maximum(staged, np.maximum(held, wanted) * (sent + received > 0))
+    return staged
+
+
+def _sends_whole_shards(volume: Volume) -> bool:
+    one_shard_each = np.bincount(volume.input.rank).max(initial=0) <= 1
+    pairs = zip(volume.input.partitions, volume.output.partitions, strict=True)
+    return bool(one_shard_each and volume.held == volume.wire) and not any(
+        dim_overlap(a, b).splits_a or a.is_strided or b.is_strided for a, b in pairs
+    )
+
+
+def _accumulator_bytes(volume: Volume, wanted: Ints) -> Ints | int:
+    """Count the room for sums that cannot be formed in the output itself."""
+    wire, reduces = volume.wire, volume.fan_in > 1
+    casts = volume.held != volume.wanted
+    if (casts and (reduces or volume.scales)) or (reduces and wire.accumulator != wire):
+        return 2 * wanted * wire.accumulator.size + ALIGNMENT
+    if reduces and np.ptp(volume.routing.src_factor):
+        return wanted * wire.size
+    return 0
+
+
+def _is_aligned(operation: Operation) -> bool:
+    """Tell whether every piece and shard is a multiple of the alignment in size."""
+    volume = operation.volume
+    pairs = zip(volume.input.partitions, volume.output.partitions, strict=True)
+    units = [math.gcd(a.granularity, b.granularity) for a, b in pairs]
+    for cut in operation.chunks:
+        shares = cut.period // cut.parts, -(-cut.period // cut.parts)
+        units[cut.dim] = math.gcd(units[cut.dim], cut.period, *shares)
+    return math.prod(units) * min(volume.held.size, volume.wanted.size) % ALIGNMENT == 0
+
+
+def _allocations(volume: Volume, staged_bytes: Ints) -> Ints:
+    """Bound the allocations to pad: messages, shards, a collective's buffer and an accumulator."""
+    peers: Ints = volume.traffic[:, PIECES].sum(axis=(0, 1))
+    shards = sum(total(t.rank, 1, len(peers)) for t in (volume.input, volume.output))
+    return peers + staged_bytes // LARGE_PIECE_BYTES + shards + 2

@@ -1,0 +1,270 @@
+"""The cost model. `CostModel.price` is the one function that prices a plan or a part of one."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple, get_args
+
+import numpy as np
+
+from ...ir.chunks import count_chunks
+from ...ir.geometry.columns import Floats, Ints
+from ...ir.nodes import node_of
+from ...ir.protocol import LARGE_PIECE_BYTES
+from ...ir.steps import Bottleneck, Cost
+from ...ir.topology import Topology, node_map
+from .memory import Operation, scratch_bytes
+from .traffic import INTER, INTRA, PIECES, SENT
+from .volume import Volume
+
+PARTS: tuple[Bottleneck, ...] = get_args(Bottleneck)
+
+Running = tuple[tuple[Operation, int], ...]
+"""The operations of one phase, each with its number of tensors."""
+
+
+class Task(NamedTuple):
+    """So many tensors take an operation together, with their first round in phase `start`."""
+
+    operation: Operation
+    start: int = 0
+    tensors: int = 1
+
+
+class Resident(NamedTuple):
+    """The bytes on each rank of a buffer that holds whole shards from phase `start` to `stop`."""
+
+    size: Ints
+    start: int
+    stop: int
+
+
+class Load(NamedTuple):
+    """The most that any one rank, or all the ranks of one node, must do in a phase."""
+
+    intra_bytes: float
+    inter_bytes: float
+    node_bytes: float
+    intra_messages: float
+    inter_messages: float
+    copied_bytes: float = 0
+
+
+def phase_seconds(load: Load, topology: Topology) -> tuple[float, ...]:
+    """Return the seconds that each of PARTS adds to a phase. Only the busiest port counts."""
+    intra, inter = topology.intra, topology.inter
+    latency = max(intra.latency * bool(load.intra_bytes), inter.latency * bool(load.inter_bytes))
+    if not (load.intra_bytes or load.inter_bytes):
+        latency = intra.overhead  # to start a local step
+    messages = load.intra_messages * intra.overhead + load.inter_messages * inter.overhead
+    inside, between = load.intra_bytes / intra.bandwidth, load.inter_bytes / inter.bandwidth
+    if topology.nics_per_node:
+        between = max(between, load.node_bytes / (topology.nics_per_node * inter.bandwidth))
+    ports = (inside, 0.0) if inside >= between else (0.0, between)
+    return latency, messages, *ports, load.copied_bytes / topology.copy_bandwidth
+
+
+class CostModel:
+    """Prices tasks on one topology, and remembers what it has worked out.
+
+    If `bucketed`, as in a plan of several tensors, small pieces share messages, and a phase is
+    packed while the one before it is on the wire wherever `memory_limit` leaves room.
+    """
+
+    def __init__(
+        self, topology: Topology, ranks: int, memory_limit: int | None, bucketed: bool = False
+    ) -> None:
+        self.topology, self.ranks = topology, ranks
+        self.memory_limit, self.bucketed = memory_limit, bucketed
+        self._node = node_of(node_map(topology), ranks)
+        self._scratch: dict[Operation, Ints] = {}
+        self._copied: dict[Hashable, Ints] = {}
+        self._traffic: dict[Hashable, Load] = {}
+        self._seconds: dict[Running, Floats] = {}
+
+    def price(self, tasks: Sequence[Task], residents: Sequence[Resident] = ()) -> "Estimate":
+        return Estimate(self, tasks, residents)
+
+    def padded(self, array: Ints) -> Ints:
+        """Extend an array whose last axis is the rank to all the ranks."""
+        if array.shape[-1] == self.ranks:
+            return array
+        result = np.zeros((*array.shape[:-1], self.ranks), np.int64)
+        result[..., : array.shape[-1]] = array
+        return result
+
+    def scratch(self, operation: Operation) -> Ints:
+        """Return each rank's bound for one round of one tensor."""
+        if operation not in self._scratch:
+            self._scratch[operation] = self.padded(scratch_bytes(operation, self.bucketed))
+        return self._scratch[operation]
+
+    def seconds(self, running: Running) -> Floats:
+        """Return the seconds that each of PARTS adds to one phase."""
+        if running not in self._seconds:
+            self._seconds[running] = np.array(phase_seconds(self._load(running), self.topology))
+        return self._seconds[running]
+
+    def _load(self, running: Running) -> Load:
+        # Counting in rounds of the first operation lets all chunkings of a route share the sums.
+        rounds = count_chunks(running[0][0].chunks)
+        shared = self.bucketed and sum(tensors for _, tensors in running) > 1
+        parts, copied = [], np.zeros(self.ranks)
+        for operation, tensors in running:
+            share = tensors * rounds / count_chunks(operation.chunks)
+            packed = shared and _has_small_pieces(operation)
+            parts.append((operation.volume, share, tensors, packed))
+            copied += self._copied_bytes(operation, packed) * share
+        if (alike := tuple(parts)) not in self._traffic:
+            self._traffic[alike] = self._busiest(parts)
+        load = self._traffic[alike]
+        return load._replace(
+            intra_bytes=load.intra_bytes / rounds,
+            inter_bytes=load.inter_bytes / rounds,
+            node_bytes=load.node_bytes / rounds,
+            copied_bytes=copied.max() / rounds,
+        )
+
+    def _busiest(self, parts: Sequence[tuple[Volume, float, int, bool]]) -> Load:
+        """Add up the traffic. A large piece is a message, and a peer's small ones make one."""
+        sent, messages, peers = np.zeros((3, 2, 2, self.ranks))
+        for volume, share, tensors, packed in parts:
+            sent += self.padded(volume.bytes) * share
+            if packed:
+                peers += self.padded(volume.traffic[:, PIECES])
+            else:
+                messages += self.padded(volume.traffic[:, PIECES]) * tensors
+        messages = (messages + np.minimum(peers, self.ranks - 1)).reshape(2, -1)
+        overheads = self.topology.intra.overhead, self.topology.inter.overhead
+        busiest = (messages[INTRA] * overheads[INTRA] + messages[INTER] * overheads[INTER]).argmax()
+        intra, inter = sent.max(axis=(1, 2)).tolist()
+        node = inter and max(np.bincount(self._node, way).max() for way in sent[INTER])
+        return Load(intra, inter, node, *messages[:, busiest].tolist())
+
+    def _copied_bytes(self, operation: Operation, packed: bool) -> Ints:
+        volume, chunks = operation.volume, operation.chunks
+        cut = (
+            () if operation.input_pipelined else chunks,
+            () if operation.output_pipelined else chunks,
+        )
+        if (alike := (volume, packed or cut)) not in self._copied:
+            if packed:
+                copied = (volume.routing.kept + volume.sent + volume.received) * volume.wire.size
+            else:
+                copied = volume.copied_bytes(*cut)
+            self._copied[alike] = self.padded(copied)
+        return self._copied[alike]
+
+
+def _has_small_pieces(operation: Operation) -> bool:
+    pieces = int(operation.volume.traffic[:, PIECES, SENT].sum()) * count_chunks(operation.chunks)
+    return operation.volume.total_bytes < pieces * LARGE_PIECE_BYTES
+
+
+class Interval(NamedTuple):
+    """The phases from `start` up to `stop`, in which the same operations run."""
+
+    start: int
+    stop: int
+    running: Running
+
+
+class Estimate:
+    """The price of some tasks, phase by phase. Each figure is worked out when first asked for."""
+
+    def __init__(
+        self, model: CostModel, tasks: Sequence[Task], residents: Sequence[Resident]
+    ) -> None:
+        self.model, self.tasks, self._residents = model, tasks, residents
+        self.intervals = _intervals(tasks)
+
+    @cached_property
+    def parts(self) -> Floats:
+        """The seconds that each of PARTS adds in all."""
+        parts = np.zeros(len(PARTS))
+        for start, stop, running in self.intervals:
+            parts += (stop - start) * self.model.seconds(running)
+        return parts
+
+    @property
+    def seconds(self) -> float:
+        return float(self.parts.sum())
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(task.operation.volume.total_bytes * task.tensors for task in self.tasks)
+
+    def own_scratch(self) -> Iterator[Ints]:
+        """Yield what each rank needs for a phase of each interval on its own."""
+        for start, stop, running in self.intervals:
+            own = np.zeros(self.model.ranks, np.int64)
+            for operation, tensors in running:
+                own += self.model.scratch(operation) * tensors
+            for resident in self._residents:
+                if resident.start < stop and start < resident.stop:
+                    own += resident.size
+            yield own
+
+    def scratch(self) -> Iterator[tuple[Ints, Ints]]:
+        """Yield each rank's scratch with overlap: in an interval's first phase, and in the rest."""
+        before = None
+        for (start, stop, running), own in zip(self.intervals, self.own_scratch(), strict=True):
+            # A phase that reads what the one before it wrote cannot overlap it.
+            if self.model.bucketed and not any(one.input_pipelined for one, _ in running):
+                again = own if stop - start > 1 else None
+                yield self._overlapped(own, before), self._overlapped(own, again)
+            else:
+                yield own, own
+            before = own
+
+    def _overlapped(self, own: Ints, before: Ints | None) -> Ints:
+        if before is None:
+            return own
+        both, limit = own + before, self.model.memory_limit
+        return both if limit is None or int(both.max()) <= limit else own
+
+    @cached_property
+    def scratch_bytes(self) -> int:
+        return max((int(own.max()) for pair in self.scratch() for own in pair), default=0)
+
+    @property
+    def fits(self) -> bool:
+        """Whether the scratch is within the memory limit."""
+        limit = self.model.memory_limit
+        return limit is None or self.scratch_bytes <= limit
+
+    @cached_property
+    def cost(self) -> Cost:
+        tensors: Counter[Volume] = Counter()
+        for task in self.tasks:
+            tensors[task.operation.volume] += task.tensors
+        moved = np.zeros((2, 2, self.model.ranks), np.int64)
+        for volume, count in tensors.items():
+            moved += self.model.padded(volume.bytes) * count
+        return Cost(
+            seconds=self.seconds,
+            total_bytes=self.total_bytes,
+            inter_node_bytes=sum(moved[INTER, SENT].tolist()),
+            busiest_rank_bytes=int(moved.sum(axis=0).max()),
+            scratch_bytes=self.scratch_bytes,
+            bottleneck=PARTS[self.parts.argmax()] if self.parts.any() else None,
+        )
+
+
+def _intervals(tasks: Sequence[Task]) -> list[Interval]:
+    """Cut time wherever a task starts or stops, so that a long pipeline is only a few intervals."""
+    changes: dict[int, list[tuple[Operation, int]]] = defaultdict(list)
+    for operation, start, tensors in tasks:
+        changes[start].append((operation, tensors))
+        changes[start + count_chunks(operation.chunks)].append((operation, -tensors))
+    running: dict[Operation, int] = {}
+    intervals = []
+    for start, stop in pairwise(sorted(changes)):
+        for operation, tensors in changes[start]:
+            running[operation] = running.get(operation, 0) + tensors
+            if not running[operation]:
+                del running[operation]
+        if running:
+            intervals.append(Interval(start, stop, tuple(running.items())))
+    return intervals

@@ -1,0 +1,143 @@
+"""Prices a plan from its steps alone, as saved plans, adjoints, `verify` and the views need."""
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterator
+
+from ...ir.adjoint import transposed
+from ...ir.dtypes import DTYPES
+from ...ir.geometry.columns import total
+from ...ir.layout.layout import shard_table
+from ...ir.plan import Plan
+from ...ir.protocol import ALIGNMENT
+from ...ir.schedule import Reshard
+from ...ir.steps import Cost, Floor
+from ...ir.verify import verification_error, verify_values
+from .lower_bound import lower_bound
+from .memory import Operation
+from .model import PARTS, CostModel, Estimate, Resident, Task
+from .volume import Volume
+
+# Machines may round a long sum differently.
+_TOLERANCE = 1e-6
+
+
+class PricedPlan:
+    """A plan whose values are verified, with what the cost model makes of it."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.schedule = plan, verify_values(plan)
+        ranks, bucketed = plan.participants[-1] + 1, len(plan.tensors) > 1
+        self.model = CostModel(plan.topology, ranks, plan.memory_limit, bucketed)
+        self._volumes: dict[Hashable, Volume] = {}
+        self._tasks: list[Counter[tuple[Operation, int]]] = [Counter() for _ in plan.steps]
+        later = None
+        for reshard in reversed(self.schedule.reshards):
+            later = self._operation(reshard, later)
+            self._tasks[reshard.number - 1][later, reshard.start] += 1
+        tasks = [Task(*task, count) for own in self._tasks for task, count in own.items()]
+        self.estimate = self.model.price(tasks, list(self._residents()))
+
+    def volume(self, reshard: Reshard) -> Volume:
+        if (alike := reshard.signature()) not in self._volumes:
+            dtypes = DTYPES[reshard.input.dtype], DTYPES[reshard.output.dtype]
+            self._volumes[alike] = Volume(reshard.routing(), *dtypes, reshard.adjoint)
+        return self._volumes[alike]
+
+    def _operation(self, reshard: Reshard, later: Operation | None) -> Operation:
+        """Describe a reshard. `later` is the operation that is listed after it."""
+        assert reshard.step is not None
+        move, lifetimes = reshard.move, self.schedule.lifetimes
+        pipelined = (
+            buffer.name in lifetimes and lifetimes[buffer.name].pipelined
+            for buffer in (reshard.input, reshard.output)
+        )
+        return Operation(
+            self.volume(reshard),
+            move.slices,
+            next(pipelined),
+            next(pipelined),
+            reshard.step.staging,
+            kind=reshard.step.kind if reshard.input is move.input else None,
+            second_half=None if reshard.output is move.output else later,
+        )
+
+    def _residents(self) -> Iterator[Resident]:
+        for reshard in self.schedule.reshards:
+            lifetime = self.schedule.lifetimes.get(reshard.output.name)
+            if lifetime and not lifetime.pipelined:
+                table = shard_table(reshard.output.layout)
+                size = table.size * DTYPES[reshard.output.dtype].size + ALIGNMENT
+                # One all_reduce may write it from the step's first phase on.
+                start = lifetime.first - (reshard.move.via is not None)
+                yield Resident(total(table.rank, size, self.model.ranks), start, lifetime.last + 1)
+
+    def step_estimates(self) -> Iterator[Estimate]:
+        """Price each step alone. Steps that differ only in when they start are priced once."""
+        known: dict[tuple[Task, ...], Estimate] = {}
+        for own in self._tasks:
+            first = min(start for _, start in own)
+            tasks = tuple(Task(op, start - first, count) for (op, start), count in own.items())
+            if tasks not in known:
+                known[tasks] = self.model.price(tasks)
+            yield known[tasks]
+
+    def floor(self) -> Floor:
+        if self.plan.adjoint:
+            return Floor(seconds=0, total_bytes=0)
+        ends = ((tensor.source, tensor.target) for tensor in self.plan.tensors)
+        tensors = Counter((a.layout, b.layout, DTYPES[a.dtype], DTYPES[b.dtype]) for a, b in ends)
+        return lower_bound(tensors, self.plan.topology).floor()
+
+    def with_costs(self) -> Plan:
+        """Return the plan with these costs in place of the ones that it states."""
+        pairs = zip(self.plan.steps, self.step_estimates(), strict=True)
+        steps = tuple(step.model_copy(update={"cost": own.cost}) for step, own in pairs)
+        figures = {"steps": steps, "cost": self.estimate.cost, "floor": self.floor()}
+        return self.plan.model_copy(update=figures)
+
+    def check_costs(self) -> None:
+        """Refuse a plan that states other costs than these, or breaks its memory limit."""
+        plan = self.plan
+        for number, (step, own) in enumerate(
+            zip(plan.steps, self.step_estimates(), strict=True), 1
+        ):
+            _check_cost(step.cost, own, f"the cost of step {number}")
+        _check_cost(plan.cost, self.estimate, "its cost")
+        _check_figures(plan.floor, self.floor(), "its floor")
+        if not self.estimate.fits:
+            cause = f"its scratch of {plan.cost.scratch_bytes} is above its limit"
+            raise verification_error("its cost", f"{cause} of {plan.memory_limit}")
+
+
+def verify(plan: Plan) -> None:
+    """Prove that a plan gives every target element its value, and costs what it says.
+
+    Raises ShardplanError otherwise.
+    """
+    PricedPlan(plan).check_costs()
+
+
+def adjoint_of(plan: Plan) -> Plan:
+    """Return the verified, priced plan that takes a plan's output gradients to its inputs'."""
+    adjoint = transposed(plan)
+    steps = tuple(step.model_copy(update={"staging": "full"}) for step in adjoint.steps)
+    return PricedPlan(
+        adjoint.model_copy(update={"steps": steps, "memory_limit": None})
+    ).with_costs()
+
+
+def _check_cost(stated: Cost, estimate: Estimate, where: str) -> None:
+    _check_figures(stated, estimate.cost, where)
+    part = estimate.parts[PARTS.index(stated.bottleneck)] if stated.bottleneck else 0
+    if not math.isclose(part, estimate.parts.max(), rel_tol=_TOLERANCE):
+        cause = f"it states the bottleneck {stated.bottleneck}, but has {estimate.cost.bottleneck}"
+        raise verification_error(where, cause)
+
+
+def _check_figures(stated: Cost | Floor, due: Cost | Floor, where: str) -> None:
+    for name, value in due:
+        found = getattr(stated, name)
+        close = name == "seconds" and math.isclose(found, value, rel_tol=_TOLERANCE)
+        if found != value and not close and name != "bottleneck":
+            raise verification_error(where, f"it states {found} as {name}, but has {value}")

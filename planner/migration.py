@@ -1,0 +1,64 @@
+"""Upgrades a plan of format version 1, which left some of its meaning to the planner's rules."""
+
+from typing import Any
+
+from pydantic import ValidationError
+
+from ..ir.errors import ShardplanError
+from ..ir.layout.layout import Layout
+from ..ir.layout.owners import OwnerLayout
+from ..ir.layout.relays import RelayLayout
+from ..ir.plan import Plan
+from ..ir.serialize import LayoutsOfAFile, layout_from_data
+from .cost.plans import PricedPlan
+from .search.derived import SplitRule, owners_between, relays_of
+
+# The figures by which version 1 split regions. They must never change.
+_VERSION_1_RULE = SplitRule(max_imbalance=1.05, max_shares=64, max_rows=4096)
+# A layout lies at most this deep: steps, a step, moves, a move, a buffer, the layout.
+_DEPTH = 6
+
+
+def from_version_1(data: dict[str, Any], layouts: LayoutsOfAFile) -> dict[str, Any]:
+    """Return the fields of the same plan in version 2, priced anew.
+
+    A damaged plan keeps its faults, for validation or `verify` to name.
+    """
+    data = {**_with_splits(data, layouts, _DEPTH), "format_version": 2}
+    try:
+        plan = Plan.model_validate(data, context=layouts)
+    except ValidationError:
+        return data
+    first = plan.tensors[0]
+    named = len(plan.tensors) > 1 or first.source.name == f"{first.name}/source"
+    plan = plan.model_copy(update={"named": named})
+    steps = tuple(step.model_copy(update={"staging": "full"}) for step in plan.steps)
+    try:
+        priced = PricedPlan(plan.model_copy(update={"steps": steps}))
+        # Version 1 counted only the scratch of messages, so its limit may leave no more room.
+        return dict((priced if priced.estimate.fits else PricedPlan(plan)).with_costs())
+    except ShardplanError:
+        return dict(plan)
+
+
+def _with_splits(value: Any, layouts: LayoutsOfAFile, depth: int) -> Any:
+    """Replace each owner or relay layout in parsed JSON by the layout that version 1 meant."""
+    if isinstance(value, list) and depth:
+        return [_with_splits(entry, layouts, depth - 1) for entry in value]
+    if not isinstance(value, dict):
+        return value
+    if value.get("kind") in ("owners", "relays"):
+        # Placeholders let the present schema check the other fields.
+        filled = {**value, "dims": 0} | ({"parts": 1} if value["kind"] == "relays" else {})
+        try:
+            return layouts.get(value, lambda: _rebuilt(layout_from_data(filled)))
+        except ValidationError:
+            return filled
+    return {k: _with_splits(v, layouts, depth - 1) for k, v in value.items()} if depth else value
+
+
+def _rebuilt(layout: Layout) -> Layout:
+    if isinstance(layout, OwnerLayout):
+        return owners_between(layout.source, layout.target, _VERSION_1_RULE)
+    assert isinstance(layout, RelayLayout)
+    return relays_of(layout.base, layout.nodes, _VERSION_1_RULE)

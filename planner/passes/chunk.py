@@ -1,0 +1,134 @@
+"""The pass that cuts tensors into chunks: to overlap a route's steps, and to keep within memory."""
+
+import math
+from collections.abc import Iterator
+from itertools import chain
+
+import numpy as np
+
+from ...ir.chunks import Chunking, Chunks
+from ...ir.errors import ShardplanError
+from ...ir.geometry.shard_table import Partition
+from ...ir.limits import MAX_ROUNDS
+from ..candidate import Candidate
+from ..cost.model import CostModel, Estimate, Task
+from ..search.graph import Edges, operations_of, sending_edges
+
+# Each round costs host time that the model does not see, so rounds must gain at least this much.
+_WORTH_PIPELINING = 0.95
+_WORTH_MORE_ROUNDS = 0.99
+_CLEARLY_PAST = 1.02
+# Without a memory limit, this is 64 rounds.
+_MOST_TRIES = 6
+_LONG_BLOCK = 1024
+_FEW_BLOCKS = 4
+
+
+class OverLimit(ShardplanError):
+    """No chunking keeps to the memory limit. `least` is the lowest limit that can be met."""
+
+    least: int
+
+    @classmethod
+    def of(cls, limit: int | None, least: int) -> "OverLimit":
+        error = cls(
+            f"No plan keeps scratch within {limit:,} bytes a rank, even in many "
+            f"rounds; raise the memory limit to at least {least:,}."
+        )
+        error.least = least
+        return error
+
+
+def chunk(candidate: Candidate) -> Candidate:
+    """Choose each bucket's chunks, or raise OverLimit.
+
+    A tensor on its own needs rounds for its steps to overlap, so it gets the fastest chunks.
+    Several tensors overlap each other, so each gets the fewest that fit in a bucket.
+    """
+    model, buckets = candidate.model, []
+    for bucket in candidate.buckets:
+        if len(candidate.tensors) == 1:
+            chunks = fastest_chunks(bucket.edges, model)
+        else:
+            chunks = _fewest_chunks(bucket.edges, model, candidate.bucket_bytes)
+        if chunks is None:
+            least = max(least_scratch(other.edges, model) for other in candidate.buckets)
+            raise OverLimit.of(model.memory_limit, least)
+        buckets.append(bucket._replace(chunks=chunks))
+    return candidate.with_buckets(buckets)
+
+
+def price_route(edges: Edges, chunks: Chunks, model: CostModel) -> Estimate:
+    """Price one tensor on a route, each edge a phase behind the one before."""
+    return model.price([Task(one, n) for n, one in enumerate(operations_of(edges, chunks))])
+
+
+def fastest_chunks(edges: Edges, model: CostModel) -> Chunks | None:
+    """Return the fastest chunking that keeps to the memory limit, or None if none does."""
+    whole = price_route(edges, (), model)
+    best: Chunks | None = () if whole.fits else None
+    if whole.fits and sending_edges(edges) < 2:
+        return best
+    to_beat = whole.seconds * _WORTH_PIPELINING if whole.fits else math.inf
+    fastest, tries = math.inf, 0
+    for chunks in _chunkings(edges, finely=not whole.fits):
+        estimate = price_route(edges, chunks, model)
+        if not estimate.fits:
+            continue
+        tries += 1
+        if tries > _MOST_TRIES or estimate.seconds > _CLEARLY_PAST * fastest:
+            break
+        fastest = min(fastest, estimate.seconds)
+        if estimate.seconds < to_beat:
+            best, to_beat = chunks, estimate.seconds * _WORTH_MORE_ROUNDS
+    return best
+
+
+def _fewest_chunks(edges: Edges, model: CostModel, bucket_bytes: int) -> Chunks | None:
+    """Return the fewest chunks that fit in a bucket, or failing that in the memory limit."""
+    within_limit = None
+    for chunks in chain([()], _chunkings(edges, finely=True)):
+        peak = peak_scratch(edges, chunks, model)
+        if peak <= bucket_bytes:
+            return chunks
+        if within_limit is None and (model.memory_limit is None or peak <= model.memory_limit):
+            within_limit = chunks
+    return within_limit
+
+
+def peak_scratch(edges: Edges, chunks: Chunks, model: CostModel) -> int:
+    """Return the most scratch that one tensor needs in any phase."""
+    return max(int(own.max()) for own in price_route(edges, chunks, model).own_scratch())
+
+
+def least_scratch(edges: Edges, model: CostModel) -> int:
+    return min(peak_scratch(edges, chunks, model) for chunks in [(), *_chunkings(edges, True)])
+
+
+def _chunkings(edges: Edges, finely: bool) -> Iterator[Chunks]:
+    """Yield chunkings for 2, 4, 8 and more rounds, and if `finely`, three counts between each.
+
+    Leading dims are cut first, as their shares are contiguous.
+    """
+    tables = [edges[0].volume.input, *(edge.volume.output for edge in edges)]
+    # With the period of the finest layout, every round gets its share of every shard.
+    by_dim = zip(*(table.partitions for table in tables), strict=True)
+    periods = [min(map(_longest_interval, partitions)) for partitions in by_dim]
+    parts = [1] * len(periods)
+    while math.prod(parts) * 2 <= MAX_ROUNDS:
+        shares = [-(-period // n) for period, n in zip(periods, parts, strict=True)]
+        even = [dim for dim, share in enumerate(shares) if share % 2 == 0 or share > 8]
+        dims = even or [dim for dim, share in enumerate(shares) if share > 1]
+        if not dims:
+            return
+        before = parts[dims[0]]
+        for count in sorted({-(-before * n // 4) for n in ((5, 6, 7, 8) if finely else (8,))}):
+            parts[dims[0]] = count
+            yield tuple(Chunking(dim, periods[dim], n) for dim, n in enumerate(parts) if n > 1)
+
+
+def _longest_interval(partition: Partition) -> int:
+    """Return the longest interval in a shard. Many short blocks count as one."""
+    _, _, length, blocks, _ = partition.ranges.T
+    as_one = (blocks > _FEW_BLOCKS) & (length < _LONG_BLOCK)
+    return int(np.where(as_one, length * blocks, length).max(initial=1))

@@ -1,0 +1,138 @@
+"""The planner from end to end: search for routes, run the passes, and write down the cheapest."""
+
+import logging
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+from ..ir.errors import about, brief
+from ..ir.layout.layout import Layout, shard_table
+from ..ir.plan import Objective, Plan
+from ..ir.topology import Topology
+from .assembly import assemble
+from .candidate import Candidate, candidate_of
+from .passes import run_passes
+from .passes.chunk import OverLimit
+from .problem import UNNAMED, Problem, by_problem, checked_arguments, checked_problems
+from .routes import RouteSearch
+from .search.graph import sending_edges
+
+logger = logging.getLogger("shardplan")
+
+CACHED_PLANS = 1024
+# The scratch of one phase. At this size, the latency of a phase is lost in its bytes.
+BUCKET_BYTES = 2**28
+_MOST_HALVINGS = 6
+_WORTH_MORE_PHASES = 0.99
+
+
+def plan(
+    src: Layout,
+    dst: Layout,
+    dtype: object = "float32",
+    topology: Topology | None = None,
+    objective: Objective = "time",
+    memory_limit: int | str | None = None,
+) -> Plan:
+    """Return the cheapest verified plan that takes a tensor from layout `src` to layout `dst`.
+
+    `dtype` may be a pair, the source's and the target's. `objective` is "time" or "bytes".
+    `topology=None` is one node. `memory_limit`, in bytes or as text such as "512MiB", bounds the
+    scratch of every rank.
+    """
+    return _cached_plan(*checked_arguments(src, dst, dtype, topology, objective, memory_limit))
+
+
+@lru_cache(maxsize=CACHED_PLANS)
+def _cached_plan(*arguments: Any) -> Plan:
+    return solve({UNNAMED: Problem(*arguments)}, named=False)
+
+
+def plan_many(
+    tensors: Mapping[str, tuple[Layout, Layout]],
+    dtype: object = "float32",
+    topology: Topology | None = None,
+    objective: Objective = "time",
+    memory_limit: int | str | None = None,
+) -> Plan:
+    """Return one verified plan that moves every tensor in {name: (source layout, target layout)}.
+
+    `dtype` is one dtype, or the source's and the target's, or a mapping from names to either.
+    The other options are those of `plan`, and `memory_limit` holds for the whole transfer.
+    """
+    return solve(checked_problems(tensors, dtype, topology, objective, memory_limit), named=True)
+
+
+def solve(tensors: Mapping[str, Problem], named: bool) -> Plan:
+    started = time.perf_counter()
+    found = assemble(min(finished(tensors, named), key=lambda one: one.weight), named)
+    logger.info(
+        "Planned %d tensor(s) in %.3g s: %d step(s) send %d bytes (floor %d), predicted %.3g s",
+        *(len(found.tensors), time.perf_counter() - started, len(found.steps)),
+        *(found.cost.total_bytes, found.floor.total_bytes, found.cost.seconds),
+    )
+    return found
+
+
+def finished(tensors: Mapping[str, Problem], named: bool) -> list[Candidate]:
+    """Run the passes on each candidate. Those that cannot keep to the memory limit drop out."""
+    found: list[Candidate] = []
+    refusals = []
+    for candidate in candidates(tensors, named):
+        try:
+            found += _in_smaller_buckets(candidate)
+        except OverLimit as refusal:
+            refusals.append(refusal)
+    if not found:
+        raise min(refusals, key=lambda refusal: refusal.least)
+    return found
+
+
+def candidates(tensors: Mapping[str, Problem], named: bool) -> list[Candidate]:
+    """Search once for each distinct problem, and return the candidates that its routes make."""
+    alike = by_problem(tensors)
+    limit = next(iter(alike)).memory_limit
+    # Half the limit, so that one phase can be packed while the one before is on the wire.
+    bucket_bytes = BUCKET_BYTES if limit is None else min(limit // 2, BUCKET_BYTES)
+    changes = _sharing_buckets(alike, bucket_bytes) if len(tensors) > 1 else None
+    best, direct = {}, {}
+    for problem, names in alike.items():
+        with about(f"Tensor {brief(names[0])}") if named else nullcontext():
+            search = RouteSearch(replace(problem, **changes) if changes else problem)
+            best[problem] = search.run()
+        direct[problem] = search.routes[0] if search.context.direct else best[problem]
+    # Alone, a tensor may need a detour to use idle links that other tensors keep busy.
+    routes = [direct, best] if len(tensors) > 1 and direct != best else [best]
+    return [replace(candidate_of(tensors, own), bucket_bytes=bucket_bytes) for own in routes]
+
+
+def _sharing_buckets(alike: Mapping[Problem, Sequence[str]], bucket_bytes: int) -> dict[str, Any]:
+    """Return the options to search with where tensors share a bucket's latency and messages."""
+    count = sum(map(len, alike.values()))
+    arriving = sum(
+        int(shard_table(problem.target).size.max(initial=0)) * problem.dtype.size * len(names)
+        for problem, names in alike.items()
+    )
+    sharing = max(1.0, count / (arriving // max(bucket_bytes, 1) + 1))
+    topology = next(iter(alike)).topology
+    intra, inter = (
+        replace(link, latency=link.latency / sharing, overhead=link.overhead / sharing)
+        for link in (topology.intra, topology.inter)
+    )
+    return {"topology": replace(topology, intra=intra, inter=inter), "memory_limit": None}
+
+
+def _in_smaller_buckets(candidate: Candidate) -> Iterator[Candidate]:
+    """Run the passes, and again with smaller buckets while that lets more steps overlap."""
+    best = run_passes(candidate)
+    yield best
+    pipelined = any(sending_edges(bucket.edges) > 1 for bucket in candidate.buckets)
+    for _ in range(_MOST_HALVINGS if pipelined and len(candidate.tensors) > 1 else 0):
+        peak = max(int(own.max()) for own in best.estimate.own_scratch())
+        other = run_passes(replace(candidate, bucket_bytes=min(best.bucket_bytes, peak) // 2))
+        if other.estimate.seconds >= best.estimate.seconds * _WORTH_MORE_PHASES:
+            return
+        yield (best := other)

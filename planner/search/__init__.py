@@ -1,0 +1,1 @@
+"""Proposes routes: the layouts that a tensor may pass through."""

@@ -1,0 +1,158 @@
+"""Strategies that reduce and gather in levels, so that little crosses the slow links.
+
+For `P` to `R` on nodes of 8, the levels are: reduce-scatter inside each node, reduce-scatter
+between nodes, all-gather between nodes, and all-gather inside each node.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ...ir.geometry.columns import key, total_alike
+from ...ir.layout.layout import Layout, shard_table
+from ...ir.layout.mesh import same_grid
+from ...ir.layout.placements import Partial, Replicate, Shard, Split
+from ...ir.nodes import node_of
+from .context import Context, Proposal
+from .derived import relays_of
+from .specs import Spec, cut_evenly, replicated
+
+
+class Levels(NamedTuple):
+    """An end's layout as more and more of its partial or replicated axes split it instead.
+
+    A level that adds no axis is None.
+    """
+
+    in_node: Spec | Layout | None = None
+    """Split by the axes inside a node."""
+    halfway: Spec | None = None
+    """Also by half of the others, where they would be too wide for one step."""
+    fully: Spec | None = None
+
+
+def reduce_to_owners(context: Context) -> Iterator[Proposal]:
+    """Reduce each element on a rank that wants it. Only this is sure to reach the byte floor."""
+    if context.direct and context.problem.objective == "bytes" and context.held.op:
+        yield [context.owners]
+
+
+def scatter_then_gather(context: Context) -> Iterator[Proposal]:
+    """Where a few ranks hold what many want, let the receivers pass it on among themselves."""
+    direct = context.direct
+    if direct and not context.detours_can_help and direct.sent.max() > direct.received.max():
+        yield [context.owners or gathering(context, context.ends()[1]).fully]
+
+
+def hierarchical(context: Context) -> Iterator[Proposal]:
+    """Reduce inside nodes, cross between them once, and gather inside them."""
+    if context.is_message_bound:
+        yield next(_by_levels(context, narrow=True))
+    if context.detours_can_help:
+        yield from _by_levels(context, narrow=False)
+
+
+def _by_levels(context: Context, narrow: bool) -> Iterator[Proposal]:
+    """Propose each choice of a middle layout, with and without the levels inside nodes."""
+    assert context.direct is not None
+    problem, received = context.problem, context.direct.received
+    reduced, gathered = both_levels(context, narrow)
+    middles = [gathered.fully, None]
+    if not (context.held.op or gathered.halfway):
+        middles.reverse()
+    lopsided = received.max() > 2 * received.mean()
+    narrows = problem.target_dtype.size < problem.dtype.size
+    if problem.nodes or context.is_message_bound or lopsided or narrows:
+        middles.append(reduced.fully)
+    for first in dict.fromkeys([reduced.in_node, None]):
+        for last in dict.fromkeys([gathered.in_node, None]):
+            for middle in dict.fromkeys(middles):
+                yield [first, reduced.halfway, middle, gathered.halfway, last]
+            yield [first, context.owners, last]
+    if problem.nodes and reduced.fully and gathered.fully:
+        yield [reduced.in_node, reduced.fully, gathered.fully, gathered.in_node]
+
+
+def change_of_operation(context: Context) -> Iterator[Proposal]:
+    """Finish one reduction before another becomes pending, as no single step can do both."""
+    if context.direct:
+        return
+    source, _ = context.ends()
+    if source is None:
+        yield [replicated(context.problem.source)]
+        return
+    whole = source
+    for axis, placement in enumerate(source.placements):
+        if isinstance(placement, Partial):
+            whole = whole.placed(axis, Replicate())
+    in_node, _, fully = reducing(context, source, None)
+    yield from ([fully or whole], [whole], [fully, whole], [in_node, fully or whole])
+
+
+def both_levels(context: Context, narrow: bool = False) -> tuple[Levels, Levels]:
+    """Return the levels of reducing the source, and of gathering the target."""
+    problem, (source, target) = context.problem, context.ends(narrow)
+    reduced = reducing(context, source, target, narrow)
+    gathered = gathering(context, target, narrow)
+    if not context.wanted.op:
+        if context.held.op and (relays := _relays(context, problem.source, source, reduced)):
+            reduced = reduced._replace(in_node=relays)
+        if relays := _relays(context, problem.target, target, gathered):
+            gathered = gathered._replace(in_node=relays)
+    return reduced, gathered
+
+
+def reducing(
+    context: Context, source: Spec | None, target: Spec | None, narrow: bool = False
+) -> Levels:
+    """Return the levels in which the source's partial axes are reduce-scattered."""
+    if source is None or not source.shape:
+        return Levels()
+    same_mesh = target is not None and same_grid(source.mesh, target.mesh)
+    goals = target.placements if target and same_mesh else [None] * len(source.placements)
+    # A sum that stays pending is not reduced, and the last step alone makes an axis partial.
+    free = [axis for axis, goal in enumerate(goals) if not isinstance(goal, Partial)]
+    axes = [axis for axis in source.axes(Partial) if axis in free]
+    if not axes or (target and context.wanted.op and not same_mesh):
+        return Levels()
+    # Replicas share the work, each on the part that its own ranks will want if it can.
+    for axis in source.axes(Replicate):
+        if isinstance(goal := goals[axis], Split):
+            source = source.placed(axis, Shard(goal.dim))
+        elif axis in free:
+            source = source.spread([axis])
+    return _levels(context, source, axes, narrow)
+
+
+def gathering(context: Context, target: Spec | None, narrow: bool = False) -> Levels:
+    """Return the levels from which the target's replicated axes are all-gathered."""
+    if target is None or not target.shape:
+        return Levels()
+    return _levels(context, target, target.axes(Replicate), narrow)
+
+
+def _levels(context: Context, end: Spec, axes: list[int], narrow: bool) -> Levels:
+    nodes = context.problem.nodes
+    local = end.local_axes(nodes) if nodes else []
+    intra = [axis for axis in axes if axis in local]
+    inter = [axis for axis in axes if axis not in local]
+    cuts = cut_evenly(end.mesh, inter[::-1], 2) if narrow else []
+    middle = len(inter) - (cuts[0] if cuts else 0)
+    in_node = end.spread(intra)
+    halfway = in_node.spread(inter[middle:])
+    fully = halfway.spread(inter[:middle])
+    return Levels(in_node if intra else None, halfway if cuts else None, fully if axes else None)
+
+
+def _relays(context: Context, end: Layout, spec: Spec | None, levels: Levels) -> Layout | None:
+    """Return an end's relay layout, if nodes hold more replicas than its mesh axes span."""
+    nodes, table = context.problem.nodes, shard_table(end)
+    if nodes is None or not end.shape:
+        return None
+    node = node_of(nodes, table.rank_bound)[table.rank[table.live]]
+    together = total_alike(key(table.region_id[table.live], node), 1).max(initial=0)
+    spanned = 1
+    if spec and levels.in_node:
+        local = set(spec.local_axes(nodes)) - set(spec.axes(Split))
+        spanned = math.prod(spec.mesh.shape[axis] for axis in local)
+    return relays_of(end, nodes) if together > spanned else None

@@ -1,0 +1,222 @@
+"""The command, as users run it."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import shardplan as sp
+from shardplan.cli.values import Values
+
+from cases import plan_of, problem_of
+
+ROOT = Path(__file__).parents[2]
+PROBLEM = "--shape 4096,4096 --mesh 4,2 --src 'S(0),S(1)' --dst 'S(1),S(0)'"
+SMALL = "--shape 33,20 --mesh 2 --src '_S(0,3)' --dst 'S(1)'"
+
+
+def process(*words, **options):
+    done = subprocess.run(words, capture_output=True, text=True, timeout=200, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def shardplan(line, **options):
+    return process(sys.executable, "-m", "shardplan", *shlex.split(line), **options)
+
+
+def test_plan_prints_the_floor_beside_the_cost(command):
+    status, out, _ = command(f"plan {PROBLEM}")
+    assert status == 0
+    assert re.search(r"bytes sent +48 MiB +48 MiB +1.00x", out)
+    assert "Bottleneck: the links inside a node" in out and "370 GB/s" in out
+
+
+def test_saving_and_verifying(command):
+    options = "--dtype bf16 --dst-mesh 2x2 --src-ranks 7,0-6 --dst-ranks 8-11 --topology h100"
+    _, out, _ = command(f"plan {PROBLEM} {options} --memory-limit 1MiB --json -o p.json")
+    src = sp.Layout((4096, 4096), sp.Mesh((4, 2), ranks=[7, *range(7)]), "S(0),S(1)")
+    dst = sp.Layout((4096, 4096), sp.Mesh((2, 2), ranks=range(8, 12)), "S(1),S(0)")
+    expected = sp.plan(src, dst, "bfloat16", sp.Topology.preset("h100"), memory_limit=2**20)
+    assert sp.Plan.from_json(out) == sp.Plan.from_json(Path("p.json").read_text()) == expected
+    assert command("verify p.json")[0] == 0
+    Path("p.json").write_text(json.dumps({**json.loads(out), "steps": []}))
+    status, _, error = command("verify p.json")
+    assert status == 2 and "no step writes the target" in error
+
+
+def test_users_text_stays_text(command):
+    sp.Topology(note="[bold]x[/red] \x1b[2J").save("t.toml")
+    _, out, _ = command(f"plan {SMALL} --topology t.toml")
+    assert "[bold]x[/red]" in out and "\x1b" not in out
+
+
+def test_an_ascii_terminal_can_show_any_note(tmp_path):
+    sp.Topology(note="café").save(tmp_path / "t.toml")
+    ascii_only = {"cwd": tmp_path, "env": os.environ | {"PYTHONIOENCODING": "ascii"}}
+    line = f"plan {SMALL} --topology t.toml"
+    assert "caf\\xe9" in shardplan(line, **ascii_only)
+    assert json.loads(shardplan(f"{line} --json", **ascii_only))["topology"]["note"] == "café"
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("plan --shape 8,8", "lacks --mesh, --src, --dst"),
+        (f"plan {SMALL} --shape 8,,8", "--shape is '8,,8'"),
+        (f"plan {SMALL} --src 'S(2)'", "Dim 2"),
+        (f"plan {SMALL} --src 'Shrd(0)'", "did you mean Shard"),
+        (f"plan {SMALL} --dst 'S(0,sizes=[1,2])'", "add up to 3"),
+        (f"plan {SMALL} --src-ranks 1,1", "listed twice"),
+        (f"plan {SMALL} --dst-ranks 0-99999999999", "above the limit"),
+        (f"plan {SMALL} --topology h10", "did you mean h100"),
+        (f"plan {SMALL} --memory-limit 0", "at least"),
+        (f"plan {SMALL} -o no/such/p.json", "cannot be written"),
+        ("verify missing.json", "'missing.json' cannot be read"),
+        (
+            f"run {ROOT}/tests/saved/plan-1-owners.json --dtype int8",
+            "either a saved plan or options",
+        ),
+        (f"run {SMALL} --mesh 1000", "use torchrun"),
+        (f"run {SMALL} --shape 1000000,1000000", "use a smaller shape"),
+        (f"plan {ROOT}/examples/tiny-llama.toml --mesh 4", "--mesh cannot apply"),
+        (f"show {SMALL} -o p.png", "end it in .html, .svg or .dot"),
+        (f"show {ROOT}/examples/tiny-llama.toml --tensor haed", "did you mean head"),
+        ("plan job.json -o job.json", "would be overwritten"),
+        ("calibrate --ranks 1", "2 or more"),
+        ("calibrate -o .", "--force"),
+    ],
+)
+def test_bad_input_gets_one_sentence(command, line, message):
+    status, out, error = command(line)
+    assert (status, out) == (2, "")
+    assert message in error and error.count("\n") == 1
+
+
+def test_planning_loads_no_torch():
+    lines = [["plan", *shlex.split(PROBLEM)], ["compare", "--no-dtensor", *shlex.split(PROBLEM)]]
+    script = "import sys, shardplan.cli\n"
+    script += "".join(f"shardplan.cli.app({line}, standalone_mode=False)\n" for line in lines)
+    assert process(sys.executable, "-c", script + "print('torch' in sys.modules)").endswith(
+        "False\n"
+    )
+
+
+def test_compare(command):
+    line = "compare --shape 64,64 --mesh 8 --src '_S(0,2)' --dst 'S(0)'"
+    routes = json.loads(command(f"{line} --json")[1])["routes"]
+    assert routes["shardplan"]["total_bytes"] == 64 * 64 * 4 * 7 // 8
+    assert routes["DTensor, default"]["total_bytes"] == 64 * 64 * 4 * 7
+    assert re.search("through a replica +2 +112 KiB", command(line)[1])
+
+
+@pytest.mark.parametrize(
+    ("line", "values"),
+    [
+        ("--shape 9,7 --mesh 2,2 --src 'P(avg),Z(1)' --dst 'P,R' --dtype bf16", 252),
+        ("--shape '' --mesh 1 --src R --dst R --dst-mesh 2 --dst-ranks 2,3 --dtype complex128", 2),
+    ],
+)
+def test_run_checks_every_value(line, values):
+    outcome = json.loads(shardplan(f"run --json {line}"))
+    assert (outcome["checked_values"], outcome["wrong_values"]) == (values, 0)
+
+
+@pytest.mark.parametrize("src", ["S(0)", "P", "P(avg)", "P(product)"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_check_in_run_sees_wrong_values(src, dtype):
+    tensor = plan_of(problem_of([40, 50], [2], src, "R", dtype)).tensors[0]
+    values = [Values(tensor, rank, torch.device("cpu")) for rank in range(2)]
+    a, b = (one.inputs()[0] for one in values)
+    right = {"S(0)": torch.cat([a, b]), "P": a + b, "P(avg)": (a + b) / 2, "P(product)": a * b}[src]
+    assert values[0].check(right) == (2000, 0)
+    assert values[0].check(right.roll(1, 0))[1] > 1700
+    right[3, 4] = 1000
+    assert values[0].check(right) == (2000, 1)
+
+
+def test_run_reports_the_calls_of_nccls_path():
+    line = "run --json --shape 64,64 --mesh 2,2 --src 'P,S(0)' --dst 'S(1),S(0)' --dtype bf16"
+    native, plain = (json.loads(shardplan(line + flag)) for flag in (" --nccl-path", ""))
+    assert (native["checked_values"], native["wrong_values"]) == (64 * 64, 0)
+    ((name, counts),) = native["calls"].items()
+    assert name.startswith("reduce_scatter") and counts == [1] * 4
+    assert plain["calls"] == {"recv": [1] * 4, "send": [1] * 4}
+
+
+@pytest.mark.parametrize(
+    ("move", "said"),
+    [
+        ("--shape 64 --mesh 2,4 --src 'R,S(0)' --dst R,R", "Step 1 is one all_gather."),
+        (
+            "--shape 63 --mesh 4 --src 'S(0)' --dst R",
+            "messages, as uneven shards would need padding",
+        ),
+        ("--shape 64 --mesh 4 --src 'P(max)' --dst 'S(0)'", "messages, as the backend's max would"),
+    ],
+)
+def test_plan_says_how_each_step_runs(command, move, said):
+    assert said in command(f"plan {move}")[1]
+
+
+def test_a_job_plans_compares_and_runs(command):
+    job = ROOT / "examples" / "tiny-llama.toml"
+    elements = 2 * 1003 * 512 + 4 * (2 * 512 * 512 + 2 * 128 * 512 + 3 * 1376 * 512) + 2 * 9 * 512
+    plan = json.loads(command(f"plan {job} --json --dtype fp32 --memory-limit 1MiB")[1])
+    assert plan["cost"]["total_bytes"] == 4 * elements and plan["memory_limit"] == 2**20
+    routes = json.loads(command(f"compare {job} --json --no-dtensor")[1])["routes"]
+    assert routes["direct exchange"]["total_bytes"] == 2 * elements
+    outcome = json.loads(shardplan(f"run {job} --json"))
+    assert (outcome["checked_values"], outcome["wrong_values"]) == (elements, 0)
+
+
+def test_a_saved_plan_runs_under_torchrun(tmp_path):
+    shardplan(f"plan {SMALL} -o p.json", cwd=tmp_path)
+    torchrun = "-m torch.distributed.run --nproc-per-node 3 --standalone --local-addr 127.0.0.1"
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    words = f"{torchrun} -m shardplan run p.json".split()
+    out = process(sys.executable, *words, cwd=tmp_path, env=environment)
+    assert out.count("Checked 660 values: all are right.") == 1 and "3 ranks" in out
+
+
+def test_calibrate_writes_a_topology_that_plans_use(tmp_path):
+    shardplan("calibrate", cwd=tmp_path)
+    topology = sp.Topology.load(tmp_path / "topology.toml")
+    assert topology.intra != sp.Topology().intra and topology.inter == sp.Topology().inter
+    assert "Measured on 2 ranks" in shardplan(
+        f"plan {SMALL} --topology topology.toml", cwd=tmp_path
+    )
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_it_runs_when_installed_outside_the_checkout(tmp_path, source):
+    copy, site, pip = tmp_path / "copy", tmp_path / "site", (sys.executable, "-m", "pip")
+    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
+    if source == "wheel":
+        process(*pip, "wheel", "--no-deps", "-w", tmp_path, copy)
+        (package,) = tmp_path.glob("*.whl")
+    else:
+        git = ("git", "-C", copy, "-c", "user.name=test", "-c", "user.email=test@example.invalid")
+        for words in (["init"], ["add", "."], ["commit", "-m", "copy"]):
+            process(*git, *words)
+        package = f"git+{copy.as_uri()}"
+    process(*pip, "install", "--no-deps", "--target", site, package)
+    assert {p.name for p in site.iterdir() if p.suffix != ".dist-info"} == {"bin", "shardplan"}
+    outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
+    assert str(site) in process(sys.executable, "-c", "import shardplan as s; print(s)", **outside)
+    out = process(sys.executable, site / "bin" / "shardplan", "run", *shlex.split(SMALL), **outside)
+    assert "all are right" in out
+    process(
+        sys.executable,
+        site / "bin" / "shardplan",
+        "show",
+        *shlex.split(f"{SMALL} -o p.html"),
+        **outside,
+    )

@@ -1,0 +1,139 @@
+"""NCCL's path without a GPU: on gloo under another name, and on torch's fake backend."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Shard
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+import shardplan as sp
+from shardplan.executor.runtime.groups import member_of
+from shardplan.executor.runtime.handshake import all_gather_json
+
+import test_dtensor
+from backend_calls import recording
+from cases import plan_of, problem_of
+from workers import Workers, device_mesh
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        test_dtensor.beyond_dtensor,
+        test_dtensor.between_slices,
+        test_dtensor.options_and_double_backward,
+        test_dtensor.sharded_tensors,
+        test_dtensor.a_transformer_trains_alike,
+    ],
+)
+def test_dtensors(nccl_path_workers, scenario):
+    assert nccl_path_workers.run(scenario) == [None] * 8
+
+
+def a_group_that_is_flattened_later(rank):
+    mesh = init_device_mesh("cpu", (2, 2, 2), mesh_dim_names=("x", "y", "z"))
+    x = DTensor.from_local(torch.tensor([1.0 + rank]), mesh, [Shard(0), Partial(), Partial()])
+    made = []
+    for _ in range(2):
+        sp.redistribute(x, placements="S(0),R,R")
+        with recording() as calls:
+            result = sp.redistribute(x, placements="S(0),R,R")
+        assert result.to_local().item() == (10 if rank < 4 else 26)
+        made.append([(call.name, len(call.group)) for call in calls])
+        mesh["y", "z"]._flatten()
+    assert made == [[("batch_isend_irecv", 8)], [("all_reduce", 4)]]
+
+
+def a_permuted_mesh(rank):
+    mesh, full = DeviceMesh("cpu", [[3, 0, 6, 1], [7, 2, 5, 4]]), torch.arange(32.0).view(4, 8)
+    row, column = mesh.get_coordinate()
+    x = DTensor.from_local(full.chunk(2)[row].chunk(4, 1)[column], mesh, [Shard(0), Shard(1)])
+    sp.redistribute(x, placements="S(0),R")
+    with recording() as calls:
+        assert torch.equal(sp.redistribute(x, placements="S(0),R").to_local(), full.chunk(2)[row])
+    assert [call.name for call in calls] == ["all_gather"]
+
+
+def an_axis_with_a_fake_group_is_not_used(rank):
+    overrides = {"y": "fake"}
+    mesh = init_device_mesh("cpu", (2, 4), mesh_dim_names=("x", "y"), backend_override=overrides)
+    plan = plan_of(problem_of([1], [2, 4], "R,P", "R,R"))
+    assert sp.execute(plan, torch.tensor([1.0 + rank % 4]), group=mesh).item() == 10
+
+
+def a_check_among_a_submesh_gathers_along_its_axes(rank):
+    mesh = device_mesh((2, 2, 2))["a", "c"]
+    ranks = mesh.mesh.flatten().tolist()
+    plan = sp.plan(*(sp.Layout((4,), sp.Mesh((2, 2), ranks=ranks), p) for p in ("R,P", "R,R")))
+    local = torch.ones(3 if rank == ranks[2] else 4)
+    with recording() as calls, pytest.raises(sp.ShardplanError, match=f"Rank {ranks[2]}'s input"):
+        sp.execute(plan, local, group=mesh, check=True)
+    assert [(call.name, len(call.group)) for call in calls] == [("all_gather", 2)] * 2
+
+
+def long_reports_travel_by_collectives(rank):
+    with recording() as calls:
+        found = all_gather_json("x" * 1000 * (rank % 3), range(8), member_of(None))
+    assert found == ["x" * 1000 * (other % 3) for other in range(8)]
+    assert [call.name for call in calls] == ["all_gather", "all_reduce"]
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        a_group_that_is_flattened_later,
+        a_permuted_mesh,
+        an_axis_with_a_fake_group_is_not_used,
+        a_check_among_a_submesh_gathers_along_its_axes,
+        long_reports_travel_by_collectives,
+    ],
+)
+def test_on_every_rank(nccl_path_workers, scenario):
+    assert nccl_path_workers.run(scenario) == [None] * 8
+
+
+class OneOf512(Workers):
+    world = 1
+
+    @staticmethod
+    def join(rendezvous, rank, timeout):
+        dist.init_process_group("fake", store=FakeStore(), rank=300, world_size=512)
+
+
+@pytest.fixture(scope="module")
+def fake():
+    pool = OneOf512()
+    yield pool
+    pool.stop()
+
+
+def calls_of_one_rank(_, src, dst, shape):
+    mesh = device_mesh((8, 8, 8), flattened=("a", "b"))
+    plan = plan_of(problem_of(shape, [8, 8, 8], src, dst, "bfloat16"), objective="bytes")
+    local = torch.zeros(plan.tensors[0].source.layout.local_shape(300), dtype=torch.bfloat16)
+    with recording() as calls:
+        sp.execute(plan, local, group=mesh)
+    assert len([call for call in calls if call.buffers[0][0] > 1]) == len(plan.steps)
+    return [(call.name, len(call.group)) for call in calls]
+
+
+@pytest.mark.parametrize(
+    ("src", "dst", "calls"),
+    [
+        ("R,S(0),S(1)", "R,S(0),R", [("all_gather", 8)]),
+        ("S(2),R,S(1)", "R,R,S(1)", [("all_gather", 8)]),
+        ("S(0),S(0),S(1)", "R,R,S(1)", [("all_gather", 8)] * 2),
+        ("S(0),P,S(1)", "S(0),S(2),S(1)", [("reduce_scatter", 8)]),
+        ("P(avg),R,S(1)", "R,R,S(1)", [("all_reduce", 8)]),
+        ("P,P,P", "R,R,R", [("reduce_scatter", 8), ("all_reduce", 64), ("all_gather", 8)]),
+        ("S(0),R,S(1)", "S(0),R,S(2)", [("all_to_all", 8)]),
+        ("S(0),S(1),S(2)", "S(1),S(0),S(2)", [("all_to_all", 64)]),
+        ("S(0),S(1),S(2)", "S(2),S(0),S(1)", [("all_to_all", 512)]),
+        # Messages, on the axis's own group, which a collective sets up first.
+        ("S(0),P(max),S(1)", "S(0),S(2),S(1)", [("batch_isend_irecv", 8)]),
+    ],
+)
+def test_one_rank_of_512_makes_one_call_for_a_step(fake, src, dst, calls):
+    (made,) = fake.run(calls_of_one_rank, src, dst, [512, 16, 16])
+    assert made in (calls, [("all_reduce", 8), *calls] if "max" in src else calls)

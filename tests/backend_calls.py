@@ -1,0 +1,72 @@
+"""Records, from outside shardplan, the calls that reach torch.distributed."""
+
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import NamedTuple
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+
+NAMES = {
+    "all_gather_into_tensor": "all_gather",
+    "all_gather_single": "all_gather",
+    "all_reduce": "all_reduce",
+    "all_to_all_single": "all_to_all",
+    "batch_isend_irecv": "batch_isend_irecv",
+    "broadcast": "broadcast",
+    "gather": "gather",
+    "reduce": "reduce",
+    "reduce_scatter_single": "reduce_scatter",
+    "reduce_scatter_tensor": "reduce_scatter",
+    "scatter": "scatter",
+}
+
+
+class Call(NamedTuple):
+    name: str
+    group: tuple
+    """Its global ranks."""
+    buffers: tuple
+    """Each as (elements, dtype, whether it is contiguous)."""
+    options: str = ""
+    splits: tuple = ()
+    messages: tuple = ()
+    """Each as (whether it is sent, peer, tag)."""
+
+
+def described(tensor):
+    return tensor.numel(), str(tensor.dtype).removeprefix("torch."), tensor.is_contiguous()
+
+
+def call_of(name, arguments, options):
+    if name == "batch_isend_irecv":
+        (operations,) = arguments
+        return Call(
+            name,
+            tuple(dist.get_process_group_ranks(operations[0].group)),
+            tuple(described(one.tensor) for one in operations),
+            messages=tuple((one.op is dist.isend, one.peer, one.tag) for one in operations),
+        )
+    return Call(
+        name,
+        tuple(dist.get_process_group_ranks(options.get("group") or dist.group.WORLD)),
+        tuple(described(one) for one in arguments if isinstance(one, torch.Tensor)),
+        repr({key: value for key, value in options.items() if key != "group"}),
+        arguments[2:] if name == "all_to_all" else (),
+    )
+
+
+@contextmanager
+def recording():
+    calls = []
+
+    def noting(name, real, *arguments, **options):
+        calls.append(call_of(name, arguments, options))
+        return real(*arguments, **options)
+
+    with ExitStack() as stack:
+        for function, name in NAMES.items():
+            if real := getattr(dist, function, None):
+                stack.enter_context(patch.object(dist, function, partial(noting, name, real)))
+        yield calls
