@@ -21,6 +21,11 @@ BENCHMARKS = {
     ],
     "drop-in": [(PYTHON, "race_dtensor.py --side 64 --laps 40 --drop-in")],
     "batch": [([CHRT, "--batch", "0", *PYTHON], "race_dtensor.py --side 64 --laps 40")],
+    "native": [(PYTHON, "native_steps.py"), (PYTHON, "race_native.py")],
+    "release": [
+        (PYTHON, "race_release.py"),
+        *(([MPIEXEC, "-n", ranks, *PYTHON], "race_release.py") for ranks in "24" if MPIEXEC),
+    ],
     "model": [(PYTHON, "race_sync.py")],
     "mpi": [([MPIEXEC, "-n", ranks, *PYTHON], "race_mpi.py") for ranks in "24"],
     "shardtensor": [([WITH_PHYSICSNEMO], "race_shard_tensor.py")],

@@ -15,11 +15,9 @@ from timing import race, say
 
 import shardplan as sp
 from shardplan.interop.dtensor_plans import dtensor_plans
-from shardplan.planner.assembly import assemble
-from shardplan.planner.baselines import baselines
-from shardplan.planner.chunking import Schedule
-from shardplan.planner.planning import Optimizer
-from shardplan.planner.problem import pose
+from shardplan.planner.baselines import plan_baselines, plan_in_one_round
+from shardplan.planner.problem import checked_problem
+from shardplan.planner.routes import RouteSearch
 
 MESHES = {
     "4": sp.Mesh((4,)),
@@ -62,17 +60,18 @@ PROBLEMS = [
 def problem_of(case, topology):
     shape, src, src_mesh, dst, dst_mesh = case
     ends = sp.Layout(shape, MESHES[src_mesh], src), sp.Layout(shape, MESHES[dst_mesh], dst)
-    return pose(*ends, "float32", topology, "time", None)
+    return checked_problem(*ends, "float32", topology, "time", None)
 
 
 def candidates(problem):
     """The chosen plan, the baselines, and the other routes that the optimizer priced."""
-    optimizer = Optimizer(problem)
-    plans = {"chosen": assemble(problem, optimizer.run())}
-    plans |= baselines(problem) | dtensor_plans(problem)
-    routes = sorted(optimizer.routes, key=lambda route: optimizer.graph.weight(*route))
+    search = RouteSearch(problem)
+    search.run()
+    plans = {"chosen": sp.plan(problem.source, problem.target, topology=problem.topology)}
+    plans |= plan_baselines(problem) | dtensor_plans(problem)
+    routes = sorted(search.routes, key=lambda route: search.graph.weight(*route.edges))
     for number, route in enumerate(routes[:3], 1):
-        plans[f"route {number}, in one round"] = assemble(problem, Schedule(route, (), 0))
+        plans[f"route {number}, in one round"] = plan_in_one_round(problem, route.edges)
     unique = {}
     for name, plan in plans.items():
         if plan:
@@ -111,7 +110,7 @@ def cross_once(topology, laps):
     problem = problem_of(CROSS_ONCE, topology)
     plans = {
         "chosen": candidates(problem)["chosen"],
-        "direct": baselines(problem)["direct exchange"],
+        "direct": plan_baselines(problem)["direct exchange"],
     }
     seconds = timed(plans, laps)
     say("| `S(0)` on host 0 to `R` on host 1 | Predicted bytes | veth bytes | ms |\n|-|-:|-:|-:|")

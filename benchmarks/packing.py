@@ -7,20 +7,22 @@ import time
 import torch
 
 import shardplan as sp
-from shardplan.executor.backends.torch_arrays import TorchArrays
-from shardplan.executor.collectives import Natives
-from shardplan.executor.lowering import lowering_of
-from shardplan.executor.program import Copies, row_major
-from shardplan.executor.run import run
+from shardplan.executor.arrays.torch import TORCH
+from shardplan.executor.lowering.capabilities import MESSAGES_ONLY
+from shardplan.executor.lowering.program import Copies, row_major
+from shardplan.executor.runtime.executable import Executable
+from shardplan.executor.runtime.interpreter import interpret
+from shardplan.executor.runtime.pool import Pool
+from shardplan.executor.transports.transport import Transport
 
 RANKS = 8
 CASES = [("S(0)", "S(1)"), ("S(1)", "S(0)"), ("C(0,4)", "C(1,64)"), ("_S(1,64)", "_S(0,64)")]
 
 
-class Silent(TorchArrays):
-    failures = ()
+class Silent(Transport):
+    """Moves nothing."""
 
-    def post(self, batch):
+    def post(self, group, messages, *, check=False):
         return lambda: None
 
 
@@ -40,12 +42,12 @@ def race_case(pair, side, device):
     src, dst = (sp.Layout((side, 2 * side), sp.Mesh((RANKS,)), text) for text in pair)
     shards = [torch.ones(end.local_shape(1), device=device) for end in (src, dst)]
     strides = tuple(row_major(tuple(shard.shape)) for shard in shards)
-    program = lowering_of(sp.plan(src, dst, objective="bytes")).program(1, strides, Natives())
+    program = Executable(sp.plan(src, dst, objective="bytes")).program(1, strides, MESSAGES_ONLY)
     work = (i for phase in program.phases for i in (*phase.before, *phase.during, *phase.after))
     elements = sum(view.size for i in work if isinstance(i, Copies) for view in i.targets)
     source, target = torch.ones(2, elements, device=device)
-    backend = Silent(device)
-    ours = seconds(lambda: list(run(program, backend, shards)), device)
+    rest = TORCH, Silent(None), Pool(TORCH, device)
+    ours = seconds(lambda: list(interpret(program, shards, *rest)), device)
     return 4 * elements, ours, seconds(lambda: target.copy_(source), device)
 
 

@@ -13,10 +13,10 @@ from concurrent.futures import ProcessPoolExecutor
 from pairs import layouts, random_pair
 
 import shardplan as sp
-from shardplan.executor.collectives import Natives
-from shardplan.executor.lowering import lowering_of
-from shardplan.executor.program import row_major
-from shardplan.planner.problem import pose
+from shardplan.executor.lowering.capabilities import MESSAGES_ONLY
+from shardplan.executor.lowering.program import row_major
+from shardplan.executor.runtime.executable import Executable
+from shardplan.planner.problem import checked_problem
 
 SHAPE = (16384, 16384, 16384)
 RACES = {(2, 2, 2): 101, (2, 4, 4, 8): 41, (4, 8, 8, 8, 8): 11}
@@ -66,7 +66,9 @@ def race():
             for _ in range(count):
                 pair = random_pair(rng, SHAPE, grid)
                 ours.append(plan_cold(SHAPE, grid, pair, topology)[0])
-                problem = pose(*layouts(SHAPE, grid, pair), "float32", topology, "time", None)
+                problem = checked_problem(
+                    *layouts(SHAPE, grid, pair), "float32", topology, "time", None
+                )
                 with specs_of(problem) as specs:
                     theirs.append(timed(transforms, *specs, True)[0])
             a, b = statistics.median(ours) * 1e3, statistics.median(theirs) * 1e3
@@ -82,8 +84,10 @@ def at_scale(case, topology):
     seconds, plan = plan_cold((16384, 16384), grid(16384), pair, topology, objective)
 
     def lower():
-        lowering = lowering_of(plan)
-        return lowering.program(5, tuple(map(row_major, sum(lowering.shards(5), ()))), Natives())
+        executable = Executable(plan)
+        return executable.program(
+            5, tuple(map(row_major, sum(executable.shards(5), ()))), MESSAGES_ONLY
+        )
 
     lowering, _ = timed(lower)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024

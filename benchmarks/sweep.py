@@ -9,11 +9,9 @@ from pairs import layouts, random_pair
 
 import shardplan as sp
 from shardplan.interop.dtensor_plans import dtensor_plans
-from shardplan.planner.assembly import assemble
-from shardplan.planner.baselines import baselines
-from shardplan.planner.planning import Optimizer
-from shardplan.planner.pricing import Pricer
-from shardplan.planner.problem import pose
+from shardplan.planner.baselines import plan_baselines
+from shardplan.planner.cost.plans import PricedPlan
+from shardplan.planner.problem import checked_problem
 
 GRIDS = [
     *[(16,), (2, 8), (4, 4), (32,), (4, 8), (8, 4), (2, 2, 8), (64,), (8, 8), (4, 2, 8)],
@@ -28,10 +26,9 @@ def main(pairs, seed, verbose):
     for number in range(pairs):
         grid, shape = GRIDS[number % len(GRIDS)], rng.choice(SHAPES)
         pair = random_pair(rng, shape, grid)
-        problem = pose(*layouts(shape, grid, pair), "float32", topology, "time", None)
-        schedule = Optimizer(problem).run()
-        plan = assemble(problem, schedule)
-        for name, other in (baselines(problem) | dtensor_plans(problem)).items():
+        problem = checked_problem(*layouts(shape, grid, pair), "float32", topology, "time", None)
+        plan = sp.plan(problem.source, problem.target, topology=topology)
+        for name, other in (plan_baselines(problem) | dtensor_plans(problem)).items():
             gains.setdefault(name, []).append(other.cost.seconds / plan.cost.seconds)
             if gains[name][-1] < 1 - 1e-9:
                 losses += 1
@@ -40,7 +37,7 @@ def main(pairs, seed, verbose):
             local += 1
             continue
         ratio = plan.cost.seconds / plan.floor.seconds
-        parts = Pricer([edge.load for edge in schedule.route], topology).parts(schedule.slices)
+        parts = PricedPlan(plan).estimate.parts
         wire = parts[2:4].sum() / plan.floor.seconds  # intra and inter
         for name in (
             "all",

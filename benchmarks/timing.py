@@ -13,17 +13,29 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 
 
-def on_local_ranks(ranks, main, *arguments):
+def on_local_ranks(ranks, main, *arguments, backend="gloo"):
+    """The backend "other" is gloo under another name, which gets the calls that NCCL would."""
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     with tempfile.TemporaryDirectory() as folder:
         rendezvous = Path(folder, "rendezvous").as_uri()
-        mp.spawn(as_rank, (ranks, rendezvous, main, arguments), nprocs=ranks)
+        mp.spawn(as_rank, (ranks, rendezvous, backend, main, arguments), nprocs=ranks)
 
 
-def as_rank(rank, ranks, rendezvous, main, arguments):
+def as_rank(rank, ranks, rendezvous, backend, main, arguments):
     torch.set_num_threads(1)
     logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
-    dist.init_process_group("gloo", rendezvous, timedelta(minutes=5), ranks, rank)
+    device = None
+    if backend == "other":
+        dist.Backend.register_backend(backend, dist.ProcessGroupGloo, devices=["cpu"])
+    elif backend == "nccl":
+        if torch.cuda.device_count() < ranks:
+            # NCCL refuses two ranks on one GPU unless they seem to be on different hosts.
+            os.environ |= {"NCCL_HOSTID": f"rank{rank}", "NCCL_SOCKET_IFNAME": "lo"}
+        device = torch.device("cuda", rank % torch.cuda.device_count())
+        torch.cuda.set_device(device)
+    dist.init_process_group(
+        backend, rendezvous, timedelta(minutes=5), ranks, rank, device_id=device
+    )
     main(*arguments)
     dist.barrier()
     dist.destroy_process_group()
@@ -44,6 +56,7 @@ def race(runners, laps, calls=3):
                     started = time.perf_counter()
                     call()
                     seconds[number, lap, repeat] = time.perf_counter() - started
+    seconds = seconds.to(dist.group.WORLD.bound_device_id or "cpu")
     dist.all_reduce(seconds, dist.ReduceOp.MAX)
     return dict(zip(runners, map(statistics.median, seconds.flatten(1).tolist()), strict=True))
 
