@@ -59,13 +59,18 @@ class Tracked(NamedTuple):
         return tensor.source.layout, tensor.target.layout
 
     @property
+    def dtypes(self) -> tuple[str, str]:
+        (tensor,) = self.plan.tensors
+        return tensor.source.dtype, tensor.target.dtype
+
+    @property
     def reduction(self) -> str | None:
         """The operation that the run carries out, if any."""
         return next((m.reduce for step in self.plan.steps for m in step.moves if m.reduce), None)
 
-    def plan_between(self, source: Layout, target: Layout, dtype: str | None = None) -> Plan:
+    def plan_between(self, source: Layout, target: Layout, dtype: object) -> Plan:
         """Plan another move with the same options."""
-        like, dtype = self.plan, dtype or self.plan.tensors[0].source.dtype
+        like = self.plan
         return plan(source, target, dtype, like.topology, like.objective, like.memory_limit)
 
 
@@ -110,7 +115,7 @@ def _from_all_losses(call: Tracked, gradients: list[torch.Tensor]) -> Any:
     """Run the adjoint. A max or min sends its gradient to every summand, as a sum would."""
     linear, (source, target) = call.plan, call.ends
     if call.reduction in ("max", "min"):
-        linear = call.plan_between(_summed(source), target)
+        linear = call.plan_between(_summed(source), target, call.dtypes)
     executable = call.communicator.executable(linear)
     executable.adjoint = executable.adjoint or adjoint_of(linear)
     return call.with_plan(executable.adjoint).run(gradients)
@@ -125,8 +130,10 @@ def _from_one_loss(call: Tracked, gradients: list[torch.Tensor]) -> Any:
     held = with_partial(
         target, tuple(Partial() if _is_mean(p) else Replicate() for p in placements_of(target))
     )
-    again = call.plan_between(_summed(source), target) if torch.is_grad_enabled() else None
-    shards = call.with_plan(call.plan_between(held, _reduced(source)), again).run(gradients)
+    back, again = call.plan_between(held, _reduced(source), call.dtypes[::-1]), None
+    if torch.is_grad_enabled():
+        again = call.plan_between(_summed(source), target, call.dtypes)
+    shards = call.with_plan(back, again).run(gradients)
     table = shard_table(source)
     if any(map(_is_mean, placements_of(source))):
         for row in table.rows_of(call.communicator.rank):
@@ -144,7 +151,7 @@ def _share_of_extreme(call: Tracked, summand: torch.Tensor) -> torch.Tensor:
     """Return this rank's share of each element's gradient. As in torch.amax, ties share evenly."""
     source, _ = call.ends
     whole, counts = _reduced(source), _summed(source)
-    extreme = call.with_plan(call.plan_between(source, whole)).run(summand)
+    extreme = call.with_plan(call.plan_between(source, whole, summand.dtype)).run(summand)
     holds = ((summand == extreme) | summand.isnan()).int()
     ties = call.with_plan(call.plan_between(counts, whole, "int32")).run(holds)
     return cast(torch.Tensor, holds.to(summand.dtype) / ties)

@@ -6,7 +6,7 @@ tracked; run backward from it too. `replicated_loss` is as for `shardplan.execut
 """
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from .ir.layout.layout import Layout
 from .ir.layout.mesh import Mesh
 from .ir.layout.placements import PARTIAL_OPS, Partial, Placement, Replicate, Shard
 from .local_shards import tensor_metadata
+from .plain_collectives import plan_for_nccl
 from .planner import plan
 from .running import execute
 
@@ -273,9 +274,12 @@ class _Call:
         tracked = any(report["requires_grad"] for report in self.holders.values())
         if tracked and not local.requires_grad:
             local = local.detach().requires_grad_()
+        transport = self.group.transport
+        on_nccl = transport.is_like_nccl(device_type)
+        planner = partial(plan_for_nccl, transport.capabilities) if on_nccl else plan
         with torch.set_grad_enabled(tracked):
             return execute(
-                plan(source, target, dtype),
+                planner(source, target, dtype),
                 local,
                 group=self.group,
                 check=False,

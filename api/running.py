@@ -3,8 +3,9 @@
 from typing import Any
 
 from .compiling import never_compiled
-from .executor import listed, prepare_run
-from .groups import communicator_of
+from .executor import Communicator, listed, prepare_run
+from .groups import communicator_of, is_device_mesh
+from .ir.errors import ShardplanError, brief
 from .ir.plan import Plan, check_is_plan
 
 
@@ -38,6 +39,8 @@ def execute(
     communicator = communicator_of(group)
     if communicator is None:
         return None
+    if group is not None and local is not None and is_device_mesh(group):
+        _check_mesh_takes_part(group, plan, communicator)
     for shard in listed(local):
         if getattr(shard, "requires_grad", False):
             from .autograd import Tracked
@@ -45,3 +48,16 @@ def execute(
             return Tracked(plan, communicator, replicated_loss).run(local, out, async_op, check)
     run = prepare_run(plan, local, out, communicator, check)
     return run and (run.start(run.result) if async_op else run.complete())
+
+
+def _check_mesh_takes_part(mesh: Any, plan: Plan, communicator: Communicator) -> None:
+    """Refuse a plan that numbers a slice's ranks from 0, as it would pass the other slices by."""
+    executable = communicator.executable(plan)
+    if any(executable.shards(communicator.rank)) or mesh.get_coordinate() is None:
+        return
+    ranks = mesh.mesh.flatten().tolist()
+    if set(ranks).isdisjoint(executable.participants):
+        raise ShardplanError(
+            f"The plan has no rank of the mesh {brief(ranks)}, and with a DeviceMesh ranks are "
+            "global; plan on Mesh(shape, ranks=...), or pass the mesh's get_group()."
+        )

@@ -3,6 +3,7 @@
 from .arrays import library_of
 from .arrays.library import dtype_name
 from .explain import StepCall, calls_on_nccl, mesh_axes
+from .lowering.capabilities import Capabilities
 from .runtime.arguments import INPUTS, OUTPUTS, as_result, is_named, listed
 from .runtime.communicator import Communicator
 from .runtime.execute import can_run, check_ranks, prepare_run
@@ -14,6 +15,7 @@ from .runtime.simulate import simulate
 __all__ = [
     "INPUTS",
     "OUTPUTS",
+    "Capabilities",
     "Communicator",
     "Handle",
     "Report",

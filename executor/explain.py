@@ -1,5 +1,6 @@
 """Says how each step of a plan would run on NCCL, without any process group."""
 
+from collections.abc import Sequence
 from itertools import chain
 from typing import NamedTuple
 
@@ -19,10 +20,12 @@ class StepCall(NamedTuple):
     """Why it is messages. A local step has neither this nor a collective."""
 
 
-def calls_on_nccl(plan: Plan, schedule: Schedule) -> list[StepCall]:
-    """Describe each step, given the world and a group for each axis of the plan's meshes."""
+def calls_on_nccl(
+    plan: Plan, schedule: Schedule, groups: Sequence[Sequence[int]] = ()
+) -> list[StepCall]:
+    """Describe each step, given these groups, or else the world and each axis of the meshes."""
     participants = plan.participants
-    groups = [range(participants[-1] + 1), *chain.from_iterable(mesh_axes(plan))]
+    groups = groups or [range(participants[-1] + 1), *chain.from_iterable(mesh_axes(plan))]
     capabilities = Capabilities(groups, native=range(len(groups)))
     selector, found = Selector(schedule, participants, capabilities), []
     for number, step in enumerate(plan.steps, 1):

@@ -37,7 +37,8 @@ class Routing:
 
     Source shards of the same key, region and summand form a replica set. A destination reads
     from every replica set that it overlaps. It uses its own rank's replica if there is one. If
-    not, destinations take turns over the replicas, those on their own node first.
+    not, destinations read the replicas round-robin, those on their own node first. A destination's
+    place in that order is its turn, and `rotation` is the number of the first turn.
     """
 
     def __init__(

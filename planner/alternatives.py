@@ -19,7 +19,7 @@ class Alternative(NamedTuple):
 
     cost: Cost
     through: tuple[Layout, ...] = ()
-    bucket_bytes: int | None = None
+    phase_bytes: int | None = None
     all_direct: bool = False
 
 
@@ -30,7 +30,7 @@ def find_alternatives(plan: Plan) -> list[Alternative]:
     if len(tensors) > 1:
         for candidate in finished(tensors, named=True):
             direct = all(len(bucket.edges) == 1 for bucket in candidate.buckets)
-            found.append(Alternative(candidate.estimate.cost, (), candidate.bucket_bytes, direct))
+            found.append(Alternative(candidate.estimate.cost, (), candidate.phase_bytes, direct))
     else:
         search = RouteSearch(problem)
         search.run()

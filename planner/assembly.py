@@ -46,7 +46,7 @@ def assemble(candidate: Candidate, named: bool = False) -> Plan:
             wanted = [
                 tensors[name].target
                 if stage is bucket.stages[-1]
-                else buffer(name, f"stage{depth}", last.target, last.volume.wanted)
+                else buffer(name, f"stage{depth}", last.target, last.volume.output_dtype)
                 for name in bucket.names
             ]
             routing = first.volume.routing

@@ -20,15 +20,16 @@ from .search.specs import Spec
 def plan_baselines(problem: Problem) -> dict[str, Plan | None]:
     """Plan each baseline, or give None for one that cannot join the two layouts."""
     graph = Graph(replace(problem, memory_limit=None))
-    source, target = problem.source, problem.target
-    by_axis = None
-    if same_grid(source.mesh, target.mesh):
-        by_axis = _plan_through(graph, axis_by_axis(source, target))
     return {
         "direct exchange": _plan_through(graph, []),
-        "one axis at a time": by_axis,
-        "through a replica": _plan_through(graph, by_way_of_a_replica(source)),
+        "one axis at a time": _plan_each_axis(graph),
+        "through a replica": _plan_through(graph, by_way_of_a_replica(problem.source)),
     }
+
+
+def plan_one_axis_at_a_time(problem: Problem) -> Plan | None:
+    """Plan that baseline alone. Like the others, it knows no memory limit."""
+    return _plan_each_axis(Graph(replace(problem, memory_limit=None)))
 
 
 def plan_by_axis(problem: Problem, changes: Iterable[tuple[int, Placement]]) -> Plan | None:
@@ -42,6 +43,13 @@ def plan_by_axis(problem: Problem, changes: Iterable[tuple[int, Placement]]) -> 
 def plan_in_one_round(problem: Problem, edges: Edges) -> Plan:
     candidate = candidate_of({UNNAMED: problem}, {problem: (edges, "baseline")})
     return assemble(run_passes(candidate, ["collectives", "staging"]))
+
+
+def _plan_each_axis(graph: Graph) -> Plan | None:
+    source, target = graph.problem.source, graph.problem.target
+    if not same_grid(source.mesh, target.mesh):
+        return None
+    return _plan_through(graph, axis_by_axis(source, target))
 
 
 def _plan_through(graph: Graph, through: Sequence[Spec | Layout]) -> Plan | None:

@@ -71,13 +71,13 @@ class Bucket(NamedTuple):
 
 @dataclass(frozen=True)
 class Candidate:
-    """A tensor is in one bucket, or in none if it needs no step."""
+    """The stages of a plan's tensors. Each tensor is in one bucket, or none if it needs no step."""
 
     tensors: Mapping[str, Problem]
     buckets: tuple[Bucket, ...]
     strategies: Mapping[Problem, str]
     model: CostModel
-    bucket_bytes: int = 0
+    phase_bytes: int = 0
     """The scratch to fill in each phase, if there are several tensors."""
     _memo: dict[Hashable, Any] = field(default_factory=dict)
 
@@ -121,9 +121,11 @@ def candidate_of(
     for problem, names in by_problem(tensors).items():
         edges, _ = routes[problem]
         volume = edges[0].volume
-        if len(edges) > 1 or not volume.is_identity or volume.held != volume.wanted:
+        if len(edges) > 1 or not volume.is_identity or volume.input_dtype != volume.output_dtype:
             buckets.append(Bucket(problem, tuple(names), stages_of(edges)))
     ranks = max(int(problem.ranks[-1]) for problem in routes) + 1
-    model = CostModel(problem.topology, ranks, problem.memory_limit, bucketed=len(tensors) > 1)
+    model = CostModel(
+        problem.topology, ranks, problem.memory_limit, several_tensors=len(tensors) > 1
+    )
     strategies = {problem: strategy for problem, (_, strategy) in routes.items()}
     return Candidate(tensors, tuple(buckets), strategies, model)

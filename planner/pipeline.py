@@ -14,6 +14,7 @@ from ..ir.plan import Objective, Plan
 from ..ir.topology import Topology
 from .assembly import assemble
 from .candidate import Candidate, candidate_of
+from .cost.plans import check_limit
 from .passes import run_passes
 from .passes.chunk import OverLimit
 from .problem import UNNAMED, Problem, by_problem, checked_arguments, checked_problems
@@ -24,7 +25,7 @@ logger = logging.getLogger("shardplan")
 
 CACHED_PLANS = 1024
 # The scratch of one phase. At this size, the latency of a phase is lost in its bytes.
-BUCKET_BYTES = 2**28
+PHASE_BYTES = 2**28
 _MOST_HALVINGS = 6
 _WORTH_MORE_PHASES = 0.99
 
@@ -67,8 +68,10 @@ def plan_many(
 
 
 def solve(tensors: Mapping[str, Problem], named: bool) -> Plan:
+    """Search, run the passes, and write the cheapest candidate down as a verified plan."""
     started = time.perf_counter()
     found = assemble(min(finished(tensors, named), key=lambda one: one.weight), named)
+    check_limit(found)
     logger.info(
         "Planned %d tensor(s) in %.3g s: %d step(s) send %d bytes (floor %d), predicted %.3g s",
         *(len(found.tensors), time.perf_counter() - started, len(found.steps)),
@@ -83,7 +86,7 @@ def finished(tensors: Mapping[str, Problem], named: bool) -> list[Candidate]:
     refusals = []
     for candidate in candidates(tensors, named):
         try:
-            found += _in_smaller_buckets(candidate)
+            found += _with_smaller_phases(candidate)
         except OverLimit as refusal:
             refusals.append(refusal)
     if not found:
@@ -96,8 +99,8 @@ def candidates(tensors: Mapping[str, Problem], named: bool) -> list[Candidate]:
     alike = by_problem(tensors)
     limit = next(iter(alike)).memory_limit
     # Half the limit, so that one phase can be packed while the one before is on the wire.
-    bucket_bytes = BUCKET_BYTES if limit is None else min(limit // 2, BUCKET_BYTES)
-    changes = _sharing_buckets(alike, bucket_bytes) if len(tensors) > 1 else None
+    phase_bytes = PHASE_BYTES if limit is None else min(limit // 2, PHASE_BYTES)
+    changes = _sharing_phases(alike, phase_bytes) if len(tensors) > 1 else None
     best, direct = {}, {}
     for problem, names in alike.items():
         with about(f"Tensor {brief(names[0])}") if named else nullcontext():
@@ -105,18 +108,21 @@ def candidates(tensors: Mapping[str, Problem], named: bool) -> list[Candidate]:
             best[problem] = search.run()
         direct[problem] = search.routes[0] if search.context.direct else best[problem]
     # Alone, a tensor may need a detour to use idle links that other tensors keep busy.
-    routes = [direct, best] if len(tensors) > 1 and direct != best else [best]
-    return [replace(candidate_of(tensors, own), bucket_bytes=bucket_bytes) for own in routes]
+    choices = [direct, best] if len(tensors) > 1 and direct != best else [best]
+    return [replace(candidate_of(tensors, routes), phase_bytes=phase_bytes) for routes in choices]
 
 
-def _sharing_buckets(alike: Mapping[Problem, Sequence[str]], bucket_bytes: int) -> dict[str, Any]:
-    """Return the options to search with where tensors share a bucket's latency and messages."""
+def _sharing_phases(alike: Mapping[Problem, Sequence[str]], phase_bytes: int) -> dict[str, Any]:
+    """Return the options to search with where several tensors share each phase.
+
+    Each pays only its share of the latency and of the messages. The passes see to the memory limit.
+    """
     count = sum(map(len, alike.values()))
     arriving = sum(
         int(shard_table(problem.target).size.max(initial=0)) * problem.dtype.size * len(names)
         for problem, names in alike.items()
     )
-    sharing = max(1.0, count / (arriving // max(bucket_bytes, 1) + 1))
+    sharing = max(1.0, count / (arriving // max(phase_bytes, 1) + 1))
     topology = next(iter(alike)).topology
     intra, inter = (
         replace(link, latency=link.latency / sharing, overhead=link.overhead / sharing)
@@ -125,14 +131,17 @@ def _sharing_buckets(alike: Mapping[Problem, Sequence[str]], bucket_bytes: int) 
     return {"topology": replace(topology, intra=intra, inter=inter), "memory_limit": None}
 
 
-def _in_smaller_buckets(candidate: Candidate) -> Iterator[Candidate]:
-    """Run the passes, and again with smaller buckets while that lets more steps overlap."""
+def _with_smaller_phases(candidate: Candidate) -> Iterator[Candidate]:
+    """Run the passes, and again with half the scratch in each phase while that gains 1% in time.
+
+    Only a route of several steps can gain: one tensor's first step then overlaps another's second.
+    """
     best = run_passes(candidate)
     yield best
-    pipelined = any(sending_edges(bucket.edges) > 1 for bucket in candidate.buckets)
-    for _ in range(_MOST_HALVINGS if pipelined and len(candidate.tensors) > 1 else 0):
-        peak = max(int(own.max()) for own in best.estimate.own_scratch())
-        other = run_passes(replace(candidate, bucket_bytes=min(best.bucket_bytes, peak) // 2))
+    has_chain = any(sending_edges(bucket.edges) > 1 for bucket in candidate.buckets)
+    for _ in range(_MOST_HALVINGS if has_chain and len(candidate.tensors) > 1 else 0):
+        peak = max(int(by_rank.max()) for by_rank in best.estimate.own_scratch())
+        other = run_passes(replace(candidate, phase_bytes=min(best.phase_bytes, peak) // 2))
         if other.estimate.seconds >= best.estimate.seconds * _WORTH_MORE_PHASES:
             return
         yield (best := other)

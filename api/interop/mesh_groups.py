@@ -17,33 +17,40 @@ def communicator_with(*meshes: DeviceMesh) -> Communicator:
     """Return the communicator of the world that also uses these meshes' groups."""
     world, key = member_of(None), tuple(map(private.identity_of_groups, meshes))
     if key not in world.subgroups:
-        world.subgroups[key] = with_axes(world, list(axes_of(meshes).values()))
+        axes = list(axes_of(meshes).values())
+        on_host = bool(axes) and all(mesh.device_type == "cpu" for mesh in meshes)
+        world.subgroups[key] = with_axes(world, axes, on_host)
     return world.subgroups[key]
 
 
-def with_axes(communicator: Communicator, axes: Sequence[Axis]) -> Communicator:
+def with_axes(
+    communicator: Communicator, axes: Sequence[Axis], on_host: bool = False
+) -> Communicator:
     transport = communicator.transport
     if not isinstance(transport, TorchDistributed):
         raise ShardplanError("A DeviceMesh needs torch's world; call init_process_group() first.")
-    return communicator.with_transport(transport.with_axes(axes))
+    return communicator.with_transport(transport.with_axes(axes, on_host))
 
 
 def axes_of(meshes: Iterable[DeviceMesh]) -> dict[Groups, Axis]:
-    """Collect each axis of the meshes, of their roots and of the roots' flattened meshes.
-
-    An axis is keyed by its groups of global ranks, sorted, which is the same on every rank.
-    """
+    """Collect each axis of the meshes, of their roots and of the roots' flattened meshes."""
     axes: dict[Groups, Axis] = {}
     for given in meshes:
         root = private.root_of(given)
         for mesh in (given, root, *private.flattened_meshes(root)):
-            grid = private.all_slices(mesh)
-            _, *by_axis = groups_by_axis(grid.shape, grid.flatten().tolist())
-            for number, lines in enumerate(by_axis):
-                groups = tuple(sorted(tuple(sorted(line)) for line in lines))
-                if len(groups[0]) > 1 and groups not in axes:
-                    axes[groups] = _axis(groups, private.group_along(mesh, number))
+            axes = axes_along(mesh) | axes
     return dict(sorted(axes.items()))
+
+
+def axes_along(mesh: DeviceMesh) -> dict[Groups, Axis]:
+    """Key a mesh's axes by their groups of global ranks, sorted, which every rank does alike."""
+    grid, axes = private.all_slices(mesh), {}
+    _, *by_axis = groups_by_axis(grid.shape, grid.flatten().tolist())
+    for number, lines in enumerate(by_axis):
+        groups = tuple(sorted(tuple(sorted(line)) for line in lines))
+        if len(groups[0]) > 1:
+            axes[groups] = _axis(groups, private.group_along(mesh, number))
+    return axes
 
 
 def _axis(groups: Groups, own: dist.ProcessGroup | None) -> Axis:

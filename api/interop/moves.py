@@ -1,6 +1,6 @@
 """Moves local shards between two adapters, on the process groups that their meshes have."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from ..ir.layout.layout import Layout, layout_on, nesting_of, placements_of
 from ..ir.layout.placements import Placement, Replicate
 from ..ir.plan import Plan
 from ..ir.topology import Topology
+from ..plain_collectives import plan_for_nccl
 from ..planner import plan
 from . import torch_private as private
 from .adapters import Adapter
@@ -65,10 +66,13 @@ def redistribution_between(
     if source.device_mesh is not target.device_mesh:
         layouts = _on_common_axes(source, target)
         meshes.append(target.device_mesh)
-    planned = plan(*layouts, dtype, options.topology, memory_limit=options.memory_limit)
-    return Redistribution(
-        planned, communicator_with(*(mesh for mesh in meshes if mesh is not None))
-    )
+    communicator, mesh = communicator_with(*filter(None, meshes)), target.device_mesh
+    transport = communicator.transport
+    # Only on one mesh do all the ranks see the same backends.
+    on_nccl = mesh and len(meshes) == 1 and transport.is_like_nccl(mesh.device_type)
+    planner = partial(plan_for_nccl, transport.capabilities) if on_nccl else plan
+    planned = planner(*layouts, dtype, options.topology, memory_limit=options.memory_limit)
+    return Redistribution(planned, communicator)
 
 
 def _on_common_axes(source: Adapter, target: Adapter) -> tuple[Layout, Layout]:

@@ -9,7 +9,7 @@ from ..executor import Communicator, Report
 from ..executor.transports.torch_distributed import Axis
 from ..interop import torch_private as private
 from ..interop.adapters import global_ranks
-from ..interop.mesh_groups import axes_of, with_axes
+from ..interop.mesh_groups import axes_along, axes_of, with_axes
 from ..ir.routing import Groups
 
 Origin = tuple[str, Groups]
@@ -22,13 +22,18 @@ def own_axes(meshes: Mapping[str, DeviceMesh], communicator: Communicator) -> di
     Two meshes may have different groups of the same ranks. The origin tells those apart.
     """
     place = {rank: number for number, rank in enumerate(global_ranks(communicator))}
-    seen: set[Hashable] = set()
-    axes: dict[Groups, tuple[str, Axis]] = {}
+    distinct: dict[Hashable, str] = {}
     for origin, mesh in meshes.items():
-        if (identity := private.identity_of_groups(mesh)) not in seen:
-            seen.add(identity)
-            for groups, axis in axes_of([mesh]).items():
-                axes.setdefault(groups, (origin, axis))
+        distinct.setdefault(private.identity_of_groups(mesh), origin)
+    # Only a mesh's own ranks hold its tensors, such as one expert's. So that a group's members
+    # name the same origin, a mesh along the axis comes first, and then the largest mesh.
+    origins = sorted(distinct.values(), key=lambda origin: -meshes[origin].size())
+    along = [(origin, axes_along(meshes[origin])) for origin in origins]
+    related = [(origin, axes_of([meshes[origin]])) for origin in origins]
+    axes: dict[Groups, tuple[str, Axis]] = {}
+    for origin, by_groups in along + related:
+        for groups, axis in by_groups.items():
+            axes.setdefault(groups, (origin, axis))
     found = {}
     for origin, (members, own) in axes.values():
         inside = [tuple(map(place.__getitem__, m)) for m in members if place.keys() >= set(m)]

@@ -19,10 +19,10 @@ class Rejected(NamedTuple):
 def rejected_routes(plan: Plan) -> list[Rejected]:
     """List the routes that lose to a plan, the nearest first."""
     rejected: dict[str, Rejected] = {}
-    for cost, through, bucket_bytes, all_direct in find_alternatives(plan):
-        if bucket_bytes is not None:
+    for cost, through, phase_bytes, all_direct in find_alternatives(plan):
+        if phase_bytes is not None:
             name = "each tensor directly" if all_direct else "each tensor's own best route"
-            name += f", in buckets of {size(bucket_bytes)}"
+            name += f", in buckets of {size(phase_bytes)}"
         else:
             name = f"by {' > '.join(map(str, through))}" if through else "directly"
         if cost != plan.cost:

@@ -20,15 +20,15 @@ from .program import Collective, View
 
 
 def emit_all_to_all(
-    emitter: Emitter, group: int, capabilities: Capabilities, *, frugal: bool
+    emitter: Emitter, group: int, capabilities: Capabilities, *, least_scratch: bool
 ) -> Collective:
-    """Emit the call. Every member of the group makes it, also one with nothing to send.
+    """Emit one all_to_all for these pieces. Every member calls it, even with nothing to send.
 
     A rank's own part goes through the call where that lets one strided copy pack or unpack
-    everything. If `frugal`, it does so only where that takes no more scratch.
+    everything. If `least_scratch`, it does so only where that takes no more scratch.
     """
     members, rank = capabilities.groups[group], emitter.rank
-    layout = _Layout(emitter.staging, capabilities.uneven)
+    splits = _SplitFormat(emitter.staging, capabilities.takes_offsets)
     outgoing = [emitter.sends[member] for member in members]
     incoming = [emitter.receives[member] for member in members]
 
@@ -36,24 +36,25 @@ def emit_all_to_all(
     sizes = [sum(piece.view.size for piece in pieces) for pieces in outgoing]
     kept = sizes[own]
     sent, received = sum(sizes) - kept, sum(map(incoming_size, incoming)) - kept
-    packs = layout.in_place(outgoing, in_the_input) is None
-    unpacks = layout.in_place(incoming, in_the_output) is None
-    # The plan's bound counts both sides as staged, so one that is not leaves room for the other.
+    packs = splits.in_place(outgoing, in_the_input) is None
+    unpacks = splits.in_place(incoming, in_the_output) is None
+    # Staging the own part too must stay within the plan's scratch, which counts all that is sent
+    # and received as staged. A side that is used in place leaves its share to the own part.
     if packs and unpacks:
-        own_travels = kept <= sent and not frugal
+        own_travels = kept <= sent and not least_scratch
     else:
         own_travels = kept <= received if packs else kept <= sent or not unpacks
-    own_travels = own_travels and not capabilities.uneven
+    own_travels = own_travels and not capabilities.takes_offsets
     if not own_travels:
         outgoing[own], incoming[own], sizes[own] = [], [], 0
 
-    source = layout.in_place(outgoing, in_the_input)
+    source = splits.in_place(outgoing, in_the_input)
     if source is None:
-        source = layout.staged(sizes)
+        source = splits.staged(sizes)
         for pieces, part in zip(outgoing, source.parts(), strict=True):
             emitter.pack(pieces, part)
-    target = layout.in_place(incoming, in_the_output)
-    target = target or layout.staged(list(map(incoming_size, incoming)))
+    target = splits.in_place(incoming, in_the_output)
+    target = target or splits.staged(list(map(incoming_size, incoming)))
     for arriving, part in zip(incoming, target.parts(), strict=True):
         emitter.land(arriving, part)
     emitter.combine(own_travels)
@@ -84,8 +85,8 @@ class _Splits(NamedTuple):
 Pieces = TypeVar("Pieces", list[Outgoing], list[Incoming])
 
 
-class _Layout:
-    """How a backend wants the splits: anywhere in one memory, or else in order and padded."""
+class _SplitFormat:
+    """Lays splits out as a backend takes them: anywhere in one memory, or in order and padded."""
 
     def __init__(self, staging: Temporary, takes_offsets: bool) -> None:
         self.staging, self.takes_offsets = staging, takes_offsets

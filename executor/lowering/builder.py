@@ -32,7 +32,7 @@ class Lowering:
         rank: int,
         capabilities: Capabilities,
     ) -> None:
-        """`ends` are the plan's sources and then its targets."""
+        """Choose each step's call. `ends` are the plan's sources and then its targets."""
         self.schedule, self.ends, self.rank = schedule, ends, rank
         self.capabilities = capabilities
         selector = Selector(schedule, participants, capabilities)
@@ -61,24 +61,24 @@ class Lowering:
             return reshard
         return reshard._replace(output=move.output) if reshard.input is move.input else None
 
-    def program(self, strides: Sequence[Strides], allowance: int) -> Program:
-        """Build the fastest program whose scratch is within `allowance`, or else the smallest.
+    def program(self, strides: Sequence[Strides], budget: int) -> Program:
+        """Build the fastest program whose scratch is within `budget`, or else the smallest.
 
         `strides` has an entry, in elements, for each shard that the rank has of the ends. The
-        allowance assumes the worst strides, so it usually leaves room for all three comforts:
+        budget assumes the worst strides, so the first try usually fits. If not, we give up in turn
         overlapping phases, packing a rank's own part with the rest, and alignment.
         """
         running = filter(None, map(self.as_run, self.schedule.reshards))
         lists = ((self.transfers(reshard), reshard.rounds) for reshard in running)
         check_pieces(sum((len(own.receives) + len(own.sends)) * rounds for own, rounds in lists))
-        builder = _Builder(self, strides, ALIGNMENT, frugal=False)
-        program = builder.finish(allowance)
+        builder = _Builder(self, strides, ALIGNMENT, least_scratch=False)
+        program = builder.finish(budget)
         has_all_to_all = any(call and call.kind == "all_to_all" for call in self.calls.values())
-        if program.scratch_bytes > allowance and has_all_to_all:
-            builder = _Builder(self, strides, ALIGNMENT, frugal=True)
-            program = builder.finish(allowance)
-        if program.scratch_bytes > allowance and builder.memory.is_padded:
-            program = _Builder(self, strides, 1, frugal=True).finish(allowance)
+        if program.scratch_bytes > budget and has_all_to_all:
+            builder = _Builder(self, strides, ALIGNMENT, least_scratch=True)
+            program = builder.finish(budget)
+        if program.scratch_bytes > budget and builder.memory.is_padded:
+            program = _Builder(self, strides, 1, least_scratch=True).finish(budget)
         return program
 
 
@@ -86,9 +86,9 @@ class _Builder:
     """Gives each buffer its memory, and has the emitters turn each phase's rounds into calls."""
 
     def __init__(
-        self, lowering: Lowering, strides: Sequence[Strides], alignment: int, *, frugal: bool
+        self, lowering: Lowering, strides: Sequence[Strides], alignment: int, *, least_scratch: bool
     ) -> None:
-        self.lowering, self.rank, self.frugal = lowering, lowering.rank, frugal
+        self.lowering, self.rank, self.least_scratch = lowering, lowering.rank, least_scratch
         self.schedule, self.memory = lowering.schedule, MemoryPlan(len(strides), alignment)
         self._index = {phase.number: n for n, phase in enumerate(self.schedule.phases)}
         self._shards: dict[tuple[str, int | None], dict[int, View]] = {}
@@ -104,14 +104,15 @@ class _Builder:
         for phase in self.schedule.phases:
             self.phases.append(self._phase(phase))
 
-    def finish(self, allowance: int) -> Program:
+    def finish(self, budget: int) -> Program:
+        """Place the scratch and return the program. Phases overlap if `budget` has room."""
         phases = list(self.phases)
-        while len(phases) > 1 and phases[-1][:4] == ProgramPhase()[:4]:
+        while len(phases) > 1 and phases[-1].is_idle:
             phases.pop()  # so that an asynchronous run returns with its last call under way
         following = self.schedule.phases[1 : len(phases)]
         deferred = {number for number, after in enumerate(following) if after.independent}
         allocations, size = self.memory.place(deferred)
-        if deferred and size > allowance:
+        if deferred and size > budget:
             deferred = set()
             allocations, size = self.memory.place()
         return Program(
@@ -123,6 +124,7 @@ class _Builder:
         )
 
     def _phase(self, phase: Phase) -> ProgramPhase:
+        """Group a phase's rounds by the call that carries them, and emit each call."""
         lowering, work = self.lowering, PhaseWork()
         reshards = list(filter(None, map(lowering.as_run, phase.reshards)))
         # Outputs outlive the phase, so they are placed before any staging.
@@ -162,12 +164,14 @@ class _Builder:
     def _collective(self, call: Call, emitter: Emitter) -> Collective | None:
         capabilities = self.lowering.capabilities
         if call.kind == "all_to_all":
-            return emit_all_to_all(emitter, call.group, capabilities, frugal=self.frugal)
+            return emit_all_to_all(
+                emitter, call.group, capabilities, least_scratch=self.least_scratch
+            )
         return emit_collective(emitter, call, capabilities.groups[call.group])
 
     def _emitter(self, rounds: Sequence[Round], wire: DType, work: PhaseWork) -> Emitter:
         now = len(self.phases)
-        # A wider dtype goes on the low stack, whose alignment does not depend on the total.
+        # A wider dtype goes at the low end of the scratch, which is aligned whatever its size.
         staging = self.memory.new(wire, now, now, high=now % 2 == 0)
         accumulator = self.memory.new(wire.accumulator, now, now, high=False)
         return Emitter(rounds, self.rank, work, staging, accumulator)

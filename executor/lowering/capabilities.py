@@ -22,7 +22,7 @@ class Capabilities:
     """The indices of the groups that have collectives."""
     kinds: frozenset[Kind] = REGULAR_KINDS | IRREGULAR_KINDS
     """The kinds of step that may run as a collective."""
-    uneven: bool = False
+    takes_offsets: bool = False
     """Whether the collectives take counts and offsets, as MPI's do."""
     simple_only: bool = False
     """Whether a collective is worth it only for one tensor, in one round and plain blocks."""

@@ -43,7 +43,7 @@ class Outgoing(NamedTuple):
 
 
 class Result(NamedTuple):
-    """A piece of the output, with the view in which each of its terms will be found."""
+    """A piece of the output, with the view in which each summand (each term) will be found."""
 
     round: Round
     target: View
@@ -52,7 +52,7 @@ class Result(NamedTuple):
 
 
 class Incoming(NamedTuple):
-    """A term on its way here. If `direct`, it may land where its result goes."""
+    """A term on its way here. If `direct`, it may be received where its result goes."""
 
     result: Result
     term: int
@@ -60,7 +60,7 @@ class Incoming(NamedTuple):
 
 
 class Emitter:
-    """Some rounds that travel together, in one dtype, on one rank.
+    """Packs, receives and combines one rank's pieces of the rounds that share a call and a dtype.
 
     `sends` and `receives` list the pieces for each peer, this rank included, in an order that
     both ends share. `staging` is for packed pieces, and `accumulator` for wide sums.

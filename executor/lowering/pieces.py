@@ -89,7 +89,7 @@ class Round(NamedTuple):
         return _view_of(self.output.shards[pair.output_row], piece.output)
 
     def gaps(self) -> list[Fill]:
-        """Fill with the identity each output shard that its inputs do not cover."""
+        """Return a fill with the identity for each output shard that its inputs do not cover."""
         if not self.fills:
             return []
         covered: dict[int, int] = defaultdict(int)

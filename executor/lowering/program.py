@@ -125,6 +125,10 @@ class ProgramPhase(NamedTuple):
     steps: tuple[tuple[int, Kind], ...] = ()
     """The number and kind of each step at work, for an error to name."""
 
+    @property
+    def is_idle(self) -> bool:
+        return not (self.before or self.calls or self.during or self.after)
+
 
 class Allocation(NamedTuple):
     """Bytes of the run's scratch, read as one dtype."""

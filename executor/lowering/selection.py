@@ -100,7 +100,7 @@ class Selector:
             obstacle = reasons[0] if reasons else "its tensors need different collectives"
         if step.kind not in IRREGULAR_KINDS:
             return Choice(messages, obstacle)
-        if len(members[group]) > _WIDEST_ALL_TO_ALL and not capabilities.uneven:
+        if len(members[group]) > _WIDEST_ALL_TO_ALL and not capabilities.takes_offsets:
             return Choice(messages, f"its process group has over {_WIDEST_ALL_TO_ALL:,} ranks")
         return Choice(Call(group, "all_to_all"))
 
@@ -116,12 +116,14 @@ class Selector:
     def _regular(self, step: Step, reshard: Reshard, group: int, rank: int) -> Call | str:
         """Return the call to the collective of the step's kind, or what stands in its way."""
         routing, kind = reshard.routing(), step.kind
-        if self.capabilities.uneven and kind in IRREGULAR_KINDS:
+        if self.capabilities.takes_offsets and kind in IRREGULAR_KINDS:
             return "an all_to_all does the same"
         held, wanted = (
             _Shards(routing, shard_table(b.layout)) for b in (reshard.input, reshard.output)
         )
-        if obstacle := _misfit(kind, held, wanted, reshard.move.slices, self.capabilities.uneven):
+        if obstacle := _misfit(
+            kind, held, wanted, reshard.move.slices, self.capabilities.takes_offsets
+        ):
             return obstacle
         root = None
         if kind in ("broadcast", "scatter", "gather", "reduce"):
@@ -159,12 +161,14 @@ class _Shards:
         self.is_even = len(firsts(key(groups, self.size[self.members]))) == len(routing.groups)
 
 
-def _misfit(kind: Kind, held: _Shards, wanted: _Shards, chunks: Chunks, uneven: bool) -> str | None:
+def _misfit(
+    kind: Kind, held: _Shards, wanted: _Shards, chunks: Chunks, takes_offsets: bool
+) -> str | None:
     """Say why shards of a step of this kind do not make up the collective's buffers."""
     if held.has_private_copies or wanted.has_private_copies:
         return "some ranks already hold what the collective would send them"
     split = held if kind in _SPLIT_INPUT else wanted if kind in _SPLIT_OUTPUT else None
-    if split and not uneven:
+    if split and not takes_offsets:
         aligned = all(is_aligned(cut, (held.table, wanted.table)) for cut in chunks)
         if not (split.is_even and aligned):
             return "uneven shards would need padding"

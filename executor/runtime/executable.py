@@ -44,7 +44,7 @@ class Executable:
         self.bindings: dict[Any, Any] = {}
         self.titles: dict[Hashable, tuple[str, ...]] = {}
         self._is_adjoint, self._memory_limit = plan.adjoint, plan.memory_limit
-        self._allowance = plan.cost.scratch_bytes
+        self._stated_scratch = plan.cost.scratch_bytes
         self._shards: dict[int, tuple[Shards, list[Shards]]] = {}
         self._lowerings: dict[tuple[int, Capabilities], Lowering] = {}
         self._programs: dict[Hashable, Program] = {}
@@ -89,8 +89,8 @@ class Executable:
         if program := self._programs.get((rank, strides, capabilities)):
             return program
         limit = self._memory_limit
-        allowance = self._allowance if limit is None else min(self._allowance, limit)
-        program = self.lowering(rank, capabilities).program(strides, allowance)
+        budget = self._stated_scratch if limit is None else min(self._stated_scratch, limit)
+        program = self.lowering(rank, capabilities).program(strides, budget)
         if limit is not None and program.scratch_bytes > limit:
             raise ShardplanError(
                 f"Rank {rank} needs {program.scratch_bytes:,} bytes of scratch, above the plan's "

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ...ir.errors import ShardplanError, brief
-from ..transports import loaded_transports
+from ..transports import TRANSPORTS, loaded_transports
 from ..transports.transport import NOT_A_MEMBER, Transport
 from .communicator import Communicator
 
@@ -22,7 +22,8 @@ def communicator_for(group: Any) -> Communicator | None:
             "or use simulate()."
         )
     raise ShardplanError(
-        f"The group {brief(group)} is no ProcessGroup or MPI communicator; pass one, or None."
+        f"The group {brief(group)} is no process group or communicator of "
+        f"{' or '.join(TRANSPORTS)}; pass one, or None."
     )
 
 

@@ -41,7 +41,11 @@ class Mpi(Transport):
         # Only MPI 4's collectives take counts of any size, and two ranks gain nothing from them.
         native = {0} if MPI.Get_version() >= (4, 0) and self.size > 2 else set()
         self.capabilities = Capabilities(
-            [range(self.size)], native=native, kinds=_NATIVE_KINDS, uneven=True, simple_only=True
+            [range(self.size)],
+            native=native,
+            kinds=_NATIVE_KINDS,
+            takes_offsets=True,
+            simple_only=True,
         )
 
     @classmethod

@@ -52,7 +52,10 @@ class _Group:
 
 
 class TorchDistributed(Transport):
-    """Serves one device of a process group, and of the subgroups in `axes`."""
+    """Serves one device of a process group, and of the subgroups in `axes`.
+
+    If `axes_on_host`, the subgroups serve the CPU even if the whole group does not.
+    """
 
     failures = (RuntimeError,)
     library = TORCH
@@ -62,11 +65,14 @@ class TorchDistributed(Transport):
         group: dist.ProcessGroup,
         axes: Sequence[Axis] = (),
         device: torch.device | None = None,
+        *,
+        axes_on_host: bool = False,
     ) -> None:
         super().__init__(group)
         self.rank, self.size = group.rank(), group.size()
         self._backends = self.backends_of(group)
         self._axes = [(groups, None if own is None else weakref.ref(own)) for groups, own in axes]
+        self._checks_on_host = axes_on_host or "cpu" in self._backends
         self._by_device: dict[Any, TorchDistributed] = {}
         self.device = device or torch.device(next(iter(self._backends)))
         whole = _Group(group, range(self.size), self._backends.get(self.device.type))
@@ -80,17 +86,24 @@ class TorchDistributed(Transport):
             # A mesh may have a fake group for an axis that it never communicates on.
             if own is None or backend is None or (backend == "fake" and not self.is_fake):
                 continue
+            # gloo gains nothing from a subgroup, which would not have the whole group's timeout.
+            if backend == whole.backend == "gloo":
+                continue
             number = next(number for number in ranges[-1] if self.rank in groups[number])
             self._groups[number] = _Group(own, groups[number], backend)
-            if backend != "gloo":
+            # With no whole group to send on, a check needs even gloo's collectives.
+            if backend != "gloo" or whole.backend is None:
                 native.update(ranges[-1])
-        self.capabilities = Capabilities(groups, ranges, native)
         names = [own.backend for own in self._groups.values() if own.backend]
         if not names:
             raise self._unserved()
         self.name = names[0]
-        # NCCL runs a group's calls in the order of posting, so none may be left for later.
-        self.progress = "at once" if native else "in a thread"
+        if set(names) == {"gloo"}:
+            self.capabilities = Capabilities(groups, ranges, native, kinds=frozenset())
+            self.progress = "in a thread"
+        else:
+            # NCCL runs a group's calls in the order of posting, so none may be left for later.
+            self.capabilities, self.progress = Capabilities(groups, ranges, native), "at once"
 
     @staticmethod
     def backends_of(group: dist.ProcessGroup) -> dict[str, str]:
@@ -126,9 +139,18 @@ class TorchDistributed(Transport):
             self._by_device[device] = served
         return self._by_device[device]
 
-    def with_axes(self, axes: Sequence[Axis]) -> "TorchDistributed":
+    def with_axes(self, axes: Sequence[Axis], on_host: bool = False) -> "TorchDistributed":
         """Return a transport for the same group that uses these subgroups."""
-        return type(self)(self.group, axes)
+        return type(self)(self.group, axes, axes_on_host=on_host or self._checks_on_host)
+
+    def is_like_nccl(self, device_type: str) -> bool:
+        return device_type in self._devices_on_nccl
+
+    @cached_property
+    def _devices_on_nccl(self) -> set[str]:
+        subgroups = (own for _, held in self._axes if held and (own := held()))
+        backends = (self._backends, *map(self.backends_of, subgroups))
+        return {device for own in backends for device, name in own.items() if name != "gloo"}
 
     @property
     def group(self) -> dist.ProcessGroup:
@@ -147,12 +169,10 @@ class TorchDistributed(Transport):
 
     def for_checks(self) -> "TorchDistributed":
         """Use the host if the groups can, and else the device that this rank's tensors are on."""
-        subgroups = [own for _, held in self._axes if held and (own := held())]
-        if "cpu" in self._backends or (
-            subgroups and all("cpu" in self.backends_of(g) for g in subgroups)
-        ):
+        if self._checks_on_host:
             return self.on(_HOST)
-        return next(reversed(self._by_device.values()), None) or self.on(None)
+        used = (own for own in reversed(self._by_device.values()) if own.device != _HOST)
+        return next(used, None) or self.on(None)
 
     def _group(self, number: int) -> _Group:
         """Return a group by index. The whole group stands in for one that cannot be used."""

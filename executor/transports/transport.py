@@ -68,6 +68,10 @@ class Transport(ABC):
             )
         return self
 
+    def is_like_nccl(self, device_type: str) -> bool:
+        """Tell whether arrays on such a device would travel by NCCL's path."""
+        return False
+
     def for_checks(self) -> "Transport":
         """Return the transport over which ranks check each other."""
         return self

@@ -29,28 +29,28 @@ class Operation(NamedTuple):
     second_half: "Operation | None" = None
 
 
-def scratch_bytes(operation: Operation, bucketed: bool) -> Ints:
-    """Return a bound for each rank. If `bucketed`, pieces may be packed with other tensors'."""
+def scratch_bytes(operation: Operation, several_tensors: bool) -> Ints:
+    """Return a bound for each rank. With `several_tensors`, their pieces may be packed together."""
     volume, chunks = operation.volume, operation.chunks
     held, wanted = (volume.elements(table, chunks) for table in (volume.input, volume.output))
-    staged = _staged_elements(operation, held, wanted, bucketed) * volume.wire.size
+    staged = _staged_elements(operation, held, wanted, several_tensors) * volume.wire.size
     scratch: Ints = staged + _accumulator_bytes(volume, wanted)
-    scratch += held * (operation.input_pipelined * volume.held.size)
-    scratch += wanted * (operation.output_pipelined * volume.wanted.size)
+    scratch += held * (operation.input_pipelined * volume.input_dtype.size)
+    scratch += wanted * (operation.output_pipelined * volume.output_dtype.size)
     if operation.staging == "full":
         # One all_reduce writes the step's output a phase before its second half would.
         if (last := operation.second_half) and last.output_pipelined:
-            early = last.volume.elements(last.volume.output, chunks) * last.volume.wanted.size
+            early = last.volume.elements(last.volume.output, chunks) * last.volume.output_dtype.size
             scratch[: len(early)] += early[: len(scratch)]
         if not _is_aligned(operation):
             scratch += _allocations(volume, staged) * ALIGNMENT * (scratch > 0)
     # Where dtypes differ, each allocation must start on a multiple of its own.
-    scratch += 2 * ALIGNMENT * (volume.held != volume.wanted)
-    scratch += 2 * ALIGNMENT * bucketed * (scratch > 0)
+    scratch += 2 * ALIGNMENT * (volume.input_dtype != volume.output_dtype)
+    scratch += 2 * ALIGNMENT * several_tensors * (scratch > 0)
     return scratch
 
 
-def _staged_elements(operation: Operation, held: Ints, wanted: Ints, bucketed: bool) -> Ints:
+def _staged_elements(operation: Operation, held: Ints, wanted: Ints, several_tensors: bool) -> Ints:
     """Count what a rank may pack to send, and receive to unpack."""
     volume, chunks = operation.volume, operation.chunks
     sent, received = volume.sent, volume.received
@@ -63,7 +63,7 @@ def _staged_elements(operation: Operation, held: Ints, wanted: Ints, bucketed: b
     packs = not (
         operation.input_pipelined and len(aligned) == len(chunks) and _sends_whole_shards(volume)
     )
-    copies = volume.fan_out if bucketed else volume.packings * packs
+    copies = volume.fan_out if several_tensors else volume.packings * packs
     kind = operation.kind if operation.staging == "full" else None
     # One all_to_all takes a separate, padded copy for each peer.
     if kind in IRREGULAR_KINDS and (packs or volume.fan_out > 1 or not _is_aligned(operation)):
@@ -81,7 +81,7 @@ def _staged_elements(operation: Operation, held: Ints, wanted: Ints, bucketed: b
 def _sends_whole_shards(volume: Volume) -> bool:
     one_shard_each = np.bincount(volume.input.rank).max(initial=0) <= 1
     pairs = zip(volume.input.partitions, volume.output.partitions, strict=True)
-    return bool(one_shard_each and volume.held == volume.wire) and not any(
+    return bool(one_shard_each and volume.input_dtype == volume.wire) and not any(
         dim_overlap(a, b).splits_a or a.is_strided or b.is_strided for a, b in pairs
     )
 
@@ -89,7 +89,7 @@ def _sends_whole_shards(volume: Volume) -> bool:
 def _accumulator_bytes(volume: Volume, wanted: Ints) -> Ints | int:
     """Count the room for sums that cannot be formed in the output itself."""
     wire, reduces = volume.wire, volume.fan_in > 1
-    casts = volume.held != volume.wanted
+    casts = volume.input_dtype != volume.output_dtype
     if (casts and (reduces or volume.scales)) or (reduces and wire.accumulator != wire):
         return 2 * wanted * wire.accumulator.size + ALIGNMENT
     if reduces and np.ptp(volume.routing.src_factor):
@@ -105,7 +105,9 @@ def _is_aligned(operation: Operation) -> bool:
     for cut in operation.chunks:
         shares = cut.period // cut.parts, -(-cut.period // cut.parts)
         units[cut.dim] = math.gcd(units[cut.dim], cut.period, *shares)
-    return math.prod(units) * min(volume.held.size, volume.wanted.size) % ALIGNMENT == 0
+    return (
+        math.prod(units) * min(volume.input_dtype.size, volume.output_dtype.size) % ALIGNMENT == 0
+    )
 
 
 def _allocations(volume: Volume, staged_bytes: Ints) -> Ints:

@@ -25,7 +25,7 @@ Running = tuple[tuple[Operation, int], ...]
 
 
 class Task(NamedTuple):
-    """So many tensors take an operation together, with their first round in phase `start`."""
+    """An operation, the phase of its first round, and the number of tensors that take it."""
 
     operation: Operation
     start: int = 0
@@ -52,7 +52,7 @@ class Load(NamedTuple):
 
 
 def phase_seconds(load: Load, topology: Topology) -> tuple[float, ...]:
-    """Return the seconds that each of PARTS adds to a phase. Only the busiest port counts."""
+    """Return the seconds that each of PARTS adds to a phase. Only the busiest link counts."""
     intra, inter = topology.intra, topology.inter
     latency = max(intra.latency * bool(load.intra_bytes), inter.latency * bool(load.inter_bytes))
     if not (load.intra_bytes or load.inter_bytes):
@@ -61,22 +61,26 @@ def phase_seconds(load: Load, topology: Topology) -> tuple[float, ...]:
     inside, between = load.intra_bytes / intra.bandwidth, load.inter_bytes / inter.bandwidth
     if topology.nics_per_node:
         between = max(between, load.node_bytes / (topology.nics_per_node * inter.bandwidth))
-    ports = (inside, 0.0) if inside >= between else (0.0, between)
-    return latency, messages, *ports, load.copied_bytes / topology.copy_bandwidth
+    links = (inside, 0.0) if inside >= between else (0.0, between)
+    return latency, messages, *links, load.copied_bytes / topology.copy_bandwidth
 
 
 class CostModel:
     """Prices tasks on one topology, and remembers what it has worked out.
 
-    If `bucketed`, as in a plan of several tensors, small pieces share messages, and a phase is
-    packed while the one before it is on the wire wherever `memory_limit` leaves room.
+    With `several_tensors`, small pieces share messages, and a phase is packed while the one before
+    it is on the wire wherever `memory_limit` leaves room.
     """
 
     def __init__(
-        self, topology: Topology, ranks: int, memory_limit: int | None, bucketed: bool = False
+        self,
+        topology: Topology,
+        ranks: int,
+        memory_limit: int | None,
+        several_tensors: bool = False,
     ) -> None:
         self.topology, self.ranks = topology, ranks
-        self.memory_limit, self.bucketed = memory_limit, bucketed
+        self.memory_limit, self.several_tensors = memory_limit, several_tensors
         self._node = node_of(node_map(topology), ranks)
         self._scratch: dict[Operation, Ints] = {}
         self._copied: dict[Hashable, Ints] = {}
@@ -84,6 +88,7 @@ class CostModel:
         self._seconds: dict[Running, Floats] = {}
 
     def price(self, tasks: Sequence[Task], residents: Sequence[Resident] = ()) -> "Estimate":
+        """Return the time, bytes and scratch of tasks that run beside these resident buffers."""
         return Estimate(self, tasks, residents)
 
     def padded(self, array: Ints) -> Ints:
@@ -97,7 +102,7 @@ class CostModel:
     def scratch(self, operation: Operation) -> Ints:
         """Return each rank's bound for one round of one tensor."""
         if operation not in self._scratch:
-            self._scratch[operation] = self.padded(scratch_bytes(operation, self.bucketed))
+            self._scratch[operation] = self.padded(scratch_bytes(operation, self.several_tensors))
         return self._scratch[operation]
 
     def seconds(self, running: Running) -> Floats:
@@ -109,7 +114,7 @@ class CostModel:
     def _load(self, running: Running) -> Load:
         # Counting in rounds of the first operation lets all chunkings of a route share the sums.
         rounds = count_chunks(running[0][0].chunks)
-        shared = self.bucketed and sum(tensors for _, tensors in running) > 1
+        shared = self.several_tensors and sum(tensors for _, tensors in running) > 1
         parts, copied = [], np.zeros(self.ranks)
         for operation, tensors in running:
             share = tensors * rounds / count_chunks(operation.chunks)
@@ -128,6 +133,7 @@ class CostModel:
 
     def _busiest(self, parts: Sequence[tuple[Volume, float, int, bool]]) -> Load:
         """Add up the traffic. A large piece is a message, and a peer's small ones make one."""
+        # Each is indexed by link (inside or between nodes), direction (sent or received) and rank.
         sent, messages, peers = np.zeros((3, 2, 2, self.ranks))
         for volume, share, tensors, packed in parts:
             sent += self.padded(volume.bytes) * share
@@ -211,7 +217,7 @@ class Estimate:
         before = None
         for (start, stop, running), own in zip(self.intervals, self.own_scratch(), strict=True):
             # A phase that reads what the one before it wrote cannot overlap it.
-            if self.model.bucketed and not any(one.input_pipelined for one, _ in running):
+            if self.model.several_tensors and not any(one.input_pipelined for one, _ in running):
                 again = own if stop - start > 1 else None
                 yield self._overlapped(own, before), self._overlapped(own, again)
             else:

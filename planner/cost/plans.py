@@ -27,8 +27,8 @@ class PricedPlan:
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self.schedule = plan, verify_values(plan)
-        ranks, bucketed = plan.participants[-1] + 1, len(plan.tensors) > 1
-        self.model = CostModel(plan.topology, ranks, plan.memory_limit, bucketed)
+        ranks, several_tensors = plan.participants[-1] + 1, len(plan.tensors) > 1
+        self.model = CostModel(plan.topology, ranks, plan.memory_limit, several_tensors)
         self._volumes: dict[Hashable, Volume] = {}
         self._tasks: list[Counter[tuple[Operation, int]]] = [Counter() for _ in plan.steps]
         later = None
@@ -105,9 +105,14 @@ class PricedPlan:
             _check_cost(step.cost, own, f"the cost of step {number}")
         _check_cost(plan.cost, self.estimate, "its cost")
         _check_figures(plan.floor, self.floor(), "its floor")
-        if not self.estimate.fits:
-            cause = f"its scratch of {plan.cost.scratch_bytes} is above its limit"
-            raise verification_error("its cost", f"{cause} of {plan.memory_limit}")
+        check_limit(plan)
+
+
+def check_limit(plan: Plan) -> None:
+    """Refuse a plan that states more scratch than its memory limit."""
+    if plan.memory_limit is not None and plan.cost.scratch_bytes > plan.memory_limit:
+        cause = f"its scratch of {plan.cost.scratch_bytes} is above its limit"
+        raise verification_error("its cost", f"{cause} of {plan.memory_limit}")
 
 
 def verify(plan: Plan) -> None:

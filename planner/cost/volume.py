@@ -17,13 +17,15 @@ from .traffic import ELEMENTS, traffic
 class Volume:
     """The work of one reshard, with an array entry for each rank.
 
-    `held` and `wanted` are the dtypes of its input and output, and `wire` is the one that travels.
-    An `adjoint` uses its routing backwards.
+    `wire` is the dtype that travels. An `adjoint` uses its routing backwards.
     """
 
-    def __init__(self, routing: Routing, held: DType, wanted: DType, adjoint: bool = False) -> None:
-        self.routing, self.held, self.wanted, self.adjoint = routing, held, wanted, adjoint
-        self.wire = wire_dtype(routing, held, wanted, adjoint)
+    def __init__(
+        self, routing: Routing, input_dtype: DType, output_dtype: DType, adjoint: bool = False
+    ) -> None:
+        self.routing, self.adjoint = routing, adjoint
+        self.input_dtype, self.output_dtype = input_dtype, output_dtype
+        self.wire = wire_dtype(routing, input_dtype, output_dtype, adjoint)
         self.input, self.output = routing.source, routing.target
         self.traffic = traffic(routing)
         if adjoint:
@@ -76,9 +78,11 @@ class Volume:
         The chunks are those that cut a buffer of whole shards. A pipelined buffer has none.
         """
         copied = self.routing.kept
-        if self.held != self.wire or not _is_contiguous(self.input, self.output, input_chunks):
+        if self.input_dtype != self.wire or not _is_contiguous(
+            self.input, self.output, input_chunks
+        ):
             copied = copied + np.minimum(self.sent, self.elements(self.input) * self.packings)
-        computes = self.scales or self.fan_in > 1 or self.wanted != self.wire
+        computes = self.scales or self.fan_in > 1 or self.output_dtype != self.wire
         if computes or not _is_contiguous(self.output, self.input, output_chunks):
             copied = copied + self.received
         if self.output.op is not None and self.input.summands < self.output.summands:

@@ -61,5 +61,7 @@ def _rotated(edge: Edge, rotation: int) -> Edge:
     volume, old = edge.volume, edge.volume.routing
     if old.sender_counts.max(initial=1) < 2:
         return edge
-    routing = routing_of(old.source, old.target, volume.held, old.groups, old.nodes, rotation)
-    return edge._replace(volume=Volume(routing, volume.held, volume.wanted))
+    routing = routing_of(
+        old.source, old.target, volume.input_dtype, old.groups, old.nodes, rotation
+    )
+    return edge._replace(volume=Volume(routing, volume.input_dtype, volume.output_dtype))

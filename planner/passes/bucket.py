@@ -12,7 +12,7 @@ from .chunk import price_route
 
 
 def bucket(candidate: Candidate) -> Candidate:
-    """Start each tensor in the first phase that still has room for its scratch.
+    """Start each tensor with the one before it, or as much later as its scratch needs.
 
     Tensors come interleaved, so that the ranks of every problem are busy throughout.
     """
@@ -25,7 +25,7 @@ def bucket(candidate: Candidate) -> Candidate:
     start = 0
     for name, old in candidate.interleaved():
         demand, peak = demands[id(old)]
-        room = max(candidate.bucket_bytes, peak)
+        room = max(candidate.phase_bytes, peak)
         while any((used[phase] + own).max() > room for phase, own in enumerate(demand, start)):
             used.pop(start)
             start += 1

@@ -50,7 +50,7 @@ def chunk(candidate: Candidate) -> Candidate:
         if len(candidate.tensors) == 1:
             chunks = fastest_chunks(bucket.edges, model)
         else:
-            chunks = _fewest_chunks(bucket.edges, model, candidate.bucket_bytes)
+            chunks = _fewest_chunks(bucket.edges, model, candidate.phase_bytes)
         if chunks is None:
             least = max(least_scratch(other.edges, model) for other in candidate.buckets)
             raise OverLimit.of(model.memory_limit, least)
@@ -84,12 +84,12 @@ def fastest_chunks(edges: Edges, model: CostModel) -> Chunks | None:
     return best
 
 
-def _fewest_chunks(edges: Edges, model: CostModel, bucket_bytes: int) -> Chunks | None:
+def _fewest_chunks(edges: Edges, model: CostModel, phase_bytes: int) -> Chunks | None:
     """Return the fewest chunks that fit in a bucket, or failing that in the memory limit."""
     within_limit = None
     for chunks in chain([()], _chunkings(edges, finely=True)):
         peak = peak_scratch(edges, chunks, model)
-        if peak <= bucket_bytes:
+        if peak <= phase_bytes:
             return chunks
         if within_limit is None and (model.memory_limit is None or peak <= model.memory_limit):
             within_limit = chunks

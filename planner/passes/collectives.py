@@ -46,7 +46,7 @@ def _kind_and_groups(volume: Volume) -> tuple[Kind, Groups]:
 
 def _regrouped(volume: Volume, target: ShardTable, groups: Groups) -> Routing:
     old = volume.routing
-    return routing_of(old.source, target, volume.held, groups, old.nodes, old.rotation)
+    return routing_of(old.source, target, volume.input_dtype, groups, old.nodes, old.rotation)
 
 
 def _connected_ranks(volume: Volume) -> Groups:
@@ -83,8 +83,8 @@ def _make_an_all_reduce(reduction: Stage, gathering: Stage) -> bool:
         return False
     first, second = reduction.edges[0].volume, gathering.edges[0].volume
     # A via has the narrower dtype of its step's two, and is cast only if it is fully reduced.
-    if first.wanted != narrower(first.held, second.wanted):
+    if first.output_dtype != narrower(first.input_dtype, second.output_dtype):
         return False
-    if first.held != second.wanted and first.output.op:
+    if first.input_dtype != second.output_dtype and first.output.op:
         return False
     return "all_reduce" in fitting_kinds(_regrouped(first, second.output, reduction.groups))

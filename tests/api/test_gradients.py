@@ -139,6 +139,23 @@ def corner_cases(rank):
     assert x.grad.tolist() == [1, 1]
 
 
+def gradient_through_a_cast(rank, op, dtypes, replicated_loss):
+    plan = sp.plan(*(sp.Layout((8,), sp.Mesh((8,)), p) for p in (f"P({op})", "R")), dtypes)
+    x = torch.full((8,), float(rank), dtype=dtypes[0], requires_grad=True)
+    (3 * sp.execute(plan, x, replicated_loss=replicated_loss)).sum().backward()
+    return x.grad.unique().item()
+
+
+@pytest.mark.parametrize("replicated_loss", [False, True])
+@pytest.mark.parametrize(
+    "dtypes", [(torch.bfloat16, torch.float32), (torch.float32, torch.float16)]
+)
+@pytest.mark.parametrize(("op", "shares"), [("sum", [1] * 8), ("max", [0] * 7 + [1])])
+def test_casts(workers, op, shares, dtypes, replicated_loss):
+    due = [3 * share * (1 if replicated_loss else 8) for share in shares]
+    assert workers.run(gradient_through_a_cast, op, dtypes, replicated_loss) == due
+
+
 subgroup_of_four = []
 
 

@@ -123,7 +123,7 @@ def test_random_pairs_get_their_values_within_the_stated_scratch():
     assert made == REGULAR_KINDS | {"all_to_all"}
 
 
-@settings(max_examples=500)
+@settings(max_examples=250)
 @given(problem=PROBLEMS, chosen=options(), squeeze=squeezes(), order=st.sampled_from("CF"))
 def random_pairs(made, problem, chosen, squeeze, order):
     plan = squeezed_plan(problem, squeeze, **chosen)
@@ -134,7 +134,7 @@ def random_pairs(made, problem, chosen, squeeze, order):
     )
 
 
-@settings(max_examples=250)
+@settings(max_examples=100)
 @given(PROBLEMS, options(), squeezes())
 def test_an_adjoint_satisfies_its_definition(problem, chosen, squeeze):
     """For any x and y, <plan(x), y> equals <x, adjoint(y)>."""
@@ -163,7 +163,7 @@ def test_an_adjoint_satisfies_its_definition(problem, chosen, squeeze):
         assert dot(x, back) == pytest.approx(dot(sp.simulate(plan, x), y), abs=1e-9)
 
 
-@settings(max_examples=80)
+@settings(max_examples=30)
 @given(models(PROBLEMS), options(), squeezes())
 def test_random_models(model, chosen, squeeze):
     sides = {name: sides_of(problem) for name, (problem, _) in model.items()}

@@ -82,7 +82,7 @@ def bad_arguments(rank):
         ((local, local), r"out has shape \(16, 64\)"),
         ((local, local.view(64, 16)), "same memory"),
         ((local, torch.empty(16).expand(64, 16)), "share memory"),
-        ((local, None, "world"), "no ProcessGroup"),
+        ((local, None, "world"), "no process group"),
     ] * (rank < 4):
         with pytest.raises(sp.ShardplanError, match=message):
             sp.execute(plan, *arguments)

@@ -106,7 +106,7 @@ def test_buckets_overlap_within_the_limit():
 def test_no_batch_outgrows_nccl():
     wide, one = sp.Mesh((600,), ranks=range(1, 601)), sp.Mesh((1,))
     tensors = {str(n): pair((600, 2**16), "S(0)", "R", wide, one) for n in range(20)}
-    with patch("shardplan.planner.pipeline.BUCKET_BYTES", 2**40):
+    with patch("shardplan.planner.pipeline.PHASE_BYTES", 2**40):
         receiver = next(programs(sp.plan_many(tensors, objective="bytes")))
     assert len(receiver.phases) == 1 and len(messages(receiver)) == 12_000
     assert max(len(batch.messages) for batch in receiver.phases[0].calls) <= 8000

@@ -26,11 +26,21 @@ def test_the_plan_verifies_after_each_pass(model, chosen):
     dtypes = {name: (problem["dtype"], after) for name, (problem, after) in model.items()}
     checked = checked_problems(tensors, dtypes, chosen["topology"], chosen["objective"], None)
     for candidate in candidates(checked, named=True):
-        candidate = replace(candidate, bucket_bytes=600)  # so that small tensors are cut too
+        candidate = replace(candidate, phase_bytes=600)  # so that small tensors are cut too
         sp.verify(assemble(candidate, named=True))
         for name in PASSES:
             candidate = run_passes(candidate, [name])
             sp.verify(assemble(candidate, named=True))
+
+
+def test_a_pass_that_breaks_the_memory_limit_is_caught(monkeypatch):
+    def in_one_round(candidate):
+        whole = (bucket._replace(chunks=()) for bucket in run_passes(candidate).buckets)
+        return candidate.with_buckets(whole)
+
+    monkeypatch.setattr("shardplan.planner.pipeline.run_passes", in_one_round)
+    with pytest.raises(sp.ShardplanError, match="above its limit of 8191"):
+        plan_of(problem_of([256, 256], [4], "S(0)", "S(1)"), memory_limit=8191)
 
 
 @settings(max_examples=60)
