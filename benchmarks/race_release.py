@@ -100,12 +100,12 @@ def on_gloo(folder):
         {str(n): distributed((32, 32), meshes[4,], p, n) for n in range(1000)}
         for p in ("S(0)", "S(1)")
     ]
-    for title, sides, limits in [
-        ("a model", model, (None, "16MiB")),
-        ("1,000 small tensors", small, (None,)),
+    for title, sides, limits, laps in [
+        ("a model", model, (None, "16MiB"), 8),
+        ("1,000 small tensors", small, (None,), 30),
     ]:
         runs = ([p.Transfer(*sides, memory_limit=limit).run for p in packages] for limit in limits)
-        say(row(f"`Transfer`, {title}", [speed_up(calls, 5) for calls in runs]))
+        say(row(f"`Transfer`, {title}", [speed_up(calls, laps) for calls in runs]))
 
 
 def on_mpi(folder):

@@ -17,7 +17,14 @@ from .candidate import Candidate, candidate_of
 from .cost.plans import check_limit
 from .passes import run_passes
 from .passes.chunk import OverLimit
-from .problem import UNNAMED, Problem, by_problem, checked_arguments, checked_problems
+from .problem import (
+    UNNAMED,
+    Problem,
+    by_problem,
+    checked_options,
+    checked_problem,
+    checked_problems,
+)
 from .routes import RouteSearch
 from .search.graph import sending_edges
 
@@ -44,12 +51,24 @@ def plan(
     `topology=None` is one node. `memory_limit`, in bytes or as text such as "512MiB", bounds the
     scratch of every rank.
     """
-    return _cached_plan(*checked_arguments(src, dst, dtype, topology, objective, memory_limit))
+    # A limit may be an object that changes, such as a tensor, so its value is the key.
+    limit = None if memory_limit is None else checked_options(None, memory_limit)[1]
+    try:
+        return _as_asked(src, dst, dtype, topology, objective, limit)
+    except TypeError:  # from an argument that has no hash, such as a list
+        pass
+    return _as_asked.__wrapped__(src, dst, dtype, topology, objective, limit)
+
+
+@lru_cache(maxsize=CACHED_PLANS, typed=True)
+def _as_asked(*arguments: Any) -> Plan:
+    """Look a plan up by the caller's own arguments, as checking them is a tenth of a small run."""
+    return _solve_one(checked_problem(*arguments))
 
 
 @lru_cache(maxsize=CACHED_PLANS)
-def _cached_plan(*arguments: Any) -> Plan:
-    return solve({UNNAMED: Problem(*arguments)}, named=False)
+def _solve_one(problem: Problem) -> Plan:
+    return solve({UNNAMED: problem}, named=False)
 
 
 def plan_many(

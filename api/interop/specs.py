@@ -46,6 +46,8 @@ def word_for(placement: Any) -> str:
     """Spell one of torch's placements in our notation. Text passes through."""
     if isinstance(placement, str):
         return placement
+    if type(placement) is dt.Shard:  # the usual case, and isinstance is slow on torch's placements
+        return f"S({placement.dim})"
     if isinstance(placement, dt.Partial) and is_plain(placement):
         return f"P({placement.reduce_op})"
     if isinstance(placement, StridedShard):

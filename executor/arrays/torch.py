@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,7 @@ _ON_THE_HOST = StreamContext(partial(torch._C._InferenceMode, True))
 _FUSED = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64)
 
 
+@cache
 def torch_dtype(name: str) -> torch.dtype:
     dtype: torch.dtype = getattr(torch, name)
     return dtype
@@ -115,7 +116,8 @@ class Torch:
         return scratch[start:stop].view(torch_dtype(dtype.name))
 
     def view(self, memory: Tensor, view: View) -> Tensor:
-        return memory.as_strided(view.shape, view.strides, memory.storage_offset() + view.offset)
+        _, offset, shape, strides = view
+        return memory.as_strided(shape, strides, memory.storage_offset() + offset)
 
     def copy(self, target: Tensor, source: Tensor) -> None:
         target.copy_(source)
@@ -163,9 +165,9 @@ def _plain(value: Any, what: str) -> Tensor:
                 f"{what} is a {type(value).__name__}, which wraps its data; "
                 "pass the plain local tensor, as from to_local()."
             )
-    if value.layout != torch.strided or value.is_nested:
+    if value.layout is not torch.strided or value.is_nested:
         raise ShardplanError(f"{what} is sparse or nested, not strided; make it dense first.")
-    if value.numel() and not value.untyped_storage().nbytes():
+    if not value.untyped_storage().nbytes() and value.numel():
         raise ShardplanError(f"{what} has had its storage freed; allocate it again first.")
     plain: Tensor = value if is_bare and not value.requires_grad else value.detach()
     return plain

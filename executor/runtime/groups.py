@@ -1,9 +1,10 @@
 """Finds the communicator of the group that a caller names."""
 
+import sys
 from typing import Any
 
 from ...ir.errors import ShardplanError, brief
-from ..transports import TRANSPORTS, loaded_transports
+from ..transports import TRANSPORTS, load_transport
 from ..transports.transport import NOT_A_MEMBER, Transport
 from .communicator import Communicator
 
@@ -12,8 +13,9 @@ def communicator_for(group: Any) -> Communicator | None:
     """Return a group's communicator, or None if this process is not in it. None is the world."""
     if isinstance(group, Communicator):
         return group
-    for kind in loaded_transports():
-        if (resolved := kind.resolve(group)) is not None:
+    for library, module in TRANSPORTS.items():
+        kind = sys.modules.get(library) and load_transport(module)
+        if kind and (resolved := kind.resolve(group)) is not None:
             return None if resolved is NOT_A_MEMBER else _kept_with(resolved, kind)
     if group is None:
         raise ShardplanError(

@@ -31,11 +31,8 @@ def interpret(
     Pauses in each phase while its calls are under way, and yields whether that is the last.
     """
     scratch = pool.take(program.scratch_bytes)
-    kept, first_allocation, view_of = (
-        scratch.views.setdefault(program, {}),
-        len(shards),
-        library.view,
-    )
+    kept = scratch.views.get(program) or scratch.views.setdefault(program, {})
+    first_allocation, view_of = len(shards), library.view
     allocations: dict[int, Any] = {}
 
     def at(view: View) -> Any:
@@ -51,7 +48,8 @@ def interpret(
     def perform(instructions: Sequence[Instruction]) -> None:
         for instruction in instructions:
             match instruction:
-                case Copies(targets, sources):
+                case Copies():  # the usual case, and a pattern with fields is slow to match
+                    targets, sources = instruction
                     library.copy_all(list(map(at, targets)), list(map(at, sources)))
                 case Copy(target, source):
                     library.copy(at(target), at(source))

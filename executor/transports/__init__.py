@@ -1,7 +1,5 @@
 """The table of transports. One is loaded only once the caller has loaded its library."""
 
-import sys
-from collections.abc import Iterator
 from functools import cache
 from importlib import import_module
 
@@ -14,11 +12,7 @@ TRANSPORTS = {
 }
 
 
-def loaded_transports() -> Iterator[type[Transport]]:
-    return (_load(module) for library, module in TRANSPORTS.items() if sys.modules.get(library))
-
-
 @cache
-def _load(module: str) -> type[Transport]:
+def load_transport(module: str) -> type[Transport]:
     transport: type[Transport] = import_module(f".{module}", __name__).TRANSPORT
     return transport

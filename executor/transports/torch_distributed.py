@@ -243,9 +243,9 @@ class TorchDistributed(Transport):
         if sum([flat.nbytes for _, flat, _ in messages]) <= _LITTLE_DATA:
             messages = sorted(messages, key=_SENDS, reverse=True)
         group, place = own.get(), own.place
+        send, receive = group.send, group.recv
         works = [
-            (group.send if sends else group.recv)([flat], place[peer], tag)
-            for peer, flat, sends in messages
+            (send if sends else receive)([flat], place[peer], tag) for peer, flat, sends in messages
         ]
         sent = sum(map(_SENDS, messages))
         self.calls["send"] += sent
