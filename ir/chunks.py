@@ -61,10 +61,7 @@ def largest_chunk(table: ShardTable, chunks: Sequence[Chunking]) -> Ints:
         sizes[cut.dim] = total(
             owner, np.minimum(block_by_block, share_by_share), len(sizes[cut.dim])
         )
-    most = np.ones_like(table.rank)
-    for size, sets in zip(sizes, table.sets.T, strict=True):
-        most *= size[sets]
-    return most
+    return table.product(sizes)
 
 
 def is_aligned(cut: Chunking, tables: Sequence[ShardTable]) -> bool:

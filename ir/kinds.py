@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from .geometry.columns import Flags, Ints, firsts, key, total
+from .geometry.columns import Flags, Ints, equal, firsts, key, label, total
 from .geometry.shard_table import ShardTable
 from .routing import Routing
 
@@ -55,19 +55,18 @@ class _Side:
         groups, group_of = len(routing.groups), routing.group_of
         rows = table.live[table.can_send[table.live]]
         rows = rows[group_of[table.rank[rows]] < groups]
-        group, size, region = group_of[table.rank[rows]], table.size[rows], table.region_id[rows]
+        rank, size = table.rank[rows], table.size[rows]
+        group = group_of[rank]
 
-        def counted_once(*columns: Ints) -> Ints:
-            once = firsts(key(group, *columns))
+        def counted_once(ids: Ints) -> Ints:
+            once = firsts(key(group, ids[rows]))
             return total(group[once], size[once], groups)
 
-        self.by_rank = total(table.rank[rows], size, routing.ranks)
-        self.ranks = total(group_of[self.by_rank > 0], 1, groups)
+        self.by_rank = total(rank, size, routing.ranks)
+        self.ranks = np.bincount(group_of[self.by_rank.nonzero()], minlength=groups)
         self.elements = total(group, size, groups)
-        self.distinct = counted_once(region)
-        self.distinct_summands = (
-            counted_once(region, table.summand[rows]) if table.op else self.distinct
-        )
+        self.distinct = counted_once(table.region_id)
+        self.distinct_summands = counted_once(table.value_id) if table.op else self.distinct
         self.disjoint: Flags = self.elements == self.distinct
         self.alike: Flags = self.elements == self.distinct * self.ranks
 
@@ -79,7 +78,7 @@ def fitting_kinds(routing: Routing) -> Sequence[Kind]:
         return ["local"]
     held, wanted = _Side(routing, routing.source), _Side(routing, routing.target)
     group_of = routing.group_of
-    members = total(group_of[group_of < len(routing.groups)], 1, len(routing.groups))
+    members = np.bincount(group_of)[: len(routing.groups)]
     same_elements = held.distinct == wanted.distinct
     to_one = same_elements & (wanted.ranks == 1)
     to_each = same_elements & wanted.alike
@@ -109,17 +108,19 @@ def fitting_kinds(routing: Routing) -> Sequence[Kind]:
     dst_group = group_of[routing.dst_rank]
     grouped = dst_group < len(routing.groups)
     full = routing.target.size[routing.dst_row][grouped] * terms[dst_group[grouped]]
-    if (routing.available[0][grouped] != full).any():
+    if not equal(routing.available[0][grouped], full):
         return ["exchange"]
-    return [*(kind for kind, holds in conditions.items() if holds.all()), "exchange"]
+    return [
+        *(kind for kind, holds in conditions.items() if np.count_nonzero(holds) == holds.size),
+        "exchange",
+    ]
 
 
 def _shards_change_places(routing: Routing, held: _Side, wanted: _Side) -> Flags:
     """Tell whether each destination is one whole source shard."""
     grouped = routing.group_of[routing.dst_rank] < len(routing.groups)
-    if (routing.available[1][grouped] != 1).any():
+    if not equal(routing.available[1][grouped], 1):
         return np.array(False)
-    before, after = (
-        side.by_rank[np.lexsort((side.by_rank, routing.group_of))] for side in (held, wanted)
-    )
-    return np.array((before == after).all())
+    size = label(np.concatenate([held.by_rank, wanted.by_rank]))
+    before, after = key(np.concatenate([routing.group_of] * 2), size).reshape(2, -1)
+    return np.array(equal(np.sort(before), np.sort(after)))

@@ -65,7 +65,7 @@ class Plan(Frozen):
     def participants(self) -> tuple[int, ...]:
         """The ranks of the sources and the targets."""
         ends = {end.layout for tensor in self.tensors for end in (tensor.source, tensor.target)}
-        return tuple(sorted({rank for end in ends for rank in end.ranks}))
+        return tuple(sorted(set().union(*(end.ranks for end in ends))))
 
     def graph(self) -> "nx.DiGraph[str]":
         """Return the DAG. A node has a `buffer` or a `step` attribute; edges follow the data.

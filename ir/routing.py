@@ -12,16 +12,17 @@ from .dtypes import DType, Reduction
 from .geometry.columns import (
     Floats,
     Ints,
+    distinct,
+    equal,
     firsts,
-    ints,
-    join,
+    in_order,
     key,
     label,
-    places,
-    shared_keys,
+    largest,
+    places_in,
     total,
 )
-from .geometry.overlap import overlap, overlap_totals
+from .geometry.overlap import overlap, overlap_totals, overlapping_pairs
 from .geometry.shard_table import ShardTable
 from .nodes import NodeMap, node_of
 
@@ -52,30 +53,33 @@ class Routing:
     ) -> None:
         self.source, self.target, self.groups = source, target, groups
         members = np.fromiter(chain.from_iterable(groups), np.int64)
-        self.ranks = max(source.rank_bound, target.rank_bound, int(members.max(initial=0)) + 1)
-        self.group_of = len(groups) + np.arange(self.ranks)
+        sizes = np.fromiter(map(len, groups), np.int64, len(groups))
+        self.ranks = max(source.rank_bound, target.rank_bound, largest(members) + 1)
+        self.group_of = np.arange(len(groups), len(groups) + self.ranks)
         """Each rank's group. Numbers from len(groups) up stand for ranks on their own."""
-        self.group_of[members] = np.repeat(np.arange(len(groups)), ints(list(map(len, groups))))
+        self.group_of[members] = np.arange(len(groups)).repeat(sizes)
         self.rotation, self.nodes, self.node = rotation, nodes, node_of(nodes, self.ranks)
 
-        self.src_row, self.src_summand, self.src_factor = _contributions(source, target, dtype)
-        self.src_rank = source.rank[self.src_row]
-        self.src_key = self.group_of[self.src_rank] * target.summands + self.src_summand
-        self.src_replica_set = label(
-            key(self.src_key, source.region_id[self.src_row], source.summand[self.src_row])
-        )
+        self._shards = shards = _shards_of(source, target, dtype)
+        self.src_row, self.src_rank = shards.src_row, shards.src_rank
+        self.src_summand, self.src_factor = shards.src_summand, shards.src_factor
+        self.dst_row, self.dst_rank = shards.dst_row, shards.dst_rank
+        self.dst_summand = shards.dst_summand
+        self.src_key, self.dst_key = self.group_of[self.src_rank], self.group_of[self.dst_rank]
+        if target.summands > 1:
+            self.src_key = self.src_key * target.summands + self.src_summand
+            self.dst_key = self.dst_key * target.summands + self.dst_summand
+
+        self.src_replica_set = label(key(self.src_key, shards.src_value))
         self.first_replica = firsts(self.src_replica_set)
         """One source shard of each replica set."""
-        senders = source.can_send[self.src_row].nonzero()[0]
-        self.senders = senders[self.src_replica_set[senders].argsort(kind="stable")]
+        replica_sets = self.src_replica_set[shards.senders]
+        self.senders = shards.senders[in_order(replica_sets)]
         """The source shards that are not private, in order of replica set."""
-        self.sender_counts = total(self.src_replica_set[senders], 1, len(self.first_replica))
-        self._first_sender = np.cumsum(self.sender_counts) - self.sender_counts
-
-        self.dst_row = target.live
-        self.dst_rank = target.rank[self.dst_row]
-        self.dst_summand = target.summand[self.dst_row]
-        self.dst_key = self.group_of[self.dst_rank] * target.summands + self.dst_summand
+        self.sender_counts = np.bincount(replica_sets, minlength=len(self.first_replica))
+        self._first_sender = self.sender_counts.cumsum() - self.sender_counts
+        self.has_replicas = largest(self.sender_counts) > 1
+        """Whether any destination may have a choice of senders."""
 
     @cached_property
     def dst_turn(self) -> Ints:
@@ -89,22 +93,21 @@ class Routing:
         read the same replica sets then get consecutive numbers, and so different replicas.
         """
         partitions = self.source.partitions
-        finest_first = sorted(range(len(partitions)), key=lambda dim: -len(partitions[dim].sets))
-        sets = self.target.sets[self.dst_row].T[finest_first]
-        order = key(keys, *sets).argsort(kind="stable")
-        turns = np.empty_like(order)
-        turns[order] = places(keys[order]) + self.rotation
-        return turns
+        finest_first = sorted(range(len(partitions)), key=lambda dim: -len(partitions[dim].sizes))
+        sets = (self.target.sets[:, dim][self.dst_row] for dim in finest_first)
+        return places_in(in_order(key(keys, *sets)), keys) + self.rotation
 
     def sender_anywhere(self, replica_sets: Ints, dsts: Ints) -> Ints:
         """Return the source shard that each destination reads if none is on its own node."""
-        replica = self.dst_turn[dsts] % self.sender_counts[replica_sets]
-        return self.senders[self._first_sender[replica_sets] + replica]
+        place = self._first_sender[replica_sets]
+        if self.has_replicas:
+            place += self.dst_turn[dsts] % self.sender_counts[replica_sets]
+        return self.senders[place]
 
     def sender(self, replica_sets: Ints, dsts: Ints) -> Ints:
         """Return the source shard that each destination reads if none is on its own rank."""
         chosen = self.sender_anywhere(replica_sets, dsts)
-        if self.nodes is not None:
+        if self.has_replicas and self.spans_nodes:
             senders, keys, turns = self._senders_by_node
             own = replica_sets * self.ranks + self.node[self.dst_rank[dsts]]
             start = np.searchsorted(keys, own)
@@ -114,25 +117,30 @@ class Routing:
         return chosen
 
     @cached_property
+    def spans_nodes(self) -> bool:
+        """Whether any group has ranks on several nodes."""
+        if self.nodes is None:
+            return False
+        node_of_group = np.empty(len(self.groups) + self.ranks, np.int64)
+        node_of_group[self.group_of] = self.node
+        return not equal(node_of_group[self.group_of], self.node)
+
+    @cached_property
     def _senders_by_node(self) -> tuple[Ints, Ints, Ints]:
         """Senders sorted by replica set and node, those sort keys, and turns within a node."""
         senders = self.senders
         keys = self.src_replica_set[senders] * self.ranks + self.node[self.src_rank[senders]]
-        order = np.argsort(keys, kind="stable")
+        order = in_order(keys)
         return senders[order], keys[order], self._turns(key(self.dst_key, self.node[self.dst_rank]))
 
     def shared(self, srcs: Ints, dsts: Ints) -> Ints:
         """Count the elements that each pair of a source and a destination shard shares."""
         return overlap(self.source, self.src_row[srcs], self.target, self.dst_row[dsts])
 
-    @cached_property
+    @property
     def local_overlaps(self) -> tuple[Ints, Ints, Ints]:
         """The pairs of source and destination shards on one rank that meet, with the elements."""
-        srcs, dsts = join(
-            *shared_keys([self.src_rank, self.src_summand], [self.dst_rank, self.dst_summand])
-        )
-        elements = self.shared(srcs, dsts)
-        return srcs[elements > 0], dsts[elements > 0], elements[elements > 0]
+        return self._shards.local_overlaps
 
     @cached_property
     def kept(self) -> Ints:
@@ -143,8 +151,8 @@ class Routing:
     @cached_property
     def is_identity(self) -> bool:
         """Whether every rank wants just the elements that it holds, unscaled."""
-        return bool((self.src_factor == 1).all()) and all(
-            (total(side.rank[side.live], side.size[side.live], self.ranks) == self.kept).all()
+        return equal(self.src_factor, 1) and all(
+            equal(total(side.rank[side.live], side.size[side.live], self.ranks), self.kept)
             for side in (self.source, self.target)
         )
 
@@ -157,19 +165,15 @@ class Routing:
             *(self.source, self.src_row[srcs], self.src_key[srcs]),
         )
 
-    @cached_property
+    @property
     def fan_in(self) -> int:
         """The most summands of an element that are combined into one."""
-        if self.source.op is None:
-            return 1
-        result = label(key(self.src_summand, self.source.region_id[self.src_row]))
-        once = firsts(key(result, self.source.summand[self.src_row]))
-        return int(np.bincount(result[once]).max(initial=1))
+        return self._shards.fan_in
 
-    @cached_property
+    @property
     def fan_out(self) -> int:
         """The most destination shards that have one element."""
-        return int(np.bincount(self.target.region_id[self.dst_row]).max(initial=1))
+        return self._shards.fan_out
 
     def reduction(self, adjoint: bool = False) -> Reduction | None:
         """Return the operation that combines values, if any. An adjoint sums what was copied."""
@@ -182,6 +186,43 @@ class Routing:
 routing_of = lru_cache(maxsize=16)(Routing)
 
 
+class _Shards:
+    """The part of a routing that is the same in any groups."""
+
+    def __init__(self, source: ShardTable, target: ShardTable, dtype: DType) -> None:
+        self.source, self.target = source, target
+        self.src_row, self.src_summand, self.src_factor = _contributions(source, target, dtype)
+        self.src_rank, self.src_value = source.rank[self.src_row], source.value_id[self.src_row]
+        self.senders = source.can_send[self.src_row].nonzero()[0]
+        self.dst_row = target.live
+        self.dst_rank, self.dst_summand = target.rank[self.dst_row], target.summand[self.dst_row]
+
+    @cached_property
+    def local_overlaps(self) -> tuple[Ints, Ints, Ints]:
+        src_keys, dst_keys, summands = self.src_rank, self.dst_rank, self.target.summands
+        if summands > 1:
+            src_keys = src_keys * summands + self.src_summand
+            dst_keys = dst_keys * summands + self.dst_summand
+        return overlapping_pairs(
+            self.source, self.src_row, src_keys, self.target, self.dst_row, dst_keys
+        )
+
+    @cached_property
+    def fan_in(self) -> int:
+        if self.source.op is None:
+            return 1
+        result = label(key(self.src_summand, self.source.region_id[self.src_row]))
+        once = firsts(key(self.src_summand, self.src_value))
+        return max(largest(np.bincount(result[once])), 1)
+
+    @cached_property
+    def fan_out(self) -> int:
+        return max(largest(np.bincount(self.target.region_id[self.dst_row])), 1)
+
+
+_shards_of = lru_cache(maxsize=16)(_Shards)
+
+
 def _contributions(
     source: ShardTable, target: ShardTable, dtype: DType
 ) -> tuple[Ints, Ints, Floats]:
@@ -189,15 +230,15 @@ def _contributions(
     rows = source.live
     weight = source.weights[source.summand[rows]]
     if target.op is None:
-        return rows, np.zeros_like(rows), weight / source.denominator
+        return rows, np.zeros(len(rows), np.int64), weight / source.denominator
 
     # A value goes into the summands of the ranks that hold it, so that it need not move.
     summand_of = np.full(max(source.rank_bound, target.rank_bound), -1)
-    if source.op is None or set(source.rank.tolist()) == set(target.rank.tolist()):
+    if source.op is None or np.array_equal(distinct(source.rank), distinct(target.rank)):
         summand_of[target.rank] = target.summand
     into = summand_of[source.rank[rows]]
     # A value that no rank of the target holds goes into one summand, round robin.
-    value = label(key(source.region_id[rows], source.summand[rows]))
+    value = label(source.value_id[rows])
     must_move = total(value, into >= 0, len(rows))[value] == 0
     in_turn = (source.summand if source.op else source.region_id)[rows] % target.summands
     into = np.where(must_move, in_turn, into)

@@ -4,11 +4,14 @@ from collections import defaultdict
 from collections.abc import Hashable
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .plan import Plan, Tensor, buffer_node, step_node
 from .routing import Routing
 from .steps import Buffer, Move, Step, buffers_of, routing_between
+
+if TYPE_CHECKING:
+    import networkx as nx
 
 
 class Reshard(NamedTuple):
@@ -66,37 +69,33 @@ class Phase(NamedTuple):
 
 
 class Schedule:
-    """The phases and buffer lifetimes of a plan whose buffers are each written once."""
+    """The phases and buffer lifetimes of a plan whose buffers are each written once.
+
+    Each step must come after those that write its inputs, so their order is a topological one.
+    """
 
     def __init__(self, plan: Plan) -> None:
-        import networkx as nx
-
-        self.graph, self._adjoint = plan.graph(), plan.adjoint
+        self._plan, self._adjoint = plan, plan.adjoint
         self._ends = {end.name for t in plan.tensors for end in (t.source, t.target)}
         self._writer: dict[str, Reshard] = {}
-        by_step: dict[str, list[Reshard]] = {}
-        numbers = {step_node(number): number for number in range(1, len(plan.steps) + 1)}
-        for node in nx.topological_sort(self.graph):
-            if node in numbers:
-                by_step[node] = self._reshards_of(node, numbers[node])
-        self._by_step = by_step
-        self.reshards = [reshard for node in numbers for reshard in by_step[node]]
+        self._by_step = {
+            step_node(number): self._reshards_of(step, number)
+            for number, step in enumerate(plan.steps, 1)
+        }
+        self.reshards = [reshard for own in self._by_step.values() for reshard in own]
         """In the order of the plan's steps."""
         first = min((reshard.start for reshard in self.reshards), default=0)
-        self.copies = [
-            self._copy(tensor, first)
-            for tensor in plan.tensors
-            if self.graph.has_edge(buffer_node(tensor.source), buffer_node(tensor.target))
-        ]
+        unwritten = (tensor for tensor in plan.tensors if tensor.target.name not in self._writer)
+        self.copies = [self._copy(tensor, first) for tensor in unwritten]
         """A reshard for each tensor that no step writes."""
 
-    def _reshards_of(self, node: str, number: int) -> list[Reshard]:
-        """Place a step at its `start`, or else as early as the edges into it allow."""
-        step = self.graph.nodes[node]["step"]
-        start = step.start
-        if start is None:
-            edges: Any = self.graph.in_edges(node, data="moves")
-            start = max(self.ready(move) for _, _, moves in edges for move in moves)
+    @cached_property
+    def graph(self) -> "nx.DiGraph[str]":
+        return self._plan.graph()
+
+    def _reshards_of(self, step: Step, number: int) -> list[Reshard]:
+        """Place a step at its `start`, or else as early as its inputs allow."""
+        start = max(map(self.ready, step.moves)) if step.start is None else step.start
         reshards = []
         for move in step.moves:
             before = self._writer.get(move.input.name)

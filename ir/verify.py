@@ -11,7 +11,7 @@ from .adjoint import ADJOINT_KINDS
 from .chunks import count_chunks
 from .dtypes import DTYPES, check_cast, widens
 from .errors import LimitError, ShardplanError, brief
-from .geometry.columns import firsts, key, label, total
+from .geometry.columns import equal, firsts, key, total
 from .geometry.overlap import overlap_totals
 from .kinds import MEANING, fitting_kinds
 from .layout.layout import check_dtype_fits, shard_table
@@ -31,15 +31,15 @@ def verify_values(plan: Plan) -> Schedule:
     try:
         written = _sources(plan)
         participants, tensors = set(plan.participants), {t.name: t for t in plan.tensors}
-        proven: set[Hashable] = set()
+        proofs: dict[Hashable, set[Hashable]] = {}
         for number, step in enumerate(plan.steps, 1):
             where = f"step {number} ({step.kind})"
             _check_groups(step, participants)
             _check_buffers(step, written, participants)
+            proven = proofs.setdefault((step.kind, step.groups, step.rounds, step.replicas), set())
             for move in step.moves:
                 _check_cast(move, tensors[move.tensor], plan.adjoint)
-                alike = (step.kind, step.groups, step.rounds, step.replicas, _without_names(move))
-                if alike not in proven:
+                if (alike := _without_names(move)) not in proven:
                     _check_move(step, move, plan.adjoint)
                     proven.add(alike)
         where = "its end"
@@ -85,12 +85,13 @@ def _sources(plan: Plan) -> dict[str, tuple[str, Buffer]]:
 
 
 def _check_groups(step: Step, participants: set[int]) -> None:
-    listed = Counter(chain.from_iterable(step.groups))
-    for rank, times in listed.most_common(1):
-        _require(times == 1, f"rank {rank} is listed {times} times, so its data would count twice")
-    for rank in sorted(listed.keys() - participants):
+    listed, sizes = set(chain.from_iterable(step.groups)), list(map(len, step.groups))
+    if len(listed) < sum(sizes):
+        ((rank, times),) = Counter(chain.from_iterable(step.groups)).most_common(1)
+        raise ShardplanError(f"rank {rank} is listed {times} times, so its data would count twice")
+    for rank in sorted(listed - participants):
         raise ShardplanError(f"rank {rank} is in neither the source nor the target")
-    _require(all(len(group) > 1 for group in step.groups), "a group has fewer than two ranks")
+    _require(min(sizes, default=2) > 1, "a group has fewer than two ranks")
     _require(len({move.via is None for move in step.moves}) == 1, "only some moves have a via")
 
 
@@ -197,7 +198,7 @@ def _checked_routing(step: Step | None, held: Buffer, wanted: Buffer, adjoint: b
 def _check_shares(routing: Routing) -> None:
     """Check that over the target's summands, each source summand counts with its own weight."""
     source, target = routing.source, routing.target
-    value = label(key(source.region_id, source.summand + 1))
+    value = source.value_id
     once = firsts(key(value[routing.src_row], routing.src_summand))
     share = routing.src_factor * target.weights[routing.src_summand] / target.denominator
     counted = np.bincount(value[routing.src_row[once]], share[once], len(value))[value]
@@ -214,20 +215,20 @@ def _check_delivery(routing: Routing) -> None:
     """Check that each rank can reach, in its group, all that goes into its target shards."""
     source, target = routing.source, routing.target
     rows = routing.src_row
-    once = firsts(key(routing.src_summand, source.region_id[rows], source.summand[rows]))
+    once = firsts(key(routing.src_summand, source.value_id[rows]))
     due, _ = overlap_totals(
         *(target, routing.dst_row, routing.dst_summand),
         *(source, rows[once], routing.src_summand[once]),
     )
     if target.op is None:
         _require(
-            (due == target.size[routing.dst_row] * source.summands).all(),
+            equal(due, target.size[routing.dst_row] * source.summands),
             "its input does not hold each summand of each element once",
         )
     srcs, dsts, elements = routing.local_overlaps
     private = routing.sender_counts[routing.src_replica_set[srcs]] == 0
     reached = routing.available[0] + total(dsts[private], elements[private], len(due))
-    for dst in np.flatnonzero(reached != due)[:1]:
+    for dst in (reached != due).nonzero()[0][:1]:
         raise ShardplanError(
             f"rank {routing.dst_rank[dst]} needs {due[dst]} "
             f"{'summands' if source.op else 'elements'} but can get {reached[dst]} in its group"

@@ -1,4 +1,7 @@
-"""Group-by and join on integer columns, so that work per rank stays inside NumPy."""
+"""Group-by and join on integer columns, so that work per rank stays inside NumPy.
+
+No key may be negative. Keys that are small enough index a table, and only others are sorted.
+"""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,27 +17,45 @@ def ints(values: object) -> Ints:
     return np.asarray(values, dtype=np.int64)
 
 
+def largest(column: Ints) -> int:
+    """Return the largest value, or 0 if there is none."""
+    # On short columns argmax takes a fraction of the time of max.
+    return column.item(column.argmax()) if len(column) else 0
+
+
+def equal(left: NDArray[np.generic], right: object) -> bool:
+    """Tell whether all entries are equal. On short columns this is quicker than `all`."""
+    return not np.count_nonzero(left != right)
+
+
 def key(*columns: Ints) -> Ints:
     """Return one number per row that compares as the rows do. No column may be negative."""
     keys = columns[0]
-    bound = _bound(keys)
+    bound = largest(keys) + 1
     for column in columns[1:]:
-        width = _bound(column)
+        width = largest(column) + 1
         if bound * width >= 2**62:
             keys, bound = label(keys), len(keys)
-        if width > 1:
+        if bound == 1:
+            keys, bound = column, width
+        elif width > 1:
             keys, bound = keys * width + column, bound * width
     return keys
 
 
-def _bound(column: Ints) -> int:
-    # On short columns argmax takes a fraction of the time of max.
-    return int(column[column.argmax()]) + 1 if len(column) else 1
+def _fits_a_table(bound: int, rows: int) -> bool:
+    """Tell whether a table with an entry for each key below `bound` is quicker than a sort."""
+    return bound <= 4 * rows + 1024
 
 
-def _in_order(keys: Ints) -> tuple[Ints, Flags]:
+def in_order(keys: Ints) -> Ints:
+    """Return the rows in order of key. Rows with equal keys keep their order."""
+    return keys.argsort(kind="stable")
+
+
+def _runs(keys: Ints) -> tuple[Ints, Flags]:
     """Return the rows in order of key, and which start a new key. np.unique is far slower."""
-    order = keys.argsort(kind="stable")
+    order = in_order(keys)
     ordered = keys[order]
     is_new = np.empty(len(keys), bool)
     is_new[:1] = True
@@ -42,18 +63,44 @@ def _in_order(keys: Ints) -> tuple[Ints, Flags]:
     return order, is_new
 
 
+def _present(keys: Ints, bound: int) -> Ints:
+    seen = np.zeros(bound, bool)
+    seen[keys] = True
+    return seen.nonzero()[0]
+
+
 def label(keys: Ints) -> Ints:
     """Renumber keys as 0, 1, 2 and so on, keeping their order."""
-    order, is_new = _in_order(keys)
+    bound = largest(keys) + 1
+    if _fits_a_table(bound, len(keys)):
+        present = _present(keys, bound)
+        if len(present) == bound:
+            return keys
+        labels = np.empty(bound, np.int64)
+        labels[present] = np.arange(len(present))
+        return labels[keys]
+    order, is_new = _runs(keys)
     labels = np.empty(len(keys), np.int64)
     labels[order] = is_new.cumsum() - 1
     return labels
 
 
+def _as_indices(keys: Ints) -> tuple[Ints, int]:
+    """Return keys that compare alike and can index a table, and the size of that table."""
+    bound = largest(keys) + 1
+    return (keys, bound) if _fits_a_table(bound, len(keys)) else (label(keys), len(keys))
+
+
+def _as_shared_indices(left: Ints, right: Ints) -> tuple[Ints, Ints, int]:
+    keys, bound = _as_indices(np.concatenate([left, right]))
+    return keys[: len(left)], keys[len(left) :], bound
+
+
 def distinct(*columns: Ints) -> Ints:
     """Return the values in any of the columns, ascending."""
     values = np.concatenate(columns)
-    return values[firsts(values)]
+    bound = largest(values) + 1
+    return _present(values, bound) if _fits_a_table(bound, len(values)) else values[firsts(values)]
 
 
 def shared_keys(left: list[Ints], right: list[Ints]) -> tuple[Ints, Ints]:
@@ -63,17 +110,29 @@ def shared_keys(left: list[Ints], right: list[Ints]) -> tuple[Ints, Ints]:
 
 
 def firsts(keys: Ints) -> Ints:
-    """Return the first row with each key."""
-    order, is_new = _in_order(keys)
+    """Return the first row with each key, in order of key."""
+    bound, rows = largest(keys) + 1, len(keys)
+    if _fits_a_table(bound, rows):
+        first = np.empty(bound, np.int64)
+        first.fill(rows)
+        np.minimum.at(first, keys, np.arange(rows))
+        return first[first < rows]
+    order, is_new = _runs(keys)
     return order[is_new]
 
 
 def places(keys: Ints) -> Ints:
     """Count, for each row, the earlier rows with the same key."""
-    order = keys.argsort(kind="stable")
-    result = np.empty(len(keys), np.int64)
-    result[order] = np.arange(len(keys)) - keys[order].searchsorted(keys[order])
-    return result
+    return places_in(in_order(keys), keys)
+
+
+def places_in(order: Ints, keys: Ints) -> Ints:
+    """Count, for each row, those with its key that come before it in `order`, which sorts keys."""
+    keys, _ = _as_indices(keys)
+    counts = np.bincount(keys)
+    position = np.empty(len(keys), np.int64)
+    position[order] = np.arange(len(keys))
+    return position - (counts.cumsum() - counts)[keys]
 
 
 def total(index: Ints, values: Ints | Flags | int, size: int) -> Ints:
@@ -85,35 +144,48 @@ def total(index: Ints, values: Ints | Flags | int, size: int) -> Ints:
 
 def total_alike(keys: Ints, values: Ints | Flags | int) -> Ints:
     """Sum, for each row, the values of all rows with its key."""
-    labels = label(keys)
-    return total(labels, values, len(keys))[labels]
+    keys, bound = _as_indices(keys)
+    return total(keys, values, bound)[keys]
+
+
+def total_matches(left: Ints, right: Ints, *columns: Ints | Flags) -> list[Ints]:
+    """Sum each column, for each left row, over the right rows with its key."""
+    left, right, bound = _as_shared_indices(left, right)
+    return [total(right, values, bound)[left] for values in columns]
 
 
 def spread(starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
     """List every (row, index) with starts[row] <= index < stops[row]."""
     counts = stops - starts
+    ends = counts.cumsum()
     at_most(
-        int(counts.sum()),
+        largest(ends),
         MAX_PAIRS,
         "The number of overlaps between the two layouts",
         "use fewer boxes, or coarser strides",
     )
     rows = np.arange(len(starts)).repeat(counts)
-    return rows, np.arange(len(rows)) - (counts.cumsum() - counts - starts)[rows]
+    return rows, np.arange(len(rows)) + (stops - ends)[rows]
 
 
 def count_matches(left: Ints, right: Ints) -> Ints:
     """Count, for each left row, the right rows with its key."""
-    ordered = np.sort(right)
-    return ints(ordered.searchsorted(left, "right") - ordered.searchsorted(left))
+    left, right, bound = _as_shared_indices(left, right)
+    return np.bincount(right, minlength=bound)[left]
 
 
 def join(left: Ints, right: Ints) -> tuple[Ints, Ints]:
     """List every pair of rows with equal keys."""
-    order = right.argsort(kind="stable")
-    ordered = right[order]
-    rows, found = spread(ordered.searchsorted(left), ordered.searchsorted(left, "right"))
-    return rows, order[found]
+    left, right, bound = _as_shared_indices(left, right)
+    counts = np.bincount(right, minlength=bound)
+    if largest(counts) <= 1:
+        row_of = np.empty(bound, np.int64)
+        row_of[right] = np.arange(len(right))
+        rows = counts[left].nonzero()[0]
+        return rows, row_of[left[rows]]
+    stops = counts.cumsum()[left]
+    rows, found = spread(stops - counts[left], stops)
+    return rows, in_order(right)[found]
 
 
 def look_up(sorted_keys: Ints, values: Ints, wanted: Ints) -> Ints:

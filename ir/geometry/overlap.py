@@ -1,6 +1,7 @@
 """Counts the elements that the shards of two layouts share, dim by dim."""
 
 from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,19 +9,21 @@ from .columns import (
     Ints,
     components,
     count_matches,
-    distinct,
+    equal,
     firsts,
     ints,
     join,
     key,
     label,
+    largest,
     look_up,
     shared_keys,
     spread,
     total,
+    total_matches,
 )
 from .index_sets import StridedRange, intersect
-from .shard_table import Partition, ShardTable
+from .shard_table import Intervals, Partition, ShardTable
 
 _MOST_BLOCKS_TO_UNROLL = 2**21
 # Up to this many pairs a row, listing them is cheaper than summing dim by dim.
@@ -30,41 +33,48 @@ _SMALL = 4096
 
 
 class DimOverlap:
-    """The sparse matrix of indices shared by the sets of `a` and those of `b`."""
+    """The sparse matrix of indices shared by the sets of `a` and those of `b`.
+
+    Its nonzero cells are in row-major order: sets `a[n]` and `b[n]` share `counts[n]` indices.
+    """
 
     def __init__(self, a: Partition, b: Partition) -> None:
-        self.height, self.width = len(a.sets), len(b.sets)
-        all_pairs = len(a.ranges) * len(b.ranges)
-        if self.height * self.width <= _SMALL and not (a.is_strided or b.is_strided):
-            self._cells, self.counts = _between_intervals(a, b)
+        self.height, self.width = len(a.sizes), len(b.sizes)
+        self._sizes = a.sizes, b.sizes
+        if a is b and isinstance(a, Intervals):
+            self.a = self.b = a.sizes.nonzero()[0]
+            self.counts = a.sizes[self.a]
+        elif isinstance(a, Intervals) and isinstance(b, Intervals):
+            self.a, self.b, self.counts = _between_consecutive(a, b)
+        elif self.height * self.width <= _SMALL and not (a.is_strided or b.is_strided):
+            self.a, self.b, self.counts = _between_intervals(a, b)
         else:
-            left, right = _unrolled(a.ranges, all_pairs), _unrolled(b.ranges, all_pairs)
-            left_rows, right_rows = _extents_that_meet(left, right)
-            left, right = left[left_rows], right[right_rows]
-            shared = _shared(left, right)
-            cells = (left[:, 0] * self.width + right[:, 0])[shared > 0]
-            self._cells = distinct(cells)
-            self.counts = total(label(cells), shared[shared > 0], len(self._cells))
-        self.a, self.b = np.divmod(self._cells, max(self.width, 1))
-        self._sizes = a.sizes
-        self._dense = None
-        if self.height * self.width <= max(_SMALL, 4 * len(self._cells)):
-            self._dense = total(self._cells, self.counts, self.height * self.width)
+            self.a, self.b, self.counts = _between_ranges(a, b)
 
     def between(self, a: Ints, b: Ints) -> Ints:
-        cells = a * self.width + b
-        return (
-            look_up(self._cells, self.counts, cells) if self._dense is None else self._dense[cells]
-        )
+        if self.height * self.width <= max(_SMALL, 4 * len(self.counts)):
+            return self._dense[a, b]
+        return look_up(self.a * self.width + self.b, self.counts, a * self.width + b)
+
+    @cached_property
+    def _dense(self) -> Ints:
+        dense = np.zeros((self.height, self.width), np.int64)
+        dense[self.a, self.b] = self.counts
+        return dense
 
     @cached_property
     def splits_a(self) -> bool:
         """Whether a set of `b` meets only part of a set of `a`."""
-        return bool((self.counts < self._sizes[self.a]).any())
+        return not equal(self.counts, self._sizes[0][self.a])
+
+    @cached_property
+    def splits_b(self) -> bool:
+        """Whether a set of `a` meets only part of a set of `b`."""
+        return not equal(self.counts, self._sizes[1][self.b])
 
     @property
     def is_diagonal(self) -> bool:
-        return bool((self.a == self.b).all())
+        return equal(self.a, self.b)
 
     @cached_property
     def components(self) -> tuple[Ints, Ints]:
@@ -76,12 +86,36 @@ class DimOverlap:
 dim_overlap = lru_cache(maxsize=256)(DimOverlap)
 
 
-def _between_intervals(a: Partition, b: Partition) -> tuple[Ints, Ints]:
-    """Return the nonzero cells and their counts, where each set is at most one interval."""
+def _between_consecutive(a: Intervals, b: Intervals) -> tuple[Ints, Ints, Ints]:
+    """Return the nonzero cells. Each is a stretch between two stops of either partition."""
+    stops = np.concatenate([[0], a.stops, b.stops])
+    stops.sort(kind="stable")
+    lengths = stops[1:] - stops[:-1]
+    cells = lengths.nonzero()[0]
+    starts = stops[cells]
+    in_a, in_b = a.stops.searchsorted(starts, "right"), b.stops.searchsorted(starts, "right")
+    return in_a, in_b, lengths[cells]
+
+
+def _between_intervals(a: Partition, b: Partition) -> tuple[Ints, Ints, Ints]:
+    """Return the nonzero cells, where each set is at most one interval."""
     left, right = a.ranges.T[:, :, None], b.ranges.T
     shared = np.minimum(left[1] + left[2], right[1] + right[2]) - np.maximum(left[1], right[1])
-    meet = shared > 0
-    return (left[0] * len(b.sets) + right[0])[meet], shared[meet]
+    rows, columns = (shared > 0).nonzero()
+    return a.ranges[rows, 0], b.ranges[columns, 0], shared[rows, columns]
+
+
+def _between_ranges(a: Partition, b: Partition) -> tuple[Ints, Ints, Ints]:
+    """Return the nonzero cells, for any sets."""
+    all_pairs = len(a.ranges) * len(b.ranges)
+    left, right = _unrolled(a.ranges, all_pairs), _unrolled(b.ranges, all_pairs)
+    left_rows, right_rows = _extents_that_meet(left, right)
+    left, right = left[left_rows], right[right_rows]
+    shared = _shared(left, right)
+    in_a, in_b = left[shared > 0, 0], right[shared > 0, 0]
+    cell = label(key(in_a, in_b))
+    once = firsts(cell)
+    return in_a[once], in_b[once], total(cell, shared[shared > 0], len(once))
 
 
 def _unrolled(ranges: Ints, all_pairs: int) -> Ints:
@@ -134,22 +168,93 @@ def _shared(a: Ints, b: Ints) -> Ints:
     return shared
 
 
-def overlap(a: ShardTable, a_rows: Ints, b: ShardTable, b_rows: Ints) -> Ints:
-    """Return the number of elements that each listed pair of rows shares."""
-    if len(a.rank) * len(b.rank) <= _SMALL:
-        return _every_overlap(a, b)[a_rows, b_rows]
-    return _overlap(a, a_rows, b, b_rows)
+class _Factors(NamedTuple):
+    """What two tables share on the dims where the sets of one lie within those of the other.
+
+    There, two rows meet only if they have the same `outer` sets, and then share the product of
+    their `inner` sizes. So these dims are matched by key, and no pairs are listed for them.
+    """
+
+    a_outer: Ints
+    a_inner: Ints
+    b_outer: Ints
+    b_inner: Ints
+    other_dims: list[int]
+
+
+@lru_cache(maxsize=16)
+def _factors(a: ShardTable, b: ShardTable) -> _Factors:
+    a_outer, b_outer = [np.zeros_like(a.rank)], [np.zeros_like(b.rank)]
+    a_inner, b_inner, other_dims = [], [], []
+    for dim, pair in enumerate(zip(a.partitions, b.partitions, strict=True)):
+        matrix = dim_overlap(*pair)
+        of_a, of_b = np.ones(matrix.height, np.int64), np.ones(matrix.width, np.int64)
+        if largest(np.bincount(matrix.a)) <= 1:
+            of_a = total(matrix.a, matrix.counts, matrix.height)
+            a_outer.append(total(matrix.a, matrix.b, matrix.height)[a.sets[:, dim]])
+            b_outer.append(b.sets[:, dim])
+        elif largest(np.bincount(matrix.b)) <= 1:
+            of_b = total(matrix.b, matrix.counts, matrix.width)
+            a_outer.append(a.sets[:, dim])
+            b_outer.append(total(matrix.b, matrix.a, matrix.width)[b.sets[:, dim]])
+        else:
+            other_dims.append(dim)
+        a_inner.append(of_a)
+        b_inner.append(of_b)
+    outer = label(np.concatenate(shared_keys(a_outer, b_outer)))
+    rows = len(a.rank)
+    return _Factors(outer[:rows], a.product(a_inner), outer[rows:], b.product(b_inner), other_dims)
+
+
+def _are_small(a: ShardTable, b: ShardTable) -> bool:
+    return len(a.rank) * len(b.rank) <= _SMALL
 
 
 @lru_cache(maxsize=64)
 def _every_overlap(a: ShardTable, b: ShardTable) -> Ints:
-    return _overlap(a, np.arange(len(a.rank))[:, None], b, np.arange(len(b.rank)))
-
-
-def _overlap(a: ShardTable, a_rows: Ints, b: ShardTable, b_rows: Ints) -> Ints:
-    shared = np.ones(np.broadcast(a_rows, b_rows).shape, np.int64)
+    shared = np.ones((len(a.rank), len(b.rank)), np.int64)
     for dim, pair in enumerate(zip(a.partitions, b.partitions, strict=True)):
-        shared *= dim_overlap(*pair).between(a.sets[:, dim][a_rows], b.sets[:, dim][b_rows])
+        shared *= dim_overlap(*pair).between(a.sets[:, dim, None], b.sets[:, dim])
+    return shared
+
+
+def overlap(a: ShardTable, a_rows: Ints, b: ShardTable, b_rows: Ints) -> Ints:
+    """Return the number of elements that each listed pair of rows shares."""
+    if _are_small(a, b):
+        return _every_overlap(a, b)[a_rows, b_rows]
+    a_outer, a_inner, b_outer, b_inner, other_dims = _factors(a, b)
+    shared: Ints = a_inner[a_rows] * b_inner[b_rows] * (a_outer[a_rows] == b_outer[b_rows])
+    for dim in other_dims:
+        matrix = dim_overlap(a.partitions[dim], b.partitions[dim])
+        shared *= matrix.between(a.sets[:, dim][a_rows], b.sets[:, dim][b_rows])
+    return shared
+
+
+def overlapping_pairs(
+    a: ShardTable, a_rows: Ints, a_keys: Ints, b: ShardTable, b_rows: Ints, b_keys: Ints
+) -> tuple[Ints, Ints, Ints]:
+    """List the pairs of listed rows that have equal keys and meet, with the elements shared.
+
+    A row is given as its place in `a_rows` or `b_rows`.
+    """
+    if _are_small(a, b):
+        shared = _overlaps_by_key(a, a_rows, a_keys, b, b_rows, b_keys)
+        left, right = shared.nonzero()
+        return left, right, shared[left, right]
+    factors = _factors(a, b)
+    left, right = join(
+        *shared_keys([a_keys, factors.a_outer[a_rows]], [b_keys, factors.b_outer[b_rows]])
+    )
+    shared = overlap(a, a_rows[left], b, b_rows[right])
+    meet = shared > 0
+    return left[meet], right[meet], shared[meet]
+
+
+def _overlaps_by_key(
+    a: ShardTable, a_rows: Ints, a_keys: Ints, b: ShardTable, b_rows: Ints, b_keys: Ints
+) -> Ints:
+    shared: Ints = _every_overlap(a, b).take(a_rows, 0).take(b_rows, 1)
+    shared[a_keys[:, None] != b_keys] = 0
     return shared
 
 
@@ -162,31 +267,36 @@ def overlap_totals(
     to come are merged after each dim, so an all-to-all takes time in proportion to its ranks, not
     to its pairs.
     """
-    size = len(a_rows)
-    if len(a.rank) * len(b.rank) <= _SMALL:
-        shared = _every_overlap(a, b)[a_rows[:, None], b_rows] * (a_keys[:, None] == b_keys)
-        return shared.sum(axis=1), (shared > 0).sum(axis=1)
-    if count_matches(a_keys, b_keys).sum() <= _FEW_PAIRS_PER_ROW * (size + len(b_rows)):
+    if _are_small(a, b):
+        shared = _overlaps_by_key(a, a_rows, a_keys, b, b_rows, b_keys)
+        return np.add.reduce(shared, 1), np.add.reduce(np.sign(shared), 1)
+    a_outer, a_inner, b_outer, b_inner, dims = _factors(a, b)
+    a_keys, b_keys = shared_keys([a_keys, a_outer[a_rows]], [b_keys, b_outer[b_rows]])
+    size, elements = len(a_rows), b_inner[b_rows]
+    if dims and count_matches(a_keys, b_keys).sum() <= _FEW_PAIRS_PER_ROW * (size + len(b_rows)):
         left, right = join(a_keys, b_keys)
         shared = overlap(a, a_rows[left], b, b_rows[right])
         return total(left, shared, size), total(left, shared > 0, size)
 
-    matrices = [dim_overlap(*pair) for pair in zip(a.partitions, b.partitions, strict=True)]
-    wanted = np.column_stack([a_keys, a.sets[a_rows]])
-    table = np.column_stack([b_keys, b.sets[b_rows]])
-    elements = meetings = np.ones(len(b_rows), np.int64)
-    done = [0]
-    for dim in sorted(range(len(matrices)), key=lambda d: len(matrices[d].a) / matrices[d].width):
+    matrices = {dim: dim_overlap(a.partitions[dim], b.partitions[dim]) for dim in dims}
+    to_come = sorted(dims, key=lambda dim: len(matrices[dim].a) / matrices[dim].width)
+    meetings = np.sign(elements)
+    while to_come:
+        alike = label(key(b_keys, *(b.sets[:, dim][b_rows] for dim in to_come)))
+        once = firsts(alike)
+        elements, meetings = total(alike, elements, len(once)), total(alike, meetings, len(once))
+        b_keys, b_rows = b_keys[once], b_rows[once]
+
+        dim = to_come.pop(0)
         matrix = matrices[dim]
-        rows, cells = join(table[:, dim + 1], matrix.b)
-        table = table[rows]
-        table[:, dim + 1] = matrix.a[cells]
-        done.append(dim + 1)
-        useful = count_matches(*shared_keys(list(table.T[done]), list(wanted.T[done]))) > 0
-        table, rows, cells = table[useful], rows[useful], cells[useful]
-        alike = label(key(*table.T))
-        table = table[firsts(alike)]
-        elements = total(alike, elements[rows] * matrix.counts[cells], len(table))
-        meetings = total(alike, meetings[rows], len(table))
-    left, right = join(*shared_keys(list(wanted.T), list(table.T)))
-    return total(left, elements[right], size), total(left, meetings[right], size)
+        rows, cells = join(b.sets[:, dim][b_rows], matrix.b)
+        a_keys, b_keys = shared_keys(
+            [a_keys, a.sets[:, dim][a_rows]], [b_keys[rows], matrix.a[cells]]
+        )
+        useful = count_matches(b_keys, a_keys) > 0
+        b_keys, rows, cells = b_keys[useful], rows[useful], cells[useful]
+        b_rows, meetings = b_rows[rows], meetings[rows]
+        elements = elements[rows] * matrix.counts[cells]
+    elements, meetings = total_matches(a_keys, b_keys, elements, meetings)
+    inner = a_inner[a_rows]
+    return elements * inner, meetings * np.sign(inner)

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
+from itertools import chain, pairwise
 
 import numpy as np
 
 from ..dtypes import Reduction
-from .columns import Flags, Floats, Ints, ints, key, label, total
-from .index_sets import IndexSet
+from .columns import Flags, Floats, Ints, ints, key, label, largest, total
+from .index_sets import IndexSet, interval, packed
 
 Region = tuple[IndexSet, ...]
 """The elements of one shard: an index set on every dim."""
@@ -20,11 +20,14 @@ class Partition:
 
     def __init__(self, sets: Iterable[IndexSet]) -> None:
         self.sets = tuple(sets)
-        rows = ((n, *mapped.whole) for n, indices in enumerate(self.sets) for mapped in indices)
-        self.ranges = np.fromiter(chain.from_iterable(rows), np.int64).reshape(-1, 5)
-        """A row (set, start, length, blocks, stride) for each strided range."""
         self.sizes = total(self.ranges[:, 0], self.ranges[:, 2] * self.ranges[:, 3], len(self.sets))
-        self.largest = int(self.sizes.max(initial=0))
+        self.largest = largest(self.sizes)
+
+    @cached_property
+    def ranges(self) -> Ints:
+        """A row (set, start, length, blocks, stride) for each strided range."""
+        rows = ((n, *mapped.whole) for n, indices in enumerate(self.sets) for mapped in indices)
+        return np.fromiter(chain.from_iterable(rows), np.int64).reshape(-1, 5)
 
     @cached_property
     def is_strided(self) -> bool:
@@ -35,6 +38,28 @@ class Partition:
     def granularity(self) -> int:
         """The largest number that divides every position at which a set starts or stops."""
         return int(np.gcd.reduce(self.ranges[:, (1, 2, 4)].ravel()))
+
+
+class Intervals(Partition):
+    """A partition into consecutive intervals of given sizes, from 0 on. Some may be empty."""
+
+    def __init__(self, sizes: Ints) -> None:
+        self.sizes, self.stops, self.largest = sizes, sizes.cumsum(), largest(sizes)
+        self.is_strided = False
+
+    @cached_property
+    def sets(self) -> tuple[IndexSet, ...]:  # type: ignore[override]
+        return tuple(packed(interval(*ends)) for ends in pairwise([0, *self.stops.tolist()]))
+
+    @cached_property
+    def ranges(self) -> Ints:
+        sets = self.sizes.nonzero()[0]
+        length = self.sizes[sets]
+        return np.array([sets, self.stops[sets] - length, length, np.ones_like(sets), length]).T
+
+    @cached_property
+    def granularity(self) -> int:
+        return int(np.gcd.reduce(self.sizes))
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,12 +110,25 @@ class ShardTable:
         return label(key(*self.sets.T)) if self.partitions else np.zeros_like(self.rank)
 
     @cached_property
+    def value_id(self) -> Ints:
+        """For each row, a number that rows with the same region and summand share."""
+        if not np.count_nonzero(self.summand):
+            return self.region_id
+        return label(key(self.region_id, self.summand + 1))
+
+    @cached_property
     def size(self) -> Ints:
         """The number of elements in each row."""
-        size = np.ones_like(self.rank)
-        for partition, sets in zip(self.partitions, self.sets.T, strict=True):
-            size *= partition.sizes[sets]
-        return size
+        return self.product([partition.sizes for partition in self.partitions])
+
+    def product(self, factors: Sequence[Ints]) -> Ints:
+        """Multiply, for each row, the factors of its sets. Each dim has a factor for each set."""
+        if not factors:
+            return np.ones_like(self.rank)
+        product = factors[0][self.sets[:, 0]]
+        for dim in range(1, len(factors)):
+            product *= factors[dim][self.sets[:, dim]]
+        return product
 
     @cached_property
     def live(self) -> Ints:
@@ -104,7 +142,7 @@ class ShardTable:
     @cached_property
     def rank_bound(self) -> int:
         """One more than the highest rank."""
-        return int(self.rank.max(initial=0)) + 1
+        return largest(self.rank) + 1
 
     def rows_of(self, rank: int) -> list[int]:
         return [int(row) for row in np.flatnonzero(self.rank == rank)]

@@ -10,13 +10,14 @@ import numpy as np
 
 from ..dtypes import DType, Reduction, check_partial
 from ..errors import ShardplanError, brief, whole_number, whole_numbers
-from ..geometry.index_sets import interval, packed, select
-from ..geometry.shard_table import Partition, ShardTable
+from ..geometry.columns import Floats, Ints, ints
+from ..geometry.index_sets import select
+from ..geometry.shard_table import Intervals, Partition, ShardTable
 from ..limits import MAX_DIMS, MAX_ELEMENTS, MAX_RUNS, at_most
 from .boxes import Box, read_boxes, table_of_boxes
 from .mesh import Mesh
 from .notation import Written, parse
-from .placements import Partial, Placement, Shard, Split, Strided
+from .placements import Contiguous, Partial, Placement, Shard, Split, Strided
 
 Shape = tuple[int, ...]
 Nesting = tuple[tuple[int, ...], ...]
@@ -67,6 +68,8 @@ class Layout:
     @cached_property
     def ranks(self) -> tuple[int, ...]:
         """The ranks that hold a shard, even an empty one."""
+        if self._mesh is not None:
+            return self._mesh.ranks
         return tuple(dict.fromkeys(self._table.rank.tolist()))
 
     def local_shape(self, rank: int) -> Shape | list[Shape] | None:
@@ -274,9 +277,11 @@ def _order_in_strides(placements: Sequence[Placement], mesh: Mesh, ndim: int) ->
 def _partition_of(extent: int, splits: tuple[tuple[Split, int], ...]) -> Partition:
     """Apply the splits of one dim in turn, outermost first, each with its number of ranks."""
     if not splits:
-        return Partition([packed(interval(0, extent))])
+        return Intervals(ints([extent]))
     split, ranks = splits[-1]
     parents = _partition_of(extent, splits[:-1])
+    if isinstance(split, Contiguous) and isinstance(parents, Intervals):
+        return Intervals(split.lengths(parents.sizes, ranks).ravel())
     shares = {size: split.partition(size, ranks) for size in set(parents.sizes.tolist())}
     sets, runs = [], 0
     for parent, size in zip(parents.sets, parents.sizes.tolist(), strict=True):
@@ -288,37 +293,61 @@ def _partition_of(extent: int, splits: tuple[tuple[Split, int], ...]) -> Partiti
     return Partition(sets)
 
 
+@lru_cache(maxsize=16)
+def _ranks_of(mesh: Mesh) -> Ints:
+    return np.fromiter(mesh.ranks, np.int64, len(mesh.ranks))
+
+
+def _position_along(axes: Sequence[int], grid: Shape) -> Ints:
+    """Return each place's row-major position in the smaller grid that these axes span."""
+    position = np.empty(grid, np.int64)
+    others = [axis for axis in range(len(grid)) if axis not in axes]
+    sizes = [grid[axis] for axis in axes]
+    position.transpose(*others, *axes)[...] = np.arange(math.prod(sizes)).reshape(sizes)
+    return position.ravel()
+
+
 def _table_on_mesh(
     shape: Shape, mesh: Mesh, placements: Sequence[Placement], nesting: Nesting
 ) -> ShardTable:
     """Build the shard table of a mesh layout, with a row for each rank in mesh order."""
     size = len(mesh.ranks)
-    coordinates = np.unravel_index(np.arange(size), mesh.shape)
-    sets = np.zeros((size, len(shape)), np.int64)
+    sets = np.zeros((len(shape), size), np.int64)  # stored by dim, as it is read
     partitions = []
     for dim, axes in enumerate(nesting):
-        splits = tuple((cast(Split, placements[axis]), mesh.shape[axis]) for axis in axes)
+        splits = tuple([(cast(Split, placements[axis]), mesh.shape[axis]) for axis in axes])
         partitions.append(_partition_of(shape[dim], splits))
-        for axis in axes:
-            sets[:, dim] = sets[:, dim] * mesh.shape[axis] + coordinates[axis]
-
-    op = None
-    summand, weights, denominator = np.zeros(size, np.int64), np.ones(1), 1.0
-    for axis, placement in enumerate(placements):
-        if isinstance(placement, Partial):
-            own = np.array(placement.weights or [1] * mesh.shape[axis], dtype=float)
-            summand = summand * len(own) + coordinates[axis]
-            weights = np.outer(weights, own).ravel()
-            denominator *= float(own.sum()) if placement.op == "avg" else 1
-            op = cast(Reduction, placement.op.replace("avg", "sum"))
-    counted = weights > 0
+        if axes:
+            sets[dim] = _position_along(axes, mesh.shape)
+    partials = tuple([(axis, p) for axis, p in enumerate(placements) if isinstance(p, Partial)])
+    summand, op, weights, denominator = _summands_of(mesh.shape, partials)
     return ShardTable(
         partitions=tuple(partitions),
-        rank=np.array(mesh.ranks, np.int64),
-        sets=sets,
-        summand=np.where(counted, counted.cumsum() - 1, -1)[summand],
+        rank=_ranks_of(mesh),
+        sets=sets.T,
+        summand=summand,
         can_send=np.ones(size, bool),
-        op=op if counted.sum() > 1 else None,
-        weights=weights[counted],
+        op=op,
+        weights=weights,
         denominator=denominator,
     )
+
+
+@lru_cache(maxsize=16)
+def _summands_of(
+    grid: Shape, partials: tuple[tuple[int, Partial], ...]
+) -> tuple[Ints, Reduction | None, Floats, float]:
+    """Return a table's summands, op, weights and denominator, given its partial axes."""
+    weights, denominator = np.array([1.0]), 1.0
+    if not partials:
+        return np.zeros(math.prod(grid), np.int64), None, weights, denominator
+    for axis, placement in partials:
+        own = np.array(placement.weights or [1] * grid[axis], dtype=float)
+        weights = (weights[:, None] * own).ravel()
+        denominator *= float(own.sum()) if placement.op == "avg" else 1
+        op = cast(Reduction, placement.op.replace("avg", "sum"))
+    counted = weights.nonzero()[0]
+    number = np.full(len(weights), -1)
+    number[counted] = np.arange(len(counted))
+    summand = number[_position_along([axis for axis, _ in partials], grid)]
+    return summand, op if len(counted) > 1 else None, weights[counted], denominator

@@ -17,6 +17,22 @@ def check_rank_numbers(ranks: Sequence[int]) -> None:
     at_most(max(ranks, default=0), MAX_RANK_NUMBER, "The highest rank", "use a smaller group")
 
 
+def _read_ranks(listed: Iterable[int], shape: tuple[int, ...]) -> tuple[int, ...]:
+    ranks, size = whole_numbers(listed, "The rank list"), math.prod(shape)
+    if len(ranks) != size:
+        raise ShardplanError(
+            f"The rank list {brief(list(ranks))} has {len(ranks)} entries, but mesh {shape} "
+            f"has {size} places; list one rank for each."
+        )
+    if len(set(ranks)) != size:
+        raise ShardplanError(
+            f"Rank {Counter(ranks).most_common(1)[0][0]} is listed twice in "
+            f"{brief(list(ranks))}, but can take only one place in a mesh; list each once."
+        )
+    check_rank_numbers(ranks)
+    return ranks
+
+
 @dataclass(frozen=True, init=False, repr=False)
 class Mesh:
     """A grid of ranks. `ranks` lists them row-major, and defaults to 0, 1, 2 and so on."""
@@ -37,18 +53,7 @@ class Mesh:
         size = math.prod(shape)
         at_most(len(shape), MAX_DIMS, "The number of mesh axes", "merge some")
         at_most(size, MAX_RANKS, f"The number of ranks in mesh {shape}", "use fewer")
-        ranks = tuple(range(size)) if ranks is None else whole_numbers(ranks, "The rank list")
-        if len(ranks) != size:
-            raise ShardplanError(
-                f"The rank list {brief(list(ranks))} has {len(ranks)} entries, but mesh {shape} "
-                f"has {size} places; list one rank for each."
-            )
-        if len(set(ranks)) != size:
-            raise ShardplanError(
-                f"Rank {Counter(ranks).most_common(1)[0][0]} is listed twice in "
-                f"{brief(list(ranks))}, but can take only one place in a mesh; list each once."
-            )
-        check_rank_numbers(ranks)
+        ranks = tuple(range(size)) if ranks is None else _read_ranks(ranks, shape)
         if names is not None and not (
             isinstance(names, list | tuple)
             and all(isinstance(name, str) for name in names)

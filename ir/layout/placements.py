@@ -2,9 +2,13 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
 
 from ..errors import ShardplanError
-from ..geometry.index_sets import StridedRange, even_share, interval, strided
+from ..geometry.columns import Ints, ints
+from ..geometry.index_sets import StridedRange, interval, strided
 
 PARTIAL_OPS = ("sum", "avg", "max", "min", "product")
 
@@ -40,28 +44,41 @@ class Split(ABC):
         """Return the positions in `range(extent)` that each of `ranks` coordinates gets."""
 
 
+@dataclass(frozen=True)
+class Contiguous(Split):
+    """A split that gives each rank one interval, in the order of the ranks."""
+
+    @abstractmethod
+    def lengths(self, extents: Ints, ranks: int) -> Ints:
+        """Return a row for each extent, with the length of each rank's interval."""
+
+    def partition(self, extent: int, ranks: int) -> list[list[StridedRange]]:
+        stops = self.lengths(ints([extent]), ranks).cumsum().tolist()
+        return [interval(*ends) for ends in pairwise([0, *stops])]
+
+
 def _chunk(extent: int, parts: int, index: int) -> tuple[int, int]:
     size = -(-extent // parts)
     return min(index * size, extent), min((index + 1) * size, extent)
 
 
 @dataclass(frozen=True)
-class Shard(Split):
+class Shard(Contiguous):
     sizes: tuple[int, ...] | None = None
 
-    def partition(self, extent: int, ranks: int) -> list[list[StridedRange]]:
+    def lengths(self, extents: Ints, ranks: int) -> Ints:
         if self.sizes is None:
-            return [interval(*_chunk(extent, ranks, index)) for index in range(ranks)]
-        if sum(self.sizes) != extent:
-            raise ShardplanError(
-                f"The sizes in {self} add up to {sum(self.sizes)}, but there are {extent} indices "
-                f"of dim {self.dim} to split; make them add up to {extent}."
-            )
-        shares, start = [], 0
-        for size in self.sizes:
-            shares.append(interval(start, start + size))
-            start += size
-        return shares
+            whole = extents[:, None]
+            size = (whole + (ranks - 1)) // ranks
+            edges = np.minimum(size * np.arange(ranks + 1), whole)
+            return edges[:, 1:] - edges[:, :-1]
+        for extent in set(extents.tolist()):
+            if sum(self.sizes) != extent:
+                raise ShardplanError(
+                    f"The sizes in {self} add up to {sum(self.sizes)}, but there are {extent} "
+                    f"indices of dim {self.dim} to split; make them add up to {extent}."
+                )
+        return np.tile(ints(self.sizes), (len(extents), 1))
 
     def __str__(self) -> str:
         sizes = "" if self.sizes is None else f",sizes={_listed(self.sizes)}"
@@ -87,9 +104,10 @@ class Strided(Split):
 
 
 @dataclass(frozen=True)
-class Balanced(Split):
-    def partition(self, extent: int, ranks: int) -> list[list[StridedRange]]:
-        return [interval(*even_share(extent, ranks, index)) for index in range(ranks)]
+class Balanced(Contiguous):
+    def lengths(self, extents: Ints, ranks: int) -> Ints:
+        size, larger = np.divmod(extents[:, None], ranks)
+        return ints(size + (np.arange(ranks) < larger))
 
     def __str__(self) -> str:
         return f"B({self.dim})"

@@ -9,13 +9,11 @@ from ...ir.geometry.columns import (
     count_matches,
     distinct,
     firsts,
-    join,
     key,
     places,
     shared_keys,
-    total,
 )
-from ...ir.geometry.overlap import overlap_totals
+from ...ir.geometry.overlap import overlap_totals, overlapping_pairs
 from ...ir.routing import Routing
 
 # The axes of a traffic array, before the last, which is the rank.
@@ -32,13 +30,16 @@ def traffic(routing: Routing) -> Ints:
     summed dim by dim. The few that read from their own rank or node instead are then listed one by
     one, and their charge is corrected.
     """
+    flow = np.zeros((2, 2, 2, routing.ranks), np.int64)
+    anywhere = flow[INTER if routing.spans_nodes else INTRA]
+    _add_served_anywhere(anywhere, routing)
     dsts, (charged_to, elements), (senders, sent) = _served_nearby(routing)
-    charged = _served_anywhere(routing) - _flow(routing, charged_to, dsts, elements)
-    if routing.nodes is None:
-        return np.array([charged, np.zeros_like(charged)])
-    inside = routing.node[routing.src_rank[senders]] == routing.node[routing.dst_rank[dsts]]
-    near, far = (_flow(routing, senders, dsts, sent * side) for side in (inside, ~inside))
-    return np.array([near, charged + far])
+    _add_pairs(anywhere, routing, charged_to, dsts, -elements)
+    if routing.spans_nodes:
+        inside = routing.node[routing.src_rank[senders]] == routing.node[routing.dst_rank[dsts]]
+        for link, chosen in ((INTRA, inside & (sent > 0)), (INTER, ~inside)):
+            _add_pairs(flow[link], routing, senders[chosen], dsts[chosen], sent[chosen])
+    return flow
 
 
 def traffic_between(routing: Routing, side_of: Ints, sides: int) -> Ints:
@@ -72,12 +73,12 @@ def _served_nearby(routing: Routing) -> tuple[Ints, tuple[Ints, Ints], tuple[Int
 
     With them come the source shards and elements that they were charged, and those that travel.
     """
-    if routing.nodes is None:
+    if not routing.spans_nodes:
         srcs, dsts, elements = routing.local_overlaps
         sent = routing.sender_counts[routing.src_replica_set[srcs]] > 0
         srcs, dsts, elements = srcs[sent], dsts[sent], elements[sent]
         charged = routing.sender_anywhere(routing.src_replica_set[srcs], dsts)
-        return dsts, (charged, elements), (srcs, np.zeros_like(elements))
+        return dsts, (charged, elements), (srcs, np.zeros(len(srcs), np.int64))
     replica_sets, dsts, elements = _on_the_same_node(routing)
     owned = routing.src_replica_set * routing.ranks + routing.src_rank
     lacks = count_matches(replica_sets * routing.ranks + routing.dst_rank[dsts], owned) == 0
@@ -90,9 +91,12 @@ def _served_nearby(routing: Routing) -> tuple[Ints, tuple[Ints, Ints], tuple[Int
 
 def _by_replica_count(routing: Routing) -> Iterator[tuple[Ints, Ints, Ints]]:
     """Yield the senders with equally many replicas, and keys that match them to destinations."""
+    if not routing.has_replicas:
+        yield routing.senders, routing.src_key[routing.senders], routing.dst_key
+        return
     replica_sets = routing.src_replica_set[routing.senders]
     replica, replicas = places(replica_sets), routing.sender_counts[replica_sets]
-    for count in set(replicas.tolist()):
+    for count in distinct(replicas).tolist():
         srcs = routing.senders[replicas == count]
         src_keys, dst_keys = routing.src_key[srcs], routing.dst_key
         if count > 1:
@@ -101,9 +105,8 @@ def _by_replica_count(routing: Routing) -> Iterator[tuple[Ints, Ints, Ints]]:
         yield srcs, src_keys, dst_keys
 
 
-def _served_anywhere(routing: Routing) -> Ints:
-    """Count the traffic as if no destination preferred its own rank or node."""
-    flow = np.zeros((2, 2, routing.ranks), np.int64)
+def _add_served_anywhere(flow: Ints, routing: Routing) -> None:
+    """Add the traffic as if no destination preferred its own rank or node."""
     for measure, amounts in enumerate(routing.available):
         np.add.at(flow[measure, RECEIVED], routing.dst_rank, amounts)
     for srcs, src_keys, dst_keys in _by_replica_count(routing):
@@ -113,7 +116,6 @@ def _served_anywhere(routing: Routing) -> Ints:
         )
         for measure, amounts in enumerate(totals):
             np.add.at(flow[measure, SENT], routing.src_rank[srcs], amounts)
-    return flow
 
 
 def _on_the_same_node(routing: Routing) -> tuple[Ints, Ints, Ints]:
@@ -121,20 +123,18 @@ def _on_the_same_node(routing: Routing) -> tuple[Ints, Ints, Ints]:
     src_node = routing.node[routing.src_rank]
     srcs = firsts(key(routing.src_replica_set, src_node))
     srcs = srcs[routing.sender_counts[routing.src_replica_set[srcs]] > 0]
-    left, dsts = join(
-        *shared_keys(
-            [routing.src_key[srcs], src_node[srcs]],
-            [routing.dst_key, routing.node[routing.dst_rank]],
-        )
+    src_keys, dst_keys = shared_keys(
+        [routing.src_key[srcs], src_node[srcs]], [routing.dst_key, routing.node[routing.dst_rank]]
     )
-    elements = routing.shared(srcs[left], dsts)
-    meet = elements > 0
-    return routing.src_replica_set[srcs[left[meet]]], dsts[meet], elements[meet]
+    left, dsts, elements = overlapping_pairs(
+        routing.source, routing.src_row[srcs], src_keys, routing.target, routing.dst_row, dst_keys
+    )
+    return routing.src_replica_set[srcs[left]], dsts, elements
 
 
-def _flow(routing: Routing, srcs: Ints, dsts: Ints, elements: Ints) -> Ints:
-    """Total the elements and pieces of some pairs of shards, by direction and rank."""
-    ends = routing.src_rank[srcs], routing.dst_rank[dsts]
-    return np.array(
-        [[total(end, n, routing.ranks) for end in ends] for n in (elements, elements > 0)]
-    )
+def _add_pairs(flow: Ints, routing: Routing, srcs: Ints, dsts: Ints, elements: Ints) -> None:
+    """Add the elements and pieces of some pairs of shards. Negative elements take a piece away."""
+    pieces = np.sign(elements)
+    for direction, ranks in ((SENT, routing.src_rank[srcs]), (RECEIVED, routing.dst_rank[dsts])):
+        np.add.at(flow[ELEMENTS, direction], ranks, elements)
+        np.add.at(flow[PIECES, direction], ranks, pieces)

@@ -6,12 +6,12 @@ import numpy as np
 
 from ...ir.chunks import Chunks, largest_chunk
 from ...ir.dtypes import DType
-from ...ir.geometry.columns import Ints, total
-from ...ir.geometry.overlap import dim_overlap
+from ...ir.geometry.columns import Ints, equal, largest, total
+from ...ir.geometry.overlap import DimOverlap, dim_overlap
 from ...ir.geometry.shard_table import ShardTable
 from ...ir.routing import Routing
 from ...ir.steps import wire_dtype
-from .traffic import ELEMENTS, traffic
+from .traffic import ELEMENTS, INTER, INTRA, traffic
 
 
 class Volume:
@@ -31,9 +31,9 @@ class Volume:
         if adjoint:
             self.input, self.output = self.output, self.input
             self.traffic = self.traffic[:, :, ::-1]
-        self.sent, self.received = self.traffic[:, ELEMENTS].sum(axis=0)
+        self.sent, self.received = self.traffic[INTRA, ELEMENTS] + self.traffic[INTER, ELEMENTS]
         self.total_bytes = int(self.sent.sum()) * self.wire.size
-        self.scales = bool((routing.src_factor != 1).any())
+        self.scales = not equal(routing.src_factor, 1)
 
     @cached_property
     def bytes(self) -> Ints:
@@ -63,42 +63,61 @@ class Volume:
     def packings(self) -> int:
         """How often an element may be packed. Peers that want the same pieces share one copy."""
         ranks = self.routing.dst_rank, self.routing.src_rank
-        one_shard_each = all(np.bincount(own).max(initial=0) <= 1 for own in ranks)
+        one_shard_each = all(largest(np.bincount(own)) <= 1 for own in ranks)
         return 1 if one_shard_each and not self.adjoint else self.fan_out
 
     @cached_property
     def packs_both_sides(self) -> bool:
         """Whether even contiguous tensors must be both packed and unpacked."""
-        ends = self.input, self.output
-        return not (_is_contiguous(*ends, ()) or _is_contiguous(*ends[::-1], ()))
+        return not any(side.is_contiguous(()) for side in self._cuts)
+
+    @cached_property
+    def _cuts(self) -> tuple["_Cuts", "_Cuts"]:
+        """How the pieces cut the shards of the input, and those of the output."""
+        source, target = self.routing.source, self.routing.target
+        matrices = list(map(dim_overlap, source.partitions, target.partitions))
+        held = _Cuts(source, target, matrices, [matrix.splits_a for matrix in matrices])
+        wanted = _Cuts(target, source, matrices, [matrix.splits_b for matrix in matrices])
+        return (wanted, held) if self.adjoint else (held, wanted)
+
+    @cached_property
+    def _packed(self) -> Ints:
+        """The elements that each rank packs, if it must."""
+        return np.minimum(self.sent, self.elements(self.input) * self.packings)
 
     def copied_bytes(self, input_chunks: Chunks, output_chunks: Chunks) -> Ints:
         """Count the bytes that each rank copies: what it keeps, packs, unpacks and sums.
 
         The chunks are those that cut a buffer of whole shards. A pipelined buffer has none.
         """
-        copied = self.routing.kept
-        if self.input_dtype != self.wire or not _is_contiguous(
-            self.input, self.output, input_chunks
-        ):
-            copied = copied + np.minimum(self.sent, self.elements(self.input) * self.packings)
+        copied, (held, wanted) = self.routing.kept, self._cuts
+        if self.input_dtype != self.wire or not held.is_contiguous(input_chunks):
+            copied = copied + self._packed
         computes = self.scales or self.fan_in > 1 or self.output_dtype != self.wire
-        if computes or not _is_contiguous(self.output, self.input, output_chunks):
+        if computes or not wanted.is_contiguous(output_chunks):
             copied = copied + self.received
         if self.output.op is not None and self.input.summands < self.output.summands:
             copied = np.maximum(copied, self.elements(self.output))  # gaps are filled
         return copied * self.wire.size
 
 
-def _is_contiguous(shards: ShardTable, other: ShardTable, chunks: Chunks) -> bool:
-    """Tell whether `other` and the chunks cut shards only along their leading dim, in intervals."""
-    periods = {cut.dim: cut.period for cut in chunks}
-    leading = True
-    for dim, (own, theirs) in enumerate(zip(shards.partitions, other.partitions, strict=True)):
-        matrix = dim_overlap(own, theirs)
-        if matrix.splits_a and (theirs.is_strided or not leading):
-            return False
-        if dim in periods and (not leading or matrix.counts.max(initial=0) > periods[dim]):
-            return False
-        leading = leading and own.largest <= 1
-    return True
+class _Cuts:
+    """How `other` cuts shards into pieces. `splits` tells, for each dim, whether it cuts there."""
+
+    def __init__(
+        self, shards: ShardTable, other: ShardTable, matrices: list[DimOverlap], splits: list[bool]
+    ) -> None:
+        self._matrices = matrices
+        wide = (dim for dim, own in enumerate(shards.partitions) if own.largest > 1)
+        self._leading = next(wide, len(matrices))
+        self._scattered = any(
+            split and (dim > self._leading or other.partitions[dim].is_strided)
+            for dim, split in enumerate(splits)
+        )
+
+    def is_contiguous(self, chunks: Chunks) -> bool:
+        """Tell whether pieces and chunks cut shards only along their leading dim, in intervals."""
+        return not self._scattered and all(
+            cut.dim <= self._leading and largest(self._matrices[cut.dim].counts) <= cut.period
+            for cut in chunks
+        )

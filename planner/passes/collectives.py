@@ -38,7 +38,7 @@ def _kind_and_groups(volume: Volume) -> tuple[Kind, Groups]:
     routing, groups = volume.routing, _connected_ranks(volume)
     named = _regrouped(volume, volume.output, groups)
     # Smaller groups take turns over replicas differently, and the price must stay true.
-    if routing.sender_counts.max() > 1 and not np.array_equal(traffic(named), volume.traffic):
+    if routing.has_replicas and not np.array_equal(traffic(named), volume.traffic):
         groups = tuple(group for group in routing.groups if len(group) > 1)
         named = _regrouped(volume, volume.output, groups)
     return fitting_kinds(named)[0], groups

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...ir.chunks import Chunks
 from ...ir.errors import LimitError
-from ...ir.geometry.columns import Ints, distinct, key, places
+from ...ir.geometry.columns import Ints, distinct, in_order, key, label, places
 from ...ir.layout.layout import Layout, shard_table
 from ...ir.layout.mesh import same_grid
 from ...ir.routing import Groups, routing_of
@@ -102,7 +102,7 @@ def _groupings(source: Layout, target: Layout) -> Iterator[Groups]:
     held, wanted = shard_table(source), shard_table(target)
     everyone = distinct(held.rank, wanted.rank)
     if source.mesh and len(everyone) == len(held.rank) and (held.summand >= 0).all():
-        replica = places(key(held.region_id, held.summand))
+        replica = places(held.value_id)
         # Towards a partial target, a replica serves only summands that it takes part in.
         if replica.any() and (not wanted.op or same_grid(source.mesh, target.mesh)):
             yield grouped(held.rank, replica)
@@ -111,8 +111,7 @@ def _groupings(source: Layout, target: Layout) -> Iterator[Groups]:
 
 def grouped(ranks: Ints, group_of: Ints) -> Groups:
     """Collect ranks by group, each group ascending, in order of their lowest ranks."""
-    groups: dict[int, list[int]] = {}
-    order = np.argsort(ranks)
-    for rank, group in zip(ranks[order].tolist(), group_of[order].tolist(), strict=True):
-        groups.setdefault(group, []).append(rank)
-    return tuple(map(tuple, groups.values()))
+    group_of = label(group_of)
+    listed = tuple(ranks[in_order(key(group_of, ranks))].tolist())
+    edges = [0, *np.bincount(group_of).cumsum().tolist()]
+    return tuple(sorted([listed[start:stop] for start, stop in pairwise(edges)]))
