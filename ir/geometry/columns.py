@@ -105,7 +105,7 @@ def distinct(*columns: Ints) -> Ints:
 
 def shared_keys(left: list[Ints], right: list[Ints]) -> tuple[Ints, Ints]:
     """Return keys for two tables that are equal where their rows are."""
-    keys = key(*(np.concatenate(pair) for pair in zip(left, right, strict=True)))
+    keys = key(*map(np.concatenate, zip(left, right, strict=True)))
     return keys[: len(left[0])], keys[len(left[0]) :]
 
 

@@ -77,8 +77,25 @@ class DimOverlap:
         return equal(self.a, self.b)
 
     @cached_property
+    def a_nests(self) -> bool:
+        """Whether each set of `a` meets at most one set of `b`."""
+        return largest(np.bincount(self.a)) <= 1
+
+    @cached_property
+    def b_nests(self) -> bool:
+        """Whether each set of `b` meets at most one set of `a`."""
+        return largest(np.bincount(self.b)) <= 1
+
+    @cached_property
     def components(self) -> tuple[Ints, Ints]:
-        """A number for each set of `a`, and of `b`, that overlapping sets share."""
+        """A number for each set of `a`, and of `b`, that overlapping sets share.
+
+        A set that meets no other may have any number.
+        """
+        if self.a_nests:
+            return total(self.a, self.b, self.height), np.arange(self.width)
+        if self.b_nests:
+            return np.arange(self.height), total(self.b, self.a, self.width)
         root = components(self.a, self.height + self.b, self.height + self.width)
         return root[: self.height], root[self.height :]
 
@@ -182,25 +199,40 @@ class _Factors(NamedTuple):
     other_dims: list[int]
 
 
+@lru_cache(maxsize=64)
+def _asked_first(tables: frozenset[ShardTable]) -> list[ShardTable]:
+    """Return the list in which `_is_reversed` notes which of two tables came first."""
+    return []
+
+
+def _is_reversed(a: ShardTable, b: ShardTable) -> bool:
+    """Tell whether the two were first asked for as (b, a), so that its work can be used again."""
+    first = _asked_first(frozenset((a, b)))
+    if not first:
+        first.append(a)
+    return first[0] is not a
+
+
 @lru_cache(maxsize=16)
 def _factors(a: ShardTable, b: ShardTable) -> _Factors:
+    if _is_reversed(a, b):
+        back = _factors(b, a)
+        return _Factors(back.b_outer, back.b_inner, back.a_outer, back.a_inner, back.other_dims)
     a_outer, b_outer = [np.zeros_like(a.rank)], [np.zeros_like(b.rank)]
     a_inner, b_inner, other_dims = [], [], []
-    for dim, pair in enumerate(zip(a.partitions, b.partitions, strict=True)):
-        matrix = dim_overlap(*pair)
+    for dim, matrix in enumerate(map(dim_overlap, a.partitions, b.partitions)):
         of_a, of_b = np.ones(matrix.height, np.int64), np.ones(matrix.width, np.int64)
-        if largest(np.bincount(matrix.a)) <= 1:
+        if matrix.a_nests:
             of_a = total(matrix.a, matrix.counts, matrix.height)
-            a_outer.append(total(matrix.a, matrix.b, matrix.height)[a.sets[:, dim]])
-            b_outer.append(b.sets[:, dim])
-        elif largest(np.bincount(matrix.b)) <= 1:
+        elif matrix.b_nests:
             of_b = total(matrix.b, matrix.counts, matrix.width)
-            a_outer.append(a.sets[:, dim])
-            b_outer.append(total(matrix.b, matrix.a, matrix.width)[b.sets[:, dim]])
         else:
             other_dims.append(dim)
         a_inner.append(of_a)
         b_inner.append(of_b)
+        if dim not in other_dims and min(matrix.height, matrix.width) > 1:
+            a_outer.append(matrix.components[0][a.sets[:, dim]])
+            b_outer.append(matrix.components[1][b.sets[:, dim]])
     outer = label(np.concatenate(shared_keys(a_outer, b_outer)))
     rows = len(a.rank)
     return _Factors(outer[:rows], a.product(a_inner), outer[rows:], b.product(b_inner), other_dims)
@@ -212,9 +244,11 @@ def _are_small(a: ShardTable, b: ShardTable) -> bool:
 
 @lru_cache(maxsize=64)
 def _every_overlap(a: ShardTable, b: ShardTable) -> Ints:
+    if _is_reversed(a, b):
+        return _every_overlap(b, a).T
     shared = np.ones((len(a.rank), len(b.rank)), np.int64)
-    for dim, pair in enumerate(zip(a.partitions, b.partitions, strict=True)):
-        shared *= dim_overlap(*pair).between(a.sets[:, dim, None], b.sets[:, dim])
+    for dim, matrix in enumerate(map(dim_overlap, a.partitions, b.partitions)):
+        shared *= matrix.between(a.sets[:, dim, None], b.sets[:, dim])
     return shared
 
 
@@ -241,12 +275,13 @@ def overlapping_pairs(
         shared = _overlaps_by_key(a, a_rows, a_keys, b, b_rows, b_keys)
         left, right = shared.nonzero()
         return left, right, shared[left, right]
-    factors = _factors(a, b)
-    left, right = join(
-        *shared_keys([a_keys, factors.a_outer[a_rows]], [b_keys, factors.b_outer[b_rows]])
-    )
+    if largest(b_keys) >= b.rank_bound or largest(np.bincount(b_keys)) > 1:
+        # Unless a key already picks one row, narrow it to the rows that can meet.
+        a_outer, _, b_outer, _, _ = _factors(a, b)
+        a_keys, b_keys = shared_keys([a_keys, a_outer[a_rows]], [b_keys, b_outer[b_rows]])
+    left, right = join(a_keys, b_keys)
     shared = overlap(a, a_rows[left], b, b_rows[right])
-    meet = shared > 0
+    meet = shared.nonzero()
     return left[meet], right[meet], shared[meet]
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Set
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ..errors import ShardplanError, brief, suggest
@@ -63,6 +64,8 @@ _PLACEMENT = re.compile(
     rf"(?P<name>{_NAME}) ?(?:\((?P<arguments>[^()]*)\))? ?(?:\[ ?(?P<number>{_NUMBER}) ?\])? ?,? ?"
 )
 _ARGUMENT = re.compile(r" ?(?:(?P<key>\w+) ?= ?)?(?P<value>\[[^\[\]]*\]|[^,]*) ?(?:,|$)")
+_TUPLE = re.compile(r"= ?\(([0-9, ]*)\)")
+_SPEC = re.compile(r"Spec\(\w+\[[0-9, ]*\]\((.*)\)\)")
 
 
 def parse(placements: object) -> tuple[Written, ...]:
@@ -78,8 +81,10 @@ def parse(placements: object) -> tuple[Written, ...]:
             f"The placements {brief(placements)} are neither text nor a sequence; "
             "write them like 'S(0),R'."
         )
-    text = re.sub(r"= ?\(([0-9, ]*)\)", r"=[\1]", " ".join(text.split()))
-    if spec := re.fullmatch(r"Spec\(\w+\[[0-9, ]*\]\((.*)\)\)", text):
+    text = " ".join(text.split())
+    if "=" in text:
+        text = _TUPLE.sub(r"=[\1]", text)
+    if spec := _SPEC.fullmatch(text):
         text = spec[1]
     if text[:1] + text[-1:] in ("()", "[]"):
         text = text[1:-1].strip()
@@ -92,7 +97,8 @@ def parse(placements: object) -> tuple[Written, ...]:
                 "write one per mesh axis, like 'S(0),R'."
             )
         number = match["number"]
-        written.append(Written(_placement(match), None if number is None else int(number)))
+        placement = _placement(match["name"], match["arguments"] or "", match[0].rstrip(", "))
+        written.append(Written(placement, None if number is None else int(number)))
         position = match.end()
     return tuple(written)
 
@@ -103,8 +109,9 @@ def _word(placement: Any) -> str:
     return f"B({placement.partition_dim})" if is_slab else str(placement)
 
 
-def _placement(match: re.Match[str]) -> Placement:
-    name, text = match["name"], match[0].rstrip(", ")
+@lru_cache(maxsize=64)
+def _placement(name: str, listed: str, text: str) -> Placement:
+    """Read one placement from its name and its listed arguments. An error quotes `text`."""
     if name not in _FORMS:
         raise ShardplanError(
             f"The placement {brief(text)} is unknown{suggest(name, _FORMS)}; use R, S(dim), "
@@ -116,7 +123,7 @@ def _placement(match: re.Match[str]) -> Placement:
         return ShardplanError(f"The placement {brief(text)} {cause}; write it like {form.example}.")
 
     arguments: dict[str, Any] = {}
-    given = [found for found in _ARGUMENT.finditer((match["arguments"] or "").strip()) if found[0]]
+    given = [found for found in _ARGUMENT.finditer(listed.strip()) if found[0]]
     if len(given) > len(form.parameters):
         raise refuse("has too many arguments")
     for found, positional in zip(given, form.parameters, strict=False):
@@ -127,8 +134,10 @@ def _placement(match: re.Match[str]) -> Placement:
         pattern, expected = _VALUES[key]
         if not re.fullmatch(pattern, value):
             raise refuse(f"gives {brief(value)} as its {key}, which must be {expected}")
-        numbers = tuple(map(int, re.findall(rf"-?{_NUMBER}", value)))
-        arguments[key] = value if key == "op" else numbers if pattern == _NUMBERS else numbers[0]
+        if pattern == _NUMBERS:
+            arguments[key] = tuple(map(int, re.findall(_NUMBER, value)))
+        else:
+            arguments[key] = value if key == "op" else int(value)
     for key in form.parameters[: form.required]:
         if key not in arguments:
             raise refuse(f"lacks its {key} or its closing bracket")

@@ -32,8 +32,8 @@ def traffic(routing: Routing) -> Ints:
     """
     flow = np.zeros((2, 2, 2, routing.ranks), np.int64)
     anywhere = flow[INTER if routing.spans_nodes else INTRA]
-    _add_served_anywhere(anywhere, routing)
     dsts, (charged_to, elements), (senders, sent) = _served_nearby(routing)
+    _add_served_anywhere(anywhere, routing)
     _add_pairs(anywhere, routing, charged_to, dsts, -elements)
     if routing.spans_nodes:
         inside = routing.node[routing.src_rank[senders]] == routing.node[routing.dst_rank[dsts]]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ...ir.dtypes import narrower
-from ...ir.geometry.columns import components, distinct, key, label, shared_keys, total
+from ...ir.geometry.columns import components, distinct, key, label, largest, shared_keys, total
 from ...ir.geometry.overlap import dim_overlap
 from ...ir.geometry.shard_table import ShardTable
 from ...ir.kinds import Kind, fitting_kinds
@@ -58,19 +58,22 @@ def _connected_ranks(volume: Volume) -> Groups:
     held, wanted = routing.source, routing.target
     src_columns, dst_columns = [routing.src_key], [routing.dst_key]
     for dim, pair in enumerate(zip(held.partitions, wanted.partitions, strict=True)):
-        of_held, of_wanted = dim_overlap(*pair).components
-        src_columns.append(of_held[held.sets[routing.src_row, dim]])
-        dst_columns.append(of_wanted[wanted.sets[routing.dst_row, dim]])
+        matrix = dim_overlap(*pair)
+        if min(matrix.height, matrix.width) > 1:  # a whole dim connects all
+            of_held, of_wanted = matrix.components
+            src_columns.append(of_held[held.sets[:, dim][routing.src_row]])
+            dst_columns.append(of_wanted[wanted.sets[:, dim][routing.dst_row]])
     rank = np.concatenate([routing.src_rank, routing.dst_rank])
     component = label(np.concatenate(shared_keys(src_columns, dst_columns)))
-    if not volume.traffic[INTER].any():
+    if routing.spans_nodes and not volume.traffic[INTER].any():
         component = label(key(component, routing.node[rank]))
 
-    receives = (np.arange(len(rank)) >= len(routing.src_rank)) & (volume.received > 0)[rank]
-    busy = total(component, receives, len(component))[component] > 0
-    root = components(rank[busy], routing.ranks + component[busy], routing.ranks + len(component))
-    members = distinct(rank[busy])
-    return tuple(group for group in grouped(members, root[members]) if len(group) > 1)
+    receives = volume.received[routing.dst_rank] > 0
+    busy = total(component[len(routing.src_rank) :], receives, len(rank))[component].nonzero()
+    rank, component = rank[busy], component[busy]
+    root = components(rank, routing.ranks + component, routing.ranks + largest(component) + 1)
+    members = distinct(rank)
+    return tuple([group for group in grouped(members, root[members]) if len(group) > 1])
 
 
 def _make_an_all_reduce(reduction: Stage, gathering: Stage) -> bool:
