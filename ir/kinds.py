@@ -110,10 +110,8 @@ def fitting_kinds(routing: Routing) -> Sequence[Kind]:
     full = routing.target.size[routing.dst_row][grouped] * terms[dst_group[grouped]]
     if not equal(routing.available[0][grouped], full):
         return ["exchange"]
-    return [
-        *(kind for kind, holds in conditions.items() if np.count_nonzero(holds) == holds.size),
-        "exchange",
-    ]
+    fitting = (kind for kind, holds in conditions.items() if equal(holds, True))
+    return [*fitting, "exchange"]
 
 
 def _shards_change_places(routing: Routing, held: _Side, wanted: _Side) -> Flags:

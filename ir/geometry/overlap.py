@@ -199,7 +199,7 @@ class _Factors(NamedTuple):
     other_dims: list[int]
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=16)
 def _asked_first(tables: frozenset[ShardTable]) -> list[ShardTable]:
     """Return the list in which `_is_reversed` notes which of two tables came first."""
     return []
