@@ -6,7 +6,7 @@ tracked; run backward from it too. `replicated_loss` is as for `shardplan.execut
 """
 
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -19,8 +19,8 @@ from .ir.errors import ShardplanError, brief, whole_number, whole_numbers
 from .ir.layout.layout import Layout
 from .ir.layout.mesh import Mesh
 from .ir.layout.placements import PARTIAL_OPS, Partial, Placement, Replicate, Shard
+from .job_topology import for_backend
 from .local_shards import tensor_metadata
-from .plain_collectives import plan_for_nccl
 from .planner import plan
 from .running import execute
 
@@ -274,12 +274,11 @@ class _Call:
         tracked = any(report["requires_grad"] for report in self.holders.values())
         if tracked and not local.requires_grad:
             local = local.detach().requires_grad_()
-        transport = self.group.transport
-        on_nccl = transport.is_like_nccl(device_type)
-        planner = partial(plan_for_nccl, transport.capabilities) if on_nccl else plan
+        on_nccl = self.group.transport.is_like_nccl(device_type)
+        topology = for_backend(None, on_nccl, self.group.size)
         with torch.set_grad_enabled(tracked):
             return execute(
-                planner(source, target, dtype),
+                plan(source, target, dtype, topology),
                 local,
                 group=self.group,
                 check=False,

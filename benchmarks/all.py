@@ -32,6 +32,7 @@ BENCHMARKS = {
     "packing": [(PYTHON, "packing.py")],
     "memory": [(PYTHON, "memory.py")],
     "network": [(PYTHON, "cluster.py")],
+    "prices": [(PYTHON, "nccl_prices.py")],
     "predicted": [(PYTHON, "sweep.py")],
     "planning": [(PYTHON, "planning.py")],
     "offline": [(PYTHON, "offline.py")],

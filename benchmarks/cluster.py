@@ -69,9 +69,9 @@ def candidates(problem):
     search.run()
     plans = {"chosen": sp.plan(problem.source, problem.target, topology=problem.topology)}
     plans |= plan_baselines(problem) | dtensor_plans(problem)
-    routes = sorted(search.routes, key=lambda route: search.graph.weight(*route.edges))
+    routes = sorted(search.routes, key=lambda edges: search.graph.weight(*edges))
     for number, route in enumerate(routes[:3], 1):
-        plans[f"route {number}, in one round"] = plan_in_one_round(problem, route.edges)
+        plans[f"route {number}, in one round"] = plan_in_one_round(search.graph, route)
     unique = {}
     for name, plan in plans.items():
         if plan:

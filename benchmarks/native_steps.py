@@ -14,9 +14,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import shardplan as sp
-from shardplan.executor import calls_on_nccl
 from shardplan.interop.mesh_groups import communicator_with
-from shardplan.ir.schedule import Schedule
+from shardplan.ir.assumed_groups import calls_on_nccl
 
 CASES = Path(__file__).parents[1] / "tests" / "cases"
 
@@ -55,9 +54,7 @@ def main():
         plan = sp.plan(
             *(layout_of(case["shape"], case[end]) for end in ("src", "dst")), case["dtype"]
         )
-        for step, (collective, obstacle) in zip(
-            plan.steps, calls_on_nccl(plan, Schedule(plan)), strict=True
-        ):
+        for step, (collective, obstacle) in zip(plan.steps, calls_on_nccl(plan), strict=True):
             if not step.groups:
                 continue
             made = calls_of(plan, step.groups[0][0])

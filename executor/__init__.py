@@ -2,7 +2,6 @@
 
 from .arrays import library_of
 from .arrays.library import dtype_name
-from .explain import StepCall, calls_on_nccl, mesh_axes
 from .lowering.capabilities import Capabilities
 from .runtime.arguments import INPUTS, OUTPUTS, as_result, is_named, listed
 from .runtime.communicator import Communicator
@@ -19,11 +18,9 @@ __all__ = [
     "Communicator",
     "Handle",
     "Report",
-    "StepCall",
     "agreed",
     "all_gather_json",
     "as_result",
-    "calls_on_nccl",
     "can_run",
     "check_ranks",
     "communicator_for",
@@ -33,7 +30,6 @@ __all__ = [
     "library_of",
     "listed",
     "member_of",
-    "mesh_axes",
     "prepare_run",
     "simulate",
 ]

@@ -16,6 +16,7 @@ from .geometry.columns import (
     equal,
     firsts,
     in_order,
+    ints,
     key,
     label,
     largest,
@@ -102,7 +103,7 @@ class Routing:
         place = self._first_sender[replica_sets]
         if self.has_replicas:
             place += self.dst_turn[dsts] % self.sender_counts[replica_sets]
-        return self.senders[place]
+        return ints(self.senders[place])
 
     def sender(self, replica_sets: Ints, dsts: Ints) -> Ints:
         """Return the source shard that each destination reads if none is on its own rank."""

@@ -4,14 +4,11 @@ from collections import defaultdict
 from collections.abc import Hashable
 from functools import cached_property
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from .plan import Plan, Tensor, buffer_node, step_node
 from .routing import Routing
 from .steps import Buffer, Move, Step, buffers_of, routing_between
-
-if TYPE_CHECKING:
-    import networkx as nx
 
 
 class Reshard(NamedTuple):
@@ -69,33 +66,34 @@ class Phase(NamedTuple):
 
 
 class Schedule:
-    """The phases and buffer lifetimes of a plan whose buffers are each written once.
-
-    Each step must come after those that write its inputs, so their order is a topological one.
-    """
+    """The phases and buffer lifetimes of a plan whose buffers are each written once."""
 
     def __init__(self, plan: Plan) -> None:
-        self._plan, self._adjoint = plan, plan.adjoint
+        self.graph, self._adjoint = plan.graph(), plan.adjoint
         self._ends = {end.name for t in plan.tensors for end in (t.source, t.target)}
         self._writer: dict[str, Reshard] = {}
+        # The verifier has shown that the steps are in a topological order.
         self._by_step = {
-            step_node(number): self._reshards_of(step, number)
-            for number, step in enumerate(plan.steps, 1)
+            step_node(number): self._reshards_of(step_node(number), number)
+            for number in range(1, len(plan.steps) + 1)
         }
         self.reshards = [reshard for own in self._by_step.values() for reshard in own]
         """In the order of the plan's steps."""
         first = min((reshard.start for reshard in self.reshards), default=0)
-        unwritten = (tensor for tensor in plan.tensors if tensor.target.name not in self._writer)
-        self.copies = [self._copy(tensor, first) for tensor in unwritten]
+        self.copies = [
+            self._copy(tensor, first)
+            for tensor in plan.tensors
+            if self.graph.has_edge(buffer_node(tensor.source), buffer_node(tensor.target))
+        ]
         """A reshard for each tensor that no step writes."""
 
-    @cached_property
-    def graph(self) -> "nx.DiGraph[str]":
-        return self._plan.graph()
-
-    def _reshards_of(self, step: Step, number: int) -> list[Reshard]:
-        """Place a step at its `start`, or else as early as its inputs allow."""
-        start = max(map(self.ready, step.moves)) if step.start is None else step.start
+    def _reshards_of(self, node: str, number: int) -> list[Reshard]:
+        """Place a step at its `start`, or else as early as the edges into it allow."""
+        step = self.graph.nodes[node]["step"]
+        start = step.start
+        if start is None:
+            edges: Any = self.graph.in_edges(node, data="moves")
+            start = max(self.ready(move) for _, _, moves in edges for move in moves)
         reshards = []
         for move in step.moves:
             before = self._writer.get(move.input.name)

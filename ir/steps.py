@@ -38,6 +38,7 @@ class Cost(Frozen):
     inter_node_bytes: Bytes
     busiest_rank_bytes: Bytes
     scratch_bytes: Bytes
+    connection_bytes: Bytes = 0
     bottleneck: Bottleneck | None = None
 
 

@@ -4,7 +4,7 @@ import json
 import math
 import numbers
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
@@ -25,7 +25,7 @@ from .nodes import NodeMap
 from .presets import PRESETS
 from .serialize import Frozen
 
-TOPOLOGY_VERSION = 1
+TOPOLOGY_VERSION = 2
 
 
 def _set_quantity(owner: object, field: str, unit: str, may_be_zero: bool) -> None:
@@ -37,6 +37,13 @@ def _set_quantity(owner: object, field: str, unit: str, may_be_zero: bool) -> No
             f"from {0 if may_be_zero else 1} to 1e30."
         )
     object.__setattr__(owner, field, float(value))
+
+
+def _set_count(owner: object, field: str, most: int, may_be_none: bool = False) -> None:
+    if getattr(owner, field) is not None or not may_be_none:
+        count = whole_number(getattr(owner, field), field, least=1)
+        at_most(count, most, field, "use fewer")
+        object.__setattr__(owner, field, count)
 
 
 @dataclass(frozen=True)
@@ -54,12 +61,55 @@ class Link:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Nccl:
+    """How NCCL's calls use the links. Times are in seconds, and the defaults are those of H100s."""
+
+    launch: float = 5.44e-6
+    """To start any call."""
+    message_launch: float = 5.46e-6
+    """What a call of sends and receives, such as an all_to_all, adds to that."""
+    post: float = 5.6e-6
+    """The host's time for each send and receive that is not part of a collective."""
+    intra_hop: float = 9.28e-7
+    """For a ring to reach the next rank of a node."""
+    inter_hop: float = 4.8e-6
+    """For a call to reach one more node."""
+    intra_ramp: float = 9.97e-6
+    """A call reaches half the bandwidth when its bytes would take this long at the whole."""
+    inter_ramp: float = 4.41e-6
+    """The same for a NIC. A ring takes so long for each of its hops."""
+    channels: int = 32
+    """What a communicator has for sends and receives."""
+    intra_channel_bandwidth: float = 3.67e10
+    inter_channel_bandwidth: float = 1.4e10
+    connection_bytes: int = 12 * 2**20
+    """The memory that a channel to one peer takes."""
+    error: float = 0.1
+    """The share of its time by which a route must beat plain collectives to be chosen."""
+    world_size: int | None = None
+    """The number of ranks in the job, if that is more than a plan uses."""
+
+    def __post_init__(self) -> None:
+        for field in ("launch", "message_launch", "post"):
+            _set_quantity(self, field, "seconds", may_be_zero=True)
+        for link in ("intra", "inter"):
+            _set_quantity(self, f"{link}_hop", "seconds", may_be_zero=True)
+            _set_quantity(self, f"{link}_ramp", "seconds", may_be_zero=True)
+            _set_quantity(self, f"{link}_channel_bandwidth", "bytes per second", may_be_zero=False)
+        _set_quantity(self, "error", "times the predicted time", may_be_zero=True)
+        _set_count(self, "channels", 2**10)
+        _set_count(self, "connection_bytes", 2**32)
+        _set_count(self, "world_size", MAX_RANK_NUMBER + 1, may_be_none=True)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Topology:
     """Nodes of `ranks_per_node` consecutive ranks, or as `nodes` lists them, or else one node.
 
     `inter` describes one NIC, and each rank has its own unless `nics_per_node` is given.
     `copy_bandwidth` is the bytes that a rank can copy in a second. `note` says where the figures
-    come from.
+    come from. With `nccl`, a mapping of parameters that may be empty, steps are priced as NCCL runs
+    them, and without it as messages.
     """
 
     note: str | None = None
@@ -69,13 +119,11 @@ class Topology:
     copy_bandwidth: float = 1.5e12
     intra: Link = Link(bandwidth=3.7e11, latency=3e-6)
     inter: Link = Link(bandwidth=5e10, latency=1.4e-5)
+    nccl: Nccl | None = None
 
     def __post_init__(self) -> None:
         for field in ("ranks_per_node", "nics_per_node"):
-            if getattr(self, field) is not None:
-                count = whole_number(getattr(self, field), field, least=1)
-                at_most(count, MAX_RANK_NUMBER + 1, field, "use fewer")
-                object.__setattr__(self, field, count)
+            _set_count(self, field, MAX_RANK_NUMBER + 1, may_be_none=True)
         if self.nodes is not None:
             if self.ranks_per_node is not None:
                 raise ShardplanError(
@@ -91,13 +139,15 @@ class Topology:
                 raise ShardplanError(
                     f"The link {brief(link)} is no Link; build one with Link(bandwidth, latency)."
                 )
+        if not isinstance(self.nccl, Nccl | None):
+            object.__setattr__(self, "nccl", _nccl_of(self.nccl))
         if not isinstance(self.note, str | None):
             raise ShardplanError(f"The note {brief(self.note)} is no text; give a string or None.")
         _set_quantity(self, "copy_bandwidth", "bytes per second", may_be_zero=False)
 
     @staticmethod
     def preset(name: str) -> "Topology":
-        """Return the cluster "h100", "a100" or "ethernet"."""
+        """Return the cluster "a100", "h100", "h200", "b200", "gb200" or "ethernet"."""
         if str(name).lower() not in PRESETS:
             raise ShardplanError(
                 f"The preset {brief(name)} is unknown{suggest(str(name), PRESETS)}; "
@@ -116,9 +166,24 @@ class Topology:
         import tomli_w
 
         _check_nodes_are_given(self)
-        data = {"format_version": TOPOLOGY_VERSION}
-        data |= {field: value for field, value in asdict(self).items() if value is not None}
+        # Without NCCL's parameters, releases that know only version 1 can read it too.
+        data = {"format_version": TOPOLOGY_VERSION if self.nccl else 1}
+        data |= asdict(self, dict_factory=lambda pairs: {k: v for k, v in pairs if v is not None})
         write(path, json.dumps(data, indent=2) + "\n" if is_json(path) else tomli_w.dumps(data))
+
+
+def _nccl_of(given: object) -> Nccl:
+    known = [field.name for field in fields(Nccl)]
+    if not isinstance(given, Mapping):
+        raise ShardplanError(
+            f"nccl is {brief(given)}; give a mapping of parameters, {{}} for the defaults, or None."
+        )
+    for name in given.keys() - known:
+        raise ShardplanError(
+            f"NCCL has no parameter {brief(name)}{suggest(str(name), known)}; "
+            f"use {', '.join(known)}."
+        )
+    return Nccl(**given)
 
 
 def node_map(topology: Topology) -> NodeMap | None:

@@ -1,7 +1,8 @@
 """Finds the cheapest plan for pairs of layouts, with NumPy alone. These names are its front."""
 
 from .alternatives import find_alternatives
-from .baselines import one_after_another, plan_baselines, plan_by_axis, plan_one_axis_at_a_time
+from .baselines import one_after_another, plan_baselines, plan_by_axis
+from .cost.fit import TIMED_KINDS, Fit, Timing, fit_nccl
 from .cost.plans import PricedPlan, adjoint_of, verify
 from .cost.traffic import traffic_between
 from .cost.volume import Volume
@@ -17,8 +18,11 @@ from .problem import (
 )
 
 __all__ = [
+    "TIMED_KINDS",
+    "Fit",
     "PricedPlan",
     "Problem",
+    "Timing",
     "Volume",
     "adjoint_of",
     "by_problem",
@@ -26,13 +30,13 @@ __all__ = [
     "checked_problem",
     "checked_problems",
     "find_alternatives",
+    "fit_nccl",
     "from_version_1",
     "one_after_another",
     "plan",
     "plan_baselines",
     "plan_by_axis",
     "plan_many",
-    "plan_one_axis_at_a_time",
     "problems_of",
     "traffic_between",
     "verify",

@@ -34,10 +34,10 @@ def find_alternatives(plan: Plan) -> list[Alternative]:
     else:
         search = RouteSearch(problem)
         search.run()
-        for route in search.routes:
-            candidate = candidate_of(tensors, {problem: route})
+        for edges, strategy in search.routes.items():
+            candidate = candidate_of(tensors, {problem: (edges, strategy)}, search.graph.model)
             with suppress(OverLimit):
                 candidate = run_passes(candidate)
-            through = tuple(edge.target for edge in route.edges[:-1])
+            through = tuple(edge.target for edge in edges[:-1])
             found.append(Alternative(candidate.estimate.cost, through))
     return sorted(found, key=lambda one: problem.weight(one.cost.seconds, one.cost.total_bytes))

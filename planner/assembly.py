@@ -1,7 +1,5 @@
 """Writes a candidate down as a plan, and verifies its values."""
 
-from functools import cache
-
 from ..ir.chunks import count_chunks
 from ..ir.dtypes import DType
 from ..ir.layout.layout import Layout
@@ -31,7 +29,6 @@ def assemble(candidate: Candidate, named: bool = False) -> Plan:
         for name, problem in candidate.tensors.items()
     }
 
-    @cache
     def cost(operations: tuple[Operation, ...], count: int) -> Cost:
         return candidate.model.price([Task(one, n, count) for n, one in enumerate(operations)]).cost
 

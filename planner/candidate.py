@@ -7,36 +7,13 @@ from itertools import chain
 from typing import Any, NamedTuple, TypeVar, cast
 
 from ..ir.chunks import Chunks
-from ..ir.kinds import Kind
-from ..ir.routing import Groups
-from ..ir.steps import Staging
 from .cost.memory import Operation
 from .cost.model import CostModel, Estimate, Task
 from .problem import Problem, by_problem
-from .search.graph import Edges, operations_of
+from .search.edges import Edges
+from .search.stages import Stages, edges_of, operations_of, stages_of
 
 Result = TypeVar("Result")
-
-
-class Stage(NamedTuple):
-    """What becomes one step: an edge, or two for an all_reduce with a via."""
-
-    edges: Edges
-    kind: Kind
-    groups: Groups
-    staging: Staging = "minimal"
-
-
-Stages = tuple[Stage, ...]
-
-
-def stages_of(edges: Edges) -> Stages:
-    """Make each edge a plain exchange in the groups that it was priced with."""
-    stages = []
-    for edge in edges:
-        groups = tuple(group for group in edge.volume.routing.groups if len(group) > 1)
-        stages.append(Stage((edge,), "exchange" if groups else "local", groups))
-    return tuple(stages)
 
 
 class Bucket(NamedTuple):
@@ -50,17 +27,11 @@ class Bucket(NamedTuple):
 
     @property
     def edges(self) -> Edges:
-        return tuple(edge for stage in self.stages for edge in stage.edges)
+        return edges_of(self.stages)
 
     def operations(self) -> list[list[Operation]]:
         """Describe each stage for the cost model. Each edge runs a phase behind the last."""
-        plain = iter(operations_of(self.edges, self.chunks))
-        by_stage = []
-        for stage in self.stages:
-            first, *rest = (next(plain)._replace(staging=stage.staging) for _ in stage.edges)
-            second_half = rest[0] if rest else None
-            by_stage.append([first._replace(kind=stage.kind, second_half=second_half), *rest])
-        return by_stage
+        return operations_of(self.stages, self.chunks)
 
     def tasks(self) -> list[Task]:
         operations = chain.from_iterable(self.operations())
@@ -78,11 +49,12 @@ class Candidate:
     strategies: Mapping[Problem, str]
     model: CostModel
     phase_bytes: int = 0
-    """The scratch to fill in each phase, if there are several tensors."""
+    """The scratch to fill in each phase, if there are several tensors. With 0, each goes alone."""
     _memo: dict[Hashable, Any] = field(default_factory=dict)
 
     def with_buckets(self, buckets: Iterable[Bucket]) -> "Candidate":
-        return replace(self, buckets=tuple(buckets))
+        changed = tuple(buckets)
+        return self if changed == self.buckets else replace(self, buckets=changed)
 
     def cached(self, function: Callable[..., Result], *arguments: Hashable) -> Result:
         """Call a function once for these arguments, over this candidate and those made from it."""
@@ -110,11 +82,13 @@ class Candidate:
     def weight(self) -> int:
         """An exact number that orders candidates by the objective."""
         problem = next(iter(self.tensors.values()))
-        return problem.weight(self.estimate.seconds, self.estimate.total_bytes)
+        return problem.weight(
+            self.estimate.seconds * self.estimate.margin, self.estimate.total_bytes
+        )
 
 
 def candidate_of(
-    tensors: Mapping[str, Problem], routes: Mapping[Problem, tuple[Edges, str]]
+    tensors: Mapping[str, Problem], routes: Mapping[Problem, tuple[Edges, str]], model: CostModel
 ) -> Candidate:
     """Start a candidate from each problem's route and strategy, with everything in one round."""
     buckets = []
@@ -122,10 +96,6 @@ def candidate_of(
         edges, _ = routes[problem]
         volume = edges[0].volume
         if len(edges) > 1 or not volume.is_identity or volume.input_dtype != volume.output_dtype:
-            buckets.append(Bucket(problem, tuple(names), stages_of(edges)))
-    ranks = max(int(problem.ranks[-1]) for problem in routes) + 1
-    model = CostModel(
-        problem.topology, ranks, problem.memory_limit, several_tensors=len(tensors) > 1
-    )
+            buckets.append(Bucket(problem, tuple(names), stages_of(edges, model)))
     strategies = {problem: strategy for problem, (_, strategy) in routes.items()}
     return Candidate(tensors, tuple(buckets), strategies, model)

@@ -10,10 +10,13 @@ from typing import Any
 
 from ..ir.errors import about, brief
 from ..ir.layout.layout import Layout, shard_table
+from ..ir.layout.mesh import same_grid
+from ..ir.limits import MAX_PHASES
 from ..ir.plan import Objective, Plan
 from ..ir.topology import Topology
 from .assembly import assemble
 from .candidate import Candidate, candidate_of
+from .cost.model import CostModel
 from .cost.plans import check_limit
 from .passes import run_passes
 from .passes.chunk import OverLimit
@@ -25,14 +28,24 @@ from .problem import (
     checked_problem,
     checked_problems,
 )
-from .routes import RouteSearch
-from .search.graph import sending_edges
+from .routes import Route, RouteSearch
+from .search.by_axis import axis_by_axis
+from .search.edges import sending_edges
 
 logger = logging.getLogger("shardplan")
 
 CACHED_PLANS = 1024
 # The scratch of one phase. At this size, the latency of a phase is lost in its bytes.
 PHASE_BYTES = 2**28
+_SHARED_ON_NCCL = (
+    "launch",
+    "message_launch",
+    "post",
+    "intra_hop",
+    "inter_hop",
+    "intra_ramp",
+    "inter_ramp",
+)
 _MOST_HALVINGS = 6
 _WORTH_MORE_PHASES = 0.99
 
@@ -120,15 +133,43 @@ def candidates(tensors: Mapping[str, Problem], named: bool) -> list[Candidate]:
     # Half the limit, so that one phase can be packed while the one before is on the wire.
     phase_bytes = PHASE_BYTES if limit is None else min(limit // 2, PHASE_BYTES)
     changes = _sharing_phases(alike, phase_bytes) if len(tensors) > 1 else None
-    best, direct = {}, {}
+    searches, best = {}, {}
     for problem, names in alike.items():
         with about(f"Tensor {brief(names[0])}") if named else nullcontext():
-            search = RouteSearch(replace(problem, **changes) if changes else problem)
-            best[problem] = search.run()
-        direct[problem] = search.routes[0] if search.context.direct else best[problem]
+            searches[problem] = RouteSearch(replace(problem, **changes) if changes else problem)
+            best[problem] = searches[problem].run()
+    if len(tensors) == 1:
+        return [candidate_of(tensors, best, searches[problem].graph.model)]
+
+    ends = (end for problem in alike for end in (problem.source, problem.target))
+    model = CostModel(problem.topology, ends, limit, several_tensors=True)
     # Alone, a tensor may need a detour to use idle links that other tensors keep busy.
-    choices = [direct, best] if len(tensors) > 1 and direct != best else [best]
-    return [replace(candidate_of(tensors, routes), phase_bytes=phase_bytes) for routes in choices]
+    direct = {
+        problem: Route(edges, "direct") if (edges := search.through([])) else best[problem]
+        for problem, search in searches.items()
+    }
+    is_new = any(direct[problem].edges != best[problem].edges for problem in alike)
+    choices = [direct, best] if is_new else [best]
+    found = [replace(candidate_of(tensors, one, model), phase_bytes=phase_bytes) for one in choices]
+    return found + _one_after_another(tensors, searches, model)
+
+
+def _one_after_another(
+    tensors: Mapping[str, Problem], searches: Mapping[Problem, RouteSearch], model: CostModel
+) -> list[Candidate]:
+    """Return the candidate in which each tensor takes the plain route in phases of its own.
+
+    Tensors that share a collective must be packed, which on NCCL can cost more than it saves.
+    """
+    routes = {}
+    for problem, search in searches.items():
+        if not (model.calls and same_grid(problem.source.mesh, problem.target.mesh)):
+            return []
+        edges = search.through(axis_by_axis(problem.source, problem.target))
+        if edges is None or len(edges) * len(tensors) >= MAX_PHASES:
+            return []
+        routes[problem] = Route(edges, "plain_route")
+    return [candidate_of(tensors, routes, model)]
 
 
 def _sharing_phases(alike: Mapping[Problem, Sequence[str]], phase_bytes: int) -> dict[str, Any]:
@@ -147,7 +188,14 @@ def _sharing_phases(alike: Mapping[Problem, Sequence[str]], phase_bytes: int) ->
         replace(link, latency=link.latency / sharing, overhead=link.overhead / sharing)
         for link in (topology.intra, topology.inter)
     )
-    return {"topology": replace(topology, intra=intra, inter=inter), "memory_limit": None}
+    nccl = topology.nccl
+    if nccl:
+        shares: dict[str, Any] = {name: getattr(nccl, name) / sharing for name in _SHARED_ON_NCCL}
+        nccl = replace(nccl, **shares)
+    return {
+        "topology": replace(topology, intra=intra, inter=inter, nccl=nccl),
+        "memory_limit": None,
+    }
 
 
 def _with_smaller_phases(candidate: Candidate) -> Iterator[Candidate]:
@@ -158,7 +206,7 @@ def _with_smaller_phases(candidate: Candidate) -> Iterator[Candidate]:
     best = run_passes(candidate)
     yield best
     has_chain = any(sending_edges(bucket.edges) > 1 for bucket in candidate.buckets)
-    for _ in range(_MOST_HALVINGS if has_chain and len(candidate.tensors) > 1 else 0):
+    for _ in range(_MOST_HALVINGS if has_chain and candidate.phase_bytes else 0):
         peak = max(int(by_rank.max()) for by_rank in best.estimate.own_scratch())
         other = run_passes(replace(candidate, phase_bytes=min(best.phase_bytes, peak) // 2))
         if other.estimate.seconds >= best.estimate.seconds * _WORTH_MORE_PHASES:

@@ -84,6 +84,8 @@ class Problem:
     @cached_property
     def least_step_seconds(self) -> float:
         """A lower bound on the time of a step that sends anything."""
+        if self.topology.nccl:
+            return self.topology.nccl.launch
         links = [self.topology.intra] + [self.topology.inter] * (self.nodes is not None)
         return min(link.latency + link.overhead for link in links)
 

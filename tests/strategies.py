@@ -116,6 +116,10 @@ TOPOLOGIES = [
     sp.Topology(ranks_per_node=4, nics_per_node=1, intra=sp.Link(1e3, 1e-6), inter=sp.Link(10, 0)),
     sp.Topology(nodes=[0, 1, 0, 1, 2, 2, 0, 1], intra=sp.Link(1e3, 1e-6), inter=sp.Link(10, 0)),
     sp.Topology(intra=sp.Link(1e12, 0, overhead=1e-3)),
+    # Priced as NCCL runs them.
+    sp.Topology(nccl={}),
+    sp.Topology(ranks_per_node=4, intra=sp.Link(1e3, 0), inter=sp.Link(100, 1e-5), nccl={}),
+    sp.Topology(nodes=[0, 1, 0, 1, 2, 2, 0, 1], nics_per_node=1, inter=sp.Link(10, 0), nccl={}),
 ]
 
 

@@ -2,18 +2,18 @@
 
 import os
 import socket
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from datetime import date
-
-import numpy as np
 
 from ..executor import all_gather_json
 from ..executor.lowering.program import Allocation, View
 from ..ir.dtypes import DTYPES
-from ..ir.topology import Link, Topology
+from ..ir.topology import Link, Nccl, Topology, topology_from_data
+from ..planner import Timing, fit_nccl
 from ..views.units import counted
-from .world import World
+from .collective_times import time_collectives
+from .world import World, slowest_seconds
 
 _SMALL_BYTES = 64
 _MANY_MESSAGES = 33
@@ -24,6 +24,7 @@ Ring = Sequence[int]
 
 
 def calibrate(world: World) -> Topology:
+    """Measure the links, and on NCCL also its collectives. Every rank calls this."""
     probe, ranks = _Probe(world), range(world.group.size)
     # torchrun numbers its agents, one to a node.
     hosts = all_gather_json(os.environ.get("GROUP_RANK", socket.gethostname()), ranks, world.group)
@@ -45,7 +46,7 @@ def calibrate(world: World) -> Topology:
         inter = Link(_rounded(together / nics), each.latency, each.overhead)
     regular = nodes == [rank // widest for rank in ranks]
     skipped = "; inter" * (len(ranks_on) == 1) + "; intra" * (widest == 1)
-    return Topology(
+    topology = Topology(
         note=f"Measured on {counted(len(ranks), 'rank')} over {probe.transport.name}, "
         f"{date.today()}{skipped and skipped + ' is a default, not measured'}",
         ranks_per_node=widest if regular and len(ranks_on) > 1 else None,
@@ -55,6 +56,22 @@ def calibrate(world: World) -> Topology:
         inter=inter,
         copy_bandwidth=probe.copy_bandwidth(),
     )
+    if not probe.transport.is_like_nccl(str(world.device).partition(":")[0]):
+        return topology
+    timings = time_collectives(world, list(ranks_on.values()), _MOST_BYTES)
+    # One rank fits for all, as hosts may round differently.
+    fitted = asdict(_with_nccl(topology, timings)) if world.group.rank == 0 else None
+    return topology_from_data(all_gather_json(fitted, ranks, world.group)[0])
+
+
+def _with_nccl(measured: Topology, timings: Sequence[Timing]) -> Topology:
+    # The probe's overhead is that of a send and a receive.
+    link = measured.inter if timings[0].nodes > 1 else measured.intra
+    start = replace(measured, nccl=Nccl(post=link.overhead / 2))
+    # A lone message uses only some channels, and its latency includes the launch.
+    fit = fit_nccl(timings, start, ("intra.bandwidth", "inter.bandwidth", "inter.latency"))
+    note = f"{measured.note}; from {counted(len(timings), 'collective')}, {fit.describe()}"
+    return replace(fit.topology, note=note)
 
 
 class _Probe:
@@ -92,7 +109,8 @@ class _Probe:
             )
             for memory, stride in ((self.outgoing, 2048), (self.incoming, 1024))
         )
-        return _rounded(source.nbytes / self._time(lambda: library.copy(target, source), 9))
+        seconds = slowest_seconds(self.world, lambda: library.copy(target, source), 9)
+        return _rounded(source.nbytes / seconds)
 
     def _pass_on(self, rings: Sequence[Ring], size: int, messages: int, repeats: int) -> float:
         """The time for every rank to send to the next in its ring."""
@@ -105,18 +123,9 @@ class _Probe:
                     (ring[(place + 1) % len(ring)], self.outgoing, True),
                 ):
                     batch += [(peer, memory[n * size :][:size], sends) for n in range(messages)]
-        return self._time(lambda: batch and self.transport.post(0, batch)(), repeats)
-
-    def _time(self, action: Callable[[], object], repeats: int) -> float:
-        """The median, over repeats, of the slowest rank."""
-        seconds = []
-        for _ in range(repeats + 1):
-            self.world.barrier()
-            started = time.perf_counter()
-            action()
-            self.world.synchronize()
-            seconds.append(time.perf_counter() - started)
-        return float(np.median(self.world.all_reduce(np.array(seconds[1:]), "max")))
+        return slowest_seconds(
+            self.world, lambda: batch and self.transport.post(0, batch)(), repeats
+        )
 
 
 def _rounded(value: float) -> float:

@@ -20,6 +20,7 @@ from ..views.reasons import rejected_routes
 from ..views.trace import plan_trace
 from ..views.units import counted
 from . import launch, options
+from .log_calibration import fit_logs
 
 _MOVE = "--shape 64,64 --mesh 2,2 --src 'S(0),S(1)' --dst 'S(1),R'"
 
@@ -222,10 +223,27 @@ def compare(
 
 @app.command(
     epilog=_examples(
-        "shardplan calibrate --ranks 4", "mpiexec -n 16 shardplan calibrate -o site.toml"
+        "shardplan calibrate --ranks 4",
+        "shardplan calibrate all_gather.log alltoall.log",
+        "torchrun --nproc-per-node 8 -m shardplan calibrate --device cuda",
+        "mpiexec -n 16 shardplan calibrate -o site.toml",
     )
 )
 def calibrate(
+    files: Annotated[
+        list[Path] | None, typer.Argument(help="Saved output of nccl-tests, to fit instead.")
+    ] = None,
+    nccl_tests: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="The same as naming the file.")
+    ] = None,
+    start: Annotated[
+        str | None,
+        typer.Option(
+            "--topology",
+            help="The preset or file from which a fit to nccl-tests starts.",
+            show_default="the GPU's preset, or h100",
+        ),
+    ] = None,
     output: Annotated[
         Path, typer.Option("--output", "-o", help="The topology file to write, TOML or JSON.")
     ] = Path("topology.toml"),
@@ -233,12 +251,25 @@ def calibrate(
         int | None, typer.Option(help="Local processes to start.", show_default="2")
     ] = None,
     device: DeviceOption = launch.Device.cpu,
+    nccl_path: Annotated[
+        bool, typer.Option("--nccl-path", help="On the CPU, time the calls that NCCL would get.")
+    ] = False,
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
 ) -> None:
     """Measure latency, bandwidth and copy speed, and write a topology file.
 
-    Starts local processes, or joins the ranks that torchrun or mpiexec started.
+    Starts local processes, or joins the ranks that torchrun or mpiexec started. On NCCL it also
+    times collectives. Given files, it fits their times and starts no process.
     """
+    logs = [*(files or ()), *(nccl_tests or ())]
+    if logs and (ranks is not None or device != launch.Device.cpu or nccl_path):
+        raise ShardplanError(
+            "--ranks, --device and --nccl-path are for measuring, which files replace; drop them."
+        )
+    if start is not None and not logs:
+        raise ShardplanError("--topology starts a fit to nccl-tests; name its output, or drop it.")
+    for log in logs:
+        options.check_distinct(log, output)
 
     def check_output() -> None:
         if output.exists() and not force:
@@ -252,9 +283,14 @@ def calibrate(
             )
 
     launch.on_leader(check_output)
-    with _progress("Measuring"):
-        topology = launch.calibrate(ranks, device)
+    with _progress("Fitting" if logs else "Measuring"):
+        if logs:
+            topology, skipped = fit_logs(logs, start)
+        else:
+            topology, skipped = launch.calibrate(ranks, device, nccl_path), []
     if launch.is_leader():
+        for reason in skipped:
+            print(f"Skipped {reason}.")
         Console().print(terminal.describe_topology(topology))
         topology.save(output)
         print(f"Wrote {output}; pass it to --topology.")

@@ -74,21 +74,20 @@ def _mpi() -> Any:
 
 
 def run_plan(plan: Plan, device: Device, nccl_path: bool) -> Outcome:
-    launcher, backend = _launcher(), _backend(device)
-    if nccl_path and device == Device.cpu:
-        if launcher and launcher.name == "mpiexec":
-            raise ShardplanError(
-                "--nccl-path needs torch.distributed; use torchrun, or no launcher."
-            )
-        backend = GLOO_AS_NCCL
+    backend = _backend(device, nccl_path)
     return Outcome(*_run(partial(_trial, plan.to_json()), plan.participants[-1] + 1, backend))
 
 
-def _backend(device: Device) -> str:
-    return "nccl" if device == Device.cuda else "gloo"
+def _backend(device: Device, nccl_path: bool) -> str:
+    if device == Device.cuda:
+        return "nccl"
+    launcher = _launcher()
+    if nccl_path and launcher and launcher.name == "mpiexec":
+        raise ShardplanError("--nccl-path needs torch.distributed; use torchrun, or no launcher.")
+    return GLOO_AS_NCCL if nccl_path else "gloo"
 
 
-def calibrate(ranks: int | None, device: Device) -> Topology:
+def calibrate(ranks: int | None, device: Device, nccl_path: bool) -> Topology:
     launcher = _launcher()
     if launcher and ranks is not None:
         raise ShardplanError(
@@ -98,7 +97,7 @@ def calibrate(ranks: int | None, device: Device) -> Topology:
     if ranks < 2:
         raise ShardplanError(f"A link cannot be measured with {ranks} as the ranks; use 2 or more.")
     _check_ranks(ranks)
-    return topology_from_data(_run(_calibration, ranks, _backend(device)))
+    return topology_from_data(_run(_calibration, ranks, _backend(device, nccl_path)))
 
 
 def _trial(saved: str, world: World) -> Outcome:

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ..executor import all_gather_json, mesh_axes
+from ..executor import all_gather_json
+from ..ir.assumed_groups import mesh_axes
 from ..ir.plan import Plan
 from ..running import execute
 from .outcome import Outcome

@@ -1,7 +1,10 @@
 """What a job needs of the ranks that it runs on, apart from the code that it tries out."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
+
+import numpy as np
 
 from ..executor import Communicator
 from ..executor.arrays.numpy import Array
@@ -25,3 +28,15 @@ class World(Protocol):
         """Wait for this rank's device."""
 
     def all_reduce(self, values: Array, op: Reduction) -> Array: ...
+
+
+def slowest_seconds(world: World, action: Callable[[], object], repeats: int) -> float:
+    """Return the median, over repeats that follow a warm-up, of the slowest rank's time."""
+    seconds = []
+    for _ in range(repeats + 1):
+        world.barrier()
+        started = time.perf_counter()
+        action()
+        world.synchronize()
+        seconds.append(time.perf_counter() - started)
+    return float(np.median(world.all_reduce(np.array(seconds[1:]), "max")))

@@ -1,18 +1,18 @@
 """Moves local shards between two adapters, on the process groups that their meshes have."""
 
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from ..executor import Communicator, prepare_run
+from ..executor import Communicator, member_of, prepare_run
 from ..ir.errors import ShardplanError
 from ..ir.layout.layout import Layout, layout_on, nesting_of, placements_of
 from ..ir.layout.placements import Placement, Replicate
 from ..ir.plan import Plan
 from ..ir.topology import Topology
-from ..plain_collectives import plan_for_nccl
+from ..job_topology import as_launched, for_backend
 from ..planner import plan
 from . import torch_private as private
 from .adapters import Adapter
@@ -66,12 +66,13 @@ def redistribution_between(
     if source.device_mesh is not target.device_mesh:
         layouts = _on_common_axes(source, target)
         meshes.append(target.device_mesh)
-    communicator, mesh = communicator_with(*filter(None, meshes)), target.device_mesh
-    transport = communicator.transport
-    # Only on one mesh do all the ranks see the same backends.
-    on_nccl = mesh and len(meshes) == 1 and transport.is_like_nccl(mesh.device_type)
-    planner = partial(plan_for_nccl, transport.capabilities) if on_nccl else plan
-    planned = planner(*layouts, dtype, options.topology, memory_limit=options.memory_limit)
+    communicator, mesh = communicator_with(*filter(None, meshes)), meshes[-1] or meshes[0]
+    # Only on one mesh do all the ranks see the same subgroups, and so the same backends.
+    transport = (communicator if len(meshes) == 1 else member_of(None)).transport
+    on_nccl = transport.is_like_nccl(mesh.device_type if mesh else transport.device.type)
+    given = options.topology or as_launched(communicator.size, on_nccl)
+    topology = for_backend(given, on_nccl, communicator.size)
+    planned = plan(*layouts, dtype, topology, memory_limit=options.memory_limit)
     return Redistribution(planned, communicator)
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -72,7 +73,8 @@ class Patch:
             plan = self._plans[number]
             (problem,) = problems_of(plan).values()
             source, target, dtype = problem.source, problem.target, problem.dtype.name
-            theirs = dtensor_plan(problem, min_cost=False)
+            unpadded = replace(problem, topology=replace(problem.topology, nccl=None))
+            theirs = dtensor_plan(unpadded, min_cost=False)
             totals = (
                 plan.cost.total_bytes * calls,
                 theirs.cost.total_bytes * calls if theirs else None,

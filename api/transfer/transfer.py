@@ -1,16 +1,19 @@
 """Moves many named tensors into existing ones, again and again."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from ..compiling import never_compiled
 from ..executor import (
     INPUTS,
     OUTPUTS,
+    Communicator,
     Handle,
     Report,
     agreed,
+    all_gather_json,
     check_ranks,
     handshake,
     library_of,
@@ -22,6 +25,7 @@ from ..groups import communicator_of, is_device_mesh
 from ..ir.errors import ShardplanError
 from ..ir.plan import Plan
 from ..ir.topology import Topology
+from ..job_topology import as_launched, for_backend, on_hosts, own_host
 from ..local_shards import Part
 from ..planner import checked_options, plan_many
 from .discovery import SIDES, Discovery, Entry, Named, describe_entries, entries_of_side
@@ -76,7 +80,8 @@ class Transfer:
 
             communicator = with_shared_axes(communicator, axes, discovery.distinct)
         layouts = {name: (source.layout, target.layout) for name, (source, target) in ends.items()}
-        self.plan = self._plan = plan_many(layouts, dtypes, topology, memory_limit=memory_limit)
+        cluster = self._topology(topology, communicator, everyone)
+        self.plan = self._plan = plan_many(layouts, dtypes, cluster, memory_limit=memory_limit)
         self._communicator, self._ends = communicator, list(ends.values())
         check_ranks(self._plan, self._shards, communicator, everyone)
 
@@ -95,6 +100,22 @@ class Transfer:
         if run := prepare_run(self._plan, *self._shards(), self._communicator, check):
             run.complete()
         return self._dst
+
+    def _topology(
+        self, given: Topology | None, communicator: Communicator, everyone: Sequence[int]
+    ) -> Topology | None:
+        """Agree on the ranks' hosts, and on whether their tensors travel as on NCCL."""
+        entries = (entry for side in self._entries for entry in side.values())
+        shards = (shard for entry in entries for shard in listed(entry.local()))
+        devices = {getattr(shard.device, "type", "cpu") for shard in islice(shards, 1)}
+        on_nccl = any(map(communicator.transport.is_like_nccl, devices))
+        told = all_gather_json([own_host(), on_nccl], everyone, communicator)
+        hosts = {rank: host for rank, (host, _) in zip(everyone, told, strict=True)}
+        if given is None and communicator.transport.is_fake:  # there are no peers to ask
+            given = as_launched(communicator.size, on_nccl)
+        elif given is None:
+            given = on_hosts([hosts.get(rank) for rank in range(communicator.size)])
+        return for_backend(given, any(on_nccl for _, on_nccl in told), communicator.size)
 
     def _meshes(self) -> dict[str, Any]:
         """Return the mesh of each tensor that has one, in one order on all ranks."""

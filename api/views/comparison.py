@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..extras import require
+from ..ir.assumed_groups import calls_on_nccl
+from ..ir.calls import StepCall
 from ..ir.errors import LimitError
 from ..ir.layout.layout import shard_table
 from ..ir.plan import Plan
@@ -15,7 +17,7 @@ from .units import duration, ratio, size
 if TYPE_CHECKING:
     import pandas as pd
 
-OURS = "shardplan"
+OURS, PLAIN = "shardplan", "one axis at a time"
 HEADER = ("route", "steps", "bytes", "off node", "scratch", "predicted", "/ floor")
 Baselines = Callable[[Problem], Mapping[str, Plan | None]]
 
@@ -103,16 +105,40 @@ def verdict(comparison: Comparison) -> list[str]:
     else:
         first += f", {ratio(cost.total_bytes, plan.floor.total_bytes)} the least possible."
     others = ((name, route) for name, route in comparison.routes.items() if name != OURS)
-    return [first, *(_standing(plan, name, route.cost) for name, route in others if route)]
+    standings = [_standing(plan, name, route.cost) for name, route in others if route]
+    return [first, *_against_nccl(comparison), *standings]
+
+
+def _against_nccl(comparison: Comparison) -> list[str]:
+    """Say so where the plan gains nothing that can be trusted over NCCL's own collectives."""
+    plan, plain = comparison.plan, comparison.routes.get(PLAIN)
+    nccl = plan.topology.nccl
+    if not (nccl and plain) or plain.cost.seconds > plan.cost.seconds * (1 + nccl.error):
+        return []
+    calls = [call for call in calls_on_nccl(plan) if call != StepCall(None)]
+    if _is_level(plain.cost.seconds / plan.cost.seconds) and all(c.collective for c in calls):
+        own = f"own {calls[0].collective}" if len(calls) == 1 else "own collectives"
+        return [f"No gain here: this only equals NCCL's {own}."]
+    if plain.cost.seconds < plan.cost.seconds:
+        return []
+    return ["No gain to count on: the plain route is within the model's error of this."]
+
+
+def _is_level(gain: float) -> bool:
+    return abs(gain - 1) < 0.005
 
 
 def _standing(plan: Plan, name: str, other: Cost) -> str:
     gain = other.seconds / (plan.cost.seconds or 1)
-    if abs(gain - 1) < 0.005:
+    if _is_level(gain):
         return f"Predicted: as fast as '{name}'."
     if gain > 1:
         return f"Predicted: {gain:,.2f}x as fast as '{name}'."
-    excuse = ", which sends more" * (other.total_bytes > plan.cost.total_bytes)
+    nccl, excuse = plan.topology.nccl, ""
     if plan.memory_limit is not None and other.scratch_bytes > plan.memory_limit:
         excuse = ", which needs more memory"
+    elif nccl and plan.objective == "time" and gain * (1 + nccl.error) >= 1:
+        excuse = ", within the model's error"
+    elif other.total_bytes > plan.cost.total_bytes:
+        excuse = ", which sends more"
     return f"Predicted: {gain:.2f}x the speed of '{name}'{excuse}."

@@ -27,6 +27,7 @@ _RULES = {
     "relays": "each element is on one rank of every node that has it",
 }
 ON_NCCL = "That is on NCCL, given a process group for each mesh axis. gloo uses messages."
+_NEAR_THE_FLOOR = 1.5
 IDLE = "No step is needed: both layouts place every element alike."
 
 
@@ -134,12 +135,14 @@ def glossary(texts: Iterable[str]) -> list[str]:
 
 
 def on_the_floor(view: PlanView) -> list[str]:
-    plan = view.plan
+    plan, start = view.plan, "The floor counts bytes and one step's latency"
     if plan.cost.bottleneck not in ("latency", "messages") or not plan.floor.seconds:
         return []
+    if plan.cost.seconds < _NEAR_THE_FLOOR * plan.floor.seconds:
+        return []
     if plan.memory_limit is not None and any(step.rounds > 1 or step.start for step in plan.steps):
-        return ["The floor counts only bytes, and each round under the limit adds latency."]
-    return ["The floor counts only bytes, and here latency and messages take longer."]
+        return [f"{start}; each round under the limit adds more."]
+    return [f"{start}; here hops and messages add more."]
 
 
 def totals(view: PlanView) -> list[list[str]]:
@@ -152,6 +155,8 @@ def totals(view: PlanView) -> list[list[str]]:
         ["most into one rank", size_in_both(int(view.flow.sum(axis=0)[1].max()))],
         ["scratch per rank, at most", size(cost.scratch_bytes)],
     ]
+    if cost.connection_bytes:
+        rows.append(["NCCL's connections per rank", size(cost.connection_bytes)])
     if plan.memory_limit is not None:
         rows.append(["memory limit", size(plan.memory_limit)])
     if plan.topology.ranks_per_node or plan.topology.nodes:
@@ -165,20 +170,30 @@ def totals(view: PlanView) -> list[list[str]]:
 
 
 def assumptions(topology: Topology) -> list[list[str]]:
-    def speed(link: Link) -> str:
+    nccl = topology.nccl
+
+    def speed(link: Link, hop: float) -> str:
+        if nccl:
+            return f"{rate(link.bandwidth)}, {duration(hop)} a hop"
         return (
             f"{rate(link.bandwidth)}, {duration(link.latency)} a step, "
             f"{duration(link.overhead)} a message"
         )
 
-    rows = [["nodes", "one"], ["inside a node", speed(topology.intra)]]
+    hops = (nccl.intra_hop, nccl.inter_hop) if nccl else (0, 0)
+    rows = [["nodes", "one"], ["inside a node", speed(topology.intra, hops[0])]]
     if topology.ranks_per_node or topology.nodes:
         ranks = counted(topology.ranks_per_node or 0, "rank")
         where = f"{len(set(topology.nodes))}, as mapped" if topology.nodes else f"{ranks} each"
         nics = counted(topology.nics_per_node or 0, "NIC")
         rows[0][1] = f"{where}, {f'{nics} a node' if topology.nics_per_node else 'a NIC a rank'}"
-        rows.append(["each NIC", speed(topology.inter)])
+        rows.append(["each NIC", speed(topology.inter, hops[1])])
     rows.append(["local copies", rate(topology.copy_bandwidth)])
+    if nccl:
+        launch = f"{duration(nccl.launch)} to start a call"
+        rows.append(["backend", f"NCCL, with a process group for each mesh axis; {launch}"])
+    else:
+        rows.append(["backend", "messages, as on gloo and MPI; a GPU preset prices NCCL's calls"])
     if topology.note:
         rows.append(["note", printable(topology.note)])
     return rows

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..executor import StepCall, calls_on_nccl
+from ..ir.assumed_groups import calls_on_nccl
+from ..ir.calls import StepCall
 from ..ir.chunks import count_chunks
 from ..ir.dtypes import DTYPES
 from ..ir.errors import ShardplanError, brief, suggest
@@ -146,7 +147,7 @@ class PlanView:
         reshards: dict[str, dict[int, list[Reshard]]] = defaultdict(lambda: defaultdict(list))
         for reshard in self.priced.schedule.reshards:
             reshards[reshard.move.tensor][reshard.number].append(reshard)
-        calls = calls_on_nccl(self.plan, self.priced.schedule)
+        calls = calls_on_nccl(self.plan)
         groups: dict[object, TensorGroup] = {}
         for tensor in self.plan.tensors:
             by_step = reshards[tensor.name]

@@ -20,7 +20,9 @@ def rejected_routes(plan: Plan) -> list[Rejected]:
     """List the routes that lose to a plan, the nearest first."""
     rejected: dict[str, Rejected] = {}
     for cost, through, phase_bytes, all_direct in find_alternatives(plan):
-        if phase_bytes is not None:
+        if phase_bytes == 0:
+            name = "one tensor after another, one axis at a time"
+        elif phase_bytes is not None:
             name = "each tensor directly" if all_direct else "each tensor's own best route"
             name += f", in buckets of {size(phase_bytes)}"
         else:

@@ -37,7 +37,10 @@ class Lowering:
         self.capabilities = capabilities
         selector = Selector(schedule, participants, capabilities)
         numbers = dict.fromkeys(reshard.number for reshard in schedule.reshards)
-        self.calls = {number: selector.choose(number, rank).call for number in numbers}
+        choices = {number: selector.choose(number, rank) for number in numbers}
+        self.calls = {number: choice.call for number, choice in choices.items()}
+        self.obstacles = {number: why for number, (_, why) in choices.items() if why}
+        """Why steps are messages, by their numbers."""
         groups = {call.group for call in self.calls.values() if call and call.kind is None}
         self.message_groups = {
             group: {

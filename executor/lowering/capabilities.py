@@ -1,13 +1,12 @@
 """What a transport offers the lowering: its process groups, and its collectives on them."""
 
 import hashlib
-from collections import defaultdict
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from ...ir.kinds import IRREGULAR_KINDS, REGULAR_KINDS, Kind
-from ...ir.routing import Groups
+from ...ir.process_groups import ProcessGroups
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +27,15 @@ class Capabilities:
     """Whether a collective is worth it only for one tensor, in one round and plain blocks."""
 
     @cached_property
+    def prefers_collectives(self) -> bool:
+        """Whether every step that can be a collective is better as one, as on NCCL."""
+        return bool(self.native and self.kinds and not self.simple_only)
+
+    def among(self, participants: Sequence[int]) -> ProcessGroups:
+        """Return the groups that a call of these ranks can use."""
+        return ProcessGroups.listed(self.groups, self.axes, participants)
+
+    @cached_property
     def digest(self) -> str:
         """A hash of the groups, for ranks to compare."""
         listed = repr([sorted(group) for group in self.groups[1:]])
@@ -35,37 +43,3 @@ class Capabilities:
 
 
 MESSAGES_ONLY = Capabilities()
-
-
-class GroupFinder:
-    """Looks up the process groups whose members all take part in a call."""
-
-    def __init__(self, capabilities: Capabilities, participants: Iterable[int]) -> None:
-        present = set(participants)
-        self.members = {
-            number: frozenset(group)
-            for number, group in enumerate(capabilities.groups)
-            if group and len(group) <= len(present) and present.issuperset(group)
-        }
-        self._of_rank: dict[int, list[int]] = defaultdict(list)
-        # Of two equal groups, a mesh's own is the one that its owner chose for it.
-        for number in sorted(self.members, key=lambda n: (len(self.members[n]), n == 0)):
-            for rank in self.members[number]:
-                self._of_rank[rank].append(number)
-
-    def smallest(self, ranks: Sequence[int]) -> int | None:
-        """Return the smallest group that holds these ranks."""
-        own = self._of_rank.get(ranks[0], ())
-        return next((number for number in own if self.members[number].issuperset(ranks)), None)
-
-    def covering(self, groups: Groups) -> list[int] | None:
-        """Return the smallest disjoint groups of which one holds each of a step's groups."""
-        found = dict.fromkeys(map(self.smallest, groups))
-        numbers = [number for number in found if number is not None]
-        if len(numbers) < len(found):
-            return None
-        ranks = [rank for number in numbers for rank in self.members[number]]
-        if len(set(ranks)) == len(ranks):
-            return numbers
-        whole = self.smallest([rank for group in groups for rank in group])
-        return None if whole is None else [whole]

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from ...ir.plan import Plan
+from ...ir.routing import Groups
 from ..arrays.library import Library, StreamContext
 from ..lowering.program import Program
 from ..transports.transport import Transport
@@ -29,6 +30,8 @@ class Communicator:
         )
         self.checked: set[tuple[str, str]] = set()
         """The digests of plans and of subgroups that ranks have compared. None is ever dropped."""
+        self.missing_groups: set[Groups] = parent.missing_groups if parent else set()
+        """The groups of steps that it has warned of, as they are no process groups."""
         self.subgroups: dict[Hashable, Communicator] = {}
         """Communicators for the same group that also use some of its subgroups."""
 

@@ -8,7 +8,6 @@ from ...ir.errors import PeerError, ShardplanError
 from ...ir.plan import Plan
 from ...ir.protocol import PROTOCOL
 from ..arrays.library import Library
-from ..lowering.capabilities import GroupFinder
 from ..lowering.program import Program
 from ..transports.transport import Transport
 from .arguments import is_named, result_of
@@ -18,6 +17,7 @@ from .executable import Executable
 from .handles import Run
 from .handshake import Report, gathering_groups, handshake
 from .interpreter import interpret
+from .missing_groups import warn_of_missing_groups
 
 logger = logging.getLogger("shardplan")
 
@@ -64,6 +64,10 @@ def prepare_run(
     transport, caller, program, shards, overwritten, result = prepared
     if overwritten:
         caller.mark_written(overwritten)
+    if program.message_groups and transport.capabilities.prefers_collectives:
+        warn_of_missing_groups(
+            plan, executable.lowering(rank, transport.capabilities), communicator
+        )
     try:
         for group in program.message_groups:
             transport.connect(group, executable.participants)
@@ -129,7 +133,7 @@ def can_run(plan: Plan, communicator: Communicator, device: Any) -> bool:
         return False
     if _digests(executable, communicator) in communicator.checked:
         return True
-    tree = GroupFinder(checks.capabilities, ranks).smallest(ranks) or 0
+    tree = checks.capabilities.among(ranks).smallest(ranks) or 0
     return checks.surely_connects(tree, ranks) or bool(gathering_groups(checks, ranks))
 
 

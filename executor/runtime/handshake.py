@@ -11,7 +11,6 @@ from typing import Any
 
 from ...ir.errors import PeerError, ShardplanError, brief, on_rank
 from ...ir.limits import MAX_FILE_BYTES
-from ..lowering.capabilities import GroupFinder
 from ..lowering.program import Collective
 from ..transports.transport import Transport
 from .communicator import Communicator
@@ -86,7 +85,7 @@ def gathering_groups(transport: Transport, ranks: Sequence[int]) -> list[int]:
     capabilities = transport.capabilities
     if capabilities.simple_only or not capabilities.native:
         return []
-    members = GroupFinder(capabilities, ranks).members
+    members = {n: capabilities.groups[n] for n in capabilities.among(ranks).usable}
     axes = [
         [n for n in axis if n in members and n in capabilities.native] for axis in capabilities.axes
     ]
@@ -140,7 +139,7 @@ def _by_collectives(
 def _by_messages(text: str, ranks: Sequence[int], transport: Transport) -> dict[str, list[int]]:
     """Send values up a tree and down again, each distinct one once."""
     library, device = transport.library, transport.device
-    group = GroupFinder(transport.capabilities, ranks).smallest(ranks) or 0
+    group = transport.capabilities.among(ranks).smallest(ranks) or 0
     transport.connect(group, ranks)
 
     def send(peers: Sequence[int], places: dict[str, list[int]]) -> None:

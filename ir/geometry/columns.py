@@ -132,7 +132,7 @@ def places_in(order: Ints, keys: Ints) -> Ints:
     counts = np.bincount(keys)
     position = np.empty(len(keys), np.int64)
     position[order] = np.arange(len(keys))
-    return position - (counts.cumsum() - counts)[keys]
+    return ints(position - (counts.cumsum() - counts)[keys])
 
 
 def total(index: Ints, values: Ints | Flags | int, size: int) -> Ints:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, pairwise
+from itertools import chain
 
 import numpy as np
 
@@ -19,7 +19,7 @@ class Partition:
     """The index sets that a layout uses along one dim."""
 
     def __init__(self, sets: Iterable[IndexSet]) -> None:
-        self.sets = tuple(sets)
+        self.sets: Sequence[IndexSet] = tuple(sets)
         self.sizes = total(self.ranges[:, 0], self.ranges[:, 2] * self.ranges[:, 3], len(self.sets))
         self.largest = largest(self.sizes)
 
@@ -40,16 +40,30 @@ class Partition:
         return int(np.gcd.reduce(self.ranges[:, (1, 2, 4)].ravel()))
 
 
+class _IntervalSets(Sequence[IndexSet]):
+    """The index sets of consecutive intervals. Each is built when read, as a rank needs few."""
+
+    def __init__(self, sizes: Ints, stops: Ints) -> None:
+        self._sizes, self._stops = sizes, stops
+        self._built: dict[int, IndexSet] = {}
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def __getitem__(self, number: int) -> IndexSet:  # type: ignore[override]
+        if number not in self._built:
+            stop = self._stops.item(number)
+            self._built[number] = packed(interval(stop - self._sizes.item(number), stop))
+        return self._built[number]
+
+
 class Intervals(Partition):
     """A partition into consecutive intervals of given sizes, from 0 on. Some may be empty."""
 
     def __init__(self, sizes: Ints) -> None:
         self.sizes, self.stops, self.largest = sizes, sizes.cumsum(), largest(sizes)
+        self.sets = _IntervalSets(self.sizes, self.stops)
         self.is_strided = False
-
-    @cached_property
-    def sets(self) -> tuple[IndexSet, ...]:  # type: ignore[override]
-        return tuple(packed(interval(*ends)) for ends in pairwise([0, *self.stops.tolist()]))
 
     @cached_property
     def ranges(self) -> Ints:

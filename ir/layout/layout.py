@@ -10,7 +10,7 @@ import numpy as np
 
 from ..dtypes import DType, Reduction, check_partial
 from ..errors import ShardplanError, brief, whole_number, whole_numbers
-from ..geometry.columns import Floats, Ints, ints
+from ..geometry.columns import Floats, Ints
 from ..geometry.index_sets import select
 from ..geometry.shard_table import Intervals, Partition, ShardTable
 from ..limits import MAX_DIMS, MAX_ELEMENTS, MAX_RUNS, at_most
@@ -276,8 +276,9 @@ def _order_in_strides(placements: Sequence[Placement], mesh: Mesh, ndim: int) ->
 @lru_cache(maxsize=256)
 def _partition_of(extent: int, splits: tuple[tuple[Split, int], ...]) -> Partition:
     """Apply the splits of one dim in turn, outermost first, each with its number of ranks."""
-    if not splits:
-        return Intervals(ints([extent]))
+    parts = math.prod([ranks for _, ranks in splits])
+    if extent % parts == 0 and all(split == Shard(split.dim) for split, _ in splits):
+        return _even_intervals(extent // parts, parts)
     split, ranks = splits[-1]
     parents = _partition_of(extent, splits[:-1])
     if isinstance(split, Contiguous) and isinstance(parents, Intervals):
@@ -291,6 +292,12 @@ def _partition_of(extent: int, splits: tuple[tuple[Split, int], ...]) -> Partiti
             if runs > MAX_RUNS:
                 at_most(runs, MAX_RUNS, "The number of runs in a dim", "nest fewer strided splits")
     return Partition(sets)
+
+
+@lru_cache(maxsize=256)
+def _even_intervals(length: int, count: int) -> Partition:
+    """Return one object for all dims and nestings that cut alike, so that they share overlaps."""
+    return Intervals(np.full(count, length))
 
 
 @lru_cache(maxsize=16)

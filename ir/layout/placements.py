@@ -71,7 +71,7 @@ class Shard(Contiguous):
             whole = extents[:, None]
             size = (whole + (ranks - 1)) // ranks
             edges = np.minimum(size * np.arange(ranks + 1), whole)
-            return edges[:, 1:] - edges[:, :-1]
+            return ints(edges[:, 1:] - edges[:, :-1])
         for extent in set(extents.tolist()):
             if sum(self.sizes) != extent:
                 raise ShardplanError(

@@ -1,6 +1,7 @@
 """The floor: the bytes and the time that no plan can beat."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from ...ir.layout.layout import Layout, shard_table
 from ...ir.nodes import node_of
 from ...ir.steps import Floor
 from ...ir.topology import Topology, node_map
+from .nccl import inter_ramped, intra_ramped
 
 
 class Bound(NamedTuple):
@@ -21,6 +23,8 @@ class Bound(NamedTuple):
 
     seconds: float
     total_bytes: int
+    port_seconds: float
+    """The part of `seconds` that the elements of the busiest rank or node take."""
 
     def floor(self) -> Floor:
         return Floor(seconds=self.seconds, total_bytes=self.total_bytes)
@@ -34,6 +38,7 @@ def lower_bound(
     node = node_of(node_map(topology), int(members[-1]) + 1)
     one_node = bool((node[members] == node[members[0]]).all())
     total_bytes, by_rank, by_node = 0, np.zeros((2, len(node))), np.zeros((2, len(node)))
+    crossing, weighted = 0, Counter[int]()
     for (source, target, before, after), count in tensors.items():
         if shard_table(target).op:
             continue
@@ -45,14 +50,59 @@ def lower_bound(
         by_rank += _least_through(held, wanted, np.arange(len(node))) * float(count * size)
         if not one_node:
             by_node += _least_through(held, wanted, node) * float(count * size)
-    intra, inter = topology.intra.bandwidth, topology.inter.bandwidth
-    if one_node:
-        return Bound(float(by_rank.max() / intra), total_bytes)
+        if held.op and not one_node:
+            sums = _Sums(held, wanted, node)
+            crossing += sums.crossings * count * size
+            weighted[held.summands - 1] += sums.weighted * count * size
+    if not total_bytes:
+        return Bound(0.0, 0, 0.0)
+
+    # Each limit holds for the busiest port, and for the mean one, which counts every summand.
+    bandwidth = topology.intra.bandwidth + topology.inter.bandwidth * (not one_node)
+    busiest_rank, mean_rank = by_rank.max() / bandwidth, total_bytes / len(members) / bandwidth
     # Only a plan's own ranks relay, and each drives one NIC.
-    nics = np.bincount(node[members], minlength=len(node))
-    nics = np.clip(nics, 1, topology.nics_per_node or len(node))
-    seconds = max(by_rank.max() / (intra + inter), (by_node / nics).max() / inter)
-    return Bound(float(seconds), total_bytes)
+    nics = np.minimum(np.bincount(node[members]), topology.nics_per_node or len(node))
+    busiest_nic = (by_node[:, : len(nics)] / np.maximum(nics, 1)).max() / topology.inter.bandwidth
+    mean_nic = crossing / nics.sum() / topology.inter.bandwidth
+    inside, between = len(members) * topology.intra.bandwidth, nics.sum() * topology.inter.bandwidth
+    either = (size / (inside + weight * between) for weight, size in weighted.items())
+    rank = max(busiest_rank, mean_rank, *either)
+    seconds = _with_latency(rank, max(busiest_nic, mean_nic), one_node, topology)
+    return Bound(float(seconds), total_bytes, float(max(busiest_rank, busiest_nic)))
+
+
+def _with_latency(rank: float, nic: float, one_node: bool, topology: Topology) -> float:
+    """Return the least time of a plan that keeps a rank's links, and a NIC, busy for so long.
+
+    It has at least one step, and splitting bytes over more calls only lengthens their ramps.
+    """
+    intra, inter, nccl = topology.intra, topology.inter, topology.nccl
+    if nccl is None:
+        near, far = intra.latency + intra.overhead, inter.latency + inter.overhead
+    else:
+        near = nccl.launch + min(nccl.intra_hop, nccl.message_launch)
+        far = nccl.launch + inter.latency + nccl.inter_hop
+        rank = min(intra_ramped(rank, nccl), math.inf if one_node else inter_ramped(rank, nccl))
+        nic = inter_ramped(nic, nccl)
+    return max(rank, nic) + (far if nic else near if one_node else min(near, far))
+
+
+class _Sums:
+    """What reducing a partial layout takes at the least, counted node by node, in elements."""
+
+    def __init__(self, held: ShardTable, wanted: ShardTable, node: Ints) -> None:
+        have, want = held.live, wanted.live
+        places = key(node[held.rank[have]], held.region_id[have])
+        together = total_alike(places[firsts(key(places, held.summand[have]))], 1).max(initial=1)
+        holders = -(-held.summands // int(together))
+        elements = int(wanted.size[want[firsts(wanted.region_id[want])]].sum())
+        once = want[firsts(key(node[wanted.rank[want]], wanted.region_id[want]))]
+        by_nodes, by_ranks = int(wanted.size[once].sum()), int(wanted.size[want].sum())
+        self.crossings = (holders - 2) * elements + by_nodes if holders > 1 else 0
+        """Between nodes: the summands must meet on one, and the result reach the others."""
+        self.weighted = (held.summands - 2) * by_nodes + by_ranks
+        """All transfers, if one between nodes counts `summands - 1` times. A node that wants an
+        element takes something in, or else sums it all alone."""
 
 
 def least_transfers(held: ShardTable, wanted: ShardTable) -> int:
@@ -77,21 +127,23 @@ def _least_through(held: ShardTable, wanted: ShardTable, side_of: Ints) -> Ints:
     """Count, for each rank or node in `side_of`, the elements that must enter and must leave."""
     sides = len(side_of)
     have, want = held.live, wanted.live
-    have = have[firsts(key(side_of[held.rank[have]], held.region_id[have], held.summand[have]))]
+    have = have[firsts(key(side_of[held.rank[have]], held.value_id[have]))]
     want = want[firsts(key(side_of[wanted.rank[want]], wanted.region_id[want]))]
+    complete, only_here = have, have[total_alike(held.value_id[have], 1) == 1]
+    if held.op:
+        # A side may have several summands of a region, which counts once.
+        place = key(side_of[held.rank], held.region_id)
+        complete = have[total_alike(place[have], 1) == held.summands]
+        complete, only_here = (rows[firsts(place[rows])] for rows in (complete, only_here))
+    wanted_only_here = want[total_alike(wanted.region_id[want], 1) == 1]
 
     def beyond(a: ShardTable, a_rows: Ints, b: ShardTable, b_rows: Ints) -> Ints:
         """Count the elements, on each side, that its regions of `a` have outside those of `b`."""
-        a_rows, b_rows = (
-            rows[firsts(key(side_of[table.rank[rows]], table.region_id[rows]))]
-            for table, rows in ((a, a_rows), (b, b_rows))
-        )
-        a_sides, b_sides = side_of[a.rank[a_rows]], side_of[b.rank[b_rows]]
-        inside, _ = overlap_totals(a, a_rows, a_sides, b, b_rows, b_sides)
-        return total(a_sides, a.size[a_rows] - inside, sides)
+        a_sides, outside = side_of[a.rank[a_rows]], a.size[a_rows]
+        if len(a_rows) and len(b_rows):
+            b_sides = side_of[b.rank[b_rows]]
+            outside = outside - overlap_totals(a, a_rows, a_sides, b, b_rows, b_sides)[0]
+        return total(a_sides, outside, sides)
 
-    complete = total_alike(key(side_of[held.rank[have]], held.region_id[have]), 1) == held.summands
-    held_only_here = total_alike(key(held.region_id[have], held.summand[have]), 1) == 1
-    wanted_only_here = total_alike(wanted.region_id[want], 1) == 1
-    entering = beyond(wanted, want, held, have[complete])
-    return np.array([entering, beyond(held, have[held_only_here], wanted, want[wanted_only_here])])
+    entering = beyond(wanted, want, held, complete)
+    return np.array([entering, beyond(held, only_here, wanted, wanted_only_here)])

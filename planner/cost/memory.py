@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...ir.chunks import Chunks, is_aligned
+from ...ir.calls import MoveShards
+from ...ir.chunks import Chunks, count_chunks, is_aligned
 from ...ir.geometry.columns import Ints, total
 from ...ir.geometry.overlap import dim_overlap
 from ...ir.kinds import IRREGULAR_KINDS, REGULAR_KINDS, Kind
 from ...ir.protocol import ALIGNMENT, LARGE_PIECE_BYTES
 from ...ir.steps import Staging
-from .traffic import PIECES
+from .traffic import PIECES, SENT
 from .volume import Volume
 
 
@@ -27,6 +28,23 @@ class Operation(NamedTuple):
     kind: Kind | None = None
     """The step's kind, or None for the second half of a move with a via."""
     second_half: "Operation | None" = None
+    move: MoveShards | None = None
+    """The whole move within its step's groups, once those are known."""
+
+    @property
+    def named_move(self) -> MoveShards:
+        assert self.move is not None, "NCCL's prices need the step's groups"
+        return self.move
+
+
+Running = tuple[tuple[Operation, int], ...]
+"""The operations of one phase, each with its number of tensors."""
+
+
+def has_small_pieces(operation: Operation) -> bool:
+    """Tell whether pieces are so small that several tensors' would share a message."""
+    pieces = int(operation.volume.traffic[:, PIECES, SENT].sum()) * count_chunks(operation.chunks)
+    return operation.volume.total_bytes < pieces * LARGE_PIECE_BYTES
 
 
 def scratch_bytes(operation: Operation, several_tensors: bool) -> Ints:

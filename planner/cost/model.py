@@ -1,27 +1,29 @@
 """The cost model. `CostModel.price` is the one function that prices a plan or a part of one."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple, get_args
 
 import numpy as np
 
+from ...ir.assumed_groups import assumed_groups
 from ...ir.chunks import count_chunks
 from ...ir.geometry.columns import Floats, Ints
+from ...ir.layout.layout import Layout, shard_table
 from ...ir.nodes import node_of
-from ...ir.protocol import LARGE_PIECE_BYTES
 from ...ir.steps import Bottleneck, Cost
 from ...ir.topology import Topology, node_map
-from .memory import Operation, scratch_bytes
+from .calls import Calls
+from .carriers import Carriers
+from .memory import Operation, Running, has_small_pieces, scratch_bytes
 from .traffic import INTER, INTRA, PIECES, SENT
 from .volume import Volume
 
 PARTS: tuple[Bottleneck, ...] = get_args(Bottleneck)
 
-Running = tuple[tuple[Operation, int], ...]
-"""The operations of one phase, each with its number of tensors."""
+_FEW_TASKS = 8
 
 
 class Task(NamedTuple):
@@ -68,6 +70,7 @@ def phase_seconds(load: Load, topology: Topology) -> tuple[float, ...]:
 class CostModel:
     """Prices tasks on one topology, and remembers what it has worked out.
 
+    `ends` are the sources and targets. On NCCL, each axis of their meshes is a process group.
     With `several_tensors`, small pieces share messages, and a phase is packed while the one before
     it is on the wire wherever `memory_limit` leaves room.
     """
@@ -75,21 +78,31 @@ class CostModel:
     def __init__(
         self,
         topology: Topology,
-        ranks: int,
+        ends: Iterable[Layout],
         memory_limit: int | None,
         several_tensors: bool = False,
     ) -> None:
+        ends = list(dict.fromkeys(ends))
+        ranks = max(shard_table(end).rank_bound for end in ends)
         self.topology, self.ranks = topology, ranks
         self.memory_limit, self.several_tensors = memory_limit, several_tensors
         self._node = node_of(node_map(topology), ranks)
+        self.calls = _calls(topology, ends, ranks, several_tensors) if topology.nccl else None
+        """What prices phases as NCCL runs them. Without it, every step is priced as messages."""
         self._scratch: dict[Operation, Ints] = {}
         self._copied: dict[Hashable, Ints] = {}
         self._traffic: dict[Hashable, Load] = {}
-        self._seconds: dict[Running, Floats] = {}
+        self._seconds: dict[Hashable, Floats] = {}
+        self._routes: dict[tuple[Task, ...], Estimate] = {}
 
     def price(self, tasks: Sequence[Task], residents: Sequence[Resident] = ()) -> "Estimate":
         """Return the time, bytes and scratch of tasks that run beside these resident buffers."""
-        return Estimate(self, tasks, residents)
+        if residents or len(tasks) > _FEW_TASKS:
+            return Estimate(self, tasks, residents)
+        # The search, the passes and the assembly price one tensor's route in turn.
+        if (alike := tuple(tasks)) not in self._routes:
+            self._routes[alike] = Estimate(self, tasks, ())
+        return self._routes[alike]
 
     def padded(self, array: Ints) -> Ints:
         """Extend an array whose last axis is the rank to all the ranks."""
@@ -107,9 +120,15 @@ class CostModel:
 
     def seconds(self, running: Running) -> Floats:
         """Return the seconds that each of PARTS adds to one phase."""
-        if running not in self._seconds:
-            self._seconds[running] = np.array(phase_seconds(self._load(running), self.topology))
-        return self._seconds[running]
+        # Messages cost the same, whatever a step is named and however it is staged.
+        alike = running if self.calls else tuple([(one[:4], n) for one, n in running])
+        if alike not in self._seconds:
+            self._seconds[alike] = (
+                self.calls.seconds(running)
+                if self.calls
+                else np.array(phase_seconds(self._load(running), self.topology))
+            )
+        return self._seconds[alike]
 
     def _load(self, running: Running) -> Load:
         # Counting in rounds of the first operation lets all chunkings of a route share the sums.
@@ -118,7 +137,7 @@ class CostModel:
         parts, copied = [], np.zeros(self.ranks)
         for operation, tensors in running:
             share = tensors * rounds / count_chunks(operation.chunks)
-            packed = shared and _has_small_pieces(operation)
+            packed = shared and has_small_pieces(operation)
             parts.append((operation.volume, share, tensors, packed))
             copied += self._copied_bytes(operation, packed) * share
         if (alike := tuple(parts)) not in self._traffic:
@@ -163,9 +182,13 @@ class CostModel:
         return self._copied[alike]
 
 
-def _has_small_pieces(operation: Operation) -> bool:
-    pieces = int(operation.volume.traffic[:, PIECES, SENT].sum()) * count_chunks(operation.chunks)
-    return operation.volume.total_bytes < pieces * LARGE_PIECE_BYTES
+def _calls(topology: Topology, ends: Sequence[Layout], ranks: int, several_tensors: bool) -> Calls:
+    groups = assumed_groups(ends, topology)
+    world_size = int(groups.sizes[0])
+    # A list of nodes need not go beyond the plan's own ranks.
+    listed = max(ranks, min(world_size, len(topology.nodes))) if topology.nodes else world_size
+    node = node_of(node_map(topology), listed)
+    return Calls(topology, Carriers(groups, node, ranks, topology.nics_per_node), several_tensors)
 
 
 class Interval(NamedTuple):
@@ -200,6 +223,20 @@ class Estimate:
     @property
     def total_bytes(self) -> int:
         return sum(task.operation.volume.total_bytes * task.tensors for task in self.tasks)
+
+    @property
+    def bottleneck(self) -> Bottleneck | None:
+        return PARTS[self.parts.argmax()] if self.parts.any() else None
+
+    @property
+    def margin(self) -> float:
+        """How many times as fast as plain collectives this must be predicted, to be preferred."""
+        calls, nccl = self.model.calls, self.model.topology.nccl
+        if not (calls and nccl) or all(
+            calls.carriers.is_plain(task.operation) for task in self.tasks
+        ):
+            return 1
+        return 1 + nccl.error
 
     def own_scratch(self) -> Iterator[Ints]:
         """Yield what each rank needs for a phase of each interval on its own."""
@@ -248,13 +285,21 @@ class Estimate:
         moved = np.zeros((2, 2, self.model.ranks), np.int64)
         for volume, count in tensors.items():
             moved += self.model.padded(volume.bytes) * count
+        crossing, connections = sum(moved[INTER, SENT].tolist()), 0
+        if calls := self.model.calls:
+            operations: Counter[Operation] = Counter()
+            for task in self.tasks:
+                operations[task.operation] += task.tensors
+            crossing = sum(calls.inter_node_bytes(one) * n for one, n in operations.items())
+            connections = calls.connection_bytes(operations)
         return Cost(
             seconds=self.seconds,
             total_bytes=self.total_bytes,
-            inter_node_bytes=sum(moved[INTER, SENT].tolist()),
+            inter_node_bytes=crossing,
             busiest_rank_bytes=int(moved.sum(axis=0).max()),
             scratch_bytes=self.scratch_bytes,
-            bottleneck=PARTS[self.parts.argmax()] if self.parts.any() else None,
+            connection_bytes=connections,
+            bottleneck=self.bottleneck,
         )
 
 

@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 
 from ...ir.adjoint import transposed
+from ...ir.assumed_groups import ends_of
+from ...ir.calls import MoveShards
 from ...ir.dtypes import DTYPES
 from ...ir.geometry.columns import total
 from ...ir.layout.layout import shard_table
@@ -27,8 +29,10 @@ class PricedPlan:
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self.schedule = plan, verify_values(plan)
-        ranks, several_tensors = plan.participants[-1] + 1, len(plan.tensors) > 1
-        self.model = CostModel(plan.topology, ranks, plan.memory_limit, several_tensors)
+        self.model = CostModel(
+            plan.topology, ends_of(plan), plan.memory_limit, len(plan.tensors) > 1
+        )
+        self._moves: dict[Hashable, MoveShards] = {}
         self._volumes: dict[Hashable, Volume] = {}
         self._tasks: list[Counter[tuple[Operation, int]]] = [Counter() for _ in plan.steps]
         later = None
@@ -43,6 +47,14 @@ class PricedPlan:
             dtypes = DTYPES[reshard.input.dtype], DTYPES[reshard.output.dtype]
             self._volumes[alike] = Volume(reshard.routing(), *dtypes, reshard.adjoint)
         return self._volumes[alike]
+
+    def _move(self, reshard: Reshard) -> MoveShards:
+        """Describe the whole move of which a reshard may be half."""
+        whole = reshard._replace(input=reshard.move.input, output=reshard.move.output)
+        if (alike := whole.signature()) not in self._moves:
+            dtypes = DTYPES[whole.input.dtype], DTYPES[whole.output.dtype]
+            self._moves[alike] = MoveShards(whole.routing(), *dtypes, whole.adjoint)
+        return self._moves[alike]
 
     def _operation(self, reshard: Reshard, later: Operation | None) -> Operation:
         """Describe a reshard. `later` is the operation that is listed after it."""
@@ -60,6 +72,7 @@ class PricedPlan:
             reshard.step.staging,
             kind=reshard.step.kind if reshard.input is move.input else None,
             second_half=None if reshard.output is move.output else later,
+            move=self._move(reshard) if self.model.calls else None,
         )
 
     def _residents(self) -> Iterator[Resident]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from ...ir.chunks import Chunks, largest_chunk
 from ...ir.dtypes import DType
-from ...ir.geometry.columns import Ints, equal, largest, total
+from ...ir.geometry.columns import Ints, equal, ints, largest, total
 from ...ir.geometry.overlap import DimOverlap, dim_overlap
 from ...ir.geometry.shard_table import ShardTable
 from ...ir.routing import Routing
@@ -83,18 +83,26 @@ class Volume:
     @cached_property
     def _packed(self) -> Ints:
         """The elements that each rank packs, if it must."""
-        return np.minimum(self.sent, self.elements(self.input) * self.packings)
+        return ints(np.minimum(self.sent, self.elements(self.input) * self.packings))
+
+    def packs(self, chunks: Chunks) -> bool:
+        """Tell whether pieces must be copied out of a contiguous input before they travel."""
+        return self.input_dtype != self.wire or not self._cuts[0].is_contiguous(chunks)
+
+    def unpacks(self, chunks: Chunks) -> bool:
+        """Tell whether pieces cannot arrive in their places in a contiguous output."""
+        return not self._cuts[1].is_contiguous(chunks)
 
     def copied_bytes(self, input_chunks: Chunks, output_chunks: Chunks) -> Ints:
         """Count the bytes that each rank copies: what it keeps, packs, unpacks and sums.
 
         The chunks are those that cut a buffer of whole shards. A pipelined buffer has none.
         """
-        copied, (held, wanted) = self.routing.kept, self._cuts
-        if self.input_dtype != self.wire or not held.is_contiguous(input_chunks):
+        copied = self.routing.kept
+        if self.packs(input_chunks):
             copied = copied + self._packed
         computes = self.scales or self.fan_in > 1 or self.output_dtype != self.wire
-        if computes or not wanted.is_contiguous(output_chunks):
+        if computes or self.unpacks(output_chunks):
             copied = copied + self.received
         if self.output.op is not None and self.input.summands < self.output.summands:
             copied = np.maximum(copied, self.elements(self.output))  # gaps are filled

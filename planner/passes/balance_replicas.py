@@ -6,11 +6,12 @@ import numpy as np
 
 from ...ir.geometry.columns import Floats
 from ...ir.routing import routing_of
-from ..candidate import Candidate, stages_of
+from ..candidate import Candidate
 from ..cost.model import CostModel
 from ..cost.traffic import SENT
 from ..cost.volume import Volume
-from ..search.graph import Edge, Edges
+from ..search.edges import Edge, Edges
+from ..search.stages import stages_of
 
 # Pricing a rotation takes time in proportion to the ranks.
 _RANKS_TO_PRICE = 50_000
@@ -32,7 +33,7 @@ def balance_replicas(candidate: Candidate) -> Candidate:
         sent += sending[best]
         chosen[id(bucket), best].append(name)
     return candidate.with_buckets(
-        bucket._replace(names=tuple(names), stages=stages_of(edges))
+        bucket._replace(names=tuple(names), stages=stages_of(edges, model))
         for bucket in candidate.buckets
         for number, edges in enumerate(choices[id(bucket)][0])
         if (names := chosen.get((id(bucket), number)))
@@ -64,4 +65,4 @@ def _rotated(edge: Edge, rotation: int) -> Edge:
     routing = routing_of(
         old.source, old.target, volume.input_dtype, old.groups, old.nodes, rotation
     )
-    return edge._replace(volume=Volume(routing, volume.input_dtype, volume.output_dtype))
+    return Edge(edge.source, edge.target, Volume(routing, volume.input_dtype, volume.output_dtype))

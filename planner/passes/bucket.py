@@ -8,7 +8,7 @@ from ...ir.geometry.columns import Ints
 from ...ir.limits import MAX_PHASES, at_most
 from ..candidate import Bucket, Candidate
 from ..cost.model import CostModel
-from .chunk import price_route
+from ..search.stages import price_route
 
 
 def bucket(candidate: Candidate) -> Candidate:
@@ -40,7 +40,7 @@ def bucket(candidate: Candidate) -> Candidate:
 
 def _scratch_by_phase(bucket: Bucket, model: CostModel) -> tuple[list[Ints], int]:
     """Return what one tensor needs on each rank in each of its phases, and the most of that."""
-    estimate = price_route(bucket.edges, bucket.chunks, model)
+    estimate = price_route(bucket.stages, bucket.chunks, model)
     each = list(estimate.own_scratch())
     pairs = zip(estimate.intervals, each, strict=True)
     by_phase = [own for interval, own in pairs for _ in range(interval.start, interval.stop)]

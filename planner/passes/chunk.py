@@ -11,8 +11,8 @@ from ...ir.errors import ShardplanError
 from ...ir.geometry.shard_table import Partition
 from ...ir.limits import MAX_ROUNDS
 from ..candidate import Candidate
-from ..cost.model import CostModel, Estimate, Task
-from ..search.graph import Edges, operations_of, sending_edges
+from ..cost.model import CostModel
+from ..search.stages import Stages, edges_of, price_route, with_staging
 
 # Each round costs host time that the model does not see, so rounds must gain at least this much.
 _WORTH_PIPELINING = 0.95
@@ -47,32 +47,39 @@ def chunk(candidate: Candidate) -> Candidate:
     """
     model, buckets = candidate.model, []
     for bucket in candidate.buckets:
-        if len(candidate.tensors) == 1:
-            chunks = fastest_chunks(bucket.edges, model)
-        else:
-            chunks = _fewest_chunks(bucket.edges, model, candidate.phase_bytes)
-        if chunks is None:
-            least = max(least_scratch(other.edges, model) for other in candidate.buckets)
+        found = chunked(bucket.stages, model, candidate.phase_bytes)
+        if found is None:
+            least = max(least_scratch(other.stages, model) for other in candidate.buckets)
             raise OverLimit.of(model.memory_limit, least)
-        buckets.append(bucket._replace(chunks=chunks))
+        buckets.append(bucket._replace(stages=found[0], chunks=found[1]))
     return candidate.with_buckets(buckets)
 
 
-def price_route(edges: Edges, chunks: Chunks, model: CostModel) -> Estimate:
-    """Price one tensor on a route, each edge a phase behind the one before."""
-    return model.price([Task(one, n) for n, one in enumerate(operations_of(edges, chunks))])
+def chunked(stages: Stages, model: CostModel, phase_bytes: int = 0) -> tuple[Stages, Chunks] | None:
+    """Return a route's stages and chunks, or None if none keep to the memory limit.
+
+    Stages give up their collectives' buffers only if no chunking leaves room for them.
+    """
+    for tried in dict.fromkeys([stages, with_staging(stages, "minimal")]):
+        if model.several_tensors:
+            chunks = _fewest_chunks(tried, model, phase_bytes)
+        else:
+            chunks = _fastest_chunks(tried, model)
+        if chunks is not None:
+            return tried, chunks
+    return None
 
 
-def fastest_chunks(edges: Edges, model: CostModel) -> Chunks | None:
+def _fastest_chunks(stages: Stages, model: CostModel) -> Chunks | None:
     """Return the fastest chunking that keeps to the memory limit, or None if none does."""
-    whole = price_route(edges, (), model)
+    whole = price_route(stages, (), model)
     best: Chunks | None = () if whole.fits else None
-    if whole.fits and sending_edges(edges) < 2:
+    if whole.fits and sum(stage.edges[0].volume.total_bytes > 0 for stage in stages) < 2:
         return best
     to_beat = whole.seconds * _WORTH_PIPELINING if whole.fits else math.inf
     fastest, tries = math.inf, 0
-    for chunks in _chunkings(edges, finely=not whole.fits):
-        estimate = price_route(edges, chunks, model)
+    for chunks in _chunkings(stages, finely=not whole.fits):
+        estimate = price_route(stages, chunks, model)
         if not estimate.fits:
             continue
         tries += 1
@@ -84,11 +91,11 @@ def fastest_chunks(edges: Edges, model: CostModel) -> Chunks | None:
     return best
 
 
-def _fewest_chunks(edges: Edges, model: CostModel, phase_bytes: int) -> Chunks | None:
+def _fewest_chunks(stages: Stages, model: CostModel, phase_bytes: int) -> Chunks | None:
     """Return the fewest chunks that fit in a bucket, or failing that in the memory limit."""
     within_limit = None
-    for chunks in chain([()], _chunkings(edges, finely=True)):
-        peak = peak_scratch(edges, chunks, model)
+    for chunks in chain([()], _chunkings(stages, finely=True)):
+        peak = _peak_scratch(stages, chunks, model)
         if peak <= phase_bytes:
             return chunks
         if within_limit is None and (model.memory_limit is None or peak <= model.memory_limit):
@@ -96,20 +103,22 @@ def _fewest_chunks(edges: Edges, model: CostModel, phase_bytes: int) -> Chunks |
     return within_limit
 
 
-def peak_scratch(edges: Edges, chunks: Chunks, model: CostModel) -> int:
+def _peak_scratch(stages: Stages, chunks: Chunks, model: CostModel) -> int:
     """Return the most scratch that one tensor needs in any phase."""
-    return max(int(own.max()) for own in price_route(edges, chunks, model).own_scratch())
+    return max(int(own.max()) for own in price_route(stages, chunks, model).own_scratch())
 
 
-def least_scratch(edges: Edges, model: CostModel) -> int:
-    return min(peak_scratch(edges, chunks, model) for chunks in [(), *_chunkings(edges, True)])
+def least_scratch(stages: Stages, model: CostModel) -> int:
+    stages = with_staging(stages, "minimal")
+    return min(_peak_scratch(stages, chunks, model) for chunks in [(), *_chunkings(stages, True)])
 
 
-def _chunkings(edges: Edges, finely: bool) -> Iterator[Chunks]:
+def _chunkings(stages: Stages, finely: bool) -> Iterator[Chunks]:
     """Yield chunkings for 2, 4, 8 and more rounds, and if `finely`, three counts between each.
 
     Leading dims are cut first, as their shares are contiguous.
     """
+    edges = edges_of(stages)
     tables = [edges[0].volume.input, *(edge.volume.output for edge in edges)]
     # With the period of the finest layout, every round gets its share of every shard.
     by_dim = zip(*(table.partitions for table in tables), strict=True)

@@ -2,6 +2,7 @@
 
 from ..candidate import Bucket, Candidate
 from ..cost.model import CostModel
+from ..search.stages import with_staging
 
 
 def staging(candidate: Candidate) -> Candidate:
@@ -15,7 +16,7 @@ def staging(candidate: Candidate) -> Candidate:
 
 
 def _with_full_staging(bucket: Bucket) -> Bucket:
-    return bucket._replace(stages=tuple(stage._replace(staging="full") for stage in bucket.stages))
+    return bucket._replace(stages=with_staging(bucket.stages, "full"))
 
 
 def _where_free(minimal: Bucket, model: CostModel) -> Bucket:

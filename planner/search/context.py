@@ -8,10 +8,13 @@ from ...ir.errors import LimitError
 from ...ir.layout.layout import Layout, shard_table
 from ...ir.layout.mesh import same_grid
 from ...ir.limits import MAX_RANKS
+from ..cost.model import Estimate
 from ..cost.traffic import PIECES
+from ..cost.volume import Volume
 from ..problem import Problem
 from .derived import owners_between
 from .graph import Graph
+from .mesh_graph import MeshGraph, mesh_graph
 from .specs import Spec, factors_of
 
 # Owners are worked out region by region in Python, so on more ranks an even spread stands in.
@@ -31,14 +34,27 @@ class Context:
     def __init__(self, problem: Problem) -> None:
         self.problem, self.graph = problem, Graph(problem)
         self.held, self.wanted = shard_table(problem.source), shard_table(problem.target)
-        edge = self.graph.edge(problem.source, problem.target)
-        self.direct = edge and edge.volume
-        """None between partial layouts of different operations."""
-        self.best_seconds = math.inf
-        """The time of the best route, in its best chunks."""
         self.shortest = math.inf
         """The least weight of any route in one round."""
+        self.best: Estimate | None = None
+        """The price of the best route, in its best chunks."""
+        self.is_settled = False
+        """Whether a strategy has found that no later one need run."""
         self._ends: dict[int, tuple[Spec | None, Spec | None]] = {}
+
+    @cached_property
+    def direct(self) -> Volume | None:
+        """The work of one exchange, or None between partial layouts of different operations."""
+        edge = self.graph.edge(self.problem.source, self.problem.target)
+        return edge.volume if edge else None
+
+    @cached_property
+    def mesh_graph(self) -> MeshGraph | None:
+        return mesh_graph(self.problem)
+
+    @property
+    def best_seconds(self) -> float:
+        return self.best.seconds if self.best else math.inf
 
     @property
     def detours_can_help(self) -> bool:
@@ -55,9 +71,10 @@ class Context:
         problem, topology = self.problem, self.problem.topology
         peers = min(len(problem.ranks) - 1, int(self.direct.traffic[:, PIECES].sum(axis=0).max()))
         overhead = max(topology.intra.overhead, topology.inter.overhead * bool(problem.nodes))
+        overhead = 2 * topology.nccl.post if topology.nccl else overhead
         # On a square grid, each of two steps has sqrt(peers + 1) - 1 peers.
         saved = (peers - 2 * (math.sqrt(peers + 1) - 1)) * overhead
-        return saved > max(problem.least_step_seconds, _NEGLIGIBLE * problem.bound.seconds)
+        return saved > max(problem.least_step_seconds, _NEGLIGIBLE * problem.bound.port_seconds)
 
     def ends(self, narrow: bool = False) -> tuple[Spec | None, Spec | None]:
         """Return the source and target with their axes factored at node edges, or None for boxes.

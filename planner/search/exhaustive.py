@@ -96,8 +96,9 @@ class _LayoutGraph:
         if not total_bytes:
             return 0
         ports = ranks * (topology.intra.bandwidth + topology.inter.bandwidth * bool(problem.nodes))
-        seconds = max(least.seconds, total_bytes / ports) + problem.least_step_seconds
-        seconds += max(summed, 0) / ranks / topology.copy_bandwidth
+        seconds = max(least.port_seconds, total_bytes / ports) + problem.least_step_seconds
+        if not topology.nccl:  # whose rings sum as they go
+            seconds += max(summed, 0) / ranks / topology.copy_bandwidth
         return problem.weight(seconds * (1 - 1e-9), total_bytes)
 
 

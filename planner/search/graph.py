@@ -3,42 +3,18 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import NamedTuple
 
-import numpy as np
-
-from ...ir.chunks import Chunks
 from ...ir.errors import LimitError
-from ...ir.geometry.columns import Ints, distinct, in_order, key, label, places
+from ...ir.geometry.columns import distinct, places
 from ...ir.layout.layout import Layout, shard_table
 from ...ir.layout.mesh import same_grid
 from ...ir.routing import Groups, routing_of
-from ..cost.memory import Operation
-from ..cost.model import CostModel, Task
+from ..cost.model import CostModel
 from ..cost.traffic import INTER
 from ..cost.volume import Volume
 from ..problem import Problem
-
-
-class Edge(NamedTuple):
-    source: Layout
-    target: Layout
-    volume: Volume
-    seconds: float
-    """Its predicted time alone, in one round."""
-
-
-Edges = tuple[Edge, ...]
-
-
-def operations_of(edges: Edges, chunks: Chunks) -> list[Operation]:
-    """Describe a route for the cost model. The buffers between its edges are pipelined."""
-    last = len(edges) - 1
-    return [Operation(edge.volume, chunks, n > 0, n < last) for n, edge in enumerate(edges)]
-
-
-def sending_edges(edges: Edges) -> int:
-    return sum(edge.volume.total_bytes > 0 for edge in edges)
+from .edges import Edge, Edges, grouped
+from .stages import price_route, stages_of
 
 
 class Graph:
@@ -46,7 +22,8 @@ class Graph:
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
-        self.model = CostModel(problem.topology, int(problem.ranks[-1]) + 1, problem.memory_limit)
+        self.model = CostModel(problem.topology, problem.ends[:2], problem.memory_limit)
+        self._seconds: dict[Edge, float] = {}
         self.priced: dict[tuple[Layout, Layout], Edge | None] = {}
 
     def edge(self, source: Layout, target: Layout) -> Edge | None:
@@ -58,7 +35,9 @@ class Graph:
                 if (source, target) == (self.problem.source, self.problem.target):
                     raise
                 edges = []  # a detour that is too intricate to price is no reason to give up
-            self.priced[source, target] = min(edges, key=self.weight, default=None)
+            if len(edges) > 1:
+                edges.sort(key=self.weight)
+            self.priced[source, target] = edges[0] if edges else None
         return self.priced[source, target]
 
     def route(self, through: Sequence[Layout], too_heavy: float = math.inf) -> Edges | None:
@@ -70,7 +49,7 @@ class Graph:
         route: list[Edge] = []
         for layout in (*through, target):
             edge = self.edge(route[-1].target if route else source, layout)
-            if edge is None or self.weight(edge) >= too_heavy:
+            if edge is None or (too_heavy < math.inf and self.weight(edge) >= too_heavy):
                 return None
             if not edge.volume.is_identity or shard_table(edge.source).op != shard_table(layout).op:
                 route.append(edge)
@@ -82,7 +61,15 @@ class Graph:
         return None if None in edges else tuple(edge for edge in edges if edge)
 
     def weight(self, *edges: Edge) -> int:
-        return sum(self.problem.weight(edge.seconds, edge.volume.total_bytes) for edge in edges)
+        return sum(self.problem.weight(self.seconds(one), one.volume.total_bytes) for one in edges)
+
+    def seconds(self, edge: Edge) -> float:
+        """Return an edge's predicted time alone, in one round."""
+        if edge not in self._seconds:
+            self._seconds[edge] = price_route(
+                stages_of((edge,), self.model), (), self.model
+            ).seconds
+        return self._seconds[edge]
 
     def _edges(self, source: Layout, target: Layout) -> Iterator[Edge]:
         """Yield an edge for each way of choosing among the source's replicas."""
@@ -92,8 +79,10 @@ class Graph:
         dtypes = problem.dtypes(source, target)
         for groups in _groupings(source, target):
             volume = Volume(routing_of(held, wanted, dtypes[0], groups, problem.nodes, 0), *dtypes)
-            yield Edge(source, target, volume, self.model.price([Task(Operation(volume))]).seconds)
-            if volume.sent.max() <= volume.received.max() and not volume.traffic[INTER].any():
+            yield Edge(source, target, volume)
+            # On NCCL a replica's own group also has more channels than a larger one.
+            is_local = problem.topology.nccl or not volume.traffic[INTER].any()
+            if is_local and volume.sent.max() <= volume.received.max():
                 return  # no choice of replicas spares the receivers
 
 
@@ -101,17 +90,9 @@ def _groupings(source: Layout, target: Layout) -> Iterator[Groups]:
     """Yield each whole replica of the source as a group, as mesh axes do, and then all ranks."""
     held, wanted = shard_table(source), shard_table(target)
     everyone = distinct(held.rank, wanted.rank)
-    if source.mesh and len(everyone) == len(held.rank) and (held.summand >= 0).all():
-        replica = places(held.value_id)
-        # Towards a partial target, a replica serves only summands that it takes part in.
-        if replica.any() and (not wanted.op or same_grid(source.mesh, target.mesh)):
-            yield grouped(held.rank, replica)
+    has_replicas = source.mesh and len(distinct(held.value_id)) < len(held.rank)
+    # Towards a partial target, a replica serves only summands that it takes part in.
+    serves = has_replicas and (not wanted.op or same_grid(source.mesh, target.mesh))
+    if serves and len(everyone) == len(held.rank) and (held.summand >= 0).all():
+        yield grouped(held.rank, places(held.value_id))
     yield (tuple(everyone.tolist()),)
-
-
-def grouped(ranks: Ints, group_of: Ints) -> Groups:
-    """Collect ranks by group, each group ascending, in order of their lowest ranks."""
-    group_of = label(group_of)
-    listed = tuple(ranks[in_order(key(group_of, ranks))].tolist())
-    edges = [0, *np.bincount(group_of).cumsum().tolist()]
-    return tuple(sorted([listed[start:stop] for start, stop in pairwise(edges)]))

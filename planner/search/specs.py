@@ -88,8 +88,9 @@ def replicated(layout: Layout) -> Layout:
 def factors_of(specs: Sequence[Spec], nodes: NodeMap | None, widest: int) -> list[tuple[int, ...]]:
     """Choose how to factor each axis of a mesh: at the edge of a node, and if above `widest`."""
     mesh = specs[0].mesh
-    node = nodes_on(mesh, nodes)
-    factors = []
+    if nodes is None and max(mesh.shape) <= widest:
+        return [(size,) for size in mesh.shape]
+    node, factors = nodes_on(mesh, nodes), []
     for axis, size in enumerate(mesh.shape):
         sizes: tuple[int, ...] = (size,)
         if all(_can_factor(spec.placements[axis]) for spec in specs):

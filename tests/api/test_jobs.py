@@ -32,7 +32,7 @@ def test_llama_70b_plans_near_the_floor():
     into_each = 2 * ((70_553_706_496 - norms) // 8 + norms)
     assert len(plan.tensors) == 723 and plan.cost.busiest_rank_bytes == into_each
     assert plan.cost.total_bytes == plan.floor.total_bytes == 128 * into_each
-    assert plan.floor.seconds == pytest.approx(2 * 70_553_706_496 / (8 * 5e10))
+    assert 1 < plan.floor.seconds / (2 * 70_553_706_496 / (8 * 5e10)) < 1.01
     assert plan.cost.seconds <= 1.25 * plan.floor.seconds
 
 

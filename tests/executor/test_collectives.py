@@ -96,7 +96,8 @@ class WithCollectives(Simulated):
 def all_groups(plan):
     """The plan's ranks and every group of its steps, each in descending order."""
     groups = dict.fromkeys([plan.participants, *(g for step in plan.steps for g in step.groups)])
-    return Capabilities([group[::-1] for group in groups], native=range(len(groups)))
+    axes = [range(number, number + 1) for number in range(len(groups))]
+    return Capabilities([group[::-1] for group in groups], axes, native=range(len(groups)))
 
 
 def run(plan, capabilities, order, made, inputs):

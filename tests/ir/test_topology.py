@@ -33,11 +33,19 @@ MEANT = sp.Topology(note="café", ranks_per_node=2, nics_per_node=1, inter=sp.Li
         sp.Topology.preset("A100"),
         sp.Topology(nodes=[0, 1, 0], note='"quoted"\n[intra]'),
         sp.Topology(),
+        sp.Topology(nccl={}),
+        sp.Topology(nccl={"launch": 1e-5, "world_size": 512}),
     ],
 )
 def test_files_round_trip(tmp_path, topology, name):
     topology.save(tmp_path / name)
     assert sp.Topology.load(tmp_path / name) == topology
+
+
+@pytest.mark.parametrize(("nccl", "version"), [(None, 1), ({}, 2)])
+def test_only_an_nccl_table_raises_the_format_version(tmp_path, nccl, version):
+    sp.Topology(nccl=nccl).save(tmp_path / "t.toml")
+    assert f"format_version = {version}\n" in (tmp_path / "t.toml").read_text()
 
 
 @pytest.mark.parametrize("suffix", ["toml", "json"])
@@ -77,6 +85,8 @@ def test_files_as_people_type_them(tmp_path, content):
         ("nodes = [0, 1]\n" + TYPED, "only one of them"),
         (TYPED.replace("ranks_per_node = 2", ""), "NICs but no nodes"),
         ("format_version = 7\n" + TYPED, "format version 7"),
+        (TYPED + "[nccl]\nlunch = 1e-6", "unknown field 'nccl.lunch'"),
+        (TYPED + "[nccl]\nlaunch = -1", "launch is -1"),
         (TYPED.encode("utf-16"), "UTF-8"),
     ],
 )
@@ -118,3 +128,4 @@ def test_calibration_finds_the_nodes_and_measures_both_links(workers, hosts, fou
     assert others == [topology] * 7
     assert (topology.ranks_per_node, topology.nodes) == found
     assert 1 <= topology.nics_per_node <= 4 and topology.inter != sp.Topology().inter
+    assert topology.nccl is None

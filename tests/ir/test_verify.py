@@ -123,7 +123,7 @@ def test_only_one_cast_of_final_values_passes():
 def test_each_false_cost_is_refused(where):
     text = plan_of(TWO_STEPS, topology=sp.Topology(ranks_per_node=1)).to_json()
     for name, value in reduce(getitem, where, json.loads(text)).items():
-        for false in ("latency", None) if name == "bottleneck" else (0, 2 * value):
+        for false in ("latency", None) if name == "bottleneck" else {0, 2 * value + 1} - {value}:
             data = json.loads(text)
             reduce(getitem, where, data)[name] = false
             with pytest.raises(sp.ShardplanError, match=f"it states .*{name}"):

@@ -122,7 +122,11 @@ def test_the_floor_of_time_adds_up_on_each_port():
         tensors = {str(way): pair((100,), "R", "R", ranks[way[0]], ranks[way[1]]) for way in ways}
         return sp.plan_many(tensors, "int8", topology).floor.seconds
 
-    assert [seconds((0, 1), (2, 3)), seconds((0, 1), (1, 0)), seconds((0, 1), (2, 1))] == [1, 1, 2]
+    assert [
+        seconds((0, 1), (2, 3)),
+        seconds((0, 1), (1, 0)),
+        seconds((0, 1), (2, 1)),
+    ] == pytest.approx([1, 1, 2], abs=1e-5)
 
 
 def test_a_step_that_starts_too_early_fails_verification():

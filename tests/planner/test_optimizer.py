@@ -61,7 +61,9 @@ def test_no_route_over_plain_layouts_beats_the_plan(shape, grid, topology, objec
             if not turns_pending(a, b):
                 if (a, b) not in costs:
                     edge = edges.edge(a, b)
-                    costs[a, b] = edge.seconds if objective == "time" else edge.volume.total_bytes
+                    costs[a, b] = (
+                        edges.seconds(edge) if objective == "time" else edge.volume.total_bytes
+                    )
                 graph.add_edge(a, b, weight=costs[a, b])
         cost = sp.plan(src, dst, "float32", topology, objective).cost
         found = cost.seconds if objective == "time" else cost.total_bytes

@@ -18,6 +18,8 @@ from cases import plan_of, problem_of
 from oracle import check_values
 from strategies import models, options, problems, sides_of
 
+H100 = sp.Topology.preset("h100")
+
 
 @settings(max_examples=60)
 @given(models(), options())
@@ -49,8 +51,8 @@ def test_routes_that_lose_are_right_too(problem, chosen):
     (checked,) = problems_of(plan_of(problem, **chosen)).values()
     search = RouteSearch(checked)
     search.run()
-    for route in search.routes:
-        plan = plan_in_one_round(checked, route.edges)
+    for edges in search.routes:
+        plan = plan_in_one_round(search.graph, edges)
         check_values(*sides_of(problem), problem["dtype"], partial(sp.simulate, plan))
 
 
@@ -62,9 +64,11 @@ def test_routes_that_lose_are_right_too(problem, chosen):
         (problem_of([64, 64], [4], "P(max)", "P"), {}, "change_of_operation"),
         (
             problem_of([2**14] * 2, [64], "P", "R"),
-            {"topology": sp.Topology.preset("h100")},
+            {"topology": sp.Topology(ranks_per_node=8)},
             "hierarchical",
         ),
+        (problem_of([2**14] * 2, [64], "P", "R"), {"topology": H100}, "plain_route"),
+        (problem_of([2**14] * 2, [8, 8], "P,P", "S(1),R"), {"topology": H100}, "on_the_mesh"),
     ],
 )
 def test_a_plan_records_the_strategy_that_won(problem, chosen, strategy):

@@ -1,6 +1,7 @@
 """Seeded problems with the plans that the first release made. Change one only to better it."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,7 @@ def options_of(record):
     """A recorded topology is a preset's name, or an index into TOPOLOGIES."""
     named = record["topology"]
     topology = sp.Topology.preset(named) if isinstance(named, str) else TOPOLOGIES[named]
+    topology = topology and replace(topology, nccl=None)  # as a job on gloo or MPI has it
     return {"topology": topology, **{key: record[key] for key in ("objective", "memory_limit")}}
 
 

@@ -1,0 +1,133 @@
+"""Whether a step is one collective or messages. Emitters follow this, and so do NCCL's prices."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from .chunks import Chunks, is_aligned
+from .dtypes import DType
+from .geometry.columns import total
+from .geometry.shard_table import ShardTable
+from .kinds import IRREGULAR_KINDS, REGULAR_KINDS, Kind
+from .process_groups import Cover, ProcessGroups
+from .routing import Routing
+from .steps import Staging
+
+REDUCING_KINDS: frozenset[Kind] = frozenset({"reduce", "reduce_scatter", "all_reduce"})
+NO_GROUP = "only some ranks of its process group take part"
+OTHER_GROUPS = "its groups are not process groups"
+
+# The dtypes that every backend can reduce. A bool travels as a byte, a complex as two floats.
+_REDUCED_NATIVELY = frozenset(
+    {"bool", "int8", "uint8", "int32", "int64", "float16", "bfloat16", "float32", "float64"}
+)
+# An all_to_all is a send and a receive for each member, and NCCL has hung on 24,000 of those.
+WIDEST_ALL_TO_ALL = 2048
+# The kinds in which the input, and the output, is split among the members.
+_SPLIT_INPUT, _SPLIT_OUTPUT = ("all_gather", "gather"), ("reduce_scatter", "scatter")
+
+
+class StepCall(NamedTuple):
+    collective: Kind | None
+    """The one call that a step makes in each round, or None."""
+    obstacle: str | None = None
+    """Why it is messages. A local step has neither this nor a collective."""
+
+
+def call_for(
+    kind: Kind,
+    staging: Staging,
+    groups: ProcessGroups,
+    cover: Cover | None,
+    misfit: Callable[[], str | None],
+    takes_offsets: bool = False,
+) -> StepCall:
+    """Choose the collective of a step's kind, or else an all_to_all, or else messages.
+
+    `misfit` says why the step's shards do not suit the collective of its kind, if they do not.
+    """
+    if cover is None:
+        return StepCall(None, NO_GROUP)
+    if staging != "full":
+        return StepCall(None, "the memory limit leaves no room for a collective's buffer")
+    obstacle = misfit() if cover.exact and kind in REGULAR_KINDS else OTHER_GROUPS
+    if obstacle is None:
+        return StepCall(kind)
+    if kind not in IRREGULAR_KINDS:
+        return StepCall(None, obstacle)
+    if (
+        not takes_offsets
+        and groups.sizes[cover.number[cover.number >= 0]].max() > WIDEST_ALL_TO_ALL
+    ):
+        return StepCall(None, f"its process group has over {WIDEST_ALL_TO_ALL:,} ranks")
+    return StepCall("all_to_all")
+
+
+class MoveShards:
+    """What the members of a step's groups hold before one of its moves, and after it."""
+
+    def __init__(
+        self, routing: Routing, input_dtype: DType, output_dtype: DType, adjoint: bool = False
+    ) -> None:
+        self.routing, self.adjoint = routing, adjoint
+        self.input_dtype, self.output_dtype = input_dtype, output_dtype
+
+    @cached_property
+    def held(self) -> "_Shards":
+        return _Shards(self.routing, self.routing.target if self.adjoint else self.routing.source)
+
+    @cached_property
+    def wanted(self) -> "_Shards":
+        return _Shards(self.routing, self.routing.source if self.adjoint else self.routing.target)
+
+    def misfit(self, kind: Kind, chunks: Chunks, takes_offsets: bool = False) -> str | None:
+        """Say why the move cannot be the collective of that kind, if it cannot."""
+        held, wanted = self.held, self.wanted
+        if takes_offsets and kind in IRREGULAR_KINDS:
+            return "an all_to_all does the same"
+        if held.has_private_copies or wanted.has_private_copies:
+            return "some ranks already hold what the collective would send them"
+        split = held if kind in _SPLIT_INPUT else wanted if kind in _SPLIT_OUTPUT else None
+        if split and not takes_offsets:
+            aligned = all(is_aligned(cut, (held.table, wanted.table)) for cut in chunks)
+            if not (split.is_even and aligned):
+                return "uneven shards would need padding"
+        if any(side.counts.max() > 1 for side in (held, wanted) if side is not split):
+            return "a rank has several shards"
+        if kind in REDUCING_KINDS and not held.counts.all():
+            return "a rank of the group has no summand"
+        if not (held.counts + wanted.counts).all():
+            return "a rank of the group has no part in it"
+        return self._unfit_reduction() if kind in REDUCING_KINDS else None
+
+    def _unfit_reduction(self) -> str | None:
+        op, dtype = self.routing.reduction(self.adjoint), self.input_dtype
+        if op in ("max", "min") and dtype.kind == "float":
+            return f"the backend's {op} would lose NaN"
+        if dtype.name not in _REDUCED_NATIVELY and not (dtype.kind == "complex" and op == "sum"):
+            return f"the backend has no {op} of {dtype.name}"
+        if self.output_dtype.size > dtype.size:
+            return "the backend would sum in the narrower dtype"
+        return None
+
+
+class _Shards:
+    """What each rank has of a move's input or output."""
+
+    def __init__(self, routing: Routing, table: ShardTable) -> None:
+        self.table, self._routing = table, routing
+        self._is_member = routing.group_of < len(routing.groups)
+        ranks = table.rank[table.live]
+        self.size = total(ranks, table.size[table.live], routing.ranks)
+        self.counts = np.bincount(ranks, minlength=routing.ranks)[self._is_member]
+        self.has_private_copies = bool(self._is_member[table.rank[~table.can_send]].any())
+
+    @cached_property
+    def is_even(self) -> bool:
+        """Whether the members of each group have equally many elements."""
+        group, size = self._routing.group_of[self._is_member], self.size[self._is_member]
+        of_any_member = np.empty(len(self._routing.groups), np.int64)
+        of_any_member[group] = size
+        return bool((size == of_any_member[group]).all())

@@ -1,0 +1,199 @@
+"""Prices a phase as NCCL runs it: finds each operation's call, and adds the calls up."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+
+import numpy as np
+
+from ...ir.chunks import count_chunks
+from ...ir.geometry.columns import Floats, Ints, firsts, key, largest
+from ...ir.kinds import Kind
+from ...ir.topology import Topology
+from .carriers import Carrier, Carriers
+from .copies import copied_elements
+from .memory import Operation, Running, has_small_pieces
+from .nccl import (
+    RING_KINDS,
+    CallSeconds,
+    Exchange,
+    channels_per_peer,
+    exchange_seconds,
+    ring_seconds,
+)
+from .traffic import INTER, INTRA, PIECES, SENT
+
+
+class Calls:
+    """Prices operations as the calls that carry them."""
+
+    def __init__(self, topology: Topology, carriers: Carriers, several_tensors: bool) -> None:
+        self.topology, self.carriers, self._several = topology, carriers, several_tensors
+        self._node, self._ranks = carriers.node, len(carriers.node)
+        self._exchanges: dict[Hashable, Exchange] = {}
+
+    def seconds(self, running: Running) -> Floats:
+        """Return the seconds of a phase: latency, messages, the two links, and copies.
+
+        A rank starts its calls in turn. Those on one process group also run in turn, and others
+        run side by side as far as the links allow.
+        """
+        calls, copied = [], np.zeros(self._ranks)
+        for (collective, *_), parts in self._by_call(running).items():
+            shared = self._several and sum(tensors for _, tensors in parts) > 1
+            for operation, tensors in parts:
+                own = copied_elements(operation, collective, shared) * operation.volume.wire.size
+                copied[: len(own)] += own * (tensors / count_chunks(operation.chunks))
+            if parts[0][0].volume.total_bytes or collective:
+                carrier = self.carriers.of(parts[0][0])
+                calls.append((carrier, self._call_seconds(collective, carrier, parts)))
+        copies = copied.max() / self.topology.copy_bandwidth
+        if not calls:
+            return np.array([self.topology.intra.overhead * (copies > 0), 0, 0, 0, copies])
+        latency, messages, intra, inter = calls[0][1] if len(calls) == 1 else self._together(calls)
+        links = (intra, 0) if intra >= inter else (0, inter)
+        return np.array([latency, messages, *links, copies])
+
+    def inter_node_bytes(self, operation: Operation) -> int:
+        """Count the bytes of an operation that change node. A ring enters each node once."""
+        collective, volume = self.carriers.call(operation).collective, operation.volume
+        if collective not in RING_KINDS:
+            return int(volume.bytes[INTER, SENT].sum())
+        if operation.kind is None:
+            return 0
+        routing, buffer = operation.named_move.routing, _buffer_elements(operation)
+        members = np.flatnonzero(routing.group_of < len(routing.groups))
+        group = routing.group_of[members]
+        ranks, nodes = (
+            np.bincount(group),
+            np.bincount(group[firsts(key(group, self._node[members]))]),
+        )
+        size = np.zeros(len(ranks))
+        np.maximum.at(size, group, buffer[members])
+        crossings: Floats = nodes - nodes / ranks
+        if collective in ("broadcast", "reduce"):
+            crossings = nodes - np.ones(len(nodes))
+        elif collective == "all_reduce":
+            crossings = np.where(nodes == 2, 2, 2 * crossings)
+        return round(float((size * crossings * (nodes > 1)).sum()) * volume.wire.size)
+
+    def connection_bytes(self, operations: Iterable[Operation]) -> int:
+        """Bound what NCCL allocates on one GPU for sends and receives inside its node.
+
+        Rings need none of it, and peers on other nodes share their buffers.
+        """
+        assert self.topology.nccl is not None
+        needed: dict[Hashable, Ints] = defaultdict(lambda: np.zeros(self._ranks, np.int64))
+        for operation in operations:
+            collective = self.carriers.call(operation).collective
+            if collective not in RING_KINDS and operation.volume.total_bytes:
+                carrier = self.carriers.of(operation)
+                peers = carrier.span.most - 1
+                if collective is None:
+                    peers = min(peers, int(operation.volume.traffic[INTRA, PIECES].max()))
+                channels = carrier.members * peers * channels_per_peer(carrier.span, self.topology)
+                needed[carrier.identity] = np.maximum(needed[carrier.identity], channels)
+        return int(np.max(sum(needed.values()))) * self.topology.nccl.connection_bytes
+
+    def _by_call(
+        self, running: Running
+    ) -> dict[tuple[Kind | None, Hashable], list[tuple[Operation, int]]]:
+        """Group a phase's operations by the call that they share."""
+        by_call = defaultdict(list)
+        for number, (operation, tensors) in enumerate(running):
+            collective = self.carriers.call(operation).collective
+            if collective and operation.kind is None:
+                continue  # the first half has made the whole all_reduce
+            alike: Hashable = number
+            if self._several and operation.volume.total_bytes:
+                carrier, volume = self.carriers.of(operation), operation.volume
+                reduction = (
+                    volume.routing.reduction(volume.adjoint) if collective in RING_KINDS else None
+                )
+                alike = carrier.identity, volume.wire, reduction, operation.input_pipelined
+            by_call[collective, alike].append((operation, tensors))
+        return by_call
+
+    def _call_seconds(
+        self, collective: Kind | None, carrier: Carrier, parts: Sequence[tuple[Operation, int]]
+    ) -> CallSeconds:
+        if collective and collective in RING_KINDS:
+            size = sum(
+                largest(_buffer_elements(one)) * one.volume.wire.size * n / count_chunks(one.chunks)
+                for one, n in parts
+            )
+            return ring_seconds(collective, size, carrier.span, carrier.on_node, self.topology)
+        # Counting in rounds of the first operation lets all chunkings of a route share the sums.
+        rounds = count_chunks(parts[0][0].chunks)
+        shared = self._several and sum(tensors for _, tensors in parts) > 1
+        alike = tuple(
+            (
+                one.volume,
+                one.move,
+                n,
+                rounds / count_chunks(one.chunks),
+                shared and has_small_pieces(one),
+            )
+            for one, n in parts
+        )
+        if alike not in self._exchanges:
+            self._exchanges[alike] = self._busiest(parts, rounds, shared)
+        load = self._exchanges[alike]
+        load = load._replace(
+            intra_bytes=load.intra_bytes / rounds,
+            inter_bytes=load.inter_bytes / rounds,
+            node_bytes=load.node_bytes / rounds,
+            posted=0 if collective else load.posted,
+        )
+        return exchange_seconds(load, carrier.span, collective == "all_to_all", self.topology)
+
+    def _busiest(
+        self, parts: Sequence[tuple[Operation, int]], rounds: int, shared: bool
+    ) -> Exchange:
+        """Add up a call's traffic. A large piece is a message, and a peer's small ones make one."""
+        # Each is indexed by link, direction and rank.
+        sent, peers, large, small = np.zeros((4, 2, 2, self._ranks))
+        nodes = most = 1
+        for operation, tensors in parts:
+            pieces, reach = operation.volume.traffic[:, PIECES], self.carriers.reach(operation)
+            own = np.s_[..., : pieces.shape[-1]]
+            sent[own] += operation.volume.bytes * (
+                tensors * rounds / count_chunks(operation.chunks)
+            )
+            peers[own] = np.maximum(peers[own], np.minimum(pieces, reach.ranks - 1))
+            if shared and has_small_pieces(operation):
+                small[own] += pieces
+            else:
+                large[own] += pieces * tensors
+            nodes, most = max(nodes, reach.nodes), max(most, reach.most)
+        intra, inter = sent.max(axis=(1, 2)).tolist()
+        # Of the ports with the most bytes, that with the fewest peers has the fewest channels.
+        near, far = (
+            int(peers[link][sent[link] == size].min()) for link, size in enumerate((intra, inter))
+        )
+        node = inter and max(np.bincount(self._node, way).max() for way in sent[INTER])
+        posted = (large + np.minimum(small, self._ranks - 1)).sum(axis=(0, 1)).max()
+        return Exchange(intra, inter, node, min(near, most - 1), far, min(far, nodes - 1), posted)
+
+    def _together(self, calls: Sequence[tuple[Carrier, CallSeconds]]) -> CallSeconds:
+        """Add up the calls on each rank, and return the most of each figure."""
+        latency, messages, intra, inter = np.zeros((4, self._ranks))
+        in_turn: dict[Hashable, Floats] = defaultdict(lambda: np.zeros(2))
+        for carrier, own in calls:
+            latency += own.latency * carrier.members
+            messages += own.messages * carrier.members
+            intra += own.intra * carrier.members
+            inter += own.inter * carrier.sharers
+            in_turn[carrier.identity] += max(own.intra, own.inter), own.inter - own.intra
+        for carrier, _ in calls:
+            seconds, more_between_nodes = in_turn[carrier.identity]
+            link = inter if more_between_nodes > 0 else intra
+            np.maximum(link, seconds * carrier.members, out=link)
+        return CallSeconds(latency.max(), messages.max(), intra.max(), inter.max())
+
+
+def _buffer_elements(operation: Operation) -> Ints:
+    """Count each member's elements in a ring collective's larger buffer."""
+    move = operation.named_move
+    is_member = move.routing.group_of < len(move.routing.groups)
+    elements: Ints = np.maximum(move.held.size, move.wanted.size) * is_member
+    return elements
