@@ -40,6 +40,11 @@ def _even_nodes(world_size: int, count: int) -> Topology | None:
     return Topology(ranks_per_node=-(-world_size // count)) if count > 1 else None
 
 
+def launcher_variables() -> list[str | None]:
+    """Return all that `as_launched` reads."""
+    return [os.environ.get(name) for names in _LAUNCHERS for name in names]
+
+
 def own_host() -> str:
     """Name this rank's node. Each of torchrun's agents counts as one."""
     return f"{socket.gethostname()}/{os.environ.get('GROUP_RANK', '')}"

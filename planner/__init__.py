@@ -1,7 +1,7 @@
 """Finds the cheapest plan for pairs of layouts, with NumPy alone. These names are its front."""
 
 from .alternatives import find_alternatives
-from .baselines import one_after_another, plan_baselines, plan_by_axis
+from .baselines import one_after_another, plan_baselines, plan_by_axis, plan_natively
 from .cost.fit import TIMED_KINDS, Fit, Timing, fit_nccl
 from .cost.plans import PricedPlan, adjoint_of, verify
 from .cost.traffic import traffic_between
@@ -37,6 +37,7 @@ __all__ = [
     "plan_baselines",
     "plan_by_axis",
     "plan_many",
+    "plan_natively",
     "problems_of",
     "traffic_between",
     "verify",

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from ..ir.layout.layout import Layout
+from ..ir.layout.layout import Layout, pieces_along
 from ..ir.layout.mesh import same_grid
-from ..ir.layout.placements import Partial, Placement, Strided
+from ..ir.layout.placements import Partial, Placement
 from ..ir.plan import Plan
 from ..ir.steps import Cost
 from .assembly import assemble
@@ -25,26 +25,41 @@ def plan_baselines(problem: Problem) -> dict[str, Plan | None]:
     return {
         "direct exchange": _plan_through(graph, []),
         "one axis at a time": _plan_each_axis(graph),
-        "through a replica": _plan_through(graph, _to_a_replica(problem)),
+        "through a replica": _plan_through(graph, by_way_of_a_replica(problem)),
     }
 
 
 def plan_by_axis(problem: Problem, changes: Iterable[tuple[int, Placement]]) -> Plan | None:
     """Plan a series of DTensor's collectives, each of which gives one mesh axis a new placement.
 
-    DTensor pads uneven shards, and lets max and min lose NaN, so on NCCL every step is native.
-    There the result is the plan of the padded tensor, with a sum for the operation.
+    On NCCL they are priced as `plan_natively` does.
     """
     specs = [Spec.of(problem.source)]
     for axis, placement in changes:
         specs += after_collective(specs[-1], axis, placement)
-    problem, through = replace(problem, memory_limit=None), specs[1:-1]
+    return _plan_natively(problem, specs[1:-1])
+
+
+def plan_natively(problem: Problem) -> Plan | None:
+    """Plan one axis at a time as people run it on NCCL, where every step is a collective.
+
+    They pad uneven shards, and let max and min lose NaN. So this is the plan of the padded tensor,
+    with a sum for those operations.
+    """
+    if not same_grid(problem.source.mesh, problem.target.mesh):
+        return None
+    return _plan_natively(problem, axis_by_axis(problem.source, problem.target))
+
+
+def _plan_natively(problem: Problem, through: Sequence[Spec]) -> Plan | None:
+    problem = replace(problem, memory_limit=None)
     if problem.topology.nccl:
-        first, *through, last = _as_native([specs[0], *through, Spec.of(problem.target)])
+        first, *padded, last = _as_native(
+            [Spec.of(problem.source), *through, Spec.of(problem.target)]
+        )
+        # Chosen sizes do not fit the padded shape.
         if (source := first.layout()) and (target := last.layout()):
-            problem = replace(problem, source=source, target=target)
-        else:  # chosen sizes do not fit the padded shape
-            through = specs[1:-1]
+            problem, through = replace(problem, source=source, target=target), padded
     return _plan_through(Graph(problem), through)
 
 
@@ -52,7 +67,9 @@ def _as_native(specs: Sequence[Spec]) -> list[Spec]:
     """Pad a route's tensor until every split is even, and make max and min a sum."""
     shape = list(specs[0].shape)
     for dim, extent in enumerate(shape):
-        unit = math.lcm(*(_pieces(spec, dim) for spec in specs))
+        unit = math.lcm(
+            *(pieces_along(spec.mesh, spec.placements, spec.nesting[dim]) for spec in specs)
+        )
         shape[dim] = -(-extent // unit) * unit
     extremes = Partial("max"), Partial("min")
     return [
@@ -64,24 +81,10 @@ def _as_native(specs: Sequence[Spec]) -> list[Spec]:
     ]
 
 
-def _pieces(spec: Spec, dim: int) -> int:
-    """Count the equal pieces into which a dim must divide for its splits to be even."""
-    splits = [(spec.mesh.shape[axis], spec.placements[axis]) for axis in spec.nesting[dim]]
-    return math.prod(ranks * (p.factor if isinstance(p, Strided) else 1) for ranks, p in splits)
-
-
 def plan_in_one_round(graph: Graph, edges: Edges) -> Plan:
     problem = graph.problem
     candidate = candidate_of({UNNAMED: problem}, {problem: (edges, "baseline")}, graph.model)
     return assemble(run_passes(candidate, ["collectives", "staging"]))
-
-
-def _to_a_replica(problem: Problem) -> Sequence[Spec | Layout]:
-    """List the layouts up to the whole tensor. On NCCL people gather it one axis at a time."""
-    source, mesh = problem.source, problem.source.mesh
-    if not (problem.topology.nccl and mesh):
-        return by_way_of_a_replica(source)
-    return axis_by_axis(source, Layout(source.shape, mesh, ["R"] * len(mesh.shape)))
 
 
 def _plan_each_axis(graph: Graph) -> Plan | None:

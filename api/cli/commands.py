@@ -23,6 +23,7 @@ from . import launch, options
 from .log_calibration import fit_logs
 
 _MOVE = "--shape 64,64 --mesh 2,2 --src 'S(0),S(1)' --dst 'S(1),R'"
+_POOR_FIT = 0.25
 
 
 def _examples(*lines: str) -> str:
@@ -292,5 +293,11 @@ def calibrate(
         for reason in skipped:
             print(f"Skipped {reason}.")
         Console().print(terminal.describe_topology(topology))
+        if topology.nccl and topology.nccl.error > _POOR_FIT:
+            print(
+                f"Warning: the fit is off by {topology.nccl.error:.0%} at the median, so do not "
+                "trust its prices. With files, start from your kind of cluster, as in "
+                "--topology gb200."
+            )
         topology.save(output)
         print(f"Wrote {output}; pass it to --topology.")

@@ -10,9 +10,10 @@ from ..ir.kinds import Kind
 from ..planner import Timing
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-# What Open MPI, srun and MPICH put before a rank's output.
+# What Open MPI, srun and MPICH put before a rank's output. MPICH repeats it inside a row.
 _RANK_PREFIX = re.compile(
-    r"\[[\w@.-]+,\d+\](?:\[[\w.:-]+\])?<std(?:out|err)>:|^ *\d+:(?= )|^\[\d+\](?= )", re.MULTILINE
+    r"\[[\w@.-]+,\d+\](?:\[[\w.:-]+\])?<std(?:out|err)>:|^ *\d+:(?= )|(?:^|(?<=[\dA]))\[\d+\](?= )",
+    re.MULTILINE,
 )
 # A line of NCCL's log, from the end of the host's name. It may have a time before that name.
 _LOG = re.compile(r":\d+:\d+ \[-?\d+\] (?:\S+ )?NCCL [A-Z]+\b")

@@ -1,23 +1,31 @@
 """A plan beside other routes for the same move."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..extras import require
 from ..ir.assumed_groups import calls_on_nccl
-from ..ir.calls import StepCall
 from ..ir.errors import LimitError
 from ..ir.layout.layout import shard_table
 from ..ir.plan import Plan
 from ..ir.steps import Cost
-from ..planner import Problem, by_problem, one_after_another, plan_baselines, problems_of
+from ..planner import (
+    Problem,
+    by_problem,
+    one_after_another,
+    plan_baselines,
+    plan_natively,
+    problems_of,
+)
 from .units import duration, ratio, size
 
 if TYPE_CHECKING:
     import pandas as pd
 
-OURS, PLAIN = "shardplan", "one axis at a time"
+OURS, PLAIN, PADDED = "shardplan", "one axis at a time", "NCCL's own calls"
+_ON_PADDING = f"{PADDED} pad uneven shards, and their max and min lose NaN."
 HEADER = ("route", "steps", "bytes", "off node", "scratch", "predicted", "/ floor")
 Baselines = Callable[[Problem], Mapping[str, Plan | None]]
 
@@ -47,7 +55,7 @@ def compare(plan: Plan, more: Sequence[Baselines] = ()) -> Comparison:
     found: dict[str, list[tuple[Plan | None, int]]] = {}
     alike = by_problem(problems_of(plan))
     for problem, names in alike.items():
-        for planner in (plan_baselines, *more):
+        for planner in (plan_baselines, _padded, *more):
             try:
                 others = planner(problem)
             except LimitError:
@@ -61,7 +69,14 @@ def compare(plan: Plan, more: Sequence[Baselines] = ()) -> Comparison:
         routes[route] = (
             Priced(steps, one_after_another(plans)) if len(plans) == len(alike) else None
         )
+    plain, padded = routes.get(PLAIN), routes.get(PADDED)
+    if not (plain and padded) or padded.cost.seconds >= plain.cost.seconds:
+        routes.pop(PADDED, None)
     return Comparison(plan, routes)
+
+
+def _padded(problem: Problem) -> dict[str, Plan | None]:
+    return {PADDED: plan_natively(problem)} if problem.topology.nccl else {}
 
 
 def rows_of(comparison: Comparison) -> list[list[str]]:
@@ -81,6 +96,8 @@ def rows_of(comparison: Comparison) -> list[list[str]]:
 def notes_on(comparison: Comparison) -> list[str]:
     plan = comparison.plan
     notes = ["n/a: that route cannot join these layouts."] * (None in comparison.routes.values())
+    if PADDED in comparison.routes:
+        notes.append(_ON_PADDING)
     if len(plan.tensors) > 1:
         notes.append("The other routes move one tensor at a time.")
     if plan.memory_limit is not None:
@@ -111,17 +128,25 @@ def verdict(comparison: Comparison) -> list[str]:
 
 def _against_nccl(comparison: Comparison) -> list[str]:
     """Say so where the plan gains nothing that can be trusted over NCCL's own collectives."""
-    plan, plain = comparison.plan, comparison.routes.get(PLAIN)
-    nccl = plan.topology.nccl
-    if not (nccl and plain) or plain.cost.seconds > plan.cost.seconds * (1 + nccl.error):
+    plan, routes = comparison.plan, comparison.routes
+    plain, nccl = routes.get(PADDED) or routes.get(PLAIN), plan.topology.nccl
+    if not nccl:
         return []
-    calls = [call for call in calls_on_nccl(plan) if call != StepCall(None)]
-    if _is_level(plain.cost.seconds / plan.cost.seconds) and all(c.collective for c in calls):
-        own = f"own {calls[0].collective}" if len(calls) == 1 else "own collectives"
-        return [f"No gain here: this only equals NCCL's {own}."]
-    if plain.cost.seconds < plan.cost.seconds:
-        return []
-    return ["No gain to count on: the plain route is within the model's error of this."]
+    calls = [pair for pair in zip(plan.steps, calls_on_nccl(plan), strict=True) if pair[0].groups]
+    is_native = all(call.collective == step.kind for step, call in calls)
+    gain = plain.cost.seconds / plan.cost.seconds if plain else math.inf
+    if is_native and len(calls) == 1 and calls[0][0].rounds == len(plan.tensors) == 1:
+        kind = calls[0][0].kind
+        # People write an all_to_all along one axis, but not the packing for one across several.
+        if _is_level(gain) or (kind != "all_to_all" and len(plan.steps) == 1):
+            return [f"No gain here: this only equals NCCL's own {kind}."]
+    if is_native and _is_level(gain):
+        return ["No gain here: this only equals NCCL's own collectives."]
+    if gain < 1 and PADDED in routes:
+        return [f"No gain here: {PADDED} are faster, but they pad shards or lose NaN."]
+    if 1 <= gain <= 1 + nccl.error:
+        return ["No gain to count on: the plain route is within the model's error of this."]
+    return []
 
 
 def _is_level(gain: float) -> bool:

@@ -156,7 +156,7 @@ def totals(view: PlanView) -> list[list[str]]:
         ["scratch per rank, at most", size(cost.scratch_bytes)],
     ]
     if cost.connection_bytes:
-        rows.append(["NCCL's connections per rank", size(cost.connection_bytes)])
+        rows.append(["NCCL's buffers, at most", size(cost.connection_bytes)])
     if plan.memory_limit is not None:
         rows.append(["memory limit", size(plan.memory_limit)])
     if plan.topology.ranks_per_node or plan.topology.nodes:

@@ -159,6 +159,12 @@ def with_partial(layout: Layout, instead: Sequence[Placement]) -> Layout:
     return layout_on(layout.shape, layout.mesh, placements, layout._nesting)
 
 
+def pieces_along(mesh: Mesh, placements: Sequence[Placement], axes: Sequence[int]) -> int:
+    """Count the equal pieces into which a dim must divide for these axes to split it evenly."""
+    splits = [(mesh.shape[axis], placements[axis]) for axis in axes]
+    return math.prod(ranks * (p.factor if isinstance(p, Strided) else 1) for ranks, p in splits)
+
+
 def check_dtype_fits(layout: Layout, dtype: DType) -> None:
     """Refuse a dtype in which a partial layout's reduction has no exact meaning."""
     table = layout._table

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -67,7 +67,7 @@ def through_a_replica(context: Context) -> Iterator[Proposal]:
     """Gather everything and then slice, which can win where latency is all that counts."""
     problem = context.problem
     if _many_peers(context) and len(problem.ranks) <= FEW_RANKS and not context.wanted.op:
-        yield by_way_of_a_replica(problem.source)
+        yield by_way_of_a_replica(problem)
 
 
 def _many_peers(context: Context) -> bool:
@@ -115,7 +115,12 @@ def after_collective(spec: Spec, axis: int, placement: Placement) -> list[Spec]:
     return [spec.placed(axis, placement)]
 
 
-def by_way_of_a_replica(source: Layout) -> list[Spec | Layout]:
+def by_way_of_a_replica(problem: Problem) -> Sequence[Spec | Layout]:
+    """List the layouts up to the whole tensor. On NCCL people gather it one axis at a time."""
+    source = problem.source
+    if problem.topology.nccl and source.mesh:
+        whole = Layout(source.shape, source.mesh, ["R"] * len(source.mesh.shape))
+        return axis_by_axis(source, whole)
     if shard_table(source).op is None or source.mesh is None:
         return [replicated(source)]
     spec = Spec.of(source)

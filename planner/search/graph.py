@@ -46,6 +46,9 @@ class Graph:
         Returns None if an edge is missing, or weighs `too_heavy` alone.
         """
         source, target = self.problem.source, self.problem.target
+        if self.problem.dtype != self.problem.target_dtype:
+            # An end's layout has that end's dtype, so a route that casts cannot pass through one.
+            through = [layout for layout in through if layout not in (source, target)]
         route: list[Edge] = []
         for layout in (*through, target):
             edge = self.edge(route[-1].target if route else source, layout)

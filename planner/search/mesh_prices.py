@@ -134,7 +134,9 @@ class MeshPrices:
         span = self.spans[next(iter(reads))] if len(reads) == 1 else None
         if len(reads) == len(self.spans) and self._is_world:
             span = self._whole
-        if kind in RING_KINDS and span:
+        # A ring needs equal shards. An all_reduce has no shards of its own.
+        is_even = all(self.shape[dim] % max(pair) == 0 for dim, pair in cuts if pair[0] != pair[1])
+        if kind in RING_KINDS and span and is_even:
             call = ring_seconds(kind, max(before, after), span, self._whole.most, topology)
             copied: float = min(before, after) + before * packs + after * unpacks
             return RoughPrice(call.total + copied / topology.copy_bandwidth, True)

@@ -96,6 +96,7 @@ AS_SAVED = {
     "mpich": lambda text: prefixed("[0] ", text.replace("-1", "-1" + INFO)),
     "timestamps": lambda text: prefixed("2026-01-05T10:00:01.5Z ", INFO + text),
     "exponents": lambda text: text.replace(" 120000", "1.2e+05"),
+    "mpich in a row": lambda text: prefixed("[0] ", text.replace("-1", "-1[0] ")),
     "after a failed run": lambda text: printed(times("all_reduce", 2, 8)).split("#   ")[0] + text,
     "a damaged row": lambda text: text.replace(
         "# Out", "4194304 524288 half 1.5 90.1 67.6 0\n# Out"

@@ -45,15 +45,15 @@ def test_a_transfer_learns_its_hosts_and_backend(workers, nccl_path_workers, hos
 
 
 def calls_under_torchrun(rank, sizes):
-    """Gather between two nodes of four, along the outer axis."""
+    """Go to a new mesh of the same ranks, from a half on each four of them."""
     mesh, full = device_mesh((2, 4)), torch.arange(2.0**20)
     x = DTensor.from_local(full.chunk(2)[rank // 4], mesh, [Shard(0), Replicate()])
     agent = int(rank >= sizes[0])
     told = {"WORLD_SIZE": 8, "GROUP_WORLD_SIZE": len(sizes), "LOCAL_WORLD_SIZE": sizes[agent]}
     with patch.dict(os.environ, {name: str(value) for name, value in told.items()}):
-        sp.redistribute(x, placements="R,R")
+        sp.redistribute(x, device_mesh((8,)), "R")
         with recording() as calls:
-            assert torch.equal(sp.redistribute(x, placements="R,R").to_local(), full)
+            assert torch.equal(sp.redistribute(x, device_mesh((8,)), "R").to_local(), full)
     return [(call.name, len(call.group)) for call in calls]
 
 

@@ -155,6 +155,35 @@ def test_a_plain_collective_stays_one_and_claims_no_gain(ranks, side, src, dst, 
     assert "Predicted: as fast as 'one axis at a time'." in said
 
 
+def test_one_call_on_the_world_claims_no_gain_either():
+    plan = plan_of(problem_of(SHAPE, [64, 8], "P,P", "R,R"), topology=H100)
+    assert "No gain here: this only equals NCCL's own all_reduce." in verdict(
+        sp.study.compare(plan)
+    )
+
+
+@pytest.mark.parametrize(("shape", "src"), [([50257, 4096], "S(0)"), ([4096, 4096], "P(max)")])
+def test_the_verdict_admits_that_padding_or_losing_nan_is_faster(shape, src):
+    comparison = sp.study.compare(plan_of(problem_of(shape, [64], src, "R"), topology=H100))
+    assert any(line.startswith("No gain here: NCCL's own calls") for line in verdict(comparison))
+
+
+def test_uneven_shards_are_gathered_along_an_even_dim():
+    uneven, even = (
+        plan_of(problem_of([rows, 4096], [64], "S(0)", "R"), topology=H100)
+        for rows in (50257, 50304)
+    )
+    assert [step.kind for step in uneven.steps] == ["all_to_all", "all_gather"]
+    assert uneven.cost.seconds < 1.4 * even.cost.seconds
+
+
+def test_a_baseline_that_passes_the_target_casts_only_once():
+    ends = (sp.Layout((64, 64), sp.Mesh((2, 8)), text) for text in ("S(0),S(1)", "R,S(1)"))
+    assert sp.study.compare(sp.plan(*ends, ("bfloat16", "float32"), H100)).routes[
+        "through a replica"
+    ]
+
+
 def test_a_small_sum_on_many_nodes_takes_the_tree():
     """NCCL has a tree for all_reduce, but only a ring for reduce_scatter."""
     plan = plan_of(problem_of([512, 512], [256], "P", "S(0)"), topology=H100)
