@@ -1,16 +1,28 @@
 """Gradients of a run on plain tensors."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import torch
 
-from .executor import Communicator, as_result, listed, prepare_run
+from .executor import (
+    OUTPUTS,
+    Communicator,
+    Handle,
+    as_result,
+    checked_shards,
+    is_named,
+    listed,
+    prepare_run,
+    result_of,
+)
 from .ir.errors import ShardplanError
 from .ir.layout.layout import Layout, placements_of, shard_table, with_partial
 from .ir.layout.placements import Partial, Placement, Replicate
 from .ir.plan import Plan
 from .planner import adjoint_of, plan
+from .traced import can_trace, is_fake, is_watched, run_traced, unwatched
 
 
 class Tracked(NamedTuple):
@@ -38,17 +50,49 @@ class Tracked(NamedTuple):
                 "The input requires grad, which a result written to out cannot carry; "
                 "leave out out, or use torch.no_grad()."
             )
+        if is_watched(None) and can_trace(self.communicator, inputs + listed(out)):
+            result = self._run_traced(local, out, check, fault, tracks)
+            return Handle(None, self.communicator.runs, result) if async_op else result
         run = prepare_run(self.plan, local, out, self.communicator, check, fault)
         if run is None:
             return None
         result = run.result
         if tracks:
             # The node is made now, so that all ranks order their backward passes alike.
-            result = as_result(list(_track(self, listed(result), *inputs)))
+            result = as_result(list(_track(self, lambda: listed(run.result), *inputs)))
         if async_op:
             return run.start(result)
         run.complete()
         return result
+
+    def _run_traced(
+        self, local: Any, out: Any, check: bool | None, fault: str | None, tracks: bool
+    ) -> Any:
+        """Run as functional collectives. Ranks check each other only if asked, and unseen."""
+        plan, communicator = self.plan, self.communicator
+        executable, rank = communicator.executable(plan), communicator.rank
+        if check and not any(map(is_fake, listed(local))):
+            with unwatched():
+                prepare_run(plan, local, out, communicator, check, fault)
+        if fault:
+            raise ShardplanError(fault)
+        shards = checked_shards(local, executable, rank)
+        if not any(executable.shards(rank)):
+            return None
+        like = next(iter(listed(local) + listed(out)), None)
+        if like is None:
+            like = torch.empty(0, device=communicator.transport.on(None).device)
+        traced = partial(run_traced, plan, shards, like, communicator)
+        if tracks:
+            return as_result(list(_track(self, traced, *listed(local))))
+        with torch.no_grad():
+            outputs = traced()
+            if out is None:
+                return result_of(outputs, executable, rank, is_named(executable, local))
+            targets = checked_shards(out, executable, rank, OUTPUTS)
+            for target, output in zip(targets, outputs, strict=True):
+                target.copy_(output)
+        return out if outputs else None
 
     def with_plan(self, plan: Plan, backward_plan: Plan | None = None) -> "Tracked":
         return self._replace(plan=plan, backward_plan=backward_plan)
@@ -75,14 +119,14 @@ class Tracked(NamedTuple):
 
 
 class _Execute(torch.autograd.Function):
-    """Joins outputs that a run fills to its inputs."""
+    """Joins a run's outputs, which it may fill only later, to its inputs."""
 
     @staticmethod
-    def forward(ctx: Any, call: Tracked, outputs: list[torch.Tensor], *inputs: torch.Tensor) -> Any:
+    def forward(ctx: Any, call: Tracked, outputs: Callable[[], Any], *inputs: torch.Tensor) -> Any:
         ctx.call, ctx.shapes = call, [tensor.shape for tensor in inputs]
         if call.reduction in ("max", "min"):
             ctx.save_for_backward(*inputs)
-        return tuple(outputs) or (inputs[0].new_empty(0),)
+        return tuple(outputs()) or (inputs[0].new_empty(0),)
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:

@@ -1,15 +1,14 @@
 """Runs plans on plain arrays. torch loads only if the caller has loaded it."""
 
+import sys
 from typing import Any
 
-from .compiling import never_compiled
 from .executor import Communicator, listed, prepare_run
 from .groups import communicator_of, is_device_mesh
 from .ir.errors import ShardplanError, brief
 from .ir.plan import Plan, check_is_plan
 
 
-@never_compiled
 def execute(
     plan: Plan,
     local: Any,
@@ -35,19 +34,46 @@ def execute(
     loss that replicas all compute. For them, an empty tensor that requires grad takes the place
     of None.
     """
+    torch = sys.modules.get("torch")
+    if torch and torch.compiler.is_dynamo_compiling():
+        from .execute_in_graph import execute_in_graph
+
+        return execute_in_graph(_execute, local, plan, out, group, async_op, check, replicated_loss)
+    return _execute(local, plan, out, group, async_op, check, replicated_loss)
+
+
+def _execute(
+    local: Any,
+    plan: Plan,
+    out: Any,
+    group: Any,
+    async_op: bool,
+    check: bool | None,
+    replicated_loss: bool,
+) -> Any:
     check_is_plan(plan)
     communicator = communicator_of(group)
     if communicator is None:
         return None
     if group is not None and local is not None and is_device_mesh(group):
         _check_mesh_takes_part(group, plan, communicator)
-    for shard in listed(local):
-        if getattr(shard, "requires_grad", False):
-            from .autograd import Tracked
+    if _is_tracked(local):
+        from .autograd import Tracked
 
-            return Tracked(plan, communicator, replicated_loss).run(local, out, async_op, check)
+        return Tracked(plan, communicator, replicated_loss).run(local, out, async_op, check)
     run = prepare_run(plan, local, out, communicator, check)
     return run and (run.start(run.result) if async_op else run.complete())
+
+
+def _is_tracked(local: Any) -> bool:
+    """Tell whether autograd or a dispatch mode may have to follow a run."""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return False
+    for shard in listed(local):
+        if getattr(shard, "requires_grad", False):
+            return True
+    return bool(torch._C._len_torch_dispatch_stack())
 
 
 def _check_mesh_takes_part(mesh: Any, plan: Plan, communicator: Communicator) -> None:
@@ -55,7 +81,10 @@ def _check_mesh_takes_part(mesh: Any, plan: Plan, communicator: Communicator) ->
     executable = communicator.executable(plan)
     if any(executable.shards(communicator.rank)) or mesh.get_coordinate() is None:
         return
-    ranks = mesh.mesh.flatten().tolist()
+    from .traced import unwatched
+
+    with unwatched():
+        ranks = mesh.mesh.flatten().tolist()
     if set(ranks).isdisjoint(executable.participants):
         raise ShardplanError(
             f"The plan has no rank of the mesh {brief(ranks)}, and with a DeviceMesh ranks are "

@@ -20,6 +20,8 @@ BENCHMARKS = {
         (PYTHON, "race_dtensor.py --side 4096 --laps 3"),
     ],
     "drop-in": [(PYTHON, "race_dtensor.py --side 64 --laps 40 --drop-in")],
+    "host": [(PYTHON, "host_time.py")],
+    "training": [(PYTHON, "training.py"), (PYTHON, "training.py --backend other --eager-only")],
     "batch": [([CHRT, "--batch", "0", *PYTHON], "race_dtensor.py --side 64 --laps 40")],
     "native": [(PYTHON, "native_steps.py"), (PYTHON, "race_native.py")],
     "release": [

@@ -3,8 +3,17 @@
 from .arrays import library_of
 from .arrays.library import dtype_name
 from .lowering.capabilities import Capabilities
-from .runtime.arguments import INPUTS, OUTPUTS, as_result, is_named, listed
+from .runtime.arguments import (
+    INPUTS,
+    OUTPUTS,
+    as_result,
+    checked_shards,
+    is_named,
+    listed,
+    result_of,
+)
 from .runtime.communicator import Communicator
+from .runtime.executable import remember
 from .runtime.execute import can_run, check_ranks, prepare_run
 from .runtime.groups import communicator_for, member_of
 from .runtime.handles import Handle
@@ -23,6 +32,7 @@ __all__ = [
     "as_result",
     "can_run",
     "check_ranks",
+    "checked_shards",
     "communicator_for",
     "dtype_name",
     "handshake",
@@ -31,5 +41,7 @@ __all__ = [
     "listed",
     "member_of",
     "prepare_run",
+    "remember",
+    "result_of",
     "simulate",
 ]

@@ -59,7 +59,7 @@ class Workers:
             self.folder.cleanup()
         self.processes, self.pipes = [], []
 
-    def run(self, function, *arguments):
+    def run(self, function, *arguments, timeout=TIMEOUT):
         """Each rank's result of `function(rank, *arguments)`."""
         if not self.processes:
             self.start()
@@ -68,7 +68,7 @@ class Workers:
             for pipe in self.pipes:
                 pipe.send((function, arguments))
             while waiting := [pipe for pipe in self.pipes if pipe not in results]:
-                ready = wait(waiting, TIMEOUT)
+                ready = wait(waiting, timeout)
                 assert ready, f"ranks {list(map(self.pipes.index, waiting))} timed out"
                 for pipe in ready:
                     failure, results[pipe] = pipe.recv()

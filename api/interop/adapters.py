@@ -27,7 +27,14 @@ from ..ir.layout.mesh import Mesh, same_grid
 from ..ir.layout.placements import Balanced, Replicate, Shard
 from ..local_layouts import layout_of_shapes
 from . import torch_private as private
-from .specs import in_torch, layout_of_spec, mesh_of, meta_of, spec_of_layout, word_for
+from .specs import (
+    checked_spec,
+    in_torch,
+    layout_of_spec,
+    mesh_of,
+    meta_of,
+    word_for,
+)
 
 
 @dataclass(frozen=True)
@@ -70,13 +77,7 @@ class DTensorAdapter(Adapter):
 @lru_cache(maxsize=1024)
 def _dtensor_spec(adapter: DTensorAdapter, _: int, dtype: torch.dtype) -> private.DTensorSpec:
     assert adapter.device_mesh is not None
-    spec = spec_of_layout(adapter.layout, adapter.device_mesh, dtype)
-    if spec is None:
-        raise ShardplanError(
-            f"A DTensor cannot describe {brief(str(adapter.layout))}; "
-            "use shardplan.plan and shardplan.execute on the local tensors."
-        )
-    return spec
+    return checked_spec(adapter.layout, adapter.device_mesh, dtype)
 
 
 @dataclass(frozen=True)
@@ -182,7 +183,7 @@ def adapter_of(
         return _shard_tensor_adapter(tensor, also)
     if isinstance(tensor, dt.DTensor):
         spec = private.spec_of(tensor)
-        return DTensorAdapter(layout_of_spec(spec), spec.mesh)
+        return DTensorAdapter(layout_of_spec(spec), private.mesh_in(spec))
     if isinstance(tensor, private.ShardedTensor):
         return sharded_adapter(tensor.sharding_spec(), tensor.metadata())
     raise ShardplanError(

@@ -10,6 +10,7 @@ from ..executor.transports.torch_distributed import Axis, TorchDistributed
 from ..ir.errors import ShardplanError
 from ..ir.layout.mesh import groups_by_axis
 from ..ir.routing import Groups
+from ..traced import unwatched
 from . import torch_private as private
 
 
@@ -17,7 +18,8 @@ def communicator_with(*meshes: DeviceMesh) -> Communicator:
     """Return the communicator of the world that also uses these meshes' groups."""
     world, key = member_of(None), tuple(map(private.identity_of_groups, meshes))
     if key not in world.subgroups:
-        axes = list(axes_of(meshes).values())
+        with unwatched():
+            axes = list(axes_of(meshes).values())
         on_host = bool(axes) and all(mesh.device_type == "cpu" for mesh in meshes)
         world.subgroups[key] = with_axes(world, axes, on_host)
     return world.subgroups[key]

@@ -1,61 +1,48 @@
 """Sends DTensor's own redistributions through shardplan, and keeps account of them."""
 
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import Any
 
 import torch
-from rich.console import Console
 
-from ..executor import can_run
-from ..ir.dtypes import dtype_of
-from ..ir.errors import ShardplanError
-from ..ir.layout.layout import check_dtype_fits
-from ..ir.plan import Plan
+from ..ir.protocol import PROTOCOL
 from ..ir.topology import Topology
-from ..planner import checked_options, problems_of
-from ..views.terminal import table
-from ..views.units import counted, size
+from ..job_topology import launcher_variables
+from ..planner import checked_options
+from ..traced import unwatched
+from ..views.units import counted
 from . import torch_private as private
-from .adapters import DTensorAdapter
-from .dtensor_plans import dtensor_plan
-from .moves import Options, Redistribution, redistribution_between
-from .specs import layout_of_spec
+from .mesh_moves import MeshMove, move_for
+from .moves import Options
+from .savings import (
+    Saving,
+    record_of,
+    saving_of,
+    table_of_records,
+    table_of_savings,
+    users_line,
+)
 
 _active: list["Patch"] = []
-
-
-class Record(NamedTuple):
-    """One kind of redistribution. Bytes are what all ranks send in all its calls."""
-
-    shape: tuple[int, ...]
-    dtype: str
-    source: str
-    target: str
-    calls: int
-    total_bytes: int
-    dtensor_bytes: int | None
-    """What DTensor's default plan would have sent, with ideal collectives and no padding."""
+_TAG = "+shardplan"
 
 
 class Patch:
     """In force from when it is made until `undo`, or the end of a `with` block."""
 
-    def __init__(self, options: Options) -> None:
-        self._options = options
-        self._served: Counter[int] = Counter()
-        self._plans: dict[int, Plan] = {}  # by identity, as hashing a plan is slow
+    def __init__(self, options: Options, observe: bool = False) -> None:
+        self._options, self._observes = options, observe
+        self._served: Counter[tuple[MeshMove, str]] = Counter()
         self.left_to_dtensor: Counter[str] = Counter()
         """How many calls stayed with DTensor, by reason."""
         _active.append(self)
-        private.replace_redistribute_local(_redistribute_local)
+        _install()
 
     def undo(self) -> None:
         if self in _active:
             _active.remove(self)
-        if not _active:
-            private.replace_redistribute_local(private.dtensor_redistribute_local)
+        _install()
 
     def __enter__(self) -> "Patch":
         return self
@@ -64,112 +51,69 @@ class Patch:
         self.undo()
 
     @property
-    def records(self) -> list[Record]:
-        """What shardplan served, the most bytes first."""
-        return sorted(self._records(), key=lambda record: -record.total_bytes)
-
-    def _records(self) -> Iterator[Record]:
-        for number, calls in self._served.items():
-            plan = self._plans[number]
-            (problem,) = problems_of(plan).values()
-            source, target, dtype = problem.source, problem.target, problem.dtype.name
-            unpadded = replace(problem, topology=replace(problem.topology, nccl=None))
-            theirs = dtensor_plan(unpadded, min_cost=False)
-            totals = (
-                plan.cost.total_bytes * calls,
-                theirs.cost.total_bytes * calls if theirs else None,
-            )
-            yield Record(source.shape, dtype, str(source), str(target), calls, *totals)
+    def records(self) -> list[Any]:
+        """What was served, the most bytes first, or what was observed, the largest saving first."""
+        # One kind of move has an object for traced tensors, and one for each symbolic call.
+        alike: dict[Hashable, tuple[MeshMove, str, int]] = {}
+        for (move, line), calls in self._served.items():
+            first, _, before = alike.get(kind := (move.ends, move.dtype, line), (move, line, 0))
+            alike[kind] = first, line, before + calls
+        with unwatched():
+            if self._observes:
+                savings = [saving_of(move, calls, line) for move, line, calls in alike.values()]
+                return sorted(savings, key=_by_saving)
+            records = [record_of(move, calls) for move, _, calls in alike.values()]
+        return sorted(records, key=lambda record: -record.total_bytes)
 
     def report(self) -> str:
         """Return a table of the records, with totals, and the calls that stayed with DTensor."""
-        records = self.records
-        rows = [
-            (
-                f"{'x'.join(map(str, record.shape)) or '0-d'} {record.dtype}",
-                record.source,
-                record.target,
-                f"{record.calls:,}",
-                size(record.total_bytes),
-                "n/a" if record.dtensor_bytes is None else size(record.dtensor_bytes),
-            )
-            for record in records
-        ]
-        calls, ours = (
-            sum(column) for column in ([r.calls for r in records], [r.total_bytes for r in records])
-        )
-        theirs = sum(r.total_bytes if r.dtensor_bytes is None else r.dtensor_bytes for r in records)
-        rows.append(("total", "", "", f"{calls:,}", size(ours), size(theirs)))
-        console = Console(width=120, color_system=None)
-        with console.capture() as capture:
-            console.print(
-                table(("tensor", "from", "to", "calls", "bytes", "DTensor's plan"), rows, 3)
-            )
         left = (
             f"Left to DTensor: {counted(n, 'call')}, for {why}.\n"
             for why, n in self.left_to_dtensor.items()
         )
-        return capture.get() + "".join(left)
+        tabulate = table_of_savings if self._observes else table_of_records
+        return tabulate(self.records) + "".join(left)
+
+
+def _by_saving(one: Saving) -> tuple[float, int]:
+    return -one.saved_seconds, -one.total_bytes
 
 
 def patch_dtensor(
-    *, topology: Topology | None = None, memory_limit: int | str | None = None
+    *,
+    topology: Topology | None = None,
+    memory_limit: int | str | None = None,
+    observe: bool = False,
 ) -> Patch:
     """Route DTensor's explicit and implicit redistributions through shardplan, on every rank.
 
-    Use the result in a `with` block, or call its `undo`. Its `report` shows what was moved.
+    Use the result in a `with` block, or call its `undo`. Its `report` shows what was moved. With
+    `observe`, DTensor still makes every move, and the report shows what the patch would save.
     """
-    return Patch(Options(*checked_options(topology, memory_limit)))
+    return Patch(Options(*checked_options(topology, memory_limit), is_patch=True), observe)
 
 
-def _redistribute_local(
-    local: torch.Tensor, current: Any, wanted: Any, **options: Any
-) -> torch.Tensor:
+def _install() -> None:
+    """Put the right function in DTensor's place, and keep compiled graphs of the two apart."""
+    private.replace_redistribute_local(
+        _redistribute_local if _active else private.dtensor_redistribute_local
+    )
+    tag = private.compiler_config.cache_key_tag.partition(_TAG)[0]
+    if _active:
+        patch = _active[-1]
+        tag += f"{_TAG} {PROTOCOL} {patch._observes} {patch._options} {launcher_variables()}"
+    private.compiler_config.cache_key_tag = tag
+
+
+def _redistribute_local(local: torch.Tensor, current: Any, wanted: Any, **told: Any) -> Any:
     # A module that was first imported under the patch keeps this function.
-    move = _move_for(local, current, wanted, _active[-1]._options) if _active else "no patch"
-    for patch in _active:
-        if isinstance(move, str):
-            patch.left_to_dtensor[move] += 1
-        else:
-            patch._served[id(move.plan)] += 1
-            patch._plans[id(move.plan)] = move.plan
+    move = move_for(local, current, wanted, _active[-1]._options) if _active else "no patch"
     if isinstance(move, str):
-        return private.dtensor_redistribute_local(local, current, wanted, **options)
-    result: torch.Tensor = move(local)
-    return result
-
-
-def _move_for(
-    local: torch.Tensor, current: Any, wanted: Any, options: Options
-) -> Redistribution | str:
-    """Return the move, or why there is none. Every rank of the mesh comes to the same answer."""
-    if private.is_tracing():
-        return "tracing"
-    wraps = type(local).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    if (
-        local.is_meta
-        or local.layout != torch.strided
-        or (wraps and not hasattr(local, "trigger_wait"))
-    ):
-        return "a meta, sparse or wrapped local tensor"
-    if current.mesh != wanted.mesh or current.mesh.get_coordinate() is None:
-        return "another mesh"
-    try:
-        source, target = (
-            DTensorAdapter(layout_of_spec(spec), spec.mesh) for spec in (current, wanted)
-        )
-    except ShardplanError:
-        return "a masked, norm, bitwise or mixed partial"
-    try:
-        for end in (source, target):
-            check_dtype_fits(end.layout, dtype_of(local.dtype))
-    except ShardplanError:
-        return "a dtype that cannot be moved or reduced exactly"
-    move = redistribution_between(source, target, local.dtype, options)
-    try:
-        move.communicator.transport.on(local.device)
-    except ShardplanError:
-        return "a device that the world's group does not serve"
-    if not can_run(*move, local.device):
-        return "a submesh that NCCL cannot reach yet"
-    return move
+        for patch in _active:
+            patch.left_to_dtensor[move] += 1
+        return private.dtensor_redistribute_local(local, current, wanted, **told)
+    for patch in _active:
+        patch._served[move, users_line() if patch._observes else ""] += 1
+    if move.is_dtensors or _active[-1]._observes:
+        return private.dtensor_redistribute_local(local, current, wanted, **told)
+    return move(local, current, wanted, **told)

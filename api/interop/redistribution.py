@@ -1,6 +1,7 @@
 """redistribute and distribute: plans on whole tensors, with gradients."""
 
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
 from ..compiling import never_compiled
-from ..executor import agreed, handshake, member_of
+from ..executor import Report, agreed, handshake, member_of
 from ..executor.arrays.torch import torch_dtype
 from ..ir.errors import ShardplanError, brief, whole_number
 from ..ir.layout.layout import Layout
@@ -17,6 +18,7 @@ from ..ir.layout.mesh import Mesh
 from ..ir.topology import Topology
 from ..local_shards import tensor_metadata
 from ..planner import checked_options
+from ..traced import is_watched, unwatched
 from . import torch_private as private
 from .adapters import (
     Adapter,
@@ -28,10 +30,11 @@ from .adapters import (
 )
 from .kept_sizes import keeping_sizes
 from .moves import Options, redistribution_between
+from .same_mesh import on_its_mesh
 from .specs import cached_layout, is_plain, mesh_of, whole_mesh, word_for
+from .wrappers import plain_data
 
 
-@never_compiled
 def redistribute(
     tensor: Any,
     device_mesh: DeviceMesh | None = None,
@@ -50,16 +53,70 @@ def redistribute(
     notation, or a ShardingSpec for a ShardedTensor result. `into` is DTensor or ShardTensor, and
     defaults to the input's class. The ranks of both meshes call this.
     """
+    if torch.compiler.is_dynamo_compiling():
+        from ..in_graph import in_graph
+
+        listed = (
+            placements if isinstance(placements, str) or placements is None else tuple(placements)
+        )
+        given = forward_dtype, backward_dtype, into, topology, memory_limit
+        return in_graph(_redistribute, tensor, device_mesh, listed, False, *given)
+    given = forward_dtype, backward_dtype, into, topology, memory_limit
+    return _redistribute(tensor, device_mesh, placements, async_op, *given)
+
+
+def _redistribute(
+    tensor: Any,
+    device_mesh: DeviceMesh | None,
+    placements: Any,
+    async_op: bool,
+    forward_dtype: torch.dtype | None,
+    backward_dtype: torch.dtype | None,
+    into: type | None,
+    topology: Topology | None,
+    memory_limit: int | str | None,
+) -> Any:
     options = Options(*checked_options(topology, memory_limit))
     for chosen in (forward_dtype, backward_dtype):
         if not isinstance(chosen, torch.dtype | None):
             raise ShardplanError(f"The dtype {brief(chosen)} is no torch dtype; pass one, or None.")
+    if _stays_on_its_mesh(tensor, device_mesh, placements, into):
+        own, listed = tensor.dtype, placements if isinstance(placements, str) else tuple(placements)
+        dtypes = forward_dtype or own, forward_dtype or own, backward_dtype or own
+        return on_its_mesh(tensor, listed, dtypes, async_op, options)
     if isinstance(tensor, DTensor) and not all(map(is_plain, tensor.placements)):
         # Only DTensor knows how to reduce its masked and norm partials.
         plain = [p if is_plain(p) else Replicate() for p in tensor.placements]
         tensor = tensor.redistribute(placements=plain)
-    to_sharded = isinstance(placements, private.ShardingSpec)
-    if to_sharded:
+    with unwatched() if is_watched(None) else nullcontext():
+        source, target = _ends(tensor, device_mesh, placements, into, forward_dtype)
+    dtype = forward_dtype or tensor.dtype
+    call = _Call(source, target, dtype, dtype, backward_dtype or tensor.dtype, async_op, options)
+    carries_gradients = source.device_mesh and not isinstance(placements, private.ShardingSpec)
+    if carries_gradients and tensor.requires_grad and torch.is_grad_enabled():
+        return _tracked(tensor, call)
+    return call.run(tensor)
+
+
+def _stays_on_its_mesh(tensor: Any, device_mesh: Any, placements: Any, into: type | None) -> bool:
+    """Tell whether a DTensor is to be a DTensor on the mesh that it has."""
+    if type(tensor) is not DTensor and (
+        not isinstance(tensor, DTensor) or is_shard_tensor(type(tensor))
+    ):
+        return False
+    if into not in (None, DTensor) or not isinstance(placements, list | tuple | str):
+        return False
+    return device_mesh is None or device_mesh == private.mesh_in(private.spec_of(tensor))
+
+
+def _ends(
+    tensor: Any,
+    device_mesh: DeviceMesh | None,
+    placements: Any,
+    into: type | None,
+    forward_dtype: torch.dtype | None,
+) -> tuple[Adapter, Adapter]:
+    if isinstance(placements, private.ShardingSpec):
         source = adapter_of(tensor, range(dist.get_world_size()))
         target: Adapter = _sharded_target(placements, tensor.size(), forward_dtype or tensor.dtype)
     else:
@@ -70,12 +127,7 @@ def redistribute(
         )
         if isinstance(source, ShardTensorAdapter) and isinstance(target, ShardTensorAdapter):
             target = keeping_sizes(source, target)
-
-    dtype = forward_dtype or tensor.dtype
-    call = _Call(source, target, dtype, dtype, backward_dtype or tensor.dtype, async_op, options)
-    if source.device_mesh and not to_sharded and tensor.requires_grad and torch.is_grad_enabled():
-        return _tracked(tensor, call)
-    return call.run(tensor)
+    return source, target
 
 
 @never_compiled
@@ -97,28 +149,42 @@ def distribute(
     world, src = member_of(None), whole_number(src, "The src")
     if src >= world.size:
         raise ShardplanError(f"The src is {src}, but there are {world.size} ranks; name one.")
-    ranks, holds = sorted({src, *mesh_of(whole_mesh(device_mesh)).ranks}), world.rank == src
+    with unwatched():
+        ranks, holds = sorted({src, *mesh_of(whole_mesh(device_mesh)).ranks}), world.rank == src
     if world.rank not in ranks:
         return None
-    reports = handshake(
-        lambda: tensor_metadata([tensor] if holds else [], f"Rank {src}'s tensor"), ranks, world
-    )
+    # With no real peers, a rank can only go by the tensor that it has itself.
+    own = [tensor] if holds or world.transport.is_fake else []
+    with unwatched():
+        reports = handshake(lambda: _metadata(own, f"Rank {src}'s tensor"), ranks, world)
     (shape,), dtype = reports[src]["shapes"], torch_dtype(agreed(reports, "dtype"))
     source = Adapter(Layout(shape, Mesh([1], ranks=[src]), "R"))
-    target = _target(source.layout, device_mesh, placements, into, dtype)
-    device = torch.device(device_mesh.device_type)
+    with unwatched():
+        target = _target(source.layout, device_mesh, placements, into, dtype)
+    device = torch.device(
+        "meta" if reports[src]["device type"] == "meta" else device_mesh.device_type
+    )
     local = (
-        tensor.detach().to(device)
+        plain_data(tensor.detach()).to(device)
         if holds and tensor is not None
         else torch.empty(0, dtype=dtype, device=device)
     )
-    moved = redistribution_between(
-        source, target, dtype, Options(*checked_options(topology, memory_limit))
-    )(local)
+    options = Options(*checked_options(topology, memory_limit))
+    moved = redistribution_between(source, target, local, options)(local)
     result = target.wrap(
         moved.clone(memory_format=torch.contiguous_format) if moved is local else moved
     )
     return result.requires_grad_() if reports[src]["requires_grad"] else result
+
+
+def _metadata(tensors: list[Any], what: str) -> Report:
+    """Describe the tensor to distribute, which may be a wrapper or have no data."""
+    if not tensors or not isinstance(tensors[0], torch.Tensor) or isinstance(tensors[0], DTensor):
+        return tensor_metadata(tensors, what)
+    (tensor,) = tensors
+    like = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    told = {"device type": tensor.device.type, "requires_grad": tensor.requires_grad}
+    return tensor_metadata([tensor if tensor.layout != torch.strided else like], what) | told
 
 
 def _sharded_target(sharding: Any, shape: torch.Size, dtype: torch.dtype) -> Adapter:
@@ -175,7 +241,7 @@ class _Call(NamedTuple):
             local = [_cast(shard, self.wire_dtype) for shard in local]
         else:
             local = torch.empty(0, dtype=self.wire_dtype, device=_device_among(self.source))
-        move = redistribution_between(self.source, self.target, self.wire_dtype, self.options)
+        move = redistribution_between(self.source, self.target, local, self.options)
         moved = move(local, self.async_op and isinstance(self.target, DTensorAdapter))
         return self.target.wrap(
             moved if isinstance(moved, list) else _cast(moved, self.result_dtype).contiguous()
@@ -201,7 +267,8 @@ class _Redistribute(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> Any:
         call: _Call = ctx.call
-        incoming = adapter_of(gradient, call.source.layout.ranks)
+        with unwatched() if is_watched(None) else nullcontext():
+            incoming = adapter_of(gradient, call.source.layout.ranks)
         home = call.source.for_gradient(incoming)
         back = _Call(
             incoming, home, call.backward_dtype, ctx.dtype, call.wire_dtype, False, call.options

@@ -1,6 +1,8 @@
 """Between our layouts and torch's meshes and placements."""
 
+import itertools
 import math
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -10,10 +12,20 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ..executor.lowering.program import row_major
 from ..ir.errors import ShardplanError, brief
-from ..ir.layout.layout import Layout, nesting_of, placements_of
+from ..ir.layout.layout import Layout, Shape, nesting_of, placements_of
 from ..ir.layout.mesh import Mesh
 from ..ir.layout.placements import PARTIAL_OPS, Partial, Placement, Replicate, Shard, Strided
-from .torch_private import DTensorSpec, StridedShard, TensorMeta, make_spec, nesting_in, root_of
+from .torch_private import (
+    DTensorSpec,
+    StridedShard,
+    TensorMeta,
+    make_spec,
+    mesh_in,
+    nesting_in,
+    respecified,
+    root_of,
+    size_hints,
+)
 
 
 def mesh_of(device_mesh: DeviceMesh) -> Mesh:
@@ -63,12 +75,53 @@ def word_for(placement: Any) -> str:
 
 
 def layout_of_spec(spec: DTensorSpec) -> Layout:
-    depths = nesting_in(spec) or {}
-    words = (
-        word_for(placement) + (f"[{depths[axis]}]" if axis in depths else "")
-        for axis, placement in enumerate(spec.placements)
+    return _layout(spec, map(word_for, spec.placements), tuple(map(int, spec.shape)))
+
+
+def layouts_of_specs(
+    current: DTensorSpec, wanted: DTensorSpec, shape: Shape
+) -> tuple[Layout, Layout]:
+    """Return both ends of a move. A partial of DTensor's own that is only kept counts as a sum."""
+    pairs = zip(current.placements, wanted.placements, strict=True)
+    kept = [old == new and not is_plain(old) for old, new in pairs]
+    source, target = (
+        _layout(spec, map(_word_or_sum, spec.placements, kept), shape) for spec in (current, wanted)
     )
-    return cached_layout(tuple(spec.shape), _mesh_of(spec.mesh), ",".join(words))
+    return source, target
+
+
+def _word_or_sum(placement: Any, is_sum: bool) -> str:
+    return "P" if is_sum else word_for(placement)
+
+
+def _layout(spec: DTensorSpec, words: Iterable[str], shape: Shape) -> Layout:
+    depths = nesting_in(spec) or {}
+    nested = (word + (f"[{depths[a]}]" if a in depths else "") for a, word in enumerate(words))
+    return cached_layout(shape, _mesh_of(mesh_in(spec)), ",".join(nested))
+
+
+def target_spec(current: DTensorSpec, placements: Any, dtype: torch.dtype) -> DTensorSpec:
+    """Return a tensor's spec with other placements. As in DTensor, it keeps its strides."""
+    mesh, shape = mesh_in(current), size_hints(current.shape) or (1,) * current.ndim
+    given = [] if isinstance(placements, str) else placements
+    own = [isinstance(p, dt.Placement) and not is_plain(p) for p in given]
+    text = placements if isinstance(placements, str) else ",".join(map(_word_or_sum, given, own))
+    spec = checked_spec(cached_layout(shape, _mesh_of(mesh), text), mesh, dtype)
+    listed = list(spec.placements)
+    for axis in itertools.compress(range(len(own)), own):
+        listed[axis] = given[axis]
+    assert current.tensor_meta is not None
+    return respecified(spec, listed, shape=current.shape, stride=current.tensor_meta.stride)
+
+
+def checked_spec(layout: Layout, device_mesh: DeviceMesh, dtype: torch.dtype) -> DTensorSpec:
+    spec = spec_of_layout(layout, device_mesh, dtype)
+    if spec is None:
+        raise ShardplanError(
+            f"A DTensor cannot describe {brief(str(layout))}; "
+            "use shardplan.plan and shardplan.execute on the local tensors."
+        )
+    return spec
 
 
 @lru_cache(maxsize=4096)

@@ -2,13 +2,15 @@
 
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.compiler import config as compiler_config
 from torch.distributed import ProcessGroup
-from torch.distributed._functional_collectives import _are_we_tracing
 from torch.distributed._shard.sharded_tensor import Shard as LocalShard
 from torch.distributed._shard.sharded_tensor import ShardedTensor, TensorProperties
 from torch.distributed._shard.sharding_spec import ShardingSpec
@@ -17,6 +19,7 @@ from torch.distributed.tensor import DTensor, Placement, _redistribute
 from torch.distributed.tensor._collective_utils import MeshTopoInfo
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, ShardOrderEntry, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
+from torch.utils._debug_mode import get_active_debug_mode
 from torch.utils._pytree import tree_map_only
 
 __all__ = [
@@ -26,11 +29,11 @@ __all__ = [
     "StridedShard",
     "TensorMeta",
     "TensorProperties",
+    "compiler_config",
     "tree_map_only",
 ]
 
 Nesting = Sequence[tuple[int, ...]]
-is_tracing: Callable[[], bool] = _are_we_tracing
 dtensor_redistribute_local = _redistribute.redistribute_local_tensor
 
 
@@ -41,6 +44,66 @@ def spec_of(tensor: Any) -> Any:
 def local_of(tensor: Any) -> torch.Tensor:
     local: torch.Tensor = tensor._local_tensor
     return local
+
+
+def mesh_in(spec: DTensorSpec) -> DeviceMesh:
+    """Return a spec's mesh, which the compiler may have wrapped."""
+    mesh: DeviceMesh = getattr(spec.mesh, "real_obj", spec.mesh)
+    return mesh
+
+
+def is_plain_data(tensor: torch.Tensor) -> bool:
+    """Tell whether a tensor is no wrapper, but for those of tracing and of a pending result."""
+    wraps = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if isinstance(tensor, FakeTensor | FunctionalTensor) or not wraps:
+        return True
+    return hasattr(tensor, "trigger_wait") and (
+        not hasattr(tensor, "elem") or is_plain_data(tensor.elem)
+    )
+
+
+def size_hints(shape: Sequence[Any]) -> tuple[int, ...] | None:
+    """Return the sizes that are being traced, with no guard on them, or None if one is unknown."""
+    hints = tuple(size if type(size) is int else size.node.hint for size in shape)
+    return None if any(hint is None for hint in hints) else tuple(map(int, hints))
+
+
+def move_key(current: DTensorSpec, wanted: DTensorSpec) -> Hashable:
+    """Return what a move depends on besides its mesh. It is quicker to compare than the specs."""
+    assert current.tensor_meta is not None
+    return (
+        current.tensor_meta.shape,
+        current.placements,
+        current.shard_order,
+        wanted.placements,
+        wanted.shard_order,
+        len(root_of(mesh_in(current))._flatten_mapping),
+    )
+
+
+def respecified(spec: DTensorSpec, placements: Any = None, **meta: Any) -> DTensorSpec:
+    """Return a spec with other fields of its metadata, or placements that split alike."""
+    assert spec.tensor_meta is not None
+    as_order = spec.use_strided_shard_as_shard_order
+    return DTensorSpec(
+        spec.mesh,
+        tuple(placements or spec.placements),
+        TensorMeta(*spec.tensor_meta[:3])._replace(**meta),
+        None if as_order else spec.shard_order,  # type: ignore[arg-type]
+        use_strided_shard_as_shard_order=as_order,
+    )
+
+
+def recorded_for_debugging(
+    local: torch.Tensor, current: DTensorSpec, wanted: DTensorSpec, route: str, explicit: bool
+) -> AbstractContextManager[object]:
+    """Have an active DebugMode list a move's operations under it, as it does DTensor's."""
+    if (mode := get_active_debug_mode()) is None:
+        return nullcontext()
+    recording: AbstractContextManager[object] = mode.record_redistribute_calls(
+        local, current.placements, wanted.placements, route, is_explicit=explicit
+    )
+    return recording
 
 
 def nesting_in(spec: DTensorSpec) -> dict[int, int] | None:
@@ -95,8 +158,11 @@ def all_slices(mesh: DeviceMesh) -> torch.Tensor:
 
 def group_along(mesh: DeviceMesh, axis: int) -> ProcessGroup | None:
     """Return this rank's group along an axis, or None if the mesh has none for it."""
-    has_groups = len(getattr(mesh, "_dim_group_names", ())) == mesh.ndim
-    return mesh.get_group(axis) if has_groups else None
+    return mesh.get_group(axis) if has_groups(mesh) else None
+
+
+def has_groups(mesh: DeviceMesh) -> bool:
+    return len(getattr(mesh, "_dim_group_names", ())) == mesh.ndim
 
 
 def identity_of_groups(mesh: DeviceMesh) -> Hashable:
@@ -120,6 +186,19 @@ def transforms(
     with _redistribute.use_min_cost_redistribution_plan(min_cost):
         found = _redistribute._gen_transform_infos_non_cached(source, target)
     return [(one.mesh_dim, one.src_dst_placements[1]) for one in found]
+
+
+def route_between(
+    source: DTensorSpec, target: DTensorSpec
+) -> tuple[list[tuple[int, Placement, Placement]], int]:
+    """Return each axis that DTensor would change, from what to what, and its number of calls."""
+    found = _redistribute._gen_transform_infos_non_cached(source, target)
+    mesh = mesh_in(source)
+    ends = source.placements, target.placements
+    merged = _redistribute._optimize_transform_infos(found, mesh, *ends)
+    sending = (one for one in merged if not one.src_dst_placements[0].is_replicate())
+    calls = sum(getattr(one, "mesh", mesh).size(one.mesh_dim) > 1 for one in sending)
+    return [(one.mesh_dim, *one.src_dst_placements) for one in found], calls
 
 
 @contextmanager

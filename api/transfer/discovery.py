@@ -19,6 +19,8 @@ class Entry(NamedTuple):
     where: Any
     local: Callable[[], Any]
     device_mesh: Any = None
+    finish: Callable[[], object] | None = None
+    """Copies what a run has written into a destination that wraps its data."""
 
 
 def entries_of_side(given: Named, side: str, group: Any) -> dict[str, Entry]:
@@ -36,11 +38,11 @@ def entries_of_side(given: Named, side: str, group: Any) -> dict[str, Entry]:
     # In one order on all ranks, as a ShardTensor's ranks may have to compare shapes.
     for name in sorted(named):
         with about(f"Tensor {brief(name)} of {side}"):
-            entries[name] = _entry(named[name], group)
+            entries[name] = _entry(named[name], group, is_source=side == "src")
     return {name: entries[name] for name in named}
 
 
-def _entry(value: Any, group: Any) -> Entry:
+def _entry(value: Any, group: Any, is_source: bool) -> Entry:
     if isinstance(value, tuple | list) and len(value) == 2:
         local, where = value
         return Entry(where, lambda: local)
@@ -49,10 +51,17 @@ def _entry(value: Any, group: Any) -> Entry:
             f"A {type(value).__name__} does not say how it is laid out; pass (shard, layout)."
         )
     from ..interop.adapters import adapter_of, in_group
+    from ..interop.wrappers import is_wrapper, plain_data, write_into
 
     adapter = adapter_of(value, remedy="pass (shard, layout)")
     layout = in_group(adapter.layout, member_of(group))
-    return Entry(layout, partial(adapter.unwrap, value), adapter.device_mesh)
+    local = partial(adapter.unwrap, value)
+    if not is_wrapper(local()):
+        return Entry(layout, local, adapter.device_mesh)
+    if is_source:
+        return Entry(layout, lambda: plain_data(local()), adapter.device_mesh)
+    staged = plain_data(local())
+    return Entry(layout, lambda: staged, adapter.device_mesh, lambda: write_into(local(), staged))
 
 
 def describe_entries(entries: list[dict[str, Entry]], rank: int) -> Report:
@@ -62,7 +71,7 @@ def describe_entries(entries: list[dict[str, Entry]], rank: int) -> Report:
     report: Report = {"shards": described}
     for side, own in zip(SIDES, entries, strict=True):
         report[side] = {}
-        for name, (where, local, _) in own.items():
+        for name, (where, local, *_) in own.items():
             with about(f"Tensor {brief(name)} of {side}"):
                 found, number = tensor_metadata(local(), "Its shard"), len(described)
                 if isinstance(where, Layout):

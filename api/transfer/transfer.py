@@ -83,12 +83,15 @@ class Transfer:
         cluster = self._topology(topology, communicator, everyone)
         self.plan = self._plan = plan_many(layouts, dtypes, cluster, memory_limit=memory_limit)
         self._communicator, self._ends = communicator, list(ends.values())
+        self._finishers = [e.finish for e in self._entries[OUTPUTS].values() if e.finish]
         check_ranks(self._plan, self._shards, communicator, everyone)
 
     @never_compiled
     def start(self, *, check: bool = False) -> Handle:
         """Begin a run. Leave all the tensors alone until the handle's `wait()` returns."""
         run = prepare_run(self._plan, *self._shards(), self._communicator, check)
+        if run and self._finishers:
+            run.then(self._finish)
         return run.start(self._dst) if run else Handle(None, self._communicator.runs, self._dst)
 
     @never_compiled
@@ -99,7 +102,12 @@ class Transfer:
         """
         if run := prepare_run(self._plan, *self._shards(), self._communicator, check):
             run.complete()
+            self._finish()
         return self._dst
+
+    def _finish(self) -> None:
+        for finish in self._finishers:
+            finish()
 
     def _topology(
         self, given: Topology | None, communicator: Communicator, everyone: Sequence[int]

@@ -41,6 +41,8 @@ class Lowering:
         self.calls = {number: choice.call for number, choice in choices.items()}
         self.obstacles = {number: why for number, (_, why) in choices.items() if why}
         """Why steps are messages, by their numbers."""
+        self.is_explained = False
+        """Whether the caller has had any warning that those call for."""
         groups = {call.group for call in self.calls.values() if call and call.kind is None}
         self.message_groups = {
             group: {

@@ -54,8 +54,11 @@ def scaled(target: View, source: View, factor: float) -> Instruction:
     """Return the instruction that multiplies by a factor."""
     if factor == 1:
         return Copy(target, source)
+    return Scale(target, source, *scaling(factor))
+
+
+def scaling(factor: float) -> tuple[float, bool]:
+    """Return the number that applies a factor, and whether to divide by it."""
     # Dividing by 3 is exact where multiplying by a third is not.
     divisor = round(1 / factor)
-    if abs(divisor * factor - 1) < 1e-14:
-        return Scale(target, source, divisor, divide=True)
-    return Scale(target, source, factor, divide=False)
+    return (divisor, True) if abs(divisor * factor - 1) < 1e-14 else (factor, False)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, compress
 from typing import Any
 
 from ...ir.dtypes import DTYPES
@@ -135,3 +135,10 @@ def result_of(outputs: list[Any], executable: Executable, rank: int, named: bool
         for name, shards in zip(executable.names, executable.shards_by_tensor(rank), strict=True)
         if shards.outputs
     } or None
+
+
+def checked_shards(given: Any, executable: Executable, rank: int, side: int = INPUTS) -> list[Any]:
+    """List a rank's shards of one side, after checking just their shapes and dtypes."""
+    shards, counts = in_order(given, executable, rank)
+    described = [(tuple(one.shape), (), one.dtype, one.device) for one in shards]
+    return list(compress(shards, check_side(described, counts, executable, rank, side)))

@@ -15,6 +15,7 @@ from ...ir.protocol import PROTOCOL
 from ...ir.verify import verify_values
 from ..lowering.builder import Lowering
 from ..lowering.capabilities import Capabilities
+from ..lowering.functional import FunctionalStep, emit_functional
 from ..lowering.program import Program, Strides
 
 logger = logging.getLogger("shardplan")
@@ -47,6 +48,7 @@ class Executable:
         self._stated_scratch = plan.cost.scratch_bytes
         self._shards: dict[int, tuple[Shards, list[Shards]]] = {}
         self._lowerings: dict[tuple[int, Capabilities], Lowering] = {}
+        self._functional: dict[Hashable, list[FunctionalStep] | None] = {}
         self._programs: dict[Hashable, Program] = {}
 
     @cached_property
@@ -82,6 +84,12 @@ class Executable:
             remember(self._lowerings, (rank, capabilities), lowering)
         return self._lowerings[rank, capabilities]
 
+    def functional(self, rank: int, capabilities: Capabilities) -> list[FunctionalStep] | None:
+        """Return a rank's steps as functional collectives, or None if one has no process group."""
+        if (alike := (rank, capabilities)) not in self._functional:
+            remember(self._functional, alike, emit_functional(self.lowering(*alike)))
+        return self._functional[alike]
+
     def program(
         self, rank: int, strides: tuple[Strides, ...], capabilities: Capabilities
     ) -> Program:
@@ -103,9 +111,9 @@ class Executable:
         return remember(self._programs, (rank, strides, capabilities), program)
 
 
-def remember(cached: dict[Key, Value], key: Key, value: Value) -> Value:
+def remember(cached: dict[Key, Value], key: Key, value: Value, most: int = _CACHED) -> Value:
     """Add to a bounded cache, in place of its oldest entry if it is full."""
-    if len(cached) >= _CACHED:
-        del cached[next(iter(cached))]
+    if len(cached) >= most:
+        cached.pop(next(iter(cached)), None)
     cached[key] = value
     return value

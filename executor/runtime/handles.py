@@ -3,7 +3,7 @@
 import logging
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..arrays.library import StreamContext
@@ -31,6 +31,15 @@ class Run:
         self._thread: threading.Thread | None = None
         self._all_posted = self.done = False
         self.failure: BaseException | None = None
+
+    def then(self, action: Callable[[], object]) -> None:
+        """Do one more thing at the end of the run, on its stream."""
+
+        def phases(earlier: Iterator[bool]) -> Iterator[bool]:
+            yield from earlier
+            action()
+
+        self._phases = phases(self._phases)
 
     def complete(self) -> Any:
         """Run to the end, and return the result."""

@@ -12,8 +12,10 @@ from .communicator import Communicator
 
 def warn_of_missing_groups(plan: Plan, lowering: Lowering, communicator: Communicator) -> None:
     """Warn of a plan's first such step, unless this job has been told of the same groups."""
+    if lowering.is_explained:
+        return
+    lowering.is_explained = True
     forced = [n for n, why in lowering.obstacles.items() if why in (NO_GROUP, OTHER_GROUPS)]
-    lowering.obstacles.clear()  # so that later runs skip all this
     if not forced:
         return
     assumed = calls_on_nccl(plan)

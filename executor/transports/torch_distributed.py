@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.distributed_c10d import _resolve_process_group
 
 from ...ir.errors import ShardplanError, brief
 from ..arrays.torch import TORCH
@@ -143,6 +144,35 @@ class TorchDistributed(Transport):
         """Return a transport for the same group that uses these subgroups."""
         return type(self)(self.group, axes, axes_on_host=on_host or self._checks_on_host)
 
+    @cached_property
+    def as_collectives(self) -> Capabilities:
+        """The groups with a collective for every step, as functional collectives use them."""
+        groups, axes = self.capabilities.groups, [range(1)]
+        for numbers, (_, own) in zip(self.capabilities.axes[1:], self._axes, strict=True):
+            group = own() if own else None
+            if self.is_fake or group is None or "fake" not in self.backends_of(group).values():
+                axes.append(numbers)
+        return Capabilities(groups, axes, native=range(len(groups)))
+
+    def process_group(self, number: int) -> dist.ProcessGroup:
+        """Return this rank's group of that index in the capabilities."""
+        pairs = zip(self.capabilities.axes[1:], self._axes, strict=True)
+        own = next((own for numbers, (_, own) in pairs if number in numbers), None)
+        return (own and own()) or self.group
+
+    def names_of_groups(self) -> list[Any]:
+        """Describe the groups in JSON, for `groups_named`."""
+        axes = [(groups, own and own()) for groups, own in self._axes]
+        return [self.group.group_name, [(groups, own and own.group_name) for groups, own in axes]]
+
+    @staticmethod
+    def groups_named(names: Sequence[Any]) -> tuple[dist.ProcessGroup, list[Axis]]:
+        whole, axes = names
+        return _resolve_process_group(whole), [
+            Axis(list(map(tuple, groups)), _resolve_process_group(own) if own else None)
+            for groups, own in axes
+        ]
+
     def is_like_nccl(self, device_type: str) -> bool:
         return device_type in self._devices_on_nccl
 
@@ -259,6 +289,8 @@ class TorchDistributed(Transport):
 
     def collective(self, call: Collective, source: Any, target: Any) -> Wait:
         own = self._groups[call.group]
+        if self.is_fake and call.kind == "all_to_all" and not source.numel():
+            return lambda: None  # it would fill the output from the input, and so raises
         name, arguments, options = _as_torch_call(call, source, target, len(own.members))
         work = getattr(dist, name)(*arguments, group=own.get(), async_op=True, **options)
         own.state[self.device.type] = True  # the group is now set up on all its ranks

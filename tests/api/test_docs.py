@@ -5,6 +5,8 @@ import os
 import re
 import runpy
 import socket
+import subprocess
+import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
@@ -46,6 +48,15 @@ def test_examples(name, printed):
         assert "".join(ranks.run(as_under_torchrun, name, port)) == printed + "\n"
     finally:
         ranks.stop()
+
+
+def test_the_audit_runs_in_one_process_and_leads_with_the_saving():
+    script = ROOT / "examples" / "audit.py"
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=240)
+    assert done.returncode == 0, done.stderr
+    first = next(row for row in done.stdout.splitlines() if row.startswith("audit.py:"))
+    line = int(first.split()[0].partition(":")[2])
+    assert script.read_text().splitlines()[line - 1].lstrip().startswith("rows = ")
 
 
 class Unjoined(Workers):

@@ -154,7 +154,8 @@ def transposed_tensors(rank):
     for dim in range(3):
         y = sp.redistribute(x.transpose(1, 2), mesh, [Shard(dim)])
         assert holds(y.reshape(8, 4, 6).contiguous(), full.transpose(1, 2))
-        assert y.is_contiguous() and y.to_local().is_contiguous()
+        theirs = x.transpose(1, 2).redistribute(mesh, [Shard(dim)])
+        assert (y.stride(), y.to_local().stride()) == (theirs.stride(), theirs.to_local().stride())
     a, _ = made(2, (8, 24), mesh, [Shard(0)])
     y = sp.redistribute(a.requires_grad_().view(8, 6, 4), mesh, [Replicate()])
     factor = x.transpose(1, 2).contiguous()
@@ -346,8 +347,8 @@ def compiled_code_is_right(rank):
 
     with sp.patch_dtensor() as patch:
         assert holds(torch.compile(theirs, backend="aot_eager", fullgraph=True)(x), 2 * full + 1)
-    assert patch.left_to_dtensor["tracing"] and not patch.records
-    y, z = torch.compile(ours, backend="aot_eager")(x.requires_grad_())
+    assert patch.records and not patch.left_to_dtensor
+    y, z = torch.compile(ours, backend="aot_eager", fullgraph=True)(x.requires_grad_())
     assert holds(y, 2 * full + 1) and torch.equal(z, 3 * full + 1)
     (y.to_local().sum() + z.sum()).backward()
     assert holds(x.grad, torch.full((8, 6), 8.0))

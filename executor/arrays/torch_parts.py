@@ -1,0 +1,107 @@
+"""Takes tensors apart and joins them, with operations that write nothing in place.
+
+A shard has two dims here for each of the plan's: its positions, and then the indices that each
+position stands for. Those are one, unless a size is symbolic and the plan is for a smaller shape.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...ir.geometry.index_sets import StridedRange
+from ...ir.layout.layout import Shape
+from ..lowering.functional import Selection
+
+Units = Sequence[Any]
+"""For each dim, how many indices a position stands for. Each may be symbolic."""
+Interval = tuple[int, int]
+Placed = tuple[Tensor, Sequence[list[Interval]]]
+
+# Beyond this, one gather by index is cheaper than a slice for each run.
+_FEW_RUNS = 16
+
+
+def in_units(shape: Shape, units: Units) -> list[Any]:
+    return [size for pair in zip(shape, units, strict=True) for size in pair]
+
+
+def select(shard: Tensor, selection: Selection) -> Tensor:
+    for dim, ranges in enumerate(selection):
+        shard = _take(shard, 2 * dim, _intervals(ranges))
+    return shard
+
+
+def join(
+    parts: Sequence[tuple[Tensor, Selection]], shape: Shape, fill: Callable[[Shape], Tensor]
+) -> Tensor:
+    """Return the shard that disjoint parts make up. `fill` makes what none of them covers."""
+    placed = [(part, list(map(_intervals, selection))) for part, selection in parts]
+    return _join(placed, shape, 0, fill)
+
+
+def _join(
+    parts: Sequence[Placed], shape: Shape, dim: int, fill: Callable[[Shape], Tensor]
+) -> Tensor:
+    """Join parts that each span all of the dims before `dim`."""
+    if not parts:
+        return fill(shape)
+    if dim == len(shape):
+        return parts[0][0]
+    # Cut the dim wherever a part starts or stops. Runs that the same parts cover go together.
+    edges = sorted({0, shape[dim], *(end for _, own in parts for run in own[dim] for end in run)})
+    number = {edge: n for n, edge in enumerate(edges)}
+    covering: list[dict[int, int]] = [{} for _ in edges[1:]]
+    for index, (_, own) in enumerate(parts):
+        offset = 0
+        for start, stop in own[dim]:
+            for run in range(number[start], number[stop]):
+                covering[run][index] = offset + edges[run] - start
+            offset += stop - start
+    alike: dict[tuple[int, ...], list[int]] = defaultdict(list)
+    for run, offsets in enumerate(covering):
+        alike[tuple(offsets)].append(run)
+
+    blocks, places, length = [], {}, 0
+    for indices, runs in alike.items():
+        sizes = [edges[run + 1] - edges[run] for run in runs]
+        inner = []
+        for index in indices:
+            starts = (covering[run][index] for run in runs)
+            taken = [(start, start + size) for start, size in zip(starts, sizes, strict=True)]
+            inner.append((_take(parts[index][0], 2 * dim, taken), parts[index][1]))
+        blocks.append(_join(inner, (*shape[:dim], sum(sizes), *shape[dim + 1 :]), dim + 1, fill))
+        for run, size in zip(runs, sizes, strict=True):
+            places[run], length = (length, length + size), length + size
+    return _take(concatenate(blocks, 2 * dim), 2 * dim, [places[run] for run in sorted(places)])
+
+
+def concatenate(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors), dim)
+
+
+def _intervals(ranges: Sequence[StridedRange]) -> list[Interval]:
+    return [
+        (start + block * stride, start + block * stride + length)
+        for start, length, blocks, stride in ranges
+        for block in range(blocks)
+    ]
+
+
+def _take(tensor: Tensor, dim: int, intervals: Sequence[Interval]) -> Tensor:
+    """Return these intervals of a dim, one after another."""
+    runs = list(intervals[:1])
+    for start, stop in intervals[1:]:
+        if start == runs[-1][1]:
+            runs[-1] = runs[-1][0], stop
+        else:
+            runs.append((start, stop))
+    if runs == [(0, tensor.shape[dim])]:
+        return tensor
+    if len(runs) <= _FEW_RUNS:
+        return concatenate([tensor.narrow(dim, a, b - a) for a, b in runs], dim)
+    index = np.concatenate([np.arange(*run) for run in runs]).tolist()
+    return tensor.index_select(dim, torch.tensor(index, device=tensor.device))

@@ -1,0 +1,162 @@
+"""Runs a plan as torch's functional collectives, which compilers and dispatch modes can see."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...ir.layout.layout import Shape
+from ..arrays.torch import TORCH_OPS, torch_dtype
+from ..arrays.torch_parts import Units, concatenate, in_units, join, select
+from ..lowering.functional import FunctionalStep, Part
+from ..lowering.reduce import scaling
+from .torch_distributed import TorchDistributed
+
+_C10D = torch.ops._c10d_functional
+# The dtypes that every backend moves and sums. Any other travels as bytes.
+_COMMON = frozenset(
+    {"int8", "uint8", "int32", "int64", "float16", "bfloat16", "float32", "float64"}
+)
+
+
+def run_steps(
+    steps: Sequence[FunctionalStep],
+    buffers: dict[str, dict[int, Tensor]],
+    transport: TorchDistributed,
+    like: Tensor,
+    units: Units | None = None,
+) -> None:
+    """Add each step's output to `buffers`, which has this rank's shards by name and by row."""
+    for step in steps:
+        own = units or [1] * len(next(iter(step.shapes.values()), ()))
+        buffers[step.output] = _Step(step, transport, like, own).run(buffers[step.input])
+
+
+class _Step:
+    def __init__(
+        self, step: FunctionalStep, transport: TorchDistributed, like: Tensor, units: Units
+    ) -> None:
+        self.step, self.like, self.units, self.rank = step, like, units, transport.rank
+        self.wire = torch_dtype(step.wire.name)
+        if step.kind:
+            self.members = transport.as_collectives.groups[step.group]
+            self.name = transport.process_group(step.group).group_name
+
+    def run(self, shards: dict[int, Tensor]) -> dict[int, Tensor]:
+        step = self.step
+        parts = {
+            peer: [select(shards[part.row], part.selection).to(self.wire) for part in own]
+            for peer, own in step.sends.items()
+            # The other members of these two all get what this rank does.
+            if step.kind not in ("all_gather", "all_reduce") or peer == self.rank
+        }
+        if step.kind in ("reduce_scatter", "all_reduce"):
+            terms = self._reduced(parts)
+        else:
+            arrived = self._exchanged(parts) if step.kind else parts
+            terms = [
+                pair for p in arrived for pair in zip(step.receives[p], arrived[p], strict=True)
+            ]
+        by_result: dict[tuple[int, int], list[tuple[Part, Tensor]]] = defaultdict(list)
+        for part, tensor in sorted(terms, key=lambda term: term[0].term):
+            by_result[part.result].append((part, tensor))
+        placed: dict[int, list[Any]] = defaultdict(list)
+        for (row, _), own in by_result.items():
+            placed[row].append((self._combined(own), own[0][0].selection))
+        outputs = {row: join(placed[row], shape, self._fill) for row, shape in step.shapes.items()}
+        if step.kind in (None, "all_to_all"):
+            # A shard of just one part, from this rank, would still be a view of the input.
+            for row in {part.row for part in step.receives.get(self.rank, [])}:
+                if len(placed[row]) == 1:
+                    outputs[row] = outputs[row].clone(memory_format=torch.contiguous_format)
+        return outputs
+
+    def _exchanged(self, parts: dict[int, list[Tensor]]) -> dict[int, list[Tensor]]:
+        """Make an all_gather or an all_to_all, and return what each peer has sent."""
+        step, others = self.step, [member for member in self.members if member != self.rank]
+        width = 1 if step.wire.name in _COMMON else step.wire.size
+        if step.kind == "all_gather":
+            others, flat = list(self.members), self._flat(parts.get(self.rank, []))
+            flat = _C10D.all_gather_into_tensor(self._as_sent(flat), len(others), self.name)
+        else:
+            flat = self._flat([part for member in others for part in parts.get(member, [])])
+            splits = (
+                [self._size(side.get(m, [])) * width if m != self.rank else 0 for m in self.members]
+                for side in (step.receives, step.sends)
+            )
+            flat = _C10D.all_to_all_single(self._as_sent(flat), *splits, self.name)
+        flat = _C10D.wait_tensor(flat)
+        if step.wire.name not in _COMMON and any(step.receives.get(member) for member in others):
+            flat = flat.view(self.wire)
+        each = iter(self._split(flat, [p for m in others for p in step.receives.get(m, [])]))
+        arrived = {m: [next(each) for _ in step.receives[m]] for m in others if m in step.receives}
+        return {self.rank: parts[self.rank]} | arrived if self.rank in parts else arrived
+
+    def _reduced(self, parts: dict[int, list[Tensor]]) -> list[tuple[Part, Tensor]]:
+        """Make a reduce_scatter or an all_reduce, and return each result with its part."""
+        step, tensors = self.step, []
+        for member in self.members:
+            for part, tensor in zip(
+                step.sends.get(member, []), parts.get(member, []), strict=False
+            ):
+                tensors.append(tensor * part.factor if step.scales_first else tensor)
+        flat, op = self._flat(tensors), step.op
+        if flat.dtype == torch.bool:  # a backend's sum of bools may leave bytes above 1
+            flat, op = flat.to(torch.uint8), "max" if op in ("sum", "max") else "min"
+        elif flat.is_complex():
+            flat = torch.view_as_real(flat).flatten()
+        if step.kind == "all_reduce":
+            flat = _C10D.all_reduce(flat, op, self.name)
+        else:
+            flat = _C10D.reduce_scatter_tensor(flat, op, len(self.members), self.name)
+        flat = _C10D.wait_tensor(flat)
+        flat = (
+            torch.view_as_complex(flat.view(-1, 2)) if self.wire.is_complex else flat.to(self.wire)
+        )
+        results = step.receives.get(self.rank, [])
+        if step.scales_first:
+            results = [part._replace(factor=1) for part in results]
+        return list(zip(results, self._split(flat, results), strict=True))
+
+    def _combined(self, terms: Sequence[tuple[Part, Tensor]]) -> Tensor:
+        """Scale and combine the terms of one result, in the wide dtype, and then cast it."""
+        step, factors = self.step, {part.factor for part, _ in terms}
+        value = terms[0][1]
+        if len(terms) > 1 or factors != {1}:
+            wide = [tensor.to(torch_dtype(step.wire.accumulator.name)) for _, tensor in terms]
+            if len(factors) > 1:
+                wide = [one * part.factor for one, (part, _) in zip(wide, terms, strict=True)]
+            value = reduce(TORCH_OPS[step.op or "sum"], wide)
+            if len(factors) == 1 and factors != {1}:
+                by, divide = scaling(factors.pop())
+                value = value / by if divide else value * by
+        return value.to(torch_dtype(step.dtype.name))
+
+    def _fill(self, shape: Shape) -> Tensor:
+        dtype = torch_dtype(self.step.dtype.name)
+        return self.like.new_full(in_units(shape, self.units), self.step.identity, dtype=dtype)
+
+    def _flat(self, tensors: Sequence[Tensor]) -> Tensor:
+        if not tensors:
+            return self.like.new_empty(0, dtype=self.wire)
+        return concatenate([tensor.contiguous().view(-1) for tensor in tensors])
+
+    def _as_sent(self, flat: Tensor) -> Tensor:
+        if self.step.wire.name in _COMMON:
+            return flat
+        # Only a fresh tensor is sure to have the stride of 1 that a view of bytes needs.
+        return flat.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+    def _size(self, parts: Sequence[Part]) -> Any:
+        return sum(math.prod(part.shape) for part in parts) * math.prod(self.units)
+
+    def _split(self, flat: Tensor, parts: Sequence[Part]) -> list[Tensor]:
+        if not parts:
+            return []
+        pieces = flat.split_with_sizes([self._size([part]) for part in parts])
+        pairs = zip(pieces, parts, strict=True)
+        return [piece.view(in_units(part.shape, self.units)) for piece, part in pairs]
