@@ -36,9 +36,10 @@ def right_values(problem, plan):
     [
         (problem_of(SHAPE, [8], "S(0)", "R", dst_ranks=range(8, 16)), 1),
         (problem_of(SHAPE, [1], "R", "R", dst_mesh=[16]), 1),
-        (problem_of(SHAPE, [64], "S(1)", "R"), 7),
-        (problem_of(SHAPE, [64], "P", "S(0)"), 7),
-        (problem_of(SHAPE, [64], "P", "R"), 14),
+        # A ring over 8 nodes has 8 links between them, and each carries all but one rank's share.
+        (problem_of(SHAPE, [64], "S(1)", "R"), 8 * 63 / 64),
+        (problem_of(SHAPE, [64], "P", "S(0)"), 8 * 63 / 64),
+        (problem_of(SHAPE, [64], "P", "R"), 2 * 8 * 63 / 64),
         (problem_of(SHAPE, [8], "P", "R", dst_ranks=range(8, 16)), 1),
         (problem_of(SHAPE, [4, 8], "R,S(0)", "S(1),R"), 0),
     ],
