@@ -50,10 +50,16 @@ class Tracked(NamedTuple):
                 "The input requires grad, which a result written to out cannot carry; "
                 "leave out out, or use torch.no_grad()."
             )
+
+        def arguments() -> tuple[Any, Any]:
+            if fault:
+                raise ShardplanError(fault)
+            return local, out
+
         if is_watched(None) and can_trace(self.communicator, inputs + listed(out)):
-            result = self._run_traced(local, out, check, fault, tracks)
+            result = self._run_traced(arguments, check and not any(map(is_fake, inputs)), tracks)
             return Handle(None, self.communicator.runs, result) if async_op else result
-        run = prepare_run(self.plan, local, out, self.communicator, check, fault)
+        run = prepare_run(self.plan, arguments, self.communicator, check, tracks)
         if run is None:
             return None
         result = run.result
@@ -66,16 +72,15 @@ class Tracked(NamedTuple):
         return result
 
     def _run_traced(
-        self, local: Any, out: Any, check: bool | None, fault: str | None, tracks: bool
+        self, arguments: Callable[[], tuple[Any, Any]], check: bool | None, tracks: bool
     ) -> Any:
         """Run as functional collectives. Ranks check each other only if asked, and unseen."""
         plan, communicator = self.plan, self.communicator
         executable, rank = communicator.executable(plan), communicator.rank
-        if check and not any(map(is_fake, listed(local))):
+        if check:
             with unwatched():
-                prepare_run(plan, local, out, communicator, check, fault)
-        if fault:
-            raise ShardplanError(fault)
+                prepare_run(plan, arguments, communicator, check, tracks)
+        local, out = arguments()
         shards = checked_shards(local, executable, rank)
         if not any(executable.shards(rank)):
             return None

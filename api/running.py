@@ -61,7 +61,7 @@ def _execute(
         from .autograd import Tracked
 
         return Tracked(plan, communicator, replicated_loss).run(local, out, async_op, check)
-    run = prepare_run(plan, local, out, communicator, check)
+    run = prepare_run(plan, lambda: (local, out), communicator, check)
     return run and (run.start(run.result) if async_op else run.complete())
 
 

@@ -116,7 +116,7 @@ def _run_as_one_op(tensors: list[Tensor], saved: str, groups: str, rank: int) ->
         tensor.name: [next(each) for _ in own.inputs] or [tensors[0].new_empty(0)]
         for tensor, own in zip(plan.tensors, shapes, strict=True)
     }
-    run = prepare_run(plan, local, None, communicator, check=False)
+    run = prepare_run(plan, lambda: (local, None), communicator, check=False)
     return [tensors[0].new_empty(0), *listed(run and run.complete())]
 
 

@@ -46,7 +46,7 @@ def race_case(pair, side, device):
     work = (i for phase in program.phases for i in (*phase.before, *phase.during, *phase.after))
     elements = sum(view.size for i in work if isinstance(i, Copies) for view in i.targets)
     source, target = torch.ones(2, elements, device=device)
-    rest = TORCH, Silent(None), Pool(TORCH, device)
+    rest = TORCH, Silent(None), Pool(TORCH, device).take(program.scratch_bytes), None
     ours = seconds(lambda: list(interpret(program, shards, *rest)), device)
     return 4 * elements, ours, seconds(lambda: target.copy_(source), device)
 

@@ -16,7 +16,7 @@ from .runtime.communicator import Communicator
 from .runtime.executable import remember
 from .runtime.execute import can_run, check_ranks, prepare_run
 from .runtime.groups import communicator_for, member_of
-from .runtime.handles import Handle
+from .runtime.handles import Handle, Run
 from .runtime.handshake import Report, agreed, all_gather_json, handshake
 from .runtime.simulate import simulate
 
@@ -27,6 +27,7 @@ __all__ = [
     "Communicator",
     "Handle",
     "Report",
+    "Run",
     "agreed",
     "all_gather_json",
     "as_result",

@@ -19,10 +19,10 @@ class DType(NamedTuple):
     def divisible(self) -> bool:
         return self.kind in ("float", "complex")
 
-    @property
-    def accumulator(self) -> "DType":
-        """The dtype to reduce in: float32 for narrow floats, so that a step rounds once."""
-        return DTYPES["float32"] if self.kind == "float" and self.size < 4 else self
+    def accumulator(self, output: "DType") -> "DType":
+        """Return the dtype to reduce in on the way to `output`: the wider, and no narrow float."""
+        wide = output if widens(self, output) else self
+        return DTYPES["float32"] if wide.kind == "float" and wide.size < 4 else wide
 
     def identity(self, op: Reduction) -> float:
         """Return the value that leaves any other unchanged under `op`."""
@@ -119,5 +119,12 @@ def check_cast(source: DType, target: DType, stays_pending: bool) -> None:
 
 
 def widens(source: DType, target: DType) -> bool:
-    """Tell whether a cast goes from one floating dtype to a wider one."""
-    return source.divisible and target.divisible and target.size > source.size
+    """Tell whether a cast goes to a wider dtype in which a sum can be formed."""
+    keeps_fractions = target.divisible or not source.divisible
+    is_number = source.kind != "bool"  # a sum of bools is their `or`
+    return target.size > source.size and target.reducible and keeps_fractions and is_number
+
+
+def needs_scaling(source: DType, target: DType) -> bool:
+    """Tell whether a cast goes from a wider float to a number of one byte, as quantising does."""
+    return source.kind == "float" and source.size > target.size == 1 and target.kind != "bool"

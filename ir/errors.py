@@ -1,9 +1,11 @@
 """The errors that shardplan raises, and the checks on numbers that callers share."""
 
 import difflib
+import inspect
 import operator
 import reprlib
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any
@@ -20,15 +22,28 @@ class LimitError(ShardplanError):
 class PeerError(ShardplanError, RuntimeError):
     """The transport failed. It is a RuntimeError too, as the transports' own errors are."""
 
+    lost: tuple[int, ...] = ()
+    """The ranks that could not be reached, where the transport can tell."""
+    complete: tuple[str, ...] = ()
+    """The tensors whose destinations on this rank were written in full."""
+    ran_to_the_end = False
+    """Whether this rank has still made all its calls with the peers that are left."""
+
     @classmethod
-    def during(cls, rank: int, what: str, cause: BaseException) -> "PeerError":
-        return cls(
-            f"Rank {rank} lost a peer in {what} ({cause}); check that every rank is alive and "
-            "makes this call, and start a new process group."
+    def during(
+        cls, rank: int, what: str, cause: BaseException, lost: Sequence[int] = (), outcome: str = ""
+    ) -> "PeerError":
+        who = f": rank{'s' * (len(lost) > 1)} {brief(list(lost))[1:-1]}" if lost else ""
+        error = cls(
+            f"Rank {rank} lost a peer in {what}{who} ({cause}).{outcome} Check that every rank is "
+            "alive and makes this call, and start a new process group."
         )
+        error.lost = tuple(lost)
+        return error
 
 
 _MOST_ENTRIES = 2**20
+_OUR_CALLERS = ("shardplan.", "torch._dynamo.")
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 80
 _SHORT.maxlist = _SHORT.maxtuple = 12
@@ -44,13 +59,22 @@ def on_rank(rank: int, fault: str) -> ShardplanError:
     return ShardplanError(fault if fault.startswith("Rank") else f"On rank {rank}: {fault}")
 
 
+def warn(message: str) -> None:
+    """Warn at the first line of the call stack that lies outside shardplan."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith(_OUR_CALLERS):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
+
+
 @contextmanager
 def about(subject: str) -> Iterator[None]:
     """Prefix errors with their subject."""
     try:
         yield
     except ShardplanError as error:
-        raise type(error)(f"{subject}: {error}") from None
+        error.args = (f"{subject}: {error}",)
+        raise error from None
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -130,7 +130,7 @@ def _check_cast(move: Move, tensor: Tensor, adjoint: bool) -> None:
         not partial or after == target or widens(*dtypes),
         "it casts summands before they are reduced",
     )
-    check_cast(*dtypes, bool(partial))
+    check_cast(*dtypes, bool(partial) and after == target)
 
 
 def _forwards(held: Buffer, wanted: Buffer, adjoint: bool) -> tuple[Buffer, Buffer]:

@@ -1,9 +1,10 @@
 """Finds the cheapest plan for pairs of layouts, with NumPy alone. These names are its front."""
 
+from .adjoints import adjoint_of
 from .alternatives import find_alternatives
 from .baselines import one_after_another, plan_baselines, plan_by_axis, plan_natively
 from .cost.fit import TIMED_KINDS, Fit, Timing, fit_nccl
-from .cost.plans import PricedPlan, adjoint_of, verify
+from .cost.plans import PricedPlan, verify
 from .cost.traffic import traffic_between
 from .cost.volume import Volume
 from .migration import from_version_1

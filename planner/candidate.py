@@ -6,9 +6,13 @@ from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar, cast
 
-from ..ir.chunks import Chunks
+import numpy as np
+
+from ..ir.chunks import Chunks, count_chunks
+from ..ir.geometry.columns import largest, total
 from .cost.memory import Operation
 from .cost.model import CostModel, Estimate, Task
+from .cost.traffic import PIECES
 from .problem import Problem, by_problem
 from .search.edges import Edges
 from .search.stages import Stages, edges_of, operations_of, stages_of
@@ -77,6 +81,18 @@ class Candidate:
     @cached_property
     def estimate(self) -> Estimate:
         return self.model.price([task for bucket in self.buckets for task in bucket.tasks()])
+
+    @property
+    def most_pieces(self) -> int:
+        """The most pieces that one rank sends, receives and keeps, over all rounds."""
+        pieces = np.zeros(self.model.ranks, np.int64)
+        for bucket in self.buckets:
+            for edge in bucket.edges:
+                routing = edge.volume.routing
+                own = total(routing.src_rank[routing.local_overlaps[0]], 1, routing.ranks)
+                own += edge.volume.traffic[:, PIECES].sum(axis=(0, 1))
+                pieces += self.model.padded(own) * count_chunks(bucket.chunks) * len(bucket.names)
+        return largest(pieces)
 
     @property
     def weight(self) -> int:

@@ -4,11 +4,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from ..ir.dtypes import DTYPES
 from ..ir.errors import ShardplanError
-from ..ir.layout.layout import Layout
+from ..ir.layout.layout import Layout, shard_table
 from ..ir.layout.owners import OwnerLayout
 from ..ir.layout.relays import RelayLayout
-from ..ir.plan import Plan
+from ..ir.plan import Plan, Tensor
 from ..ir.serialize import LayoutsOfAFile, layout_from_data
 from .cost.plans import PricedPlan
 from .search.derived import SplitRule, owners_between, relays_of
@@ -36,9 +37,20 @@ def from_version_1(data: dict[str, Any], layouts: LayoutsOfAFile) -> dict[str, A
     try:
         priced = PricedPlan(plan.model_copy(update={"steps": steps}))
         # Version 1 counted only the scratch of messages, so its limit may leave no more room.
-        return dict((priced if priced.estimate.fits else PricedPlan(plan)).with_costs())
+        upgraded = (priced if priced.estimate.fits else PricedPlan(plan)).with_costs()
+        if plan.memory_limit is not None and any(map(_summed_narrow, plan.tensors)):
+            limit = max(plan.memory_limit, upgraded.cost.scratch_bytes)
+            upgraded = PricedPlan(upgraded.model_copy(update={"memory_limit": limit})).with_costs()
+        return dict(upgraded)
     except ShardplanError:
         return dict(plan)
+
+
+def _summed_narrow(tensor: Tensor) -> bool:
+    """Tell whether version 1 left no room for the wide accumulator that a tensor's sum needs."""
+    held, wanted = DTYPES[tensor.source.dtype], DTYPES[tensor.target.dtype]
+    is_pending = shard_table(tensor.source.layout).op is not None
+    return is_pending and held.accumulator(wanted) != held.accumulator(held)
 
 
 def _with_splits(value: Any, layouts: LayoutsOfAFile, depth: int) -> Any:

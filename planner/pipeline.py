@@ -8,10 +8,11 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from ..ir.errors import about, brief
+from ..ir.dtypes import DTYPES, needs_scaling
+from ..ir.errors import LimitError, about, brief, warn
 from ..ir.layout.layout import Layout, shard_table
 from ..ir.layout.mesh import same_grid
-from ..ir.limits import MAX_PHASES
+from ..ir.limits import MAX_PHASES, MAX_PIECES
 from ..ir.plan import Objective, Plan
 from ..ir.topology import Topology
 from .assembly import assemble
@@ -47,6 +48,7 @@ _SHARED_ON_NCCL = (
     "inter_ramp",
 )
 _MOST_HALVINGS = 6
+_MOST_TRIALS = 24
 _WORTH_MORE_PHASES = 0.99
 
 
@@ -67,10 +69,27 @@ def plan(
     # A limit may be an object that changes, such as a tensor, so its value is the key.
     limit = None if memory_limit is None else checked_options(None, memory_limit)[1]
     try:
-        return _as_asked(src, dst, dtype, topology, objective, limit)
+        found = _as_asked(src, dst, dtype, topology, objective, limit)
     except TypeError:  # from an argument that has no hash, such as a list
-        pass
-    return _as_asked.__wrapped__(src, dst, dtype, topology, objective, limit)
+        found = None
+    found = found or _as_asked.__wrapped__(src, dst, dtype, topology, objective, limit)
+    if isinstance(dtype, tuple | list):
+        _warn_of_unscaled_casts(found)
+    return found
+
+
+def _warn_of_unscaled_casts(plan: Plan) -> None:
+    lossy = [
+        t for t in plan.tensors if needs_scaling(DTYPES[t.source.dtype], DTYPES[t.target.dtype])
+    ]
+    if lossy:
+        subject = f"Tensor {brief(lossy[0].name)}" if plan.named else "The tensor"
+        others = f", like {len(lossy) - 1:,} more," if len(lossy) > 1 else ""
+        warn(
+            f"{subject}{others} is cast from {lossy[0].source.dtype} to {lossy[0].target.dtype} "
+            "with no scale, which rounds small values to zero and ruins large ones. For weights, "
+            "quantise them first, and move the result and its scales."
+        )
 
 
 @lru_cache(maxsize=CACHED_PLANS, typed=True)
@@ -96,13 +115,19 @@ def plan_many(
     `dtype` is one dtype, or the source's and the target's, or a mapping from names to either.
     The other options are those of `plan`, and `memory_limit` holds for the whole transfer.
     """
-    return solve(checked_problems(tensors, dtype, topology, objective, memory_limit), named=True)
+    found = solve(checked_problems(tensors, dtype, topology, objective, memory_limit), named=True)
+    _warn_of_unscaled_casts(found)
+    return found
 
 
 def solve(tensors: Mapping[str, Problem], named: bool) -> Plan:
     """Search, run the passes, and write the cheapest candidate down as a verified plan."""
     started = time.perf_counter()
-    found = assemble(min(finished(tensors, named), key=lambda one: one.weight), named)
+    try:
+        found = assemble(_cheapest(tensors, named), named)
+    except OverLimit as refusal:
+        limit = next(iter(tensors.values())).memory_limit
+        raise OverLimit.of(limit, _least_that_runs(tensors, named, refusal.least)) from None
     check_limit(found)
     logger.info(
         "Planned %d tensor(s) in %.3g s: %d step(s) send %d bytes (floor %d), predicted %.3g s",
@@ -110,6 +135,28 @@ def solve(tensors: Mapping[str, Problem], named: bool) -> Plan:
         *(found.cost.total_bytes, found.floor.total_bytes, found.cost.seconds),
     )
     return found
+
+
+def _cheapest(tensors: Mapping[str, Problem], named: bool) -> Candidate:
+    return min(finished(tensors, named), key=lambda one: one.weight)
+
+
+def _least_that_runs(tensors: Mapping[str, Problem], named: bool, limit: int) -> int:
+    """Raise a memory limit until its plan is also within the limits on phases and pieces."""
+    distinct = set(tensors.values())
+    for _ in range(_MOST_TRIALS):
+        limited = {problem: replace(problem, memory_limit=limit) for problem in distinct}
+        try:
+            found = _cheapest({name: limited[one] for name, one in tensors.items()}, named)
+        except OverLimit as refusal:
+            limit = max(refusal.least, limit + 1)
+            continue
+        except LimitError:
+            found = None
+        if found and (found.most_pieces <= MAX_PIECES or not any(b.chunks for b in found.buckets)):
+            break
+        limit *= 2
+    return limit
 
 
 def finished(tensors: Mapping[str, Problem], named: bool) -> list[Candidate]:

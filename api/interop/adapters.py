@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed import tensor as dt
 from torch.distributed.device_mesh import DeviceMesh
 
-from ..executor import Communicator, all_gather_json, member_of
+from ..executor import all_gather_json, member_of
 from ..executor.transports.torch_distributed import TorchDistributed
 from ..ir.errors import ShardplanError, brief
 from ..ir.layout.layout import (
@@ -173,6 +173,10 @@ def is_shard_tensor(cls: Any) -> bool:
     return module is not None and isinstance(cls, type) and issubclass(cls, module.ShardTensor)
 
 
+def is_distributed(tensor: Any) -> bool:
+    return isinstance(tensor, dt.DTensor | private.ShardedTensor) or is_shard_tensor(type(tensor))
+
+
 def adapter_of(
     tensor: Any,
     also: Sequence[int] = (),
@@ -215,35 +219,42 @@ _layout_of_shapes = lru_cache(maxsize=1024)(layout_of_shapes)
 
 
 def layout_in_group(tensor: Any, group: Any) -> Layout:
+    """Return a tensor's layout in the ranks of a group, as c10d's registry lists them."""
     layout = adapter_of(tensor).layout
-    return layout if group is None else in_group(layout, member_of(group))
-
-
-def in_group(layout: Layout, communicator: Communicator) -> Layout:
-    """Renumber a layout from global ranks to those of a group."""
-    members = global_ranks(communicator)
-    return layout if members == range(communicator.size) else renumbered(layout, members)
-
-
-def global_ranks(communicator: Communicator) -> Sequence[int]:
-    if not isinstance(transport := communicator.transport, TorchDistributed):
-        raise ShardplanError(
-            "Its ranks are torch's, but the group is MPI's; pass the local shard and a layout."
-        )
+    if group is None:
+        return layout
+    if not isinstance(transport := member_of(group).transport, TorchDistributed):
+        raise not_on_torch()
     if transport.group is dist.group.WORLD:
-        return range(transport.size)
-    return tuple(dist.get_process_group_ranks(transport.group))
+        return layout
+    try:
+        members = tuple(dist.get_process_group_ranks(transport.group))
+    except (KeyError, ValueError):
+        members = ()
+    if members[transport.rank :][:1] != (dist.get_rank(),):
+        raise ShardplanError(
+            "The group joins several jobs, so no rank alone knows where the tensor's ranks are in "
+            "it; give the tensor to Transfer, or build a Layout in the group's ranks."
+        )
+    return renumbered(layout, members)
+
+
+def not_on_torch() -> ShardplanError:
+    return ShardplanError(
+        "Its ranks are torch's, but the group is MPI's; pass the local shard and a layout."
+    )
 
 
 @lru_cache(maxsize=1024)
-def renumbered(layout: Layout, members: Sequence[int]) -> Layout:
-    """Replace each global rank by its place among `members`."""
+def renumbered(layout: Layout, members: Sequence[int | None]) -> Layout:
+    """Replace each global rank by its place among `members`, where None is another job's."""
     place = {rank: number for number, rank in enumerate(members)}
     for rank in shard_table(layout).rank.tolist():
         if rank not in place:
             raise ShardplanError(
                 f"The tensor is on rank {rank}, which is not in the group of ranks "
-                f"{brief(list(members))}; pass a group that holds all its ranks."
+                f"{brief([one for one in members if one is not None])}; "
+                "pass a group that holds all its ranks."
             )
     if isinstance(layout, BoxLayout):
         return BoxLayout(layout.shape, {place[rank]: own for rank, own in layout.boxes.items()})

@@ -49,7 +49,8 @@ class Redistribution(NamedTuple):
         if not plan.steps and not isinstance(local, list) and shapes == ((local.shape,),) * 2:
             return local
         # Some ranks may have returned by now, but only if the plan sends nothing.
-        run = prepare_run(plan, local, None, communicator, executable.communicates and check)
+        check = executable.communicates and check
+        run = prepare_run(plan, lambda: (local, None), communicator, check)
         if run and async_op and len(shapes.outputs) == 1:
             return AsyncTensor(run.start(run.result), run.result)
         result = run and run.complete()

@@ -1,4 +1,4 @@
-"""Every private name of DTensor, DeviceMesh and ShardedTensor that shardplan uses."""
+"""Every private name of DTensor, DeviceMesh, ShardedTensor and FSDP2 that shardplan uses."""
 
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -141,6 +141,16 @@ def make_sharded_tensor(
     return ShardedTensor._init_from_local_shards_and_global_metadata(
         [LocalShard(*pair) for pair in shards], metadata, sharding_spec=spec
     )
+
+
+def is_unsharded(module: Any) -> bool:
+    """Tell whether a module has FSDP2 parameters of its own that are gathered just now."""
+    if not hasattr(type(module), "_get_fsdp_state"):
+        return False
+    state = module._get_fsdp_state()
+    # Older releases of torch give a module at most one group.
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else None
+    return any(group and not group.is_sharded for group in groups or [state._fsdp_param_group])
 
 
 def root_of(mesh: DeviceMesh) -> DeviceMesh:

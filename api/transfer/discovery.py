@@ -1,89 +1,49 @@
 """Each rank describes its own tensors. Together, the descriptions give layouts and subgroups."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
-from ..executor import INPUTS, OUTPUTS, Report, agreed, member_of
+from ..executor import INPUTS, OUTPUTS, Report, agreed
 from ..ir.errors import ShardplanError, about, brief, suggest
 from ..ir.layout.layout import Layout
 from ..local_shards import GlobalLayout, LocalShards, describe_shards, join_shards, tensor_metadata
-
-Named = Mapping[str, Any] | Iterable[tuple[str, Any]] | None
-SIDES = ("src", "dst")
-
-
-class Entry(NamedTuple):
-    """One rank's side of one tensor. `local` is called for each run, as storage may move."""
-
-    where: Any
-    local: Callable[[], Any]
-    device_mesh: Any = None
-    finish: Callable[[], object] | None = None
-    """Copies what a run has written into a destination that wraps its data."""
+from .entries import Entry
+from .sides import SIDES, Side
 
 
-def entries_of_side(given: Named, side: str, group: Any) -> dict[str, Entry]:
-    """Read a caller's `src` or `dst`. `group` is the caller's too, or None for global ranks."""
-    try:
-        named = dict(() if given is None else given)
-    except (TypeError, ValueError, RuntimeError):
-        raise ShardplanError(
-            f"{side} is {brief(given)}, which is no mapping; pass {{name: tensor}}."
-        ) from None
-    for name in named:
-        if not isinstance(name, str):
-            raise ShardplanError(f"The name {brief(name)} in {side} is no string; use str().")
-    entries = {}
-    # In one order on all ranks, as a ShardTensor's ranks may have to compare shapes.
-    for name in sorted(named):
-        with about(f"Tensor {brief(name)} of {side}"):
-            entries[name] = _entry(named[name], group, is_source=side == "src")
-    return {name: entries[name] for name in named}
-
-
-def _entry(value: Any, group: Any, is_source: bool) -> Entry:
-    if isinstance(value, tuple | list) and len(value) == 2:
-        local, where = value
-        return Entry(where, lambda: local)
-    if not hasattr(value, "__torch_function__"):
-        raise ShardplanError(
-            f"A {type(value).__name__} does not say how it is laid out; pass (shard, layout)."
-        )
-    from ..interop.adapters import adapter_of, in_group
-    from ..interop.wrappers import is_wrapper, plain_data, write_into
-
-    adapter = adapter_of(value, remedy="pass (shard, layout)")
-    layout = in_group(adapter.layout, member_of(group))
-    local = partial(adapter.unwrap, value)
-    if not is_wrapper(local()):
-        return Entry(layout, local, adapter.device_mesh)
-    if is_source:
-        return Entry(layout, lambda: plain_data(local()), adapter.device_mesh)
-    staged = plain_data(local())
-    return Entry(layout, lambda: staged, adapter.device_mesh, lambda: write_into(local(), staged))
-
-
-def describe_entries(entries: list[dict[str, Entry]], rank: int) -> Report:
+def describe_sides(
+    sides: Sequence[Side], rank: int, world_ranks: Sequence[int | None] | None
+) -> Report:
     """Describe a rank's tensors. Ranks on one mesh describe theirs alike, so few reports travel."""
     described: list[LocalShards] = []
     known: dict[Layout, int] = {}
-    report: Report = {"shards": described}
-    for side, own in zip(SIDES, entries, strict=True):
-        report[side] = {}
-        for name, (where, local, *_) in own.items():
-            with about(f"Tensor {brief(name)} of {side}"):
-                found, number = tensor_metadata(local(), "Its shard"), len(described)
+    report: Report = {"shards": described, "tied": [side.tied for side in sides]}
+    for side in sides:
+        report[side.name] = {}
+        for name, entry in side.entries.items():
+            with side.about(name):
+                where, local = _in_the_group(entry, world_ranks), entry.local()
+                found, number = tensor_metadata(local, "Its shard"), len(described)
                 if isinstance(where, Layout):
                     _check_shapes(where, where.local_shape(rank), found["shapes"])
                     number = known.setdefault(where, number)
                 if number == len(described):
-                    described.append(describe_shards(where, local(), rank))
+                    described.append(describe_shards(where, local, rank))
                 if (boxes := described[number].get("boxes")) is not None:
                     due = [tuple(b - a for a, b in zip(*box, strict=False)) for box in boxes]
                     _check_shapes(where, due[0] if len(due) == 1 else due or None, found["shapes"])
-            report[side][name] = [number, found["dtype"]]
+            report[side.name][name] = [number, found["dtype"], entry.sample]
     return report
+
+
+def _in_the_group(entry: Entry, world_ranks: Sequence[int | None] | None) -> Any:
+    if not entry.is_in_world or isinstance(world_ranks, range):
+        return entry.where
+    from ..interop.adapters import not_on_torch, renumbered
+
+    if world_ranks is None:
+        raise not_on_torch()
+    return renumbered(entry.where, world_ranks)
 
 
 def _check_shapes(where: Any, due: Any, shapes: list[list[int]]) -> None:
@@ -114,6 +74,7 @@ class Discovery:
     def tensors(self) -> tuple[dict[str, Ends], dict[str, tuple[str, str]]]:
         """Return each tensor's source and target, and its two dtypes."""
         names = [dict.fromkeys(n for report, _ in self.distinct for n in report[s]) for s in SIDES]
+        self._drop_second_names(names)
         for side in (INPUTS, OUTPUTS):
             if lone := [name for name in names[side] if name not in names[1 - side]]:
                 unmatched = names[1 - side].keys() - names[side]
@@ -127,9 +88,43 @@ class Discovery:
         ends, dtypes = {}, {}
         for name in names[INPUTS]:
             with about(f"Tensor {brief(name)}"):
+                self._check_replicas(name)
                 ends[name] = self._layouts(name)
                 dtypes[name] = self._dtype(name, "src"), self._dtype(name, "dst")
         return ends, dtypes
+
+    def _drop_second_names(self, names: Sequence[dict[str, None]]) -> None:
+        """Keep one name of each weight that a module has tied, where the others add nothing."""
+        held, wanted = names
+        in_src, in_dst = (self._tied(side) for side in (INPUTS, OUTPUTS))
+        for weight in dict.fromkeys(in_dst.values()):
+            sources = [name for name in weight if name in held]
+            if len({in_src.get(name, name) for name in sources}) == 1:
+                for name in set(weight) - {sources[0]}:
+                    del wanted[name]
+        for name, weight in in_src.items():
+            if name not in wanted and not wanted.keys().isdisjoint(weight):
+                del held[name]
+
+    def _tied(self, side: int) -> dict[str, tuple[str, ...]]:
+        """Return each name that every rank which lists it has tied, with all of its weight's."""
+        firsts = {n: first for r, _ in self.distinct for n, first in r["tied"][side].items()}
+        weights: dict[str, list[str]] = {}
+        for name, first in firsts.items():
+            listing = (r for r, _ in self.distinct if name in r[SIDES[side]])
+            if all(report["tied"][side].get(name) == first for report in listing):
+                weights.setdefault(first, []).append(name)
+        return {name: tuple(weight) for weight in weights.values() for name in weight}
+
+    def _check_replicas(self, name: str) -> None:
+        listing = ((r["src"][name], ranks) for r, ranks in self.distinct if name in r["src"])
+        samples = {sample: ranks[0] for (*_, sample), ranks in listing if sample}
+        if len(samples) > 1:
+            first, second, *_ = sorted(samples.values())
+            raise ShardplanError(
+                f"Ranks {first} and {second} hold different values, but a module's plain tensor "
+                "is taken for a replica; pass {name: (shard, layout)} if it is a shard."
+            )
 
     def _dtype(self, name: str, side: str) -> str:
         field = f"dtype in {side}"

@@ -1,14 +1,13 @@
 """Finds the process groups of a transfer's meshes that all their members have brought."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from torch.distributed.device_mesh import DeviceMesh
 
 from ..executor import Communicator, Report
 from ..executor.transports.torch_distributed import Axis
 from ..interop import torch_private as private
-from ..interop.adapters import global_ranks
 from ..interop.mesh_groups import axes_along, axes_of, with_axes
 from ..ir.routing import Groups
 
@@ -16,12 +15,14 @@ Origin = tuple[str, Groups]
 """Where a mesh came from, such as a tensor's name, and the groups along one of its axes."""
 
 
-def own_axes(meshes: Mapping[str, DeviceMesh], communicator: Communicator) -> dict[Origin, Axis]:
-    """Collect the axes of this rank's meshes, in the ranks of the communicator.
+def own_axes(
+    meshes: Mapping[str, DeviceMesh], world_ranks: Sequence[int | None]
+) -> dict[Origin, Axis]:
+    """Collect the axes of this rank's meshes, in the ranks of a group with those `world_ranks`.
 
     Two meshes may have different groups of the same ranks. The origin tells those apart.
     """
-    place = {rank: number for number, rank in enumerate(global_ranks(communicator))}
+    place = {rank: number for number, rank in enumerate(world_ranks)}
     distinct: dict[Hashable, str] = {}
     for origin, mesh in meshes.items():
         distinct.setdefault(private.identity_of_groups(mesh), origin)

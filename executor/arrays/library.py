@@ -34,7 +34,8 @@ class Library(Protocol):
 
     def metadata(self, array: Any) -> Metadata: ...
 
-    def address(self, array: Any) -> int: ...
+    def address(self, array: Any) -> int:
+        """Return the address of an array's first element."""
 
     def empty(self, shape: Shape, dtype: str, device: Any) -> Any: ...
 
@@ -57,8 +58,11 @@ class Library(Protocol):
     def adopt(self, shards: list[Any], caller: "Library") -> list[Any]:
         """View a caller's arrays as a program's memories, without a copy."""
 
-    def context(self, device: Any, shards: Sequence[Any]) -> StreamContext:
-        """Return the context of a run that starts now."""
+    def new_stream(self, device: Any) -> Any:
+        """Return a new stream on a device, or None on the host."""
+
+    def context(self, device: Any, shards: Sequence[Any], side: Any = None) -> StreamContext:
+        """Return the context of a run that starts now, on a `side` stream or the current one."""
 
     def allocation(self, scratch: Any, allocation: Allocation) -> Any: ...
 

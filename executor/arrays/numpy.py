@@ -59,7 +59,7 @@ class Numpy:
             raise ShardplanError(f"{what} is read-only; pass an array that can be written.")
         if not _has_plain_strides(array):
             raise ShardplanError(
-                f"{what} has strides {array.strides}, which run backwards or between elements; "
+                f"{what} has strides {array.strides}, which fall between elements; "
                 "pass a plain slice."
             )
         return array
@@ -93,9 +93,12 @@ class Numpy:
         return self if caller is self else Numpy(caller)
 
     def adopt(self, shards: list[Any], caller: Library) -> list[Array]:
-        return [_flat(caller.to_numpy(shard)) for shard in shards]
+        return [flat_memory(caller.to_numpy(shard)) for shard in shards]
 
-    def context(self, device: Any, shards: Sequence[Array]) -> StreamContext:
+    def new_stream(self, device: Any) -> None:
+        return None
+
+    def context(self, device: Any, shards: Sequence[Array], side: Any = None) -> StreamContext:
         return _ON_THE_HOST
 
     def allocation(self, scratch: Array, allocation: Allocation) -> Array:
@@ -145,13 +148,14 @@ def _plain(value: Any, what: str) -> Array:
 
 
 def _has_plain_strides(array: Array) -> bool:
-    return all(stride >= 0 and stride % (array.itemsize or 1) == 0 for stride in array.strides)
+    return all(stride % (array.itemsize or 1) == 0 for stride in array.strides)
 
 
-def _flat(array: Array) -> Array:
-    """View the memory from a shard's first element to its last."""
+def flat_memory(array: Array) -> Array:
+    """View the memory from a shard's lowest address to its highest."""
     if array.flags.c_contiguous:
         return array.reshape(-1)
+    array = np.flip(array, tuple(dim for dim, step in enumerate(array.strides) if step < 0))
     width, (low, high) = array.itemsize, byte_bounds(array)
     # as_strided knows only NumPy's own dtypes.
     return as_strided(array.view(f"V{width}"), [(high - low) // width], [width]).view(array.dtype)

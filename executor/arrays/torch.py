@@ -15,7 +15,7 @@ from ...ir.errors import ShardplanError
 from ...ir.layout.layout import Shape
 from ..lowering.program import Allocation, View
 from .library import Library, Metadata, StreamContext, dtype_name
-from .numpy import Array, carrier_dtype
+from .numpy import Array, Numpy, carrier_dtype, flat_memory
 from .pages import LARGE_BYTES, prefer_huge_pages
 
 TORCH_OPS: dict[Reduction, Callable[..., Tensor]] = {
@@ -75,7 +75,14 @@ class Torch:
         return raw.view(carrier_dtype(dtype_name(array.dtype)))
 
     def cast_numpy(self, target: Array, source: Array) -> None:
-        _from_numpy(target).copy_(_from_numpy(source))
+        if min(target.strides + source.strides, default=0) >= 0:
+            _from_numpy(target).copy_(_from_numpy(source))
+            return
+        # torch cannot view what runs backwards, so NumPy passes it through a small buffer.
+        flags: Any = [["writeonly", "contig"], ["readonly", "contig"]]
+        with np.nditer([target, source], ["external_loop", "buffered"], flags) as parts:
+            for to, part in parts:
+                _from_numpy(to).copy_(_from_numpy(part))
 
     def from_bytes(self, data: bytes, device: Any) -> Tensor:
         return torch.frombuffer(bytearray(data), dtype=torch.uint8).to(device)
@@ -84,17 +91,27 @@ class Torch:
         return array.cpu().numpy().tobytes()
 
     def serving(self, caller: Library) -> Library:
-        return self
+        return self if caller is self else _ON_NUMPY_ARRAYS
 
     def adopt(self, shards: list[Any], caller: Library) -> list[Tensor]:
-        return shards if caller is self else list(map(_from_numpy, shards))
+        return shards
 
-    def context(self, device: torch.device, shards: Sequence[Tensor]) -> StreamContext:
-        """Keep all of a run, its scratch too, on the device and the stream that it starts on."""
+    def new_stream(self, device: torch.device) -> Any:
+        return None if device.type == "cpu" else torch.get_device_module(device).Stream(device)
+
+    def context(
+        self, device: torch.device, shards: Sequence[Tensor], side: Any = None
+    ) -> StreamContext:
+        """Keep all of a run, its scratch too, on one device and stream."""
         if device.type == "cpu":
             return _ON_THE_HOST
         streams = torch.get_device_module(device)
         own = streams.current_stream(device)
+        if side is not None:
+            side.wait_stream(own)
+            own = side
+            for shard in shards:
+                shard.record_stream(side)
 
         @contextmanager
         def entered() -> Iterator[None]:
@@ -147,7 +164,59 @@ class Torch:
         TORCH_OPS[op](left, right, out=target)
 
 
+class _OnNumpyArrays(Torch):
+    """Runs on a caller's NumPy arrays. torch has no negative strides, so NumPy serves those."""
+
+    def __init__(self) -> None:
+        self._numpy = Numpy(self)
+
+    def adopt(self, shards: list[Any], caller: Library) -> list[Tensor]:
+        return [_from_numpy(flat_memory(shard)) for shard in shards]
+
+    def view(self, memory: Tensor, view: View) -> Any:
+        if min(view.strides, default=0) < 0:
+            return self._numpy.view(self.to_numpy(memory), view)
+        return super().view(memory, view)
+
+    def _as_numpy(self, *views: Any) -> list[Array] | None:
+        """Return all the views as NumPy's if one is."""
+        if all(isinstance(view, Tensor) for view in views):
+            return None
+        return [self.to_numpy(view) if isinstance(view, Tensor) else view for view in views]
+
+    def copy(self, target: Any, source: Any) -> None:
+        if arrays := self._as_numpy(target, source):
+            self._numpy.copy(*arrays)
+        else:
+            super().copy(target, source)
+
+    def copy_all(self, targets: list[Any], sources: list[Any]) -> None:
+        for target, source in zip(targets, sources, strict=True):
+            self.copy(target, source)
+
+    def fill(self, target: Any, value: float) -> None:
+        if arrays := self._as_numpy(target):
+            self._numpy.fill(arrays[0], value)
+        else:
+            super().fill(target, value)
+
+    def scale(self, target: Any, source: Any, by: float, divide: bool) -> None:
+        if arrays := self._as_numpy(target, source):
+            with np.errstate(all="ignore"):
+                self._numpy.scale(arrays[0], arrays[1], by, divide)
+        else:
+            super().scale(target, source, by, divide)
+
+    def combine(self, target: Any, left: Any, right: Any, op: Reduction) -> None:
+        if arrays := self._as_numpy(target, left, right):
+            with np.errstate(all="ignore"):
+                self._numpy.combine(arrays[0], arrays[1], arrays[2], op)
+        else:
+            super().combine(target, left, right, op)
+
+
 TORCH: Library = Torch()
+_ON_NUMPY_ARRAYS = _OnNumpyArrays()
 
 
 def _plain(value: Any, what: str) -> Tensor:
@@ -168,7 +237,10 @@ def _plain(value: Any, what: str) -> Tensor:
     if value.layout is not torch.strided or value.is_nested:
         raise ShardplanError(f"{what} is sparse or nested, not strided; make it dense first.")
     if not value.untyped_storage().nbytes() and value.numel():
-        raise ShardplanError(f"{what} has had its storage freed; allocate it again first.")
+        raise ShardplanError(
+            f"{what} has had its storage freed; allocate it again first. If FSDP2 has unsharded "
+            "it, call reshard() and list the parameters again."
+        )
     plain: Tensor = value if is_bare and not value.requires_grad else value.detach()
     return plain
 

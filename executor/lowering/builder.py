@@ -16,7 +16,17 @@ from .emitter import Emitter, PhaseWork
 from .memory_plan import MemoryPlan, Temporary
 from .messages import emit_messages, in_batches
 from .pieces import BufferChunk, Round, check_pieces
-from .program import Batch, Collective, Fill, Message, Program, ProgramPhase, Strides, View
+from .program import (
+    Batch,
+    Collective,
+    Fill,
+    Message,
+    Program,
+    ProgramPhase,
+    Strides,
+    View,
+    whole_view,
+)
 from .selection import Call, Selector
 from .transfers import TransferList, transfer_list
 
@@ -58,6 +68,13 @@ class Lowering:
         if (alike := reshard.signature()) not in self._transfers:
             self._transfers[alike] = transfer_list(reshard, self.rank)
         return self._transfers[alike]
+
+    def own_targets(self) -> list[str]:
+        """Name the tensors of which this rank gets a shard."""
+        moves = (reshard.move for reshard in (*self.schedule.reshards, *self.schedule.copies))
+        targets = {end.name for end in self.ends[len(self.ends) // 2 :]}
+        last = {move.tensor: move.output.layout for move in moves if move.output.name in targets}
+        return [name for name, layout in last.items() if shard_table(layout).rows_of(self.rank)]
 
     def as_run(self, reshard: Reshard) -> Reshard | None:
         """Return what runs in a reshard's place. One all_reduce does both halves of a via."""
@@ -102,7 +119,7 @@ class _Builder:
         for end in lowering.ends:
             table = shard_table(end.layout)
             self._shards[end.name, None] = {
-                row: View(memory, 0, table.shape(row), own)
+                row: whole_view(memory, table.shape(row), own)
                 for row, (memory, own) in zip(table.rows_of(self.rank), given, strict=False)
             }
         self.phases: list[ProgramPhase] = []
@@ -157,13 +174,11 @@ class _Builder:
             calls += (
                 in_batches(own, group, self.rank, lowering.message_groups[group]) if own else ()
             )
-        steps = {reshard.number: reshard.step.kind for reshard in reshards if reshard.step}
         return ProgramPhase(
             before=(*fills, *work.before.instructions()),
             calls=tuple(calls),
             during=work.during.instructions(),
             after=(*work.rescaling, *work.after.instructions()),
-            steps=tuple(steps.items()),
         )
 
     def _collective(self, call: Call, emitter: Emitter) -> Collective | None:
@@ -178,8 +193,9 @@ class _Builder:
         now = len(self.phases)
         # A wider dtype goes at the low end of the scratch, which is aligned whatever its size.
         staging = self.memory.new(wire, now, now, high=now % 2 == 0)
-        accumulator = self.memory.new(wire.accumulator, now, now, high=False)
-        return Emitter(rounds, self.rank, work, staging, accumulator)
+        wide = dict.fromkeys(wire.accumulator(one.output.dtype) for one in rounds)
+        accumulators = {dtype: self.memory.new(dtype, now, now, high=False) for dtype in wide}
+        return Emitter(rounds, self.rank, work, staging, accumulators)
 
     def _round(
         self, reshard: Reshard, index: int, outputs: dict[tuple[DType, int], Temporary]

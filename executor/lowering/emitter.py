@@ -1,10 +1,11 @@
 """What all emitters share: the pieces of a call by peer, packing them, and combining them."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
+from ...ir.dtypes import DType
 from .copies import coalesced
 from .memory_plan import Temporary
 from .pieces import Round
@@ -63,7 +64,7 @@ class Emitter:
     """Packs, receives and combines one rank's pieces of the rounds that share a call and a dtype.
 
     `sends` and `receives` list the pieces for each peer, this rank included, in an order that
-    both ends share. `staging` is for packed pieces, and `accumulator` for wide sums.
+    both ends share. `staging` is for packed pieces, and `accumulators` for wide sums.
     """
 
     def __init__(
@@ -72,9 +73,9 @@ class Emitter:
         rank: int,
         work: PhaseWork,
         staging: Temporary,
-        accumulator: Temporary,
+        accumulators: Mapping[DType, Temporary],
     ) -> None:
-        self.rank, self.work, self.staging, self.accumulator = rank, work, staging, accumulator
+        self.rank, self.work, self.staging, self.accumulators = rank, work, staging, accumulators
         self.sends: dict[int, list[Outgoing]] = defaultdict(list)
         self.receives: dict[int, list[Incoming]] = defaultdict(list)
         self.results: list[Result] = []
@@ -143,13 +144,14 @@ class Emitter:
             one, target, terms, factors = result
             work = self.work.during if len(terms) == 1 and id(result) in local else self.work.after
             if factors != [1]:
-                narrow, casts = self.accumulator.dtype != wire, one.output.dtype != wire
+                accumulator = self.accumulators[wire.accumulator(one.output.dtype)]
+                narrow, casts = accumulator.dtype != wire, one.output.dtype != wire
                 work.then += reduce_terms(
                     target,
                     terms,
                     factors,
                     one.transfers.op,
-                    self.accumulator,
+                    accumulator,
                     narrow=narrow,
                     casts=casts,
                 )

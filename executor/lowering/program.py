@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from ...ir.dtypes import DType, Reduction
@@ -41,6 +41,12 @@ class View(NamedTuple):
 @lru_cache(maxsize=1024)
 def row_major(shape: Shape) -> Strides:
     return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+def whole_view(memory: int, shape: Shape, strides: Strides) -> View:
+    """View a whole array. A memory starts at its lowest address, even if strides run backwards."""
+    backwards = zip(shape, strides, strict=True) if min(strides, default=0) < 0 else ()
+    return View(memory, sum((1 - n) * step for n, step in backwards if step < 0), shape, strides)
 
 
 class Copy(NamedTuple):
@@ -122,8 +128,6 @@ class ProgramPhase(NamedTuple):
     after: tuple[Instruction, ...] = ()
     deferred: bool = False
     """Whether it is waited for only once the next phase has made its calls."""
-    steps: tuple[tuple[int, Kind], ...] = ()
-    """The number and kind of each step at work, for an error to name."""
 
     @property
     def is_idle(self) -> bool:
@@ -146,3 +150,8 @@ class Program:
     scratch_bytes: int
     message_groups: tuple[int, ...]
     """This rank's groups on which any member sends messages."""
+
+    @cached_property
+    def has_later_collectives(self) -> bool:
+        """Whether any phase after the first calls a collective."""
+        return any(isinstance(call, Collective) for one in self.phases[1:] for call in one.calls)

@@ -1,6 +1,9 @@
 """Checks where arrays lie in memory, so that a run never writes over what it still needs."""
 
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -8,7 +11,9 @@ import numpy as np
 
 from ...ir.errors import ShardplanError
 from ...ir.layout.layout import Shape
-from ..lowering.program import Strides
+from ..lowering.program import Strides, whole_view
+
+_STRIDES_TO_TRY = 8
 
 
 class Extent(NamedTuple):
@@ -18,6 +23,12 @@ class Extent(NamedTuple):
     shape: Shape
     strides: Strides
     width: int
+
+    @classmethod
+    def of(cls, first: int, shape: Shape, strides: Strides, width: int) -> "Extent":
+        """Describe an array by the address of its first element, and strides of any sign."""
+        lowest = first - whole_view(0, shape, strides).offset * width
+        return cls(lowest, shape, tuple(map(abs, strides)), width)
 
     @property
     def span(self) -> int:
@@ -29,26 +40,68 @@ class Extent(NamedTuple):
 
 def check_aliasing(extents: Sequence[Extent], inputs: int, names: Sequence[str]) -> None:
     """Refuse an output that shares a byte with anything. The first `inputs` are only read."""
-    open_spans: list[tuple[int, int]] = []
-    for number in sorted(range(len(extents)), key=lambda number: extents[number].address):
-        own = extents[number]
-        if not (span := own.span):
-            continue
-        if number >= inputs and _overlaps_itself(own):
+    filled = [number for number, own in enumerate(extents) if own.span]
+    for number in filled:
+        if number >= inputs and _overlaps_itself(extents[number]):
             raise ShardplanError(
-                f"{names[number]} has strides {own.strides}, so its elements may share memory; "
-                "pass a tensor that is not expanded."
+                f"{names[number]} has strides {extents[number].strides}, so its elements may share "
+                "memory; pass a tensor that is not expanded."
             )
-        open_spans = [(end, other) for end, other in open_spans if end > own.address]
-        for _, other in open_spans:
-            early, late = sorted((number, other))
-            if late >= inputs and _share_memory(own, extents[other]):
-                whose = "another of its shards" if names[early] == names[late] else names[early]
-                raise ShardplanError(
-                    f"{names[late]} lies in the same memory as {whose[0].lower()}{whose[1:]}, "
-                    "which it would overwrite; pass a separate tensor, and a tied weight only once."
-                )
-        open_spans.append((own.address + span * own.width, number))
+    for cluster in _clusters(extents, filled):
+        cluster.sort()
+        for place in range(bisect_left(cluster, inputs), len(cluster)):
+            late = cluster[place]
+            for early in islice(cluster, place):
+                if _share_memory(extents[early], extents[late]):
+                    whose = "another of its shards" if names[early] == names[late] else names[early]
+                    raise ShardplanError(
+                        f"{names[late]} lies in the same memory as {whose[0].lower()}{whose[1:]}, "
+                        "which it would overwrite; pass a separate tensor, and a tied weight only "
+                        "once."
+                    )
+
+
+def _clusters(extents: Sequence[Extent], numbers: list[int]) -> Iterator[list[int]]:
+    """Yield sets of arrays such that no two in different sets share a byte.
+
+    Views of one buffer interleave, so their spans overlap. They are told apart by their addresses
+    modulo one of their strides, as columns are by their places within a row.
+    """
+    pending = [numbers]
+    while pending:
+        if len(cluster := pending.pop()) < 2:
+            continue
+        strides = Counter(s * extents[n].width for n in cluster for s in extents[n].strides if s)
+        for period in (None, *(stride for stride, _ in strides.most_common(_STRIDES_TO_TRY))):
+            if len(parts := _apart(extents, cluster, period)) > 1:
+                pending += parts
+                break
+        else:
+            yield cluster
+
+
+def _apart(extents: Sequence[Extent], numbers: list[int], period: int | None) -> list[list[int]]:
+    """Split arrays where a gap lies between their spans, on a line or modulo `period` bytes."""
+    spans = []
+    for number in numbers:
+        address, shape, strides, width = extents[number]
+        steps = [stride * width % period if period else stride * width for stride in strides]
+        start = address % period if period else address
+        length = width + sum((n - 1) * step for n, step in zip(shape, steps, strict=True))
+        spans.append((start, start + length, number))
+    spans.sort()
+    parts: list[list[int]] = []
+    firsts, reach = [], -1
+    for start, stop, number in spans:
+        if start >= reach:
+            parts.append([])
+            firsts.append(start)
+        parts[-1].append(number)
+        reach = max(reach, stop)
+    # A span that passes the period comes round to the first ones.
+    wrapped = bisect_left(firsts, reach - period, hi=len(parts) - 1) if period else 0
+    parts[-1] += chain.from_iterable(parts[:wrapped])
+    return parts[wrapped:]
 
 
 def _overlaps_itself(extent: Extent) -> bool:

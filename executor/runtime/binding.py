@@ -54,7 +54,7 @@ class Binding:
         addresses = list(map(self.library.address, shards)) if self.library else []
         if addresses != self._apart_at:
             extents = [
-                Extent(address, shape, strides, dtype.itemsize)
+                Extent.of(address, shape, strides, dtype.itemsize)
                 for address, (shape, strides, dtype, _) in zip(
                     addresses, self._described, strict=True
                 )

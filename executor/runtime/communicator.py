@@ -10,6 +10,7 @@ from ..arrays.library import Library, StreamContext
 from ..lowering.program import Program
 from ..transports.transport import Transport
 from .executable import Executable
+from .failed_calls import FailedCalls
 from .handles import RunQueue
 from .pool import Pool
 
@@ -28,6 +29,8 @@ class Communicator:
         self._executables: dict[int, tuple[Executable, object]] = (
             parent._executables if parent else {}
         )
+        self._side_streams: dict[Any, Any] = parent._side_streams if parent else {}
+        self.failed_calls = FailedCalls()
         self.checked: set[tuple[str, str]] = set()
         """The digests of plans and of subgroups that ranks have compared. None is ever dropped."""
         self.missing_groups: set[Groups] = parent.missing_groups if parent else set()
@@ -38,7 +41,7 @@ class Communicator:
     def with_transport(self, transport: Transport) -> "Communicator":
         """Return a communicator for the same ranks, on a transport that knows more subgroups."""
         child = Communicator(transport, self)
-        child.checked = self.checked
+        child.checked, child.failed_calls = self.checked, self.failed_calls
         return child
 
     def executable(self, plan: Plan) -> Executable:
@@ -63,6 +66,12 @@ class Communicator:
             return Pool(transport.library, transport.device)
         place = transport.library, transport.device, context.stream
         return self._pools.get(place) or self._pools.setdefault(place, Pool(*place[:2]))
+
+    def side_stream(self, transport: Transport) -> Any:
+        """Return the stream of a device's asynchronous runs, or None for the host."""
+        if (device := transport.device) not in self._side_streams:
+            self._side_streams[device] = transport.library.new_stream(device)
+        return self._side_streams[device]
 
     def release_scratch(self) -> None:
         self._pools.clear()

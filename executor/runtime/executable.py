@@ -59,6 +59,11 @@ class Executable:
         text = json.dumps([PROTOCOL, self._is_adjoint, tensors, steps])
         return hashlib.sha256(text.encode()).hexdigest()[:32]
 
+    @cached_property
+    def ranks_digest(self) -> str:
+        """A hash of the participants."""
+        return hashlib.sha256(repr(self.participants).encode()).hexdigest()[:16]
+
     def shards(self, rank: int) -> Shards:
         """Return a rank's shapes over all tensors."""
         return (self._shards.get(rank) or self._shapes_of(rank))[0]

@@ -1,13 +1,14 @@
 """Takes a caller's arguments in, has ranks check each other, and prepares the run."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
-from ...ir.errors import PeerError, ShardplanError
+from ...ir.errors import PeerError, ShardplanError, brief, warn
 from ...ir.plan import Plan
 from ...ir.protocol import PROTOCOL
-from ..arrays.library import Library
+from ..arrays.library import Library, StreamContext
 from ..lowering.program import Program
 from ..transports.transport import Transport
 from .arguments import is_named, result_of
@@ -32,63 +33,111 @@ class _Prepared(NamedTuple):
     result: Any
 
 
+Arguments = Callable[[], tuple[Any, Any]]
+"""Returns a rank's `local` and `out`. What it raises is treated as a fault in those."""
+
+
 def prepare_run(
     plan: Plan,
-    local: Any,
-    out: Any,
+    arguments: Arguments,
     communicator: Communicator,
     check: bool | None,
-    fault: str | None = None,
+    tracks: bool = False,
 ) -> Run | None:
     """Return a run that has not begun, or None if this rank has no part in the plan.
 
-    A caller's `fault` is raised as ours are: on all ranks, if they check each other.
+    `tracks` tells whether autograd follows it, on which ranks that check each other must agree.
     """
-
-    def arguments() -> tuple[Any, Any]:
-        if fault:
-            raise ShardplanError(fault)
-        return local, out
-
     executable, rank = communicator.executable(plan), communicator.rank
     # Also on a rank with no part in this run, as its peers may wait for an earlier one.
     communicator.runs.flush()
     _check_size(executable, communicator)
     if not any(executable.shards(rank)):
-        bind(executable, rank, None, out)
+        bind(executable, rank, None, arguments()[1])
         return None
+    ranks, failed = executable.participants, communicator.failed_calls
+    number = 0
+    if executable.communicates:
+        failed.settle(ranks, communicator.transport)
+        number = failed.number(executable.ranks_digest)
+
+    def note_failure(error: BaseException, has_begun: bool = True) -> None:
+        if number and not communicator.transport.is_fake:
+            name = None if has_begun else f"{executable.ranks_digest}/{number}"
+            failed.note(name, set(ranks) - {rank}, error)
+
+    prepared = None
     if check or (check is None and _digests(executable, communicator) not in communicator.checked):
-        prepared = check_ranks(plan, arguments, communicator, executable.participants)
-    else:
-        prepared = _prepare(executable, *arguments(), communicator)
-    transport, caller, program, shards, overwritten, result = prepared
-    if overwritten:
-        caller.mark_written(overwritten)
-    if program.message_groups and transport.capabilities.prefers_collectives:
-        warn_of_missing_groups(
-            plan, executable.lowering(rank, transport.capabilities), communicator
-        )
+        prepared = check_ranks(plan, arguments, communicator, ranks, tracks, is_asked=bool(check))
     try:
-        for group in program.message_groups:
+        prepared = prepared or _prepare(executable, *arguments(), communicator)
+        _connect(plan, prepared, communicator)
+    except BaseException as error:
+        note_failure(error, has_begun=False)
+        raise
+
+    def begin(in_background: bool) -> tuple[Iterator[bool], StreamContext]:
+        try:
+            return _begin(executable, prepared, communicator, in_background)
+        except BaseException as error:
+            note_failure(error, has_begun=False)
+            raise
+
+    progress = prepared.transport.progress
+    if progress == "in a thread" and prepared.program.has_later_collectives:
+        progress = "when called"
+    return Run(begin, note_failure, prepared.result, communicator.runs, progress)
+
+
+def _connect(plan: Plan, prepared: _Prepared, communicator: Communicator) -> None:
+    transport, groups = prepared.transport, prepared.program.message_groups
+    if not groups:
+        return
+    executable, rank = communicator.executable(plan), communicator.rank
+    if transport.capabilities.prefers_collectives:
+        lowering = executable.lowering(rank, transport.capabilities)
+        warn_of_missing_groups(plan, lowering, communicator)
+    try:
+        for group in groups:
             transport.connect(group, executable.participants)
     except transport.failures as error:
         raise PeerError.during(rank, "the set-up before step 1", error) from error
-    logger.debug("Rank %d starts a run over %s", rank, transport.name)
+
+
+def _begin(
+    executable: Executable, prepared: _Prepared, communicator: Communicator, in_background: bool
+) -> tuple[Iterator[bool], StreamContext]:
+    """Take a run's scratch, and return its phases and the context to advance them in."""
+    transport, caller, program, shards, overwritten, _ = prepared
+    if overwritten:
+        caller.mark_written(overwritten)
+    logger.debug("Rank %d starts a run over %s", program.rank, transport.name)
     library = transport.library.serving(caller)
     memories = library.adopt(shards, caller)
-    context = library.context(transport.device, memories)
+    side = communicator.side_stream(transport) if in_background else None
+    context = library.context(transport.device, memories, side)
     pool = communicator.pool(transport, context, program)
-    phases = interpret(program, memories, library, transport, pool)
-    return Run(phases, context, result, communicator.runs, transport.progress)
+    if side is None:
+        scratch = pool.take(program.scratch_bytes)
+    else:
+        with context.entered():  # an allocator's block belongs to the stream that takes it
+            scratch = pool.take(program.scratch_bytes)
+    lowering = partial(executable.lowering, program.rank, transport.capabilities)
+    return interpret(program, memories, library, transport, scratch, lowering), context
 
 
 def check_ranks(
     plan: Plan,
-    arguments: Callable[[], tuple[Any, Any]],
+    arguments: Arguments,
     communicator: Communicator,
     ranks: Sequence[int],
+    tracks: bool = False,
+    is_asked: bool = True,
 ) -> _Prepared:
-    """Prepare, but raise the same error on all of `ranks` if one has a fault or another plan."""
+    """Prepare, but raise the same error on all of `ranks` if one has a fault or another plan.
+
+    Unless the check `is_asked` for, ranks that differ in `tracks` only get a warning.
+    """
     executable, prepared = communicator.executable(plan), []
     digests = _digests(executable, communicator)
 
@@ -96,7 +145,8 @@ def check_ranks(
         _check_size(executable, communicator)
         prepared.append(_prepare(executable, *arguments(), communicator))
         over = prepared[0].transport.name
-        return {"protocol": PROTOCOL, "plan": digests[0], "groups": digests[1], "backend": over}
+        alike = {"protocol": PROTOCOL, "plan": digests[0], "groups": digests[1], "backend": over}
+        return alike | {"tracks": tracks and executable.communicates}
 
     reports = handshake(report, ranks, communicator)
     first = reports[ranks[0]]
@@ -105,6 +155,16 @@ def check_ranks(
             if own.get(field) != first.get(field):
                 values = {"own": own.get(field), "theirs": first.get(field)}
                 raise ShardplanError(message.format(rank=rank, first=ranks[0], **values))
+    tracking = [rank for rank, own in reports.items() if own["tracks"]]
+    if 0 < len(tracking) < len(reports):
+        message = (
+            f"The input requires grad on ranks {brief(tracking)} but not on "
+            f"{brief(sorted(reports.keys() - tracking))}, so a backward pass would hang; make "
+            "it the same, with an empty tensor that requires grad in place of None."
+        )
+        if is_asked:
+            raise ShardplanError(message)
+        warn(message)
     communicator.checked.add(digests)
     return prepared[0]
 

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ...ir.errors import PeerError
 from ..arrays.library import StreamContext
 from ..transports.transport import Progress
 
@@ -16,47 +17,58 @@ class Run:
     """A run whose arguments have passed, with nothing sent or written yet.
 
     `result` is what the caller will get. Its arrays exist, but are filled only by the run.
+    `begin` takes the run's scratch, and is told whether the caller will go on meanwhile.
+    `on_failure` hears of an error after that.
     """
+
+    context: StreamContext
 
     def __init__(
         self,
-        phases: Iterator[bool],
-        context: StreamContext,
+        begin: Callable[[bool], tuple[Iterator[bool], StreamContext]],
+        on_failure: Callable[[BaseException], None],
         result: Any,
         queue: "RunQueue",
         progress: Progress,
     ) -> None:
-        self.result, self.context = result, context
-        self._phases, self._queue, self._progress = phases, queue, progress
-        self._thread: threading.Thread | None = None
+        self.result, self._begin, self._on_failure = result, begin, on_failure
+        self._queue, self._progress = queue, progress
+        self._thread: tuple[threading.Thread, threading.Event] | None = None
         self._all_posted = self.done = False
         self.failure: BaseException | None = None
+        self.last_action: Callable[[], object] | None = None
+        """One more thing to do at the end of the run, on its stream, even if it lost a peer."""
 
-    def then(self, action: Callable[[], object]) -> None:
-        """Do one more thing at the end of the run, on its stream."""
-
-        def phases(earlier: Iterator[bool]) -> Iterator[bool]:
-            yield from earlier
-            action()
-
-        self._phases = phases(self._phases)
+    def _begun(self, in_background: bool) -> Iterator[bool]:
+        phases, self.context = self._begin(in_background)
+        return _followed_by(phases, self.last_action) if self.last_action else phases
 
     def complete(self) -> Any:
         """Run to the end, and return the result."""
-        with self.context.entered():
-            for _ in self._phases:
-                pass
+        phases = self._begun(in_background=False)
+        try:
+            with self.context.entered():
+                for _ in phases:
+                    pass
+        except BaseException as failure:
+            self._on_failure(failure)
+            raise
         return self.result
 
     def start(self, result: Any) -> "Handle":
         """Begin the run, and return a handle whose `wait` gives `result`."""
+        self._phases = self._begun(in_background=True)
         self._advance()
-        if self._progress == "at once":
+        if self._progress == "at once" and self.context.stream is not None:
+            self.finish()  # on a stream this only enqueues work
+        elif self._progress == "at once":
             self.post_all()
         elif self._progress == "in a thread" and not self._all_posted:
             # No daemon, as peers depend on this run even if the program ends.
-            self._thread = threading.Thread(target=self._post_the_rest, name="shardplan")
-            self._thread.start()
+            posted = threading.Event()
+            thread = threading.Thread(target=self._in_background, args=[posted], name="shardplan")
+            self._thread = thread, posted
+            thread.start()
         if self.failure:
             raise self.failure
         handle = Handle(self, self._queue, result)
@@ -66,17 +78,21 @@ class Run:
     def post_all(self) -> None:
         """Return once every phase has been posted, or the run has failed."""
         if self._thread:
-            self._thread.join()
-        self._post_the_rest()
+            self._thread[1].wait()
+        while not self._all_posted:
+            self._advance()
 
     def finish(self) -> None:
-        self.post_all()
+        if self._thread:
+            self._thread[0].join()
         while not self.done:
             self._advance()
 
-    def _post_the_rest(self) -> None:
-        while not self._all_posted:
+    def _in_background(self, posted: threading.Event) -> None:
+        while not self.done:
             self._advance()
+            if self._all_posted:
+                posted.set()
 
     def _advance(self) -> None:
         """Finish the phase under way and post the next. A failure is kept for `wait` to raise."""
@@ -87,9 +103,19 @@ class Run:
             self._all_posted = self.done or bool(is_last)
         except BaseException as failure:
             self.failure = failure
+            self._on_failure(failure)
             self._all_posted = self.done = True
             if not isinstance(failure, Exception):
                 raise  # such as Ctrl-C
+
+
+def _followed_by(phases: Iterator[bool], action: Callable[[], object]) -> Iterator[bool]:
+    try:
+        yield from phases
+    except PeerError:
+        action()
+        raise
+    action()
 
 
 class Handle:
@@ -126,19 +152,22 @@ class RunQueue:
         """
         if not self._runs:
             return
-        for run, handle in self._runs:
+        for run, handle in list(self._runs):
             if handle() is None:
-                run.finish()
+                self._finish_alone(run)
+                run.context.hand_over()
                 if run.failure:  # the present call may be on a healthy group
                     logger.warning("An earlier run failed: %s", run.failure)
             else:
                 run.post_all()
-        self._runs = [(run, handle) for run, handle in self._runs if not run.done]
 
     def finish(self, run: Run) -> None:
         if len(self._runs) > 1:
             self.flush()
+        self._finish_alone(run)
+
+    def _finish_alone(self, run: Run) -> None:
         try:
             run.finish()
         finally:
-            self._runs = [entry for entry in self._runs if not entry[0].done]
+            self._runs = [entry for entry in self._runs if entry[0] is not run or not run.done]

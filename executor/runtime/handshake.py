@@ -12,7 +12,7 @@ from typing import Any
 from ...ir.errors import PeerError, ShardplanError, brief, on_rank
 from ...ir.limits import MAX_FILE_BYTES
 from ..lowering.program import Collective
-from ..transports.transport import Transport
+from ..transports.transport import MessagesFailed, Transport
 from .communicator import Communicator
 
 Report = dict[str, Any]
@@ -27,11 +27,16 @@ def handshake(
     describe: Callable[[], Report], ranks: Sequence[int], communicator: Communicator
 ) -> dict[int, Report]:
     """Return every rank's report. If one rank cannot make its own, all raise its error."""
+    unforeseen = None
     try:
         report = describe()
     except ShardplanError as fault:
         report = {"fault": str(fault)}
+    except Exception as error:  # such as a lack of memory, which the peers must hear of too
+        report, unforeseen = {"fault": f"{type(error).__name__}: {error}"}, error
     reports = dict(zip(ranks, all_gather_json(report, ranks, communicator), strict=True))
+    if unforeseen:
+        raise unforeseen
     for rank, one in reports.items():
         if "fault" in one:
             raise on_rank(rank, one["fault"])
@@ -61,13 +66,18 @@ def all_gather_json(value: Any, ranks: Sequence[int], communicator: Communicator
     transport, text = communicator.transport.for_checks(), json.dumps(value)
     if transport.is_fake or len(ranks) == 1:
         return [json.loads(text)] * len(ranks)
+    communicator.failed_calls.settle(ranks, transport)
     try:
         if groups := gathering_groups(transport, ranks):
             places = _by_collectives(text, ranks, transport, groups)
         else:
             places = _by_messages(text, ranks, transport)
-    except transport.failures as error:
-        raise PeerError.during(transport.rank, "the check before any step", error) from error
+    except BaseException as error:
+        communicator.failed_calls.note(None, set(ranks) - {transport.rank}, error)
+        if not isinstance(error, transport.failures):
+            raise
+        lost = error.lost if isinstance(error, MessagesFailed) else ()
+        raise PeerError.during(transport.rank, "the check before any step", error, lost) from error
     decoded = [(json.loads(text), theirs) for text, theirs in places.items()]
     value_at = {place: told for told, theirs in decoded for place in theirs}
     if value_at.keys() != set(range(len(ranks))):

@@ -1,11 +1,11 @@
 """Runs a program on any array library and transport."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from ...ir.errors import PeerError
 from ..arrays.library import Library
+from ..lowering.builder import Lowering
 from ..lowering.program import (
     Batch,
     Collective,
@@ -15,22 +15,26 @@ from ..lowering.program import (
     Fill,
     Instruction,
     Program,
-    ProgramPhase,
     Scale,
     View,
 )
 from ..transports.transport import Transport, Wait
-from .pool import Pool
+from .losses import Losses
+from .pool import Scratch
 
 
 def interpret(
-    program: Program, shards: Sequence[Any], library: Library, transport: Transport, pool: Pool
+    program: Program,
+    shards: Sequence[Any],
+    library: Library,
+    transport: Transport,
+    scratch: Scratch,
+    lowering: Callable[[], Lowering],
 ) -> Iterator[bool]:
-    """Run on the inputs and then the outputs in `shards`.
+    """Run on the inputs and then the outputs in `shards`. `lowering` explains a lost peer.
 
     Pauses in each phase while its calls are under way, and yields whether that is the last.
     """
-    scratch = pool.take(program.scratch_bytes)
     kept = scratch.views.get(program) or scratch.views.setdefault(program, {})
     first_allocation, view_of = len(shards), library.view
     allocations: dict[int, Any] = {}
@@ -66,30 +70,30 @@ def interpret(
         source, target = call.source, call.target
         return transport.collective(call, source and at(source), target and at(target))
 
-    unfinished: deque[tuple[list[Wait], ProgramPhase]] = deque()
-    for number, phase in enumerate(program.phases, 1):
+    losses: Losses | None = None
+    unfinished: deque[tuple[int, list[Wait]]] = deque()
+    for index, phase in enumerate(program.phases):
         perform(phase.before)
         try:
-            unfinished.append((list(map(start, phase.calls)), phase))
+            unfinished.append((index, list(map(start, phase.calls))))
         except transport.failures as error:
-            raise _lost(program, phase, error) from error
+            losses = losses or Losses(lowering())
+            losses.note(index, error)
+            raise losses.error(stopped_in=unfinished[0][0] if unfinished else index) from error
         perform(phase.during)
-        yield number == len(program.phases)
+        yield index + 1 == len(program.phases)
         still_in_flight = 1 if phase.deferred else 0
         while len(unfinished) > still_in_flight:
-            waits, oldest = unfinished.popleft()
-            try:
-                for wait in waits:
+            oldest, waits = unfinished.popleft()
+            for wait in waits:
+                try:
                     wait()
-            except transport.failures as error:
-                raise _lost(program, oldest, error) from error
-            perform(oldest.after)
+                except transport.failures as error:
+                    losses = losses or Losses(lowering())
+                    if not losses.note(oldest, error):
+                        raise losses.error(stopped_in=oldest) from error
+            perform(program.phases[oldest].after)
+    if losses:
+        raise losses.error()
     # After a failure the transport may still write to the scratch, so it is not reused then.
-    pool.give_back(scratch)
-
-
-def _lost(program: Program, phase: ProgramPhase, error: Exception) -> PeerError:
-    steps = [f"step {number} ({kind})" for number, kind in phase.steps]
-    if len(steps) > 3:
-        steps[3:] = ["later"]
-    return PeerError.during(program.rank, " or ".join(steps), error)
+    scratch.give_back()

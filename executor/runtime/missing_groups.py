@@ -1,10 +1,8 @@
 """Warns where a step runs as messages only because the caller has no process group for it."""
 
-import warnings
-
 from ...ir.assumed_groups import calls_on_nccl
 from ...ir.calls import NO_GROUP, OTHER_GROUPS
-from ...ir.errors import brief
+from ...ir.errors import brief, warn
 from ...ir.plan import Plan
 from ..lowering.builder import Lowering
 from .communicator import Communicator
@@ -25,9 +23,8 @@ def warn_of_missing_groups(plan: Plan, lowering: Lowering, communicator: Communi
         return
     communicator.missing_groups |= missing
     ranks = list(plan.steps[lost[0] - 1].groups[0])
-    warnings.warn(
+    warn(
         f"Step {lost[0]} runs as messages and not as one {assumed[lost[0] - 1].collective}, as no "
         f"process group has just the ranks {brief(ranks)}. On NCCL that is slower, and takes "
-        "memory for connections; pass a DeviceMesh with that group as group=.",
-        stacklevel=2,
+        "memory for connections; pass a DeviceMesh with that group as group=."
     )

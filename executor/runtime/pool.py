@@ -1,7 +1,7 @@
 """Scratch that is kept between runs."""
 
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 from ..arrays.library import Library
 from ..lowering.program import Program, View
@@ -12,9 +12,13 @@ _MOST_IDLE_BLOCKS = 2
 class Scratch:
     """A block of bytes. It keeps the views that each program took of it, for its next run."""
 
-    def __init__(self, memory: Any, size: int) -> None:
-        self.memory, self.size = memory, size
+    def __init__(self, memory: Any, size: int, pool: "Pool") -> None:
+        self.memory, self.size, self._pool = memory, size, ref(pool)
         self.views: WeakKeyDictionary[Program, dict[View, Any]] = WeakKeyDictionary()
+
+    def give_back(self) -> None:
+        if (pool := self._pool()) and len(pool.idle) < _MOST_IDLE_BLOCKS:
+            pool.idle.append(self)
 
 
 class Pool:
@@ -26,11 +30,9 @@ class Pool:
 
     def take(self, size: int) -> Scratch:
         """Return a block of at least `size` bytes."""
-        if self.idle and self.idle[-1].size >= size:
-            return self.idle.pop()
-        del self.idle[-1:]  # too small, so it makes room for the one that replaces it
-        return Scratch(self._library.empty((size,), "uint8", self._device), size)
-
-    def give_back(self, block: Scratch) -> None:
-        if len(self.idle) < _MOST_IDLE_BLOCKS:
-            self.idle.append(block)
+        # A run's thread may give a block back meanwhile, so the block is taken before it is sized.
+        block = self.idle.pop() if self.idle else None
+        if block and block.size >= size:
+            return block
+        del block  # too small, so it makes room for the one that replaces it
+        return Scratch(self._library.empty((size,), "uint8", self._device), size, self)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from ...ir.errors import ShardplanError, brief
@@ -52,7 +53,9 @@ def run_in_lockstep(
         results[rank] = result_of(outputs, executable, rank, named)
         program = executable.program(rank, binding.strides, transport.capabilities)
         memories = NUMPY.adopt(inputs + outputs, NUMPY)
-        runs.append(interpret(program, memories, NUMPY, transport, Pool(NUMPY, None)))
+        scratch = Pool(NUMPY, None).take(program.scratch_bytes)
+        lowering = partial(executable.lowering, rank, transport.capabilities)
+        runs.append(interpret(program, memories, NUMPY, transport, scratch, lowering))
     with NUMPY.context(None, ()).entered():
         while runs := [one for one in runs if next(one, None) is not None]:
             pass

@@ -1,6 +1,8 @@
 """The transport on mpi4py, for arrays in host memory."""
 
+import hashlib
 import sys
+import time
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -20,7 +22,7 @@ _NATIVE_KINDS: frozenset[Kind] = frozenset(
     {"all_gather", "all_to_all", "broadcast", "gather", "scatter"}
 )
 # The highest tags that every MPI accepts.
-_DATA_TAG, _CHECK_TAG = 32766, 32767
+_CONFIRM_TAG, _DATA_TAG, _CHECK_TAG = 32765, 32766, 32767
 
 
 @cache
@@ -38,6 +40,8 @@ class Mpi(Transport):
         super().__init__(group)
         self.comm = MPI.Intracomm(group)
         self.rank, self.size = group.Get_rank(), group.Get_size()
+        self._unanswered: list[MPI.Request] = []
+        """Sends that no peer may ever take. They keep their buffers alive."""
         # Only MPI 4's collectives take counts of any size, and two ranks gain nothing from them.
         native = {0} if MPI.Get_version() >= (4, 0) and self.size > 2 else set()
         self.capabilities = Capabilities(
@@ -47,6 +51,8 @@ class Mpi(Transport):
             takes_offsets=True,
             simple_only=True,
         )
+        if MPI.Query_thread() == MPI.THREAD_MULTIPLE:
+            self.progress = "in a thread"
 
     @classmethod
     def resolve(cls, group: Any) -> Any:
@@ -73,6 +79,24 @@ class Mpi(Transport):
             state = {}
             group.Set_attr(_keyval(), state)
         return state
+
+    def confirm(self, name: str, peers: Sequence[int], seconds: float) -> bool:
+        """Send each peer a hash of the name. MPI has no timeouts, so the answers are polled."""
+        own = np.frombuffer(hashlib.sha256(name.encode()).digest(), np.uint8)
+        theirs = np.zeros((len(peers), len(own)), np.uint8)
+        sends = [self.comm.Isend(own, peer, _CONFIRM_TAG) for peer in peers]
+        pairs = zip(theirs, peers, strict=True)
+        receives = [self.comm.Irecv(row, peer, _CONFIRM_TAG) for row, peer in pairs]
+        deadline = time.monotonic() + seconds
+        while not MPI.Request.Testall(sends + receives):
+            if time.monotonic() > deadline:
+                for request in filter(None, receives):
+                    request.Cancel()
+                MPI.Request.Waitall(receives)
+                self._unanswered += sends
+                return False
+            time.sleep(0.001)
+        return bool((theirs == own).all())
 
     def post(self, group: int, messages: Posting, *, check: bool = False) -> Wait:
         requests, tag, most = [], _CHECK_TAG if check else _DATA_TAG, self.most_bytes

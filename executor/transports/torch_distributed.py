@@ -1,8 +1,10 @@
 """The transport on torch.distributed. gloo gets messages, and every other backend NCCL's path."""
 
+import re
 import sys
 import weakref
 from collections.abc import Sequence
+from datetime import timedelta
 from functools import cached_property, partial
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -10,18 +12,19 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.distributed_c10d import _resolve_process_group
+from torch.distributed.distributed_c10d import _resolve_process_group, _world
 
 from ...ir.errors import ShardplanError, brief
 from ..arrays.torch import TORCH
 from ..lowering.capabilities import Capabilities
 from ..lowering.program import Collective
-from .transport import NOT_A_MEMBER, Posting, Transport, Wait
+from .transport import NOT_A_MEMBER, MessagesFailed, Posting, Transport, Wait
 
 # Keeps our messages from matching the caller's own on gloo. Among ours, order alone decides.
 _DATA_TAG, _CHECK_TAG = 0x53504C4E, 0x53504C4F
 _LITTLE_DATA = 2**19
 _SENDS = itemgetter(2)
+_TIMEOUT = re.compile("Timed out|Application timeout")
 _HOST = torch.device("cpu")
 
 
@@ -50,6 +53,14 @@ class _Group:
         if group is None:
             raise ShardplanError("The process group was destroyed during a run; wait for it first.")
         return group
+
+
+class _Operation(dist.P2POp):
+    """A send or receive that needs no global rank, which only c10d's registry could give."""
+
+    def __init__(self, op: Any, tensor: Tensor, group: dist.ProcessGroup, group_peer: int) -> None:
+        self.op, self.tensor, self.group, self.tag = op, tensor, group, 0
+        self.peer = self.group_peer = group_peer
 
 
 class TorchDistributed(Transport):
@@ -108,7 +119,12 @@ class TorchDistributed(Transport):
 
     @staticmethod
     def backends_of(group: dist.ProcessGroup) -> dict[str, str]:
-        """Return the backend for each device type, from a string such as "cpu:gloo,cuda:nccl"."""
+        """Return the name of the backend for each device type."""
+        if group not in _world.pg_backend_config:  # built outside c10d's registry, as by vLLM
+            return {
+                device.type: group._get_backend(device).name() for device in group._device_types
+            }
+        # It is a string such as "cpu:gloo,cuda:nccl".
         pairs = (entry.partition(":") for entry in dist.get_backend_config(group).split(","))
         return {device: name for device, _, name in pairs}
 
@@ -246,12 +262,27 @@ class TorchDistributed(Transport):
         """Return torch's backend for this device. Only one that starts lazily has a flag for it."""
         return group._get_backend(self.device)
 
+    def confirm(self, name: str, peers: Sequence[int], seconds: float) -> bool:
+        """Meet in the group's store, for at most the group's timeout."""
+        store = self.group.get_group_store()
+        backend = self.group._get_backend(torch.device(next(iter(self._backends))))
+        patience = timedelta(seconds=seconds)
+        timeout = getattr(getattr(backend, "options", None), "_timeout", patience)
+        if store is None:
+            return False
+        try:
+            store.set(f"shardplan/{name}/{self.rank}", "")
+            store.wait([f"shardplan/{name}/{peer}" for peer in peers], min(timeout, patience))
+        except RuntimeError:
+            return False
+        return True
+
     def post(self, group: int, messages: Posting, *, check: bool = False) -> Wait:
         own = self._group(group)
         if own.backend == "gloo":
             return self._post_on_gloo(own, messages, _CHECK_TAG if check else _DATA_TAG)
-        operation = partial(dist.P2POp, group=own.get())
-        operations = [
+        operation = partial(_Operation, group=own.get())
+        operations: list[dist.P2POp] = [
             operation(dist.isend if sends else dist.irecv, _bytes(flat), group_peer=own.place[peer])
             for peer, flat, sends in messages
         ]
@@ -274,13 +305,16 @@ class TorchDistributed(Transport):
             messages = sorted(messages, key=_SENDS, reverse=True)
         group, place = own.get(), own.place
         send, receive = group.send, group.recv
-        works = [
-            (send if sends else receive)([flat], place[peer], tag) for peer, flat, sends in messages
-        ]
+        works: list[Any] = []
+        for peer, flat, sends in messages:
+            try:
+                works.append((send if sends else receive)([flat], place[peer], tag))
+            except RuntimeError as error:  # the other peers still get their messages
+                works.append(error)
         sent = sum(map(_SENDS, messages))
         self.calls["send"] += sent
         self.calls["recv"] += len(works) - sent
-        return partial(_wait_for, works, landings)
+        return partial(_wait_on_gloo, works, messages, landings)
 
     @cached_property
     def stages_through_host(self) -> bool:
@@ -349,8 +383,29 @@ def _bytes(flat: Tensor) -> Tensor:
     return flat.view(torch.uint8)
 
 
-def _wait_for(works: Sequence[Any], landings: Sequence[tuple[Tensor, Tensor]] = ()) -> None:
+def _wait_for(works: Sequence[Any]) -> None:
     for work in works:
         work.wait()
+
+
+def _wait_on_gloo(
+    works: Sequence[Any], messages: Posting, landings: Sequence[tuple[Tensor, Tensor]]
+) -> None:
+    """Wait for every message, and only then raise for those that failed."""
+    errors: dict[int, RuntimeError] = {}
+    senders: set[int] = set()
+    for work, (peer, _, sends) in zip(works, messages, strict=True):
+        try:
+            if isinstance(work, RuntimeError):
+                raise work
+            work.wait()
+        except RuntimeError as error:
+            errors.setdefault(peer, error)
+            senders.update(() if sends else [peer])
     for on_device, on_host in landings:
         on_device.copy_(on_host)
+    if errors:
+        # After one timeout gloo fails all other messages alike, though their peers may be well.
+        gone = [peer for peer, error in errors.items() if not _TIMEOUT.search(str(error))]
+        lost = gone or list(errors)[:1]
+        raise MessagesFailed(errors[lost[0]], lost, senders, timed_out=len(gone) < len(errors))

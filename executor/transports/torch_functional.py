@@ -127,7 +127,8 @@ class _Step:
         step, factors = self.step, {part.factor for part, _ in terms}
         value = terms[0][1]
         if len(terms) > 1 or factors != {1}:
-            wide = [tensor.to(torch_dtype(step.wire.accumulator.name)) for _, tensor in terms]
+            accumulator = torch_dtype(step.wire.accumulator(step.dtype).name)
+            wide = [tensor.to(accumulator) for _, tensor in terms]
             if len(factors) > 1:
                 wide = [one * part.factor for one, (part, _) in zip(wide, terms, strict=True)]
             value = reduce(TORCH_OPS[step.op or "sum"], wide)

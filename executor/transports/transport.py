@@ -21,6 +21,17 @@ Progress = Literal["at once", "in a thread", "when called"]
 NOT_A_MEMBER = object()
 
 
+class MessagesFailed(RuntimeError):
+    """A wait's error from a transport that can tell peers apart. All other messages have ended."""
+
+    def __init__(
+        self, cause: Exception, lost: Sequence[int], senders: set[int], *, timed_out: bool
+    ) -> None:
+        """`senders` are the peers whose data did not arrive. A timeout ends every connection."""
+        super().__init__(str(cause))
+        self.lost, self.senders, self.timed_out = lost, senders, timed_out
+
+
 class Transport(ABC):
     """Moves flat arrays between the ranks of one group. The constructor takes that group."""
 
@@ -34,7 +45,7 @@ class Transport(ABC):
     failures: tuple[type[Exception], ...] = ()
     """What it raises when it loses a peer."""
     progress: Progress = "when called"
-    """When an asynchronous run posts its later phases."""
+    """When an asynchronous run posts its later phases. A thread never posts a collective."""
     is_fake = False
     """Whether there are no real peers, so that checks between ranks are skipped."""
 
@@ -82,6 +93,13 @@ class Transport(ABC):
     def surely_connects(self, group: int, participants: Sequence[int]) -> bool:
         """Tell whether `connect` will succeed. Every rank gives the same answer."""
         return True
+
+    def confirm(self, name: str, peers: Sequence[int], seconds: float) -> bool:
+        """Tell whether each peer calls this with the same name, within so many seconds.
+
+        They may be in the middle of a run instead, so it must not use the channels of one.
+        """
+        return False
 
     @abstractmethod
     def post(self, group: int, messages: Posting, *, check: bool = False) -> Wait:

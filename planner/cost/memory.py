@@ -108,8 +108,9 @@ def _accumulator_bytes(volume: Volume, wanted: Ints) -> Ints | int:
     """Count the room for sums that cannot be formed in the output itself."""
     wire, reduces = volume.wire, volume.fan_in > 1
     casts = volume.input_dtype != volume.output_dtype
-    if (casts and (reduces or volume.scales)) or (reduces and wire.accumulator != wire):
-        return 2 * wanted * wire.accumulator.size + ALIGNMENT
+    accumulator = wire.accumulator(volume.output_dtype)
+    if (casts and (reduces or volume.scales)) or (reduces and accumulator != wire):
+        return 2 * wanted * accumulator.size + ALIGNMENT
     if reduces and np.ptp(volume.routing.src_factor):
         return wanted * wire.size
     return 0

@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Iterator
 
-from ...ir.adjoint import transposed
 from ...ir.assumed_groups import ends_of
 from ...ir.calls import MoveShards
 from ...ir.dtypes import DTYPES
@@ -134,15 +133,6 @@ def verify(plan: Plan) -> None:
     Raises ShardplanError otherwise.
     """
     PricedPlan(plan).check_costs()
-
-
-def adjoint_of(plan: Plan) -> Plan:
-    """Return the verified, priced plan that takes a plan's output gradients to its inputs'."""
-    adjoint = transposed(plan)
-    steps = tuple(step.model_copy(update={"staging": "full"}) for step in adjoint.steps)
-    return PricedPlan(
-        adjoint.model_copy(update={"steps": steps, "memory_limit": None})
-    ).with_costs()
 
 
 def _check_cost(stated: Cost, estimate: Estimate, where: str) -> None:

@@ -1,14 +1,14 @@
 """The pass that cuts tensors into chunks: to overlap a route's steps, and to keep within memory."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain
 
 import numpy as np
 
 from ...ir.chunks import Chunking, Chunks
 from ...ir.errors import ShardplanError
-from ...ir.geometry.shard_table import Partition
+from ...ir.geometry.shard_table import Partition, ShardTable
 from ...ir.limits import MAX_ROUNDS
 from ..candidate import Candidate
 from ..cost.model import CostModel
@@ -114,12 +114,15 @@ def least_scratch(stages: Stages, model: CostModel) -> int:
 
 
 def _chunkings(stages: Stages, finely: bool) -> Iterator[Chunks]:
+    edges = edges_of(stages)
+    return chunkings([edges[0].volume.input, *(edge.volume.output for edge in edges)], finely)
+
+
+def chunkings(tables: Sequence[ShardTable], finely: bool) -> Iterator[Chunks]:
     """Yield chunkings for 2, 4, 8 and more rounds, and if `finely`, three counts between each.
 
     Leading dims are cut first, as their shares are contiguous.
     """
-    edges = edges_of(stages)
-    tables = [edges[0].volume.input, *(edge.volume.output for edge in edges)]
     # With the period of the finest layout, every round gets its share of every shard.
     by_dim = zip(*(table.partitions for table in tables), strict=True)
     periods = [min(map(_longest_interval, partitions)) for partitions in by_dim]

@@ -1,0 +1,98 @@
+"""Reads a transfer's `src` or `dst` on one rank: a mapping, a module or a function."""
+
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+from ..ir.errors import ShardplanError, about, brief
+from .entries import Entry
+
+Named = Mapping[str, Any] | Iterable[tuple[str, Any]] | Callable[[], Any] | None
+SIDES = ("src", "dst")
+
+
+class Side:
+    """One rank's `src` or `dst`. A module or a function is read again for every run."""
+
+    def __init__(self, given: Named, name: str) -> None:
+        self.given, self.name = given, name
+        named = self._named(given)
+        self.is_module = _is_module(given)
+        self.tied = _tied_names(named) if self.is_module else {}
+        """The names of a module's tied weights, each with the first name of that weight."""
+        entries = {}
+        # In one order on all ranks, as a ShardTensor's ranks may have to compare shapes.
+        for key in sorted(named):
+            with self.about(key):
+                entries[key] = self._entry(named[key])
+        self.entries = {key: entries[key] for key in named}
+
+    def about(self, key: str) -> AbstractContextManager[None]:
+        return about(f"Tensor {brief(key)} of {self.name}")
+
+    def for_a_run(self, fresh: Named) -> dict[str, Entry]:
+        """Return the entries that a run is to use: those of `fresh`, if that is given."""
+        if fresh is None and not callable(self.given):
+            return self.entries
+        named = self._named(self.given if fresh is None else fresh)
+        if changed := sorted(named.keys() ^ self.entries.keys()):
+            state = "new in" if changed[0] in named else "missing from"
+            raise ShardplanError(
+                f"{brief(changed[0])} is {state} {self.name}; list the same names as when the "
+                "Transfer was constructed."
+            )
+        if self.is_module and fresh is None and _tied_names(named) != self.tied:
+            raise ShardplanError(
+                f"Other weights of {self.name} are tied; construct a new Transfer."
+            )
+        entries = {}
+        for key, entry in self.entries.items():
+            with self.about(key):
+                entries[key] = entry if named[key] is entry.value else entry.renewed(named[key])
+        if fresh is None:
+            self.entries = entries  # or the old storage would stay alive
+        return entries
+
+    def _named(self, given: Any) -> dict[str, Any]:
+        if _is_module(given):
+            from .modules import tensors_of
+
+            return tensors_of(given, self.name)
+        if callable(given) and self.name == "src":
+            given = given()
+        try:
+            named = dict(() if given is None else given)
+        except (TypeError, ValueError, RuntimeError):
+            raise ShardplanError(
+                f"{self.name} is {brief(given)}, which is no mapping; pass {{name: tensor}} or a "
+                "module."
+            ) from None
+        for key in named:
+            if not isinstance(key, str):
+                raise ShardplanError(
+                    f"The name {brief(key)} in {self.name} is no string; use str()."
+                )
+        return named
+
+    def _entry(self, value: Any) -> Entry:
+        if isinstance(value, tuple | list) and len(value) == 2:
+            return Entry(value[1], value[0])
+        if not hasattr(value, "__torch_function__"):
+            raise ShardplanError(
+                f"A {type(value).__name__} does not say how it is laid out; pass (shard, layout)."
+            )
+        from .torch_entries import entry_of
+
+        return entry_of(value, is_source=self.name == "src", in_module=self.is_module)
+
+
+def _is_module(given: Any) -> bool:
+    return "torch" in sys.modules and isinstance(given, sys.modules["torch"].nn.Module)
+
+
+def _tied_names(named: Mapping[str, Any]) -> dict[str, str]:
+    names: dict[int, list[str]] = {}
+    for name, tensor in named.items():
+        names.setdefault(id(tensor), []).append(name)
+    return {name: own[0] for own in names.values() if len(own) > 1 for name in own}

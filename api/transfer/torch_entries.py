@@ -1,0 +1,73 @@
+"""A transfer's entries for torch tensors that come without a layout."""
+
+import hashlib
+from typing import Any
+
+import torch
+
+from ..interop.adapters import Adapter, ShardTensorAdapter, adapter_of, is_distributed
+from ..interop.wrappers import is_wrapper, plain_data, write_into
+from ..traced import is_watched
+from .entries import Entry, laid_out_anew
+
+_REMEDY = "pass (shard, layout), or call reshard() first if FSDP2 has unsharded it"
+_SAMPLES = 64
+
+
+class _TensorEntry(Entry):
+    """A distributed tensor, or without an adapter one that is whole on each rank that has it."""
+
+    def __init__(self, tensor: Any, adapter: Adapter | None, is_source: bool) -> None:
+        self._adapter, self._is_source = adapter, is_source
+        self.is_in_world = adapter is not None
+        self.device_mesh = adapter and adapter.device_mesh
+        where = adapter.layout if adapter else ((0,) * tensor.ndim, tuple(tensor.shape))
+        super().__init__(where, tensor)
+        self.is_staged = not is_source and is_wrapper(self.shards())
+        self._staged = plain_data(self.shards()) if self.is_staged else None
+
+    def shards(self) -> Any:
+        return self._adapter.unwrap(self.value) if self._adapter else self.value
+
+    def local(self) -> Any:
+        local = super().local()
+        return self._staged if self.is_staged else plain_data(local)
+
+    def finish(self) -> None:
+        if self._staged is not None:
+            write_into(self.shards(), self._staged)
+
+    def renewed(self, value: Any) -> Entry:
+        adapter = self._adapter
+        if adapter is None:
+            if is_distributed(value) or not isinstance(value, torch.Tensor):
+                raise laid_out_anew(type(value).__name__, "a whole tensor")
+        elif isinstance(adapter, ShardTensorAdapter) and type(value) is type(self.value):
+            # Its layout would take a call between ranks, and its shard's shape is checked later.
+            if (now := _placed(value)) != _placed(self.value):
+                raise laid_out_anew(now, _placed(self.value))
+        elif (adapter := adapter_of(value, remedy=_REMEDY)).layout != self.where:
+            raise laid_out_anew(adapter.layout, self.where)
+        return _TensorEntry(value, adapter, self._is_source)
+
+
+def _placed(tensor: Any) -> tuple[Any, ...]:
+    return tensor.placements, tensor.device_mesh, tensor.shape
+
+
+def entry_of(tensor: Any, *, is_source: bool, in_module: bool) -> Entry:
+    """Read a tensor. As in torch's checkpoints, a module's plain tensors are replicas."""
+    if is_distributed(tensor) or not in_module:
+        return _TensorEntry(tensor, adapter_of(tensor, remedy=_REMEDY), is_source)
+    entry = _TensorEntry(tensor, None, is_source)
+    if is_source and isinstance(tensor, torch.nn.Parameter) and not is_watched(tensor):
+        entry.sample = _sample_of(entry.local())
+    return entry
+
+
+def _sample_of(tensor: torch.Tensor) -> str:
+    """Hash evenly spaced elements. Shards that are taken for replicas would differ in those."""
+    places = torch.arange(0, tensor.numel(), tensor.numel() // _SAMPLES + 1)
+    index = torch.unravel_index(places, tensor.shape or (1,))
+    raw = torch.atleast_1d(tensor.detach()).unsqueeze(-1).view(torch.uint8)
+    return hashlib.sha256(raw[index].cpu().numpy().tobytes()).hexdigest()[:16]

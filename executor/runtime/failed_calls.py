@@ -1,0 +1,63 @@
+"""Keeps a call that failed on some ranks from being matched with a later one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ...ir.errors import PeerError, ShardplanError, brief
+from ..transports.transport import Transport
+
+# How long a rank waits to hear that a call failed on its peers too.
+PATIENCE_SECONDS = 30
+
+
+@dataclass
+class _Failure:
+    name: str | None
+    """What peers call it if it failed for them too, or None if it can never be made good."""
+    peers: set[int]
+    """The ranks that may still be in that call."""
+    cause: str
+
+
+class FailedCalls:
+    """The calls on one group that raised on this rank with no word to its peers.
+
+    Messages match by order, so a peer that is still in such a call would take the next call's data
+    for its own. A later call therefore goes ahead only once its ranks have confirmed that the
+    earlier one failed for them too. A good call pays for nothing but its number.
+    """
+
+    def __init__(self) -> None:
+        self._counts: dict[str, int] = {}
+        self._open: list[_Failure] = []
+
+    def number(self, ranks_digest: str) -> int:
+        """Count a call among some ranks. All of those give it the same number."""
+        self._counts[ranks_digest] = number = self._counts.get(ranks_digest, 0) + 1
+        return number
+
+    def note(self, name: str | None, peers: set[int], error: BaseException) -> None:
+        """Record a failure. Only one before anything was sent has a name."""
+        if not (isinstance(error, PeerError) and error.ran_to_the_end):
+            self._open.append(_Failure(name, peers, f"{type(error).__name__}: {error}"))
+
+    def settle(self, ranks: Sequence[int], transport: Transport) -> None:
+        """Return once none of `ranks` can still be in a failed call, or else raise."""
+        if not self._open:
+            return
+        for failure in self._open:
+            peers = sorted(failure.peers.intersection(ranks))
+            if not peers:
+                continue
+            if failure.name and transport.confirm(failure.name, peers, PATIENCE_SECONDS):
+                failure.peers.difference_update(peers)
+                continue
+            # The present call is left out too, so its ranks join those that are out of step.
+            failure.name = None
+            failure.peers |= set(ranks) - {transport.rank}
+            raise ShardplanError(
+                f"Rank {transport.rank} is out of step with ranks {brief(peers)}, since an earlier "
+                f"call failed here and perhaps not there ({failure.cause}). Start a new process "
+                "group; with check=True, a bad argument raises on every rank and does no harm."
+            )
+        self._open = [failure for failure in self._open if failure.peers]

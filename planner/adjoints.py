@@ -1,0 +1,53 @@
+"""Makes the plan of a backward pass, within the forward plan's memory limit."""
+
+from collections.abc import Iterator
+
+from ..ir.adjoint import transposed
+from ..ir.chunks import Chunks, count_chunks
+from ..ir.errors import warn
+from ..ir.layout.layout import shard_table
+from ..ir.plan import Plan
+from ..ir.steps import Staging, buffers_of
+from .cost.plans import PricedPlan
+from .passes.chunk import chunkings
+
+
+def adjoint_of(plan: Plan) -> Plan:
+    """Return the verified, priced plan that takes a plan's output gradients to its inputs'.
+
+    It sums what the plan copies, so it may need more rounds to keep to the same limit.
+    """
+    tried = []
+    for variant in _variants(transposed(plan)):
+        tried.append(priced := PricedPlan(variant))
+        if priced.estimate.fits:
+            return priced.with_costs()
+    least = min(tried, key=lambda priced: priced.estimate.scratch_bytes)
+    warn(
+        f"The backward pass may need {least.estimate.scratch_bytes:,} bytes of scratch, above the "
+        f"memory limit of {plan.memory_limit:,}, even in many rounds."
+    )
+    return PricedPlan(least.plan.model_copy(update={"memory_limit": None})).with_costs()
+
+
+def _variants(plan: Plan) -> Iterator[Plan]:
+    """Yield a plan in ever more rounds. It gives up its collectives' buffers last."""
+    moves = [move for step in plan.steps for move in step.moves]
+    tables = [shard_table(buffer.layout) for move in moves for buffer in buffers_of(move)]
+    rounds = max((step.rounds for step in plan.steps), default=1)
+    stagings: tuple[Staging, ...] = ("full", "minimal")
+    for staging in stagings:
+        steps = tuple(step.model_copy(update={"staging": staging}) for step in plan.steps)
+        yield (staged := plan.model_copy(update={"steps": steps}))
+        for chunks in chunkings(tables, finely=False):
+            if count_chunks(chunks) > rounds:
+                yield _in_chunks(staged, chunks)
+
+
+def _in_chunks(plan: Plan, chunks: Chunks) -> Plan:
+    steps = []
+    for step in plan.steps:
+        moves = tuple(move.model_copy(update={"slices": chunks}) for move in step.moves)
+        changes = {"moves": moves, "rounds": count_chunks(chunks), "start": None}
+        steps.append(step.model_copy(update=changes))
+    return plan.model_copy(update={"steps": tuple(steps)})
