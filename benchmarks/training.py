@@ -5,6 +5,7 @@ The model runs under FSDP2, tensor and sequence parallelism, and selective check
 
 import argparse
 import sys
+import warnings
 from collections import defaultdict
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -12,13 +13,14 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from race_dtensor import dtensor_runner, real_all_to_all
+from race_dtensor import real_all_to_all
 from timing import on_local_ranks, race, say
 from torch._inductor.compile_fx import compile_fx
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, placement_types
+from torch.distributed.tensor._redistribute import use_min_cost_redistribution_plan
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     RowwiseParallel,
@@ -132,11 +134,13 @@ class Trainer:
         )
         self.data = torch.Generator().manual_seed(mesh["dp"].get_local_rank())
 
-    def step(self):
+    def step(self, planner=nullcontext):
+        """`planner` wraps the optimizer alone, as DTensor's min-cost one fails on the embedding."""
         tokens = torch.randint(llama.VOCAB, (BATCH, TOKENS + 1), generator=self.data)
         loss = cross_entropy(self.model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
         loss.backward()
-        self.optimizer.step()
+        with planner():
+            self.optimizer.step()
         self.model.zero_grad()
         self.losses.append(loss.item())
 
@@ -145,6 +149,10 @@ class Trainer:
 def patched(call):
     with sp.patch_dtensor():
         yield call
+
+
+def with_min_cost(step):
+    return nullcontext(partial(step, partial(use_min_cost_redistribution_plan, True)))
 
 
 def sent_by_all(runner):
@@ -163,8 +171,7 @@ def sent_by_all(runner):
 def race_step(title, mesh, laps, compiled=False, muon=False):
     ways = {"patched": patched, "default": nullcontext}
     if muon:
-        ways["default"] = partial(dtensor_runner, min_cost=False)
-        ways["min-cost"] = partial(dtensor_runner, min_cost=True)
+        ways["min-cost"] = with_min_cost
     trainers = {name: Trainer(mesh, compiled, muon) for name in ways}
     runners = {name: partial(way, trainers[name].step) for name, way in ways.items()}
     sent = {name: sent_by_all(runner) / 2**20 for name, runner in runners.items()}
@@ -179,6 +186,7 @@ def race_step(title, mesh, laps, compiled=False, muon=False):
 
 
 def main(laps, eager_only):
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module")  # nothing changes its output in place
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
     header = "DTensor, ms | Patched / DTensor | MiB sent | Patched | Largest gap in loss, steps"
     say(f"| On {dist.get_backend()} | {header} |\n|-|-:|-:|-:|-:|-:|")

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from itertools import accumulate, chain
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, StrictBool, ValidationError, ValidationInfo, model_validator
@@ -9,8 +10,10 @@ from pydantic import Field, StrictBool, ValidationError, ValidationInfo, model_v
 from .errors import ShardplanError, brief
 from .files import check_version, first_fault, parse_json
 from .limits import MAX_FILE_BYTES, at_most
-from .serialize import Frozen, LayoutsOfAFile
-from .steps import Buffer, Bytes, Cost, Floor, Step
+from .records import MAY_BE_DEFERRED, Deferred, distinct
+from .saved_records import read_records, write_records
+from .serialize import Frozen, LayoutsOfAFile, json_size, shards_in
+from .steps import Buffer, Bytes, Cost, Floor, Step, Tensor
 from .topology import Topology
 
 if TYPE_CHECKING:
@@ -18,19 +21,8 @@ if TYPE_CHECKING:
 
 PLAN_VERSION = 2
 Objective = Literal["time", "bytes"]
+_PLAIN_BYTES = 2**25
 _REMEDY = "save it again with 'shardplan plan -o' or Plan.to_json()"
-
-
-class Tensor(Frozen):
-    """One tensor's source and target. If no step writes the target, they place elements alike.
-
-    `strategy` names the search strategy that found its route, where that is known.
-    """
-
-    name: str
-    source: Buffer
-    target: Buffer
-    strategy: str | None = None
 
 
 class Plan(Frozen):
@@ -46,8 +38,8 @@ class Plan(Frozen):
     format_version: Literal[2]
     named: StrictBool = False
     adjoint: StrictBool = False
-    tensors: Annotated[tuple[Tensor, ...], Field(min_length=1)]
-    steps: tuple[Step, ...]
+    tensors: Annotated[tuple[Tensor, ...], Field(min_length=1), *MAY_BE_DEFERRED]
+    steps: Annotated[tuple[Step, ...], *MAY_BE_DEFERRED]
     topology: Topology
     objective: Objective
     memory_limit: Bytes | None = None
@@ -56,15 +48,18 @@ class Plan(Frozen):
 
     @model_validator(mode="before")
     @classmethod
-    def _migrate(cls, data: Any, info: ValidationInfo) -> Any:
+    def _from_other_forms(cls, data: Any, info: ValidationInfo) -> Any:
         if isinstance(data, dict) and data.get("format_version") == 1:
             return cls.migration(data, LayoutsOfAFile.of(info))
+        if isinstance(data, dict) and "records" in data and not {"tensors", "steps"} & data.keys():
+            rest = {field: value for field, value in data.items() if field != "records"}
+            return rest | read_records(data["records"], LayoutsOfAFile.of(info))
         return data
 
     @property
     def participants(self) -> tuple[int, ...]:
         """The ranks of the sources and the targets."""
-        ends = {end.layout for tensor in self.tensors for end in (tensor.source, tensor.target)}
+        ends = {end.layout for one in distinct(self.tensors) for end in (one.source, one.target)}
         return tuple(sorted(set().union(*(end.ranks for end in ends))))
 
     def graph(self) -> "nx.DiGraph[str]":
@@ -93,7 +88,26 @@ class Plan(Frozen):
         return graph
 
     def to_json(self) -> str:
-        return json.dumps(self.model_dump(mode="json", exclude_none=True), separators=(",", ":"))
+        """Write the plan as text that `from_json` reads. A large one is written as records."""
+        records = write_records(self.tensors, self.steps) if self._is_large() else None
+        apart = {"tensors", "steps"} if records else None
+        data = self.model_dump(mode="json", exclude_none=True, exclude=apart)
+        text = json.dumps(data | {"records": records} if records else data, separators=(",", ":"))
+        at_most(len(text), MAX_FILE_BYTES, "The plan's size in bytes", "plan fewer tensors at once")
+        layouts = {end.layout for one in distinct(self.tensors) for end in (one.source, one.target)}
+        layouts.update(step.moves[0].output.layout for step in distinct(self.steps))
+        LayoutsOfAFile().count(sum(map(shards_in, layouts)))  # refuses what could not be read
+        return text
+
+    def _is_large(self) -> bool:
+        """Tell whether writing each tensor and step out would take over `_PLAIN_BYTES`."""
+        if len(self.tensors) == 1 or isinstance(self.tensors, Deferred):
+            return len(self.tensors) > 1
+        ends = (end for one in self.tensors for end in (one.source, one.target))
+        moved = (end for one in self.steps for m in one.moves for end in (m.input, m.output))
+        ranks = (6 * len(group) for step in self.steps for group in step.groups)
+        sizes = chain((100 + json_size(end.layout) for end in chain(ends, moved)), ranks)
+        return any(size > _PLAIN_BYTES for size in accumulate(sizes))
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Plan":

@@ -23,7 +23,7 @@ from .geometry.columns import (
     places_in,
     total,
 )
-from .geometry.overlap import overlap, overlap_totals, overlapping_pairs
+from .geometry.overlap import overlap_totals, overlapping_pairs
 from .geometry.shard_table import ShardTable
 from .nodes import NodeMap, node_of
 
@@ -133,10 +133,6 @@ class Routing:
         keys = self.src_replica_set[senders] * self.ranks + self.node[self.src_rank[senders]]
         order = in_order(keys)
         return senders[order], keys[order], self._turns(key(self.dst_key, self.node[self.dst_rank]))
-
-    def shared(self, srcs: Ints, dsts: Ints) -> Ints:
-        """Count the elements that each pair of a source and a destination shard shares."""
-        return overlap(self.source, self.src_row[srcs], self.target, self.dst_row[dsts])
 
     @property
     def local_overlaps(self) -> tuple[Ints, Ints, Ints]:

@@ -6,9 +6,9 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from .plan import Plan, Tensor, buffer_node, step_node
+from .plan import Plan, buffer_node, step_node
 from .routing import Routing
-from .steps import Buffer, Move, Step, buffers_of, routing_between
+from .steps import Buffer, Move, Step, Tensor, buffers_of, routing_between
 
 
 class Reshard(NamedTuple):

@@ -127,9 +127,19 @@ class LayoutsOfAFile:
     def get(self, given: object, build: Callable[[], Layout]) -> Layout:
         if (alike := repr(given)) not in self._built:
             self._built[alike] = layout = build()
-            table = shard_table(layout)
-            self.count(len(table.rank) + sum(len(cuts.ranges) for cuts in table.partitions))
+            self.count(shards_in(layout))
         return self._built[alike]
+
+
+def shards_in(layout: Layout) -> int:
+    """Count the rows of a layout's table and of its partitions, which is what takes memory."""
+    table = shard_table(layout)
+    return len(table.rank) + sum(cuts.rows for cuts in table.partitions)
+
+
+@lru_cache(maxsize=256)
+def json_size(layout: Layout) -> int:
+    return len(_describe(layout).model_dump_json(exclude_none=True))
 
 
 def layout_from_data(value: object) -> Layout:

@@ -1,8 +1,9 @@
 """Steps: collectives that turn named buffers into others."""
 
+from functools import cached_property
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field, StrictInt
+from pydantic import AfterValidator, Field, StrictInt, ValidatorFunctionWrapHandler, WrapValidator
 
 from .chunks import Chunking
 from .dtypes import DTYPES, DType, Reduction, dtype_of, narrower
@@ -50,6 +51,18 @@ class Buffer(Frozen):
     dtype: DTypeName
 
 
+class Tensor(Frozen):
+    """One tensor's source and target. If no step writes the target, they place elements alike.
+
+    `strategy` names the search strategy that found its route, where that is known.
+    """
+
+    name: str
+    source: Buffer
+    target: Buffer
+    strategy: str | None = None
+
+
 class Move(Frozen):
     """What a step does to one tensor.
 
@@ -76,6 +89,24 @@ class Replicas(Frozen):
     nodes: Nodes | None = None
 
 
+class SharedGroups(tuple[tuple[int, ...], ...]):
+    """A step's groups. Many steps may share them, so they are checked and hashed only once."""
+
+    @cached_property
+    def _hash(self) -> int:
+        return super().__hash__()
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
+def _shared(groups: object, validate: ValidatorFunctionWrapHandler) -> SharedGroups:
+    return groups if isinstance(groups, SharedGroups) else SharedGroups(validate(groups))
+
+
+GroupsField = Annotated[tuple[Wholes, ...], WrapValidator(_shared)]
+
+
 class Step(Frozen):
     """One collective, run by each group on its own. Ranks in no group only work locally.
 
@@ -88,7 +119,7 @@ class Step(Frozen):
     """
 
     kind: Kind
-    groups: tuple[Wholes, ...]
+    groups: GroupsField
     moves: Annotated[tuple[Move, ...], Field(min_length=1)]
     rounds: Annotated[StrictInt, Field(ge=1, le=MAX_ROUNDS)] = 1
     start: Annotated[StrictInt, Field(ge=0, lt=MAX_PHASES)] | None = None

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Container, Hashable
 from contextlib import suppress
+from functools import cache
 from itertools import chain, pairwise
 
 import numpy as np
@@ -14,11 +15,11 @@ from .errors import LimitError, ShardplanError, brief
 from .geometry.columns import equal, firsts, key, total
 from .geometry.overlap import overlap_totals
 from .kinds import MEANING, fitting_kinds
-from .layout.layout import check_dtype_fits, shard_table
-from .plan import Plan, Tensor, check_is_plan
+from .layout.layout import Layout, check_dtype_fits, shard_table
+from .plan import Plan, check_is_plan
 from .routing import Routing
 from .schedule import Schedule
-from .steps import Buffer, Move, Step, buffers_of, routing_between
+from .steps import Buffer, Move, Step, Tensor, buffers_of, routing_between
 
 
 def verify_values(plan: Plan) -> Schedule:
@@ -31,12 +32,14 @@ def verify_values(plan: Plan) -> Schedule:
     try:
         written = _sources(plan)
         participants, tensors = set(plan.participants), {t.name: t for t in plan.tensors}
+        is_inside = cache(lambda layout: participants.issuperset(layout.ranks))
         proofs: dict[Hashable, set[Hashable]] = {}
         for number, step in enumerate(plan.steps, 1):
             where = f"step {number} ({step.kind})"
-            _check_groups(step, participants)
-            _check_buffers(step, written, participants)
-            proven = proofs.setdefault((step.kind, step.groups, step.rounds, step.replicas), set())
+            if (shared := (step.kind, step.groups, step.rounds, step.replicas)) not in proofs:
+                _check_groups(step, participants)
+            _check_buffers(step, written, is_inside)
+            proven = proofs.setdefault(shared, set())
             for move in step.moves:
                 _check_cast(move, tensors[move.tensor], plan.adjoint)
                 if (alike := _without_names(move)) not in proven:
@@ -92,13 +95,13 @@ def _check_groups(step: Step, participants: set[int]) -> None:
     for rank in sorted(listed - participants):
         raise ShardplanError(f"rank {rank} is in neither the source nor the target")
     _require(min(sizes, default=2) > 1, "a group has fewer than two ranks")
-    _require(len({move.via is None for move in step.moves}) == 1, "only some moves have a via")
 
 
 def _check_buffers(
-    step: Step, written: dict[str, tuple[str, Buffer]], participants: set[int]
+    step: Step, written: dict[str, tuple[str, Buffer]], is_inside: Callable[[Layout], bool]
 ) -> None:
     """Check that a step reads only written buffers and writes only new ones, and note those."""
+    _require(len({move.via is None for move in step.moves}) == 1, "only some moves have a via")
     for move in step.moves:
         if written.get(move.input.name) != (move.tensor, move.input):
             raise ShardplanError(
@@ -108,7 +111,7 @@ def _check_buffers(
         for buffer in buffers_of(move)[1:]:
             if buffer.name in written:
                 raise ShardplanError(f"it writes {brief(buffer.name)} a second time")
-            if not participants.issuperset(buffer.layout.ranks):
+            if not is_inside(buffer.layout):
                 raise ShardplanError(
                     f"{_describe(buffer)} uses ranks in neither the source nor the target"
                 )

@@ -37,12 +37,6 @@ class Bucket(NamedTuple):
         """Describe each stage for the cost model. Each edge runs a phase behind the last."""
         return operations_of(self.stages, self.chunks)
 
-    def tasks(self) -> list[Task]:
-        operations = chain.from_iterable(self.operations())
-        return [
-            Task(one, phase, len(self.names)) for phase, one in enumerate(operations, self.start)
-        ]
-
 
 @dataclass(frozen=True)
 class Candidate:
@@ -80,7 +74,11 @@ class Candidate:
 
     @cached_property
     def estimate(self) -> Estimate:
-        return self.model.price([task for bucket in self.buckets for task in bucket.tasks()])
+        tasks: list[Task] = []
+        for _, names, stages, chunks, start in self.buckets:
+            operations = self.cached(_in_turn, stages, chunks)
+            tasks += (Task(one, phase, len(names)) for phase, one in enumerate(operations, start))
+        return self.model.price(tasks)
 
     @property
     def most_pieces(self) -> int:
@@ -101,6 +99,10 @@ class Candidate:
         return problem.weight(
             self.estimate.seconds * self.estimate.margin, self.estimate.total_bytes
         )
+
+
+def _in_turn(stages: Stages, chunks: Chunks) -> list[Operation]:
+    return list(chain.from_iterable(operations_of(stages, chunks)))
 
 
 def candidate_of(

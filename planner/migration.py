@@ -9,8 +9,9 @@ from ..ir.errors import ShardplanError
 from ..ir.layout.layout import Layout, shard_table
 from ..ir.layout.owners import OwnerLayout
 from ..ir.layout.relays import RelayLayout
-from ..ir.plan import Plan, Tensor
+from ..ir.plan import Plan
 from ..ir.serialize import LayoutsOfAFile, layout_from_data
+from ..ir.steps import Tensor
 from .cost.plans import PricedPlan
 from .search.derived import SplitRule, owners_between, relays_of
 

@@ -8,17 +8,18 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from ..ir.dtypes import DTYPES, needs_scaling
+from ..ir.dtypes import DType, dtype_of, needs_scaling
 from ..ir.errors import LimitError, about, brief, warn
 from ..ir.layout.layout import Layout, shard_table
-from ..ir.layout.mesh import same_grid
 from ..ir.limits import MAX_PHASES, MAX_PIECES
 from ..ir.plan import Objective, Plan
 from ..ir.topology import Topology
 from .assembly import assemble
+from .blocks import Blocks
 from .candidate import Candidate, candidate_of
 from .cost.model import CostModel
 from .cost.plans import check_limit
+from .many_routes import routes_of
 from .passes import run_passes
 from .passes.chunk import OverLimit
 from .problem import (
@@ -29,8 +30,7 @@ from .problem import (
     checked_problem,
     checked_problems,
 )
-from .routes import Route, RouteSearch
-from .search.by_axis import axis_by_axis
+from .routes import RouteSearch
 from .search.edges import sending_edges
 
 logger = logging.getLogger("shardplan")
@@ -73,22 +73,17 @@ def plan(
     except TypeError:  # from an argument that has no hash, such as a list
         found = None
     found = found or _as_asked.__wrapped__(src, dst, dtype, topology, objective, limit)
-    if isinstance(dtype, tuple | list):
-        _warn_of_unscaled_casts(found)
+    if isinstance(dtype, (tuple, list)):
+        _warn_of_unscaled_cast("The tensor", *map(dtype_of, dtype))
     return found
 
 
-def _warn_of_unscaled_casts(plan: Plan) -> None:
-    lossy = [
-        t for t in plan.tensors if needs_scaling(DTYPES[t.source.dtype], DTYPES[t.target.dtype])
-    ]
-    if lossy:
-        subject = f"Tensor {brief(lossy[0].name)}" if plan.named else "The tensor"
-        others = f", like {len(lossy) - 1:,} more," if len(lossy) > 1 else ""
+def _warn_of_unscaled_cast(subject: str, source: DType, target: DType) -> None:
+    if needs_scaling(source, target):
         warn(
-            f"{subject}{others} is cast from {lossy[0].source.dtype} to {lossy[0].target.dtype} "
-            "with no scale, which rounds small values to zero and ruins large ones. For weights, "
-            "quantise them first, and move the result and its scales."
+            f"{subject} is cast from {source.name} to {target.name} with no scale, which rounds "
+            "small values to zero and ruins large ones. For weights, quantise them first, and "
+            "move the result and its scales."
         )
 
 
@@ -115,19 +110,22 @@ def plan_many(
     `dtype` is one dtype, or the source's and the target's, or a mapping from names to either.
     The other options are those of `plan`, and `memory_limit` holds for the whole transfer.
     """
-    found = solve(checked_problems(tensors, dtype, topology, objective, memory_limit), named=True)
-    _warn_of_unscaled_casts(found)
-    return found
+    problems = checked_problems(tensors, dtype, topology, objective, memory_limit)
+    casts = {(one.dtype, one.target_dtype): name for name, one in reversed(problems.items())}
+    for dtypes, name in casts.items():
+        _warn_of_unscaled_cast(f"Tensor {brief(name)}", *dtypes)
+    return solve(problems, named=True)
 
 
 def solve(tensors: Mapping[str, Problem], named: bool) -> Plan:
     """Search, run the passes, and write the cheapest candidate down as a verified plan."""
     started = time.perf_counter()
     try:
-        found = assemble(_cheapest(tensors, named), named)
+        candidate, block = _cheapest(tensors, named)
     except OverLimit as refusal:
         limit = next(iter(tensors.values())).memory_limit
         raise OverLimit.of(limit, _least_that_runs(tensors, named, refusal.least)) from None
+    found = assemble(candidate, named, block)
     check_limit(found)
     logger.info(
         "Planned %d tensor(s) in %.3g s: %d step(s) send %d bytes (floor %d), predicted %.3g s",
@@ -137,8 +135,14 @@ def solve(tensors: Mapping[str, Problem], named: bool) -> Plan:
     return found
 
 
-def _cheapest(tensors: Mapping[str, Problem], named: bool) -> Candidate:
-    return min(finished(tensors, named), key=lambda one: one.weight)
+def _cheapest(tensors: Mapping[str, Problem], named: bool) -> tuple[Candidate, Candidate | None]:
+    """Return the cheapest candidate, and the block that it repeats, if any."""
+    blocks = Blocks(tensors)
+    found = finished(blocks.first, named)
+    if blocks.count == 1:
+        return min(found, key=lambda one: one.weight), None
+    block = min(found, key=lambda one: (blocks.phases(one) > MAX_PHASES, one.weight))
+    return blocks.repeated(block), block
 
 
 def _least_that_runs(tensors: Mapping[str, Problem], named: bool, limit: int) -> int:
@@ -147,7 +151,7 @@ def _least_that_runs(tensors: Mapping[str, Problem], named: bool, limit: int) ->
     for _ in range(_MOST_TRIALS):
         limited = {problem: replace(problem, memory_limit=limit) for problem in distinct}
         try:
-            found = _cheapest({name: limited[one] for name, one in tensors.items()}, named)
+            found, _ = _cheapest({name: limited[one] for name, one in tensors.items()}, named)
         except OverLimit as refusal:
             limit = max(refusal.least, limit + 1)
             continue
@@ -176,47 +180,31 @@ def finished(tensors: Mapping[str, Problem], named: bool) -> list[Candidate]:
 def candidates(tensors: Mapping[str, Problem], named: bool) -> list[Candidate]:
     """Search once for each distinct problem, and return the candidates that its routes make."""
     alike = by_problem(tensors)
-    limit = next(iter(alike)).memory_limit
+    topology, limit = next((problem.topology, problem.memory_limit) for problem in alike)
     # Half the limit, so that one phase can be packed while the one before is on the wire.
     phase_bytes = PHASE_BYTES if limit is None else min(limit // 2, PHASE_BYTES)
     changes = _sharing_phases(alike, phase_bytes) if len(tensors) > 1 else None
-    searches, best = {}, {}
-    for problem, names in alike.items():
-        with about(f"Tensor {brief(names[0])}") if named else nullcontext():
-            searches[problem] = RouteSearch(replace(problem, **changes) if changes else problem)
-            best[problem] = searches[problem].run()
-    if len(tensors) == 1:
-        return [candidate_of(tensors, best, searches[problem].graph.model)]
+    if changes is None:
+        ((problem, (name,)),) = alike.items()
+        with about(f"Tensor {brief(name)}") if named else nullcontext():
+            search = RouteSearch(problem)
+            return [candidate_of(tensors, {problem: search.run()}, search.graph.model)]
 
+    routes = routes_of(alike, changes)
     ends = (end for problem in alike for end in (problem.source, problem.target))
-    model = CostModel(problem.topology, ends, limit, several_tensors=True)
+    model = CostModel(topology, ends, limit, several_tensors=True)
     # Alone, a tensor may need a detour to use idle links that other tensors keep busy.
-    direct = {
-        problem: Route(edges, "direct") if (edges := search.through([])) else best[problem]
-        for problem, search in searches.items()
-    }
+    direct = {problem: own.direct for problem, own in routes.items()}
+    best = {problem: own.best for problem, own in routes.items()}
     is_new = any(direct[problem].edges != best[problem].edges for problem in alike)
     choices = [direct, best] if is_new else [best]
     found = [replace(candidate_of(tensors, one, model), phase_bytes=phase_bytes) for one in choices]
-    return found + _one_after_another(tensors, searches, model)
-
-
-def _one_after_another(
-    tensors: Mapping[str, Problem], searches: Mapping[Problem, RouteSearch], model: CostModel
-) -> list[Candidate]:
-    """Return the candidate in which each tensor takes the plain route in phases of its own.
-
-    Tensors that share a collective must be packed, which on NCCL can cost more than it saves.
-    """
-    routes = {}
-    for problem, search in searches.items():
-        if not (model.calls and same_grid(problem.source.mesh, problem.target.mesh)):
-            return []
-        edges = search.through(axis_by_axis(problem.source, problem.target))
-        if edges is None or len(edges) * len(tensors) >= MAX_PHASES:
-            return []
-        routes[problem] = Route(edges, "plain_route")
-    return [candidate_of(tensors, routes, model)]
+    # Tensors that share a collective must be packed, which on NCCL can cost more than it saves.
+    plain = {problem: own.plain for problem, own in routes.items() if own.plain}
+    longest = max((len(route.edges) for route in plain.values()), default=0)
+    if len(plain) == len(alike) and longest * len(tensors) < MAX_PHASES:
+        found.append(candidate_of(tensors, plain, model))  # each in phases of its own
+    return found
 
 
 def _sharing_phases(alike: Mapping[Problem, Sequence[str]], phase_bytes: int) -> dict[str, Any]:

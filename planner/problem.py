@@ -1,7 +1,7 @@
 """What the planner is asked."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
@@ -44,6 +44,21 @@ class Problem:
         for dtype in (self.dtype, self.target_dtype):
             check_dtype_fits(self.target, dtype)
         check_cast(self.dtype, self.target_dtype, bool(shard_table(self.target).op))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.ends, self.topology, self.objective, self.memory_limit))
+
+    @cached_property
+    def form(self) -> Hashable:
+        """A key for the problems that differ only in their ranks, and a little in size."""
+        sizes = tuple(extent.bit_length() for extent in self.source.shape)
+        ends = [(end.mesh and end.mesh.shape, str(end)) for end in (self.source, self.target)]
+        overlap = len(self.source.ranks) + len(self.target.ranks) - len(self.ranks)
+        return sizes, *ends, overlap, self.dtype, self.target_dtype, self.nodes
 
     @property
     def ends(self) -> tuple[Layout, Layout, DType, DType]:
@@ -154,18 +169,25 @@ def checked_problems(
     at_most(len(tensors), MAX_TENSORS, "The number of tensors", "move them in several plans")
     topology, limit = checked_options(topology, memory_limit)
     problems, shared = {}, cache(Problem)
+    # The arguments are kept with each entry, so that no other object can take over their ids.
+    known: dict[tuple[int, int, int], tuple[Problem, object]] = {}
+    by_name = dtype if isinstance(dtype, Mapping) else None
     for name, ends in tensors.items():
-        with about(f"Tensor {brief(name)}"):
+        try:
             if not isinstance(name, str):
                 raise ShardplanError("Its name is no string; convert it with str().")
-            if not isinstance(ends, tuple | list) or len(ends) != 2:
+            if not isinstance(ends, (tuple, list)) or len(ends) != 2:
                 raise ShardplanError(f"{brief(ends)} is no pair; give (source, target) layouts.")
-            if isinstance(dtype, Mapping) and name not in dtype:
+            if by_name is not None and name not in by_name:
                 raise ShardplanError("It has no entry in dtype; give each name one.")
-            own = dtype[name] if isinstance(dtype, Mapping) else dtype
-            problems[name] = shared(
-                *checked_arguments(ends[0], ends[1], own, topology, objective, limit)
-            )
+            own = dtype if by_name is None else by_name[name]
+            if (same := (id(ends[0]), id(ends[1]), id(own))) not in known:
+                arguments = checked_arguments(ends[0], ends[1], own, topology, objective, limit)
+                known[same] = shared(*arguments), (ends, own)
+            problems[name] = known[same][0]
+        except ShardplanError:
+            with about(f"Tensor {brief(name)}"):  # too slow to enter for each
+                raise
     return problems
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import cache, cached_property
+from itertools import islice
 from typing import NamedTuple
 
 from ..ir.layout.layout import Layout
@@ -13,7 +14,7 @@ from .search.edges import Edges, sending_edges
 from .search.mesh_routes import on_the_mesh, plain_route
 from .search.specs import Spec
 from .search.stages import price_route, stages_of
-from .search.strategies import STRATEGIES
+from .search.strategies import STRATEGIES, Strategy
 
 # Pricing an edge takes time in proportion to its ranks. This keeps planning within a second.
 _RANKS_TO_PRICE = 100_000
@@ -26,6 +27,13 @@ class Route(NamedTuple):
     strategy: str
 
 
+class Choice(NamedTuple):
+    """Which proposal of which strategy won a search."""
+
+    strategy: Strategy
+    number: int
+
+
 class RouteSearch:
     """Runs the strategies in turn. Chunks make cost non-additive, so a route is judged chunked."""
 
@@ -34,6 +42,8 @@ class RouteSearch:
         self.graph = self.context.graph
         self.routes: dict[Edges, str] = {}
         """Every route that was priced, with the strategy that first proposed it."""
+        self.choice: Choice | None = None
+        self._proposing: Choice | None = None
         self._best: Route | None = None
         self._best_weight: float = math.inf
 
@@ -48,6 +58,13 @@ class RouteSearch:
             raise OverLimit.of(self.problem.memory_limit, least)
         return self._best
 
+    def follow(self, choice: Choice) -> Route | None:
+        """Return what a strategy proposes here in the place that won for another problem."""
+        for proposal in islice(choice.strategy(self.context), choice.number, None):
+            edges = self.through(proposal)
+            return Route(edges, choice.strategy.__name__) if edges else None
+        return None
+
     @cached_property
     def _layout(self) -> Callable[[Spec], Layout | None]:
         return cache(Spec.layout)
@@ -59,7 +76,8 @@ class RouteSearch:
 
     def _proposed(self) -> Iterator[Route]:
         for strategy in STRATEGIES:
-            for proposal in strategy(self.context):
+            for number, proposal in enumerate(strategy(self.context)):
+                self._proposing = Choice(strategy, number)
                 edges = self.through(proposal, self._too_heavy)
                 if edges and (strategy is plain_route or edges not in self.routes):
                     yield Route(edges, strategy.__name__)
@@ -88,6 +106,7 @@ class RouteSearch:
         weight = problem.weight(estimate.seconds * (is_plain or estimate.margin), total_bytes)
         if weight < self._best_weight or (is_plain and weight == self._best_weight):
             self._best, self._best_weight, context.best = route, weight, estimate
+            self.choice = self._proposing
 
     def _is_finished(self, last: Route) -> bool:
         """Tell whether no further route could win, or there is no time to price one."""

@@ -11,7 +11,7 @@ from ..ir.dtypes import DTYPES
 from ..ir.geometry.columns import key, places
 from ..ir.geometry.shard_table import ShardTable
 from ..ir.layout.layout import shard_table
-from ..ir.plan import Tensor
+from ..ir.steps import Tensor
 from .world import World
 
 _ODD_MULTIPLIER = 0x2545F4914F6CDD1D

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..ir.geometry.columns import Flags, Ints, distinct, key, spread
+from ..ir.geometry.dim_overlap import dim_overlap
 from ..ir.geometry.index_sets import interval, packed
-from ..ir.geometry.overlap import dim_overlap
 from ..ir.geometry.shard_table import Partition
 from ..ir.layout.layout import Layout, shard_table
 from .units import ranks_text

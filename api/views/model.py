@@ -18,9 +18,9 @@ from ..ir.errors import ShardplanError, brief, suggest
 from ..ir.geometry.columns import Ints, ints, total
 from ..ir.layout.layout import shard_table
 from ..ir.nodes import node_of
-from ..ir.plan import Plan, Tensor
+from ..ir.plan import Plan
 from ..ir.schedule import Reshard
-from ..ir.steps import Buffer, Step
+from ..ir.steps import Buffer, Step, Tensor
 from ..ir.topology import node_map
 from ..planner import PricedPlan, Volume, traffic_between
 from .sides import Sides

@@ -12,6 +12,7 @@ from ...ir.errors import ShardplanError
 from ...ir.layout.layout import Layout, Shape, shard_table
 from ...ir.plan import Plan
 from ...ir.protocol import PROTOCOL
+from ...ir.saved_records import write_records
 from ...ir.verify import verify_values
 from ..lowering.builder import Lowering
 from ..lowering.capabilities import Capabilities
@@ -54,9 +55,11 @@ class Executable:
     @cached_property
     def digest(self) -> str:
         """A hash of what moves where. Prices stay out, as machines may round them differently."""
-        tensors = [one.model_dump_json(exclude={"strategy"}) for one in self.tensors]
-        steps = [step.model_dump_json(exclude={"cost"}) for step in self.steps]
-        text = json.dumps([PROTOCOL, self._is_adjoint, tensors, steps])
+        parts: Any = write_records(self.tensors, self.steps, leave_out=("strategy", "cost"))
+        if parts is None:
+            parts = [one.model_dump_json(exclude={"strategy"}) for one in self.tensors]
+            parts += (step.model_dump_json(exclude={"cost"}) for step in self.steps)
+        text = json.dumps([PROTOCOL, self._is_adjoint, parts])
         return hashlib.sha256(text.encode()).hexdigest()[:32]
 
     @cached_property

@@ -1,188 +1,28 @@
 """Counts the elements that the shards of two layouts share, dim by dim."""
 
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
+from .box_pairs import meeting_boxes
 from .columns import (
     Ints,
-    components,
     count_matches,
-    equal,
     firsts,
-    ints,
     join,
     key,
     label,
     largest,
-    look_up,
     shared_keys,
-    spread,
     total,
     total_matches,
 )
-from .index_sets import StridedRange, intersect
-from .shard_table import Intervals, Partition, ShardTable
+from .dim_overlap import SMALL, dim_overlap
+from .shard_table import ShardTable
 
-_MOST_BLOCKS_TO_UNROLL = 2**21
 # Up to this many pairs a row, listing them is cheaper than summing dim by dim.
 _FEW_PAIRS_PER_ROW = 4
-# A table of up to this many cells is quicker to fill than to search.
-_SMALL = 4096
-
-
-class DimOverlap:
-    """The sparse matrix of indices shared by the sets of `a` and those of `b`.
-
-    Its nonzero cells are in row-major order: sets `a[n]` and `b[n]` share `counts[n]` indices.
-    """
-
-    def __init__(self, a: Partition, b: Partition) -> None:
-        self.height, self.width = len(a.sizes), len(b.sizes)
-        self._sizes = a.sizes, b.sizes
-        if a is b and isinstance(a, Intervals):
-            self.a = self.b = a.sizes.nonzero()[0]
-            self.counts = a.sizes[self.a]
-        elif isinstance(a, Intervals) and isinstance(b, Intervals):
-            self.a, self.b, self.counts = _between_consecutive(a, b)
-        elif self.height * self.width <= _SMALL and not (a.is_strided or b.is_strided):
-            self.a, self.b, self.counts = _between_intervals(a, b)
-        else:
-            self.a, self.b, self.counts = _between_ranges(a, b)
-
-    def between(self, a: Ints, b: Ints) -> Ints:
-        if self.height * self.width <= max(_SMALL, 4 * len(self.counts)):
-            return self._dense[a, b]
-        return look_up(self.a * self.width + self.b, self.counts, a * self.width + b)
-
-    @cached_property
-    def _dense(self) -> Ints:
-        dense = np.zeros((self.height, self.width), np.int64)
-        dense[self.a, self.b] = self.counts
-        return dense
-
-    @cached_property
-    def splits_a(self) -> bool:
-        """Whether a set of `b` meets only part of a set of `a`."""
-        return not equal(self.counts, self._sizes[0][self.a])
-
-    @cached_property
-    def splits_b(self) -> bool:
-        """Whether a set of `a` meets only part of a set of `b`."""
-        return not equal(self.counts, self._sizes[1][self.b])
-
-    @property
-    def is_diagonal(self) -> bool:
-        return equal(self.a, self.b)
-
-    @cached_property
-    def a_nests(self) -> bool:
-        """Whether each set of `a` meets at most one set of `b`."""
-        return largest(np.bincount(self.a)) <= 1
-
-    @cached_property
-    def b_nests(self) -> bool:
-        """Whether each set of `b` meets at most one set of `a`."""
-        return largest(np.bincount(self.b)) <= 1
-
-    @cached_property
-    def components(self) -> tuple[Ints, Ints]:
-        """A number for each set of `a`, and of `b`, that overlapping sets share.
-
-        A set that meets no other may have any number.
-        """
-        if self.a_nests:
-            return total(self.a, self.b, self.height), np.arange(self.width)
-        if self.b_nests:
-            return np.arange(self.height), total(self.b, self.a, self.width)
-        root = components(self.a, self.height + self.b, self.height + self.width)
-        return root[: self.height], root[self.height :]
-
-
-dim_overlap = lru_cache(maxsize=256)(DimOverlap)
-
-
-def _between_consecutive(a: Intervals, b: Intervals) -> tuple[Ints, Ints, Ints]:
-    """Return the nonzero cells. Each is a stretch between two stops of either partition."""
-    stops = np.concatenate([[0], a.stops, b.stops])
-    stops.sort(kind="stable")
-    lengths = stops[1:] - stops[:-1]
-    cells = lengths.nonzero()[0]
-    starts = stops[cells]
-    in_a, in_b = a.stops.searchsorted(starts, "right"), b.stops.searchsorted(starts, "right")
-    return in_a, in_b, lengths[cells]
-
-
-def _between_intervals(a: Partition, b: Partition) -> tuple[Ints, Ints, Ints]:
-    """Return the nonzero cells, where each set is at most one interval."""
-    left, right = a.ranges.T[:, :, None], b.ranges.T
-    shared = np.minimum(left[1] + left[2], right[1] + right[2]) - np.maximum(left[1], right[1])
-    rows, columns = (shared > 0).nonzero()
-    return a.ranges[rows, 0], b.ranges[columns, 0], shared[rows, columns]
-
-
-def _between_ranges(a: Partition, b: Partition) -> tuple[Ints, Ints, Ints]:
-    """Return the nonzero cells, for any sets."""
-    all_pairs = len(a.ranges) * len(b.ranges)
-    left, right = _unrolled(a.ranges, all_pairs), _unrolled(b.ranges, all_pairs)
-    left_rows, right_rows = _extents_that_meet(left, right)
-    left, right = left[left_rows], right[right_rows]
-    shared = _shared(left, right)
-    in_a, in_b = left[shared > 0, 0], right[shared > 0, 0]
-    cell = label(key(in_a, in_b))
-    once = firsts(cell)
-    return in_a[once], in_b[once], total(cell, shared[shared > 0], len(once))
-
-
-def _unrolled(ranges: Ints, all_pairs: int) -> Ints:
-    """Expand strided ranges into intervals, if those are few.
-
-    Strided ranges span each other, so all pairs must be tried. Of intervals, only neighbours meet.
-    """
-    blocks = ranges[:, 3]
-    if not len(ranges) < blocks.sum() <= min(_MOST_BLOCKS_TO_UNROLL, 64 * all_pairs):
-        return ranges
-    rows, block = spread(np.zeros_like(blocks), blocks)
-    owner, start, length, _, stride = ranges[rows].T
-    return np.stack([owner, start + block * stride, length, np.ones_like(owner), length], axis=1)
-
-
-def _stops(ranges: Ints) -> Ints:
-    return ranges[:, 1] + (ranges[:, 3] - 1) * ranges[:, 4] + ranges[:, 2]
-
-
-def _extents_that_meet(a: Ints, b: Ints) -> tuple[Ints, Ints]:
-    """Return the pairs of rows whose ranges overlap between their first and last indices."""
-
-    def starting_within(outer: Ints, inner: Ints, skip: int) -> tuple[Ints, Ints]:
-        order = np.argsort(inner[:, 1])
-        starts = inner[order, 1]
-        rows, found = spread(
-            np.searchsorted(starts, outer[:, 1] + skip), np.searchsorted(starts, _stops(outer))
-        )
-        return rows, order[found]
-
-    a_outer, b_inner = starting_within(a, b, 0)
-    b_outer, a_inner = starting_within(b, a, 1)
-    return np.concatenate([a_outer, a_inner]), np.concatenate([b_inner, b_outer])
-
-
-def _shared(a: Ints, b: Ints) -> Ints:
-    """Return the size of the intersection of two ranges, row by row."""
-
-    def below(ranges: Ints, bound: Ints) -> Ints:
-        _, start, length, blocks, stride = ranges.T
-        whole, rest = np.divmod(np.maximum(bound - start, 0), stride)
-        return ints(np.minimum(whole * length + np.minimum(rest, length), blocks * length))
-
-    a_is_plain = (a[:, 3] == 1)[:, None]
-    plain, other = np.where(a_is_plain, a, b), np.where(a_is_plain, b, a)
-    shared = below(other, _stops(plain)) - below(other, plain[:, 1])
-    for row in np.flatnonzero(plain[:, 3] > 1):
-        pieces = intersect(StridedRange(*a[row, 1:].tolist()), StridedRange(*b[row, 1:].tolist()))
-        shared[row] = sum(piece.size for piece in pieces)
-    return shared
 
 
 class _Factors(NamedTuple):
@@ -239,7 +79,7 @@ def _factors(a: ShardTable, b: ShardTable) -> _Factors:
 
 
 def _are_small(a: ShardTable, b: ShardTable) -> bool:
-    return len(a.rank) * len(b.rank) <= _SMALL
+    return len(a.rank) * len(b.rank) <= SMALL
 
 
 @lru_cache(maxsize=64)
@@ -279,10 +119,54 @@ def overlapping_pairs(
         # Unless a key already picks one row, narrow it to the rows that can meet.
         a_outer, _, b_outer, _, _ = _factors(a, b)
         a_keys, b_keys = shared_keys([a_keys, a_outer[a_rows]], [b_keys, b_outer[b_rows]])
-    left, right = join(a_keys, b_keys)
+        left, right = _likely_pairs(a, a_rows, a_keys, b, b_rows, b_keys)
+    else:
+        left, right = join(a_keys, b_keys)
     shared = overlap(a, a_rows[left], b, b_rows[right])
     meet = shared.nonzero()
     return left[meet], right[meet], shared[meet]
+
+
+def _likely_pairs(
+    a: ShardTable, a_rows: Ints, a_keys: Ints, b: ShardTable, b_rows: Ints, b_keys: Ints
+) -> tuple[Ints, Ints]:
+    """List pairs with equal keys, among which are all that meet, and few that do not."""
+    dims = _factors(a, b).other_dims
+    matches = int(count_matches(a_keys, b_keys).sum()) if dims else 0
+    if matches <= _FEW_PAIRS_PER_ROW * (len(a_rows) + len(b_rows)):
+        return join(a_keys, b_keys)
+    if _has_many_intervals(a, b):
+        a_ids, b_ids, (of_a, of_b) = a.region_id[a_rows], b.region_id[b_rows], _near_regions(a, b)
+    else:
+        dim = max(dims, key=lambda dim: len(b.partitions[dim].sizes))
+        matrix = dim_overlap(a.partitions[dim], b.partitions[dim])
+        a_ids, b_ids, of_a, of_b = a.sets[a_rows, dim], b.sets[b_rows, dim], matrix.a, matrix.b
+    if count_matches(a_ids, of_a).sum() > matches:
+        return join(a_keys, b_keys)
+    left, near = join(a_ids, of_a)
+    found, right = join(*shared_keys([a_keys[left], of_b[near]], [b_keys, b_ids]))
+    return left[found], right
+
+
+def _has_many_intervals(a: ShardTable, b: ShardTable) -> bool:
+    return not all(matrix.is_listed for matrix in map(dim_overlap, a.partitions, b.partitions))
+
+
+@lru_cache(maxsize=4)
+def _near_regions(a: ShardTable, b: ShardTable) -> tuple[Ints, Ints]:
+    """List the pairs of regions whose bounding boxes meet."""
+    if a is not b and _is_reversed(a, b):
+        of_b, of_a = _near_regions(b, a)
+        return of_a, of_b
+    regions, corners = [], []
+    for table in (a, b):
+        filled = np.flatnonzero(table.size)
+        rows = filled[firsts(table.region_id[filled])]
+        by_dim = (one.extents[:, table.sets[rows, dim]] for dim, one in enumerate(table.partitions))
+        regions.append(table.region_id[rows])
+        corners.append(np.stack(list(by_dim), axis=1))
+    left, right = meeting_boxes(*corners)
+    return regions[0][left], regions[1][right]
 
 
 def _overlaps_by_key(
@@ -308,8 +192,9 @@ def overlap_totals(
     a_outer, a_inner, b_outer, b_inner, dims = _factors(a, b)
     a_keys, b_keys = shared_keys([a_keys, a_outer[a_rows]], [b_keys, b_outer[b_rows]])
     size, elements = len(a_rows), b_inner[b_rows]
-    if dims and count_matches(a_keys, b_keys).sum() <= _FEW_PAIRS_PER_ROW * (size + len(b_rows)):
-        left, right = join(a_keys, b_keys)
+    few = _FEW_PAIRS_PER_ROW * (size + len(b_rows))
+    if dims and (_has_many_intervals(a, b) or count_matches(a_keys, b_keys).sum() <= few):
+        left, right = _likely_pairs(a, a_rows, a_keys, b, b_rows, b_keys)
         shared = overlap(a, a_rows[left], b, b_rows[right])
         return total(left, shared, size), total(left, shared > 0, size)
 

@@ -29,6 +29,21 @@ class Partition:
         rows = ((n, *mapped.whole) for n, indices in enumerate(self.sets) for mapped in indices)
         return np.fromiter(chain.from_iterable(rows), np.int64).reshape(-1, 5)
 
+    @property
+    def rows(self) -> int:
+        """The number of ranges."""
+        return len(self.ranges) if self.is_strided else int(np.count_nonzero(self.sizes))
+
+    @cached_property
+    def extents(self) -> Ints:
+        """Each set's first index, and one past its last, as two rows. An empty set has 0."""
+        sets, start, length, blocks, stride = self.ranges.T
+        extents = np.zeros((2, len(self.sizes)), np.int64)
+        extents[0, sets] = start
+        np.minimum.at(extents[0], sets, start)
+        np.maximum.at(extents[1], sets, start + (blocks - 1) * stride + length)
+        return extents
+
     @cached_property
     def is_strided(self) -> bool:
         """Whether any set is more than one interval."""

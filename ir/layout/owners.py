@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import ShardplanError
-from ..geometry.columns import join
+from ..geometry.dim_overlap import dim_overlap
 from ..geometry.index_sets import common, packed
-from ..geometry.overlap import dim_overlap, overlap
+from ..geometry.overlap import overlap, overlapping_pairs
 from ..geometry.shard_table import Region, ShardTable
 from ..limits import MAX_RUNS, at_most
 from .layout import Layout, shard_table
@@ -82,11 +82,13 @@ def shared_regions(source: ShardTable, target: ShardTable) -> list[SharedRegion]
         consumers[int(target.region_id[row])].append(row)
 
     # For each target region: the source rows that meet it on a rank that wants it, by region.
-    held, wanted = join(source.rank[source.live], target.rank[target.live])
-    held, wanted = source.live[held], target.live[wanted]
-    meets = overlap(source, held, target, wanted) > 0
+    held, wanted, _ = overlapping_pairs(
+        *(source, source.live, source.rank[source.live]),
+        *(target, target.live, target.rank[target.live]),
+    )
+    pairs = zip(source.live[held].tolist(), target.live[wanted].tolist(), strict=True)
     local: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for a, b in zip(held[meets].tolist(), wanted[meets].tolist(), strict=True):
+    for a, b in sorted(pairs):
         local[int(target.region_id[b])][int(source.region_id[a])].append(a)
 
     shared = []

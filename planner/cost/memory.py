@@ -8,7 +8,7 @@ import numpy as np
 from ...ir.calls import MoveShards
 from ...ir.chunks import Chunks, count_chunks, is_aligned
 from ...ir.geometry.columns import Ints, total
-from ...ir.geometry.overlap import dim_overlap
+from ...ir.geometry.dim_overlap import dim_overlap
 from ...ir.kinds import IRREGULAR_KINDS, REGULAR_KINDS, Kind
 from ...ir.protocol import ALIGNMENT, LARGE_PIECE_BYTES
 from ...ir.steps import Staging

@@ -12,6 +12,7 @@ from ...ir.assumed_groups import assumed_groups
 from ...ir.chunks import count_chunks
 from ...ir.geometry.columns import Floats, Ints
 from ...ir.layout.layout import Layout, shard_table
+from ...ir.limits import check_rank_bytes
 from ...ir.nodes import node_of
 from ...ir.steps import Bottleneck, Cost
 from ...ir.topology import Topology, node_map
@@ -90,6 +91,7 @@ class CostModel:
         self.calls = _calls(topology, ends, ranks, several_tensors) if topology.nccl else None
         """What prices phases as NCCL runs them. Without it, every step is priced as messages."""
         self._scratch: dict[Operation, Ints] = {}
+        self._phase_scratch: dict[Running, Ints] = {}
         self._copied: dict[Hashable, Ints] = {}
         self._traffic: dict[Hashable, Load] = {}
         self._seconds: dict[Hashable, Floats] = {}
@@ -117,6 +119,16 @@ class CostModel:
         if operation not in self._scratch:
             self._scratch[operation] = self.padded(scratch_bytes(operation, self.several_tensors))
         return self._scratch[operation]
+
+    def scratch_of_a_phase(self, running: Running) -> Ints:
+        if running not in self._phase_scratch:
+            own = np.zeros(self.ranks, np.int64)
+            for operation, tensors in running:
+                own += self.scratch(operation) * tensors
+            if len(running) <= _FEW_TASKS:
+                return own
+            self._phase_scratch[running] = own
+        return self._phase_scratch[running]
 
     def seconds(self, running: Running) -> Floats:
         """Return the seconds that each of PARTS adds to one phase."""
@@ -241,12 +253,10 @@ class Estimate:
     def own_scratch(self) -> Iterator[Ints]:
         """Yield what each rank needs for a phase of each interval on its own."""
         for start, stop, running in self.intervals:
-            own = np.zeros(self.model.ranks, np.int64)
-            for operation, tensors in running:
-                own += self.model.scratch(operation) * tensors
+            own = self.model.scratch_of_a_phase(running)
             for resident in self._residents:
                 if resident.start < stop and start < resident.stop:
-                    own += resident.size
+                    own = own + resident.size
             yield own
 
     def scratch(self) -> Iterator[tuple[Ints, Ints]]:
@@ -282,6 +292,7 @@ class Estimate:
         tensors: Counter[Volume] = Counter()
         for task in self.tasks:
             tensors[task.operation.volume] += task.tensors
+        check_rank_bytes(sum(volume.busiest_bytes * count for volume, count in tensors.items()))
         moved = np.zeros((2, 2, self.model.ranks), np.int64)
         for volume, count in tensors.items():
             moved += self.model.padded(volume.bytes) * count
@@ -308,7 +319,9 @@ def _intervals(tasks: Sequence[Task]) -> list[Interval]:
     changes: dict[int, list[tuple[Operation, int]]] = defaultdict(list)
     for operation, start, tensors in tasks:
         changes[start].append((operation, tensors))
-        changes[start + count_chunks(operation.chunks)].append((operation, -tensors))
+        changes[start + (count_chunks(operation.chunks) if operation.chunks else 1)].append(
+            (operation, -tensors)
+        )
     running: dict[Operation, int] = {}
     intervals = []
     for start, stop in pairwise(sorted(changes)):

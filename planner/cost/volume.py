@@ -7,8 +7,9 @@ import numpy as np
 from ...ir.chunks import Chunks, largest_chunk
 from ...ir.dtypes import DType
 from ...ir.geometry.columns import Ints, equal, ints, largest, total
-from ...ir.geometry.overlap import DimOverlap, dim_overlap
+from ...ir.geometry.dim_overlap import DimOverlap, dim_overlap
 from ...ir.geometry.shard_table import ShardTable
+from ...ir.limits import check_rank_bytes
 from ...ir.routing import Routing
 from ...ir.steps import wire_dtype
 from .traffic import ELEMENTS, INTER, INTRA, traffic
@@ -32,6 +33,8 @@ class Volume:
             self.input, self.output = self.output, self.input
             self.traffic = self.traffic[:, :, ::-1]
         self.sent, self.received = self.traffic[INTRA, ELEMENTS] + self.traffic[INTER, ELEMENTS]
+        self.busiest_bytes = max(largest(self.sent), largest(self.received)) * self.wire.size
+        check_rank_bytes(self.busiest_bytes)
         self.total_bytes = int(self.sent.sum()) * self.wire.size
         self.scales = not equal(routing.src_factor, 1)
 
@@ -126,6 +129,6 @@ class _Cuts:
     def is_contiguous(self, chunks: Chunks) -> bool:
         """Tell whether pieces and chunks cut shards only along their leading dim, in intervals."""
         return not self._scattered and all(
-            cut.dim <= self._leading and largest(self._matrices[cut.dim].counts) <= cut.period
+            cut.dim <= self._leading and self._matrices[cut.dim].longest <= cut.period
             for cut in chunks
         )

@@ -19,7 +19,7 @@ from ...ir.geometry.columns import (
     shared_keys,
     total,
 )
-from ...ir.geometry.overlap import dim_overlap
+from ...ir.geometry.dim_overlap import dim_overlap
 from ...ir.kinds import Kind, fitting_kinds
 from ...ir.layout.layout import Layout
 from ...ir.routing import Groups, routing_of

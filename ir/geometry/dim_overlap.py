@@ -1,0 +1,218 @@
+"""Counts the indices that the sets of two partitions of one dim share."""
+
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from .columns import Ints, components, equal, firsts, key, label, largest, look_up, spread, total
+from .range_pairs import shared_indices, stops_of
+from .shard_table import Intervals, Partition
+
+_MOST_BLOCKS_TO_UNROLL = 2**21
+# A table of up to this many cells is quicker to fill than to search.
+SMALL = 4096
+# Intervals that meet more than so many others each, on average, are not listed pair by pair.
+_FEW_CELLS_PER_SET = 8
+_FEW_CELLS = 2**15
+
+
+class DimOverlap:
+    """The sparse matrix of indices shared by the sets of `a` and those of `b`.
+
+    Its nonzero cells are in row-major order: sets `a[n]` and `b[n]` share `counts[n]` indices.
+    """
+
+    is_listed = True
+
+    def __init__(self, a: Partition, b: Partition) -> None:
+        self.height, self.width = len(a.sizes), len(b.sizes)
+        self._a, self._b = a, b
+
+    @cached_property
+    def _cells(self) -> tuple[Ints, Ints, Ints]:
+        a, b = self._a, self._b
+        if a is b and isinstance(a, Intervals):
+            filled = a.sizes.nonzero()[0]
+            return filled, filled, a.sizes[filled]
+        if isinstance(a, Intervals) and isinstance(b, Intervals):
+            return _between_consecutive(a, b)
+        if self.height * self.width <= SMALL and not (a.is_strided or b.is_strided):
+            return _between_intervals(a, b)
+        return _between_ranges(a, b)
+
+    @property
+    def a(self) -> Ints:
+        return self._cells[0]
+
+    @property
+    def b(self) -> Ints:
+        return self._cells[1]
+
+    @property
+    def counts(self) -> Ints:
+        return self._cells[2]
+
+    def between(self, a: Ints, b: Ints) -> Ints:
+        if self.height * self.width <= max(SMALL, 4 * len(self.counts)):
+            return self._dense[a, b]
+        return look_up(self.a * self.width + self.b, self.counts, a * self.width + b)
+
+    @cached_property
+    def _dense(self) -> Ints:
+        dense = np.zeros((self.height, self.width), np.int64)
+        dense[self.a, self.b] = self.counts
+        return dense
+
+    @property
+    def longest(self) -> int:
+        """A bound on the indices that any two sets share."""
+        return largest(self.counts)
+
+    @cached_property
+    def splits_a(self) -> bool:
+        """Whether a set of `b` meets only part of a set of `a`."""
+        return not equal(self.counts, self._a.sizes[self.a])
+
+    @cached_property
+    def splits_b(self) -> bool:
+        """Whether a set of `a` meets only part of a set of `b`."""
+        return not equal(self.counts, self._b.sizes[self.b])
+
+    @property
+    def is_diagonal(self) -> bool:
+        return equal(self.a, self.b)
+
+    @cached_property
+    def a_nests(self) -> bool:
+        """Whether each set of `a` meets at most one set of `b`."""
+        return largest(np.bincount(self.a)) <= 1
+
+    @cached_property
+    def b_nests(self) -> bool:
+        """Whether each set of `b` meets at most one set of `a`."""
+        return largest(np.bincount(self.b)) <= 1
+
+    @cached_property
+    def components(self) -> tuple[Ints, Ints]:
+        """A number for each set of `a`, and of `b`, that overlapping sets share.
+
+        A set that meets no other may have any number.
+        """
+        if self.a_nests:
+            return total(self.a, self.b, self.height), np.arange(self.width)
+        if self.b_nests:
+            return np.arange(self.height), total(self.b, self.a, self.width)
+        root = components(self.a, self.height + self.b, self.height + self.width)
+        return root[: self.height], root[self.height :]
+
+
+class _ManyIntervals(DimOverlap):
+    """The same for intervals that meet many others, as those of boxes do, without listing them."""
+
+    is_listed = a_nests = b_nests = is_diagonal = False
+
+    def between(self, a: Ints, b: Ints) -> Ints:
+        (a_start, a_stop), (b_start, b_stop) = self._a.extents, self._b.extents
+        shared: Ints = np.minimum(a_stop[a], b_stop[b]) - np.maximum(a_start[a], b_start[b])
+        return np.maximum(shared, 0)
+
+    @property
+    def longest(self) -> int:
+        return min(self._a.largest, self._b.largest)
+
+    @cached_property
+    def splits_a(self) -> bool:
+        return _has_edge_inside(self._a, self._b)
+
+    @cached_property
+    def splits_b(self) -> bool:
+        return _has_edge_inside(self._b, self._a)
+
+    @cached_property
+    def components(self) -> tuple[Ints, Ints]:
+        """As for listed cells, but sets of one partition that overlap also share a number."""
+        starts, stops = np.concatenate([self._a.extents, self._b.extents], axis=1)
+        order = starts.argsort()
+        after_a_gap = starts[order][1:] >= np.maximum.accumulate(stops[order])[:-1]
+        number = np.zeros(len(order), np.int64)
+        number[order[1:]] = after_a_gap.cumsum()
+        return number[: self.height], number[self.height :]
+
+
+def _has_edge_inside(sets: Partition, other: Partition) -> bool:
+    starts, stops = sets.extents
+    edges = np.sort(other.extents[:, other.sizes > 0], axis=None)
+    return bool((edges.searchsorted(stops) > edges.searchsorted(starts, "right")).any())
+
+
+@lru_cache(maxsize=256)
+def dim_overlap(a: Partition, b: Partition) -> DimOverlap:
+    few = _FEW_CELLS + _FEW_CELLS_PER_SET * (len(a.sizes) + len(b.sizes))
+    are_consecutive = isinstance(a, Intervals) and isinstance(b, Intervals)
+    if len(a.sizes) * len(b.sizes) > few and not (are_consecutive or a.is_strided or b.is_strided):
+        (a_start, a_stop), (b_start, b_stop) = (one.extents[:, one.sizes > 0] for one in (a, b))
+        begun = np.sort(b_start).searchsorted(a_stop)
+        if (begun - np.sort(b_stop).searchsorted(a_start, "right")).sum() > few:
+            return _ManyIntervals(a, b)
+    return DimOverlap(a, b)
+
+
+def _between_consecutive(a: Intervals, b: Intervals) -> tuple[Ints, Ints, Ints]:
+    """Return the nonzero cells. Each is a stretch between two stops of either partition."""
+    stops = np.concatenate([[0], a.stops, b.stops])
+    stops.sort(kind="stable")
+    lengths = stops[1:] - stops[:-1]
+    cells = lengths.nonzero()[0]
+    starts = stops[cells]
+    in_a, in_b = a.stops.searchsorted(starts, "right"), b.stops.searchsorted(starts, "right")
+    return in_a, in_b, lengths[cells]
+
+
+def _between_intervals(a: Partition, b: Partition) -> tuple[Ints, Ints, Ints]:
+    """Return the nonzero cells, where each set is at most one interval."""
+    left, right = a.ranges.T[:, :, None], b.ranges.T
+    shared = np.minimum(left[1] + left[2], right[1] + right[2]) - np.maximum(left[1], right[1])
+    rows, columns = (shared > 0).nonzero()
+    return a.ranges[rows, 0], b.ranges[columns, 0], shared[rows, columns]
+
+
+def _between_ranges(a: Partition, b: Partition) -> tuple[Ints, Ints, Ints]:
+    """Return the nonzero cells, for any sets."""
+    all_pairs = len(a.ranges) * len(b.ranges)
+    left, right = _unrolled(a.ranges, all_pairs), _unrolled(b.ranges, all_pairs)
+    left_rows, right_rows = _extents_that_meet(left, right)
+    shared = shared_indices(left, left_rows, right, right_rows)
+    in_a, in_b = left[left_rows[shared > 0], 0], right[right_rows[shared > 0], 0]
+    del left_rows, right_rows
+    cell = label(key(in_a, in_b))
+    once = firsts(cell)
+    return in_a[once], in_b[once], total(cell, shared[shared > 0], len(once))
+
+
+def _unrolled(ranges: Ints, all_pairs: int) -> Ints:
+    """Expand strided ranges into intervals, if those are few.
+
+    Strided ranges span each other, so all pairs must be tried. Of intervals, only neighbours meet.
+    """
+    blocks = ranges[:, 3]
+    if not len(ranges) < blocks.sum() <= min(_MOST_BLOCKS_TO_UNROLL, 64 * all_pairs):
+        return ranges
+    rows, block = spread(np.zeros_like(blocks), blocks)
+    owner, start, length, _, stride = ranges[rows].T
+    return np.stack([owner, start + block * stride, length, np.ones_like(owner), length], axis=1)
+
+
+def _extents_that_meet(a: Ints, b: Ints) -> tuple[Ints, Ints]:
+    """Return the pairs of rows whose ranges overlap between their first and last indices."""
+
+    def starting_within(outer: Ints, inner: Ints, skip: int) -> tuple[Ints, Ints]:
+        order = np.argsort(inner[:, 1])
+        starts = inner[order, 1]
+        rows, found = spread(
+            np.searchsorted(starts, outer[:, 1] + skip), np.searchsorted(starts, stops_of(outer))
+        )
+        return rows, order[found]
+
+    a_outer, b_inner = starting_within(a, b, 0)
+    b_outer, a_inner = starting_within(b, a, 1)
+    return np.concatenate([a_outer, a_inner]), np.concatenate([b_inner, b_outer])

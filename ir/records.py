@@ -1,0 +1,148 @@
+"""One record for all the tensors, or steps, that differ only in their names and starts.
+
+A record is a Tensor, or a Step with one move, for a tensor whose name is empty. A real tensor puts
+its own name before each of the record's buffer names. Plans of many tensors are assembled from
+records.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import starmap
+from typing import Any, NamedTuple, TypeVar, cast
+
+from pydantic import (
+    BaseModel,
+    SerializerFunctionWrapHandler,
+    ValidatorFunctionWrapHandler,
+    WrapSerializer,
+    WrapValidator,
+)
+
+from .steps import Buffer, Step, Tensor
+
+Model = TypeVar("Model", bound=BaseModel)
+_MOST_AT_ONCE = 2**15
+
+
+class Use(NamedTuple):
+    """A step as its record, its first phase, and the names of the tensors that it moves."""
+
+    record: Step
+    start: int | None
+    names: Sequence[str]
+
+
+class Records:
+    """A plan's tensors, each as its name and its record, and its steps."""
+
+    def __init__(self, tensors: Sequence[tuple[str, Tensor]], steps: Sequence[Use]) -> None:
+        self.tensors, self.steps = tensors, steps
+
+    def fields(self) -> dict[str, Any]:
+        """Return a plan's `tensors` and `steps`. Very many are written out only when read."""
+        if len(self.tensors) <= _MOST_AT_ONCE:
+            return dict(self.written)
+        return {field: Deferred(self, field) for field in ("tensors", "steps")}
+
+    @cached_property
+    def written(self) -> dict[str, tuple[Any, ...]]:
+        tensors, steps = _expand(self.tensors, self.steps)
+        return {"tensors": tensors, "steps": steps}
+
+
+class Deferred(Sequence[Any]):
+    """Stands for the tuple of a plan's tensors or steps, which takes seconds to write out."""
+
+    def __init__(self, records: Records, field: str) -> None:
+        self.records, self.field = records, field
+
+    def __len__(self) -> int:
+        return len(getattr(self.records, self.field))
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.records.written[self.field][index]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.records.written[self.field])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, tuple | Deferred) and self[:] == other[:]
+
+    def __hash__(self) -> int:
+        return hash(self[:])
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} {self.field}>"
+
+
+def distinct(models: Sequence[Model]) -> Iterable[Model]:
+    """Return a plan's tensors or steps, or just their records if they are not written out."""
+    if not isinstance(models, Deferred):
+        return models
+    records = models.records
+    own = (
+        [r for _, r in records.tensors]
+        if models.field == "tensors"
+        else [u.record for u in records.steps]
+    )
+    return cast(Iterable[Model], {id(record): record for record in own}.values())
+
+
+def _kept(value: object, validate: ValidatorFunctionWrapHandler) -> Any:
+    return value if isinstance(value, Deferred) else validate(value)
+
+
+def _as_tuple(value, serialize: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
+    # With a return type, pydantic would take that for the field's schema.
+    return serialize(value[:])
+
+
+MAY_BE_DEFERRED = WrapValidator(_kept), WrapSerializer(_as_tuple)
+
+
+def _expand(
+    tensors: Iterable[tuple[str, Tensor]], steps: Iterable[Use]
+) -> tuple[tuple[Tensor, ...], tuple[Step, ...]]:
+    """Write out every tensor and step. Each buffer is one object, wherever it is used."""
+    made: dict[int, _Buffers] = {}
+
+    def buffers(record: Buffer) -> _Buffers:
+        return made.get(id(record)) or made.setdefault(id(record), _Buffers(record))
+
+    def tensor(name: str, record: Tensor) -> Tensor:
+        source, target = buffers(record.source)[name], buffers(record.target)[name]
+        return _changed(record, {"name": name, "source": source, "target": target})
+
+    def step(record: Step, start: int | None, names: Sequence[str]) -> Step:
+        (move,) = record.moves
+        held, wanted = buffers(move.input), buffers(move.output)
+        moves = [
+            _changed(move, {"tensor": n, "input": held[n], "output": wanted[n]}) for n in names
+        ]
+        return _changed(record, {"moves": tuple(moves), "start": start})
+
+    return tuple(starmap(tensor, tensors)), tuple(starmap(step, steps))
+
+
+class _Buffers(dict[str, Buffer]):
+    """The buffers that one record stands for, by their tensors' names."""
+
+    def __init__(self, record: Buffer) -> None:
+        self._record = record
+
+    def __missing__(self, tensor: str) -> Buffer:
+        self[tensor] = buffer = _changed(self._record, {"name": tensor + self._record.name})
+        return buffer
+
+
+def _changed(model: Model, fields: dict[str, Any]) -> Model:
+    """Do what `model_copy` does, in a third of its time and memory. The model must be frozen."""
+    copy = object.__new__(type(model))
+    _set(copy, "__dict__", model.__dict__ | fields)
+    _set(copy, "__pydantic_fields_set__", model.__pydantic_fields_set__)
+    _set(copy, "__pydantic_extra__", None)
+    _set(copy, "__pydantic_private__", None)
+    return copy
+
+
+_set = object.__setattr__

@@ -1,0 +1,189 @@
+"""Writes a large plan's tensors and steps as records in JSON, and reads them back."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, Field, StrictInt
+
+from .errors import ShardplanError, brief
+from .layout.layout import Layout
+from .limits import MAX_MOVES, MAX_PHASES, MAX_TENSORS, at_most
+from .records import Deferred, Records, Use
+from .serialize import Frozen, LayoutField, LayoutsOfAFile, Whole, Wholes, layout_to_data
+from .steps import Buffer, GroupsField, Move, Step, Tensor
+
+Entry = TypeVar("Entry")
+
+
+class SavedRecords(Frozen):
+    """What a large plan's file has in place of `tensors` and `steps`. Numbers index its lists."""
+
+    layouts: tuple[LayoutField, ...]
+    groups: tuple[GroupsField, ...]
+    tensors: tuple[dict[str, Any], ...]
+    """The records of tensors, with a number for each layout."""
+    steps: tuple[dict[str, Any], ...]
+    """The records of steps, with a number for each layout and for the groups."""
+    names: Annotated[tuple[str, ...], Field(max_length=MAX_TENSORS)]
+    tensor_records: Wholes
+    """The record of each tensor in `names`."""
+    step_records: Wholes
+    starts: tuple[Annotated[StrictInt, Field(ge=0, lt=MAX_PHASES)] | None, ...]
+    moved: tuple[Annotated[tuple[Whole, ...], Field(min_length=1)], ...]
+    """The tensors of each step."""
+
+
+def read_records(data: Any, layouts: LayoutsOfAFile) -> dict[str, Any]:
+    """Return the `tensors` and `steps` of a plan that was saved as records."""
+    saved = SavedRecords.model_validate(data, context=layouts)
+    at_most(sum(map(len, saved.moved)), MAX_MOVES, "The number of moves", "split the plan")
+    tables = {"layout": saved.layouts, "via": saved.layouts, "groups": saved.groups}
+    buffers: dict[Buffer, Buffer] = {}
+
+    def filled(value: Any, field: str = "") -> Any:
+        if field in tables:
+            return _entry(tables[field], value, field)
+        if field == "moves" and isinstance(value, list) and len(value) == 1:
+            return [filled(value[0], "move")]
+        if field == "moves":
+            raise ShardplanError("A record of a step must have one move; save the plan again.")
+        if field not in ("", "move", *_BUFFER_FIELDS) or not isinstance(value, dict):
+            return value
+        fields = {name: filled(own, name) for name, own in value.items()}
+        if field not in _BUFFER_FIELDS:
+            return fields
+        buffer = Buffer.model_validate(fields)
+        return buffers.setdefault(buffer, buffer)
+
+    tensors = [Tensor.model_validate(filled(record)) for record in saved.tensors]
+    steps = [Step.model_validate(filled(record)) for record in saved.steps]
+    per_step = saved.step_records, saved.starts, saved.moved
+    if len(saved.names) != len(saved.tensor_records) or len(set(map(len, per_step))) > 1:
+        raise ShardplanError("The plan's records have lists of unequal length; save it again.")
+    pairs = zip(saved.names, saved.tensor_records, strict=True)
+    uses = [
+        Use(_entry(steps, n, "step"), start, [_entry(saved.names, t, "tensor") for t in moved])
+        for n, start, moved in zip(*per_step, strict=True)
+    ]
+    return Records([(name, _entry(tensors, n, "tensor")) for name, n in pairs], uses).fields()
+
+
+_BUFFER_FIELDS = ("source", "target", "input", "output")
+
+
+def _entry(table: Sequence[Entry], number: object, what: str) -> Entry:
+    if type(number) is not int or not 0 <= number < len(table):
+        raise ShardplanError(f"The plan's records have no {what} {brief(number)}; save it again.")
+    return table[number]
+
+
+class _NoRecord(Exception):
+    """A plan is not of the form that records can say, as one that is made by hand may be."""
+
+
+class _Table(list[Any]):
+    """Distinct JSON values in order of first use."""
+
+    def __init__(self) -> None:
+        self._by_value: dict[Hashable, int] = {}
+        self.known: dict[Hashable, int] = {}
+        """Numbers by any key that is quicker to make than the value."""
+
+    def number(self, value: Hashable, data: Callable[[], Any]) -> int:
+        if value not in self._by_value:
+            self._by_value[value] = len(self)
+            self.append(data())
+        return self._by_value[value]
+
+
+def write_records(
+    tensors: Sequence[Tensor], steps: Sequence[Step], leave_out: Iterable[str] = ()
+) -> dict[str, Any] | None:
+    """Return the JSON of `SavedRecords`, without some fields, or None if it cannot say these."""
+    try:
+        return _Writer(frozenset(leave_out)).write(tensors, steps)
+    except _NoRecord:
+        return None
+
+
+class _Writer:
+    def __init__(self, left_out: frozenset[str]) -> None:
+        self._left_out = left_out
+        self._layouts, self._groups, self._tensors, self._steps = (_Table() for _ in range(4))
+
+    def write(self, tensors: Sequence[Tensor], steps: Sequence[Step]) -> dict[str, Any]:
+        records = tensors.records if isinstance(tensors, Deferred) else None
+        if not (records and isinstance(steps, Deferred) and steps.records is records):
+            # Each tensor and step stands as its own record.
+            uses = [Use(step, step.start, [move.tensor for move in step.moves]) for step in steps]
+            records = Records([(tensor.name, tensor) for tensor in tensors], uses)
+        place = {name: number for number, (name, _) in enumerate(records.tensors)}
+        moved = [[place.get(name, -1) for name in use.names] for use in records.steps]
+        if len(place) < len(tensors) or any(-1 in own for own in moved):
+            raise _NoRecord
+        tensor_records = _numbers(self._tensor, [record for _, record in records.tensors])
+        step_records = _numbers(self._step, [use.record for use in records.steps])
+        return {
+            "layouts": self._layouts,
+            "groups": self._groups,
+            "tensors": self._tensors,
+            "steps": self._steps,
+            "names": list(place),
+            "tensor_records": tensor_records,
+            "step_records": step_records,
+            "starts": [use.start for use in records.steps],
+            "moved": moved,
+        }
+
+    def _tensor(self, tensor: Tensor) -> int:
+        name, table = tensor.name, self._tensors
+        alike = _key(tensor.source, name), _key(tensor.target, name), tensor.strategy
+        if alike not in table.known:
+            data = self._fields(tensor, {"source", "target"}) | {"name": ""}
+            data |= {end: self._buffer(getattr(tensor, end), name) for end in ("source", "target")}
+            table.known[alike] = table.number(repr(data), lambda: data)
+        return table.known[alike]
+
+    def _step(self, step: Step) -> int:
+        kinds = {
+            (_key(m.input, m.tensor), _key(m.output, m.tensor), m.reduce, id(m.via), id(m.slices))
+            for m in step.moves
+        }
+        parts = step.groups, step.replicas, step.cost
+        alike = step.kind, step.rounds, step.staging, *map(id, parts), *kinds
+        table = self._steps
+        if alike not in table.known:
+            moves = [self._move(move) for move in step.moves[: None if len(kinds) > 1 else 1]]
+            if any(move != moves[0] for move in moves):
+                raise _NoRecord
+            data = self._fields(step, {"groups", "moves", "start"}) | {"moves": moves[:1]}
+            data["groups"] = self._groups.number(step.groups, lambda: step.groups)
+            table.known[alike] = table.number(repr(data), lambda: data)
+        return table.known[alike]
+
+    def _move(self, move: Move) -> dict[str, Any]:
+        data = self._fields(move, {"input", "output", "via"}) | {"tensor": ""}
+        data |= {end: self._buffer(getattr(move, end), move.tensor) for end in ("input", "output")}
+        return data if move.via is None else data | {"via": self._layout(move.via)}
+
+    def _buffer(self, buffer: Buffer, tensor: str) -> dict[str, Any]:
+        name = buffer.name[len(tensor) :]
+        return {"name": name, "layout": self._layout(buffer.layout), "dtype": buffer.dtype}
+
+    def _layout(self, layout: Layout) -> int:
+        return self._layouts.number(layout, lambda: layout_to_data(layout))
+
+    def _fields(self, model: BaseModel, apart: set[str]) -> dict[str, Any]:
+        return model.model_dump(mode="json", exclude_none=True, exclude=apart | self._left_out)
+
+
+def _key(buffer: Buffer, tensor: str) -> Hashable:
+    if not buffer.name.startswith(tensor):
+        raise _NoRecord
+    return buffer.name[len(tensor) :], id(buffer.layout), buffer.dtype
+
+
+def _numbers(number_of: Callable[[Entry], int], records: Sequence[Entry]) -> list[int]:
+    distinct = {id(record): record for record in records}
+    numbers = {identity: number_of(record) for identity, record in distinct.items()}
+    return [numbers[id(record)] for record in records]
