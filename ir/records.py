@@ -111,15 +111,13 @@ def _expand(
 
     def tensor(name: str, record: Tensor) -> Tensor:
         source, target = buffers(record.source)[name], buffers(record.target)[name]
-        return _changed(record, {"name": name, "source": source, "target": target})
+        return changed(record, {"name": name, "source": source, "target": target})
 
     def step(record: Step, start: int | None, names: Sequence[str]) -> Step:
         (move,) = record.moves
         held, wanted = buffers(move.input), buffers(move.output)
-        moves = [
-            _changed(move, {"tensor": n, "input": held[n], "output": wanted[n]}) for n in names
-        ]
-        return _changed(record, {"moves": tuple(moves), "start": start})
+        moves = [changed(move, {"tensor": n, "input": held[n], "output": wanted[n]}) for n in names]
+        return changed(record, {"moves": tuple(moves), "start": start})
 
     return tuple(starmap(tensor, tensors)), tuple(starmap(step, steps))
 
@@ -131,11 +129,11 @@ class _Buffers(dict[str, Buffer]):
         self._record = record
 
     def __missing__(self, tensor: str) -> Buffer:
-        self[tensor] = buffer = _changed(self._record, {"name": tensor + self._record.name})
+        self[tensor] = buffer = changed(self._record, {"name": tensor + self._record.name})
         return buffer
 
 
-def _changed(model: Model, fields: dict[str, Any]) -> Model:
+def changed(model: Model, fields: dict[str, Any]) -> Model:
     """Do what `model_copy` does, in a third of its time and memory. The model must be frozen."""
     copy = object.__new__(type(model))
     _set(copy, "__dict__", model.__dict__ | fields)

@@ -2,10 +2,10 @@
 
 import logging
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from ..ir.dtypes import DType, dtype_of, needs_scaling
@@ -13,6 +13,7 @@ from ..ir.errors import LimitError, about, brief, warn
 from ..ir.layout.layout import Layout, shard_table
 from ..ir.limits import MAX_PHASES, MAX_PIECES
 from ..ir.plan import Objective, Plan
+from ..ir.resized import Resizing, order_of_edges, resized
 from ..ir.topology import Topology
 from .assembly import assemble
 from .blocks import Blocks
@@ -29,6 +30,7 @@ from .problem import (
     checked_options,
     checked_problem,
     checked_problems,
+    has_given_sizes,
 )
 from .routes import RouteSearch
 from .search.edges import sending_edges
@@ -95,7 +97,26 @@ def _as_asked(*arguments: Any) -> Plan:
 
 @lru_cache(maxsize=CACHED_PLANS)
 def _solve_one(problem: Problem) -> Plan:
-    return solve({UNNAMED: problem}, named=False)
+    """Plan one tensor, or resize the plan of a problem that differs only in its sizes."""
+    source, target, *dtypes = problem.ends
+    in_full = partial(solve, {UNNAMED: problem}, named=False)
+    order = order_of_edges(source, target) if problem.memory_limit is None else None
+    if order is None:
+        return in_full()
+    given_sizes = has_given_sizes(source) or has_given_sizes(target)
+    earlier = _first_plan(order, given_sizes, *dtypes, problem.topology)
+    if earlier:
+        return resized(Resizing(earlier[0], source, target, in_full))
+    found = in_full()
+    if problem.goes_direct:
+        earlier.append(found)
+    return found
+
+
+@lru_cache(maxsize=CACHED_PLANS)
+def _first_plan(*alike: Hashable) -> list[Plan]:
+    """Return the list in which `_solve_one` keeps the first plan of such problems."""
+    return []
 
 
 def plan_many(

@@ -1,5 +1,6 @@
 """What the planner is asked."""
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Any
 from ..ir.dtypes import DType, check_cast, dtype_of, narrower, widens
 from ..ir.errors import ShardplanError, about, brief
 from ..ir.geometry.columns import Ints, distinct
-from ..ir.layout.layout import Layout, check_dtype_fits, shard_table
+from ..ir.layout.layout import Layout, check_dtype_fits, placements_of, shard_table
 from ..ir.limits import MAX_TENSORS, at_most
 from ..ir.nodes import NodeMap, node_of
 from ..ir.plan import Objective, Plan
@@ -93,6 +94,22 @@ class Problem:
         return nodes if (node != node[0]).any() else None
 
     @cached_property
+    def goes_direct(self) -> bool:
+        """Whether one exchange is the route to take, whatever the sizes.
+
+        That holds inside a node where each element has one sender and one receiver, unless a second
+        step could save many messages. On NCCL, even shards may still have a faster collective.
+        """
+        tables = shard_table(self.source), shard_table(self.target)
+        elements = math.prod(self.source.shape)
+        if self.nodes or any(t.op or t.size.sum() != elements or t.summand.any() for t in tables):
+            return False
+        if self.topology.nccl:
+            return any(map(has_given_sizes, (self.source, self.target)))
+        saved = messages_saved(len(self.ranks) - 1) * self.topology.intra.overhead
+        return saved <= self.least_step_seconds
+
+    @cached_property
     def bound(self) -> Bound:
         return lower_bound({self.ends: 1}, self.topology)
 
@@ -110,6 +127,15 @@ class Problem:
         if self.objective == "time":
             return (femtoseconds << 80) + total_bytes
         return (total_bytes << 200) + femtoseconds
+
+
+def has_given_sizes(layout: Layout) -> bool:
+    return not layout.mesh or any(getattr(p, "sizes", None) for p in placements_of(layout))
+
+
+def messages_saved(peers: int) -> float:
+    """Count a rank's messages that two steps save. On a square grid each has far fewer peers."""
+    return peers - 2 * (math.sqrt(peers + 1) - 1)
 
 
 def checked_options(

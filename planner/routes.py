@@ -14,7 +14,7 @@ from .search.edges import Edges, sending_edges
 from .search.mesh_routes import on_the_mesh, plain_route
 from .search.specs import Spec
 from .search.stages import price_route, stages_of
-from .search.strategies import STRATEGIES, Strategy
+from .search.strategies import STRATEGIES, Strategy, direct
 
 # Pricing an edge takes time in proportion to its ranks. This keeps planning within a second.
 _RANKS_TO_PRICE = 100_000
@@ -75,7 +75,7 @@ class RouteSearch:
         return self.graph.route(list(dict.fromkeys(filter(None, built))), too_heavy)
 
     def _proposed(self) -> Iterator[Route]:
-        for strategy in STRATEGIES:
+        for strategy in (direct,) if self.problem.goes_direct else STRATEGIES:
             for number, proposal in enumerate(strategy(self.context)):
                 self._proposing = Choice(strategy, number)
                 edges = self.through(proposal, self._too_heavy)

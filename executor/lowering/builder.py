@@ -1,11 +1,13 @@
 """Builds one rank's program, phase by phase."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from copy import copy
 
 from ...ir.chunks import chunk_ranges
-from ...ir.dtypes import DType
-from ...ir.layout.layout import shard_table
+from ...ir.dtypes import DTYPES, DType
+from ...ir.geometry.shard_table import ShardTable
+from ...ir.layout.layout import Layout, shard_table
 from ...ir.protocol import ALIGNMENT
 from ...ir.schedule import Phase, Reshard, Schedule
 from ...ir.steps import Buffer
@@ -51,8 +53,8 @@ class Lowering:
         self.calls = {number: choice.call for number, choice in choices.items()}
         self.obstacles = {number: why for number, (_, why) in choices.items() if why}
         """Why steps are messages, by their numbers."""
-        self.is_explained = False
-        """Whether the caller has had any warning that those call for."""
+        self.unexplained = dict(self.obstacles)
+        """The same, until the caller has had any warning that those call for."""
         groups = {call.group for call in self.calls.values() if call and call.kind is None}
         self.message_groups = {
             group: {
@@ -63,11 +65,20 @@ class Lowering:
         }
         """This rank's groups on which any member sends messages, each with its ranks numbered."""
         self._transfers: dict[Hashable, TransferList] = {}
+        self._resized: Mapping[str, Layout] = {}
+
+    def resized(self, layouts: Mapping[str, Layout]) -> "Lowering":
+        """Return the lowering for buffers, by name, whose layouts differ only in their sizes."""
+        other = copy(self)
+        other._resized = layouts
+        return other
+
+    def table(self, buffer: Buffer) -> ShardTable:
+        return shard_table(self._resized.get(buffer.name, buffer.layout))
 
     def transfers(self, reshard: Reshard) -> TransferList:
-        if (alike := reshard.signature()) not in self._transfers:
-            self._transfers[alike] = transfer_list(reshard, self.rank)
-        return self._transfers[alike]
+        found = self._transfers.get(alike := reshard.signature())
+        return found or self._transfers.setdefault(alike, transfer_list(reshard, self.rank))
 
     def own_targets(self) -> list[str]:
         """Name the tensors of which this rank gets a shard."""
@@ -83,7 +94,7 @@ class Lowering:
             return reshard
         return reshard._replace(output=move.output) if reshard.input is move.input else None
 
-    def program(self, strides: Sequence[Strides], budget: int) -> Program:
+    def program(self, strides: Sequence[Strides], budget: float) -> Program:
         """Build the fastest program whose scratch is within `budget`, or else the smallest.
 
         `strides` has an entry, in elements, for each shard that the rank has of the ends. The
@@ -117,7 +128,7 @@ class _Builder:
         """This rank's views of each buffer, or of one chunk of a pipelined buffer, by row."""
         given = enumerate(strides)
         for end in lowering.ends:
-            table = shard_table(end.layout)
+            table = lowering.table(end)
             self._shards[end.name, None] = {
                 row: whole_view(memory, table.shape(row), own)
                 for row, (memory, own) in zip(table.rows_of(self.rank), given, strict=False)
@@ -126,7 +137,7 @@ class _Builder:
         for phase in self.schedule.phases:
             self.phases.append(self._phase(phase))
 
-    def finish(self, budget: int) -> Program:
+    def finish(self, budget: float) -> Program:
         """Place the scratch and return the program. Phases overlap if `budget` has room."""
         phases = list(self.phases)
         while len(phases) > 1 and phases[-1].is_idle:
@@ -204,7 +215,12 @@ class _Builder:
         lifetimes, now = self.schedule.lifetimes, len(self.phases)
         ranges = chunk_ranges(reshard.move.slices, reshard.input.layout.shape, index)
         held, wanted = (
-            BufferChunk(b, ranges, pipelined=b.name in lifetimes and lifetimes[b.name].pipelined)
+            BufferChunk(
+                self.lowering.table(b),
+                DTYPES[b.dtype],
+                ranges,
+                pipelined=b.name in lifetimes and lifetimes[b.name].pipelined,
+            )
             for b in (reshard.input, reshard.output)
         )
         name = reshard.input.name

@@ -2,17 +2,15 @@
 
 import itertools
 import math
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...ir.dtypes import DTYPES
+from ...ir.dtypes import DType
 from ...ir.geometry.index_sets import IndexSet, StridedRange, packed, shared_ranges, size_of, within
-from ...ir.geometry.shard_table import Region
-from ...ir.layout.layout import Shape, shard_table
+from ...ir.geometry.shard_table import Region, ShardTable
+from ...ir.layout.layout import Shape
 from ...ir.limits import MAX_PIECES, at_most
 from ...ir.protocol import LARGE_PIECE_BYTES
-from ...ir.steps import Buffer
 from .program import Fill, View
 from .transfers import ShardPair, TransferList
 
@@ -33,9 +31,14 @@ class BufferChunk:
     """
 
     def __init__(
-        self, buffer: Buffer, chunk: dict[int, list[StridedRange]], *, pipelined: bool
+        self,
+        table: ShardTable,
+        dtype: DType,
+        chunk: dict[int, list[StridedRange]],
+        *,
+        pipelined: bool,
     ) -> None:
-        self.table, self.dtype = shard_table(buffer.layout), DTYPES[buffer.dtype]
+        self.table, self.dtype = table, dtype
         self.chunk, self.pipelined = chunk, pipelined
         self.shards: dict[int, View] = {}
         """This rank's memory, by row."""
@@ -90,16 +93,8 @@ class Round(NamedTuple):
 
     def gaps(self) -> list[Fill]:
         """Return a fill with the identity for each output shard that its inputs do not cover."""
-        if not self.fills:
-            return []
-        covered: dict[int, int] = defaultdict(int)
-        for pair in {(p.output_row, p.region): p for p in self.transfers.receives}.values():
-            covered[pair.output_row] += pair.elements
-        return [
-            Fill(shard, self.transfers.identity)
-            for row, shard in self.output.shards.items()
-            if shard.size and covered[row] < self.output.table.size[row]
-        ]
+        shards = (self.output.shards[row] for row in self.transfers.unfilled if self.fills)
+        return [Fill(shard, self.transfers.identity) for shard in shards if shard.size]
 
 
 def check_pieces(count: int) -> None:

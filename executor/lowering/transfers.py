@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...ir.dtypes import DTYPES, DType, Reduction
-from ...ir.geometry.columns import Ints, count_matches
+from ...ir.geometry.columns import Ints, count_matches, firsts, key, total
 from ...ir.geometry.overlap import overlapping_pairs
 from ...ir.routing import Routing
 from ...ir.schedule import Reshard
@@ -22,7 +22,6 @@ class ShardPair(NamedTuple):
     input_row: int
     peer: int
     factor: float
-    elements: int
 
 
 class TransferList(NamedTuple):
@@ -34,6 +33,8 @@ class TransferList(NamedTuple):
     op: Reduction | None
     identity: float
     """What the output holds where nothing goes into it."""
+    unfilled: list[int]
+    """The rank's output rows that have such gaps."""
 
 
 def transfer_list(reshard: Reshard, rank: int) -> TransferList:
@@ -50,16 +51,22 @@ def transfer_list(reshard: Reshard, rank: int) -> TransferList:
         order = held, target.region_id[wanted], wanted, wanted
     arrives = receiver == rank
     peer = np.where(arrives, sender, receiver)
-    columns = (*order, peer, routing.src_factor[srcs], elements)
+    columns = (*order, peer, routing.src_factor[srcs])
     receives, sends = (
         sorted(map(ShardPair, *(column[side].tolist() for column in columns)))
         for side in (arrives, ~arrives)
     )
     before, after = DTYPES[reshard.input.dtype], DTYPES[reshard.output.dtype]
     wire = wire_dtype(routing, before, after, adjoint)
+    output, (rows, regions, *_) = source if adjoint else target, order
+    # The terms of one reduction cover the same elements.
+    once = np.flatnonzero(arrives)[firsts(key(rows[arrives], regions[arrives]))]
+    covered = total(rows[once], elements[once], len(output.rank))
+    unfilled = np.flatnonzero((output.rank == rank) & (covered < output.size)).tolist()
     if adjoint:
-        return TransferList(receives, sends, wire, "sum", 0)
-    return TransferList(receives, sends, wire, source.op, after.identity(target.op or "sum"))
+        return TransferList(receives, sends, wire, "sum", 0, unfilled)
+    identity = after.identity(target.op or "sum")
+    return TransferList(receives, sends, wire, source.op, identity, unfilled)
 
 
 def _read_by(routing: Routing, rank: int) -> Ints:
@@ -68,8 +75,8 @@ def _read_by(routing: Routing, rank: int) -> Ints:
     own = np.flatnonzero(routing.src_rank == rank)
     own_replica[routing.src_replica_set[own]] = own
     reachable = routing.first_replica[(routing.sender_counts > 0) | (own_replica >= 0)]
-    firsts, dsts, elements = _meeting(routing, reachable, np.flatnonzero(routing.dst_rank == rank))
-    sets = routing.src_replica_set[firsts]
+    leaders, dsts, elements = _meeting(routing, reachable, np.flatnonzero(routing.dst_rank == rank))
+    sets = routing.src_replica_set[leaders]
     srcs = own_replica[sets]
     lacking = srcs < 0
     srcs[lacking] = routing.sender(sets[lacking], dsts[lacking])

@@ -5,11 +5,12 @@ from collections.abc import Hashable
 from typing import Any
 
 from ...ir.plan import Plan
+from ...ir.resized import resizing_of
 from ...ir.routing import Groups
 from ..arrays.library import Library, StreamContext
 from ..lowering.program import Program
 from ..transports.transport import Transport
-from .executable import Executable
+from .executable import Executable, ResizedExecutable
 from .failed_calls import FailedCalls
 from .handles import RunQueue
 from .pool import Pool
@@ -51,7 +52,10 @@ class Communicator:
         """
         executables, number = self._executables, id(plan)
         if number not in executables:
-            executable = Executable(plan)
+            if resizing := resizing_of(plan):
+                executable: Executable = ResizedExecutable(resizing, self.executable(resizing.like))
+            else:
+                executable = Executable(plan)
             executables[number] = executable, weakref.ref(plan, lambda _: executables.pop(number))
         return executables[number][0]
 

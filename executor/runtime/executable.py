@@ -3,8 +3,9 @@
 import hashlib
 import json
 import logging
+import math
 from collections.abc import Hashable
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,6 +13,8 @@ from ...ir.errors import ShardplanError
 from ...ir.layout.layout import Layout, Shape, shard_table
 from ...ir.plan import Plan
 from ...ir.protocol import PROTOCOL
+from ...ir.records import changed
+from ...ir.resized import Resizing
 from ...ir.saved_records import write_records
 from ...ir.verify import verify_values
 from ..lowering.builder import Lowering
@@ -37,16 +40,19 @@ class Executable:
     """It does not hold the Plan itself, so a cache can drop it when the caller drops that."""
 
     def __init__(self, plan: Plan) -> None:
-        self.schedule = verify_values(plan)
+        self._schedule = verify_values(plan)
         self.tensors, self.steps, self.participants = plan.tensors, plan.steps, plan.participants
         self.named, self.names = plan.named, [tensor.name for tensor in plan.tensors]
         self.communicates = any(step.groups for step in plan.steps)
+        self.titles: dict[Hashable, tuple[str, ...]] = {}
+        self._is_adjoint, self._memory_limit = plan.adjoint, plan.memory_limit
+        self._stated_scratch: float = plan.cost.scratch_bytes
+        self._start_caches()
+
+    def _start_caches(self) -> None:
         self.adjoint: Plan | None = None
         """The plan of the backward pass, once autograd has made it."""
         self.bindings: dict[Any, Any] = {}
-        self.titles: dict[Hashable, tuple[str, ...]] = {}
-        self._is_adjoint, self._memory_limit = plan.adjoint, plan.memory_limit
-        self._stated_scratch = plan.cost.scratch_bytes
         self._shards: dict[int, tuple[Shards, list[Shards]]] = {}
         self._lowerings: dict[tuple[int, Capabilities], Lowering] = {}
         self._functional: dict[Hashable, list[FunctionalStep] | None] = {}
@@ -75,10 +81,12 @@ class Executable:
         return (self._shards.get(rank) or self._shapes_of(rank))[1]
 
     def _shapes_of(self, rank: int) -> tuple[Shards, list[Shards]]:
-        @cache
+        known: dict[int, tuple[Shape, ...]] = {}
+
         def shapes(layout: Layout) -> tuple[Shape, ...]:
-            table = shard_table(layout)
-            return tuple(map(table.shape, table.rows_of(rank)))
+            if id(table := shard_table(layout)) not in known:
+                known[id(table)] = tuple(map(table.shape, table.rows_of(rank)))
+            return known[id(table)]
 
         each = [Shards(shapes(t.source.layout), shapes(t.target.layout)) for t in self.tensors]
         sides = (tuple(chain.from_iterable(side)) for side in zip(*each, strict=True))
@@ -88,7 +96,7 @@ class Executable:
     def lowering(self, rank: int, capabilities: Capabilities) -> Lowering:
         if (rank, capabilities) not in self._lowerings:
             ends = [t.source for t in self.tensors] + [t.target for t in self.tensors]
-            lowering = Lowering(self.schedule, ends, self.participants, rank, capabilities)
+            lowering = Lowering(self._schedule, ends, self.participants, rank, capabilities)
             remember(self._lowerings, (rank, capabilities), lowering)
         return self._lowerings[rank, capabilities]
 
@@ -117,6 +125,39 @@ class Executable:
             *(rank, len(program.phases), program.scratch_bytes),
         )
         return remember(self._programs, (rank, strides, capabilities), program)
+
+
+class ResizedExecutable(Executable):
+    """Borrows the proof, the calls and the transfer lists of a plan with other sizes."""
+
+    def __init__(self, resizing: Resizing, like: Executable) -> None:
+        self._resizing, self._like = resizing, like
+        (tensor,) = like.tensors
+        source = changed(tensor.source, {"layout": resizing.source})
+        target = changed(tensor.target, {"layout": resizing.target})
+        self.tensors = (changed(tensor, {"source": source, "target": target}),)
+        self.steps = tuple(
+            changed(step, {"moves": (changed(step.moves[0], {"input": source, "output": target}),)})
+            for step in like.steps
+        )
+        """Their costs are those of the other sizes."""
+        self.participants, self.ranks_digest = like.participants, like.ranks_digest
+        self.named, self.names, self.titles = like.named, like.names, like.titles
+        self.communicates = like.communicates
+        self._is_adjoint, self._memory_limit, self._stated_scratch = False, None, math.inf
+        self._start_caches()
+
+    def lowering(self, rank: int, capabilities: Capabilities) -> Lowering:
+        (tensor,) = self.tensors
+        layouts = {end.name: end.layout for end in (tensor.source, tensor.target)}
+        return self._like.lowering(rank, capabilities).resized(layouts)
+
+    def functional(self, rank: int, capabilities: Capabilities) -> list[FunctionalStep] | None:
+        return self._in_full.functional(rank, capabilities)
+
+    @cached_property
+    def _in_full(self) -> Executable:
+        return Executable(self._resizing.in_full())
 
 
 def remember(cached: dict[Key, Value], key: Key, value: Value, most: int = _CACHED) -> Value:

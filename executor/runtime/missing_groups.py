@@ -10,10 +10,9 @@ from .communicator import Communicator
 
 def warn_of_missing_groups(plan: Plan, lowering: Lowering, communicator: Communicator) -> None:
     """Warn of a plan's first such step, unless this job has been told of the same groups."""
-    if lowering.is_explained:
-        return
-    lowering.is_explained = True
-    forced = [n for n, why in lowering.obstacles.items() if why in (NO_GROUP, OTHER_GROUPS)]
+    obstacles = lowering.unexplained
+    forced = [n for n, why in obstacles.items() if why in (NO_GROUP, OTHER_GROUPS)]
+    obstacles.clear()
     if not forced:
         return
     assumed = calls_on_nccl(plan)

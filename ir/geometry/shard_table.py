@@ -45,6 +45,12 @@ class Partition:
         return extents
 
     @cached_property
+    def edges(self) -> list[int]:
+        """The same as one list: all the first indices, and then the others."""
+        edges: list[int] = self.extents.ravel().tolist()
+        return edges
+
+    @cached_property
     def is_strided(self) -> bool:
         """Whether any set is more than one interval."""
         return sum(self.ranges[:, 3].tolist()) > int(np.count_nonzero(self.sizes))
@@ -79,6 +85,11 @@ class Intervals(Partition):
         self.sizes, self.stops, self.largest = sizes, sizes.cumsum(), largest(sizes)
         self.sets = _IntervalSets(self.sizes, self.stops)
         self.is_strided = False
+
+    @cached_property
+    def edges(self) -> list[int]:
+        stops: list[int] = self.stops.tolist()
+        return [0, *stops[:-1], *stops]
 
     @cached_property
     def ranges(self) -> Ints:
@@ -174,11 +185,13 @@ class ShardTable:
         return largest(self.rank) + 1
 
     def rows_of(self, rank: int) -> list[int]:
-        return [int(row) for row in np.flatnonzero(self.rank == rank)]
+        rows: list[int] = (self.rank == rank).nonzero()[0].tolist()
+        return rows
 
     def region(self, row: int) -> Region:
         numbers = self.sets[row].tolist()
         return tuple([p.sets[n] for p, n in zip(self.partitions, numbers, strict=True)])
 
     def shape(self, row: int) -> tuple[int, ...]:
-        return tuple(int(p.sizes[n]) for p, n in zip(self.partitions, self.sets[row], strict=True))
+        numbers = self.sets[row].tolist()
+        return tuple([p.sizes.item(n) for p, n in zip(self.partitions, numbers, strict=True)])

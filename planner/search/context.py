@@ -11,7 +11,7 @@ from ...ir.limits import MAX_RANKS
 from ..cost.model import Estimate
 from ..cost.traffic import PIECES
 from ..cost.volume import Volume
-from ..problem import Problem
+from ..problem import Problem, messages_saved
 from .derived import owners_between
 from .graph import Graph
 from .mesh_graph import MeshGraph, mesh_graph
@@ -72,8 +72,7 @@ class Context:
         peers = min(len(problem.ranks) - 1, int(self.direct.traffic[:, PIECES].sum(axis=0).max()))
         overhead = max(topology.intra.overhead, topology.inter.overhead * bool(problem.nodes))
         overhead = 2 * topology.nccl.post if topology.nccl else overhead
-        # On a square grid, each of two steps has sqrt(peers + 1) - 1 peers.
-        saved = (peers - 2 * (math.sqrt(peers + 1) - 1)) * overhead
+        saved = messages_saved(peers) * overhead
         return saved > max(problem.least_step_seconds, _NEGLIGIBLE * problem.bound.port_seconds)
 
     def ends(self, narrow: bool = False) -> tuple[Spec | None, Spec | None]:
