@@ -11,6 +11,7 @@ from torch import Tensor
 from torch._library.effects import EffectType
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx import traceback as fx_traceback
 from torch.utils._python_dispatch import _disable_current_modes
 
 from .executor import Communicator, communicator_for, listed, prepare_run
@@ -74,7 +75,13 @@ def run_traced(
     steps, rank = functional_steps(plan, communicator), communicator.rank
     if steps is None:
         groups = json.dumps(_of(communicator).names_of_groups())
-        return list(_run_as_one_op([like, *inputs], plan.to_json(), groups, rank))[1:]
+        arguments = [like, *inputs], plan.to_json(), groups, rank
+        if "recompute" not in fx_traceback.get_current_meta():
+            return list(_in_order(*arguments))[1:]
+        # A compiler cannot recompute an ordered operator. It keeps whatever is waited for.
+        done, *outputs = _recomputable(*arguments)
+        torch.ops._c10d_functional.wait_tensor(done)
+        return outputs
     buffers, each = {}, iter(inputs)
     for tensor in plan.tensors:
         table, own = (
@@ -99,7 +106,6 @@ def _of(communicator: Communicator) -> TorchDistributed:
     return communicator.transport
 
 
-@torch.library.custom_op("shardplan::execute", mutates_args=())
 def _run_as_one_op(tensors: list[Tensor], saved: str, groups: str, rank: int) -> list[Tensor]:
     """Run the executor, for a plan that no collective fits. The first tensor only has the device.
 
@@ -117,18 +123,24 @@ def _run_as_one_op(tensors: list[Tensor], saved: str, groups: str, rank: int) ->
         for tensor, own in zip(plan.tensors, shapes, strict=True)
     }
     run = prepare_run(plan, lambda: (local, None), communicator, check=False)
-    return [tensors[0].new_empty(0), *listed(run and run.complete())]
+    return [tensors[0].new_empty(1), *listed(run and run.complete())]
 
 
-@_run_as_one_op.register_fake
-def _(tensors: list[Tensor], saved: str, groups: str, rank: int) -> list[Tensor]:
-    outputs = [tensors[0].new_empty(0)]
+def _empty_outputs(tensors: list[Tensor], saved: str, groups: str, rank: int) -> list[Tensor]:
+    outputs = [tensors[0].new_empty(1)]
     for tensor in _loaded(saved).tensors:
         table, dtype = shard_table(tensor.target.layout), torch_dtype(tensor.target.dtype)
         outputs += (tensors[0].new_empty(table.shape(r), dtype=dtype) for r in table.rows_of(rank))
     return outputs
 
 
+def _operator(name: str) -> Any:
+    operator = torch.library.custom_op(f"shardplan::{name}", _run_as_one_op, mutates_args=())
+    operator.register_fake(_empty_outputs)
+    return operator
+
+
+_in_order, _recomputable = _operator("execute"), _operator("execute_in_checkpoint")
 # A rank that only sends has no use for the result, and a compiler would drop its call.
-_run_as_one_op.register_effect(EffectType.ORDERED)
+_in_order.register_effect(EffectType.ORDERED)
 _loaded = lru_cache(maxsize=256)(Plan.from_json)

@@ -1,5 +1,6 @@
 """The local tensor of an asynchronous redistribute."""
 
+import copy
 from typing import Any
 
 import torch
@@ -33,6 +34,9 @@ class AsyncTensor(torch.Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.wait().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return copy.deepcopy(self.wait(), memo)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.wait())

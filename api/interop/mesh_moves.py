@@ -74,6 +74,8 @@ def _new_move(
         return "another mesh"
     if not private.has_groups(mesh):
         return "a mesh with no process groups"
+    if len(wanted.placements) != mesh.ndim:
+        return "placements that do not fit the mesh"
     shape = private.size_hints(current.shape)
     if shape is None:
         return "a size that depends on data"
@@ -131,10 +133,29 @@ class MeshMove:
         if self.is_dtensors or (async_op and self.is_ordinary):
             return private.dtensor_redistribute_local(local, current, wanted, **told)
         if not self.traced:
+            if local.shape != self._local_shape and self._is_ragged(local):
+                return private.dtensor_redistribute_local(local, current, wanted, **told)
             return self._run(local, async_op, self._check)
         route, explicit = "->".join(map(str, self.ends)), told.get("is_explicit", False)
         with private.recorded_for_debugging(local, current, wanted, route, explicit):
             return self._run(local)
+
+    @cached_property
+    def _local_shape(self) -> Any:
+        return self.ends[0].local_shape(self.communicator.rank)
+
+    def _is_ragged(self, local: Tensor) -> bool:
+        """Tell whether a shard has other sizes than its spec, but only where no move cuts it.
+
+        DTensor never looks at those, so its users have such shards, as for unequal batches.
+        """
+        if local.ndim != len(self._local_shape) or not self.is_ordinary:
+            return False
+        splits = zip(local.shape, self._local_shape, *map(nesting_of, self.ends), strict=True)
+        return all(
+            size == due or (before and set(self.axes).isdisjoint(before + after))
+            for size, due, before, after in splits
+        )
 
     @cached_property
     def _sends(self) -> bool:

@@ -100,20 +100,28 @@ def _install() -> None:
     )
     tag = private.compiler_config.cache_key_tag.partition(_TAG)[0]
     if _active:
-        patch = _active[-1]
+        patch = _in_charge()
         tag += f"{_TAG} {PROTOCOL} {patch._observes} {patch._options} {launcher_variables()}"
     private.compiler_config.cache_key_tag = tag
 
 
+def _in_charge() -> Patch:
+    """Return the innermost patch that changes anything, or else the innermost."""
+    return next((patch for patch in reversed(_active) if not patch._observes), _active[-1])
+
+
 def _redistribute_local(local: torch.Tensor, current: Any, wanted: Any, **told: Any) -> Any:
     # A module that was first imported under the patch keeps this function.
-    move = move_for(local, current, wanted, _active[-1]._options) if _active else "no patch"
+    if not _active:
+        return private.dtensor_redistribute_local(local, current, wanted, **told)
+    in_charge = _active[0] if len(_active) == 1 else _in_charge()
+    move = move_for(local, current, wanted, in_charge._options)
     if isinstance(move, str):
         for patch in _active:
             patch.left_to_dtensor[move] += 1
         return private.dtensor_redistribute_local(local, current, wanted, **told)
     for patch in _active:
         patch._served[move, users_line() if patch._observes else ""] += 1
-    if move.is_dtensors or _active[-1]._observes:
+    if move.is_dtensors or in_charge._observes:
         return private.dtensor_redistribute_local(local, current, wanted, **told)
     return move(local, current, wanted, **told)

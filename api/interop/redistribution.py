@@ -1,6 +1,7 @@
 """redistribute and distribute: plans on whole tensors, with gradients."""
 
-from collections.abc import Callable, Iterable
+import operator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -59,10 +60,12 @@ def redistribute(
         listed = (
             placements if isinstance(placements, str) or placements is None else tuple(placements)
         )
-        given = forward_dtype, backward_dtype, into, topology, memory_limit
+        # Dynamo makes an int symbolic once it has changed, and this fixes it again.
+        limit = operator.index(memory_limit) if isinstance(memory_limit, int) else memory_limit
+        given = forward_dtype, backward_dtype, into, topology, limit
         return in_graph(_redistribute, tensor, device_mesh, listed, False, *given)
-    given = forward_dtype, backward_dtype, into, topology, memory_limit
-    return _redistribute(tensor, device_mesh, placements, async_op, *given)
+    chosen = forward_dtype, backward_dtype, into, topology, memory_limit
+    return _redistribute(tensor, device_mesh, placements, async_op, *chosen)
 
 
 def _redistribute(
@@ -80,6 +83,8 @@ def _redistribute(
     for chosen in (forward_dtype, backward_dtype):
         if not isinstance(chosen, torch.dtype | None):
             raise ShardplanError(f"The dtype {brief(chosen)} is no torch dtype; pass one, or None.")
+    if isinstance(placements, Iterator):
+        placements = tuple(placements)
     if _stays_on_its_mesh(tensor, device_mesh, placements, into):
         own, listed = tensor.dtype, placements if isinstance(placements, str) else tuple(placements)
         dtypes = forward_dtype or own, forward_dtype or own, backward_dtype or own

@@ -21,6 +21,8 @@ from .mesh_moves import MeshMove
 _NOT_THE_USERS = (
     os.path.dirname(torch.__file__) + os.sep,
     os.path.dirname(__file__) + os.sep,
+    "<string>",  # code that torch generates
+    "<eval_with_key>",
 )
 
 

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.distributed_c10d import _resolve_process_group, _world
+from torch.distributed import distributed_c10d as c10d
+from torch.distributed.distributed_c10d import _resolve_process_group
 
 from ...ir.errors import ShardplanError, brief
 from ..arrays.torch import TORCH
@@ -120,7 +121,7 @@ class TorchDistributed(Transport):
     @staticmethod
     def backends_of(group: dist.ProcessGroup) -> dict[str, str]:
         """Return the name of the backend for each device type."""
-        if group not in _world.pg_backend_config:  # built outside c10d's registry, as by vLLM
+        if group not in c10d._world.pg_backend_config:  # built outside the registry, as by vLLM
             return {
                 device.type: group._get_backend(device).name() for device in group._device_types
             }

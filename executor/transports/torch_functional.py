@@ -1,4 +1,9 @@
-"""Runs a plan as torch's functional collectives, which compilers and dispatch modes can see."""
+"""Runs a plan as torch's functional collectives, which compilers and dispatch modes can see.
+
+A compiler places and recomputes a collective by what it reads and what reads it, and decides on
+each rank alone. So on every member, even one that sends or receives nothing, a collective reads the
+step's input, and the step's output reads the collective.
+"""
 
 import math
 from collections import defaultdict
@@ -33,7 +38,8 @@ def run_steps(
     """Add each step's output to `buffers`, which has this rank's shards by name and by row."""
     for step in steps:
         own = units or [1] * len(next(iter(step.shapes.values()), ()))
-        buffers[step.output] = _Step(step, transport, like, own).run(buffers[step.input])
+        running = _Step(step, transport, like, own)
+        buffers[step.output], like = running.run(buffers[step.input]), running.like
 
 
 class _Step:
@@ -68,6 +74,8 @@ class _Step:
         for (row, _), own in by_result.items():
             placed[row].append((self._combined(own), own[0][0].selection))
         outputs = {row: join(placed[row], shape, self._fill) for row, shape in step.shapes.items()}
+        if step.kind == "all_to_all" and not step.receives.keys() - {self.rank}:
+            return {row: _after(self.like, shard) for row, shard in outputs.items()}
         if step.kind in (None, "all_to_all"):
             # A shard of just one part, from this rank, would still be a view of the input.
             for row in {part.row for part in step.receives.get(self.rank, [])}:
@@ -89,7 +97,7 @@ class _Step:
                 for side in (step.receives, step.sends)
             )
             flat = _C10D.all_to_all_single(self._as_sent(flat), *splits, self.name)
-        flat = _C10D.wait_tensor(flat)
+        self.like = flat = _C10D.wait_tensor(flat)
         if step.wire.name not in _COMMON and any(step.receives.get(member) for member in others):
             flat = flat.view(self.wire)
         each = iter(self._split(flat, [p for m in others for p in step.receives.get(m, [])]))
@@ -143,7 +151,7 @@ class _Step:
 
     def _flat(self, tensors: Sequence[Tensor]) -> Tensor:
         if not tensors:
-            return self.like.new_empty(0, dtype=self.wire)
+            return _none_of(self.like, self.wire)
         return concatenate([tensor.contiguous().view(-1) for tensor in tensors])
 
     def _as_sent(self, flat: Tensor) -> Tensor:
@@ -161,3 +169,14 @@ class _Step:
         pieces = flat.split_with_sizes([self._size([part]) for part in parts])
         pairs = zip(pieces, parts, strict=True)
         return [piece.view(in_units(part.shape, self.units)) for piece, part in pairs]
+
+
+def _none_of(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return an empty flat tensor that a compiler takes to be computed from this one."""
+    return torch.atleast_1d(tensor)[:0].reshape(0).to(dtype)
+
+
+def _after(earlier: Tensor, tensor: Tensor) -> Tensor:
+    """Return a copy of a tensor that a compiler takes to be computed from `earlier` too."""
+    flat = tensor.reshape(-1).slice_scatter(_none_of(earlier, tensor.dtype), 0, 0, 0)
+    return flat.view(tensor.shape)

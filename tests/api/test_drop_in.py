@@ -1,5 +1,6 @@
 """The patch and redistribute take what DTensor takes, and make no more calls."""
 
+import copy
 import itertools
 import threading
 from collections import Counter
@@ -12,6 +13,7 @@ from torch._subclasses import FakeTensorMode
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.testing._internal.distributed.multi_threaded_pg import _install_threaded_pg
@@ -332,3 +334,27 @@ def strided_and_reordered_shards_are_right(rank):
 )
 def test_on_every_rank(request, pool, scenario):
     assert request.getfixturevalue(pool).run(scenario) == [None] * 8
+
+
+def as_people_use_dtensor(rank):
+    mesh = mesh_of((4, 2))
+    rows = (5, 1, 0, 2)[rank // 2]
+    ragged = DTensor.from_local(
+        torch.ones(rows, 2), mesh, [Shard(0), Partial()], shape=(8, 2), stride=(2, 1)
+    )
+    x = DTensor.from_local(torch.full((2, 4), float(rank)), mesh, [Shard(0), Shard(1)])
+    turned = x.redistribute(mesh, [Shard(1), Shard(0)]).to_local()
+    with sp.patch_dtensor() as outer, sp.patch_dtensor(observe=True):
+        summed = ragged.redistribute(mesh, [Shard(0), Replicate()])
+        assert torch.equal(summed.to_local(), torch.full((rows, 2), 2.0))
+        with CommDebugMode() as seen:
+            x.redistribute(mesh, [Shard(1), Shard(0)])
+        assert seen.get_total_counts() == 1 and outer.records
+        early = x.redistribute(mesh, [Shard(1), Shard(0)], async_op=True)
+        assert torch.equal(copy.deepcopy(early).to_local(), turned)
+    from_a_generator = sp.redistribute(x.t(), mesh, (Shard(dim) for dim in (0, 1)))
+    assert from_a_generator.stride() == x.t().stride()
+
+
+def test_ragged_shards_nested_patches_and_copies_of_early_results(workers):
+    workers.run(as_people_use_dtensor)

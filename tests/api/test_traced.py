@@ -131,6 +131,34 @@ def test_a_compiled_transpose_is_right_and_sends_the_floor(four, how):
     four(compiled_transpose, how)
 
 
+def checkpointed_in_a_graph(rank, backend, memory_limit):
+    """Ranks 0 and 3 keep their shards, so their calls carry no data for a compiler to follow."""
+    torch._dynamo.reset()
+    mesh = mesh_of((2, 2))
+    x, full = made(1, (8, 8), mesh, ROWS_THEN_COLUMNS)
+
+    def block(x):
+        return x.sin().redistribute(mesh, COLUMNS_THEN_ROWS).square()
+
+    @torch.compile(backend=backend, fullgraph=True)
+    def moved(x):
+        return checkpoint(block, x, use_reentrant=False)
+
+    with sp.patch_dtensor(memory_limit=memory_limit):
+        y = moved(x.requires_grad_())
+        dist.all_reduce(count := torch.ones(1))
+        y.to_local().sum().backward()
+    assert count == 4
+    torch.testing.assert_close(x.grad.full_tensor(), 2 * full.sin() * full.cos())
+
+
+@pytest.mark.parametrize(
+    ("backend", "memory_limit"), [("aot_eager", None), ("aot_eager", "1MiB"), ("inductor", None)]
+)
+def test_all_ranks_recompute_a_move_alike(four, backend, memory_limit):
+    four(checkpointed_in_a_graph, backend, memory_limit)
+
+
 def one_graph_for_many_shapes(rank, how):
     torch._dynamo.reset()
     mesh, counter, call = mesh_of((2, 2)), CompileCounterWithBackend("aot_eager"), CALLS[how]

@@ -201,6 +201,9 @@ class Accelerator(TorchDispatchMode):
         stream.wait_stream = lambda other: self.waits.append((stream, other))
         return stream
 
+    def Stream(self, device):
+        return self.new_stream()
+
     def current_stream(self, device):
         return self.current
 
@@ -242,7 +245,7 @@ class OnMeta(Transport):
 
 
 def on_an_accelerator(plan, rank, local, group=None):
-    """Starts a run on one stream, and waits for it on another."""
+    """Starts a run from one stream, and waits for it on another. It works on a third."""
     group = group or Communicator(OnMeta(rank, 9))
     gpu, kept = group.transport.gpu, []
     gpu.work.clear()
@@ -253,9 +256,13 @@ def on_an_accelerator(plan, rank, local, group=None):
     ):
         first, second = gpu.current, gpu.new_stream()
         handle = sp.execute(plan, local, group=group, async_op=True, check=False)
+        enqueued = len(gpu.work)
         with gpu.stream(second):
             result = handle.wait()
-    assert all(stream is first for _, stream in gpu.work) and gpu.waits[-1] == (second, first)
+    side = group.side_stream(group.transport)
+    assert side is not first and gpu.waits[-2:] == [(side, first), (second, side)]
+    assert all(stream is side for name, stream in gpu.work if name != "empty")
+    assert len(gpu.work) == enqueued, "all of a run is enqueued when it starts"
     # The allocator must not reuse a result while the stream that waited may still read it.
     assert {(id(t), second) for t in tree_leaves(result) if t is not None} <= {
         (id(t), s) for t, s in kept
