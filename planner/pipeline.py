@@ -10,7 +10,7 @@ from typing import Any
 
 from ..ir.dtypes import DType, dtype_of, needs_scaling
 from ..ir.errors import LimitError, about, brief, warn
-from ..ir.layout.layout import Layout, shard_table
+from ..ir.layout.layout import Layout, placements_of, shard_table
 from ..ir.limits import MAX_PHASES, MAX_PIECES
 from ..ir.plan import Objective, Plan
 from ..ir.resized import Resizing, order_of_edges, resized
@@ -103,8 +103,8 @@ def _solve_one(problem: Problem) -> Plan:
     order = order_of_edges(source, target) if problem.memory_limit is None else None
     if order is None:
         return in_full()
-    given_sizes = has_given_sizes(source) or has_given_sizes(target)
-    earlier = _first_plan(order, given_sizes, *dtypes, problem.topology)
+    written = [(has_given_sizes(end), len(placements_of(end))) for end in (source, target)]
+    earlier = _first_plan(order, *written, *dtypes, problem.topology)
     if earlier:
         return resized(Resizing(earlier[0], source, target, in_full))
     found = in_full()

@@ -98,14 +98,15 @@ class Problem:
         """Whether one exchange is the route to take, whatever the sizes.
 
         That holds inside a node where each element has one sender and one receiver, unless a second
-        step could save many messages. On NCCL, even shards may still have a faster collective.
+        step could save many messages. On NCCL, even shards or a mesh's axes may have faster calls.
         """
         tables = shard_table(self.source), shard_table(self.target)
         elements = math.prod(self.source.shape)
         if self.nodes or any(t.op or t.size.sum() != elements or t.summand.any() for t in tables):
             return False
         if self.topology.nccl:
-            return any(map(has_given_sizes, (self.source, self.target)))
+            in_a_row = all(len(placements_of(end)) <= 1 for end in (self.source, self.target))
+            return in_a_row and any(map(has_given_sizes, (self.source, self.target)))
         saved = messages_saved(len(self.ranks) - 1) * self.topology.intra.overhead
         return saved <= self.least_step_seconds
 

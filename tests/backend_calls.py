@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
+from torch.distributed.distributed_c10d import _resolve_process_group
 
 NAMES = {
     "all_gather_into_tensor": "all_gather",
@@ -21,6 +22,9 @@ NAMES = {
     "reduce_scatter_tensor": "reduce_scatter",
     "scatter": "scatter",
 }
+
+# What DTensor's own route calls.
+FUNCTIONAL = ("all_gather_into_tensor", "all_reduce", "reduce_scatter_tensor")
 
 
 class Call(NamedTuple):
@@ -42,11 +46,14 @@ def described(tensor):
 def call_of(name, arguments, options):
     if name == "batch_isend_irecv":
         (operations,) = arguments
+        ranks = tuple(dist.get_process_group_ranks(operations[0].group))
         return Call(
             name,
-            tuple(dist.get_process_group_ranks(operations[0].group)),
+            ranks,
             tuple(described(one.tensor) for one in operations),
-            messages=tuple((one.op is dist.isend, one.peer, one.tag) for one in operations),
+            messages=tuple(
+                (one.op is dist.isend, ranks[one.group_peer], one.tag) for one in operations
+            ),
         )
     return Call(
         name,
@@ -65,7 +72,17 @@ def recording():
         calls.append(call_of(name, arguments, options))
         return real(*arguments, **options)
 
+    def noting_functional(name, real, tensor, *arguments):
+        group = arguments[-1]
+        group = _resolve_process_group(group) if isinstance(group, str) else group
+        calls.append(call_of(name, [tensor], {"group": group})._replace(splits=()))
+        return real(tensor, *arguments)
+
     with ExitStack() as stack:
+        functional = torch.ops._c10d_functional
+        for function in FUNCTIONAL:
+            noted = partial(noting_functional, NAMES[function], getattr(functional, function))
+            stack.enter_context(patch.object(functional, function, noted))
         for function, name in NAMES.items():
             if real := getattr(dist, function, None):
                 stack.enter_context(patch.object(dist, function, partial(noting, name, real)))

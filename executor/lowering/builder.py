@@ -94,16 +94,19 @@ class Lowering:
             return reshard
         return reshard._replace(output=move.output) if reshard.input is move.input else None
 
-    def program(self, strides: Sequence[Strides], budget: float) -> Program:
+    def program(self, strides: Sequence[Strides], budget: int | None) -> Program:
         """Build the fastest program whose scratch is within `budget`, or else the smallest.
 
         `strides` has an entry, in elements, for each shard that the rank has of the ends. The
         budget assumes the worst strides, so the first try usually fits. If not, we give up in turn
-        overlapping phases, packing a rank's own part with the rest, and alignment.
+        overlapping phases, packing a rank's own part with the rest, and alignment. Where the
+        budget is not known, the first two are given up at once.
         """
         running = filter(None, map(self.as_run, self.schedule.reshards))
         lists = ((self.transfers(reshard), reshard.rounds) for reshard in running)
         check_pieces(sum((len(own.receives) + len(own.sends)) * rounds for own, rounds in lists))
+        if budget is None:
+            return _Builder(self, strides, ALIGNMENT, least_scratch=True).finish(0)
         builder = _Builder(self, strides, ALIGNMENT, least_scratch=False)
         program = builder.finish(budget)
         has_all_to_all = any(call and call.kind == "all_to_all" for call in self.calls.values())
@@ -137,7 +140,7 @@ class _Builder:
         for phase in self.schedule.phases:
             self.phases.append(self._phase(phase))
 
-    def finish(self, budget: float) -> Program:
+    def finish(self, budget: int) -> Program:
         """Place the scratch and return the program. Phases overlap if `budget` has room."""
         phases = list(self.phases)
         while len(phases) > 1 and phases[-1].is_idle:

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import math
 from collections.abc import Hashable
 from functools import cached_property
 from itertools import chain
@@ -46,7 +45,8 @@ class Executable:
         self.communicates = any(step.groups for step in plan.steps)
         self.titles: dict[Hashable, tuple[str, ...]] = {}
         self._is_adjoint, self._memory_limit = plan.adjoint, plan.memory_limit
-        self._stated_scratch: float = plan.cost.scratch_bytes
+        scratch, limit = plan.cost.scratch_bytes, plan.memory_limit
+        self._budget: int | None = scratch if limit is None else min(scratch, limit)
         self._start_caches()
 
     def _start_caches(self) -> None:
@@ -113,8 +113,7 @@ class Executable:
         if program := self._programs.get((rank, strides, capabilities)):
             return program
         limit = self._memory_limit
-        budget = self._stated_scratch if limit is None else min(self._stated_scratch, limit)
-        program = self.lowering(rank, capabilities).program(strides, budget)
+        program = self.lowering(rank, capabilities).program(strides, self._budget)
         if limit is not None and program.scratch_bytes > limit:
             raise ShardplanError(
                 f"Rank {rank} needs {program.scratch_bytes:,} bytes of scratch, above the plan's "
@@ -144,7 +143,7 @@ class ResizedExecutable(Executable):
         self.participants, self.ranks_digest = like.participants, like.ranks_digest
         self.named, self.names, self.titles = like.named, like.names, like.titles
         self.communicates = like.communicates
-        self._is_adjoint, self._memory_limit, self._stated_scratch = False, None, math.inf
+        self._is_adjoint, self._memory_limit, self._budget = False, None, None
         self._start_caches()
 
     def lowering(self, rank: int, capabilities: Capabilities) -> Lowering:

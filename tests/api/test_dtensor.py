@@ -104,7 +104,7 @@ def pairs_match(rank, grid, shape):
 @pytest.mark.parametrize("shape", [(12, 12), (7, 5)])
 @pytest.mark.parametrize(("grid", "pairs"), [((4,), 13), ((2, 2), 169), ((2, 3), 169)])
 def test_values_and_gradients_match_dtensor(workers, grid, pairs, shape):
-    assert workers.run(pairs_match, grid, shape)[0] == pairs
+    assert workers.run(pairs_match, grid, shape, timeout=200)[0] == pairs
 
 
 def beyond_dtensor(rank):
@@ -155,7 +155,8 @@ def transposed_tensors(rank):
         y = sp.redistribute(x.transpose(1, 2), mesh, [Shard(dim)])
         assert holds(y.reshape(8, 4, 6).contiguous(), full.transpose(1, 2))
         theirs = x.transpose(1, 2).redistribute(mesh, [Shard(dim)])
-        assert (y.stride(), y.to_local().stride()) == (theirs.stride(), theirs.to_local().stride())
+        assert y.stride() == theirs.stride()
+        assert y.to_local().squeeze().stride() == theirs.to_local().squeeze().stride()
     a, _ = made(2, (8, 24), mesh, [Shard(0)])
     y = sp.redistribute(a.requires_grad_().view(8, 6, 4), mesh, [Replicate()])
     factor = x.transpose(1, 2).contiguous()

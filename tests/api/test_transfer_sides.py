@@ -41,14 +41,14 @@ def after_an_offload(rank):
 def into_a_module_with_tied_weights_and_buffers(rank):
     def build(seed):
         torch.manual_seed(seed)
-        model = nn.ModuleDict({"embed": nn.Embedding(16, 8), "head": nn.Linear(8, 16)})
-        model["head"].weight = model["embed"].weight
+        model = nn.Sequential(nn.Embedding(16, 8), nn.Linear(8, 16))
+        model[1].weight = model[0].weight
         model.register_buffer("steps", torch.tensor(seed))
         return model
 
     source, target = fully_shard(build(1), mesh=device_mesh((8,))), build(2)
     transfer = sp.Transfer(source, target)
-    target["head"].bias = nn.Parameter(torch.zeros(16))
+    target[1].bias = nn.Parameter(torch.zeros(16))
     assert transfer.run() is target
     torch.testing.assert_close(target.state_dict(), build(1).state_dict())
 

@@ -16,7 +16,7 @@ from shardplan.executor.runtime.executable import Executable
 from shardplan.executor.runtime.simulate import run_in_lockstep
 from shardplan.executor.transports.simulator import Simulated
 from shardplan.ir.kinds import REGULAR_KINDS
-from shardplan.planner.cost.plans import adjoint_of
+from shardplan.planner import adjoint_of
 
 from cases import least_limit, plan_of, problem_of, squeezed_plan
 from oracle import UFUNCS, check_values, numpy_dtype

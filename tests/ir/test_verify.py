@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import shardplan as sp
 from shardplan.ir.verify import verify_values
-from shardplan.planner.cost.plans import adjoint_of
+from shardplan.planner import adjoint_of
 
 from cases import plan_of, problem_of
 from oracle import check_values

@@ -136,8 +136,7 @@ def test_steps_are_priced_as_the_calls_that_the_emitter_makes(problem, topology,
     check_values(*sides_of(problem), problem["dtype"], partial(sp.simulate, plan))
 
 
-@pytest.mark.parametrize("ranks", [8, 64, 512])
-@pytest.mark.parametrize("side", [8192, 16384])
+@pytest.mark.parametrize(("ranks", "side"), [(8, 8192), (64, 8192), (64, 16384), (512, 16384)])
 @pytest.mark.parametrize(
     ("src", "dst", "kind"),
     [

@@ -130,7 +130,7 @@ def test_the_cache_is_bounded_and_keyed_on_every_option():
     assert plan_of(problem, memory_limit=limit).cost.scratch_bytes > 10_000
     assert plan_of(problem, memory_limit=limit.fill_(10_000)).cost.scratch_bytes <= 10_000
     assert plan_of({**problem, "dtype": ["float64", "float64"]}) is variants[1]
-    first, mesh = weakref.ref(plan_of(problem_of([3], [1], "R", "R", "int8"))), sp.Mesh((1,))
+    first, mesh = weakref.ref(plan_of(problem_of([3], [2], "R", "R", "int8"))), sp.Mesh((1,))
     for size in range(CACHED_PLANS):
         assert first() is not None
         sp.plan(*[sp.Layout((size, 77), mesh, "R")] * 2)

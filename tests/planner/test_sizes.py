@@ -255,10 +255,12 @@ def test_a_resized_plan_runs_as_the_plan_in_full_does(kind, topology):
             continue
         resized += 1
         borrowed = communicator_of_rank_0().executable(plan)
-        own = Executable(sp.plan_many({"tensor": ends}, topology=topology))
+        own = Executable(in_full := sp.plan_many({"tensor": ends}, topology=topology))
         for rank in range(3):
             strides = tuple(row_major(shape) for side in own.shards(rank) for shape in side)
-            a, b = (one.program(rank, strides, capabilities) for one in (borrowed, own))
+            a = borrowed.program(rank, strides, capabilities)
+            b = own.lowering(rank, capabilities).program(strides, None)
+            assert a.scratch_bytes <= in_full.cost.scratch_bytes
             assert (a.phases, a.allocations) == (b.phases, b.allocations)
         assert resizing_of(plan) and borrowed.digest == Executable(copy(plan)).digest
         assert type(plan) is sp.Plan and plan == sp.Plan.from_json(plan.to_json())
