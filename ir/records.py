@@ -21,7 +21,7 @@ from pydantic import (
 from .steps import Buffer, Step, Tensor
 
 Model = TypeVar("Model", bound=BaseModel)
-_MOST_AT_ONCE = 2**15
+_MOST_AT_ONCE = 2**13
 
 
 class Use(NamedTuple):
