@@ -18,7 +18,7 @@ from .executor import (
     result_of,
 )
 from .ir.errors import ShardplanError
-from .ir.layout.layout import Layout, placements_of, shard_table, with_partial
+from .ir.layout.layout import Layout, placements_of, shard_table, tiles, with_partial
 from .ir.layout.placements import Partial, Placement, Replicate
 from .ir.plan import Plan
 from .planner import adjoint_of, plan
@@ -175,6 +175,11 @@ def _from_one_loss(call: Tracked, gradients: list[torch.Tensor]) -> Any:
     if call.backward_plan:
         return call.with_plan(call.backward_plan, call.plan).run(gradients)
     source, target = call.ends
+    if not tiles(target):
+        raise ShardplanError(
+            "A target whose boxes overlap or leave gaps has no replicas of one gradient; "
+            "leave out replicated_loss, and each overlap's gradient is summed."
+        )
     # Each summand of a mean gets its weight's part of the gradient, and the parts add up.
     held = with_partial(
         target, tuple(Partial() if _is_mean(p) else Replicate() for p in placements_of(target))

@@ -20,6 +20,7 @@ from .ir.layout.layout import (
     nesting_of,
     placements_of,
     shard_table,
+    tiles,
 )
 from .ir.layout.mesh import Mesh
 from .ir.layout.placements import Replicate
@@ -219,6 +220,11 @@ def _union(by_layout: Mapping[Layout, set[int]], is_target: bool) -> GlobalLayou
             raise ShardplanError(
                 f"Rank {missing[0]} does not pass its shard of {layout!r}; pass it there, in that "
                 "layout, or give a layout without that rank."
+            )
+        if not tiles(layout):
+            raise ShardplanError(
+                f"Ranks give different layouts, and {layout!r} overlaps or leaves gaps; "
+                "give every rank the same one."
             )
         if pending:
             raise ShardplanError(

@@ -54,7 +54,8 @@ def can_trace(communicator: Communicator, shards: Sequence[Any]) -> bool:
 
 def functional_steps(plan: Plan, communicator: Communicator) -> list[FunctionalStep] | None:
     """Return this rank's steps, or None if only the executor can run the plan."""
-    if plan.memory_limit is not None:
+    ends = (end.layout for tensor in plan.tensors for end in (tensor.source, tensor.target))
+    if plan.memory_limit is not None or any(shard_table(end).cells for end in ends):
         return None
     return communicator.executable(plan).functional(
         communicator.rank, _of(communicator).as_collectives
@@ -81,7 +82,7 @@ def run_traced(
         # A compiler cannot recompute an ordered operator. It keeps whatever is waited for.
         done, *outputs = _recomputable(*arguments)
         torch.ops._c10d_functional.wait_tensor(done)
-        return outputs
+        return list(outputs)
     buffers, each = {}, iter(inputs)
     for tensor in plan.tensors:
         table, own = (
@@ -130,7 +131,7 @@ def _empty_outputs(tensors: list[Tensor], saved: str, groups: str, rank: int) ->
     outputs = [tensors[0].new_empty(1)]
     for tensor in _loaded(saved).tensors:
         table, dtype = shard_table(tensor.target.layout), torch_dtype(tensor.target.dtype)
-        outputs += (tensors[0].new_empty(table.shape(r), dtype=dtype) for r in table.rows_of(rank))
+        outputs += (tensors[0].new_empty(shape, dtype=dtype) for shape in table.shapes_of(rank))
     return outputs
 
 

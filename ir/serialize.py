@@ -46,14 +46,15 @@ class OnMesh(Frozen):
 
 
 class InBoxes(Frozen):
-    """Each rank's boxes as (lower, upper) corners."""
+    """Each rank's boxes as (lower, upper) corners. Unless `strict`, they need not tile."""
 
     kind: Literal["boxes"] = "boxes"
     shape: Wholes
     boxes: dict[int, tuple[tuple[Wholes, Wholes], ...]]
+    strict: Literal[False] | None = None
 
     def build(self) -> Layout:
-        return BoxLayout(self.shape, self.boxes)
+        return BoxLayout(self.shape, self.boxes, self.strict is None)
 
 
 class AtOwners(Frozen):
@@ -99,7 +100,9 @@ def _describe(layout: Layout) -> Any:
             base=_describe(layout.base), nodes=layout.nodes, dims=layout.dims, parts=layout.parts
         )
     if isinstance(layout, BoxLayout):
-        return InBoxes(shape=layout.shape, boxes=layout.boxes)
+        return InBoxes(
+            shape=layout.shape, boxes=layout.boxes, strict=None if layout.tiles else False
+        )
     mesh = layout.mesh
     assert mesh is not None
     ranks = None if mesh.ranks == tuple(range(len(mesh.ranks))) else mesh.ranks

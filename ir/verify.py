@@ -15,7 +15,7 @@ from .errors import LimitError, ShardplanError, brief
 from .geometry.columns import equal, firsts, key, total
 from .geometry.overlap import overlap_totals
 from .kinds import MEANING, fitting_kinds
-from .layout.layout import Layout, check_dtype_fits, shard_table
+from .layout.layout import Layout, check_dtype_fits, shard_table, tiles
 from .plan import Plan, check_is_plan
 from .routing import Routing
 from .schedule import Schedule
@@ -83,6 +83,8 @@ def _sources(plan: Plan) -> dict[str, tuple[str, Buffer]]:
     names = [end.name for tensor in plan.tensors for end in (tensor.source, tensor.target)]
     _require(len(set(names)) == len(names), "two of their buffers have one name")
     _require(len({t.name for t in plan.tensors}) == len(plan.tensors), "two have one name")
+    sources = {_forwards(t.source, t.target, plan.adjoint)[0].layout for t in plan.tensors}
+    _require(all(map(tiles, sources)), "a source's boxes overlap or leave a gap")
     _require(plan.named or len(plan.tensors) == 1, "there are several, but the plan is not named")
     return {tensor.source.name: (tensor.name, tensor.source) for tensor in plan.tensors}
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..ir.dtypes import DType, dtype_of, needs_scaling
 from ..ir.errors import LimitError, about, brief, warn
-from ..ir.layout.layout import Layout, placements_of, shard_table
+from ..ir.layout.layout import Layout, placements_of, shard_table, tiles
 from ..ir.limits import MAX_PHASES, MAX_PIECES
 from ..ir.plan import Objective, Plan
 from ..ir.resized import Resizing, order_of_edges, resized
@@ -100,7 +100,8 @@ def _solve_one(problem: Problem) -> Plan:
     """Plan one tensor, or resize the plan of a problem that differs only in its sizes."""
     source, target, *dtypes = problem.ends
     in_full = partial(solve, {UNNAMED: problem}, named=False)
-    order = order_of_edges(source, target) if problem.memory_limit is None else None
+    may_resize = problem.memory_limit is None and tiles(target)
+    order = order_of_edges(source, target) if may_resize else None
     if order is None:
         return in_full()
     written = [(has_given_sizes(end), len(placements_of(end))) for end in (source, target)]

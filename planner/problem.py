@@ -10,7 +10,7 @@ from typing import Any
 from ..ir.dtypes import DType, check_cast, dtype_of, narrower, widens
 from ..ir.errors import ShardplanError, about, brief
 from ..ir.geometry.columns import Ints, distinct
-from ..ir.layout.layout import Layout, check_dtype_fits, placements_of, shard_table
+from ..ir.layout.layout import Layout, check_dtype_fits, placements_of, shard_table, tiles
 from ..ir.limits import MAX_TENSORS, at_most
 from ..ir.nodes import NodeMap, node_of
 from ..ir.plan import Objective, Plan
@@ -40,6 +40,11 @@ class Problem:
             raise ShardplanError(
                 f"The source has shape {self.source.shape} and the target {self.target.shape}, but "
                 "a redistribution keeps the shape; give both the shape of the whole tensor."
+            )
+        if not tiles(self.source):
+            raise ShardplanError(
+                f"The source {brief(self.source)} has boxes that overlap or leave a gap, which "
+                "only a target may; give each element one owner."
             )
         check_dtype_fits(self.source, self.dtype)
         for dtype in (self.dtype, self.target_dtype):
@@ -102,6 +107,8 @@ class Problem:
         """
         tables = shard_table(self.source), shard_table(self.target)
         elements = math.prod(self.source.shape)
+        if not tiles(self.target):
+            return False
         if self.nodes or any(t.op or t.size.sum() != elements or t.summand.any() for t in tables):
             return False
         if self.topology.nccl:

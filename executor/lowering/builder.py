@@ -129,12 +129,15 @@ class _Builder:
         self._index = {phase.number: n for n, phase in enumerate(self.schedule.phases)}
         self._shards: dict[tuple[str, int | None], dict[int, View]] = {}
         """This rank's views of each buffer, or of one chunk of a pipelined buffer, by row."""
-        given = enumerate(strides)
+        first = 0
         for end in lowering.ends:
             table = lowering.table(end)
+            shapes = table.shapes_of(self.rank)
+            own = [whole_view(n, shape, strides[n]) for n, shape in enumerate(shapes, first)]
+            first += len(own)
             self._shards[end.name, None] = {
-                row: whole_view(memory, table.shape(row), own)
-                for row, (memory, own) in zip(table.rows_of(self.rank), given, strict=False)
+                row: own[shard].part(offsets, table.shape(row)) if table.cells else own[shard]
+                for row, shard, offsets in table.places_of(self.rank)
             }
         self.phases: list[ProgramPhase] = []
         for phase in self.schedule.phases:

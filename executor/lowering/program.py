@@ -1,6 +1,8 @@
 """One rank's program: offsets, strides and peers, with no array library or transport."""
 
 import math
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -32,6 +34,11 @@ class View(NamedTuple):
                 return False
             usual *= extent
         return True
+
+    def part(self, offsets: Sequence[int], shape: Shape) -> "View":
+        """Return a box of this view, from `offsets` on."""
+        skip = sum(map(operator.mul, offsets, self.strides))
+        return View(self.memory, self.offset + skip, shape, self.strides)
 
     def reshaped(self, shape: Shape, skip: int = 0) -> "View":
         """Return contiguous elements of a new shape, `skip` past this view's first."""

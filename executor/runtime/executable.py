@@ -85,7 +85,7 @@ class Executable:
 
         def shapes(layout: Layout) -> tuple[Shape, ...]:
             if id(table := shard_table(layout)) not in known:
-                known[id(table)] = tuple(map(table.shape, table.rows_of(rank)))
+                known[id(table)] = tuple(table.shapes_of(rank))
             return known[id(table)]
 
         each = [Shards(shapes(t.source.layout), shapes(t.target.layout)) for t in self.tensors]

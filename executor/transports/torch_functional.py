@@ -173,7 +173,7 @@ class _Step:
 
 def _none_of(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """Return an empty flat tensor that a compiler takes to be computed from this one."""
-    return torch.atleast_1d(tensor)[:0].reshape(0).to(dtype)
+    return tensor.unsqueeze(0)[:0].reshape(0).to(dtype)
 
 
 def _after(earlier: Tensor, tensor: Tensor) -> Tensor:

@@ -183,6 +183,16 @@ def shared_ranges(a: IndexSet, b: IndexSet) -> list[tuple[StridedRange, StridedR
     ]
 
 
+def runs_of(indices: IndexSet) -> list[tuple[int, int]]:
+    """List the start and stop of each interval of a set, in the order that it stores them."""
+    blocks = sorted(
+        (local.start + n * local.stride, whole.start + n * whole.stride, whole.length)
+        for whole, local in indices
+        for n in range(whole.blocks)
+    )
+    return [(start, start + length) for _, start, length in blocks]
+
+
 def even_share(extent: int, parts: int, index: int) -> tuple[int, int]:
     """Return the start and stop of one of `parts` intervals that differ by at most one."""
     size, larger = divmod(extent, parts)

@@ -4,11 +4,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
 from ..dtypes import Reduction
-from .columns import Flags, Floats, Ints, ints, key, label, largest, total
+from .columns import Flags, Floats, Ints, firsts, ints, key, label, largest, total
 from .index_sets import IndexSet, interval, packed
 
 Region = tuple[IndexSet, ...]
@@ -102,6 +103,25 @@ class Intervals(Partition):
         return int(np.gcd.reduce(self.sizes))
 
 
+class Cells(NamedTuple):
+    """Where rows lie in a layout's shards, if those overlap and so are cut into several rows."""
+
+    shard: Ints
+    """Each row's shard. The shards of one rank have consecutive numbers."""
+    offsets: Ints
+    """For each row and dim, where it starts in its shard."""
+    shapes: Ints
+    """The shape of each shard."""
+
+
+class Place(NamedTuple):
+    """Where a row lies: in which of its rank's shards, and from which indices on."""
+
+    row: int
+    shard: int
+    offsets: Sequence[int]
+
+
 @dataclass(frozen=True, eq=False)
 class ShardTable:
     """A table with a row for each shard, stored as columns.
@@ -123,6 +143,8 @@ class ShardTable:
     """The pending reduction. A layout is partial exactly if this is set."""
     weights: Floats
     denominator: float = 1.0
+    cells: Cells | None = None
+    """None if each row is a whole shard."""
 
     @classmethod
     def of_regions(
@@ -187,6 +209,26 @@ class ShardTable:
     def rows_of(self, rank: int) -> list[int]:
         rows: list[int] = (self.rank == rank).nonzero()[0].tolist()
         return rows
+
+    def shapes_of(self, rank: int) -> list[tuple[int, ...]]:
+        """Return the shapes of a rank's local tensors."""
+        rows = self.rows_of(rank)
+        if self.cells is None:
+            return list(map(self.shape, rows))
+        return list(map(tuple, self.cells.shapes[np.unique(self.cells.shard[rows])].tolist()))
+
+    def places_of(self, rank: int) -> list[Place]:
+        """Return where each of a rank's rows lies in its local tensors."""
+        rows = self.rows_of(rank)
+        if self.cells is None:
+            return [Place(row, n, (0,) * len(self.partitions)) for n, row in enumerate(rows)]
+        shards = self.cells.shard[rows] - self.cells.shard[rows[:1]].sum()
+        return list(map(Place, rows, shards.tolist(), self.cells.offsets[rows].tolist()))
+
+    @cached_property
+    def covered(self) -> int:
+        """The number of elements that any row has."""
+        return int(self.size[firsts(self.region_id)].sum())
 
     def region(self, row: int) -> Region:
         numbers = self.sets[row].tolist()

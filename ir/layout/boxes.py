@@ -1,7 +1,8 @@
 """Checks that boxes tile a tensor, and names the region where they do not."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,13 @@ from ..errors import ShardplanError, brief, whole_number, whole_numbers
 from ..geometry.columns import Ints, firsts, ints
 from ..geometry.index_sets import interval, packed
 from ..geometry.overlap import overlap, overlap_totals
-from ..geometry.shard_table import ShardTable
+from ..geometry.shard_table import Cells, ShardTable
 from ..limits import MAX_RUNS, at_most
+from .cells import Box, cells_of, is_filled
 from .mesh import check_rank_numbers
 
-Box = tuple[tuple[int, ...], tuple[int, ...]]
 
-
-def read_boxes(shape: tuple[int, ...], boxes: object) -> dict[int, tuple[Box, ...]]:
+def read_boxes(shape: tuple[int, ...], boxes: object, strict: bool) -> dict[int, tuple[Box, ...]]:
     """Check a caller's {rank: boxes} against a shape, and return it sorted by rank."""
     if not isinstance(boxes, Mapping):
         raise ShardplanError(
@@ -27,8 +27,8 @@ def read_boxes(shape: tuple[int, ...], boxes: object) -> dict[int, tuple[Box, ..
     for key, listed in boxes.items():
         rank = whole_number(key, "A rank among the boxes")
         own = _read_own(shape, rank, listed)
-        filled = [box for box in own if all(low < high for low, high in zip(*box, strict=True))]
-        if len(set(filled)) < len(filled):
+        filled = list(filter(is_filled, own))
+        if strict and len(set(filled)) < len(filled):
             twice = max(filled, key=filled.count)
             raise ShardplanError(f"Rank {rank} lists the box {_region(twice)} twice; list it once.")
         if own:
@@ -66,17 +66,20 @@ def _read_own(shape: tuple[int, ...], rank: int, listed: Any) -> tuple[Box, ...]
     return own
 
 
-def table_of_boxes(shape: tuple[int, ...], boxes: Mapping[int, tuple[Box, ...]]) -> ShardTable:
-    """Build the shard table of boxes, which must be identical or disjoint and leave no gap."""
+def table_of_boxes(
+    shape: tuple[int, ...], boxes: Mapping[int, tuple[Box, ...]], strict: bool
+) -> ShardTable:
+    """Build the shard table of boxes. If `strict`, they are identical or disjoint, with no gap."""
     ranks = [rank for rank, own in boxes.items() for _ in own]
     flat = [box for own in boxes.values() for box in own]
-    blocks = [tuple(packed(interval(*ends)) for ends in zip(*box, strict=True)) for box in flat]
-    table = ShardTable.of_regions(len(shape), ranks, blocks, [True] * len(ranks))
+    table = _table(len(shape), ranks, flat)
     corners = ints(flat).reshape(len(flat), 2, len(shape))
     unique = table.live[firsts(table.region_id[table.live])]
 
     together = np.zeros_like(unique)
     _, meetings = overlap_totals(table, unique, together, table, unique, together)
+    if not strict:
+        return _in_cells(ranks, flat, corners) if (meetings > 1).any() else table
     if (meetings > 1).any():
         row = unique[np.argmax(meetings > 1)]
         shared = overlap(table, np.full_like(unique, row), table, unique)
@@ -86,7 +89,8 @@ def table_of_boxes(shape: tuple[int, ...], boxes: Mapping[int, tuple[Box, ...]])
         raise ShardplanError(
             f"Boxes of {f'rank {a}' if a == b else f'ranks {a} and {b}'} overlap in "
             f"{_region((pair[:, 0].max(axis=0), pair[:, 1].min(axis=0)))}; "
-            "shrink one, or make them identical if they are replicas."
+            "shrink one, make them identical if they are replicas, or for a target pass "
+            "strict=False."
         )
     if table.size[unique].sum() < math.prod(shape):
         gap = _find_gap(shape, corners[unique])
@@ -98,6 +102,20 @@ def table_of_boxes(shape: tuple[int, ...], boxes: Mapping[int, tuple[Box, ...]])
             "extend a box or add one to cover it."
         )
     return table
+
+
+def _table(ndim: int, ranks: Sequence[int], boxes: Sequence[Box]) -> ShardTable:
+    regions = [tuple(packed(interval(*ends)) for ends in zip(*box, strict=True)) for box in boxes]
+    return ShardTable.of_regions(ndim, ranks, regions, [True] * len(ranks))
+
+
+def _in_cells(ranks: Sequence[int], boxes: Sequence[Box], corners: Ints) -> ShardTable:
+    by_box = cells_of(boxes)
+    cells = [cell for own in by_box for cell in own]
+    shard = np.arange(len(boxes)).repeat(list(map(len, by_box)))
+    offsets = ints([lower for lower, _ in cells]) - corners[shard, 0]
+    table = _table(corners.shape[2], ints(ranks)[shard].tolist(), cells)
+    return replace(table, cells=Cells(shard, offsets, corners[:, 1] - corners[:, 0]))
 
 
 def _find_gap(shape: tuple[int, ...], corners: Ints) -> Box:

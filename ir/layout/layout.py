@@ -1,5 +1,6 @@
 """Layouts: a tensor's shape and the way it is laid over ranks."""
 
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -10,11 +11,12 @@ import numpy as np
 
 from ..dtypes import DType, Reduction, check_partial
 from ..errors import ShardplanError, brief, whole_number, whole_numbers
-from ..geometry.columns import Floats, Ints
-from ..geometry.index_sets import select
+from ..geometry.columns import Floats, Ints, firsts, key
+from ..geometry.index_sets import runs_of, select
 from ..geometry.shard_table import Intervals, Partition, ShardTable
 from ..limits import MAX_DIMS, MAX_ELEMENTS, MAX_RUNS, at_most
-from .boxes import Box, read_boxes, table_of_boxes
+from .boxes import read_boxes, table_of_boxes
+from .cells import Box
 from .mesh import Mesh
 from .notation import Written, parse
 from .placements import Contiguous, Partial, Placement, Shard, Split, Strided
@@ -51,10 +53,15 @@ class Layout:
 
     @staticmethod
     def from_boxes(
-        shape: Iterable[int], boxes: Mapping[int, Iterable[Sequence[Sequence[int]]]]
+        shape: Iterable[int],
+        boxes: Mapping[int, Iterable[Sequence[Sequence[int]]]],
+        strict: bool = True,
     ) -> "Layout":
-        """Build a layout from each rank's list of (lower, upper) corners; upper is exclusive."""
-        return BoxLayout(shape, boxes)
+        """Build a layout from each rank's list of (lower, upper) corners; upper is exclusive.
+
+        Unless `strict`, boxes may overlap or leave gaps. Such a layout can only be a target.
+        """
+        return BoxLayout(shape, boxes, strict)
 
     @property
     def shape(self) -> Shape:
@@ -74,9 +81,22 @@ class Layout:
 
     def local_shape(self, rank: int) -> Shape | list[Shape] | None:
         """Return the shape of a rank's shard: a list if it has several, None if it has none."""
-        rows = self._table.rows_of(whole_number(rank, "The rank"))
-        shapes = [self._table.shape(row) for row in rows]
+        shapes = self._table.shapes_of(whole_number(rank, "The rank"))
         return shapes[0] if len(shapes) == 1 else shapes or None
+
+    def local_boxes(self, rank: int) -> list[Box]:
+        """Return the (lower, upper) corners of what a rank holds, in the order that it stores them.
+
+        A strided shard has a box for each run, and an empty shard on a mesh has none.
+        """
+        boxes: list[Box] = []
+        for row in self._table.rows_of(whole_number(rank, "The rank")):
+            region = self._table.region(row)
+            count = math.prod(sum(one.whole.blocks for one in indices) for indices in region)
+            at_most(len(boxes) + count, MAX_RUNS, "The number of boxes", "use coarser strides")
+            for runs in itertools.product(*map(runs_of, region)):
+                boxes.append((tuple(low for low, _ in runs), tuple(high for _, high in runs)))
+        return boxes
 
     def __str__(self) -> str:
         assert self._mesh is not None
@@ -104,30 +124,45 @@ class Layout:
 class BoxLayout(Layout):
     """A layout that lists each rank's boxes."""
 
-    def __init__(self, shape: Iterable[int], boxes: object) -> None:
+    def __init__(self, shape: Iterable[int], boxes: object, strict: bool = True) -> None:
         self._shape = _read_shape(shape)
-        self._boxes = read_boxes(self._shape, boxes)
+        self._boxes = read_boxes(self._shape, boxes, strict)
         self._identity = tuple(self._boxes.items())
-        self._table = table_of_boxes(self._shape, self._boxes)
+        self._table = table = table_of_boxes(self._shape, self._boxes, strict)
+        self.tiles = strict or (
+            table.cells is None
+            and table.covered == math.prod(self._shape)
+            and len(firsts(key(table.rank, table.region_id)[table.live])) == len(table.live)
+        )
+        """Whether the boxes neither overlap nor leave a gap, apart from replicas on other ranks."""
+
+    def local_boxes(self, rank: int) -> list[Box]:
+        return list(self._boxes.get(whole_number(rank, "The rank"), ()))
 
     @property
     def boxes(self) -> dict[int, tuple[Box, ...]]:
         return dict(self._boxes)
 
     def __str__(self) -> str:
-        count = len(self._table.rank)
+        count = sum(map(len, self._boxes.values()))
         return "1 box" if count == 1 else f"{count} boxes"
 
     def __repr__(self) -> str:
-        return f"Layout.from_boxes({self._shape}, {brief(self._boxes)})"
+        loose = "" if self.tiles else ", strict=False"
+        return f"Layout.from_boxes({self._shape}, {brief(self._boxes)}{loose})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return BoxLayout, (self._shape, self._boxes)
+        return BoxLayout, (self._shape, self._boxes, self.tiles)
 
 
 def shard_table(layout: Layout) -> ShardTable:
     """Return the table of a layout's shards. This alone says what a layout means."""
     return layout._table
+
+
+def tiles(layout: Layout) -> bool:
+    """Tell whether a layout has every element, and none twice but in whole replicas."""
+    return not isinstance(layout, BoxLayout) or layout.tiles
 
 
 def placements_of(layout: Layout) -> tuple[Placement, ...]:

@@ -43,7 +43,7 @@ def lower_bound(
         if shard_table(target).op:
             continue
         held, wanted, size = shard_table(source), shard_table(target), narrower(before, after).size
-        summands = math.prod(source.shape) * (held.summands - 1)
+        summands = wanted.covered * (held.summands - 1) if held.op else 0
         total_bytes += count * (
             least_transfers(held, wanted) * size + summands * (before.size - size)
         )
@@ -97,7 +97,8 @@ class _Sums:
         holders = -(-held.summands // int(together))
         elements = int(wanted.size[want[firsts(wanted.region_id[want])]].sum())
         once = want[firsts(key(node[wanted.rank[want]], wanted.region_id[want]))]
-        by_nodes, by_ranks = int(wanted.size[once].sum()), int(wanted.size[want].sum())
+        by_rank = want[firsts(key(wanted.rank[want], wanted.region_id[want]))]
+        by_nodes, by_ranks = int(wanted.size[once].sum()), int(wanted.size[by_rank].sum())
         self.crossings = (holders - 2) * elements + by_nodes if holders > 1 else 0
         """Between nodes: the summands must meet on one, and the result reach the others."""
         self.weighted = (held.summands - 2) * by_nodes + by_ranks
@@ -112,6 +113,8 @@ def least_transfers(held: ShardTable, wanted: ShardTable) -> int:
     summands - 1 + the ranks that want it, less one if such a rank holds a summand.
     """
     have, want = held.live, wanted.live
+    # A rank's own boxes may overlap.
+    want = want[firsts(key(wanted.rank[want], wanted.region_id[want]))]
     if held.op is None:
         local, _ = overlap_totals(held, have, held.rank[have], wanted, want, wanted.rank[want])
         return int(wanted.size[want].sum() - local.sum())
@@ -146,4 +149,10 @@ def _least_through(held: ShardTable, wanted: ShardTable, side_of: Ints) -> Ints:
         return total(a_sides, outside, sides)
 
     entering = beyond(wanted, want, held, complete)
-    return np.array([entering, beyond(held, only_here, wanted, wanted_only_here)])
+    leaving = beyond(held, only_here, wanted, wanted_only_here)
+    if wanted.covered < held.covered:
+        # What lies in the target's gaps need not leave.
+        every = want[firsts(wanted.region_id[want])]
+        found, _ = overlap_totals(held, only_here, 0 * only_here, wanted, every, 0 * every)
+        leaving -= total(side_of[held.rank[only_here]], held.size[only_here] - found, sides)
+    return np.array([entering, leaving])
