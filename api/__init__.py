@@ -14,20 +14,27 @@ from .job import Job
 from .local_layouts import layout_from_local, layouts_from_boxes
 from .planner import from_version_1, plan, plan_many, verify
 from .running import execute
+from .transfer.block_scaled import BlockScaled
 from .transfer.transfer import Transfer
 
 if TYPE_CHECKING:
     from . import collectives, study
     from .interop.patching import patch_dtensor
     from .interop.redistribution import distribute, redistribute
+    from .transfer.loading import load
+    from .transfer.publishing.publisher import Publisher
+    from .transfer.publishing.subscriber import Subscriber
 
 __all__ = [
+    "BlockScaled",
     "Job",
     "Layout",
     "Link",
     "Mesh",
     "Plan",
+    "Publisher",
     "ShardplanError",
+    "Subscriber",
     "Topology",
     "Transfer",
     "collectives",
@@ -35,6 +42,7 @@ __all__ = [
     "execute",
     "layout_from_local",
     "layouts_from_boxes",
+    "load",
     "patch_dtensor",
     "plan",
     "plan_many",
@@ -46,8 +54,11 @@ __all__ = [
 
 # These load torch or the views, so they are imported when they are first used.
 _HOMES = {
+    "Publisher": ".transfer.publishing.publisher",
+    "Subscriber": ".transfer.publishing.subscriber",
     "collectives": ".collectives",
     "distribute": ".interop.redistribution",
+    "load": ".transfer.loading",
     "patch_dtensor": ".interop.patching",
     "redistribute": ".interop.redistribution",
     "study": ".study",

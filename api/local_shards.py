@@ -110,6 +110,15 @@ def join_shards(
     return joined[0], joined[1]
 
 
+def join_source(described: Mapping[int, LocalShards], ranks: int) -> GlobalLayout:
+    """Build a source whose target is not known."""
+    agreed(
+        {rank: {"kind of source": next(iter(own))} for rank, own in described.items()},
+        "kind of source",
+    )
+    return _join(described, _shape_of_both(described, described), ranks, is_target=False)
+
+
 def _shape_of_both(source: Mapping[int, LocalShards], target: Mapping[int, LocalShards]) -> Shape:
     """Return the tensor's shape. Boxes give only a least size, so the other side may say more."""
     shapes = [(_shape_in(described), described) for described in (source, target)]
@@ -182,7 +191,8 @@ def _join(
         return _union({whole: set(described)}, is_target)
     if any("boxes" in shards for shards in described.values()):
         boxes = {rank: [_within(box, shape) for box in c["boxes"]] for rank, c in described.items()}
-        return GlobalLayout(Layout.from_boxes(shape, boxes))
+        strict = all(shards.get("strict", True) for shards in described.values())
+        return GlobalLayout(Layout.from_boxes(shape, boxes, strict))
     built: dict[int, Layout] = {}
     by_layout: dict[Layout, set[int]] = {}
     for rank, shards in described.items():

@@ -3,6 +3,7 @@
 from .arrays import library_of
 from .arrays.library import dtype_name
 from .lowering.capabilities import Capabilities
+from .runtime.aliasing import Extent, check_aliasing
 from .runtime.arguments import (
     INPUTS,
     OUTPUTS,
@@ -25,6 +26,7 @@ __all__ = [
     "OUTPUTS",
     "Capabilities",
     "Communicator",
+    "Extent",
     "Handle",
     "Report",
     "Run",
@@ -32,6 +34,7 @@ __all__ = [
     "all_gather_json",
     "as_result",
     "can_run",
+    "check_aliasing",
     "check_ranks",
     "checked_shards",
     "communicator_for",

@@ -8,7 +8,7 @@ from .cost.plans import PricedPlan, verify
 from .cost.traffic import traffic_between
 from .cost.volume import Volume
 from .migration import from_version_1
-from .pipeline import plan, plan_many
+from .pipeline import plan, plan_many, warn_of_unscaled_cast
 from .problem import (
     Problem,
     by_problem,
@@ -17,6 +17,7 @@ from .problem import (
     checked_problems,
     problems_of,
 )
+from .reading import plan_reads
 
 __all__ = [
     "TIMED_KINDS",
@@ -39,7 +40,9 @@ __all__ = [
     "plan_by_axis",
     "plan_many",
     "plan_natively",
+    "plan_reads",
     "problems_of",
     "traffic_between",
     "verify",
+    "warn_of_unscaled_cast",
 ]

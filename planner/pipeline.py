@@ -76,11 +76,11 @@ def plan(
         found = None
     found = found or _as_asked.__wrapped__(src, dst, dtype, topology, objective, limit)
     if isinstance(dtype, (tuple, list)):
-        _warn_of_unscaled_cast("The tensor", *map(dtype_of, dtype))
+        warn_of_unscaled_cast("The tensor", *map(dtype_of, dtype))
     return found
 
 
-def _warn_of_unscaled_cast(subject: str, source: DType, target: DType) -> None:
+def warn_of_unscaled_cast(subject: str, source: DType, target: DType) -> None:
     if needs_scaling(source, target):
         warn(
             f"{subject} is cast from {source.name} to {target.name} with no scale, which rounds "
@@ -135,7 +135,7 @@ def plan_many(
     problems = checked_problems(tensors, dtype, topology, objective, memory_limit)
     casts = {(one.dtype, one.target_dtype): name for name, one in reversed(problems.items())}
     for dtypes, name in casts.items():
-        _warn_of_unscaled_cast(f"Tensor {brief(name)}", *dtypes)
+        warn_of_unscaled_cast(f"Tensor {brief(name)}", *dtypes)
     return solve(problems, named=True)
 
 

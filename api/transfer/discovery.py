@@ -1,12 +1,20 @@
 """Each rank describes its own tensors. Together, the descriptions give layouts and subgroups."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from typing import Any
 
-from ..executor import INPUTS, OUTPUTS, Report, agreed
+from ..executor import INPUTS, OUTPUTS, Report, agreed, listed
 from ..ir.errors import ShardplanError, about, brief, suggest
 from ..ir.layout.layout import Layout
-from ..local_shards import GlobalLayout, LocalShards, describe_shards, join_shards, tensor_metadata
+from ..local_shards import (
+    GlobalLayout,
+    LocalShards,
+    Part,
+    describe_shards,
+    join_shards,
+    join_source,
+    tensor_metadata,
+)
 from .entries import Entry
 from .sides import SIDES, Side
 
@@ -25,13 +33,14 @@ def describe_sides(
                 where, local = _in_the_group(entry, world_ranks), entry.local()
                 found, number = tensor_metadata(local, "Its shard"), len(described)
                 if isinstance(where, Layout):
-                    _check_shapes(where, where.local_shape(rank), found["shapes"])
+                    check_shapes(where, where.local_shape(rank), found["shapes"])
                     number = known.setdefault(where, number)
                 if number == len(described):
-                    described.append(describe_shards(where, local, rank))
+                    loose = {} if entry.tiles else {"strict": False}
+                    described.append(describe_shards(where, local, rank) | loose)
                 if (boxes := described[number].get("boxes")) is not None:
                     due = [tuple(b - a for a, b in zip(*box, strict=False)) for box in boxes]
-                    _check_shapes(where, due[0] if len(due) == 1 else due or None, found["shapes"])
+                    check_shapes(where, due[0] if len(due) == 1 else due or None, found["shapes"])
             report[side.name][name] = [number, found["dtype"], entry.sample]
     return report
 
@@ -46,7 +55,7 @@ def _in_the_group(entry: Entry, world_ranks: Sequence[int | None] | None) -> Any
     return renumbered(entry.where, world_ranks)
 
 
-def _check_shapes(where: Any, due: Any, shapes: list[list[int]]) -> None:
+def check_shapes(where: Any, due: Any, shapes: list[list[int]]) -> None:
     expected = [due] if isinstance(due, tuple) else due or []
     found = list(map(tuple, shapes))
     if found != expected and not all(0 in shape for shape in found + expected):
@@ -71,17 +80,25 @@ class Discovery:
         """Each distinct report, with the ranks that made it."""
         self._joined: dict[Hashable, Ends] = {}
 
-    def tensors(self) -> tuple[dict[str, Ends], dict[str, tuple[str, str]]]:
-        """Return each tensor's source and target, and its two dtypes."""
+    def tensors(
+        self, strict: bool, taken: Container[str]
+    ) -> tuple[dict[str, Ends], dict[str, tuple[str, str]]]:
+        """Return each tensor's source and target, and its two dtypes.
+
+        A source that nobody wants raises if `strict`, unless a loader has `taken` and dropped it.
+        """
         names = [dict.fromkeys(n for report, _ in self.distinct for n in report[s]) for s in SIDES]
         self._drop_second_names(names)
+        for name in names[INPUTS].keys() - names[OUTPUTS]:
+            if not strict or name in taken:
+                del names[INPUTS][name]
         for side in (INPUTS, OUTPUTS):
             if lone := [name for name in names[side] if name not in names[1 - side]]:
                 unmatched = names[1 - side].keys() - names[side]
                 raise ShardplanError(
                     f"{brief(lone)[1:-1]} {'is' if len(lone) == 1 else 'are'} in {SIDES[side]} "
                     f"but in no rank's {SIDES[1 - side]}{suggest(lone[0], unmatched)}; "
-                    "give both sides the same names."
+                    f"give both sides the same names{', or pass strict=False' * (side == INPUTS)}."
                 )
         if not names[INPUTS]:
             raise ShardplanError("src and dst are empty on every rank; list at least one tensor.")
@@ -93,10 +110,23 @@ class Discovery:
                 dtypes[name] = self._dtype(name, "src"), self._dtype(name, "dst")
         return ends, dtypes
 
+    def sources(self) -> dict[str, tuple[GlobalLayout, str]]:
+        """Return each tensor's source and its dtype, from reports that have no other side."""
+        found, joined = {}, {}
+        for name in dict.fromkeys(name for report, _ in self.distinct for name in report["src"]):
+            with about(f"Tensor {brief(name)}"):
+                self._check_replicas(name)
+                if (numbers := self._numbers(name, "src")) not in joined:
+                    joined[numbers] = join_source(self._described(numbers), self.size)
+                found[name] = joined[numbers], self._dtype(name, "src")
+        if not found:
+            raise ShardplanError("src is empty on every rank; list at least one tensor.")
+        return found
+
     def _drop_second_names(self, names: Sequence[dict[str, None]]) -> None:
         """Keep one name of each weight that a module has tied, where the others add nothing."""
         held, wanted = names
-        in_src, in_dst = (self._tied(side) for side in (INPUTS, OUTPUTS))
+        in_src, in_dst = (self.tied(side) for side in (INPUTS, OUTPUTS))
         for weight in dict.fromkeys(in_dst.values()):
             sources = [name for name in weight if name in held]
             if len({in_src.get(name, name) for name in sources}) == 1:
@@ -106,7 +136,7 @@ class Discovery:
             if name not in wanted and not wanted.keys().isdisjoint(weight):
                 del held[name]
 
-    def _tied(self, side: int) -> dict[str, tuple[str, ...]]:
+    def tied(self, side: int) -> dict[str, tuple[str, ...]]:
         """Return each name that every rank which lists it has tied, with all of its weight's."""
         firsts = {n: first for r, _ in self.distinct for n, first in r["tied"][side].items()}
         weights: dict[str, list[str]] = {}
@@ -134,22 +164,21 @@ class Discovery:
         return str(agreed(told, field) or "float32")  # only a tensor of no elements has none
 
     def _layouts(self, name: str) -> Ends:
-        numbers = tuple(
-            tuple(
-                report[side][name][0] if name in report[side] else None
-                for report, _ in self.distinct
-            )
-            for side in SIDES
-        )
+        numbers = self._numbers(name, "src"), self._numbers(name, "dst")
         if numbers not in self._joined:
-            source, target = (
-                {
-                    rank: report["shards"][number]
-                    for (report, ranks), number in zip(self.distinct, side, strict=True)
-                    if number is not None
-                    for rank in ranks
-                }
-                for side in numbers
-            )
+            source, target = map(self._described, numbers)
             self._joined[numbers] = join_shards(source, target, self.size)
         return self._joined[numbers]
+
+    def _numbers(self, name: str, side: str) -> tuple[int | None, ...]:
+        """Tell which of its shards each distinct report has for a tensor."""
+        return tuple(r[side][name][0] if name in r[side] else None for r, _ in self.distinct)
+
+    def _described(self, numbers: Sequence[int | None]) -> dict[int, LocalShards]:
+        pairs = zip(self.distinct, numbers, strict=True)
+        return {r: own["shards"][n] for (own, ranks), n in pairs if n is not None for r in ranks}
+
+
+def views_of_parts(local: Any, parts: list[Part]) -> list[Any]:
+    shards = listed(local)
+    return [shards[shard][(*slices, ...)] for shard, slices in parts]

@@ -17,6 +17,8 @@ class Entry:
     """Whether `where` is a layout in the ranks of the tensor's own world, and not of the group."""
     is_staged = False
     """Whether `finish` must follow a run."""
+    tiles = True
+    """Whether all ranks' boxes must cover the tensor, and overlap only as replicas."""
     sample: str | None = None
     """A hash of some of its values, if all ranks must have the same."""
 

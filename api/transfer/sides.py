@@ -1,19 +1,24 @@
 """Reads a transfer's `src` or `dst` on one rank: a mapping, a module or a function."""
 
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
 from ..ir.errors import ShardplanError, about, brief
 from .entries import Entry
 
-Named = Mapping[str, Any] | Iterable[tuple[str, Any]] | Callable[[], Any] | None
+Named = Mapping[str, Any] | Iterable[tuple[str, Any]] | Callable[..., Any] | None
 SIDES = ("src", "dst")
 
 
 class Side:
     """One rank's `src` or `dst`. A module or a function is read again for every run."""
+
+    taken: Collection[str] = ()
+    """The sources that a loader takes, even if a later one overwrites them."""
+    whole: Collection[str] = ()
+    """The sources that a loader gets whole."""
 
     def __init__(self, given: Named, name: str) -> None:
         self.given, self.name = given, name
@@ -27,6 +32,22 @@ class Side:
             with self.about(key):
                 entries[key] = self._entry(named[key])
         self.entries = {key: entries[key] for key in named}
+
+    def before_a_run(self, fresh: Named) -> None:
+        """Do what needs a call between ranks."""
+
+    def before_writing(self) -> None:
+        """Do what must precede a run's writes, once nothing can refuse the run any more."""
+
+    def after_a_run(self, entries: Mapping[str, Entry]) -> Callable[[], None] | None:
+        """Return what is left to do once a run has written these entries, if anything."""
+        staged = [entry for entry in entries.values() if entry.is_staged]
+
+        def finish() -> None:
+            for entry in staged:
+                entry.finish()
+
+        return finish if staged else None
 
     def about(self, key: str) -> AbstractContextManager[None]:
         return about(f"Tensor {brief(key)} of {self.name}")
@@ -85,6 +106,10 @@ class Side:
         from .torch_entries import entry_of
 
         return entry_of(value, is_source=self.name == "src", in_module=self.is_module)
+
+
+def is_loader(dst: Any) -> bool:
+    return callable(dst) and not _is_module(dst)
 
 
 def _is_module(given: Any) -> bool:

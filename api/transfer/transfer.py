@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..compiling import never_compiled
 from ..executor import (
@@ -24,12 +24,15 @@ from ..ir.errors import ShardplanError
 from ..ir.plan import Plan
 from ..ir.topology import Topology
 from ..job_topology import as_launched, for_backend, on_hosts
-from ..local_shards import Part
 from ..planner import checked_options, plan_many
-from .discovery import Discovery, describe_sides
+from .discovery import Discovery, describe_sides, views_of_parts
 from .entries import Entry
 from .peers import introduce
-from .sides import SIDES, Named, Side
+from .sides import Named, Side, is_loader
+from .summary import summary
+
+if TYPE_CHECKING:
+    from .sources import Sources
 
 Entries = Sequence[dict[str, Entry]]
 """One rank's entries of `src` and of `dst`."""
@@ -40,7 +43,11 @@ class Transfer:
 
     Each is a mapping or a module, and `src` may be a function that returns the mapping. A module or
     a function is read again at every run. A value is a DTensor, ShardTensor or ShardedTensor, or a
-    pair of this rank's shard and its layout. A rank lists only what it holds.
+    pair of this rank's shard and its layout. A rank lists only what it holds. `dst` may also be a
+    loader: a function that takes an iterable of (name, whole tensor).
+
+    Unless `strict`, sources that nobody wants are passed over. `quantize` maps patterns of names
+    to a BlockScaled.
 
     All ranks of `group`, which may join several jobs, construct this together, and then call `run`
     or `start` any number of times. Collectives use the groups of the tensors' meshes, and of
@@ -57,19 +64,28 @@ class Transfer:
         group: Any = None,
         topology: Topology | None = None,
         memory_limit: int | str | None = None,
+        *,
+        strict: bool = True,
+        quantize: Any = None,
     ) -> None:
         on_mesh = is_device_mesh(group)
         communicator = member_of(communicator_of(group) if on_mesh else group)
         everyone = sorted(group.mesh.flatten().tolist()) if on_mesh else range(communicator.size)
         if communicator.rank not in everyone:
             raise ShardplanError("This rank is not in the mesh; call only on its members.")
-        hosts, world_ranks = introduce(communicator, everyone, on_mesh=on_mesh)
+        asks = is_loader(dst) or quantize is not None
+        hosts, world_ranks, sources_first = introduce(communicator, everyone, on_mesh, asks)
+        sources = None
+        if sources_first:
+            from .sources import Sources
+
+            sources = Sources(src, quantize, communicator, everyone, world_ranks)
         self._sides: list[Side] = []
         axes = {}
 
         def describe() -> Report:
             options = checked_options(topology, memory_limit)
-            self._sides = list(map(Side, (src, dst), SIDES))
+            self._sides = _sides(src, dst, sources, communicator.rank)
             report = describe_sides(self._sides, communicator.rank, world_ranks)
             if world_ranks and (meshes := ({"group": group} if on_mesh else {}) | self._meshes()):
                 from .subgroups import own_axes
@@ -78,14 +94,21 @@ class Transfer:
             like = _any_shard([side.entries for side in self._sides])
             device = None if like is None else getattr(like.device, "type", "cpu")
             on_nccl = bool(device and communicator.transport.is_like_nccl(device))
-            report |= {"axes": list(axes), "on NCCL": on_nccl}
+            report |= {"axes": list(axes), "on NCCL": on_nccl, "strict": bool(strict)}
+            target = self._sides[OUTPUTS]
+            report |= {"dropped": sorted(set(target.taken) - target.entries.keys())}
+            report |= {"whole": list(target.whole)}
             return report | {"topology": repr(options[0]), "memory limit": str(options[1])}
 
         reports = handshake(describe, everyone, communicator)
-        for option in ("topology", "memory limit"):
+        for option in ("topology", "memory limit", "strict"):
             agreed(reports, option)
         discovery = Discovery(reports, communicator.size)
-        ends, dtypes = discovery.tensors()
+        dropped, self._whole = (
+            dict.fromkeys(name for report, _ in discovery.distinct for name in report[field])
+            for field in ("dropped", "whole")
+        )
+        ends, dtypes = discovery.tensors(strict, dropped)
         if any(report["axes"] for report, _ in discovery.distinct):
             from .subgroups import with_shared_axes
 
@@ -120,19 +143,33 @@ class Transfer:
 
     def _prepare(self, src: Named, dst: Named, check: bool) -> tuple[Run | None, Any]:
         """Return a run that has not begun, if this rank has a part, and what its caller gets."""
-        staged: list[Entry] = []
+        source, target = self._sides
+        finish, fault = None, None
+        try:
+            source.before_a_run(src)
+        except Exception as error:  # the ranks that only receive must not miss it
+            fault = error
 
         def arguments() -> tuple[dict[str, Any], dict[str, Any]]:
-            entries = list(map(Side.for_a_run, self._sides, (src, dst)))
+            nonlocal finish
+            if fault:
+                raise fault
+            entries = [source.for_a_run(src), target.for_a_run(dst)]
             shards = self._shards(entries)
-            written = (entry for name, entry in entries[OUTPUTS].items() if name in shards[OUTPUTS])
-            staged.extend(entry for entry in written if entry.is_staged)
+            written = {
+                name: one for name, one in entries[OUTPUTS].items() if name in shards[OUTPUTS]
+            }
+            finish = target.after_a_run(written)
             return shards
 
-        run = prepare_run(self._plan, arguments, self._communicator, check)
-        if run and staged:
-            run.last_action = partial(_finish, staged)
-        return run, self._sides[OUTPUTS].given if dst is None else dst
+        if run := prepare_run(self._plan, arguments, self._communicator, check):
+            target.before_writing()
+            run.last_action = finish
+        return run, target.given if dst is None else dst
+
+    def report(self) -> str:
+        """Say what a run moves, and name the tensors that a loader must get whole."""
+        return summary(len(self._plan.tensors), self._plan.cost.total_bytes, list(self._whole))
 
     def _meshes(self) -> dict[str, Any]:
         """Return the mesh of each tensor that has one, in one order on all ranks."""
@@ -163,7 +200,7 @@ class Transfer:
                         with self._sides[side].about(tensor.name):  # too slow to enter for each
                             raise
                     sides[side][tensor.name] = (
-                        local if parts is None else _views(local, parts[rank])
+                        local if parts is None else views_of_parts(local, parts[rank])
                     )
         if lacking:
             empty = self._maker_of_empty_shards(entries)
@@ -179,16 +216,17 @@ class Transfer:
         return partial(transport.library.empty, device=transport.device)
 
 
-def _finish(entries: list[Entry]) -> None:
-    for entry in entries:
-        entry.finish()
+def _sides(src: Named, dst: Any, sources: "Sources | None", rank: int) -> list[Side]:
+    if sources is None:
+        return [Side(src, "src"), Side(dst, "dst")]
+    from .loaders import LoaderSide
+    from .sources import QuantizedSide
+
+    held = QuantizedSide(sources, sources.quantizer, rank) if sources.quantizer else sources.side
+    offered = {name: (one.shape, one.dtype) for name, one in sources.tensors.items()}
+    return [held, LoaderSide(dst, offered) if is_loader(dst) else Side(dst, "dst")]
 
 
 def _any_shard(entries: Entries) -> Any:
     shards = (shard for own in entries for one in own.values() for shard in listed(one.shards()))
     return next(shards, None)
-
-
-def _views(local: Any, parts: list[Part]) -> list[Any]:
-    shards = listed(local)
-    return [shards[shard][(*slices, ...)] for shard, slices in parts]

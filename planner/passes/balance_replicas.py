@@ -46,11 +46,11 @@ def _rotations(edges: Edges, model: CostModel) -> tuple[list[Edges], Floats]:
     most = min(max(_RANKS_TO_PRICE // model.ranks, _FEWEST_ROTATIONS), _MOST_ROTATIONS)
     routes = [edges]
     for rotation in range(0, replicas, -(-replicas // most))[1:]:
-        rotated = tuple(_rotated(edge, rotation) for edge in edges)
-        pairs = zip(rotated, edges, strict=True)
+        turned = tuple(rotated(edge, rotation) for edge in edges)
+        pairs = zip(turned, edges, strict=True)
         if all(np.array_equal(a.volume.sent, b.volume.sent) for a, b in pairs):
             break
-        routes.append(rotated)
+        routes.append(turned)
     sending = [
         sum(model.padded(edge.volume.bytes[:, SENT].sum(axis=0)) for edge in route)
         for route in routes
@@ -58,7 +58,8 @@ def _rotations(edges: Edges, model: CostModel) -> tuple[list[Edges], Floats]:
     return routes, np.array(sending, float)
 
 
-def _rotated(edge: Edge, rotation: int) -> Edge:
+def rotated(edge: Edge, rotation: int) -> Edge:
+    """Return the edge whose receivers start at another replica."""
     volume, old = edge.volume, edge.volume.routing
     if old.sender_counts.max(initial=1) < 2:
         return edge

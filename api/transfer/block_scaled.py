@@ -1,0 +1,77 @@
+"""Says which tensors are quantised before they travel, and how."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from ..ir.dtypes import dtype_of
+from ..ir.errors import ShardplanError, brief, whole_numbers
+from ..ir.layout.layout import Shape
+
+SCALE_SUFFIX = "_scale_inv"
+_DTYPES = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "int8")
+
+
+@dataclass(frozen=True)
+class BlockScaled:
+    """Quantises a tensor `NAME` block by block, into `NAME` and `NAME_scale_inv`.
+
+    A block's scale is its largest magnitude over the dtype's, in float32. `block` covers the last
+    dims, and a tensor with fewer dims is left as it is.
+    """
+
+    dtype: Any = "float8_e4m3fn"
+    block: tuple[int, ...] = (128, 128)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dtype", dtype_of(self.dtype).name)
+        object.__setattr__(self, "block", whole_numbers(self.block, "The block", least=1))
+        if self.dtype not in _DTYPES or not self.block:
+            raise ShardplanError(
+                f"{self} cannot quantise; give a block of one size or more, and one of the dtypes "
+                f"{', '.join(_DTYPES)}."
+            )
+
+
+def block_in(shape: Shape, rule: BlockScaled) -> Shape:
+    return (1,) * (len(shape) - len(rule.block)) + rule.block
+
+
+def shape_of_scales(shape: Shape, rule: BlockScaled) -> Shape:
+    return tuple(-(-extent // n) for extent, n in zip(shape, block_in(shape, rule), strict=True))
+
+
+def checked_rules(quantize: Any) -> dict[str, BlockScaled | None]:
+    """Read a caller's {pattern: rule}. A rule of None leaves the names that it matches alone."""
+    rules = {} if quantize is None else quantize
+    if not isinstance(rules, Mapping) or not all(
+        isinstance(pattern, str) and isinstance(rule, BlockScaled | None)
+        for pattern, rule in rules.items()
+    ):
+        raise ShardplanError(
+            f"quantize is {brief(quantize)}; write it like {{'*.weight': BlockScaled()}}."
+        )
+    return dict(rules)
+
+
+def rules_by_name(
+    rules: Mapping[str, BlockScaled | None], shapes: Mapping[str, Shape]
+) -> dict[str, BlockScaled]:
+    """Give each tensor the rule of the first pattern that matches its name."""
+    for pattern in rules:
+        if not any(fnmatchcase(name, pattern) for name in shapes):
+            raise ShardplanError(
+                f"The pattern {brief(pattern)} in quantize matches none of {brief(list(shapes))}; "
+                "mend it, or leave it out."
+            )
+    chosen = {}
+    for name, shape in shapes.items() if rules else ():
+        rule = next((own for pattern, own in rules.items() if fnmatchcase(name, pattern)), None)
+        if rule and len(shape) >= len(rule.block):
+            if name + SCALE_SUFFIX in shapes:
+                raise ShardplanError(
+                    f"{brief(name)} already has its {SCALE_SUFFIX} in src; do not quantise it."
+                )
+            chosen[name] = rule
+    return chosen

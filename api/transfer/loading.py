@@ -1,0 +1,88 @@
+"""Loads a safetensors checkpoint into tensors of any layout."""
+
+import logging
+import time
+from contextlib import closing
+from functools import cache
+from typing import Any
+
+from safetensors import SafetensorError
+
+from ..compiling import never_compiled
+from ..executor import Report, agreed, handshake
+from ..executor.readers.files import FileReader
+from ..executor.readers.reader import Reading
+from ..ir.errors import ShardplanError
+from ..ir.files import PathLike
+from ..ir.layout.layout import Layout
+from ..ir.layout.mesh import Mesh
+from ..planner import checked_options
+from .checkpoints import read_headers
+from .peers import own_job
+from .read_plans import lower_reads, read_bytes
+from .targets import Targets, check_all_wanted, side_of
+
+logger = logging.getLogger("shardplan")
+
+
+@never_compiled
+def load(
+    path: PathLike,
+    dst: Any,
+    group: Any = None,
+    *,
+    strict: bool = True,
+    memory_limit: int | str | None = None,
+) -> Any:
+    """Fill `dst` in place from a safetensors file, index or folder, and return it.
+
+    `dst` is a mapping, a module or a loader, as for Transfer. All ranks of `group` call this, and
+    each reads only what it needs. Unless `strict`, tensors that nobody wants are passed over.
+    """
+    started, (communicator, ranks, _) = time.perf_counter(), own_job(group)
+    job = _Load(communicator.rank)
+    reports = handshake(lambda: job.prepare(path, dst, memory_limit), ranks, communicator)
+    agreed(reports, "number of tensors")
+    if strict:
+        distinct = {id(report): report for report in reports.values()}
+        check_all_wanted(job.offered, {n for r in distinct.values() for n in r["taken"]}, ())
+    handshake(job.run, ranks, communicator)
+    seconds = time.perf_counter() - started
+    logger.info("Loaded %d bytes in %.3g s", job.reading.total_bytes, seconds)
+    return dst
+
+
+class _Load:
+    """One rank's part, in two steps between which the ranks make sure that all is well."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+
+    def prepare(self, path: PathLike, dst: Any, memory_limit: int | str | None) -> Report:
+        self._most_bytes = read_bytes(checked_options(None, memory_limit)[1])
+        self._stored = read_headers(path)
+        self.offered = {name: (one.shape, one.dtype) for name, one in self._stored.items()}
+        self._targets = Targets(side_of(dst, self.offered), self.offered, self._rank)
+        self._number = {name: number for number, name in enumerate(self.offered)}
+        whole = cache(lambda shape: Layout(shape, Mesh([1]), "R"))
+        sources = [(whole(shape), dtype) for shape, dtype in self.offered.values()]
+        wanted = {self._number[name]: boxes for name, boxes in self._targets.boxes.items()}
+        reads = lower_reads(sources, wanted, self._most_bytes // 2, FileReader.packs_below)
+        self.reading = Reading(reads)
+        return {"taken": self._targets.taken, "number of tensors": len(self.offered)}
+
+    def run(self) -> Report:
+        views, finish = self._targets.for_a_run()
+        self._targets.side.before_writing()
+        files = [(one.path, name) for name, one in self._stored.items()]
+        try:
+            with closing(FileReader(files, self._most_bytes)) as reader:
+                by_number = {self._number[name]: own for name, own in views.items()}
+                self.reading.run(reader, by_number, lambda: None)
+        except (OSError, SafetensorError) as error:
+            raise ShardplanError(
+                f"The checkpoint changed while it was read ({error}), so dst is partly written."
+            ) from None
+        if finish:
+            finish()
+        return {}

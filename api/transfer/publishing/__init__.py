@@ -1,0 +1,1 @@
+"""Publishes weights from one job to others that come and go."""

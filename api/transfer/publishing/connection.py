@@ -1,0 +1,194 @@
+"""A connection on the control port: JSON messages of bounded size, after a proof of the token."""
+
+import hmac
+import ipaddress
+import secrets
+import socket
+import time
+from contextlib import suppress
+from importlib.util import find_spec
+from typing import Any, NamedTuple, TypeVar
+
+from pydantic import ValidationError
+
+from ...ir.errors import ShardplanError, brief
+from ...ir.limits import MAX_FILE_BYTES
+from ...ir.protocol import PROTOCOL
+from ...ir.serialize import LayoutsOfAFile
+from .messages import Greeting, Message, Refusal, Request
+
+Expected = TypeVar("Expected", bound=Message)
+
+MOST_REQUEST_BYTES, _MOST_GREETING_BYTES = 2**16, 2**10
+_LENGTH_BYTES = 4
+_RETRY_SECONDS = 0.05
+
+
+class Unreachable(ShardplanError):
+    """Nobody answers at an address."""
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def checked_address(text: Any) -> Address:
+    host, _, port = text.strip().rpartition(":") if isinstance(text, str) else ("", "", "")
+    if not host or "/" in host or not (port.isascii() and port.isdecimal()) or int(port) >= 2**16:
+        raise ShardplanError(
+            f"The address {brief(text)} is not host:port; write it like node0:29600."
+        )
+    return Address(host.removeprefix("[").removesuffix("]"), int(port))
+
+
+def checked_timeout(timeout: Any) -> float:
+    if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < 1e8:
+        raise ShardplanError(f"The timeout is {brief(timeout)}, but must be seconds above 0.")
+    return float(timeout)
+
+
+def checked_token(token: Any) -> bytes:
+    """Return a token's bytes, which are empty for none. An error never quotes it."""
+    if token is not None and not (isinstance(token, str | bytes) and token):
+        raise ShardplanError("The token must be text that is not empty, or None.")
+    return token.encode() if isinstance(token, str) else token or b""
+
+
+def check_transport(name: Any) -> None:
+    if name not in ("auto", "gloo", "nixl"):
+        raise ShardplanError(f"The transport {brief(name)} is unknown; use auto, gloo or nixl.")
+    if name == "nixl" and not find_spec("nixl"):
+        raise ShardplanError("The transport nixl is not installed; install shardplan[nixl].")
+
+
+def is_loopback(host: str) -> bool:
+    """Tell whether a numeric address is this machine's own."""
+    return ipaddress.ip_address(host).is_loopback
+
+
+class Connection:
+    """Either end. Whatever goes wrong with it raises ShardplanError."""
+
+    def __init__(self, connected: socket.socket, peer: str) -> None:
+        self.socket, self._peer = connected, peer
+        connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        self.own_host: str = connected.getsockname()[0]
+
+    def send(self, message: Message | bytes, timeout: float) -> None:
+        text = message if isinstance(message, bytes) else message.model_dump_json().encode()
+        try:
+            self.socket.settimeout(timeout)
+            self.socket.sendall(len(text).to_bytes(_LENGTH_BYTES) + text)
+        except OSError as error:
+            raise self._lost(error) from None
+
+    def receive_text(self, most_bytes: int, timeout: float | None) -> bytes:
+        """Wait for a message. With no `timeout`, it may take any time to begin."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        length = int.from_bytes(self._exactly(_LENGTH_BYTES, deadline))
+        if length > most_bytes:
+            raise ShardplanError(
+                f"{self._peer} sent {length:,} bytes, above the limit of {most_bytes:,}."
+            )
+        return self._exactly(length, deadline)
+
+    def parse(self, text: bytes, kind: type[Expected]) -> Expected:
+        try:
+            return kind.model_validate_json(text, context=LayoutsOfAFile())
+        except ValidationError:
+            with suppress(ValidationError):
+                cause = Refusal.model_validate_json(text).refusal
+                raise ShardplanError(f"{self._peer} refuses: {cause}") from None
+            raise ShardplanError(f"{self._peer} sent no valid {kind.__name__.lower()}.") from None
+
+    def _exactly(self, size: int, deadline: float | None) -> bytes:
+        data = bytearray()
+        try:
+            while len(data) < size:
+                self.socket.settimeout(deadline and max(deadline - time.monotonic(), 1e-3))
+                if not (part := self.socket.recv(min(size - len(data), 2**20))):
+                    raise ConnectionError("it closed the connection")
+                data += part
+        except OSError as error:
+            raise self._lost(error) from None
+        return bytes(data)
+
+    def _lost(self, error: OSError) -> ShardplanError:
+        return Unreachable(f"{self._peer} is gone or stalled ({error.strerror or error}).")
+
+    def admit(self, token: bytes, timeout: float) -> None:
+        """Greet a client, and raise unless it has the token and this release's protocol."""
+        nonce = secrets.token_hex(16)
+        self.send(Greeting(protocol=PROTOCOL, nonce=nonce), timeout)
+        theirs = self._greeting(timeout)
+        if token and not hmac.compare_digest(theirs.proof or "", _proof(token, "client", nonce)):
+            raise ShardplanError("the token is wrong or missing; pass the publisher's own.")
+        proof = _proof(token, "publisher", theirs.nonce)
+        self.send(Greeting(protocol=PROTOCOL, nonce=nonce, proof=proof), timeout)
+
+    def introduce(self, token: bytes, timeout: float) -> None:
+        """Prove the token to a publisher, without sending it, and have it prove the same."""
+        nonce, proof = secrets.token_hex(16), _proof(token, "client", self._greeting(timeout).nonce)
+        self.send(Greeting(protocol=PROTOCOL, nonce=nonce, proof=proof), timeout)
+        theirs = self._greeting(timeout).proof or ""
+        if not hmac.compare_digest(theirs, _proof(token, "publisher", nonce)):
+            raise ShardplanError(f"{self._peer} does not have this token; give both jobs the same.")
+
+    def _greeting(self, timeout: float) -> Greeting:
+        greeting = self.parse(self.receive_text(_MOST_GREETING_BYTES, timeout), Greeting)
+        if greeting.protocol != PROTOCOL:
+            raise ShardplanError(
+                f"{self._peer} speaks protocol {brief(greeting.protocol)}, and this job "
+                f"{PROTOCOL!r}; install the same release of shardplan for both."
+            )
+        return greeting
+
+    def interrupt(self) -> None:
+        """End any other thread's wait on this connection."""
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.interrupt()
+        self.socket.close()
+
+
+def _proof(token: bytes, role: str, nonce: str) -> str:
+    return hmac.new(token, f"{role} {nonce}".encode(), "sha256").hexdigest()
+
+
+class Client(Connection):
+    """A connection to a publisher. It tries for `patience` seconds if none listens yet."""
+
+    def __init__(self, address: Address, token: bytes, timeout: float, patience: float = 0) -> None:
+        deadline, self.timeout = time.monotonic() + patience, timeout
+        while True:
+            try:
+                connected = socket.create_connection(address, timeout)
+                break
+            except OSError as error:
+                if time.monotonic() + _RETRY_SECONDS > deadline:
+                    raise Unreachable(
+                        f"No publisher answers at {address} ({error.strerror or error}); "
+                        "start one, or check the address."
+                    ) from None
+                time.sleep(_RETRY_SECONDS)
+        super().__init__(connected, f"The publisher at {address}")
+        try:
+            self.introduce(token, timeout)
+        except BaseException:
+            self.close()
+            raise
+
+    def ask_for_text(self, ask: str, **fields: Any) -> bytes:
+        request = Request.model_validate({"ask": ask, **fields})
+        self.send(request, self.timeout)
+        return self.receive_text(MAX_FILE_BYTES, self.timeout + request.seconds)
+
+    def ask(self, kind: type[Expected], ask: str, **fields: Any) -> Expected:
+        return self.parse(self.ask_for_text(ask, **fields), kind)

@@ -1,0 +1,113 @@
+"""What publishers and subscribers tell each other on the control port."""
+
+from typing import Annotated, Literal
+
+from pydantic import ConfigDict, Field, StrictBool, StrictInt
+
+from ...ir.limits import MAX_RANKS, MAX_TENSORS
+from ...ir.serialize import Frozen, LayoutField, Whole, Wholes
+from ...ir.steps import DTypeName
+
+Transport = Literal["gloo", "nixl"]
+Hex = Annotated[str, Field(pattern="^[0-9a-f]{32,64}$")]
+Ranks = Annotated[StrictInt, Field(ge=1, le=MAX_RANKS)]
+Slot = Annotated[StrictInt, Field(ge=0, le=1)]
+
+
+class Message(Frozen):
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
+
+class Greeting(Message):
+    """Opens a connection, from each side. Later releases must keep to this form."""
+
+    protocol: Annotated[str, Field(max_length=64)]
+    nonce: Hex
+    proof: Hex | None = None
+    """Shows that the sender has the token."""
+
+
+class Refusal(Message):
+    refusal: Annotated[str, Field(max_length=1000)]
+
+
+class Alike(Message):
+    """Tensors with one layout and dtype."""
+
+    layout: LayoutField
+    dtype: DTypeName
+    names: Annotated[tuple[str, ...], Field(min_length=1, max_length=MAX_TENSORS)]
+
+
+class Offer(Message):
+    """A publisher's tensors. Their numbers follow the order of `tensors` and its names."""
+
+    ranks: Ranks
+    transport: Transport
+    lends: StrictBool
+    tensors: tuple[Alike, ...]
+    tied: tuple[tuple[str, ...], ...]
+
+
+class Endpoint(Message):
+    """Where NIXL finds one rank's memory: each slot's block, or each shard that it lends."""
+
+    metadata: bytes
+    device: Annotated[StrictInt, Field(ge=-1)]
+    addresses: Wholes
+
+
+class Endpoints(Message):
+    ranks: tuple[Endpoint, ...]
+
+
+class Joined(Message):
+    publisher: Hex
+    """It differs after a restart."""
+    number: Whole
+    """How many subscribers came before."""
+    timeout: Annotated[float, Field(gt=0)]
+
+
+class Pinned(Message):
+    """A version that stays in its slot until the subscriber has read it, or 0 for none yet."""
+
+    version: Whole = 0
+    slot: Slot = 0
+    endpoints: Whole = 0
+    """It changes whenever they do."""
+
+
+class Answer(Message):
+    yes: StrictBool = True
+    value: bytes = b""
+
+
+class Member(Message):
+    ranks: Ranks
+    reaches: Annotated[str, Field(max_length=64)]
+    """The publisher's address that it has connected to."""
+
+
+class Subscribers(Message):
+    changes: Whole
+    by_name: dict[Hex, Member]
+
+
+class Request(Message):
+    """One question to the publisher. It answers each before it reads the next."""
+
+    ask: Literal[
+        "offer", "join", "pin", "renew", "unpin", "endpoints", "subscribers", "put", "get", "drain"
+    ]
+    subscriber: Hex | None = None
+    rank: Whole = 0
+    ranks: Ranks = 1
+    after: Whole = 0
+    """The last version, or the last count of changes, that the asker has."""
+    pull: Whole = 0
+    """The number of the pull, which all ranks of a subscriber share."""
+    seconds: Annotated[float, Field(ge=0, le=60)] = 0
+    """How long the answer may wait for news."""
+    key: Annotated[str, Field(max_length=256)] = ""
+    value: bytes = b""

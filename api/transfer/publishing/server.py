@@ -1,0 +1,131 @@
+"""The control port of a publisher, which its first rank serves, with a thread a connection."""
+
+import logging
+import socket
+import threading
+import uuid
+from contextlib import suppress
+
+from ...ir.errors import ShardplanError
+from .connection import MOST_REQUEST_BYTES, Address, Connection, is_loopback
+from .messages import Answer, Endpoints, Joined, Member, Message, Offer, Refusal, Request
+from .versions import Versions
+
+logger = logging.getLogger("shardplan")
+
+# A connection that has not yet shown the token gets so long, and the oldest makes room for others.
+_GREETING_SECONDS, _MOST_STRANGERS = 10, 256
+
+
+class Server:
+    def __init__(self, address: Address, token: bytes, timeout: float, offer: Offer) -> None:
+        self.versions, self.endpoints = Versions(timeout), Endpoints(ranks=())
+        self._token, self._timeout, self._ranks = token, timeout, offer.ranks
+        self._offer, self._name = (
+            offer.model_dump_json(exclude_none=True).encode(),
+            uuid.uuid4().hex,
+        )
+        try:
+            family, *_, place = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
+            if not (token or is_loopback(str(place[0]))):
+                raise ShardplanError(
+                    f"{address} is not on loopback, so anyone there could read the weights; "
+                    "pass a secret token= to the publisher and its subscribers."
+                )
+            self._listener = socket.create_server(place, family=family, backlog=socket.SOMAXCONN)
+        except (OSError, UnicodeError) as error:
+            raise ShardplanError(
+                f"The publisher cannot listen on {address} ({error}); name a free port on the "
+                "host of its first rank."
+            ) from None
+        self.address = Address(*self._listener.getsockname()[:2])
+        self._lock = threading.Lock()
+        self._threads: dict[Connection, threading.Thread] = {}
+        self._strangers: dict[Connection, None] = {}
+        self._closing = threading.Event()
+        self._acceptor = threading.Thread(target=self._accept, name="shardplan-port", daemon=True)
+        self._acceptor.start()
+
+    def _accept(self) -> None:
+        while not self._closing.is_set():
+            try:
+                connection = Connection(self._listener.accept()[0], "A client")
+            except OSError:  # such as too many open files
+                self._closing.wait(0.05)
+                continue
+            thread = threading.Thread(target=self._serve, args=[connection], daemon=True)
+            with self._lock:
+                if len(self._strangers) >= _MOST_STRANGERS:
+                    self._strangers.pop(oldest := next(iter(self._strangers)))
+                    oldest.interrupt()
+                self._threads[connection], self._strangers[connection] = thread, None
+            thread.start()
+
+    def _serve(self, connection: Connection) -> None:
+        joined = None
+        try:
+            connection.admit(self._token, min(self._timeout, _GREETING_SECONDS))
+            with self._lock:
+                self._strangers.pop(connection, None)
+            while True:
+                request = connection.parse(
+                    connection.receive_text(MOST_REQUEST_BYTES, None), Request
+                )
+                if request.ask == "join":
+                    if joined or request.rank >= request.ranks:
+                        raise ShardplanError("a connection joins once, as a rank of its job.")
+                    joined = request
+                connection.send(self._answer(request, joined, connection.own_host), self._timeout)
+        except ShardplanError as error:
+            logger.debug("Closed a connection on the control port: %s", error)
+            with suppress(ShardplanError):
+                connection.send(Refusal(refusal=str(error)[:1000]), self._timeout)
+        finally:
+            if joined:
+                self.versions.leave(joined.subscriber or "")
+            with self._lock:
+                self._strangers.pop(connection, None)
+                del self._threads[connection]
+                connection.close()
+
+    def _answer(self, request: Request, joined: Request | None, own_host: str) -> Message | bytes:
+        versions, asker = self.versions, joined or request
+        name, rank = asker.subscriber or "", asker.rank
+        match request.ask:
+            case "offer":
+                return self._offer
+            case "endpoints":
+                return self.endpoints
+            case "join" if name:
+                number = versions.join(name, rank, Member(ranks=request.ranks, reaches=own_host))
+                return Joined(publisher=self._name, number=number, timeout=self._timeout)
+            case "pin":
+                return versions.pin(name, request.pull, request.after, request.seconds)
+            case "renew" | "unpin":
+                versions.renew(name, rank, is_done=request.ask == "unpin")
+                return Answer()
+            case "subscribers":
+                return versions.subscribers(request.after, request.seconds)
+            case "put":
+                versions.put(name, request.key, request.value, 4 * self._ranks)
+                return Answer()
+            case "get":
+                value = versions.get(name, request.key, request.seconds)
+                return Answer(yes=value is not None, value=value or b"")
+            case "drain":
+                return Answer(yes=versions.drain(request.seconds))
+        raise ShardplanError("the request names no subscriber.")
+
+    def close(self) -> None:
+        self._closing.set()
+        self.versions.close()
+        with suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)  # which ends the wait in accept
+        self._acceptor.join(1)
+        self._listener.close()
+        with self._lock:
+            threads = list(self._threads.values())
+            for connection in self._threads:
+                connection.interrupt()
+        for thread in threads:
+            thread.join()

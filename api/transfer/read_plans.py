@@ -1,0 +1,52 @@
+"""Plans and lowers one rank's reads, once for all the tensors that are alike."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from ..executor.lowering.reads import Read, emit_reads, pieces_of
+from ..ir.dtypes import DTYPES
+from ..ir.errors import ShardplanError
+from ..ir.geometry.columns import ints, largest, total
+from ..ir.layout.cells import Box
+from ..ir.layout.layout import Layout, shard_table
+from ..planner import plan_reads
+
+# Larger reads gain nothing, and staging of this size stays in the caches.
+_READ_BYTES = 2**23
+_WIDEST_ELEMENT = 16
+_MOST_ROTATIONS = 8
+
+
+def read_bytes(memory_limit: int | None) -> int:
+    """Return the most bytes of one read, of which two are staged at a time."""
+    if memory_limit is not None and memory_limit < 2 * _WIDEST_ELEMENT:
+        raise ShardplanError("The memory limit leaves no room to read; raise it to a few MiB.")
+    return _READ_BYTES if memory_limit is None else min(memory_limit // 2, _READ_BYTES)
+
+
+def lower_reads(
+    sources: Sequence[tuple[Layout, str]],
+    wanted: Mapping[int, Sequence[Box]],
+    most_bytes: int,
+    packs_below: int,
+    turn: int = 0,
+) -> list[Read]:
+    """Return the reads that fill the boxes of some tensors, by their places in `sources`.
+
+    Tensors take turns over a source's replicas, from `turn` on.
+    """
+    alike = defaultdict(list)
+    for number, boxes in wanted.items():
+        alike[sources[number], tuple(boxes)].append(number)
+    reads: list[Read] = []
+    for ((source, dtype), boxes), numbers in alike.items():
+        table = shard_table(source)
+        reader, replicas = table.rank_bound, largest(total(table.region_id, 1, len(table.rank)))
+        target = Layout.from_boxes(source.shape, {reader: boxes}, strict=False)
+        rotations = min(replicas, len(numbers), _MOST_ROTATIONS)
+        for first in range(rotations):
+            pieces = pieces_of(plan_reads(source, target, dtype, turn % replicas), reader)
+            own = ints(sorted(numbers)[first::rotations])
+            reads += emit_reads(pieces, own, DTYPES[dtype], most_bytes, packs_below)
+            turn += replicas > 1
+    return reads

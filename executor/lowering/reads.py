@@ -1,0 +1,132 @@
+"""The emitter of one-sided reads, for a source that runs no program: another job, or files.
+
+Tensors that are alike share their pieces, so the work here does not grow with their number.
+"""
+
+import math
+from collections.abc import Iterator
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+
+from ...ir.dtypes import DType
+from ...ir.geometry.columns import Flags, Ints, ints, places
+from ...ir.geometry.index_sets import IndexSet, shared_ranges
+from ...ir.layout.layout import shard_table
+from ...ir.plan import Plan
+from ...ir.verify import verify_values
+from .pieces import check_pieces
+from .transfers import transfer_list
+
+
+class Pieces(NamedTuple):
+    """Boxes to read, as columns. Corners and sizes have a row for each piece."""
+
+    peer: Ints
+    shard: Ints
+    """Which of that rank's shards the piece lies in."""
+    shard_shape: Ints
+    source_corner: Ints
+    box: Ints
+    """Which of this rank's boxes it goes into."""
+    box_shape: Ints
+    corner: Ints
+    size: Ints
+
+    def take(self, rows: Ints | Flags | slice) -> "Pieces":
+        return Pieces(*(column[rows] for column in self))
+
+    @property
+    def elements(self) -> Ints:
+        return ints(self.size.prod(axis=1))
+
+
+class Read(NamedTuple):
+    """The same pieces of some tensors, by their numbers. Pieces are in order of peer."""
+
+    tensors: Ints
+    pieces: Pieces
+    dtype: DType
+    is_packed: bool
+    """Whether the pieces are so small that a peer's should travel together."""
+
+    @property
+    def total_bytes(self) -> int:
+        return int(self.pieces.elements.sum()) * len(self.tensors) * self.dtype.size
+
+
+def pieces_of(plan: Plan, rank: int) -> Pieces:
+    """List what a rank gets in a plan of one step, from a source that is not partial."""
+    (reshard,) = verify_values(plan).reshards
+    source, target = (shard_table(end.layout) for end in (reshard.input, reshard.output))
+    shard_of, shapes = places(source.rank).tolist(), target.shapes_of(rank)
+    place_of = {place.row: place for place in target.places_of(rank)}
+    rows: list[tuple[object, ...]] = []
+    for pair in transfer_list(reshard, rank).receives:
+        regions = source.region(pair.input_row), target.region(pair.output_row)
+        by_dim, (_, box, offsets) = list(map(_runs, *regions)), place_of[pair.output_row]
+        check_pieces(len(rows) + math.prod(map(len, by_dim)))
+        origin = pair.peer, shard_of[pair.input_row], source.shape(pair.input_row)
+        for runs in product(*by_dim):
+            held, wanted, size = ([run[field] for run in runs] for field in range(3))
+            corner = [start + skip for start, skip in zip(wanted, offsets, strict=True)]
+            rows.append((*origin, held, box, shapes[box], corner, size))
+    return Pieces(*map(ints, zip(*rows, strict=True)))
+
+
+def _runs(held: IndexSet, wanted: IndexSet) -> list[tuple[int, int, int]]:
+    """List where each shared interval starts in the two shards, and its length."""
+    return [
+        (a.start + block * a.stride, b.start + block * b.stride, a.length)
+        for a, b in shared_ranges(held, wanted)
+        for block in range(a.blocks)
+    ]
+
+
+def emit_reads(
+    pieces: Pieces, tensors: Ints, dtype: DType, most_bytes: int, packs_below: int
+) -> Iterator[Read]:
+    """Yield reads of at most `most_bytes` each, which must have room for one element."""
+    pieces = _no_larger_than(pieces, most_bytes // dtype.size)
+    is_small = pieces.elements * dtype.size < packs_below
+    for is_packed in (True, False):
+        own = pieces.take(is_small == is_packed)
+        stops, first = own.elements.cumsum() * dtype.size, 0
+        while first < len(stops):
+            start = stops[first - 1] if first else 0
+            last = int(stops.searchsorted(start + most_bytes, "right"))
+            some = own.take(first + own.peer[first:last].argsort(kind="stable"))
+            at_once = most_bytes // int(stops[last - 1] - start)
+            for number in range(0, len(tensors), at_once):
+                yield Read(tensors[number : number + at_once], some, dtype, is_packed)
+            first = last
+
+
+def _no_larger_than(pieces: Pieces, most: int) -> Pieces:
+    """Cut larger pieces evenly along their leading dims."""
+    for dim in range(pieces.size.shape[1]):
+        extent = pieces.size[:, dim]
+        parts = -(-extent // np.maximum(most // (pieces.elements // extent), 1))
+        check_pieces(int(parts.sum()))
+        rows = np.arange(len(parts)).repeat(parts)
+        part, extent, parts, pieces = places(rows), extent[rows], parts[rows], pieces.take(rows)
+        start, stop = part * extent // parts, (part + 1) * extent // parts
+        pieces.source_corner[:, dim] += start
+        pieces.corner[:, dim] += start
+        pieces.size[:, dim] = stop - start
+    return pieces
+
+
+def strides_of(shapes: Ints) -> Ints:
+    """Return the row-major strides for each row of shapes."""
+    strides = np.ones_like(shapes)
+    strides[:, :-1] = shapes[:, :0:-1].cumprod(axis=1)[:, ::-1]
+    return strides
+
+
+def run_lengths(size: Ints, shapes: Ints) -> Ints:
+    """Count the elements of each piece that follow each other in a row-major array."""
+    is_whole_after = np.ones(size.shape, bool)
+    is_whole_after[:, :-1] = (size == shapes)[:, :0:-1].cumprod(axis=1)[:, ::-1]
+    return ints(np.where(is_whole_after, size, 1).prod(axis=1))

@@ -1,0 +1,229 @@
+"""Reads over gloo. Threads of the publisher pack and send what each subscribing rank has listed.
+
+Each subscriber has a process group of its own: the publisher's ranks, and then its own.
+"""
+
+import logging
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from itertools import groupby
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from pydantic import TypeAdapter
+from torch import Tensor
+
+from ...ir.limits import MAX_FILE_BYTES
+from ...ir.protocol import LARGE_PIECE_BYTES
+from ...ir.serialize import Frozen, Whole, Wholes
+from ..arrays.torch import TORCH
+from ..lowering.reads import Read
+from ..transports.transport import Wait
+from .reader import Landing, Reader, Views, as_bytes, box_of
+
+logger = logging.getLogger("shardplan")
+
+Slots = Mapping[int, Views]
+"""A publishing rank's shards, for each version that it holds, by slot."""
+
+_REQUEST_TAG, _DATA_TAG, _UNUSED_TAG = range(3)
+_FOR_EVER = timedelta(days=3650)
+
+
+class _Order(Frozen):
+    """One peer's part of a read. Each piece is a shard's number, a corner and a size."""
+
+    tensors: Wholes
+    pieces: tuple[tuple[Whole, Wholes, Wholes], ...]
+    is_packed: bool
+
+
+_ORDERS = TypeAdapter(list[_Order])
+
+
+class Rendezvous(dist.Store):
+    """The store through which a group's ranks find each other, on the caller's two functions."""
+
+    def __init__(self, put: Callable[[str, bytes], object], get: Callable[[str], bytes]) -> None:
+        super().__init__()
+        self._put, self._get = put, get
+
+    def set(self, key: str, value: Any) -> None:
+        self._put(key, value)
+
+    def get(self, key: str) -> bytes:
+        return self._get(key)
+
+    def wait(self, keys: list[str], timeout: Any = None) -> None:
+        for key in keys:
+            self._get(key)
+
+    def clone(self) -> "Rendezvous":
+        return self
+
+
+class Link:
+    """One rank's end of a subscriber's process group. It listens on the address `host` alone."""
+
+    def __init__(self, store: Rendezvous, rank: int, size: int, host: str, timeout: float) -> None:
+        gloo: Any = dist.ProcessGroupGloo
+        options = gloo._Options()
+        options._devices, options._threads = [gloo.create_device(hostname=host, lazy_init=False)], 1
+        options._timeout = timedelta(seconds=timeout)
+        self.group, self._store = gloo(store, rank, size, options), store
+
+    def abort(self) -> None:
+        """End every wait on the group. gloo has no call for that, but a timeout does it."""
+        for peer in set(range(self.group.size())) - {self.group.rank()}:
+            with suppress(RuntimeError):
+                self.group.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+
+class GlooReader(Reader):
+    packs_below = LARGE_PIECE_BYTES
+
+    def __init__(self, link: Link, reads: Sequence[Read]) -> None:
+        self._link, self.slot = link, 0
+        orders = defaultdict(list)
+        for read in reads:
+            tensors, pieces = tuple(read.tensors.tolist()), read.pieces
+            columns = pieces.shard.tolist(), pieces.source_corner.tolist(), pieces.size.tolist()
+            listed = tuple(zip(*columns, strict=True))
+            for peer, first, stop in _by_peer(read):
+                own = listed[first:stop]
+                orders[peer].append(_Order(tensors=tensors, pieces=own, is_packed=read.is_packed))
+        self._unsent = {peer: _ORDERS.dump_json(own) for peer, own in orders.items()}
+        # gloo writes into a receive's memory for as long as its handle lives.
+        self._works: dict[int, list[Any]] = {}
+
+    def begin(self, views: Views, staging: Sequence[Tensor]) -> None:
+        """Tell each peer the slot, and the first time also what to send."""
+        works: list[Any] = []
+        for peer, text in self._unsent.items():
+            request = [torch.tensor([self.slot, len(text)])]
+            request += [TORCH.from_bytes(text, "cpu")] if text else []
+            works += (self._link.group.send([part], peer, _REQUEST_TAG) for part in request)
+        for work in works:
+            work.wait()
+        self._unsent = dict.fromkeys(self._unsent, b"")
+
+    def start(self, number: int, landing: Landing) -> Wait:
+        read, count = landing.read, len(landing.read.tensors)
+        works = self._works[number] = []
+        for peer, first, stop in _by_peer(read):
+            if read.is_packed:
+                size = int(landing.sizes[first:stop].sum()) * count
+                flats = [landing.staging.narrow(0, int(landing.starts[first]), size)]
+            else:
+                flats = [landing.flat(p, t) for p in range(first, stop) for t in range(count)]
+            works += (self._link.group.recv([flat], peer, _DATA_TAG) for flat in flats)
+
+        def wait() -> None:
+            for work in works:
+                work.wait()
+            del self._works[number]
+            landing.unpack()
+
+        return wait
+
+    def close(self) -> None:
+        self._link.abort()
+        self._works.clear()
+
+
+def _by_peer(read: Read) -> Iterator[tuple[int, int, int]]:
+    """Yield each peer with the start and the stop of its pieces."""
+    first = 0
+    for peer, own in groupby(read.pieces.peer.tolist()):
+        yield peer, first, (first := first + len(list(own)))
+
+
+class Serving:
+    """Serves one subscriber from one rank of a publisher, with a thread for each of its ranks."""
+
+    def __init__(self, connect: Callable[[], Link], ranks: range, slots: Slots) -> None:
+        self._slots, self._lock = slots, threading.Lock()
+        self._link: Link | None = None
+        self._is_stopped = False
+        self.thread = _started(self._serve_all, connect, ranks)
+
+    def stop(self) -> None:
+        """Have the threads end. One that is still connecting does so within the timeout."""
+        with self._lock:
+            self._is_stopped = True
+            if self._link:
+                self._link.abort()
+
+    def _serve_all(self, connect: Callable[[], Link], ranks: range) -> None:
+        link = connect()
+        with self._lock:
+            if self._is_stopped:
+                return
+            self._link = link
+        for thread in [_started(self._serve, link.group, rank) for rank in ranks]:
+            thread.join()
+        with self._lock:
+            self._link = None
+
+    def _serve(self, group: Any, peer: int) -> None:
+        request, orders = torch.zeros(2, dtype=torch.int64), []
+        buffers = [torch.empty(0, dtype=torch.uint8) for _ in range(2)]
+        try:
+            while True:
+                group.recv([request], peer, _REQUEST_TAG).wait(_FOR_EVER)
+                slot, length = request.tolist()
+                if length:
+                    text = torch.empty(min(length, MAX_FILE_BYTES), dtype=torch.uint8)
+                    group.recv([text], peer, _REQUEST_TAG).wait()
+                    orders = _ORDERS.validate_json(TORCH.to_bytes(text))
+                _send(group, peer, orders, self._slots[slot], buffers)
+        finally:
+            self.stop()  # so that the subscriber hears at once
+
+
+def _send(
+    group: Any, peer: int, orders: list[_Order], shards: Views, buffers: list[Tensor]
+) -> None:
+    """Send each order while the next is packed."""
+    earlier: list[Any] = []
+    for number, order in enumerate(orders):
+        flats = _messages(order, shards, buffers[number % 2])
+        works = [group.send([flat], peer, _DATA_TAG) for flat in flats]
+        for work in earlier:
+            work.wait()
+        earlier = works
+    for work in earlier:
+        work.wait()
+
+
+def _messages(order: _Order, shards: Views, buffer: Tensor) -> Iterator[Tensor]:
+    """Yield an order's messages, from the shards themselves where they lie flat in host memory."""
+    views = [box_of(shards[t][shard], *box) for shard, *box in order.pieces for t in order.tensors]
+    copied = [order.is_packed or not (view.is_cpu and view.is_contiguous()) for view in views]
+    size, start = sum(view.nbytes for view, copies in zip(views, copied, strict=True) if copies), 0
+    if size > len(buffer):
+        buffer.set_(TORCH.empty((size,), "uint8", "cpu"))
+    for view, copies in zip(views, copied, strict=True):
+        if copies:
+            flat, start = buffer.narrow(0, start, view.nbytes), start + view.nbytes
+            flat.view(view.dtype).view(view.shape).copy_(view)
+        if not order.is_packed:
+            yield flat if copies else as_bytes(view)
+    if order.is_packed:
+        yield buffer[:size]
+
+
+def _started(work: Callable[..., None], *arguments: Any) -> threading.Thread:
+    def run() -> None:
+        try:
+            work(*arguments)
+        except Exception as error:  # whatever a subscriber does, the trainer goes on
+            logger.debug("Stopped serving a subscriber: %s", error)
+
+    thread = threading.Thread(target=run, name="shardplan-serving", daemon=True)
+    thread.start()
+    return thread

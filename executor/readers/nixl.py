@@ -1,0 +1,198 @@
+"""Reads by NIXL, straight from a publisher's host or GPU memory. The publisher does no work."""
+
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...ir.geometry.columns import Ints, ints, spread
+from ..lowering.reads import Read, run_lengths, strides_of
+from ..transports.transport import Wait
+from .reader import Landing, Reader, Views
+
+# With NIXL's default of 0, its idle thread would spin on a whole core.
+_IDLE_MICROSECONDS = 100_000
+_HOST = -1
+
+
+class Remote(NamedTuple):
+    """How to reach one rank of a publisher. `device` is its GPU's index, or -1 for the host."""
+
+    metadata: bytes
+    device: int
+
+
+class Agent:
+    """This process's end of NIXL. With `on_loopback`, it opens no port on another interface."""
+
+    def __init__(self, *, on_loopback: bool) -> None:
+        # The package's own wrapper would fix the idle time at 0, and offers to unpickle.
+        self.nixl: Any = import_module("nixl")._bindings
+        config = self.nixl.nixlAgentConfig()
+        config.useProgThread, config.pthrDelay = True, _IDLE_MICROSECONDS
+        self.agent = self.nixl.nixlAgent(f"shardplan-{uuid.uuid4().hex}", config)
+        self.agent.createBackend("UCX", {"engine_config": "NET_DEVICES=lo"} if on_loopback else {})
+        self._registered: dict[tuple[int, int, int], Any] = {}
+
+    def register(self, tensors: Iterable[Tensor]) -> bool:
+        """Register the storage of just these tensors. Tell whether that has changed anything."""
+        storages = ((tensor.untyped_storage(), tensor.get_device()) for tensor in tensors)
+        wanted = {
+            (one.data_ptr(), one.nbytes(), device) for one, device in storages if one.nbytes()
+        }
+        is_new = wanted != self._registered.keys()
+        for region in self._registered.keys() - wanted:
+            self.agent.deregisterMem(self._registered.pop(region), [])
+        for address, size, device in wanted - self._registered.keys():
+            regions = self.nixl.nixlRegDList(
+                self.kind(device), [(address, size, max(device, 0), "")]
+            )
+            self.agent.registerMem(regions, [])
+            self._registered[address, size, device] = regions
+        return is_new
+
+    def kind(self, device: int) -> Any:
+        return self.nixl.DRAM_SEG if device == _HOST else self.nixl.VRAM_SEG
+
+    def regions(self, starts: Ints, sizes: Ints, device: int) -> Any:
+        columns = starts, sizes, np.full_like(sizes, max(device, 0))
+        return self.nixl.nixlXferDList(self.kind(device), np.stack(columns, 1).astype(np.uint64))
+
+    def metadata(self) -> bytes:
+        return bytes(self.agent.getLocalMD())
+
+
+class NixlReader(Reader):
+    """Set `slot` before each run, and call `locate` whenever the publisher's memory has changed."""
+
+    packs_below = 2**12
+
+    def __init__(self, timeout: float, *, on_loopback: bool) -> None:
+        self._agent: Any = Agent(on_loopback=on_loopback)
+        self._timeout, self.slot = timeout, 0
+        self._names: dict[int, str] = {}
+        self._requests: dict[tuple[int, int], list[int]] = {}
+        """The prepared requests of each slot and read."""
+        self._places: list[Any] = []
+
+    def locate(
+        self, remotes: Sequence[Remote], addresses: Callable[[int, Read], Ints], is_one_block: bool
+    ) -> None:
+        """Take note of the publisher's memory, which on each rank may be one block for each slot.
+
+        `addresses` gives, for a slot, the address of the shard of each piece and tensor.
+        """
+        self._is_one_block = is_one_block
+        self._release()
+        with _as_runtime_error():
+            for name in self._names.values():
+                self._agent.agent.invalidateRemoteMD(name)
+        self._remotes, self._addresses, self._names = remotes, addresses, {}
+
+    def staging_device(self, views: Views) -> torch.device:
+        return next(iter(views.values()))[0].device
+
+    def begin(self, views: Views, staging: Sequence[Tensor]) -> None:
+        own = [
+            view for boxes in views.values() for view in boxes if view.device == staging[0].device
+        ]
+        places = [(view.data_ptr(), view.stride(), view.dtype) for view in (*own, *staging)]
+        if places != self._places:
+            self._release()
+            with _as_runtime_error():
+                self._agent.register([*own, *staging])
+            self._places = places
+        _synchronize(staging[0])
+
+    def start(self, number: int, landing: Landing) -> Wait:
+        agent, done = self._agent.agent, self._agent.nixl.NIXL_SUCCESS
+        with _as_runtime_error():
+            if (self.slot, number) not in self._requests:
+                self._requests[self.slot, number] = self._prepared(landing)
+            requests = self._requests[self.slot, number]
+            pending = [request for request in requests if agent.postXferReq(request, "") != done]
+
+        def wait() -> None:
+            deadline = time.monotonic() + self._timeout
+            for request in pending:
+                with _as_runtime_error():
+                    while self._agent.agent.getXferStatus(request) != done:
+                        if time.monotonic() > deadline:
+                            raise RuntimeError(f"no data came for {self._timeout:g} s")
+                        time.sleep(0)
+            landing.unpack()
+            _synchronize(landing.staging)
+
+        return wait
+
+    def _prepared(self, landing: Landing) -> list[int]:
+        """Make a request for each peer, with a region for each run that is flat on both sides."""
+        may_merge = self._is_one_block and landing.read.is_packed
+        peer, theirs, ours, sizes = _runs(
+            landing, self._addresses(self.slot, landing.read), may_merge
+        )
+        agent, requests = self._agent, []
+        for rows in np.split(np.arange(len(peer)), np.flatnonzero(np.diff(peer)) + 1):
+            remote = self._remotes[rank := int(peer[rows[0]])]
+            if rank not in self._names:
+                self._names[rank] = agent.agent.loadRemoteMD(remote.metadata)
+            local = agent.regions(ours[rows], sizes[rows], landing.staging.get_device())
+            far = agent.regions(theirs[rows], sizes[rows], remote.device)
+            operation = agent.nixl.NIXL_READ
+            requests.append(
+                agent.agent.createXferReq(operation, local, far, self._names[rank], "", [])
+            )
+        return requests
+
+    def _release(self) -> None:
+        for requests in self._requests.values():
+            for request in requests:
+                with suppress(RuntimeError), _as_runtime_error():
+                    self._agent.agent.releaseXferReq(request)
+        self._requests = {}
+
+    def close(self) -> None:
+        self._release()
+        self._agent = None
+
+
+def _runs(landing: Landing, shards: Ints, may_merge: bool) -> tuple[Ints, Ints, Ints, Ints]:
+    """List the peer, the two addresses and the bytes of each run of a read."""
+    pieces, width = landing.read.pieces, landing.read.dtype.size
+    length = run_lengths(pieces.size, pieces.shard_shape)
+    runs, count = pieces.elements // length, len(landing.read.tensors)
+    piece, number = spread(np.zeros_like(runs), runs * count)
+    tensor, run = np.divmod(number, runs[piece])
+    first = run * length[piece]
+    index = first[:, None] // strides_of(pieces.size)[piece] % pieces.size[piece]
+    index += pieces.source_corner[piece]
+    theirs = shards[piece, tensor] + (index * strides_of(pieces.shard_shape)[piece]).sum(1) * width
+    ours, sizes = landing.addresses()[piece, tensor] + first * width, length[piece] * width
+    peer = pieces.peer[piece]
+    follows = (np.diff(theirs) == sizes[:-1]) & (np.diff(ours) == sizes[:-1]) & (np.diff(peer) == 0)
+    # A region must lie in one registered storage on each side.
+    starts = np.flatnonzero(np.concatenate([[True], ~(follows & may_merge)]))
+    return peer[starts], theirs[starts], ours[starts], ints(np.add.reduceat(sizes, starts))
+
+
+@contextmanager
+def _as_runtime_error() -> Iterator[None]:
+    """Raise NIXL's errors, which have no base class of their own, as a reader's are."""
+    try:
+        yield
+    except Exception as error:
+        if not type(error).__name__.startswith("nixl"):
+            raise
+        raise RuntimeError(str(error)) from None
+
+
+def _synchronize(like: Tensor) -> None:
+    """Wait for a GPU's stream, as NIXL is not ordered with it."""
+    if not like.is_cpu:
+        torch.get_device_module(like.device).current_stream(like.device).synchronize()

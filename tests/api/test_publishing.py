@@ -1,0 +1,401 @@
+"""Publisher and Subscriber: in one process, and as separate jobs that freeze, die and restart."""
+
+import json
+import logging
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from unittest.mock import patch
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+from engines import Engine, in_blocks, weights
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Shard
+
+import shardplan as sp
+from shardplan.cli.trial import bytes_written
+from shardplan.executor.readers.reader import Landing
+
+from workers import Workers
+
+TRANSPORTS = [
+    "gloo",
+    pytest.param("nixl", marks=pytest.mark.skipif(not find_spec("nixl"), reason="no NIXL")),
+]
+on_both = pytest.mark.parametrize("transport", TRANSPORTS)
+ONE, ANYWHERE = sp.Mesh((1,)), "127.0.0.1:0"
+SHAPES = {"big": (512, 512), "odd": (33, 7), **{f"small{n}": (16,) for n in range(6)}}
+
+
+def whole(tensors):
+    return {name: (own, sp.Layout(own.shape, ONE, "R")) for name, own in tensors.items()}
+
+
+def values(version):
+    return {
+        n: torch.arange(torch.Size(s).numel()).view(s) % 97 + 100.0 * version
+        for n, s in SHAPES.items()
+    }
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+@pytest.fixture
+def closing():
+    with ExitStack() as stack:
+        yield stack.enter_context
+
+
+@on_both
+@pytest.mark.parametrize("copy", [True, False])
+def test_a_loader_pulls_versions(closing, transport, copy, caplog):
+    live, engine, theirs = weights(0), Engine(1, 4), Engine(1, 4)
+    publisher = closing(sp.Publisher(whole(live), ANYWHERE, copy=copy, transport=transport))
+    subscriber = closing(
+        sp.Subscriber(engine.load_weights, publisher.address, strict=False, memory_limit=600)
+    )
+    caplog.set_level(logging.INFO, "shardplan")
+    for version in (1, 2, 3):
+        for name, fresh in weights(version).items():
+            live[name].copy_(fresh)
+        assert publisher.publish() == version
+        if copy:
+            live["q"].zero_()
+        with patch("shardplan.transfer.read_plans.plan_reads", side_effect=AssertionError):
+            assert subscriber.pull() == version
+        theirs.load_weights(weights(version).items())
+        torch.testing.assert_close(engine.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+        publisher.retract()
+    assert "Published version 3: " in caplog.text and "Pulled version 3: " in caplog.text
+    assert "more than copy: norm" in subscriber.report()
+
+
+def test_a_snapshot_is_cast_and_quantised(closing):
+    live = {
+        "a.weight": torch.randn(130, 200),
+        "bias": torch.randn(4),
+        "steps": torch.tensor(2**20 + 1),
+    }
+    due = {"bias": live["bias"].bfloat16().float(), "steps": live["steps"]}
+    due["a.weight"], due["a.weight_scale_inv"] = in_blocks(
+        live["a.weight"], (128, 128), torch.float8_e4m3fn
+    )
+    options = {"dtype": torch.bfloat16, "quantize": {"*.weight": sp.BlockScaled()}}
+    publisher = closing(sp.Publisher(whole(live), ANYWHERE, **options))
+    out = {name: torch.zeros_like(own) for name, own in due.items()}
+    publisher.publish()
+    closing(sp.Subscriber(whole(out), publisher.address)).pull()
+    assert all(torch.equal(out[name].double(), due[name].double()) for name in due)
+
+
+@on_both
+def test_a_subscriber_may_start_first_and_outlives_its_publisher(closing, transport):
+    address, out = free_address(), values(0)
+    subscriber = closing(sp.Subscriber(whole(out), address, timeout=3))
+    with ThreadPoolExecutor(1) as thread:
+        for version, restart in ((7, 1), (4, 2)):
+            pull = thread.submit(subscriber.pull)
+            with sp.Publisher(whole(values(version)), address, transport=transport) as publisher:
+                if restart == 1:
+                    time.sleep(4)  # the wait for a version has no timeout
+                publisher.publish()
+                assert pull.result(30) == 1
+                torch.testing.assert_close(out, values(version))
+                pull = thread.submit(subscriber.pull)
+                time.sleep(0.3)
+            with pytest.raises(sp.ShardplanError, match="destination is unchanged"):
+                pull.result(30)
+    with pytest.raises(sp.ShardplanError, match="No publisher answers"):
+        sp.Subscriber(whole(out), address, timeout=0.2).pull()
+
+
+@on_both
+def test_a_stalled_pull_delays_a_lender_once_and_is_mended(closing, transport):
+    live, out = values(1), values(0)
+    publisher = closing(
+        sp.Publisher(whole(live), ANYWHERE, copy=False, transport=transport, timeout=1)
+    )
+    subscriber = closing(sp.Subscriber(whole(out), publisher.address, memory_limit="1MiB"))
+    publisher.publish()
+    unpack, calls = Landing.unpack, []
+
+    def stall(landing):
+        if not calls:
+            calls.append(publisher.retract())  # which would never return if it waited for this pull
+            live["big"] += 100
+        unpack(landing)
+
+    with (
+        patch.object(Landing, "unpack", stall),
+        pytest.raises(sp.ShardplanError, match="mix") as caught,
+    ):
+        subscriber.pull()
+    assert caught.value.mixed and publisher.publish() == subscriber.pull() == 2
+    torch.testing.assert_close(out, live)
+
+
+@pytest.mark.parametrize(
+    ("side", "options", "message"),
+    [
+        ("Publisher", {"address": "0.0.0.0:0"}, "pass a secret token="),
+        ("Publisher", {"address": "29600"}, "is not host:port"),
+        ("Publisher", {"copy": False, "dtype": "bfloat16"}, "leave out copy=False"),
+        ("Publisher", {"quantize": {"*.w": sp.BlockScaled()}}, "matches none"),
+        ("Publisher", {"transport": "nccl"}, "transport 'nccl' is unknown"),
+        ("Subscriber", {"timeout": 0}, "seconds above 0"),
+        ("Subscriber", {"token": None}, "token is wrong or missing"),
+        ("Subscriber", {"token": "guess"}, "token is wrong or missing"),
+        ("Subscriber", {"dst": whole({"odd": torch.zeros(33, 7)})}, "in no rank's dst"),
+        ("Subscriber", {"dst": whole({"od": torch.zeros(33, 7)})}, r"did you mean odd\?"),
+        ("Subscriber", {"dst": whole({"odd": torch.zeros(7, 33)})}, r"but its source \(33, 7\)"),
+    ],
+)
+def test_mistakes_are_named(closing, side, options, message):
+    given = {"src": whole(values(0)), "address": ANYWHERE}
+    if side == "Subscriber":
+        publisher = closing(sp.Publisher(**given, token="secret"))
+        given = {"dst": whole(values(0)), "address": publisher.address, "token": "secret"}
+    with pytest.raises(sp.ShardplanError, match=message):
+        getattr(sp, side)(**given | options)
+
+
+def framed(message):
+    text = message if isinstance(message, bytes) else json.dumps(message).encode()
+    return len(text).to_bytes(4) + text
+
+
+@on_both
+@pytest.mark.parametrize("token", ["secret", None])
+def test_bad_messages_are_refused_while_a_subscriber_carries_on(closing, transport, token):
+    live, out, rng = values(0), values(0), random.Random(0)
+    publisher = closing(
+        sp.Publisher(whole(live), ANYWHERE, transport=transport, token=token, timeout=2)
+    )
+    subscriber = closing(sp.Subscriber(whole(out), publisher.address, token=token))
+    port = int(publisher.address.partition(":")[2])
+    listening = (one for one in psutil.Process().net_connections() if one.status == "LISTEN")
+    assert {one.laddr.ip for one in listening} == {"127.0.0.1"}
+    greeting = framed({"protocol": sp.ir.protocol.PROTOCOL, "nonce": "0" * 32})
+    junk = [
+        b"\xff" * 4,
+        framed(b"{")[:-1],
+        framed([1]),
+        framed({"ask": "pin", "pull": -1}),
+        framed({"ask": "join"}),
+    ]
+    junk += [
+        framed(rng.randbytes(50)),
+        rng.randbytes(999),
+        framed({"protocol": "0", "nonce": "0" * 32}),
+    ]
+    for number, message in enumerate(junk + [greeting + one for one in junk], 1):
+        with socket.create_connection(("127.0.0.1", port), 10) as stranger:
+            answer = b""
+            with suppress(ConnectionError):
+                stranger.sendall(message)
+                stranger.shutdown(socket.SHUT_WR)
+                answer = b"".join(iter(partial(stranger.recv, 999), b""))
+                assert b"refusal" in answer
+            assert b"odd" not in answer
+        live["odd"] += 1
+        assert publisher.publish() == subscriber.pull() == number
+    torch.testing.assert_close(out, live)
+
+
+def test_another_protocol_is_named(closing):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+
+        def greet():
+            closing(server.accept()[0]).sendall(framed({"protocol": "99", "nonce": "0" * 32}))
+
+        threading.Thread(target=greet).start()
+        with pytest.raises(sp.ShardplanError, match=r"speaks protocol '99'.*same release"):
+            sp.Subscriber(whole(values(0)), f"127.0.0.1:{server.getsockname()[1]}")
+
+
+class Job(Workers):
+    """A job with a world of its own. `STATE` is what each of its ranks keeps between calls."""
+
+    def __init__(self, world):
+        super().__init__()
+        self.world, self.join = world, partial(join_world, world)
+
+
+def join_world(world, rendezvous, rank, timeout):
+    dist.init_process_group("gloo", rendezvous, timeout, world, rank)
+
+
+STATE = {}
+
+
+def usage():
+    return psutil.Process().memory_info().rss, psutil.Process().num_fds()
+
+
+def start_trainer(rank, transport):
+    mesh = init_device_mesh("cpu", (2,))
+
+    def listed():
+        src = {}
+        for name, full in values(STATE["version"]).items():
+            local, placement = (
+                (full / 2, Partial()) if name == "odd" else (full.chunk(2)[rank], Shard(0))
+            )
+            src[name] = DTensor.from_local(local, mesh, [placement])
+        return STATE.setdefault("live", src)
+
+    STATE["version"] = 0
+    STATE["publisher"] = sp.Publisher(listed, ANYWHERE, transport=transport, timeout=3)
+    return STATE["publisher"].address
+
+
+def train(rank, versions):
+    before = bytes_written()
+    for _ in range(versions):
+        STATE["version"] += 1
+        STATE.pop("live", None)
+        assert STATE["publisher"].publish() == STATE["version"]
+        for own in STATE["live"].values():
+            own.to_local().fill_(-1)
+        time.sleep(0.002)
+    return *usage(), bytes_written() - before
+
+
+def subscribe(rank, address, placement):
+    mesh = sp.Mesh((dist.get_world_size(),))
+    ends = {n: sp.Layout(s, mesh, placement if len(s) > 1 else "R") for n, s in SHAPES.items()}
+    STATE["dst"] = {name: (torch.zeros(end.local_shape(rank)), end) for name, end in ends.items()}
+    STATE["subscriber"] = sp.Subscriber(STATE["dst"], address, memory_limit="512KiB")
+    STATE["is_cut"] = placement != "R"
+
+
+def pull_until(rank, last):
+    pulled = []
+    while not pulled or pulled[-1] < last:
+        pulled.append(STATE["subscriber"].pull())
+        for name, full in values(pulled[-1]).items():
+            cut = STATE["is_cut"] and full.ndim > 1
+            assert torch.equal(
+                STATE["dst"][name][0], full.chunk(dist.get_world_size(), 1)[rank] if cut else full
+            )
+    return pulled, usage()
+
+
+def struck_in_a_pull(rank, number):
+    with patch.object(Landing, "unpack", lambda _: os.kill(os.getpid(), number)):
+        STATE["subscriber"].pull()
+
+
+@on_both
+def test_subscribers_freeze_die_and_join_late(closing, transport):
+    trainer, steady, frozen, killed, late = jobs = [Job(world) for world in (2, 2, 1, 1, 2)]
+    threads = ThreadPoolExecutor(4)
+    try:
+        address = trainer.run(start_trainer, transport)[0]
+        for job in (steady, frozen, killed):
+            job.run(subscribe, address, "S(1)")
+        for job, number in ((frozen, signal.SIGSTOP), (killed, signal.SIGKILL)):
+            job.pipes[0].send((struck_in_a_pull, (number,)))
+        pulling = threads.submit(steady.run, pull_until, 100)
+        early = trainer.run(train, 100)
+        assert psutil.Process(frozen.processes[0].pid).status() == "stopped"
+        assert not killed.processes[0].is_alive()
+        halfway = pulling.result()
+        late.run(subscribe, address, "R")
+        pulling = [threads.submit(job.run, pull_until, 300) for job in (steady, late)]
+        trainer.run(train, 200)
+        for first, second in (one.result() for one in pulling):
+            assert first[0] == second[0] and len(first[0]) > 5
+        late.stop()
+        for before, after in zip(halfway, pulling[0].result(), strict=True):
+            assert after[1][0] < before[1][0] + 2**23 and after[1][1] <= before[1][1]
+        time.sleep(0.5)
+        for before, after in zip(early, trainer.run(train, 1), strict=True):
+            assert after[0] < before[0] + 2**24 and after[1] <= before[1] + 2 * (
+                transport == "nixl"
+            )
+    finally:
+        for job in jobs:
+            job.stop()
+        threads.shutdown()
+
+
+def start_replicas(rank):
+    layout = sp.Layout((1024, 1024), sp.Mesh((2,)), "R")
+    src = {name: (torch.ones(layout.shape), layout) for name in "ab"}
+    STATE["publisher"] = sp.Publisher(src, ANYWHERE, dtype="bfloat16")
+    STATE["publisher"].publish()
+    return STATE["publisher"].address
+
+
+def pull_replicas(rank, address):
+    layout = sp.Layout((1024, 1024), sp.Mesh((3,)), "R")
+    dst = {name: (torch.zeros(layout.shape, dtype=torch.bfloat16), layout) for name in "ab"}
+    with sp.Subscriber(dst, address) as subscriber:
+        subscriber.pull()
+    assert all((own == 1).all() for own, _ in dst.values())
+
+
+def written(rank):
+    return bytes_written()
+
+
+def test_replicas_share_the_reads_and_a_host_takes_each_byte_in_once():
+    trainer, engine = jobs = Job(2), Job(3)
+    try:
+        address = trainer.run(start_replicas)[0]
+        before = [torch.tensor(job.run(written)) for job in jobs]
+        engine.run(pull_replicas, address)
+        sent, passed_on = (
+            torch.tensor(job.run(written)) - old for job, old in zip(jobs, before, strict=True)
+        )
+    finally:
+        for job in jobs:
+            job.stop()
+    size = 2 * 2 * 1024**2
+    assert sent.tolist() == pytest.approx([size / 2] * 2, rel=0.05)
+    assert passed_on.sum().item() == pytest.approx(2 * size, rel=0.05)
+
+
+def test_the_example_runs_as_three_commands(closing):
+    script, address = Path(__file__).parents[2] / "examples" / "publish.py", free_address()
+
+    def started(role, ranks):
+        launch = [
+            "-m",
+            "torch.distributed.run",
+            "--standalone",
+            "--local-addr=127.0.0.1",
+            f"--nproc-per-node={ranks}",
+        ]
+        command = [sys.executable, *launch, script, role, address]
+        return closing(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
+
+    jobs = [started("serve", 1), started("train", 2)]
+    try:
+        assert "version" in jobs[0].stdout.readline()
+        jobs.append(started("serve", 2))
+        for job in (jobs[0], jobs[2]):
+            assert (
+                "has the trainer's outputs" in job.communicate(timeout=200)[0]
+                and not job.returncode
+            )
+    finally:
+        for job in jobs:
+            job.terminate()
