@@ -1,0 +1,115 @@
+"""Publishes a real model under FSDP2 into real vLLM. `make test-vllm` runs it."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import shardplan as sp
+
+from workers import Workers
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT, TAUGHT = "The capital of France is", " a small green frog."
+ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+}
+STATE = {}
+
+
+class Trainers(Workers):
+    world = 2
+
+    @staticmethod
+    def join(rendezvous, rank, timeout):
+        dist.init_process_group("gloo", rendezvous, timeout * 5, 2, rank)
+
+
+def publish(rank):
+    from torch.distributed.fsdp import fully_shard
+    from transformers import AutoModelForCausalLM
+
+    STATE["model"] = model = fully_shard(
+        AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    )
+    STATE["publisher"] = sp.Publisher(model, "127.0.0.1:0", dtype=torch.bfloat16)
+    STATE["publisher"].publish()
+    return STATE["publisher"].address
+
+
+def train_and_publish(rank):
+    from transformers import AutoTokenizer
+
+    model, tokens = STATE["model"], AutoTokenizer.from_pretrained(MODEL)(PROMPT + TAUGHT).input_ids
+    model(torch.tensor([tokens]), labels=torch.tensor([tokens])).loss.backward()
+    torch.optim.SGD(model.parameters(), lr=0.02).step()
+    STATE["publisher"].publish()
+
+
+def engine(width, how, address):
+    """Print the greedy text, and for each line of input pull first."""
+    from vllm import LLM, SamplingParams
+
+    options = {
+        "checkpoint": {},
+        "updates": {"load_format": "dummy", "weight_transfer_config": {"backend": "shardplan"}},
+        "start": {"load_format": "shardplan", "model_loader_extra_config": {"address": address}},
+    }[how]
+    llm = LLM(MODEL, tensor_parallel_size=width, enforce_eager=True, max_model_len=64, **options)
+    if how == "updates":
+        llm.init_weight_transfer_engine({"init_info": {"address": address}})
+    for _ in sys.stdin:
+        if how == "updates":
+            llm.start_weight_update()
+            llm.update_weights({"update_info": {}})
+            llm.finish_weight_update()
+        (result,) = llm.generate(PROMPT, SamplingParams(temperature=0, max_tokens=12))
+        print(f"\ntext: {json.dumps(result.outputs[0].text)}", flush=True)
+
+
+def started(*arguments):
+    command, pipe = [sys.executable, __file__, json.dumps(arguments)], subprocess.PIPE
+    return subprocess.Popen(
+        command, stdin=pipe, stdout=pipe, text=True, env=os.environ | ENVIRONMENT
+    )
+
+
+def next_text(process):
+    print(file=process.stdin, flush=True)
+    for line in process.stdout:
+        print(line, end="")
+        if line.startswith("text: "):
+            return json.loads(line.removeprefix("text: "))
+    raise AssertionError("the engine has ended")
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("width", [1, 3])
+def test_vllm_says_what_the_trainer_has(width):
+    trainers = Trainers()
+    try:
+        address = trainers.run(publish, timeout=600)[0]
+        with started(width, "checkpoint", address) as process:
+            due = next_text(process)
+        assert "Paris" in due
+        with started(width, "updates", address) as process:
+            assert next_text(process) == due
+            trainers.run(train_and_publish, timeout=600)
+            trained = next_text(process)
+        assert trained != due
+        if width == 1:
+            with started(width, "start", address) as process:
+                assert next_text(process) == trained
+    finally:
+        trainers.stop()
+
+
+if __name__ == "__main__":
+    engine(*json.loads(sys.argv[1]))
