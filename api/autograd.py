@@ -59,7 +59,7 @@ class Tracked(NamedTuple):
         if is_watched(None) and can_trace(self.communicator, inputs + listed(out)):
             result = self._run_traced(arguments, check and not any(map(is_fake, inputs)), tracks)
             return Handle(None, self.communicator.runs, result) if async_op else result
-        run = prepare_run(self.plan, arguments, self.communicator, check, tracks)
+        run = prepare_run(self.plan, arguments, self.communicator, check, self._loss(tracks))
         if run is None:
             return None
         result = run.result
@@ -79,9 +79,12 @@ class Tracked(NamedTuple):
         executable, rank = communicator.executable(plan), communicator.rank
         if check:
             with unwatched():
-                prepare_run(plan, arguments, communicator, check, tracks)
-        local, out = arguments()
-        shards = checked_shards(local, executable, rank)
+                prepare_run(plan, arguments, communicator, check, self._loss(tracks))
+        peers = executable.participants if executable.communicates else ()
+        communicator.failed_calls.settle(peers, communicator.transport)
+        with communicator.failed_calls.watching(peers, communicator.transport):
+            local, out = arguments()
+            shards = checked_shards(local, executable, rank)
         if not any(executable.shards(rank)):
             return None
         like = next(iter(listed(local) + listed(out)), None)
@@ -98,6 +101,9 @@ class Tracked(NamedTuple):
             for target, output in zip(targets, outputs, strict=True):
                 target.copy_(output)
         return out if outputs else None
+
+    def _loss(self, tracks: bool) -> str | None:
+        return ("replicated" if self.replicated_loss else "summed") if tracks else None
 
     def with_plan(self, plan: Plan, backward_plan: Plan | None = None) -> "Tracked":
         return self._replace(plan=plan, backward_plan=backward_plan)

@@ -1,9 +1,11 @@
 """Finds the communicator for what a caller passes as `group`, which may also be a DeviceMesh."""
 
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from .executor import Communicator, communicator_for
+from .ir.errors import ShardplanError
 
 
 def is_device_mesh(group: Any) -> bool:
@@ -19,3 +21,15 @@ def communicator_of(group: Any) -> Communicator | None:
     from .interop.mesh_groups import communicator_with
 
     return communicator_with(group)
+
+
+def watching(group: Any) -> AbstractContextManager[None]:
+    """Record a failure that comes before it is known which of a group's ranks take part."""
+    try:
+        communicator = communicator_of(group)
+    except ShardplanError:
+        communicator = None
+    if communicator is None:
+        return nullcontext()
+    ranks = group.mesh.flatten().tolist() if is_device_mesh(group) else range(communicator.size)
+    return communicator.failed_calls.watching(ranks, communicator.transport)

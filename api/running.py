@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from .executor import Communicator, listed, prepare_run
-from .groups import communicator_of, is_device_mesh
+from .groups import communicator_of, is_device_mesh, watching
 from .ir.errors import ShardplanError, brief
 from .ir.plan import Plan, check_is_plan
 
@@ -51,7 +51,9 @@ def _execute(
     check: bool | None,
     replicated_loss: bool,
 ) -> Any:
-    check_is_plan(plan)
+    if Plan not in type(plan).__mro__:
+        with watching(group):
+            check_is_plan(plan)
     communicator = communicator_of(group)
     if communicator is None:
         return None

@@ -130,6 +130,8 @@ class MeshMove:
     def __call__(self, local: Tensor, current: Any, wanted: Any, **told: Any) -> Any:
         """`told` are the options of DTensor's own function."""
         async_op = told.get("async_op", False)
+        if self._sends and (self.is_dtensors or self.traced or async_op):  # as a run does
+            self.communicator.failed_calls.settle(self.own[0].ranks, self.communicator.transport)
         if self.is_dtensors or (async_op and self.is_ordinary):
             return private.dtensor_redistribute_local(local, current, wanted, **told)
         if not self.traced:

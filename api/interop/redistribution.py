@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -93,7 +93,7 @@ def _redistribute(
         # Only DTensor knows how to reduce its masked and norm partials.
         plain = [p if is_plain(p) else Replicate() for p in tensor.placements]
         tensor = tensor.redistribute(placements=plain)
-    with unwatched() if is_watched(None) else nullcontext():
+    with unwatched() if is_watched(None) else nullcontext(), _watching(tensor, device_mesh):
         source, target = _ends(tensor, device_mesh, placements, into, forward_dtype)
     dtype = forward_dtype or tensor.dtype
     call = _Call(source, target, dtype, dtype, backward_dtype or tensor.dtype, async_op, options)
@@ -101,6 +101,15 @@ def _redistribute(
     if carries_gradients and tensor.requires_grad and torch.is_grad_enabled():
         return _tracked(tensor, call)
     return call.run(tensor)
+
+
+def _watching(tensor: Any, device_mesh: Any) -> AbstractContextManager[None]:
+    """Record a bad argument, as the other ranks of the mesh may go ahead with the move."""
+    mesh = device_mesh or getattr(tensor, "device_mesh", None)
+    if not isinstance(mesh, DeviceMesh) or not dist.is_initialized():
+        return nullcontext()
+    world = member_of(None)
+    return world.failed_calls.watching(mesh_of(mesh).ranks, world.transport)
 
 
 def _stays_on_its_mesh(tensor: Any, device_mesh: Any, placements: Any, into: type | None) -> bool:

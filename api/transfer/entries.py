@@ -1,6 +1,7 @@
 """One rank's side of one tensor of a transfer."""
 
 import sys
+from copy import copy
 from typing import Any
 
 from ..executor import listed
@@ -41,6 +42,12 @@ class Entry:
 
     def finish(self) -> None:
         """Copy what a run has written into a destination that wraps its data."""
+
+    def emptied(self) -> "Entry":
+        """Return an entry that holds no tensor, and can only be renewed."""
+        other = copy(self)
+        other.value, other._views = None, []
+        return other
 
     def renewed(self, value: Any) -> "Entry":
         """Return the entry for a fresh value that lies alike. A pair may come as its shard."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
+from ..executor import listed
 from ..ir.errors import ShardplanError, about, brief
 from .entries import Entry
 
@@ -32,6 +33,19 @@ class Side:
             with self.about(key):
                 entries[key] = self._entry(named[key])
         self.entries = {key: entries[key] for key in named}
+        self._shapes = {key: _shapes_of(entry) for key, entry in entries.items()}
+
+    def let_go(self) -> None:
+        """Drop what a function has returned, which would keep offloaded storage alive."""
+        if callable(self.given) and not self.is_module and self.name == "src":
+            self.entries = {key: entry.emptied() for key, entry in self.entries.items()}
+
+    def _check_shapes(self, key: str, entry: Entry) -> None:
+        if (now := _shapes_of(entry)) != (before := self._shapes[key]):
+            raise ShardplanError(
+                f"Its shard has shape {brief(now)[1:-1] or None}, but had "
+                f"{brief(before)[1:-1] or None}; construct a new Transfer."
+            )
 
     def before_a_run(self, fresh: Named) -> None:
         """Do what needs a call between ranks."""
@@ -63,7 +77,7 @@ class Side:
                 f"{brief(changed[0])} is {state} {self.name}; list the same names as when the "
                 "Transfer was constructed."
             )
-        if self.is_module and fresh is None and _tied_names(named) != self.tied:
+        if _is_module(self.given if fresh is None else fresh) and _tied_names(named) != self.tied:
             raise ShardplanError(
                 f"Other weights of {self.name} are tied; construct a new Transfer."
             )
@@ -71,7 +85,8 @@ class Side:
         for key, entry in self.entries.items():
             with self.about(key):
                 entries[key] = entry if named[key] is entry.value else entry.renewed(named[key])
-        if fresh is None:
+                self._check_shapes(key, entries[key])
+        if fresh is None and self.is_module:
             self.entries = entries  # or the old storage would stay alive
         return entries
 
@@ -106,6 +121,11 @@ class Side:
         from .torch_entries import entry_of
 
         return entry_of(value, is_source=self.name == "src", in_module=self.is_module)
+
+
+def _shapes_of(entry: Entry) -> list[tuple[int, ...]]:
+    shapes = (tuple(getattr(shard, "shape", ())) for shard in listed(entry.shards()))
+    return [shape for shape in shapes if 0 not in shape]
 
 
 def is_loader(dst: Any) -> bool:

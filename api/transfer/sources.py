@@ -130,6 +130,10 @@ class QuantizedSide(Side):
         rest = {name: one for name, one in entries.items() if name not in self._quantizer.rules}
         return rest | self._quantized
 
+    def let_go(self) -> None:
+        self._inner.let_go()
+        self.entries = self._with_quantized(self._inner.entries)
+
     def before_a_run(self, fresh: Named) -> None:
         self._quantizer.run(lambda: self._sources.shards(fresh), self._out)
 

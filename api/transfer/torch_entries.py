@@ -5,7 +5,13 @@ from typing import Any
 
 import torch
 
-from ..interop.adapters import Adapter, ShardTensorAdapter, adapter_of, is_distributed
+from ..interop.adapters import (
+    Adapter,
+    ShardTensorAdapter,
+    adapter_of,
+    is_distributed,
+    is_shard_tensor,
+)
 from ..interop.wrappers import is_wrapper, plain_data, write_into
 from ..traced import is_watched
 from .entries import Entry, laid_out_anew
@@ -19,6 +25,7 @@ class _TensorEntry(Entry):
 
     def __init__(self, tensor: Any, adapter: Adapter | None, is_source: bool) -> None:
         self._adapter, self._is_source = adapter, is_source
+        self._placed = _placed(tensor) if isinstance(adapter, ShardTensorAdapter) else None
         self.is_in_world = adapter is not None
         self.device_mesh = adapter and adapter.device_mesh
         where = adapter.layout if adapter else ((0,) * tensor.ndim, tuple(tensor.shape))
@@ -42,10 +49,10 @@ class _TensorEntry(Entry):
         if adapter is None:
             if is_distributed(value) or not isinstance(value, torch.Tensor):
                 raise laid_out_anew(type(value).__name__, "a whole tensor")
-        elif isinstance(adapter, ShardTensorAdapter) and type(value) is type(self.value):
+        elif isinstance(adapter, ShardTensorAdapter) and is_shard_tensor(type(value)):
             # Its layout would take a call between ranks, and its shard's shape is checked later.
-            if (now := _placed(value)) != _placed(self.value):
-                raise laid_out_anew(now, _placed(self.value))
+            if (now := _placed(value)) != self._placed:
+                raise laid_out_anew(now, self._placed)
         elif (adapter := adapter_of(value, remedy=_REMEDY)).layout != self.where:
             raise laid_out_anew(adapter.layout, self.where)
         return _TensorEntry(value, adapter, self._is_source)

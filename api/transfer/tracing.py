@@ -119,7 +119,8 @@ class Recorder(TorchDispatchMode):
 
     def _record(self, function: Any, args: Any) -> bool:
         """Record a write to the engine's memory, and tell whether it can be replayed."""
-        target, value, *_ = *args, 0
+        target: Tensor = args[0]
+        value: Any = args[1] if len(args) > 1 else 0
         if function in _FILLS and not (isinstance(value, Tensor) and value.is_meta):
             self.writes.append(Write(self.current, target, value=value))
             return True

@@ -122,6 +122,7 @@ class Transfer:
         self._communicator, self._ends = communicator, list(ends.values())
         entries = [side.entries for side in self._sides]
         check_ranks(self._plan, partial(self._shards, entries), communicator, everyone)
+        self._sides[INPUTS].let_go()
 
     @never_compiled
     def start(self, src: Named = None, dst: Named = None, *, check: bool = False) -> Handle:

@@ -1,7 +1,7 @@
 """Takes a caller's arguments in, has ranks check each other, and prepares the run."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -42,11 +42,11 @@ def prepare_run(
     arguments: Arguments,
     communicator: Communicator,
     check: bool | None,
-    tracks: bool = False,
+    loss: str | None = None,
 ) -> Run | None:
     """Return a run that has not begun, or None if this rank has no part in the plan.
 
-    `tracks` tells whether autograd follows it, on which ranks that check each other must agree.
+    `loss` is the kind that autograd follows it for, if any. Ranks that check each other must agree.
     """
     executable, rank = communicator.executable(plan), communicator.rank
     # Also on a rank with no part in this run, as its peers may wait for an earlier one.
@@ -68,7 +68,7 @@ def prepare_run(
 
     prepared = None
     if check or (check is None and _digests(executable, communicator) not in communicator.checked):
-        prepared = check_ranks(plan, arguments, communicator, ranks, tracks, is_asked=bool(check))
+        prepared = check_ranks(plan, arguments, communicator, ranks, loss, is_asked=bool(check))
     try:
         prepared = prepared or _prepare(executable, *arguments(), communicator)
         _connect(plan, prepared, communicator)
@@ -131,12 +131,12 @@ def check_ranks(
     arguments: Arguments,
     communicator: Communicator,
     ranks: Sequence[int],
-    tracks: bool = False,
+    loss: str | None = None,
     is_asked: bool = True,
 ) -> _Prepared:
     """Prepare, but raise the same error on all of `ranks` if one has a fault or another plan.
 
-    Unless the check `is_asked` for, ranks that differ in `tracks` only get a warning.
+    Unless the check `is_asked` for, ranks that differ in `loss` only get a warning.
     """
     executable, prepared = communicator.executable(plan), []
     digests = _digests(executable, communicator)
@@ -146,7 +146,7 @@ def check_ranks(
         prepared.append(_prepare(executable, *arguments(), communicator))
         over = prepared[0].transport.name
         alike = {"protocol": PROTOCOL, "plan": digests[0], "groups": digests[1], "backend": over}
-        return alike | {"tracks": tracks and executable.communicates}
+        return alike | {"loss": loss if executable.communicates else None}
 
     reports = handshake(report, ranks, communicator)
     first = reports[ranks[0]]
@@ -155,18 +155,26 @@ def check_ranks(
             if own.get(field) != first.get(field):
                 values = {"own": own.get(field), "theirs": first.get(field)}
                 raise ShardplanError(message.format(rank=rank, first=ranks[0], **values))
-    tracking = [rank for rank, own in reports.items() if own["tracks"]]
+    if cause := _unlike_losses(reports):
+        if is_asked:
+            raise ShardplanError(cause)
+        warn(cause)
+    communicator.checked.add(digests)
+    return prepared[0]
+
+
+def _unlike_losses(reports: Mapping[int, Report]) -> str | None:
+    """Say why a backward pass would hang, if it would."""
+    tracking = [rank for rank, own in reports.items() if own["loss"]]
     if 0 < len(tracking) < len(reports):
-        message = (
+        return (
             f"The input requires grad on ranks {brief(tracking)} but not on "
             f"{brief(sorted(reports.keys() - tracking))}, so a backward pass would hang; make "
             "it the same, with an empty tensor that requires grad in place of None."
         )
-        if is_asked:
-            raise ShardplanError(message)
-        warn(message)
-    communicator.checked.add(digests)
-    return prepared[0]
+    if len({own["loss"] for own in reports.values()}) > 1:
+        return "Ranks differ in replicated_loss, so a backward pass would hang; make it the same."
+    return None
 
 
 _MISMATCHES = {

@@ -1,6 +1,8 @@
 """Keeps a call that failed on some ranks from being matched with a later one."""
 
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from ...ir.errors import PeerError, ShardplanError, brief
@@ -40,6 +42,18 @@ class FailedCalls:
         """Record a failure. Only one before anything was sent has a name."""
         if not (isinstance(error, PeerError) and error.ran_to_the_end):
             self._open.append(_Failure(name, peers, f"{type(error).__name__}: {error}"))
+
+    @contextmanager
+    def watching(self, ranks: Sequence[int], transport: Transport) -> Iterator[None]:
+        """Record a failure in the work that precedes a call among `ranks`, outside any run."""
+        try:
+            yield
+        except Exception as error:
+            if transport.rank in ranks and not transport.is_fake:
+                digest = hashlib.sha256(repr(sorted(set(ranks))).encode()).hexdigest()[:16]
+                name = f"early/{digest}"
+                self.note(f"{name}/{self.number(name)}", set(ranks) - {transport.rank}, error)
+            raise
 
     def settle(self, ranks: Sequence[int], transport: Transport) -> None:
         """Return once none of `ranks` can still be in a failed call, or else raise."""

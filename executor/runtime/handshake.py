@@ -3,7 +3,8 @@
 import hashlib
 import json
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import reduce
 from itertools import accumulate
 from operator import or_
@@ -18,6 +19,8 @@ from .communicator import Communicator
 Report = dict[str, Any]
 
 _FAN_OUT = 16
+# The key of the ranks that have died. No value is written so in JSON.
+_LOST = ""
 _LENGTH_BYTES, _PLACE_BYTES, _HASH_BYTES = 8, 4, 16
 # Most values fit in a first message, whose size both ends know beforehand.
 _TREE_FRAME, _GATHERED_FRAME = 1024, 256
@@ -172,17 +175,37 @@ def _by_messages(text: str, ranks: Sequence[int], transport: Transport) -> dict[
         theirs: dict[str, list[int]] = json.loads(data[_LENGTH_BYTES:])
         return theirs
 
+    lost: list[int] = []
+
+    @contextmanager
+    def despite_losses() -> Iterator[None]:
+        try:
+            yield
+        except MessagesFailed as error:
+            if error.timed_out:
+                raise
+            lost.extend(error.lost)
+
     place = ranks.index(transport.rank)
     children = ranks[place * _FAN_OUT + 1 : (place + 1) * _FAN_OUT + 1]
     places = {text: [place]}
     for child in children:
-        for value, theirs in receive(child).items():
-            places.setdefault(value, []).extend(theirs)
+        with despite_losses():
+            for value, theirs in receive(child).items():
+                places.setdefault(value, []).extend(theirs)
+    # Word of a dead rank goes round too, or the others would wait for the timeout.
+    lost += places.pop(_LOST, [])
     if place:
         parent = ranks[(place - 1) // _FAN_OUT]
-        send([parent], places)
-        places = receive(parent)
-    send(children, places)
+        with despite_losses():
+            send([parent], places | {_LOST: lost})
+            places = receive(parent)
+            lost = places.pop(_LOST, [])
+    with despite_losses():
+        send(children, places | {_LOST: lost})
+    if lost:
+        cause = ConnectionError("its connection closed")
+        raise MessagesFailed(cause, sorted(set(lost)), set(), timed_out=False)
     return places
 
 

@@ -54,7 +54,10 @@ class Losses:
         complete = [name for name in own if name not in open_names]
         outcome = _destinations(complete, [name for name in own if name in open_names])
         unserved = self._receivers(undone) | self._ranks
-        if served := sorted(self._receivers(self._schedule.reshards) - unserved):
+        served = sorted(self._receivers(self._schedule.reshards) - unserved)
+        if any(reshard.depth for reshard in self._schedule.reshards):
+            outcome += " Ranks pass data on in this plan, so others may be incomplete too."
+        elif served:
             outcome += f" Ranks {brief(served)} have all that it owed them."
         error = PeerError.during(
             self._lowering.rank, " or ".join(titles), cause, sorted(self._ranks), outcome

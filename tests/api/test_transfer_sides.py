@@ -1,6 +1,8 @@
 """Transfer on modules, functions and fresh tensors, and on groups that join two jobs."""
 
+import gc
 import tempfile
+import weakref
 from datetime import timedelta
 
 import pytest
@@ -51,6 +53,29 @@ def into_a_module_with_tied_weights_and_buffers(rank):
     target[1].bias = nn.Parameter(torch.zeros(16))
     assert transfer.run() is target
     torch.testing.assert_close(target.state_dict(), build(1).state_dict())
+    target[1].weight = nn.Parameter(torch.zeros(16, 8))
+    with pytest.raises(sp.ShardplanError, match="Other weights of dst are tied"):
+        transfer.run(dst=target)
+
+
+def a_buffer_that_grows(rank):
+    source, target = nn.Module(), nn.Module()
+    for module in (source, target):
+        module.register_buffer("seen", torch.zeros(0))
+    transfer = sp.Transfer(source, target)
+    source.seen.resize_(3)
+    with pytest.raises(sp.ShardplanError, match=r"has shape \(3,\), but had None"):
+        transfer.run()
+
+
+def a_function_keeps_no_storage_alive(rank):
+    model = trainer()
+    transfer = sp.Transfer(model.state_dict, {"weight": (torch.zeros(16, 1), COLUMNS)})
+    transfer.run()
+    old = weakref.ref(model.weight.to_local().untyped_storage())
+    model.to(torch.float64)
+    gc.collect()
+    assert old() is None
 
 
 def fresh_tensors_must_fit(rank):
@@ -110,6 +135,8 @@ def an_unscaled_cast(rank):
     [
         after_an_offload,
         into_a_module_with_tied_weights_and_buffers,
+        a_buffer_that_grows,
+        a_function_keeps_no_storage_alive,
         fresh_tensors_must_fit,
         stale_views,
         caught_unsharded,

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.flop_counter import FlopCounterMode
 
 import shardplan as sp
 from shardplan.executor.arrays.torch import Torch
@@ -75,6 +76,8 @@ def one_rank_requires_grad(rank):
             sp.execute(plan, local, check=True)
         with pytest.warns(UserWarning, match="backward pass would hang"):
             sp.execute(plan, local)
+        with pytest.raises(sp.ShardplanError, match="differ in replicated_loss"):
+            sp.execute(plan, local.clone().requires_grad_(), check=True, replicated_loss=rank == 1)
         with torch.no_grad(), warnings.catch_warnings(action="error"):
             assert sp.execute(plan, local, check=True).sum() == 42
 
@@ -155,6 +158,9 @@ def a_receiver_dies(rank):
         return None
     with pytest.raises(sp.ShardplanError) as caught:
         sp.execute(plan, local, out)
+    with pytest.raises(sp.ShardplanError, match="in the check") as in_a_check:
+        sp.execute(plan, local, out, check=True)
+    assert in_a_check.value.lost == (2,)
     written = sorted(name for name, shard in out.items() if shard.all())
     return str(caught.value), caught.value.lost, sorted(caught.value.complete), written
 
@@ -186,3 +192,20 @@ def progress_without_the_caller(rank):
 @pytest.mark.parametrize("pool", ["workers", "mpi_workers"])
 def test_a_started_run_ends_without_a_wait(request, pool):
     request.getfixturevalue(pool).run(progress_without_the_caller)
+
+
+def one_rank_fails_before_any_run(rank, how):
+    group, plan, results = quick_group(), sp.plan(ROWS, WHOLE), []
+    for step in range(3 * (rank < RANKS)):
+        local, fails = FULL.chunk(RANKS)[rank] + step, (rank, step) == (1, 1)
+        with suppress(RuntimeError, sp.ShardplanError), FlopCounterMode(display=False):
+            arguments = (None, local) if how == "no plan" else (plan, local[1:])
+            got = sp.execute(*(arguments if fails else (plan, local)), group=group)
+            results.append(torch.equal(got, FULL + step))
+    dist.barrier()
+    return results
+
+
+@pytest.mark.parametrize("how", ["no plan", "under a mode"])
+def test_a_failure_before_any_run_shifts_no_result(workers, how):
+    assert workers.run(one_rank_fails_before_any_run, how)[:RANKS] == [[True]] * RANKS

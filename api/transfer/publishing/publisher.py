@@ -109,6 +109,7 @@ class Publisher:
         except BaseException:
             self._shut()
             raise
+        self._sources.side.let_go()
         atexit.register(self.close)
 
     def _together(self, step: Any) -> dict[int, Report]:
