@@ -32,28 +32,27 @@ class Trainers(Workers):
         dist.init_process_group("gloo", rendezvous, timeout * 5, 2, rank)
 
 
-def publish(rank):
+def publish(rank, folder):
     from torch.distributed.fsdp import fully_shard
     from transformers import AutoModelForCausalLM
 
-    STATE["model"] = model = fully_shard(
-        AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    )
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    STATE["model"] = fully_shard(model)
     STATE["publisher"] = sp.Publisher(model, "127.0.0.1:0", dtype=torch.bfloat16)
     STATE["publisher"].publish()
     return STATE["publisher"].address
 
 
-def train_and_publish(rank):
+def train_and_publish(rank, folder):
     from transformers import AutoTokenizer
 
-    model, tokens = STATE["model"], AutoTokenizer.from_pretrained(MODEL)(PROMPT + TAUGHT).input_ids
+    model, tokens = STATE["model"], AutoTokenizer.from_pretrained(folder)(PROMPT + TAUGHT).input_ids
     model(torch.tensor([tokens]), labels=torch.tensor([tokens])).loss.backward()
     torch.optim.SGD(model.parameters(), lr=0.02).step()
     STATE["publisher"].publish()
 
 
-def engine(width, how, address):
+def engine(folder, width, how, address):
     """Print the greedy text, and for each line of input pull first."""
     from vllm import LLM, SamplingParams
 
@@ -62,7 +61,7 @@ def engine(width, how, address):
         "updates": {"load_format": "dummy", "weight_transfer_config": {"backend": "shardplan"}},
         "start": {"load_format": "shardplan", "model_loader_extra_config": {"address": address}},
     }[how]
-    llm = LLM(MODEL, tensor_parallel_size=width, enforce_eager=True, max_model_len=64, **options)
+    llm = LLM(folder, tensor_parallel_size=width, enforce_eager=True, max_model_len=64, **options)
     if how == "updates":
         llm.init_weight_transfer_engine({"init_info": {"address": address}})
     for _ in sys.stdin:
@@ -93,19 +92,22 @@ def next_text(process):
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("width", [1, 3])
 def test_vllm_says_what_the_trainer_has(width):
+    from huggingface_hub import snapshot_download
+
+    folder = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
     trainers = Trainers()
     try:
-        address = trainers.run(publish, timeout=600)[0]
-        with started(width, "checkpoint", address) as process:
+        address = trainers.run(publish, folder, timeout=600)[0]
+        with started(folder, width, "checkpoint", address) as process:
             due = next_text(process)
         assert "Paris" in due
-        with started(width, "updates", address) as process:
+        with started(folder, width, "updates", address) as process:
             assert next_text(process) == due
-            trainers.run(train_and_publish, timeout=600)
+            trainers.run(train_and_publish, folder, timeout=600)
             trained = next_text(process)
         assert trained != due
         if width == 1:
-            with started(width, "start", address) as process:
+            with started(folder, width, "start", address) as process:
                 assert next_text(process) == trained
     finally:
         trainers.stop()
