@@ -1,0 +1,97 @@
+"""Reads a mesh from text: 4,2 or dp=4,tp=2, or what torch and JAX print."""
+
+import json
+import math
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+from ..errors import ShardplanError, brief
+from ..limits import MAX_DIMS, MAX_RANK_NUMBER, MAX_RANKS, at_most
+from .printed import first_argument, keyword, parse_extents
+
+_EXAMPLE = "4,2 or dp=4,tp=2"
+_CALL = re.compile(r"(?:\w+\.)*(DeviceMesh|DM|Mesh|AbstractMesh|OrderedDict)\((.*)\)")
+_AXIS = re.compile(
+    r"""[ ([{]*(?:'([^']+)'|"([^"]+)"|([^\W\d][\w.-]*)) ?[=:,] ?([0-9]{1,18})(?:[])} ,]+|x|$)"""
+)
+
+
+class WrittenMesh(NamedTuple):
+    shape: tuple[int, ...]
+    names: tuple[str, ...] | None = None
+    ranks: list[int] | None = None
+
+
+def parse_mesh(what: str, text: str, needs_ranks: bool = True) -> WrittenMesh:
+    """Read a mesh's shape, and its names and ranks where the text has them."""
+    text = " ".join(text.split())
+    call = _CALL.fullmatch(text)
+    if not call or call[1] in ("DM", "OrderedDict"):
+        return _axes(what, call[2] if call else text)
+    arguments = call[2]
+    listed_names = keyword(arguments, "mesh_dim_names|axis_names|names") or ""
+    names = tuple(re.findall(r"""['"]([^'"]*)['"]""", listed_names)) or None
+    device_first = re.match(r"(?:'\w+', ?)?(?=\[)", arguments) if call[1] == "DeviceMesh" else None
+    if device_first:  # as torch printed it up to 2.8
+        return _listed(what, first_argument(arguments[device_first.end() :]))._replace(names=names)
+    if ids := keyword(arguments, "device_ids"):
+        return _listed(what, first_argument(ids.removeprefix("array(")))._replace(names=names)
+    if call[1] == "DeviceMesh":
+        mesh = _axes(what, first_argument(arguments))
+        if listed := keyword(arguments, "Mesh"):
+            return mesh._replace(ranks=_listed(what, listed).ranks)
+        strides = keyword(arguments, "stride") if needs_ranks else None
+        return mesh._replace(ranks=_strided(what, mesh.shape, strides)) if strides else mesh
+    if names or arguments.startswith(("(", "[")):
+        sizes = keyword(arguments, "axis_sizes") or first_argument(arguments)
+        ranks = keyword(arguments, "ranks")
+        own = list(parse_extents(f"The rank list in {what}", ranks)) if ranks else None
+        return WrittenMesh(parse_extents(what, sizes, _EXAMPLE), names, own)
+    return _axes(what, re.split(r", ?(?:axis_types|device_kind)=", arguments)[0])
+
+
+def _axes(what: str, text: str) -> WrittenMesh:
+    """Read sizes that all have names, or that have none."""
+    axes, position = [], 0
+    while axis := _AXIS.match(text, position):
+        axes.append((int(axis[4]), axis[1] or axis[2] or axis[3]))
+        position = axis.end()
+    if not axes:
+        return WrittenMesh(parse_extents(what, text, _EXAMPLE))
+    if position < len(text):
+        raise ShardplanError(
+            f"{what} is {brief(text)}, which cannot be read from {brief(text[position:])} on; "
+            "give every axis a name and a size, like dp=4,tp=2."
+        )
+    sizes, names = zip(*axes, strict=True)
+    return WrittenMesh(sizes, names)
+
+
+def _listed(what: str, text: str) -> WrittenMesh:
+    try:
+        grid = np.array(json.loads(text))
+    except (ValueError, RecursionError):
+        grid = np.array(None)
+    if grid.dtype.kind != "i":
+        raise ShardplanError(
+            f"{what} lists the ranks {brief(text)}, which are no whole grid; "
+            f"write the mesh like {_EXAMPLE}."
+        )
+    return WrittenMesh(grid.shape, None, grid.ravel().tolist())
+
+
+def _strided(what: str, shape: tuple[int, ...], text: str) -> list[int]:
+    """Return the ranks that a DeviceMesh's strides give, from 0, as it prints no offset."""
+    strides = () if text.count("(") > 1 else parse_extents(f"The stride of {what}", text)
+    if len(strides) != len(shape):
+        raise ShardplanError(
+            f"{what} has the stride {brief(text)}, which does not tell its ranks; list them too, "
+            "or print the mesh with TORCH_DISTRIBUTED_DEBUG=DETAIL."
+        )
+    at_most(len(shape), MAX_DIMS, "The number of mesh axes", "merge some")
+    at_most(math.prod(max(n, 1) for n in shape), MAX_RANKS, "The number of ranks", "use fewer")
+    at_most(max(strides, default=0), MAX_RANK_NUMBER + 1, "The stride", "use a smaller group")
+    ranks: list[int] = np.tensordot(strides, np.indices(shape), 1).ravel().tolist()
+    return ranks

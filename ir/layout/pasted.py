@@ -1,0 +1,144 @@
+"""Tells whose notation a layout is written in, and takes its shape, dtype and mesh from it."""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from ..errors import ShardplanError, brief, warn
+from .jax_notation import PartitionSpec, parse_partition_spec, parse_type
+from .mesh import Mesh
+from .notation import parse
+from .placements import Strided
+from .printed import first_argument, keyword, parse_extents, parse_shape
+from .tiles import Tiles, mesh_shape_for
+from .xla_notation import START, parse_sharding
+
+_TYPED = r"(?P<dtype>\w+)\[(?P<shape>[0-9, ]*)\]"
+_SHORT_FORMS = (
+    re.compile(rf"Spec\((?:{_TYPED}|unknown dtypeunknown shape)\((?P<placements>.*)\)\)"),
+    re.compile(rf"(?:dt(?:\$\d+)?: ?)?{_TYPED}(?:\{{.*\}})? ?\| ?(?P<placements>.*?),?"),
+)
+_REPR = re.compile(r"(DTensorSpec|DTensor|NamedSharding|ShapeDtypeStruct)\(")
+_EMPTY_P = re.compile(r"P ?\( ?\)")
+
+
+class Pasted(NamedTuple):
+    """A layout's placements in any notation, with what else their text states."""
+
+    placements: Any
+    shape: tuple[int, ...] | None = None
+    dtype: str | None = None
+    mesh: str | None = None
+    may_be_local: bool = False
+    """Whether the shape could be one device's, as in a compiled HLO module."""
+
+    @property
+    def is_jax(self) -> bool:
+        return isinstance(self.placements, PartitionSpec | Tiles)
+
+    @property
+    def is_empty_p(self) -> bool:
+        """Whether this is P(), which is a pending sum to us and replicated to JAX."""
+        return isinstance(self.placements, str) and bool(_EMPTY_P.fullmatch(self.placements))
+
+    def beside(self, other: "Pasted") -> "Pasted":
+        """Read P() as JAX's if the other end of the move is JAX's."""
+        is_replicated = other.is_jax and self.is_empty_p
+        return self._replace(placements=PartitionSpec()) if is_replicated else self
+
+    def on(self, mesh: Mesh) -> "Pasted":
+        """Read P() as JAX's on a mesh of several axes, where ours would need more placements."""
+        is_replicated = len(mesh.shape) > 1 and self.is_empty_p
+        return self._replace(placements=PartitionSpec()) if is_replicated else self
+
+    def with_shape(self, shape: Any) -> "Pasted":
+        """Put a given shape, which may be text, in place of the one that was pasted."""
+        if isinstance(shape, str):
+            shape, dtype = parse_shape("The shape", shape)
+            return self._replace(shape=shape, dtype=dtype or self.dtype, may_be_local=False)
+        if shape is not None:
+            return Pasted(self.placements, shape, self.dtype, self.mesh)
+        if self.shape is None:
+            raise ShardplanError("The shape is missing, and the placements state none; give it.")
+        if self.may_be_local:
+            warn(
+                f"The shape {self.shape} comes from HLO, which once compiled has the shape of one "
+                "device's tile. If this is from there, give the shape of the whole tensor."
+            )
+        return self
+
+    def mesh_or(self, mesh: Any) -> Mesh:
+        """Return the given mesh, which may be text, or else the one that was pasted."""
+        if mesh is None:
+            is_tiled = isinstance(self.placements, Tiles)
+            own = mesh_shape_for([self.placements]) if is_tiled else self.mesh
+            if own is None:
+                raise ShardplanError("The mesh is missing, and the placements state none; give it.")
+            return Mesh(own)
+        if not isinstance(mesh, Mesh | str):
+            raise ShardplanError(f"The mesh {brief(mesh)} is no Mesh; build one with Mesh(shape).")
+        return Mesh(mesh) if isinstance(mesh, str) else mesh
+
+    def in_our_notation(self, mesh: Mesh, shape: Sequence[int]) -> tuple[Mesh, Any]:
+        """Return the mesh and the placements. Tiles that it cannot say get a mesh of their own."""
+        if isinstance(self.placements, PartitionSpec):
+            return self.placements.tiles(mesh, len(shape)).on(mesh, shape)
+        if isinstance(self.placements, Tiles):
+            return self.placements.on(mesh, shape)
+        return mesh, self.placements
+
+
+def read_pasted(placements: Any) -> Pasted:
+    if isinstance(placements, Pasted):
+        return placements
+    if isinstance(placements, str):
+        return _read(placements)
+    if type(placements).__module__.startswith("jax"):
+        return _read(re.sub(r"^P\(", "PartitionSpec(", repr(placements)))
+    return Pasted(placements)
+
+
+@lru_cache(maxsize=256)
+def _read(text: str) -> Pasted:
+    text = " ".join(text.split())
+    if start := START.search(text):
+        typed = re.search(_TYPED, text[: start.start()])
+        shape, dtype = parse_shape("The shape", typed[0]) if typed else (None, None)
+        sharding = parse_sharding(first_argument(text[start.start() :]))
+        return Pasted(sharding, shape, dtype, may_be_local="%" in text)
+    if _REPR.match(text):
+        return _from_repr(text)
+    if short := _SHORT_FORMS[0].fullmatch(text) or _SHORT_FORMS[1].fullmatch(text):
+        shape = parse_extents("The shape", short["shape"]) if short["dtype"] else None
+        return Pasted(short["placements"], shape, short["dtype"])
+    if found := parse_type(text):
+        return Pasted(*found)
+    return Pasted(text if (spec := parse_partition_spec(text)) is None else spec)
+
+
+def _from_repr(text: str) -> Pasted:
+    placements: Any = keyword(text, "placements")
+    if placements is not None:
+        placements = _in_shard_order(placements, text)
+    elif spec := keyword(text, "spec"):
+        placements = parse_partition_spec(f"jax.{spec}")
+    if placements is None:
+        raise ShardplanError(f"{brief(text)} has no placements or spec; paste all of it.")
+    shape, dtype = keyword(text, "shape"), keyword(text, "dtype")
+    extents = parse_extents("The pasted shape", shape) if shape else None
+    return Pasted(placements, extents, dtype, keyword(text, "device_mesh|mesh"))
+
+
+def _in_shard_order(placements: str, text: str) -> str:
+    """Number a DTensorSpec's placements by its shard_order, unless their split factors spell it."""
+    written = [placement for placement, _ in parse(placements)]
+    is_strided = any(isinstance(placement, Strided) for placement in written)
+    if is_strided and keyword(text, "use_strided_shard_as_shard_order") != "False":
+        return placements
+    depths = {
+        axis: f"[{depth}]"
+        for axes in re.findall(r"mesh_dims=(\([0-9, ]*\))", text)
+        for depth, axis in enumerate(parse_extents("The shard order", axes))
+    }
+    return ",".join(f"{one}{depths.get(axis, '')}" for axis, one in enumerate(written))

@@ -1,0 +1,90 @@
+"""Tile assignments, which are what the shardings of XLA and JAX mean, as placements on a mesh."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from ..errors import ShardplanError
+from ..geometry.columns import Ints
+from .mesh import Mesh
+
+
+class Tiles:
+    """A grid of devices, with an axis for each dim, then one for summands and one for replicas.
+
+    Device `n` is the `n`-th rank of a mesh. Each tile has the same size, rounded up, until the dim
+    runs out.
+    """
+
+    def __init__(self, devices: Ints) -> None:
+        self.devices, self.bound = devices, int(devices.max()) + 1
+
+    def _places(self) -> Ints:
+        """Return a row for each axis of the grid, with each device's coordinate on it."""
+        return np.array(np.unravel_index(self.devices.ravel().argsort(), self.devices.shape))
+
+    def strides(self) -> set[int]:
+        """Return the strides of the axes that a mesh of devices in order needs for these tiles."""
+        if self.bound != self.devices.size:
+            return {1, self.bound}
+        places, strides = self._places(), [1]
+        while strides[-1] < self.bound:
+            line = places[:, :: strides[-1]] - places[:, :1]
+            is_straight = (line == line[:, 1:2] * np.arange(line.shape[1])).all(axis=0)
+            strides.append(strides[-1] * int(is_straight.cumprod().sum()))
+            if self.bound % strides[-1]:
+                return {1, self.bound}
+        return set(strides)
+
+    def on(self, mesh: Mesh, shape: Sequence[int]) -> tuple[Mesh, str]:
+        """Return placements on the mesh if they can say it, and else on a mesh of the tiles."""
+        *counts, _, _ = self.devices.shape
+        if counts and len(counts) != len(shape):
+            raise ShardplanError(
+                f"The sharding tiles {len(counts)} dims, but shape {tuple(shape)} has "
+                f"{len(shape)}; give the shape of the whole tensor."
+            )
+        if self.bound > len(mesh.ranks):
+            raise ShardplanError(
+                f"The sharding uses device {self.bound - 1}, but mesh {mesh.shape} has only "
+                f"{len(mesh.ranks)} ranks; give a larger mesh, or none."
+            )
+        if self.devices.size == len(mesh.ranks) and (found := self._along_axes(mesh, shape)):
+            return mesh, found
+        words = [*(f"S({dim})" for dim in range(len(counts))), "P", "R"]
+        axes = [pair for pair in zip(self.devices.shape, words, strict=True) if pair[0] > 1]
+        sizes, placements = zip(*axes or [(1, "R")], strict=True)
+        ranks = np.array(mesh.ranks)[self.devices.ravel()].tolist()
+        return Mesh(sizes, ranks=ranks), ",".join(placements)
+
+    def _along_axes(self, mesh: Mesh, shape: Sequence[int]) -> str | None:
+        places = self._places()[:-1]  # replicas may be in any order
+        rebuilt, coordinates = np.zeros_like(places), np.indices(mesh.shape)
+        steps: dict[int, list[tuple[int, int]]] = defaultdict(list)
+        for axis, size in enumerate(mesh.shape):
+            step = places[:, math.prod(mesh.shape[axis + 1 :]) * (size > 1)]
+            if step.any():
+                dim = int(step.argmax())
+                rebuilt[dim] += step[dim] * coordinates[axis].ravel()
+                steps[dim].append((int(step[dim]), axis))
+        if not np.array_equal(rebuilt, places):
+            return None
+        words = ["R"] * len(mesh.shape)
+        for dim, own in steps.items():
+            is_sum = dim == len(places) - 1
+            if not is_sum and len(own) > 1 and shape[dim] % self.devices.shape[dim]:
+                return None  # nested splits would round at each level
+            for depth, (_, axis) in enumerate(sorted(own, reverse=True)):
+                words[axis] = "P" if is_sum else f"S({dim})[{depth}]"
+        return ",".join(words)
+
+
+def mesh_shape_for(assignments: Iterable[Tiles]) -> tuple[int, ...] | None:
+    """Return the shape of a mesh whose axes can say all these tiles, if their strides agree."""
+    strides = sorted(set().union(*(tiles.strides() for tiles in assignments)), reverse=True)
+    if not strides or any(outer % inner for outer, inner in pairwise(strides)):
+        return None
+    return tuple(outer // inner for outer, inner in pairwise(strides)) or (1,)
