@@ -1,5 +1,6 @@
 """Element types by name, with no array library behind them."""
 
+import re
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -64,7 +65,21 @@ _ALIASES = {
     "double": "float64",
     "long": "int64",
     "longlong": "int64",
+    # As torch, JAX and XLA shorten them.
+    "b8": "bool",
+    "pred": "bool",
+    "f4e2m1fnx2": "float4_e2m1fn_x2",
+    **{f"f8{form}": f"float8_{form}" for form in _FP8},
+    **{
+        f"{name[0]}{8 * one.size}": name
+        for name, one in DTYPES.items()
+        if name.isalnum() and name[0] != "b"
+    },
+    **{f"s{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
 }
+_PRINTED = re.compile(
+    r"(?:<class '|(?:\w+\.)?dtype\('?)?(?:(?:torch|jax|jnp|numpy|np|ml_dtypes)\.)*(\w+)(?:'>|'?\))?"
+)
 
 
 def dtype_of(value: object) -> DType:
@@ -73,7 +88,8 @@ def dtype_of(value: object) -> DType:
         return DTYPES[value]
     is_numpy_type = isinstance(value, type) and issubclass(value, np.generic)
     name = getattr(value, "__name__", "") if is_numpy_type else str(value)
-    name = name.strip().removeprefix("torch.")
+    if printed := _PRINTED.fullmatch(name.strip()):
+        name = printed[1]
     name = _ALIASES.get(name, name)
     if name not in DTYPES:
         raise ShardplanError(

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..ir.dtypes import DType, dtype_of, needs_scaling
 from ..ir.errors import LimitError, about, brief, warn
+from ..ir.layout.ends import as_a_pair, pasted_dtypes
 from ..ir.layout.layout import Layout, placements_of, shard_table, tiles
 from ..ir.limits import MAX_PHASES, MAX_PIECES
 from ..ir.plan import Objective, Plan
@@ -57,17 +58,19 @@ _WORTH_MORE_PHASES = 0.99
 def plan(
     src: Layout,
     dst: Layout,
-    dtype: object = "float32",
+    dtype: object = None,
     topology: Topology | None = None,
     objective: Objective = "time",
     memory_limit: int | str | None = None,
 ) -> Plan:
     """Return the cheapest verified plan that takes a tensor from layout `src` to layout `dst`.
 
-    `dtype` may be a pair, the source's and the target's. `objective` is "time" or "bytes".
-    `topology=None` is one node. `memory_limit`, in bytes or as text such as "512MiB", bounds the
-    scratch of every rank.
+    `dtype` may be a pair, the source's and the target's. Without it, it is what the layouts were
+    pasted with, or float32. `objective` is "time" or "bytes". `topology=None` is one node.
+    `memory_limit`, in bytes or as text such as "512MiB", bounds the scratch of every rank.
     """
+    src, dst = as_a_pair(src, dst)
+    dtype = pasted_dtypes(src, dst) if dtype is None else dtype
     # A limit may be an object that changes, such as a tensor, so its value is the key.
     limit = None if memory_limit is None else checked_options(None, memory_limit)[1]
     try:
@@ -122,7 +125,7 @@ def _first_plan(*alike: Hashable) -> list[Plan]:
 
 def plan_many(
     tensors: Mapping[str, tuple[Layout, Layout]],
-    dtype: object = "float32",
+    dtype: object = None,
     topology: Topology | None = None,
     objective: Objective = "time",
     memory_limit: int | str | None = None,

@@ -10,6 +10,7 @@ from typing import Any
 from ..ir.dtypes import DType, check_cast, dtype_of, narrower, widens
 from ..ir.errors import ShardplanError, about, brief
 from ..ir.geometry.columns import Ints, distinct
+from ..ir.layout.ends import as_a_pair, pasted_dtypes
 from ..ir.layout.layout import Layout, check_dtype_fits, placements_of, shard_table, tiles
 from ..ir.limits import MAX_TENSORS, at_most
 from ..ir.nodes import NodeMap, node_of
@@ -216,7 +217,8 @@ def checked_problems(
                 raise ShardplanError("It has no entry in dtype; give each name one.")
             own = dtype if by_name is None else by_name[name]
             if (same := (id(ends[0]), id(ends[1]), id(own))) not in known:
-                arguments = checked_arguments(ends[0], ends[1], own, topology, objective, limit)
+                stated = pasted_dtypes(*ends) if own is None else own
+                arguments = checked_arguments(*as_a_pair(*ends), stated, topology, objective, limit)
                 known[same] = shared(*arguments), (ends, own)
             problems[name] = known[same][0]
         except ShardplanError:

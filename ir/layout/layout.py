@@ -19,6 +19,7 @@ from .boxes import read_boxes, table_of_boxes
 from .cells import Box
 from .mesh import Mesh
 from .notation import Written, parse
+from .pasted import Pasted, read_pasted
 from .placements import Contiguous, Partial, Placement, Shard, Split, Strided
 
 Shape = tuple[int, ...]
@@ -29,6 +30,7 @@ class Layout:
     """Which elements of a tensor each rank holds, and whether as reduced values or as summands.
 
     `placements` has one entry per mesh axis: text such as "S(0),R", or a sequence of placements.
+    It may also be what torch, JAX or XLA prints; a `shape` or `mesh` of None is then read from it.
     Layouts are immutable. Every other kind of layout is a subclass with its own shard table.
     """
 
@@ -38,11 +40,15 @@ class Layout:
     _mesh: Mesh | None = None
     _placements: tuple[Placement, ...] = ()
     _nesting: Nesting = ()
+    _pasted = Pasted(None)
 
-    def __init__(self, shape: Iterable[int], mesh: Mesh, placements: str | Iterable[Any]) -> None:
-        self._shape = _read_shape(shape)
-        if not isinstance(mesh, Mesh):
-            raise ShardplanError(f"The mesh {brief(mesh)} is no Mesh; build one with Mesh(shape).")
+    def __init__(
+        self, shape: Iterable[int] | str | None, mesh: Mesh | str | None, placements: Any
+    ) -> None:
+        pasted = read_pasted(placements).with_shape(shape)
+        self._shape, mesh = _read_shape(pasted.shape), pasted.mesh_or(mesh)
+        self._pasted = pasted.on(mesh)
+        mesh, placements = self._pasted.in_our_notation(mesh, self._shape)
         written = _fitted(parse(placements), self._shape, mesh)
         self._place(mesh, *_nested(written, mesh, len(self._shape)))
 
@@ -163,6 +169,11 @@ def shard_table(layout: Layout) -> ShardTable:
 def tiles(layout: Layout) -> bool:
     """Tell whether a layout has every element, and none twice but in whole replicas."""
     return not isinstance(layout, BoxLayout) or layout.tiles
+
+
+def pasted_of(layout: object) -> Pasted:
+    """Return what the text of a layout stated. This has no part in what the layout means."""
+    return getattr(layout, "_pasted", Layout._pasted)
 
 
 def placements_of(layout: Layout) -> tuple[Placement, ...]:
