@@ -2,19 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, StrictInt, ValidationError
+from pydantic import BeforeValidator, Field, StrictInt, ValidationError
 
+from .ir.dtypes import dtype_of
 from .ir.errors import ShardplanError, about, brief, suggest
 from .ir.files import PathLike, check_version, first_fault, parse_data, reading
+from .ir.layout.ends import End, pasted_dtypes, read_ends
 from .ir.layout.layout import Layout
 from .ir.layout.mesh import Mesh, parse_ranks
 from .ir.limits import MAX_TENSORS, at_most
 from .ir.plan import Objective, Plan
-from .ir.serialize import Frozen, LayoutsOfAFile, Wholes
+from .ir.serialize import Frozen, LayoutsOfAFile, shards_in
 from .ir.sizes import byte_count
 from .ir.steps import DTypeName
 from .ir.topology import Topology, topology_from_data, topology_named
@@ -24,32 +25,37 @@ _REMEDY = "see docs/jobs.md for the keys"
 _INDEX = "{i}"
 
 
+def _or_just(field: str) -> BeforeValidator:
+    """Let text stand for a table with that one field."""
+    return BeforeValidator(lambda value: {field: value} if isinstance(value, str) else value)
+
+
 class _Mesh(Frozen):
-    shape: Wholes
+    shape: Any
     names: tuple[str, ...] | None = None
     ranks: Any = None
 
 
 class _Side(Frozen):
-    mesh: str
+    mesh: str | None = None
     placements: Any
     dtype: DTypeName | None = None
 
 
 class _Tensor(Frozen):
     name: Annotated[str, Field(min_length=1)]
-    shape: Wholes
-    src: _Side
-    dst: _Side
+    shape: Any = None
+    src: Annotated[_Side, _or_just("placements")]
+    dst: Annotated[_Side, _or_just("placements")]
     dtype: DTypeName | None = None
     repeat: Annotated[StrictInt, Field(ge=1)] | None = None
 
 
 class _File(Frozen):
     format_version: Literal[1, "1"] = 1
-    meshes: dict[str, _Mesh]
+    meshes: dict[str, Annotated[_Mesh, _or_just("shape")]] = Field(default_factory=dict)
     tensors: Annotated[tuple[_Tensor, ...], Field(min_length=1)]
-    dtype: DTypeName = "float32"
+    dtype: DTypeName | None = None
     topology: Any = None
     objective: Objective = "time"
     memory_limit: Any = None
@@ -94,14 +100,19 @@ def job_from_data(data: Any, folder: Path) -> Job:
         meshes[name] = _mesh(name, mesh)
         seen.count(len(meshes[name].ranks))
     tensors, dtypes = {}, {}
+    built: dict[str, tuple[Layout, Layout]] = {}
+    counted: set[Layout] = set()
     for tensor in file.tensors:
         with about(f"Tensor {brief(tensor.name)}"):
-            src, dst = (
-                seen.get((tensor.shape, side), partial(_layout, tensor, side, meshes))
-                for side in (tensor.src, tensor.dst)
-            )
+            if (alike := repr((tensor.shape, tensor.src, tensor.dst))) not in built:
+                ends = (_end(side, meshes) for side in (tensor.src, tensor.dst))
+                built[alike] = read_ends(tensor.shape, *ends)
+                seen.count(sum(map(shards_in, set(built[alike]) - counted)))
+                counted.update(built[alike])
+            src, dst = built[alike]
             before, after = (
-                side.dtype or tensor.dtype or file.dtype for side in (tensor.src, tensor.dst)
+                dtype_of(side.dtype or tensor.dtype or file.dtype or pasted_dtypes(*own)[0]).name
+                for side, own in ((tensor.src, (src, dst)), (tensor.dst, (dst, src)))
             )
             for name in _names(tensor):
                 if name in tensors:
@@ -123,13 +134,15 @@ def _mesh(name: str, given: _Mesh) -> Mesh:
         return Mesh(given.shape, given.names, ranks)
 
 
-def _layout(tensor: _Tensor, side: _Side, meshes: dict[str, Mesh]) -> Layout:
-    if side.mesh not in meshes:
-        raise ShardplanError(
-            f"The mesh {brief(side.mesh)} is not among the meshes{suggest(side.mesh, meshes)}; "
-            f"use one of {brief(list(meshes))}."
-        )
-    return Layout(tensor.shape, meshes[side.mesh], side.placements)
+def _end(side: _Side, meshes: dict[str, Mesh]) -> End:
+    if side.mesh is None or side.mesh in meshes:
+        return End(side.placements, None if side.mesh is None else meshes[side.mesh])
+    if "=" in side.mesh or "(" in side.mesh:
+        return End(side.placements, side.mesh)
+    raise ShardplanError(
+        f"The mesh {brief(side.mesh)} is not among the meshes{suggest(side.mesh, meshes)}; "
+        f"use one of {brief(list(meshes))}, or write it like dp=4,tp=2."
+    )
 
 
 def _names(tensor: _Tensor) -> Iterator[str]:

@@ -9,8 +9,10 @@ import numpy as np
 from .extras import require
 from .ir.errors import ShardplanError, about, brief
 from .ir.files import PathLike, write
-from .ir.layout.layout import Layout
+from .ir.layout.ends import End, read_ends
+from .ir.layout.layout import Layout, pasted_of
 from .ir.layout.mesh import Mesh
+from .ir.layout.pasted import read_pasted
 from .ir.limits import at_most
 from .ir.plan import Plan
 from .ir.topology import Topology, topology_named
@@ -18,7 +20,7 @@ from .planner import plan as make_plan
 from .planner import verify
 from .views import comparison, documents, notebook  # noqa: F401 (notebook displays comparisons)
 from .views.comparison import Comparison
-from .views.model import PlanView, shape_text
+from .views.model import PlanView, mesh_text, shape_text
 from .views.plots import plot_steps, plot_sweep, plot_traffic
 from .views.sides import Sides
 from .views.trace import plan_trace
@@ -143,8 +145,9 @@ def rank_targets(src: Layout, targets: Iterable[Any], **options: Any) -> "pd.Dat
     plans = []
     for target in listed:
         with about(f"Target {brief(target)}"):
-            on_mesh = not isinstance(target, Layout) and isinstance(src, Layout) and src.mesh
-            dst: Any = Layout(src.shape, on_mesh, target) if on_mesh else target
+            dst = target
+            if not isinstance(target, Layout) and isinstance(src, Layout) and src.mesh:
+                dst = Layout(src.shape, src.mesh, read_pasted(target).beside(pasted_of(src)))
             plans.append(make_plan(src, dst, **options))
     frame = _frame([{"target": p.tensors[0].target.layout, **_figures(p)} for p in plans])
     measures = ["seconds", "total_bytes"]
@@ -153,12 +156,12 @@ def rank_targets(src: Layout, targets: Iterable[Any], **options: Any) -> "pd.Dat
 
 def sweep(
     *,
-    shape: Any,
-    mesh: Any,
+    shape: Any = None,
+    mesh: Any = None,
     src: Any,
     dst: Any,
     dst_mesh: Any = None,
-    dtype: Any = "float32",
+    dtype: Any = None,
     topology: Any = None,
     objective: Any = "time",
     memory_limit: Any = None,
@@ -180,6 +183,7 @@ def sweep(
         with about("With " + ", ".join(f"{k}={v}" for k, v in labels.items() if v is not None)):
             plan = _plan_for(**values)
         labels |= {
+            "dtype": labels["dtype"] or plan.tensors[0].source.dtype,
             "ranks": len(plan.participants),
             "tensor_bytes": PlanView(plan).tensor_groups[0].size_bytes,
         }
@@ -200,7 +204,7 @@ def _choices(given: Any) -> Sequence[tuple[Any, Any]]:
 def _label(value: Any) -> Any:
     if isinstance(value, Mesh):
         moved = value.ranks != tuple(range(len(value.ranks)))
-        return shape_text(value.shape) + f" on {ranks_text(value.ranks)}" * moved
+        return mesh_text(value) + f" on {ranks_text(value.ranks)}" * moved
     if isinstance(value, tuple):
         return (
             shape_text(value)
@@ -215,11 +219,10 @@ def _label(value: Any) -> Any:
 def _plan_for(
     shape: Any, mesh: Any, src: Any, dst: Any, dst_mesh: Any, topology: Any, **options: Any
 ) -> Plan:
-    held, wanted = (m if isinstance(m, Mesh) else Mesh(m) for m in (mesh, dst_mesh or mesh))
+    held, wanted = (m if isinstance(m, Mesh | None) else Mesh(m) for m in (mesh, dst_mesh))
     cluster: Topology = topology_named(topology) if isinstance(topology, str) else topology
-    return make_plan(
-        Layout(shape, held, src), Layout(shape, wanted, dst), topology=cluster, **options
-    )
+    ends = read_ends(shape, End(src, held), End(dst, wanted))
+    return make_plan(*ends, topology=cluster, **options)
 
 
 def _figures(plan: Plan, route: comparison.Priced | None = None) -> dict[str, Any]:

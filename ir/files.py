@@ -80,16 +80,31 @@ def is_json(path: PathLike) -> bool:
     return Path(path).suffix.lower() == ".json"
 
 
+@contextmanager
+def unless_yaml(path: PathLike, what: str) -> Iterator[None]:
+    """Where a file named as YAML cannot be parsed, blame its format and not its syntax."""
+    try:
+        yield
+    except ShardplanError:
+        if Path(path).suffix.lower() not in (".yaml", ".yml"):
+            raise
+        raise ShardplanError(
+            f"The {what} is YAML, which shardplan does not read; write the same keys as TOML or "
+            "JSON, in a file whose name ends in .toml or .json."
+        ) from None
+
+
 def parse_data(path: PathLike, content: bytes, what: str) -> Any:
     """Parse JSON if the name ends in .json, and TOML otherwise."""
     if is_json(path):
         return parse_json(content, what, "mend it there")
-    try:
-        return tomllib.loads(content.decode("utf-8-sig"))
-    except (ValueError, RecursionError) as error:
-        raise ShardplanError(
-            f"The {what} is not valid TOML in UTF-8 ({error}); mend it there."
-        ) from None
+    with unless_yaml(path, what):
+        try:
+            return tomllib.loads(content.decode("utf-8-sig"))
+        except (ValueError, RecursionError) as error:
+            raise ShardplanError(
+                f"The {what} is not valid TOML in UTF-8 ({error}); mend it there."
+            ) from None
 
 
 def check_version(data: Any, what: str, newest: int) -> None:

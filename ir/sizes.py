@@ -7,12 +7,12 @@ from .errors import ShardplanError, brief, whole_number
 from .limits import at_most
 
 _NUMBER = r"[0-9]{1,20}(?:\.[0-9]{1,20})?(?:e\+?[0-9]{1,2})?"
-_SIZE = re.compile(rf"\s*({_NUMBER})\s*(?:([kmgt])(i?)b|b)?\s*", re.IGNORECASE)
+_SIZE = re.compile(rf"\s*({_NUMBER})\s*(?:([kmgt])(i?b?)|b)?\s*", re.IGNORECASE)
 _MOST_BYTES = 2**70
 
 
 def byte_count(value: object, what: str) -> int:
-    """Read a whole number, or text such as "512MiB" or "1.5 GB"."""
+    """Read a whole number, or text such as "512MiB" or "1.5 GB". "1G" is 1 GiB, as in Slurm."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     elif isinstance(value, str):
@@ -22,7 +22,7 @@ def byte_count(value: object, what: str) -> int:
                 f"{what} {brief(value)} is no size; write bytes, or a unit as in 512MiB or 2GB."
             )
         power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
-        value = int(Decimal(match[1]) * (1024 if match[3] else 1000) ** power)
+        value = int(Decimal(match[1]) * (1000 if match[3] in ("b", "B") else 1024) ** power)
     count = whole_number(value, f"{what} in bytes")
     at_most(count, _MOST_BYTES, f"{what} in bytes", "leave it out")
     return count

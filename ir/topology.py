@@ -31,7 +31,12 @@ TOPOLOGY_VERSION = 2
 def _set_quantity(owner: object, field: str, unit: str, may_be_zero: bool) -> None:
     value = getattr(owner, field)
     is_number = isinstance(value, numbers.Real) and math.isfinite(value)
-    if not is_number or value < (0 if may_be_zero else 1) or value > 1e30:
+    if (
+        not is_number
+        or isinstance(value, bool)
+        or value < (0 if may_be_zero else 1)
+        or value > 1e30
+    ):
         raise ShardplanError(
             f"The {field} is {brief(value)}, but must be a number of {unit} "
             f"from {0 if may_be_zero else 1} to 1e30."
@@ -220,8 +225,22 @@ def topology_from_data(data: Any) -> Topology:
         topology = _File(topology=data).topology
     except ValidationError as error:
         raise first_fault(error, "topology", remedy, skip=1) from None
+    _check_numbers(data)
     _check_nodes_are_given(topology)
     return topology
+
+
+def _check_numbers(value: object, where: str = "") -> None:
+    """Refuse true and false anywhere in a file, which pydantic would take for 1 and 0."""
+    if isinstance(value, bool):
+        example = ", in bytes a second, such as 5e10" * where.endswith("bandwidth")
+        raise ShardplanError(
+            f"The topology is wrong at {brief(where)}, which is {str(value).lower()}; "
+            f"write a number{example}."
+        )
+    if isinstance(value, dict | list):
+        for field, part in value.items() if isinstance(value, dict) else enumerate(value):
+            _check_numbers(part, f"{where}.{field}".lstrip("."))
 
 
 def _check_nodes_are_given(topology: Topology) -> None:

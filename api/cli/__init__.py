@@ -1,15 +1,27 @@
 """The shardplan command."""
 
 import sys
+import warnings
 
 from ..ir.errors import ShardplanError
+from ..views.units import printable
 from .commands import app
 
 
 def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    said: set[str] = set()
+
+    def show_warning(message: Warning | str, *_: object, **__: object) -> None:
+        line = " ".join(printable(str(message)).split())
+        if line not in said:
+            said.add(line)
+            print(f"Warning: {line}", file=sys.stderr)
+
     try:
-        app(prog_name="shardplan")
+        with warnings.catch_warnings():
+            warnings.showwarning = show_warning
+            app(prog_name="shardplan")
     except ShardplanError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)

@@ -1,5 +1,6 @@
 """The subcommands."""
 
+import importlib.metadata
 import importlib.util
 import json
 from contextlib import AbstractContextManager, nullcontext
@@ -10,7 +11,7 @@ import typer
 from rich.console import Console
 
 from .. import study
-from ..ir.errors import ShardplanError
+from ..ir.errors import ShardplanError, warn
 from ..ir.files import write
 from ..ir.layout.layout import Layout
 from ..views import documents, facts, terminal
@@ -45,6 +46,24 @@ DeviceOption = Annotated[launch.Device, typer.Option(help="cpu uses gloo or MPI,
 Trace = Annotated[Path | None, typer.Option(help="Write the predicted schedule for Perfetto.")]
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"shardplan {importlib.metadata.version('shardplan')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common_options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", help="Print the version.", callback=_print_version, is_eager=True
+        ),
+    ] = False,
+) -> None:
+    pass
+
+
 def _progress(doing: str) -> AbstractContextManager[object]:
     console = Console(stderr=True)
     return console.status(doing) if console.file.isatty() and launch.is_leader() else nullcontext()
@@ -55,6 +74,11 @@ def _save(view: PlanView, output: Path | None, comparison: Comparison | None = N
         kind = documents.PICTURES.get(output.suffix.lower())
         text = documents.plan_document(view, kind, None, comparison) if kind else None
         write(output, text or view.plan.to_json() + "\n")
+        if not kind and output.suffix.lower() not in ("", ".json"):
+            warn(
+                f"{str(output)!r} holds the plan as JSON, whatever its name says. "
+                "For a picture, end the name in .html, .svg or .dot."
+            )
 
 
 @app.command(

@@ -2,17 +2,21 @@
 
 import functools
 import inspect
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, cast
 
 import typer
 
-from ..ir.errors import ShardplanError, brief
-from ..ir.files import parse_data, parse_json, reading
+from ..ir.errors import ShardplanError
+from ..ir.files import parse_data, parse_json, reading, unless_yaml
+from ..ir.layout.ends import End, read_ends
 from ..ir.layout.layout import Layout
-from ..ir.layout.mesh import Mesh, entries_of, parse_ranks
+from ..ir.layout.mesh import parse_ranks
+from ..ir.layout.mesh_notation import parse_mesh
+from ..ir.layout.pasted import read_pasted
+from ..ir.layout.printed import parse_shape
+from ..ir.layout.tiles import Tiles
 from ..ir.plan import Objective, Plan, plan_from_data
 from ..ir.presets import PRESETS
 from ..ir.topology import topology_named
@@ -20,10 +24,17 @@ from ..job import Job, job_from_data
 from ..planner import plan, verify
 
 Shape = Annotated[str | None, typer.Option(help="The whole tensor's shape, like 4096,4096.")]
-MeshShape = Annotated[str | None, typer.Option(help="The source mesh's shape, like 4,2.")]
-Src = Annotated[str | None, typer.Option(help="Source placements, like 'S(0),S(1)'.")]
+MeshShape = Annotated[
+    str | None, typer.Option(help="The source mesh's shape, like 4,2 or dp=4,tp=2.")
+]
+Src = Annotated[
+    str | None,
+    typer.Option(help="Source placements, like 'S(0),S(1)', or as torch, JAX or XLA prints them."),
+]
 Dst = Annotated[str | None, typer.Option(help="Target placements, like 'S(1),R'.")]
-DType = Annotated[str | None, typer.Option(help="The element type.", show_default="float32")]
+DType = Annotated[
+    str | None, typer.Option(help="The element type.", show_default="as pasted, or float32")
+]
 DstMesh = Annotated[
     str | None, typer.Option(help="The target mesh's shape.", show_default="the source mesh")
 ]
@@ -94,32 +105,38 @@ class Stated(NamedTuple):
         return found.plan(**chosen)
 
     def layout(self) -> Layout:
-        """The source alone."""
-        if self.shape is None or self.mesh is None or self.src is None:
-            raise self._lacking("--shape", "--mesh", "--src")
-        mesh = Mesh(_extents("--mesh", self.mesh), ranks=_ranks("--src-ranks", self.src_ranks))
-        return Layout(_extents("--shape", self.shape), mesh, self.src)
+        """Return the source alone."""
+        self._check_complete("--src")
+        source = End(self.src, self.mesh, _ranks("--src-ranks", self.src_ranks))
+        return read_ends(self.shape, source, End(self.src))[0]
 
-    def _lacking(self, *needed: str) -> ShardplanError:
-        return ShardplanError(
-            f"The problem lacks {', '.join(o for o in needed if o not in self.given())}; state it "
-            "like --shape 4096,4096 --mesh 4,2 --src 'S(0),S(1)' --dst 'S(1),S(0)', or name a file."
-        )
+    def _check_complete(self, *ends: str) -> None:
+        """Refuse options that, with all that their placements state, leave something open."""
+        pasted = [read_pasted(text) for text in (self.src, self.dst) if text is not None]
+        known = self.given()
+        if any(one.shape is not None for one in pasted):
+            known.append("--shape")
+        if any(one.mesh or isinstance(one.placements, Tiles) for one in pasted):
+            known.append("--mesh")
+        if lacking := [option for option in ("--shape", "--mesh", *ends) if option not in known]:
+            raise ShardplanError(
+                f"The problem lacks {', '.join(lacking)}; state it like --shape 4096,4096 "
+                "--mesh 4,2 --src 'S(0),S(1)' --dst 'S(1),S(0)', or name a file."
+            )
+        # Read here first, so that an error names its option.
+        if self.shape is not None:
+            parse_shape("--shape", self.shape)
+        for option, mesh in (("--mesh", self.mesh), ("--dst-mesh", self.dst_mesh)):
+            if mesh is not None:
+                parse_mesh(option, mesh, needs_ranks=False)
 
     def _from_options(self) -> Plan:
-        if self.shape is None or self.mesh is None or self.src is None or self.dst is None:
-            raise self._lacking("--shape", "--mesh", "--src", "--dst")
-        source = self.layout()
-        src_mesh = cast(Mesh, source.mesh)
-        dst_ranks = _ranks("--dst-ranks", self.dst_ranks)
-        if self.dst_mesh is None:
-            dst_mesh = Mesh(src_mesh.shape, ranks=dst_ranks or src_mesh.ranks)
-        else:
-            dst_mesh = Mesh(_extents("--dst-mesh", self.dst_mesh), ranks=dst_ranks)
+        self._check_complete("--src", "--dst")
+        source = End(self.src, self.mesh, _ranks("--src-ranks", self.src_ranks))
+        target = End(self.dst, self.dst_mesh, _ranks("--dst-ranks", self.dst_ranks))
         return plan(
-            source,
-            Layout(source.shape, dst_mesh, self.dst),
-            dtype="float32" if self.dtype is None else self.dtype,
+            *read_ends(self.shape, source, target),
+            dtype=self.dtype,
             objective=cast(Objective, "time" if self.objective is None else self.objective),
             topology=None if self.topology is None else topology_named(self.topology),
             memory_limit=self.memory_limit,
@@ -140,15 +157,6 @@ def with_problem(command: Callable[..., None]) -> Callable[..., None]:
     return wrapper
 
 
-def _extents(option: str, text: str) -> list[int]:
-    entries = entries_of(text, ",x")
-    if not all(re.fullmatch("[0-9]{1,18}", entry) for entry in entries):
-        raise ShardplanError(
-            f"{option} is {brief(text)}, which is no list of whole numbers; write it like 4,2."
-        )
-    return list(map(int, entries))
-
-
 def _ranks(option: str, text: str | None) -> list[int] | None:
     return None if text is None else parse_ranks(option, text)
 
@@ -166,7 +174,8 @@ def load(path: Path) -> Plan | Job:
     with reading(path) as content:
         if path.suffix.lower() == ".toml":
             return job_from_data(parse_data(path, content, "job"), path.parent)
-        data = parse_json(content, "file", "name a saved plan, or a job file in .toml or .json")
+        with unless_yaml(path, "job"):
+            data = parse_json(content, "file", "name a saved plan, or a job file in .toml or .json")
         if isinstance(data, dict) and not data.keys() & {"steps", "cost", "floor"}:
             return job_from_data(data, path.parent)
         saved = plan_from_data(data)

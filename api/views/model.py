@@ -17,6 +17,7 @@ from ..ir.dtypes import DTYPES
 from ..ir.errors import ShardplanError, brief, suggest
 from ..ir.geometry.columns import Ints, ints, total
 from ..ir.layout.layout import shard_table
+from ..ir.layout.mesh import Mesh
 from ..ir.nodes import node_of
 from ..ir.plan import Plan
 from ..ir.schedule import Reshard
@@ -247,6 +248,10 @@ def flow_of(volumes: Mapping[Volume, float], ranks: int) -> Ints:
     for volume, count in volumes.items():
         flow[..., : volume.routing.ranks] += ints((volume.bytes * count).round())
     return flow
+
+
+def mesh_text(mesh: Mesh) -> str:
+    return shape_text(mesh.shape) + (f" ({printable(', '.join(mesh.names))})" if mesh.names else "")
 
 
 def shape_text(shape: Sequence[int]) -> str:

@@ -10,6 +10,8 @@ import numpy as np
 
 from ..errors import ShardplanError, brief, whole_numbers
 from ..limits import MAX_DIMS, MAX_RANK_NUMBER, MAX_RANKS, at_most
+from .mesh_notation import parse_mesh
+from .printed import entries_of
 
 
 def check_rank_numbers(ranks: Sequence[int]) -> None:
@@ -35,7 +37,10 @@ def _read_ranks(listed: Iterable[int], shape: tuple[int, ...]) -> tuple[int, ...
 
 @dataclass(frozen=True, init=False, repr=False)
 class Mesh:
-    """A grid of ranks. `ranks` lists them row-major, and defaults to 0, 1, 2 and so on."""
+    """A grid of ranks. `ranks` lists them row-major, and defaults to 0, 1, 2 and so on.
+
+    `shape` may be text, such as "dp=4,tp=2" or what torch or JAX prints for a mesh.
+    """
 
     shape: tuple[int, ...]
     names: tuple[str, ...] | None
@@ -43,10 +48,14 @@ class Mesh:
 
     def __init__(
         self,
-        shape: Iterable[int],
+        shape: Iterable[int] | str,
         names: Sequence[str] | None = None,
         ranks: Iterable[int] | None = None,
     ) -> None:
+        if isinstance(shape, str):
+            written = parse_mesh("The mesh", shape, needs_ranks=ranks is None)
+            shape, names = written.shape, written.names if names is None else names
+            ranks = written.ranks if ranks is None else ranks
         shape = whole_numbers(shape, "The mesh shape", least=1)
         if not shape:
             raise ShardplanError("The mesh shape () has no axis; use (1,) for a single rank.")
@@ -79,13 +88,6 @@ class Mesh:
 def same_grid(a: Mesh | None, b: Mesh | None) -> bool:
     """Tell whether both put the same ranks in the same places, whatever their axis names."""
     return a is not None and b is not None and (a.shape, a.ranks) == (b.shape, b.ranks)
-
-
-def entries_of(text: str, separators: str) -> list[str]:
-    """Split a list as people type or paste it."""
-    inner = text.strip().removeprefix("torch.Size").strip("()[] ").removesuffix(",")
-    tight = re.sub(rf" ?([{separators}-]) ?", r"\1", " ".join(inner.split()))
-    return re.split(f"[ {separators}]", tight) if tight else []
 
 
 def parse_ranks(what: str, text: str) -> list[int]:

@@ -1,11 +1,11 @@
-"""Reads placements from text: ours, and everything that torch prints."""
+"""Reads placements from text: ours, and those that torch prints."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Set
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from ..errors import ShardplanError, brief, suggest
+from ..errors import ShardplanError, brief, suggest, warn
 from .placements import (
     PARTIAL_OPS,
     Balanced,
@@ -46,6 +46,7 @@ _FORMS = {
     }.items()
     for name in names
 }
+_IN_ANY_CASE = {name.lower(): form for name, form in _FORMS.items()}
 _TORCH_KEYWORDS = {"sf": "factor", "split_factor": "factor", "reduce_op": "op"}
 _NUMBER = r"[0-9]{1,18}"
 _POSITIVE = r"[1-9][0-9]{0,17}"
@@ -61,11 +62,16 @@ _VALUES = {
 # DTensor joins placements with nothing between them, so a short name may touch the next one.
 _NAME = r"[RP](?=[RP]*+(?:\b|(?:_S|[SBCZ])\())|[A-Za-z_]\w*"
 _PLACEMENT = re.compile(
-    rf"(?P<name>{_NAME}) ?(?:\((?P<arguments>[^()]*)\))? ?(?:\[ ?(?P<number>{_NUMBER}) ?\])? ?,? ?"
+    rf"(?P<name>{_NAME}) ?(?:\((?P<arguments>[^()]*)\))? ?(?:\[ ?(?P<number>{_NUMBER}) ?\])? ?,? ?",
+    re.IGNORECASE,
 )
 _ARGUMENT = re.compile(r" ?(?:(?P<key>\w+) ?= ?)?(?P<value>\[[^\[\]]*\]|[^,]*) ?(?:,|$)")
 _TUPLE = re.compile(r"= ?\(([0-9, ]*)\)")
-_SPEC = re.compile(r"Spec\(\w+\[[0-9, ]*\]\((.*)\)\)")
+_BARE_DIM = re.compile(rf"([SBCZ])(-?{_NUMBER})", re.IGNORECASE)
+_EMPTY_P = (
+    "P() means a pending sum, unless it stands alone on a mesh of several axes or the other end of "
+    "the move is JAX's; then it is replicated, as in JAX. Write P(sum) or R to say which you mean."
+)
 
 
 def parse(placements: object) -> tuple[Written, ...]:
@@ -84,8 +90,7 @@ def parse(placements: object) -> tuple[Written, ...]:
     text = " ".join(text.split())
     if "=" in text:
         text = _TUPLE.sub(r"=[\1]", text)
-    if spec := _SPEC.fullmatch(text):
-        text = spec[1]
+    text = _BARE_DIM.sub(r"\1(\2)", text)
     if text[:1] + text[-1:] in ("()", "[]"):
         text = text[1:-1].strip()
     written, position = [], 0
@@ -96,6 +101,8 @@ def parse(placements: object) -> tuple[Written, ...]:
                 f"The placements {brief(text)} cannot be read from {brief(text[position:])} on; "
                 "write one per mesh axis, like 'S(0),R'."
             )
+        if match["name"] in "Pp" and match["arguments"] in ("", " "):
+            warn(_EMPTY_P)
         number = match["number"]
         placement = _placement(match["name"], match["arguments"] or "", match[0].rstrip(", "))
         written.append(Written(placement, None if number is None else int(number)))
@@ -112,12 +119,12 @@ def _word(placement: Any) -> str:
 @lru_cache(maxsize=64)
 def _placement(name: str, listed: str, text: str) -> Placement:
     """Read one placement from its name and its listed arguments. An error quotes `text`."""
-    if name not in _FORMS:
+    if name.lower() not in _IN_ANY_CASE:
         raise ShardplanError(
             f"The placement {brief(text)} is unknown{suggest(name, _FORMS)}; use R, S(dim), "
             "_S(dim,factor), B(dim), C(dim,block), Z(dim) or P(op)."
         )
-    form = _FORMS[name]
+    form = _IN_ANY_CASE[name.lower()]
 
     def refuse(cause: str) -> ShardplanError:
         return ShardplanError(f"The placement {brief(text)} {cause}; write it like {form.example}.")
