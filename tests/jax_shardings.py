@@ -58,7 +58,7 @@ def tiled(rng):
     if rng.random() < 0.5:
         iota = rng.choice([mesh for mesh in MESHES if math.prod(mesh) == count])
         order = rng.sample(range(len(iota)), len(iota))
-        devices = f"<={list(iota)}T({','.join(map(str, order))})"
+        devices = f"<={list(iota)}" + f"T({','.join(map(str, order))})" * (len(iota) > 1)
     else:
         devices = ",".join(map(str, rng.sample(range(count), count)))
     last = " last_tile_dim_replicate" * replicates
