@@ -20,11 +20,11 @@ from .planner import plan as make_plan
 from .planner import verify
 from .views import comparison, documents, notebook  # noqa: F401 (notebook displays comparisons)
 from .views.comparison import Comparison
-from .views.model import PlanView, mesh_text, shape_text
+from .views.model import PlanView
 from .views.plots import plot_steps, plot_sweep, plot_traffic
 from .views.sides import Sides
 from .views.trace import plan_trace
-from .views.units import ranks_text
+from .views.units import mesh_text, ranks_text, shape_text
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -60,7 +60,7 @@ def draw(shown: Plan | Layout, path: PathLike) -> None:
     """Write a page, a picture or a graph, as the name ends in .html, .svg or .dot."""
     kind = documents.format_of(path)
     if isinstance(shown, Layout):
-        write(path, documents.layout_document(shown, kind))
+        write(path, documents.layout_document(shown, kind, pasted_of(shown).dtype))
     else:
         write(path, documents.plan_document(PlanView(shown), kind))
 

@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
+from rich.console import Console, RenderableType
+from rich.text import Text
 
 from .. import study
+from ..ir.dtypes import dtype_of
 from ..ir.errors import ShardplanError, warn
 from ..ir.files import write
-from ..ir.layout.layout import Layout
+from ..ir.layout.layout import pasted_of
 from ..views import documents, facts, terminal
 from ..views.comparison import Comparison
 from ..views.model import PlanView
@@ -69,10 +71,16 @@ def _progress(doing: str) -> AbstractContextManager[object]:
     return console.status(doing) if console.file.isatty() and launch.is_leader() else nullcontext()
 
 
-def _save(view: PlanView, output: Path | None, comparison: Comparison | None = None) -> None:
+def _save(
+    view: PlanView,
+    output: Path | None,
+    comparison: Comparison | None = None,
+    query: str | None = None,
+    rank: int | None = None,
+) -> None:
     if output:
         kind = documents.PICTURES.get(output.suffix.lower())
-        text = documents.plan_document(view, kind, None, comparison) if kind else None
+        text = documents.plan_document(view, kind, query, comparison, rank) if kind else None
         write(output, text or view.plan.to_json() + "\n")
         if not kind and output.suffix.lower() not in ("", ".json"):
             warn(
@@ -85,6 +93,7 @@ def _save(view: PlanView, output: Path | None, comparison: Comparison | None = N
     epilog=_examples(
         f"shardplan plan {_MOVE}",
         "shardplan plan job.toml --topology h100 --explain -o plan.json",
+        "shardplan plan job.toml --tensor 'layers.*.k' --rank 17",
     )
 )
 @options.with_problem
@@ -92,40 +101,43 @@ def plan(
     stated: options.Stated,
     file: options.File = None,
     explain: Annotated[bool, typer.Option("--explain", help="Add the routes that lost.")] = False,
+    tensor: options.Query = None,
+    rank: options.Rank = None,
+    in_full: options.InFull = False,
     as_json: options.AsJson = False,
     output: options.Output = None,
     trace: Trace = None,
 ) -> None:
     """Print the cheapest plan, with the floor beside its cost."""
     options.check_distinct(file, output, trace)
-    if explain and as_json:
-        raise ShardplanError("--explain adds to the tables, which --json replaces; drop one.")
+    added = {"--explain": explain, "--tensor": tensor is not None, "--rank": rank is not None}
+    for option in (option for option, is_given in added.items() if is_given and as_json):
+        raise ShardplanError(f"{option} adds to the tables, which --json replaces; drop one.")
+    parts: list[RenderableType] = []
     with _progress("Planning"):
-        view = PlanView(stated.plan(file))
+        view = PlanView(stated.plan(file), in_full)
         comparison = None if as_json else study.compare(view.plan)
-        _save(view, output, comparison)
+        if comparison:
+            parts.append(terminal.describe(view, comparison, tensor))
+        if explain:
+            lost = terminal.describe_rejected(view, rejected_routes(view.plan))
+            parts += ["", lost, *terminal.lines(facts.found_by(view))]
+        if rank is not None:
+            parts += ["", terminal.describe_rank(view, rank, tensor)]
+        _save(view, output, comparison, tensor, rank)
         if trace:
             write(trace, plan_trace(view))
-        lost = (
-            [
-                "",
-                terminal.describe_rejected(rejected_routes(view.plan)),
-                *terminal.lines(facts.found_by(view)),
-            ]
-            if explain
-            else []
-        )
-    if comparison is None:
+    if as_json:
         print(view.plan.to_json())
-    else:
-        for part in (terminal.describe(view, comparison), *lost):
-            Console().print(part)
+    for part in parts:
+        Console().print(part)
 
 
 @app.command(
     epilog=_examples(
         "shardplan show --shape 33,8 --mesh 4,2 --src '_S(0,2),S(0)'",
         "shardplan show plan.json",
+        "shardplan show plan.json --rank 4097",
         "shardplan show plan.json -o plan.html --trace trace.json",
     )
 )
@@ -133,9 +145,9 @@ def plan(
 def show(
     stated: options.Stated,
     file: options.File = None,
-    tensor: Annotated[
-        str | None, typer.Option(help="Which tensor of many to draw.", show_default="the costliest")
-    ] = None,
+    tensor: options.Query = None,
+    rank: options.Rank = None,
+    in_full: options.InFull = False,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Write .html, .svg or .dot instead.")
     ] = None,
@@ -147,29 +159,44 @@ def show(
     if file is None and stated.dst is None:
         if trace:
             raise ShardplanError("A layout has no schedule to trace; add --dst, or name a plan.")
-        _show_layout(stated.layout(), output, kind)
+        _show_layout(stated, rank, in_full, output, kind)
         return
+    parts: list[RenderableType] = []
     with _progress("Drawing"):
-        view = PlanView(stated.plan(file))
-        tensors = view.tensor_groups[0] if tensor is None else view.group_of(tensor)
+        view = PlanView(stated.plan(file), in_full)
+        groups = view.select(tensor)
+        if rank is not None:
+            parts.append(terminal.describe_rank(view, rank, tensor))
         if output and kind:
-            write(output, documents.plan_document(view, kind, tensor))
+            write(output, documents.plan_document(view, kind, tensor, rank=rank))
         if trace:
             write(trace, plan_trace(view))
     if output or trace:
-        print(f"Wrote {' and '.join(str(path) for path in (output, trace) if path)}.")
-        return
-    Console().print(terminal.draw_group(view, tensors))
-    if tensor is None and len(view.tensor_groups) > 1:
-        print("These tensors cost the most. Name another with --tensor.")
+        written = " and ".join(str(path) for path in (output, trace) if path)
+        parts.append(Text(f"Wrote {written}.", no_wrap=True, overflow="ignore"))
+    if not parts:
+        parts += (terminal.draw_group(view, tensors) for tensors in groups[: view.most(1)])
+        if rest := groups[len(parts) :]:
+            parts += terminal.lines(
+                [f"Not drawn: {facts.left_out(rest)}. Use --all, or --tensor NAME."]
+            )
+    for part in parts:
+        Console().print(part, crop=False)
 
 
-def _show_layout(layout: Layout, output: Path | None, kind: str | None) -> None:
+def _show_layout(
+    stated: options.Stated, rank: int | None, in_full: bool, output: Path | None, kind: str | None
+) -> None:
+    layout = stated.layout()
+    given = stated.dtype or pasted_of(layout).dtype
+    dtype = dtype_of(given).name if given else None
+    if rank is not None:
+        Console().print(terminal.describe_rank_in(layout, rank, dtype, in_full))
     if output and kind:
-        write(output, documents.layout_document(layout, kind))
+        write(output, documents.layout_document(layout, kind, dtype, rank))
         print(f"Wrote {output}.")
-    else:
-        Console().print(terminal.draw_layout(layout))
+    elif rank is None:
+        Console().print(terminal.draw_layout(layout, in_full))
 
 
 @app.command(epilog=_examples("shardplan verify plan.json"))

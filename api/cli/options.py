@@ -58,6 +58,14 @@ File = Annotated[
     Path | None, typer.Argument(help="A job file or a saved plan, in place of options.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
+Query = Annotated[
+    str | None,
+    typer.Option("--tensor", help="Which tensors of many: a name, or a pattern like 'layers.*.k'."),
+]
+Rank = Annotated[
+    int | None, typer.Option(help="Say what this rank holds, and its peers with bytes.")
+]
+InFull = Annotated[bool, typer.Option("--all", help="Cut no list short.")]
 Output = Annotated[
     Path | None,
     typer.Option(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..extras import require
@@ -19,12 +19,14 @@ from ..planner import (
     plan_natively,
     problems_of,
 )
+from .gains import reason_for_gain
 from .units import duration, ratio, size
 
 if TYPE_CHECKING:
     import pandas as pd
 
 OURS, PLAIN, PADDED = "shardplan", "one axis at a time", "NCCL's own calls"
+_DIRECT = "direct exchange"
 _ON_PADDING = f"{PADDED} pad uneven shards, and their max and min lose NaN."
 HEADER = ("route", "steps", "bytes", "off node", "scratch", "predicted", "/ floor")
 Baselines = Callable[[Problem], Mapping[str, Plan | None]]
@@ -41,6 +43,8 @@ class Comparison:
 
     plan: Plan
     routes: dict[str, Priced | None]
+    _plans: dict[str, list[tuple[Plan, int]]] = field(default_factory=dict, compare=False)
+    """For each other route, its plans and how many tensors take each."""
 
     def to_frame(self) -> "pd.DataFrame":
         """A row for each route that applies. Seconds are predicted."""
@@ -63,8 +67,8 @@ def compare(plan: Plan, more: Sequence[Baselines] = ()) -> Comparison:
             for route, other in others.items():
                 found.setdefault(route, []).append((other, len(names)))
     routes: dict[str, Priced | None] = {OURS: Priced(len(plan.steps), plan.cost)}
-    for route, parts in found.items():
-        plans = [(other, count) for other, count in parts if other]
+    made = {route: [(one, n) for one, n in parts if one] for route, parts in found.items()}
+    for route, plans in made.items():
         steps = sum(len(other.steps) * count for other, count in plans)
         routes[route] = (
             Priced(steps, one_after_another(plans)) if len(plans) == len(alike) else None
@@ -72,7 +76,7 @@ def compare(plan: Plan, more: Sequence[Baselines] = ()) -> Comparison:
     plain, padded = routes.get(PLAIN), routes.get(PADDED)
     if not (plain and padded) or padded.cost.seconds >= plain.cost.seconds:
         routes.pop(PADDED, None)
-    return Comparison(plan, routes)
+    return Comparison(plan, routes, made)
 
 
 def _padded(problem: Problem) -> dict[str, Plan | None]:
@@ -110,20 +114,39 @@ def has_floor(plan: Plan) -> bool:
 
 
 def verdict(comparison: Comparison) -> list[str]:
-    """How the plan stands against the floor, and against each other route."""
+    """Say how the plan stands against the plain route, then the floor, then each other route."""
     plan, cost = comparison.plan, comparison.plan.cost
     if not cost.total_bytes:
-        return ["Verified. Nothing is sent."]
-    first = f"Verified. Sends {size(cost.total_bytes)}"
+        return ["No rank needs anything from another.", "Verified. Nothing is sent."]
+    sends = f"Verified. Sends {size(cost.total_bytes)}"
     if not has_floor(plan):
-        first += "; a pending target has no floor."
-    elif cost.total_bytes == plan.floor.total_bytes:
-        first += ", the least possible."
+        sends += "; a pending target has no floor."
+    elif above := cost.total_bytes - plan.floor.total_bytes:
+        sends += f", which is {size(above)} above the floor."
     else:
-        first += f", {ratio(cost.total_bytes, plan.floor.total_bytes)} the least possible."
+        sends += ", the least possible."
     others = ((name, route) for name, route in comparison.routes.items() if name != OURS)
     standings = [_standing(plan, name, route.cost) for name, route in others if route]
-    return [first, *_against_nccl(comparison), *standings]
+    first, *_ = _against_nccl(comparison) or [_against_the_plain_route(comparison)]
+    return [first, sends, *standings]
+
+
+def _against_the_plain_route(comparison: Comparison) -> str:
+    """Compare with one collective for each mesh axis, or between meshes with a direct exchange."""
+    plan, routes = comparison.plan, comparison.routes
+    found = ((name, route) for name in (PADDED, PLAIN, _DIRECT) if (route := routes.get(name)))
+    name, plain = next(found, (None, None))
+    if name is None or plain is None:
+        return "No plain route could be priced for these layouts."
+    route = f"the plain route ({name}{', tensor by tensor' * (len(plan.tensors) > 1)})"
+    gain = plain.cost.seconds / (plan.cost.seconds or 1)
+    if _is_level(gain):
+        return f"No gain here: this only equals {route}."
+    if gain < 1:
+        excuse = _excuse(plan, plain.cost)
+        return f"No gain in time: this has {gain:.2f}x the speed of {route}{excuse}."
+    reason = reason_for_gain(plan, comparison._plans[name], plain.cost)
+    return f"{gain:,.2f}x as fast as {route}, because {reason}."
 
 
 def _against_nccl(comparison: Comparison) -> list[str]:
@@ -159,11 +182,14 @@ def _standing(plan: Plan, name: str, other: Cost) -> str:
         return f"Predicted: as fast as '{name}'."
     if gain > 1:
         return f"Predicted: {gain:,.2f}x as fast as '{name}'."
-    nccl, excuse = plan.topology.nccl, ""
+    return f"Predicted: {gain:.2f}x the speed of '{name}'{_excuse(plan, other)}."
+
+
+def _excuse(plan: Plan, other: Cost) -> str:
+    """Say why a faster route was not taken."""
+    nccl = plan.topology.nccl
     if plan.memory_limit is not None and other.scratch_bytes > plan.memory_limit:
-        excuse = ", which needs more memory"
-    elif nccl and plan.objective == "time" and gain * (1 + nccl.error) >= 1:
-        excuse = ", within the model's error"
-    elif other.total_bytes > plan.cost.total_bytes:
-        excuse = ", which sends more"
-    return f"Predicted: {gain:.2f}x the speed of '{name}'{excuse}."
+        return ", which needs more memory"
+    if nccl and plan.objective == "time" and other.seconds * (1 + nccl.error) >= plan.cost.seconds:
+        return ", within the model's error"
+    return ", which sends more" * (other.total_bytes > plan.cost.total_bytes)

@@ -2,13 +2,15 @@
 
 from pathlib import Path
 
+from ..ir.dtypes import dtype_of
 from ..ir.errors import ShardplanError
 from ..ir.files import PathLike
 from ..ir.layout.layout import Layout
-from .comparison import Comparison, compare, verdict
+from .answer import answer
+from .comparison import Comparison, compare
 from .dot import plan_dot
 from .model import PlanView
-from .page import plan_page
+from .page import layout_page, plan_page
 from .svg import layout_svg, plan_svg
 
 PICTURES = {".html": "html", ".htm": "html", ".svg": "svg", ".dot": "dot", ".gv": "dot"}
@@ -24,19 +26,28 @@ def format_of(path: PathLike) -> str:
 
 
 def plan_document(
-    view: PlanView, kind: str, tensor: str | None = None, comparison: Comparison | None = None
+    view: PlanView,
+    kind: str,
+    query: str | None = None,
+    comparison: Comparison | None = None,
+    rank: int | None = None,
 ) -> str:
-    tensor_groups = view.tensor_groups if tensor is None else [view.group_of(tensor)]
+    """Draw the tensors that `query` finds. A page has all, and opens on those and on `rank`."""
     if kind == "dot":
-        return plan_dot(view, tensor_groups)
+        return plan_dot(view, view.select(query))
     comparison = comparison or compare(view.plan)
     if kind == "svg":
-        return plan_svg(view, tensor_groups, verdict(comparison))
-    return plan_page(view, tensor_groups, comparison)
+        return plan_svg(view, view.select(query), answer(view, comparison))
+    return plan_page(view, comparison, query, rank)
 
 
-def layout_document(layout: Layout, kind: str) -> str:
+def layout_document(
+    layout: Layout, kind: str, dtype: str | None = None, rank: int | None = None
+) -> str:
     if kind == "dot":
         raise ShardplanError("A layout has no graph of steps; end the name in .svg or .html.")
-    head = '<!doctype html><meta charset="utf-8"><title>shardplan</title>\n' * (kind == "html")
-    return head + layout_svg(layout)
+    return (
+        layout_page(layout, dtype and dtype_of(dtype).name, rank)
+        if kind == "html"
+        else layout_svg(layout)
+    )

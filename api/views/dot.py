@@ -15,7 +15,11 @@ def plan_dot(view: PlanView, tensor_groups: Sequence[TensorGroup]) -> str:
     lines = ["digraph plan {", "  rankdir=LR; node [fontname=Helvetica]; fontname=Helvetica;"]
     lines.append(f"  label={_quoted(*facts.heading(view))};")
     for number, tensors in enumerate(tensor_groups):
-        title = [tensors.title, f"{len(tensors.names):,} x {tensors.form}"] if view.has_many else []
+        title = (
+            [view.title_of(tensors), f"{len(tensors.names):,} x {tensors.form}"]
+            if view.has_many
+            else []
+        )
         lines += [f"  subgraph cluster{number} {{", f"    label={_quoted(*title)};"]
         labels = {}
         for name, buffer in zip(titles_of(tensors), tensors.buffers, strict=True):
@@ -24,7 +28,7 @@ def plan_dot(view: PlanView, tensor_groups: Sequence[TensorGroup]) -> str:
         for step in tensors.step_views:
             (node,) = graph.predecessors(buffer_node(step.result))
             cost = f"{size(step.total_bytes)}, {duration(step.seconds)} predicted"
-            labels[node] = f"label={_quoted(step.kind, cost)}"
+            labels[node] = f"label={_quoted(step.title, cost)}"
         # A buffer's name is a user's text, so nodes go by number.
         ids = {node: f"node{number}_{place}" for place, node in enumerate(labels)}
         lines += (f"    {ids[node]} [{label}];" for node, label in labels.items())

@@ -7,11 +7,11 @@ from ..ir.layout.layout import Layout
 from ..ir.layout.mesh import same_grid
 from ..ir.topology import Link, Topology
 from .comparison import has_floor
-from .model import PlanView, TensorGroup, shape_text
+from .model import PlanView, TensorGroup
 from .units import (
-    BOTTLENECKS,
     counted,
     duration,
+    mesh_text,
     printable,
     ranks_text,
     rate,
@@ -21,7 +21,6 @@ from .units import (
 )
 
 STEP_HEADER = ("", "step", "groups\nx ranks", "result", "busiest\nrank", "scratch", "predicted")
-GROUP_HEADER = ("tensors", "count", "each", "steps", "bytes sent")
 _RULES = {
     "owners": "each element is on just one of the ranks that want it",
     "relays": "each element is on one rank of every node that has it",
@@ -31,30 +30,28 @@ _NEAR_THE_FLOOR = 1.5
 IDLE = "No step is needed: both layouts place every element alike."
 
 
-def placed(layout: Layout) -> str:
-    mesh, where = layout.mesh, ""
-    if mesh:
-        names = f" ({printable(', '.join(mesh.names))})" if mesh.names else ""
-        where = f" on mesh {shape_text(mesh.shape)}{names}"
-    return f"{layout}{where}, rank{'s' * (len(layout.ranks) > 1)} {ranks_text(layout.ranks, 16)}"
+def placed(layout: Layout, most: int | None = 16) -> str:
+    where = f" on mesh {mesh_text(layout.mesh)}" if layout.mesh else ""
+    return f"{layout}{where}, rank{'s' * (len(layout.ranks) > 1)} {ranks_text(layout.ranks, most)}"
+
+
+def rank_title(view: PlanView, rank: int) -> str:
+    return f"rank {rank}" + f" on node {view.node[rank]}" * view.has_nodes
 
 
 def heading(view: PlanView) -> list[str]:
     whole = size(sum(tensors.size_bytes * len(tensors.names) for tensors in view.tensor_groups))
-    if not view.has_many:
-        (tensor,) = view.plan.tensors
-        source, target = placed(tensor.source.layout), placed(tensor.target.layout)
-        return [f"{view.title}, {whole}", f"from {source}", f"to   {target}"]
-    sources, targets = (
-        ranks_text(
-            sorted(
-                {r for tensors in view.tensor_groups for r in tensors.buffers[end].layout.ranks}
-            ),
-            16,
-        )
-        for end in (0, -1)
-    )
-    return [f"{view.title}, {whole}", f"from ranks {sources}", f"to   ranks {targets}"]
+    lines = [f"{view.title}, {whole}"]
+    for word, end in (("from", 0), ("to  ", -1)):
+        layouts = [tensors.buffers[end].layout for tensors in view.tensor_groups]
+        if not view.has_many:
+            lines.append(f"{word} {placed(layouts[0], view.most(16))}")
+            continue
+        mesh, *others = dict.fromkeys(layout.mesh for layout in layouts)
+        where = f"mesh {mesh_text(mesh)}, " if mesh and not others else ""
+        ranks = sorted(set().union(*(layout.ranks for layout in layouts)))
+        lines.append(f"{word} {where}ranks {ranks_text(ranks, view.most(16))}")
+    return lines
 
 
 def spelt(tensors: TensorGroup) -> list[str]:
@@ -64,7 +61,7 @@ def spelt(tensors: TensorGroup) -> list[str]:
     for before, layout in pairwise(layouts):
         mesh, where = layout.mesh, ""
         if mesh and not same_grid(mesh, before.mesh):
-            where = f" on mesh {shape_text(mesh.shape)}"
+            where = f" on mesh {mesh_text(mesh)}"
             if before.mesh and before.mesh.shape == mesh.shape:
                 where = f" on ranks {ranks_text(mesh.ranks)}"
         texts.append(f"{layout}{where}")
@@ -81,7 +78,7 @@ def step_rows(tensors: TensorGroup) -> list[list[str]]:
             size(step_view.scratch_bytes),
             duration(step_view.seconds),
         )
-        rows.append([str(number), step_view.kind, step_view.groups, result, *figures])
+        rows.append([str(number), step_view.title, step_view.groups, result, *figures])
     return rows
 
 
@@ -105,15 +102,17 @@ def found_by(view: PlanView) -> list[str]:
     return [f"Found by: {printable(', '.join(strategies))}."] if strategies else []
 
 
-def group_row(tensors: TensorGroup) -> list[str]:
-    steps = ", ".join(step_view.kind for step_view in tensors.step_views) or "none"
-    return [
-        tensors.title,
-        f"{len(tensors.names):,}",
-        tensors.form,
-        steps,
-        size(tensors.total_bytes),
-    ]
+def left_out(groups: Iterable[TensorGroup]) -> str:
+    """Count tensors that a view has no room for, with their bytes."""
+    rest = list(groups)
+    count, sent = sum(len(one.names) for one in rest), sum(one.total_bytes for one in rest)
+    return f"{counted(count, 'more tensor')}, with {size(sent)} sent in all"
+
+
+def memory(view: PlanView) -> str:
+    limit = view.plan.memory_limit
+    within = "there is no memory limit" if limit is None else f"the memory limit is {size(limit)}"
+    return f"Scratch is at most {size(view.plan.cost.scratch_bytes)} a rank; {within}."
 
 
 def pace(view: PlanView) -> list[str]:
@@ -197,8 +196,3 @@ def assumptions(topology: Topology) -> list[list[str]]:
     if topology.note:
         rows.append(["note", printable(topology.note)])
     return rows
-
-
-def bottleneck(view: PlanView) -> str:
-    found = view.plan.cost.bottleneck
-    return f"{f'Bottleneck: {BOTTLENECKS[found]}. ' if found else ''}Predictions assume:"

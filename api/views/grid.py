@@ -12,7 +12,7 @@ from ..ir.geometry.dim_overlap import dim_overlap
 from ..ir.geometry.index_sets import interval, packed
 from ..ir.geometry.shard_table import Partition
 from ..ir.layout.layout import Layout, shard_table
-from .units import ranks_text
+from .units import ranks_legend, ranks_text
 
 MARKS = {
     "=": "each of these ranks holds a copy",
@@ -24,26 +24,32 @@ _MOST_FLAGS = 2**25
 
 
 class Owners(NamedTuple):
-    """`tile` is the first tile that meets the cell, and `marks` are keys of MARKS."""
+    """The ranks and the regions that meet a cell. `marks` are keys of MARKS.
+
+    Of a few ranks with both summands and copies, `teams` says which are which.
+    """
 
     marks: str
-    ranks: str
-    tile: int
-    holders: int
+    ranks: tuple[int, ...]
+    regions: tuple[int, ...]
+    teams: str = ""
 
-    def __str__(self) -> str:
-        return self.ranks if "+" in self.ranks else f"{self.marks}{self.ranks}"
+    def text(self, most: int | None) -> str:
+        return self.teams or f"{self.marks}{ranks_text(self.ranks, most) or 'empty'}"
 
-    @property
-    def short(self) -> str:
-        return str(self) if len(self.ranks) <= 11 else f"{self.marks}{self.holders} ranks"
+    def short(self, room: int = 13) -> str:
+        """List the ranks if that takes at most `room` characters, and else count them."""
+        text = self.text(room // 2 + 1)
+        is_whole = len(text) <= max(room, len(self.teams)) and "more" not in text
+        return text if is_whole or len(self.ranks) < 2 else f"{self.marks}{len(self.ranks)} ranks"
 
 
 class Grid:
     """Two dims run down and across, and any others that are split make facets.
 
     Cells are numbered by facet, row and column. Where there are too many to draw, bands are
-    merged evenly, or if `elide` only those in the middle.
+    merged evenly, or if `elide` only those in the middle. A strided dim keeps its first bands
+    either way, as they show its pattern.
     """
 
     def __init__(self, layouts: Sequence[Layout], rows: int, columns: int, *, elide: bool) -> None:
@@ -64,11 +70,24 @@ class Grid:
             room //= most[dim]
         while math.prod(most.values()) * max(len(t.rank) for t in tables) > _MOST_FLAGS:
             most = {dim: -(-count // 2) for dim, count in most.items()}
-        self.edges = [_thinned(edges, most[dim], elide) for dim, edges in enumerate(found)]
+        self.is_strided = [
+            any(t.partitions[d].is_strided for t in tables) for d in range(len(shape))
+        ]
+        self.edges = [
+            _thinned(edges, most[dim], elide, self.is_strided[dim])
+            for dim, edges in enumerate(found)
+        ]
         self.order = [*self.facet_dims, *(d for d in (self.down, self.across) if d is not None)]
 
     def bands(self, dim: int | None) -> list[tuple[int, int]]:
         return [(0, 1)] if dim is None else list(itertools.pairwise(self.edges[dim]))
+
+    def box(self, first: int, last: int) -> list[tuple[int, int]]:
+        """Return the start and stop on each dim of the cells from one corner to the other."""
+        counts = [len(self.edges[dim]) - 1 for dim in self.order]
+        corners = (map(int, np.unravel_index(cell, counts or [1])) for cell in (first, last))
+        ends = sorted(zip(self.order, *corners, strict=False))
+        return [(self.edges[dim][low], self.edges[dim][high + 1]) for dim, low, high in ends]
 
     def facets(self) -> Iterator[str]:
         """Each facet as an index, such as [0:2, :, :]. A lone facet needs none."""
@@ -104,13 +123,12 @@ class Grid:
                 marks = "~" * (len(tiles) > 1) + "+" * bool(table.op and len(rows))
                 marks += "=" * (len(distinct(values)) < len(rows))
                 ranks = distinct(table.rank[rows]).tolist()
-                text = ranks_text(ranks) or "empty"
+                text = ""
                 if marks == "+=" and len(ranks) <= _MOST_TO_SPELL_OUT:
                     copies = (table.rank[rows][values == value] for value in distinct(values))
                     teams = sorted(sorted(own.tolist()) for own in copies)
                     text = " + ".join("=".join(map(str, team)) for team in teams)
-                tile = int(tiles[0]) if len(rows) else 0
-                known[alike] = Owners(marks, text, tile, len(ranks))
+                known[alike] = Owners(marks, tuple(ranks), tuple(tiles.tolist()), text)
             owners.append(known[alike])
         return owners
 
@@ -126,11 +144,13 @@ def _edges(extent: int, cuts: Sequence[Partition], enough: int) -> Ints:
     return distinct(*found) if extent else np.zeros(2, np.int64)
 
 
-def _thinned(edges: Ints, bands: int, elide: bool) -> list[int]:
+def _thinned(edges: Ints, bands: int, elide: bool, is_strided: bool = False) -> list[int]:
     if len(edges) - 1 <= bands:
         kept = edges
     elif elide and bands > 2:
         kept = np.concatenate([edges[: bands - 1], edges[-2:]])
+    elif is_strided and bands > 4:
+        kept = distinct(edges[: bands // 2 + 1], np.array(_thinned(edges, bands // 2, False)))
     else:
         # A power of two tends to fall on every layout's edges at once.
         even = np.linspace(0, edges[-1], 2 ** int(math.log2(bands)) + 1).astype(np.int64)
@@ -139,6 +159,13 @@ def _thinned(edges: Ints, bands: int, elide: bool) -> list[int]:
     return list(map(int, kept))
 
 
+def index_text(box: Sequence[tuple[int, int]]) -> str:
+    return f"[{', '.join(f'{start}:{stop}' for start, stop in box)}]"
+
+
 def legend(owners: Sequence[Owners]) -> list[str]:
     used = {mark for one in owners for mark in one.marks}
-    return [f"{mark} {meaning}" for mark, meaning in MARKS.items() if mark in used]
+    lines = [f"{mark} {meaning}" for mark, meaning in MARKS.items() if mark in used]
+    if teams := next((one.teams for one in owners if one.teams), None):
+        lines.append(f"{teams}: ranks joined by = hold copies of one summand")
+    return lines + ranks_legend(one.text(6) for one in owners)

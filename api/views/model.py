@@ -1,9 +1,8 @@
 """What every view says of a plan. All numbers come from here, so the views agree."""
 
 import math
-import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -14,18 +13,19 @@ from ..ir.assumed_groups import calls_on_nccl
 from ..ir.calls import StepCall
 from ..ir.chunks import count_chunks
 from ..ir.dtypes import DTYPES
-from ..ir.errors import ShardplanError, brief, suggest
 from ..ir.geometry.columns import Ints, ints, total
-from ..ir.layout.layout import shard_table
-from ..ir.layout.mesh import Mesh
 from ..ir.nodes import node_of
 from ..ir.plan import Plan
 from ..ir.schedule import Reshard
 from ..ir.steps import Buffer, Step, Tensor
 from ..ir.topology import node_map
 from ..planner import PricedPlan, Volume, traffic_between
+from .holdings import whole_shards
+from .names import matching, patterns_of
 from .sides import Sides
-from .units import counted, printable
+from .units import counted, printable, shape_text
+
+_MOST_PATTERNS = 3
 
 
 @dataclass
@@ -41,6 +41,24 @@ class StepView:
     """The distinct ways in which its steps run on NCCL."""
     seconds: float = 0.0
     volumes: Counter[Volume] = field(default_factory=Counter)
+    reshards: dict[Volume, Reshard] = field(default_factory=dict)
+    """One reshard of each volume."""
+
+    @cached_property
+    def title(self) -> str:
+        """The kind, and the names of the mesh axes that the groups span, if they have any."""
+        first = next(iter(self.reshards.values()))
+        groups, mesh = first.step.groups if first.step else (), first.move.input.layout.mesh
+        if not groups or not mesh or not mesh.names:
+            return self.kind
+        place = {rank: number for number, rank in enumerate(mesh.ranks)}
+        if any(rank not in place for group in groups for rank in group):
+            return self.kind
+        leaders = [place[group[0]] for group in groups for _ in group]
+        members = [place[rank] for group in groups for rank in group]
+        theirs, own = (np.array(np.unravel_index(n, mesh.shape)) for n in (leaders, members))
+        axes = np.flatnonzero((theirs != own).any(axis=1)).tolist()
+        return f"{self.kind} over {printable(', '.join(mesh.names[axis] for axis in axes))}"
 
     @property
     def kind(self) -> str:
@@ -101,18 +119,6 @@ class TensorGroup:
         return math.prod(self.first.source.layout.shape) * DTYPES[self.first.source.dtype].size
 
     @property
-    def title(self) -> str:
-        """Names that differ in just their numbers are given as one, starred where they vary."""
-        alike: dict[str, list[list[str]]] = defaultdict(list)
-        for name in self.names:
-            alike[re.sub(r"\d+", "0", name)].append(re.split(r"(\d+)", name))
-        words = [
-            "".join(parts[0] if len(set(parts)) == 1 else "*" for parts in zip(*names, strict=True))
-            for names in alike.values()
-        ]
-        return printable(", ".join(words[:3] + ["..."] * (len(words) > 3)))
-
-    @property
     def form(self) -> str:
         source, target = self.first.source, self.first.target
         cast = f" to {target.dtype}" * (source.dtype != target.dtype)
@@ -131,7 +137,10 @@ class PhaseView(NamedTuple):
 
 
 class PlanView:
-    def __init__(self, plan: Plan) -> None:
+    """A plan as the views show it. With `in_full`, they cut no list short."""
+
+    def __init__(self, plan: Plan, in_full: bool = False) -> None:
+        self.in_full = in_full
         self.priced = PricedPlan(plan)
         self.priced.check_costs()
         self.plan, self.participants = plan, ints(plan.participants)
@@ -140,40 +149,62 @@ class PlanView:
         self.node = node_of(node_map(plan.topology), self.ranks)
         if given:
             self.node = ints(given[: self.ranks])  # as the user numbers them
-        self.has_many = plan.named
+        self.has_many, self.has_nodes = plan.named, node_map(plan.topology) is not None
+
+    def most(self, count: int) -> int | None:
+        """Return the length at which to cut a list, or None."""
+        return None if self.in_full else count
 
     @cached_property
-    def tensor_groups(self) -> list[TensorGroup]:
-        """The groups of tensors that travel alike, the costliest first."""
+    def reshards(self) -> dict[str, dict[int, list[Reshard]]]:
+        """Each tensor's reshards, by the number of their step."""
         reshards: dict[str, dict[int, list[Reshard]]] = defaultdict(lambda: defaultdict(list))
         for reshard in self.priced.schedule.reshards:
             reshards[reshard.move.tensor][reshard.number].append(reshard)
+        return reshards
+
+    def seconds_of_a_move(self, number: int) -> float:
+        """Return one tensor's share of the time of a step."""
+        step = self.plan.steps[number - 1]
+        return step.cost.seconds / len(step.moves)
+
+    @cached_property
+    def tensor_groups(self) -> list[TensorGroup]:
+        """The groups of tensors that travel alike, those that send the most first."""
+        return self._grouped(self.plan.tensors)
+
+    def select(self, query: str | None) -> list[TensorGroup]:
+        """Group just the tensors that a name or a pattern finds."""
+        if query is None:
+            return self.tensor_groups
+        found = matching([tensor.name for tensor in self.plan.tensors], query)
+        return self._grouped(tensor for tensor in self.plan.tensors if tensor.name in found)
+
+    def _grouped(self, tensors: Iterable[Tensor]) -> list[TensorGroup]:
         calls = calls_on_nccl(self.plan)
         groups: dict[object, TensorGroup] = {}
-        for tensor in self.plan.tensors:
-            by_step = reshards[tensor.name]
+        for tensor in tensors:
+            by_step = self.reshards[tensor.name]
             results = [own[-1].output for own in by_step.values()]
             alike = tuple((b.layout, b.dtype) for b in (tensor.source, *results, tensor.target))
             if alike not in groups:
                 groups[alike] = TensorGroup(tensor, [StepView(one, self.ranks) for one in results])
             groups[alike].names.append(tensor.name)
             for view, (number, own) in zip(groups[alike].step_views, by_step.items(), strict=True):
-                step = view.steps[number] = self.plan.steps[number - 1]
+                view.steps[number] = self.plan.steps[number - 1]
                 view.reduce = own[0].move.reduce
                 view.calls[calls[number - 1]] = None
-                view.seconds += step.cost.seconds / len(step.moves)
-                view.volumes.update(map(self.priced.volume, own))
+                view.seconds += self.seconds_of_a_move(number)
+                for reshard in own:
+                    view.volumes[volume := self.priced.volume(reshard)] += 1
+                    view.reshards.setdefault(volume, reshard)
         return sorted(groups.values(), key=lambda group: -group.total_bytes)
 
-    def group_of(self, name: str) -> TensorGroup:
-        for tensors in self.tensor_groups:
-            if name in tensors.names:
-                return tensors
-        names = [tensor.name for tensor in self.plan.tensors]
-        raise ShardplanError(
-            f"The plan has no tensor {brief(name)}{suggest(name, names)}; "
-            f"name one of {brief(names)}."
-        )
+    def title_of(self, tensors: TensorGroup) -> str:
+        """Name a group by patterns that `select` takes back."""
+        patterns = patterns_of(tensors.names)
+        shown = patterns[: self.most(_MOST_PATTERNS)]
+        return ", ".join(shown + ["..."] * (len(shown) < len(patterns)))
 
     @cached_property
     def volumes(self) -> Counter[Volume]:
@@ -190,7 +221,8 @@ class PlanView:
         held = np.zeros(self.ranks, np.int64)
         for tensors in self.tensor_groups:
             buffer = tensors.buffers[place]
-            table, each = shard_table(buffer.layout), DTYPES[buffer.dtype].size * len(tensors.names)
+            table = whole_shards(buffer.layout)
+            each = DTYPES[buffer.dtype].size * len(tensors.names)
             held += total(table.rank, table.size * each, self.ranks)
         return held
 
@@ -248,11 +280,3 @@ def flow_of(volumes: Mapping[Volume, float], ranks: int) -> Ints:
     for volume, count in volumes.items():
         flow[..., : volume.routing.ranks] += ints((volume.bytes * count).round())
     return flow
-
-
-def mesh_text(mesh: Mesh) -> str:
-    return shape_text(mesh.shape) + (f" ({printable(', '.join(mesh.names))})" if mesh.names else "")
-
-
-def shape_text(shape: Sequence[int]) -> str:
-    return "x".join(map(str, shape)) or "0-d"

@@ -1,26 +1,22 @@
 """A plan as one HTML page that needs nothing else."""
 
-import json
 from collections.abc import Iterable, Sequence
 from html import escape
 from importlib.resources import files
 from string import Template
-from typing import Any
 
 import numpy as np
 
-from ..ir.dtypes import DTYPES
-from ..ir.geometry.columns import Ints, total
-from ..ir.geometry.index_sets import IndexSet
-from ..ir.layout.layout import Layout, shard_table
-from ..ir.steps import Buffer
+from ..ir.layout.layout import Layout
 from . import facts
+from .answer import answer
 from .comparison import HEADER, OURS, Comparison, has_floor, notes_on, rows_of, verdict
-from .model import PlanView, TensorGroup, shape_text
-from .svg import HATCH, SIDE, Picture, titles_of
-from .units import counted, duration, size
+from .model import PlanView, TensorGroup
+from .page_data import layout_data, plan_data
+from .svg import HATCH
+from .units import duration, ranks_legend, shape_text, size
 
-_MOST_DRAWN, _MOST_LISTED = 8, 40
+_PLAN_PARTS = ("answer", "totals", "pace", "memory", "routes", "assumptions")
 _MOST_BARS = 120
 
 
@@ -42,132 +38,60 @@ def paragraphs(lines: Iterable[str]) -> str:
     return "".join(f"<p>{escape(line)}</p>" for line in lines)
 
 
-def plan_page(view: PlanView, tensor_groups: Sequence[TensorGroup], comparison: Comparison) -> str:
-    sides, (title, *ends), (header, *totals) = view.sides, facts.heading(view), facts.totals(view)
-    data = {
-        "sides": [
-            {"name": name, "short": str(members[0]), "nodes": nodes}
-            for name, members, nodes in zip(sides.names, sides.members, sides.nodes, strict=True)
-        ],
-        "areRanks": sides.are_ranks,
-        "width": SIDE,
-        "whole": _traffic(view.traffic(view.volumes, sides)),
-        "families": [_tensor_group(view, tensors) for tensors in tensor_groups[:_MOST_DRAWN]],
-    }
-    listed = html_table(facts.GROUP_HEADER, map(facts.group_row, tensor_groups[:_MOST_LISTED]), 4)
-    if rest := sum(len(tensors.names) for tensors in tensor_groups[_MOST_LISTED:]):
-        listed += paragraphs([f"And {counted(rest, 'cheaper tensor')}."])
-    if len(tensor_groups) > _MOST_DRAWN:
-        listed += paragraphs(
-            [f"The first {_MOST_DRAWN} can be picked. Draw any other with --tensor NAME."]
-        )
+def _scrolling(label: str, table: str) -> str:
+    """Let a wide table scroll on its own, by the keyboard too."""
+    return f'<div class="scroll" tabindex="0" role="group" aria-label="{label}">{table}</div>'
+
+
+def _page(title: str, ends: Sequence[str], data: str, **parts: str) -> str:
     assets = files(__package__) / "assets"
-    page, style, script = (
-        (assets / f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
+    page, style, *scripts = (
+        (assets / name).read_text("utf-8")
+        for name in ("page.html", "page.css", "words.js", "ranks.js", "page.js")
     )
     return Template(page).substitute(
+        dict.fromkeys(_PLAN_PARTS, "") | parts,
         style=style,
-        script=script,
+        script="\n".join(scripts),
         hatch=HATCH,
         title=escape(title),
-        ends=paragraphs(ends),
-        verdict=paragraphs(verdict(comparison)),
-        totals=html_table(header, totals) + paragraphs(facts.on_the_floor(view)),
-        hide_tensors="" if view.has_many else "hidden",
-        tensors=listed * view.has_many,
+        ends=paragraphs([*ends, *ranks_legend(ends)]),
+        data=data,
+    )
+
+
+def layout_page(layout: Layout, dtype: str | None, rank: int | None) -> str:
+    title = f"{shape_text(layout.shape)} {dtype or 'tensor'}"
+    data = layout_data(layout, dtype, rank)
+    return _page(title, [facts.placed(layout)], data, for_plans="hidden", for_models="hidden")
+
+
+def plan_page(view: PlanView, comparison: Comparison, query: str | None, rank: int | None) -> str:
+    (title, *ends), (header, *totals) = facts.heading(view), facts.totals(view)
+    assumed = html_table(("", ""), facts.assumptions(view.plan.topology), 2)
+    return _page(
+        title,
+        ends,
+        plan_data(view, list(map(_steps, view.tensor_groups)), query, rank),
+        for_plans="",
+        for_models="" if view.has_many else "hidden",
+        answer=paragraphs(answer(view, comparison)),
+        totals=_scrolling("Totals", html_table(("cost", *header[1:]), totals))
+        + paragraphs([*verdict(comparison)[1:2], *facts.on_the_floor(view)]),
         pace=paragraphs(facts.pace(view)),
         memory=_memory(view),
         routes=_route_bars(comparison)
-        + html_table(HEADER, rows_of(comparison))
+        + _scrolling("Other routes", html_table(HEADER, rows_of(comparison)))
         + paragraphs(notes_on(comparison)),
-        assumptions=paragraphs([facts.bottleneck(view)])
-        + html_table(("", ""), facts.assumptions(view.plan.topology), 2),
-        data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
+        assumptions=_scrolling("Assumptions", assumed),
     )
 
 
-def _tensor_group(view: PlanView, tensors: TensorGroup) -> dict[str, Any]:
-    layouts, titles = [buffer.layout for buffer in tensors.buffers], titles_of(tensors)
-    picture = Picture(layouts, 16 if view.has_many else 24)
-    states: list[dict[str, Any]] = [
-        {
-            "title": title,
-            "layout": facts.spelt(tensors)[number],
-            "placed": facts.placed(buffer.layout),
-            "pending": bool(shard_table(buffer.layout).op),
-            "svg": picture.draw(number),
-            "held": _held(view, picture, buffer.layout),
-            "holds": _holds(view, buffer),
-        }
-        for number, (title, buffer) in enumerate(zip(titles, tensors.buffers, strict=True))
-    ]
-    for state, step_view in zip(states[1:], tensors.step_views, strict=False):
-        state["step"] = {
-            "kind": step_view.kind,
-            "cost": f"{size(step_view.total_bytes)}, {duration(step_view.seconds)}",
-            "traffic": _traffic(view.traffic(step_view.volumes, view.sides)),
-        }
-    table = paragraphs([facts.IDLE])
-    if rows := facts.step_rows(tensors):
-        calls = facts.how_steps_run(tensors)
-        table = html_table(facts.STEP_HEADER, rows, 4) + paragraphs(
-            calls and [*calls, facts.ON_NCCL]
-        )
-    return {
-        "title": f"{tensors.title}: {len(tensors.names):,} x {tensors.form}" * view.has_many,
-        "count": len(tensors.names),
-        "height": round(picture.height),
-        "cells": [[round(number, 1) for number in cell] for cell in picture.cells],
-        "colours": picture.colours,
-        "notes": picture.notes(titles) + facts.glossary(facts.spelt(tensors)),
-        "table": table,
-        "states": states,
-    }
-
-
-def _held(view: PlanView, picture: Picture, layout: Layout) -> list[str]:
-    """For each side, a bit for each cell that it holds any of, in hex."""
-    table, bits = shard_table(layout), np.packbits(picture.grid.held(layout), axis=1)
-    side = view.sides.of[table.rank[table.live]]
-    return [np.bitwise_or.reduce(bits[side == n]).tobytes().hex() for n in range(view.sides.count)]
-
-
-def _holds(view: PlanView, buffer: Buffer) -> list[str]:
-    table, sides = shard_table(buffer.layout), view.sides
-    side = sides.of[table.rank]
-    held = total(side, table.size * DTYPES[buffer.dtype].size, sides.count).tolist()
-    texts = []
-    for number in range(sides.count):
-        rows = table.live[side[table.live] == number].tolist()
-        what = counted(len(rows), "shard")
-        if len(rows) == 1:
-            index = ", ".join(map(_indices, table.region(rows[0])))
-            what = f"{shape_text(table.shape(rows[0]))} at [{index}]"
-        summands = f", as summands of a {table.op}" if table.op else ""
-        texts.append(f"{what} ({size(held[number])}{summands})" if rows else "nothing")
-    return texts
-
-
-def _indices(indices: IndexSet) -> str:
-    runs = [span.whole for span in indices[:4]]
-    stretches = [
-        f"{run.start + n * run.stride}:{run.start + n * run.stride + run.length}"
-        for run in runs
-        for n in range(min(run.blocks, 4))
-    ]
-    return " & ".join(stretches[:3] + ["..."] * (len(stretches) > 3))
-
-
-def _traffic(matrix: Ints) -> dict[str, Any]:
-    """Few amounts differ, so cells are places in a list of them."""
-    amounts, cells = np.unique(matrix, return_inverse=True)
-    return {
-        "bytes": amounts.tolist(),
-        "texts": list(map(size, amounts.tolist())),
-        "cells": cells.reshape(matrix.shape).tolist(),
-        "sent": list(map(size, matrix.sum(axis=1).tolist())),
-        "received": list(map(size, matrix.sum(axis=0).tolist())),
-    }
+def _steps(tensors: TensorGroup) -> str:
+    if not (rows := facts.step_rows(tensors)):
+        return paragraphs([facts.IDLE])
+    calls, table = facts.how_steps_run(tensors), html_table(("#", *facts.STEP_HEADER[1:]), rows, 4)
+    return _scrolling("Steps", table) + paragraphs(calls and [*calls, facts.ON_NCCL])
 
 
 def _bar(name: str, share: float, figure: str, kind: str = "") -> str:

@@ -46,7 +46,10 @@ def plot_steps(plan: Plan, ax: Any = None) -> Any:
     """The predicted time of each step alone. For a model, the costliest tensors come first."""
     view, ax = PlanView(plan), _axes(ax)
     bars = [
-        (f"{tensors.title}: " * view.has_many + f"{number} {step_view.kind}", step_view.seconds)
+        (
+            f"{view.title_of(tensors)}: " * view.has_many + f"{number} {step_view.title}",
+            step_view.seconds,
+        )
         for tensors in view.tensor_groups
         for number, step_view in enumerate(tensors.step_views, 1)
     ][:_MOST_BARS]

@@ -7,8 +7,6 @@ from ..ir.steps import Cost
 from ..planner import find_alternatives
 from .units import BOTTLENECKS, counted, ratio, size
 
-_MOST_TO_LIST = 8
-
 
 class Rejected(NamedTuple):
     route: str
@@ -29,7 +27,7 @@ def rejected_routes(plan: Plan) -> list[Rejected]:
             name = f"by {' > '.join(map(str, through))}" if through else "directly"
         if cost != plan.cost:
             rejected.setdefault(name, Rejected(name, cost, _reason(plan, cost)))
-    return list(rejected.values())[:_MOST_TO_LIST]
+    return list(rejected.values())
 
 
 def _reason(plan: Plan, cost: Cost) -> str:

@@ -6,27 +6,37 @@ import math
 import textwrap
 from collections.abc import Iterator, Sequence
 from html import escape
+from typing import NamedTuple
 
 import numpy as np
 
+from ..ir.geometry.columns import Floats
 from ..ir.layout.layout import Layout
 from . import facts
-from .grid import Grid, Owners, legend
-from .model import PlanView, TensorGroup, shape_text
-from .units import duration, size
+from .grid import Grid, Owners, index_text, legend
+from .model import PlanView, TensorGroup
+from .units import counted, duration, shape_text, size
 
 SIDE = 220
 _GAP, _MARGIN, _CAPTION, _LINE = 140, 18, 14, 17
 _PANELS_IN_A_ROW, _MOST_GROUPS = 3, 4
 _FONT = 'font-family="system-ui,sans-serif"'
 # A picture has its own paper, so it reads the same on a light page and a dark one.
-_INK, _FAINT, _PAPER = "#1c2128", "#57606a", "#ffffff"
+_INK, _FAINT, _PAPER, _NOBODY = "#1c2128", "#57606a", "#ffffff", "#e8eaed"
 HATCH = (
     '<defs><pattern id="pending" width="7" height="7" patternUnits="userSpaceOnUse" '
     f'patternTransform="rotate(45)"><path d="M1 0V7" stroke="{_INK}" opacity=".22" '
     'stroke-width="2"/></pattern></defs>'
 )
 Rect = tuple[float, float, float, float]
+
+
+class Tile(NamedTuple):
+    """Neighbouring cells with the same owners: their indices, and where they are drawn."""
+
+    owners: Owners
+    box: list[tuple[int, int]]
+    rect: Rect
 
 
 class Picture:
@@ -36,12 +46,13 @@ class Picture:
         self.grid = grid = Grid(layouts, bands, bands, elide=False)
         self.owners = [grid.owners(layout) for layout in layouts]
         # The source gives the colours, unless it is all of a piece.
-        varied = (
-            n for n in (0, -1, *range(len(layouts))) if len({o.tile for o in self.owners[n]}) > 1
-        )
+        varied = (n for n in (0, -1, *range(len(layouts))) if len(_blocks(self.owners[n])) > 1)
         self.coloured_by = next(varied, 0) % len(layouts)
-        tiles = np.unique([one.tile for one in self.owners[self.coloured_by]], return_inverse=True)
-        self.colours = [_colour(int(number), len(tiles[0])) for number in tiles[1]]
+        blocks = _blocks(self.owners[self.coloured_by])
+        self.colours = [
+            _colour(blocks[one.regions], len(blocks)) if one.regions else _NOBODY
+            for one in self.owners[self.coloured_by]
+        ]
 
         facets = list(grid.facets())
         across = math.ceil(math.sqrt(len(facets)))
@@ -56,15 +67,12 @@ class Picture:
             left = number % across * (width + 8)
             top = number // across * (height + caption + 8) + caption
             self.captions.append((left, top - 3, facet))
-            down, along = (
-                _spans(grid.bands(grid.down), height),
-                _spans(grid.bands(grid.across), width),
-            )
+            down, along = _spans(grid, grid.down, height), _spans(grid, grid.across, width)
             self.cells += [
                 (left + x, top + y, w, h) for (y, h), (x, w) in itertools.product(down, along)
             ]
 
-    def draw(self, index: int) -> str:
+    def draw(self, index: int, most_ranks: int | None = 64) -> str:
         paths: dict[str, str] = {}
         for colour, (x, y, w, h) in zip(self.colours, self.cells, strict=True):
             paths[colour] = f"{paths.get(colour, '')}M{x:.1f} {y:.1f}h{w:.2f}v{h:.2f}h-{w:.2f}z"
@@ -72,21 +80,23 @@ class Picture:
             f'<path d="{d}" fill="{colour}" shape-rendering="crispEdges"/>'
             for colour, d in paths.items()
         ]
-        for owners, (x, y, w, h) in self._tiles(self.owners[index]):
+        for owners, box, (x, y, w, h) in self.tiles(index):
             fill = "url(#pending)" if "+" in owners.marks else "transparent"
             thickness = 1.5 if min(w, h) > 16 else 0.5
             parts.append(
                 f'<rect x="{x:.1f}" y="{y:.1f}" width="{w:.1f}" height="{h:.1f}" '
                 f'fill="{fill}" fill-opacity="{int("+" in owners.marks)}" stroke="{_INK}" '
-                f'stroke-width="{thickness}"><title>{owners}</title></rect>'
+                f'stroke-width="{thickness}">'
+                f"<title>{index_text(box)} {owners.text(most_ranks)}</title></rect>"
             )
-            words = str(owners) if 6 * len(str(owners)) < w else owners.short
+            words = owners.short(max(int(w / 6), 13))
             parts.append(_label(words, x + w / 2, y + h / 2, w, h))
         parts += (_text(x, y, words, 10, "currentColor") for x, y, words in self.captions if words)
         return "".join(parts)
 
-    def _tiles(self, owners: Sequence[Owners]) -> Iterator[tuple[Owners, Rect]]:
-        """Neighbouring cells with the same owners make one rectangle."""
+    def tiles(self, index: int) -> Iterator[Tile]:
+        """Join the cells of one layout into rectangles."""
+        owners = self.owners[index]
         rows, columns = self.size
         numbers: dict[Owners, int] = {}
         left = np.array([numbers.setdefault(o, len(numbers)) for o in owners]).reshape(
@@ -101,8 +111,9 @@ class Picture:
             )
             left[facet, row : row + high, column : column + wide] = -1
             x, y, _, _ = self.cells[cell]
-            last = self.cells[cell + (high - 1) * columns + wide - 1]
-            yield owners[cell], (x, y, last[0] + last[2] - x, last[1] + last[3] - y)
+            last = self.cells[corner := cell + (high - 1) * columns + wide - 1]
+            rect = x, y, last[0] + last[2] - x, last[1] + last[3] - y
+            yield Tile(owners[cell], self.grid.box(cell, corner), rect)
 
     def notes(self, titles: Sequence[str]) -> list[str]:
         grid = self.grid
@@ -114,6 +125,11 @@ class Picture:
         first = "; ".join(["Each tile lists its ranks, on hover if it is small", *ways]) + "."
         if len(self.owners) > 1 and len(set(self.colours)) > 1:
             first += f" Blocks keep the colours of their tiles {_when(titles[self.coloured_by])}."
+        if any(
+            _widths(grid, d).tolist() != [b - a for a, b in grid.bands(d)]
+            for d in (grid.down, grid.across)
+        ):
+            first += " Thin bands are drawn wider than they are."
         return [first, *legend([one for owners in self.owners for one in owners])]
 
 
@@ -121,10 +137,20 @@ def _when(title: str) -> str:
     return title if title.startswith("after") else f"in the {title}"
 
 
-def _spans(bands: Sequence[tuple[int, int]], length: float) -> list[tuple[float, float]]:
-    """Nearly to scale, but even a band of one index can be seen."""
-    sizes = np.array([stop - start for start, stop in bands], float)
-    sizes = np.maximum(sizes, max(sizes.mean() / 3, 1))
+def _blocks(owners: Sequence[Owners]) -> dict[tuple[int, ...], int]:
+    """Number the sets of regions, so that a cell of several never has the colour of one of them."""
+    return {regions: n for n, regions in enumerate(sorted({one.regions for one in owners}))}
+
+
+def _widths(grid: Grid, dim: int | None) -> Floats:
+    """Return the bands nearly to scale, so that even one of a single index can be seen."""
+    sizes = np.array([stop - start for start, stop in grid.bands(dim)], float)
+    shows_a_pattern = dim is not None and grid.is_strided[dim] and len(sizes) > 8
+    return np.maximum(sizes, max(sizes.mean() * (0.9 if shows_a_pattern else 1 / 3), 1))
+
+
+def _spans(grid: Grid, dim: int | None, length: float) -> list[tuple[float, float]]:
+    sizes = _widths(grid, dim)
     sizes *= length / sizes.sum()
     return list(zip((sizes.cumsum() - sizes).tolist(), sizes.tolist(), strict=True))
 
@@ -174,27 +200,30 @@ class _Sheet:
         self, picture: Picture, titles: Sequence[str], arrows: Sequence[Sequence[str]]
     ) -> None:
         """A row that continues the one above repeats its last panel."""
+        high = max(picture.height, 104 * bool(arrows))  # room for the words on an arrow
         for first in range(0, max(len(titles) - 1, 1), _PANELS_IN_A_ROW - 1):
             self.top += 26
             for place, index in enumerate(range(first, min(first + _PANELS_IN_A_ROW, len(titles)))):
-                left, middle = _MARGIN + place * (SIDE + _GAP), self.top + picture.height / 2
+                left, middle = _MARGIN + place * (SIDE + _GAP), self.top + high / 2
                 title = textwrap.shorten(titles[index], 44, placeholder=" ...")
                 self.parts.append(_text(left, self.top - 7, title, 12, _INK))
                 drawn = picture.draw(index)
                 self.parts.append(f'<g transform="translate({left} {self.top})">{drawn}</g>')
                 if place:
                     self._arrow(left - _GAP, middle, arrows[index - 1])
-            self.top += picture.height + 10
+            self.top += high + 10
 
     def _arrow(self, left: float, middle: float, words: Sequence[str]) -> None:
         self.parts.append(
             f'<path d="M{left + 12} {middle}h{_GAP - 24}m-7 -5l7 5l-7 5" '
             f'fill="none" stroke="{_INK}"/>'
         )
-        for drop, line, fill in zip((-9, 18, 33), words, (_INK, _FAINT, _FAINT), strict=False):
-            self.parts.append(
-                _text(left + _GAP / 2, middle + drop, line, 12, fill, ' text-anchor="middle"')
-            )
+        for drop, line, fill in zip(
+            (-24, -9, 18, 33, 48), words, (_INK, _INK, *[_FAINT] * 3), strict=False
+        ):
+            font = min(12, _GAP / (0.6 * len(line) or 1))
+            text = _text(left + _GAP / 2, middle + drop, line, font, fill, ' text-anchor="middle"')
+            self.parts.append(text * bool(line))
 
     def svg(self) -> str:
         height = math.ceil(self.top + _MARGIN)
@@ -216,30 +245,37 @@ def layout_svg(layout: Layout) -> str:
     return sheet.svg()
 
 
-def plan_svg(view: PlanView, tensor_groups: Sequence[TensorGroup], verdict: Sequence[str]) -> str:
-    shown = tensor_groups[:_MOST_GROUPS]
+def plan_svg(view: PlanView, tensor_groups: Sequence[TensorGroup], answer: Sequence[str]) -> str:
+    shown = tensor_groups[: view.most(_MOST_GROUPS)]
     sheet, notes = _Sheet(max(len(tensors.buffers) for tensors in shown)), []
     title, *ends = facts.heading(view)
     sheet.write(title, bold=True)
-    for line in (" ".join(ends), " ".join(verdict)):
+    for line in (" ".join(ends), *answer, " ".join([*facts.pace(view), facts.memory(view)])):
         sheet.write(line)
     for tensors in shown:
         layouts, titles = [buffer.layout for buffer in tensors.buffers], titles_of(tensors)
         if view.has_many:
             sheet.top += 10
-            sheet.write(f"{tensors.title}: {len(tensors.names):,} x {tensors.form}", bold=True)
+            sheet.write(
+                f"{view.title_of(tensors)}: {len(tensors.names):,} x {tensors.form}", bold=True
+            )
         arrows = [
-            (s.kind, size(s.total_bytes), f"{duration(s.seconds)} predicted")
+            (
+                *(("", s.kind) if s.title == s.kind else (s.kind, s.title[len(s.kind) + 1 :])),
+                size(s.total_bytes),
+                f"{duration(s.seconds)} predicted",
+                f"in {counted(s.rounds, 'round')}" * (s.rounds > 1),
+            )
             for s in tensors.step_views
         ]
         picture = Picture(layouts)
         named = [
             f"{title}: {layout}" for title, layout in zip(titles, facts.spelt(tensors), strict=True)
         ]
-        sheet.film(picture, named, arrows or [("no step",)])
+        sheet.film(picture, named, arrows or [("", "no step")])
         notes += picture.notes(titles)
-    if rest := sum(len(tensors.names) for tensors in tensor_groups[_MOST_GROUPS:]):
-        notes.append(f"{rest:,} cheaper tensors are not drawn.")
+    if rest := tensor_groups[len(shown) :]:
+        notes.append(f"Not drawn: {facts.left_out(rest)}. Use --all, or --tensor NAME.")
     for note in dict.fromkeys(notes):
         sheet.write(note)
     return sheet.svg()

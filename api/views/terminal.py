@@ -5,19 +5,22 @@ from collections.abc import Iterable, Sequence
 
 from rich import box
 from rich.console import Group, RenderableType
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
 from ..ir.layout.layout import Layout
 from ..ir.topology import Topology
-from . import facts
+from . import facts, one_rank
+from .answer import answer
 from .comparison import HEADER, Comparison, notes_on, rows_of, verdict
-from .grid import Grid, legend
-from .model import PlanView, TensorGroup, shape_text
+from .grid import Grid, index_text, legend
+from .model import PlanView, TensorGroup
 from .reasons import Rejected
-from .units import counted, duration, size
+from .units import counted, duration, ranks_legend, shape_text, size
 
-_MOST_GROUPS = 12
+_MOST_GROUPS, _MOST_ROUTES, _LONGEST_LINE = 12, 8, 300
+_ASSUMING = "Predictions assume:"
 _ROWS, _COLUMNS, _NARROW_COLUMNS = 8, 4, 8
 
 
@@ -41,35 +44,77 @@ def lines(texts: Iterable[str], style: str = "") -> list[Text]:
     return [Text(text, style, overflow="fold") for text in texts]
 
 
-def describe(view: PlanView, comparison: Comparison | None = None) -> RenderableType:
-    parts: list[RenderableType] = [*lines(facts.heading(view)), ""]
-    for tensors in view.tensor_groups[:_MOST_GROUPS]:
+def describe(
+    view: PlanView, comparison: Comparison | None = None, query: str | None = None
+) -> RenderableType:
+    """Describe a plan, with the steps of all tensors or of those that `query` finds."""
+    first, *more = answer(view, comparison)
+    heading, groups = facts.heading(view), view.select(query)
+    parts: list[RenderableType] = [*lines([first], "bold"), *lines(more), ""]
+    parts += [*lines(heading + ranks_legend(heading)), ""]
+    shown = groups[: view.most(_MOST_GROUPS)]
+    for tensors in shown:
         if view.has_many:
-            parts += _group_heading(tensors)
+            parts += _group_heading(view, tensors)
         parts += [_steps(tensors), *lines(facts.how_steps_run(tensors))]
         if view.has_many:
             parts.append("")
+    if rest := groups[len(shown) :]:
+        parts += lines([f"Not listed: {facts.left_out(rest)}. Use --all, or --tensor NAME."])
     if view.plan.cost.total_bytes:
         parts += lines([facts.ON_NCCL])
-    if rest := view.tensor_groups[_MOST_GROUPS:]:
-        count, sent = sum(len(f.names) for f in rest), sum(f.total_bytes for f in rest)
-        parts.append(f"And {counted(count, 'more tensor')}, which send {size(sent)}.")
     header, *totals = facts.totals(view)
-    results = (text for tensors in view.tensor_groups for text in facts.spelt(tensors))
+    results = (text for tensors in shown for text in facts.spelt(tensors))
     parts += [*lines(facts.pace(view) + facts.glossary(results)), "", table(header, totals)]
     parts += [*lines(facts.on_the_floor(view)), ""]
     if comparison:
-        parts += [*lines(verdict(comparison)), ""]
-    return Group(*parts, *_estimate(view))
+        parts += [*lines(verdict(comparison)[1:]), ""]
+    return Group(*parts, _ASSUMING, describe_topology(view.plan.topology))
 
 
-def _group_heading(tensors: TensorGroup) -> list[Text]:
+def _group_heading(view: PlanView, tensors: TensorGroup) -> list[Text]:
     count = f"{len(tensors.names):,} x " * (len(tensors.names) > 1)
     start = f"{count}{tensors.form} from {tensors.first.source.layout}"
     return [
-        *lines([tensors.title], "bold"),
+        *lines([view.title_of(tensors)], "bold"),
         *lines([f"{start}; sends {size(tensors.total_bytes)}"]),
     ]
+
+
+def describe_rank(view: PlanView, rank: int, query: str | None = None) -> RenderableType:
+    """Describe one rank: step by step, or for a whole model in all."""
+    one_rank.check_rank(rank, view.plan.participants)
+    groups, texts = view.select(query), []
+    if query is None and len(view.plan.tensors) > 1:
+        texts = one_rank.in_all(view, groups, rank)
+        texts.append("Add --tensor NAME for its shards of a tensor, step by step.")
+        groups = []
+    shown = groups[: view.most(_MOST_GROUPS)]
+    for tensors in shown:
+        if view.has_many:
+            texts += ["", f"{view.title_of(tensors)}: {len(tensors.names):,} x {tensors.form}"]
+        texts += one_rank.through_the_steps(tensors, rank)
+        if len(tensors.names) > 1:
+            texts.append(f"Shards are of one tensor, and traffic of all {len(tensors.names):,}.")
+    if rest := groups[len(shown) :]:
+        texts.append(f"Not listed: {facts.left_out(rest)}. Use --all.")
+    return _rank_lines(facts.rank_title(view, rank), texts, view.in_full)
+
+
+def describe_rank_in(layout: Layout, rank: int, dtype: str | None, in_full: bool) -> RenderableType:
+    one_rank.check_rank(rank, layout.ranks)
+    return _rank_lines(f"rank {rank}", one_rank.in_a_layout("Layout", layout, rank, dtype), in_full)
+
+
+def _rank_lines(title: str, texts: Sequence[str], in_full: bool) -> RenderableType:
+    parts: list[RenderableType] = [*lines([title.capitalize()], "bold")]
+    for text in texts:
+        if len(text) > _LONGEST_LINE and not in_full:
+            cut = max(text.rfind(mark, 0, _LONGEST_LINE) for mark in ", ")
+            text = f"{text[:cut]} ... (--all lists the rest)"
+        indent = len(text) - len(text.lstrip())
+        parts.append(Padding(lines([text.lstrip()])[0], (0, 0, 0, indent), expand=False))
+    return Group(*parts, *lines(ranks_legend(texts)))
 
 
 def _steps(tensors: TensorGroup) -> RenderableType:
@@ -77,57 +122,61 @@ def _steps(tensors: TensorGroup) -> RenderableType:
     return table(facts.STEP_HEADER, rows, 4) if rows else facts.IDLE
 
 
-def describe_rejected(rejected_routes: Sequence[Rejected]) -> RenderableType:
+def describe_rejected(view: PlanView, rejected_routes: Sequence[Rejected]) -> RenderableType:
     if not rejected_routes:
         return "No other route could win, so none was priced."
     parts: list[RenderableType] = ["Routes that lost:"]
-    for route, cost, reason in rejected_routes:
+    shown = rejected_routes[: view.most(_MOST_ROUTES)]
+    for route, cost, reason in shown:
         figures = f"{size(cost.total_bytes)}, {duration(cost.seconds)}"
         parts += lines([f"- {route}", f"  {figures}: {reason}"])
-    return Group(*parts, *lines(facts.glossary(one.route for one in rejected_routes)))
+    if rest := len(rejected_routes) - len(shown):
+        parts.append(f"Not listed: {counted(rest, 'more route')}. Use --all.")
+    return Group(*parts, *lines(facts.glossary(one.route for one in shown)))
 
 
 def describe_comparison(view: PlanView, comparison: Comparison) -> RenderableType:
     routes, notes = table(HEADER, rows_of(comparison)), lines(notes_on(comparison))
-    return Group(*lines(facts.heading(view)), "", routes, "", *notes, *_estimate(view))
+    start = [*lines(answer(view, comparison)[:2]), "", *lines(facts.heading(view)), ""]
+    return Group(*start, routes, "", *notes, _ASSUMING, describe_topology(view.plan.topology))
 
 
 def describe_topology(topology: Topology) -> RenderableType:
     return table(("", ""), facts.assumptions(topology), 2)
 
 
-def _estimate(view: PlanView) -> list[RenderableType]:
-    return [facts.bottleneck(view), describe_topology(view.plan.topology)]
-
-
-def draw_layout(layout: Layout) -> RenderableType:
-    tiles, marks = _tiles(layout)
-    title = f"{shape_text(layout.shape)} as {facts.placed(layout)}"
+def draw_layout(layout: Layout, in_full: bool = False) -> RenderableType:
+    tiles, marks = _tiles(layout, in_full)
+    title = f"{shape_text(layout.shape)} as {facts.placed(layout, None if in_full else 16)}"
     return Group(*lines([title], "bold"), *tiles, *lines(["Each tile lists its ranks.", *marks]))
 
 
 def draw_group(view: PlanView, tensors: TensorGroup) -> RenderableType:
     parts: list[RenderableType] = list(
-        _group_heading(tensors) if view.has_many else lines([tensors.form])
+        _group_heading(view, tensors) if view.has_many else lines([tensors.form])
     )
     titles = [
-        f"After step {n}, {step_view.kind}" for n, step_view in enumerate(tensors.step_views, 1)
+        f"After step {n}, {step_view.title}" for n, step_view in enumerate(tensors.step_views, 1)
     ]
     marks = []
     for title, buffer in zip(["Source", *(titles or ["Target"])], tensors.buffers, strict=True):
-        tiles, used = _tiles(buffer.layout)
-        parts += ["", *lines([f"{title}: {facts.placed(buffer.layout)}"], "bold"), *tiles]
+        tiles, used = _tiles(buffer.layout, view.in_full)
+        parts += [
+            "",
+            *lines([f"{title}: {facts.placed(buffer.layout, view.most(16))}"], "bold"),
+            *tiles,
+        ]
         marks += used
     return Group(*parts, "", *lines(["Each tile lists its ranks.", *dict.fromkeys(marks)]))
 
 
-def _tiles(layout: Layout) -> tuple[list[RenderableType], list[str]]:
+def _tiles(layout: Layout, in_full: bool) -> tuple[list[RenderableType], list[str]]:
     if not math.prod(layout.shape):
         return ["It has no elements."], []
     for columns in (_NARROW_COLUMNS, _COLUMNS):
         grid = Grid([layout], _ROWS, columns, elide=True)
         owners = grid.owners(layout)
-        widest = max(len(one.short) for one in owners)
+        widest = max(len(one.short()) for one in owners)
         if 18 + sum(3 + max(widest, len(f"{a}:{b}")) for a, b in grid.bands(grid.across)) <= 80:
             break
     cells, tables = iter(owners), list[RenderableType]()
@@ -143,6 +192,10 @@ def _tiles(layout: Layout) -> tuple[list[RenderableType], list[str]]:
         for name in names(grid.across):
             tiles.add_column(name, justify="center", overflow="fold")
         for name in names(grid.down):
-            tiles.add_row(name, *(Text(next(cells).short, "bold") for _ in names(grid.across)))
+            tiles.add_row(name, *(Text(next(cells).short(), "bold") for _ in names(grid.across)))
         tables += [*lines([facet] * bool(facet)), tiles]
-    return tables, legend(owners)
+    counted_only = [(n, one) for n, one in enumerate(owners) if one.short().endswith("ranks")]
+    if in_full:
+        tables += lines(f"{index_text(grid.box(n, n))} {one.text(None)}" for n, one in counted_only)
+    hint = ["Where a tile only counts its ranks, --all lists them."]
+    return tables, legend(owners) + hint * bool(counted_only and not in_full)

@@ -2,12 +2,14 @@
 
 import itertools
 import json
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from ..ir.limits import at_most
+from .holdings import places_on
 from .model import PhaseView, PlanView
 
 _MOST_EVENTS = 2**21
@@ -30,14 +32,23 @@ def plan_trace(view: PlanView) -> str:
         for n in sorted({node[rank] for rank in ranks})
     ]
     tracks = {rank: {"pid": node[rank], "tid": rank} for rank in ranks}
+    ends = [view.tensor_groups[0].buffers[end].layout for end in (-1, 0)]
+    places = {rank: place for layout in ends for rank, place in places_on(layout).items()}
     events += (
-        {"ph": "M", "name": "thread_name", **track, "args": {"name": f"rank {rank}"}}
+        {
+            "ph": "M",
+            "name": "thread_name",
+            **track,
+            "args": {"name": f"rank {rank}{places.get(rank, '')}"},
+        }
         for rank, track in tracks.items()
     )
     with_arrows = view.sides.are_ranks and len(spans) * len(ranks) ** 2 <= _MOST_ARROWS
-    now, arrow = 0.0, itertools.count()
-    for span in spans:
-        length = sum(phase.seconds for phase in span) * 1e6
+    # Perfetto counts whole nanoseconds, and drops a slice that overlaps its neighbour by one.
+    seconds = itertools.accumulate(sum(phase.seconds for phase in span) for span in spans)
+    edges, arrow = [0, *(round(edge * 1e9) for edge in seconds)], itertools.count()
+    for span, (start, stop) in zip(spans, itertools.pairwise(edges), strict=True):
+        now, length = _microseconds(start), _microseconds(stop - start)
         steps = [view.plan.steps[number - 1] for number in span[0].steps]
         names = list(dict.fromkeys(move.tensor for step in steps for move in step.moves))
         sent, received = np.sum([phase.flow for phase in span], axis=(0, 1)).tolist()
@@ -45,6 +56,10 @@ def plan_trace(view: PlanView) -> str:
         shared = {"ph": "X", "cat": "predicted", "ts": now, "dur": length}
         shared["name"] = " + ".join(dict.fromkeys(step.kind for step in steps))
         about = {"tensors": ", ".join(names[:_MOST_NAMES])} if view.has_many else {}
+        if len(names) > _MOST_NAMES:
+            about["tensors"] += f" and {len(names) - _MOST_NAMES:,} more, listed in 'all tensors'"
+            marker = {"ph": "i", "s": "g", "name": "all tensors", "ts": now, **tracks[ranks[0]]}
+            events.append(marker | {"args": {"tensors": ", ".join(names)}})
         events += (
             {
                 **shared,
@@ -54,17 +69,22 @@ def plan_trace(view: PlanView) -> str:
             for r, track in tracks.items()
             if sent[r] or received[r] or is_local
         )
-        for ends in _pairs(view, span[0]) if with_arrows else ():
+        for pair in _pairs(view, span[0]) if with_arrows else ():
             number = next(arrow)
             events += (
                 {"ph": ph, "bp": "e", "cat": "transfer", "name": "bytes", "id": number}
                 | {"ts": now + length * share, **tracks[rank]}
-                for ph, share, rank in zip("sf", (0.1, 0.9), ends, strict=True)
+                for ph, share, rank in zip("sf", (0.1, 0.9), pair, strict=True)
             )
         events.append(_counter(now, node[ranks[0]], int(span[0].scratch.max())))
-        now += length
-    events.append(_counter(now, node[ranks[0]], 0))
+    events.append(_counter(_microseconds(edges[-1]), node[ranks[0]], 0))
     return json.dumps({"traceEvents": events}, separators=(",", ":")) + "\n"
+
+
+def _microseconds(nanoseconds: int) -> float:
+    """Return a number that gives these nanoseconds back, whether a reader rounds or truncates."""
+    value = nanoseconds / 1000
+    return value if int(value * 1000) >= nanoseconds else math.nextafter(value, math.inf)
 
 
 def _pairs(view: PlanView, phase: PhaseView) -> Iterator[list[int]]:

@@ -1,6 +1,10 @@
 """Quantities as people read them."""
 
-from collections.abc import Sequence
+import math
+import re
+from collections.abc import Iterable, Sequence
+
+from ..ir.layout.mesh import Mesh
 
 BOTTLENECKS = {
     "latency": "the latency of each step",
@@ -41,26 +45,57 @@ def rate(bytes_per_second: float) -> str:
 
 
 def ratio(value: float, base: float) -> str:
-    return f"{value / base:,.{2 if value < 100 * base else 0}f}x" if base else "-"
+    """Give a ratio with enough digits that only equal values show as 1.00x."""
+    if not base:
+        return "-"
+    if math.isclose(value, base, rel_tol=0 if isinstance(value, int) else 1e-9):
+        return "1.00x"
+    for digits in (2, 3, 4) if value < 100 * base else (0,):
+        if round(value / base, digits) != 1:
+            return f"{value / base:,.{digits}f}x"
+    return ">1x" if value > base else "<1x"
 
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def ranks_text(ranks: Sequence[int], most: int = 4) -> str:
-    """In their own order: 0-3,8 for stretches, and 0,4..28 for equal steps."""
-    step = ranks[1] - ranks[0] if len(ranks) > 3 else 0
-    if step > 1 and list(ranks) == list(range(ranks[0], ranks[-1] + 1, step)):
-        return f"{ranks[0]},{ranks[1]}..{ranks[-1]}"
-    stretches: list[list[int]] = []
-    for rank in ranks:
-        if stretches and rank == stretches[-1][1] + 1:
-            stretches[-1][1] = rank
+def ranks_text(ranks: Sequence[int], most: int | None = 6) -> str:
+    """List ranks in their own order: 0-3,8 for stretches, and 0,4..28 for equal steps."""
+    words: list[str] = []
+    first = 0
+    while first < len(ranks):
+        if len(words) == most:
+            return f"{','.join(words)} and {len(ranks) - first:,} more"
+        step, last = ranks[min(first + 1, len(ranks) - 1)] - ranks[first], first
+        while step > 0 and last + 1 < len(ranks) and ranks[last + 1] - ranks[last] == step:
+            last += 1
+        if last - first < (2 if step == 1 else 3):
+            last, word = first, ""
         else:
-            stretches.append([rank, rank])
-    words = [f"{a}-{b}" if b > a + 1 else f"{a},{b}" if b > a else str(a) for a, b in stretches]
-    return ",".join(words if len(words) <= most else [*words[: most - 2], f"... ({len(ranks):,})"])
+            word = f"-{ranks[last]}" if step == 1 else f",{ranks[first + 1]}..{ranks[last]}"
+        words.append(f"{ranks[first]}{word}")
+        first = last + 1
+    return ",".join(words)
+
+
+def ranks_legend(texts: Iterable[str]) -> list[str]:
+    """Explain the first use of each short form in lists of ranks and of indices."""
+    joined, lines = "\n".join(texts), []
+    if found := re.search(r"(\d+),(\d+)\.\.(\d+)", joined):
+        step = int(found[2]) - int(found[1])
+        lines.append(f"{found[0]} means the ranks from {found[1]} to {found[3]} in steps of {step}")
+    if found := re.search(r"\d+:\d+ & \d+:\d+ \.\. \d+:\d+", joined):
+        lines.append(f"{found[0]} means these runs of indices, and those between at equal steps")
+    return lines
+
+
+def shape_text(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape)) or "0-d"
+
+
+def mesh_text(mesh: Mesh) -> str:
+    return shape_text(mesh.shape) + (f" ({printable(', '.join(mesh.names))})" if mesh.names else "")
 
 
 def printable(text: str) -> str:

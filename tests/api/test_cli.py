@@ -36,7 +36,7 @@ def test_plan_prints_the_floor_beside_the_cost(command):
     status, out, _ = command(f"plan {PROBLEM}")
     assert status == 0
     assert re.search(r"bytes sent +48 MiB +48 MiB +1.00x", out)
-    assert "Bottleneck: the links inside a node" in out and "370 GB/s" in out
+    assert "limited by the links inside a node" in " ".join(out.split()[:20]) and "370 GB/s" in out
 
 
 def test_saving_and_verifying(command):
@@ -89,6 +89,8 @@ def test_an_ascii_terminal_can_show_any_note(tmp_path):
         (f"plan {ROOT}/examples/tiny-llama.toml --mesh 4", "--mesh cannot apply"),
         (f"show {SMALL} -o p.png", "end it in .html, .svg or .dot"),
         (f"show {ROOT}/examples/tiny-llama.toml --tensor haed", "did you mean head"),
+        (f"show {SMALL} --rank 2", "name one of 0,1"),
+        (f"plan {SMALL} --rank 0 --json", "--rank adds to the tables"),
         ("plan job.json -o job.json", "would be overwritten"),
         ("calibrate --ranks 1", "2 or more"),
         ("calibrate -o .", "--force"),

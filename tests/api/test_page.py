@@ -1,14 +1,21 @@
 """The HTML page, in headless Chromium."""
 
+import functools
 import shutil
 from pathlib import Path
 
 import pytest
+from axe_playwright_python.sync_playwright import Axe
+from hypothesis import example, given, settings
 from playwright.sync_api import sync_playwright
 
 import shardplan as sp
+from shardplan.views.documents import layout_document, plan_document
+from shardplan.views.model import PlanView
 
-from cases import AWKWARD, awkward_plan, plan_of, problem_of
+from cases import AWKWARD, awkward_plan, plan_of, problem_of, squeezed_plan
+from ranks_in_words import bytes_between, check_rank, check_tile
+from strategies import options, problems, sides_of, squeezes
 
 BROWSER = next(
     filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
@@ -16,6 +23,27 @@ BROWSER = next(
 pytestmark = pytest.mark.skipif(
     not BROWSER, reason="no Chromium on the PATH; install it, as with 'apt-get install chromium'"
 )
+H100 = sp.Topology.preset("h100")
+SCREENS = [(360, "light"), (360, "dark"), (1280, "light"), (1280, "dark")]
+
+
+def html_of(plan):
+    return plan_document(PlanView(plan), "html")
+
+
+@functools.cache
+def page_of(name):
+    if name == "layout":
+        return layout_document(sp.Layout((1000, 8), "dp=4", "C(0,2)"), "html")
+    if name == "model":
+        job = sp.Job.load(Path(__file__).parents[2] / "examples" / "llama3-70b.toml")
+        return html_of(job.plan())
+    if name == "large":
+        return html_of(
+            plan_of(problem_of([16384, 16384], [16384], "S(0)", "S(1)"), objective="bytes")
+        )
+    ends = (sp.Layout((8192, 8192), "dp=4,tp=8", text) for text in ("P,P", "S(1),R"))
+    return html_of(sp.plan(*ends, topology=H100))
 
 
 @pytest.fixture(scope="module")
@@ -26,32 +54,60 @@ def browser():
 
 @pytest.fixture
 def opened(browser, tmp_path):
-    """Opens a plan's page. Afterwards there must have been no error and no other request."""
-    page, path, problems = browser.new_page(), tmp_path / "plan.html", []
-    page.on("console", lambda message: problems.append(message.text))
-    page.on("pageerror", problems.append)
-    page.on("request", lambda request: request.url == path.as_uri() or problems.append(request.url))
+    """Opens a page. Afterwards there must have been no error and no other request."""
+    page, path, faults = browser.new_page(), tmp_path / "plan.html", []
+    page.on("console", lambda message: faults.append(message.text))
+    page.on("pageerror", lambda error: faults.append(error.stack))
+    page.on("request", lambda request: request.url == path.as_uri() or faults.append(request.url))
 
-    def open_page(plan, in_a_notebook=False):
-        if in_a_notebook:
-            path.write_text(plan._repr_html_(), encoding="utf-8-sig")
-        else:
-            sp.study.draw(plan, path)
+    def open_page(html, width=1280, scheme="light"):
+        path.write_text(html, encoding="utf-8-sig")
+        page.set_viewport_size({"width": width, "height": 700})
+        page.emulate_media(color_scheme=scheme)
         page.goto(path.as_uri())
+        page.wait_for_selector("#picked h3, iframe", timeout=20_000)
         return page
 
     yield open_page
     page.close()
-    assert problems == []
+    assert faults == []
+
+
+def tab_to(page, selector, key="Tab"):
+    for _ in range(200):
+        page.keyboard.press(key)
+        if page.evaluate("selector => document.activeElement.matches(selector)", selector):
+            return
+    pytest.fail(f"{key} never reaches {selector}")
+
+
+def type_into(page, selector, text):
+    tab_to(page, selector)
+    page.keyboard.press("ControlOrMeta+a")
+    page.keyboard.insert_text(text)
+
+
+def is_on_screen(page, selector):
+    box = page.locator(selector).bounding_box()
+    return box["y"] >= 0 and box["y"] + box["height"] <= page.viewport_size["height"] + 1
+
+
+def check_it_is_usable(page):
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    # The thousands of shapes in the pictures hold nothing to check, and would take most of the time.
+    found = Axe().run(page, {"exclude": ["svg *"]}).response["violations"]
+    serious = [one for one in found if one["impact"] in ("serious", "critical")]
+    assert [(one["id"], one["nodes"][0]["html"]) for one in serious] == []
 
 
 def colours(page, rank):
     blocks = page.get_by_label(f"rank {rank}", exact=True).locator("rect")
-    return {block.get_attribute("fill") for block in blocks.all()}
+    return set(blocks.evaluate_all("all => all.map(one => one.getAttribute('fill'))"))
 
 
 def test_stepping_and_picking(opened):
-    page = opened(plan_of(problem_of([4096, 4096], [2, 2], "P,S(0)", "S(1),R")))
+    page = opened(html_of(plan_of(problem_of([4096, 4096], [2, 2], "P,S(0)", "S(1),R"))))
+    assert "this only equals the plain route" in page.inner_text("#answer")
     assert page.locator("#tensor text").all_text_contents() == ["+0,2", "+1,3"]
     assert "url(#pending)" in colours(page, 0)
     before = (colours(page, 0) | colours(page, 1)) - {"url(#pending)"}
@@ -62,44 +118,175 @@ def test_stepping_and_picking(opened):
     assert colours(page, 3) == before and len(before) == 2
 
     page.get_by_label("rank 3", exact=True).click()
-    assert page.locator("#picked p").all_inner_texts() == [
-        "rank 3 holds 4096x2048 at [0:4096, 2048:4096] (32 MiB)",
-        "step 2 sends 16 MiB to rank 2",
-        "step 2 receives 16 MiB from rank 2",
+    assert page.locator("#picked p").all_inner_texts()[-3:] == [
+        "sends 16 MiB to rank 2",
+        "receives 16 MiB from rank 2",
+        "holds 32 MiB: 4096x2048 at [0:4096, 2048:4096]",
     ]
     assert page.locator("#matrix title").count() == 4
     page.get_by_label("Show the whole plan").check()
     assert "rank 1 to rank 3: 16 MiB" in page.locator("#matrix title").all_text_contents()
 
 
-def test_light_and_dark(opened):
-    page, papers = opened(plan_of(problem_of([8], [1], "S(0)", "R"))), []
-    page.keyboard.press("ArrowRight")
-    for scheme in ("light", "dark"):
-        page.emulate_media(color_scheme=scheme)
-        papers.append(page.evaluate("getComputedStyle(document.body).backgroundColor"))
-    assert papers == ["rgb(255, 255, 255)", "rgb(20, 24, 29)"]
+@pytest.mark.parametrize(("width", "scheme"), SCREENS)
+def test_a_pending_sum_by_keyboard(opened, width, scheme):
+    page = opened(page_of("sum"), width, scheme)
+    paper = page.evaluate("getComputedStyle(document.body).backgroundColor")
+    assert paper == {"light": "rgb(255, 255, 255)", "dark": "rgb(20, 24, 29)"}[scheme]
+    time, why = page.locator("#answer p").all_inner_texts()
+    assert time.startswith("Takes") and time.endswith("limited by the NICs between nodes.")
+    assert "as fast as the plain route" in why and "between nodes, not 6 GiB" in why
+    assert is_on_screen(page, "#answer")
+    assert "+0-31" in page.text_content("#tensor") and "+ these ranks" in page.inner_text("#notes")
+
+    tab_to(page, "#next")
+    for _ in range(3):  # past the last layout, where the button must keep the focus
+        page.keyboard.press("Enter")
+    assert page.inner_text("#placed").startswith("target: S(1),R on mesh 4x8 (dp, tp)")
+    assert page.evaluate("document.activeElement.id") == "next"
+    tab_to(page, "#whole")
+    tab_to(page, "[aria-label='rank 30']", "Shift+Tab")
+    page.keyboard.press("Enter")
+    assert page.inner_text("#picked").startswith(
+        "Rank 30 on node 3\nSource P(sum),P(sum) (dp=3, tp=6)"
+    )
+    assert is_on_screen(page, "#picked")
+    check_it_is_usable(page)
 
 
-def test_a_model_lists_its_costliest_tensors_first(opened):
-    page = opened(sp.Job.load(Path(__file__).parents[2] / "examples" / "llama3-70b.toml").plan())
-    rows = page.locator("#tensors tbody tr")
-    assert rows.first.inner_text().startswith("layers.*.gate, layers.*.up\t160")
+@pytest.mark.parametrize(("width", "scheme"), SCREENS)
+def test_a_model_by_keyboard(opened, width, scheme):
+    page = opened(page_of("model"), width, scheme)
+    said, rows = page.inner_text("#answer"), page.locator("#rows button")
+    assert "bytes sent: layers.*.gate, layers.*.up (160 tensors" in said
+    assert "single one is embed" in said and "into rank 512 on node 64, with 16.43 GiB" in said
     assert "17.64 GB" in page.inner_text("#totals") and "2.258 TB" in page.inner_text("#totals")
-    rows.last.click()
-    assert "161 x 8192 bfloat16" in page.inner_text("#family")
-    page.get_by_label("ranks 624-639").click()
-    assert page.inner_text("#picked").startswith("ranks 624-639 hold nothing")
+    tab_to(page, "#rows tr:last-child button")
+    page.keyboard.press("Space")
+    assert "161 x 8192 bfloat16" in page.inner_text("#chosen h3")
+    page.click("#chosen summary")
+    assert "layers.79.mlp_norm" in page.inner_text("#chosen")
+
+    tab_to(page, "#totals .scroll", "Shift+Tab")
+    type_into(page, "#search", "layers.*.k, layers.*.v")
+    assert page.inner_text("#found").startswith("160 tensors")
+    page.keyboard.press("ControlOrMeta+a")
+    page.keyboard.insert_text("layers.17.k")
+    assert rows.all_inner_texts() == ["layers.17.k"]
+    assert page.inner_text("#found") == "1 tensor, 256 MiB sent."  # 16 MiB to each of 16 replicas
+    type_into(page, "#rank", "521")
+    assert "receives 2 MiB: 32 KiB from each of ranks 1,9..505" in page.inner_text("#picked")
+    assert "1,9..505 means the ranks from 1 to 505 in steps of 8" in page.inner_text("#picked")
+    assert is_on_screen(page, "#picked h3")
+    check_it_is_usable(page)
+
+
+@pytest.mark.parametrize(("width", "scheme"), SCREENS[1:3])
+def test_any_of_16384_ranks_can_be_looked_up(opened, width, scheme):
+    assert len(page_of("large").encode()) < 2**20
+    page = opened(page_of("large"), width, scheme)
+    type_into(page, "#rank", "9001")
+    said = page.inner_text("#picked")
+    assert "1x16384 at [9001:9002, 0:16384]" in said and "16384x1 at [0:16384, 9001:9002]" in said
+    assert "4 B to each of ranks 0-9000,9002-16383" in said
+    page.keyboard.insert_text("0")
+    assert page.inner_text("#picked") == "Type one of the ranks 0-16383."
+
+
+@pytest.mark.parametrize(("width", "scheme"), SCREENS[::3])
+def test_one_layout_is_a_page_whose_merged_tiles_look_merged(opened, width, scheme):
+    page = opened(page_of("layout"), width, scheme)
+    assert page.locator("#tensor text").all_text_contents()[:5] == ["0", "1", "2", "3", "0"]
+    blocks = page.get_by_label("rank 0", exact=True).locator("rect")
+    drawn = blocks.evaluate_all(
+        "all => all.map(b => [b.getAttribute('opacity'), b.getAttribute('fill')])"
+    )
+    whole, partly = (
+        {fill for opacity, fill in drawn if (opacity == "1") == full} for full in (True, False)
+    )
+    assert len(whole) == len(partly) == 1 and whole != partly
+    type_into(page, "#rank", "2")
+    assert "250x8 at [4:6 & 12:14 .. 996:998, 0:8]" in page.inner_text("#picked")
+    check_it_is_usable(page)
+
+
+def test_every_row_of_a_long_list_can_be_reached(opened):
+    ends = {
+        f"w{n}": [sp.Layout((4, 2 * n), "2", text) for text in ("S0", "S1")] for n in range(1, 15)
+    }
+    page = opened(html_of(sp.plan_many(ends)))
+    assert page.locator("#rows tr:visible").count() == 12
+    tab_to(page, "#more")
+    for key in ("Enter", "Tab", "Enter"):
+        page.keyboard.press(key)
+    assert page.inner_text("#chosen") == "w1: 1 x 4x2 float32"
+
+
+_EVERYTHING_SAID = """ranks => {
+  const texts = (selector) => [...document.querySelectorAll(selector)].map((one) => one.textContent);
+  const [input, list] = ["rank", "tile-list"].map((id) => document.getElementById(id));
+  const buttons = [...document.querySelectorAll("#graph button")];
+  list.open = true;
+  const tiles = [buttons[0], buttons.at(-1)].map((button) => {
+    button.click();
+    return [...texts("#tensor title"), ...texts("#tiles p")];
+  });
+  const said = ranks.map((rank) => {
+    input.value = rank;
+    input.dispatchEvent(new Event("input"));
+    return texts("#picked p.line, #picked .line p").join("\\n");
+  });
+  return [tiles, said];
+}"""
+_ON_NODES = {"topology": sp.Topology(ranks_per_node=4)}
+
+
+@settings(max_examples=40)
+@example(problem_of([1001, 5], [2, 3], "C(0,2),R", "C(0,7),C(0,3)"), _ON_NODES, 1)
+@example(problem_of([96], [4, 3], "R,S(0)", "R,C(0,5)", dst_ranks=range(6, 18)), _ON_NODES, 1)
+@given(problems(), options(), squeezes())
+def test_what_it_says_of_ranks_and_tiles_is_true(opened, problem, chosen, squeeze):
+    plan, sides = squeezed_plan(problem, squeeze, **chosen), sides_of(problem)
+    tiles, said = opened(html_of(plan)).evaluate(_EVERYTHING_SAID, list(plan.participants))
+    sent = bytes_between(plan, problem["dtype"])
+    for rank, text in zip(plan.participants, said, strict=True):
+        check_rank(text, rank, sides, sent)
+    for side, texts in zip(sides, tiles, strict=True):
+        assert texts
+        for text in texts:
+            check_tile(text, side)
+
+
+def test_a_models_peers_add_up_over_its_tensors(opened):
+    src, dst = (
+        sp.Layout((8, 6), "3,2", "R,S0"),
+        sp.Layout((8, 6), sp.Mesh((2,), ranks=[6, 7]), "S1"),
+    )
+    plan = sp.plan_many({f"w{n}": (src, dst) for n in range(7)})
+    sides = sides_of(problem_of([8, 6], [3, 2], "R,S(0)", "S(1)", dst_mesh=[2], dst_ranks=[6, 7]))
+    _, said = opened(html_of(plan)).evaluate(_EVERYTHING_SAID, list(range(8)))
+    for rank, text in enumerate(said):
+        check_rank("\n".join(text.splitlines()[:-3]), rank, sides, bytes_between(plan, "float32"))
+
+
+def test_boxes_that_overlap_are_shown_whole(opened):
+    boxes = {0: [((0,), (5,))], 1: [((3,), (7,)), ((8,), (9,))]}
+    halos = sp.Layout.from_boxes((10,), boxes, strict=False)
+    page = opened(html_of(sp.plan(sp.Layout((10,), "2", "S0"), halos)))
+    _, (_, said) = page.evaluate(_EVERYTHING_SAID, [0, 1])
+    assert "receives 8 B from rank 0\nholds 20 B: 4 at [3:7]; 1 at [8:9]" in said
 
 
 def test_names_stay_text(opened):
-    page = opened(awkward_plan())
-    for where in ("#tensors", "#family", "#placed"):
+    page = opened(html_of(awkward_plan()))
+    page.fill("#search", AWKWARD)
+    for where in ("#rows", "#chosen", "#placed", "#picked"):
         assert AWKWARD in page.inner_text(where)
     assert page.evaluate("[typeof x, document.scripts.length]") == ["undefined", 2]
 
 
 def test_inside_a_notebook(opened):
-    frame = opened(awkward_plan(), in_a_notebook=True).frame_locator("iframe")
+    frame = opened(awkward_plan()._repr_html_()).frame_locator("iframe")
+    frame.locator("#picked h3").wait_for()
     frame.get_by_label("Next layout").click()
     assert frame.locator("#placed").inner_text().startswith(f"target: S(1) on mesh 2 ({AWKWARD})")

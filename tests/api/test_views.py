@@ -3,28 +3,30 @@
 import json
 import os
 import pty
+import random
 import re
 import shutil
 import subprocess
 import sys
-from collections import Counter
+from itertools import pairwise
 from pathlib import Path
 from xml.etree import ElementTree
 
-import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 
 import shardplan as sp
+from shardplan.views.comparison import compare, verdict
 from shardplan.views.documents import plan_document
-from shardplan.views.grid import Grid
+from shardplan.views.facts import totals
 from shardplan.views.model import PlanView
 from shardplan.views.notebook import as_text
+from shardplan.views.svg import layout_svg
 from shardplan.views.trace import plan_trace
 
 from cases import AWKWARD, awkward_plan, plan_of, problem_of, squeezed_plan
-from oracle import numpy_dtype
-from programs import messages, programs
+from oracle import Side
+from ranks_in_words import bytes_between, check_rank, check_tile
 from strategies import options, problems, sides_of, squeezes
 
 ROOT = Path(__file__).parents[2]
@@ -40,6 +42,7 @@ SNAPSHOTS = {
     "show-uneven": "show --shape 33,8 --mesh 4,2 --src '_S(0,2),S(0)'",
     "show-facets": "show --shape 6,9,2,4 --mesh 2,3,2,2 --src 'S(3),B(1),P(max),S(0)'",
     "show-large": "show --shape 1000000,4096 --mesh 128,64,2 --src 'C(0,3),S(1),R'",
+    "rank": f"show {SUM} --mesh dp=2,tp=2 --rank 3",
     "show-scalar": "show --shape '' --mesh 2,2 --src 'P,R'",
 }
 
@@ -86,30 +89,33 @@ def test_progress_shows_on_a_terminal_only():
 
 
 @settings(max_examples=100)
+@example(problem_of([100, 8], [4], "C(0,2)", "R"))
+@example(problem_of([1000, 70], [3, 2], "C(0,2),C(1,1)", "R,R"))
 @given(problems())
-def test_cells_list_the_ranks_that_hold_them(problem):
+def test_tiles_list_the_ranks_that_hold_them(problem):
     side, _ = sides_of(problem)
-    grid = Grid([side.layout()], 4, 3, elide=len(side.shards) % 2 == 0)
-    places = np.ndindex(*(len(grid.bands(dim)) for dim in grid.order))
-    for place, owners in zip(places, grid.owners(side.layout()), strict=True):
-        bands = {dim: range(*grid.bands(dim)[n]) for dim, n in zip(grid.order, place, strict=True)}
-        holders = {
-            shard.rank
-            for shard in side.shards
-            if shard.weight and all(set(shard.indices[d]) & set(band) for d, band in bands.items())
-        }
-        assert owners.holders == len(holders)
-        assert not holders or owners.ranks.startswith(str(min(holders)))
+    titles = ElementTree.fromstring(layout_svg(side.layout())).findall(".//{*}title")
+    assert titles
+    for title in titles:
+        check_tile(title.text, side)
+
+
+@settings(max_examples=40)
+@given(problems(), options(), squeezes())
+def test_what_rank_says_is_true(command, monkeypatch, problem, chosen, squeeze):
+    plan = squeezed_plan(problem, squeeze, **chosen)
+    Path("p.json").write_text(plan.to_json())
+    monkeypatch.setenv("COLUMNS", "10000")
+    sent = bytes_between(plan, problem["dtype"])
+    for rank in plan.participants[::2]:
+        check_rank(command(f"show p.json --rank {rank} --all")[1], rank, sides_of(problem), sent)
 
 
 @settings(max_examples=80)
 @given(problems(), options(), squeezes())
 def test_every_view_counts_the_messages_that_run(problem, chosen, squeeze):
-    plan, sent = squeezed_plan(problem, squeeze, **chosen), Counter()
-    width = numpy_dtype(problem["dtype"]).itemsize
-    for program in programs(plan):
-        for peer, view, _ in (message for message in messages(program) if message.sends):
-            sent[program.rank, peer] += view.size * width
+    plan = squeezed_plan(problem, squeeze, **chosen)
+    sent = bytes_between(plan, problem["dtype"])
     links = sp.study.per_link(plan)
     assert {(a, b): count for a, b, _, count in links.itertuples(index=False)} == sent
     assert links.bytes[links.link == "inter"].sum() == plan.cost.inter_node_bytes
@@ -124,7 +130,7 @@ def test_every_view_counts_the_messages_that_run(problem, chosen, squeeze):
     view = PlanView(plan)
     slices = [event for event in json.loads(plan_trace(view))["traceEvents"] if event["ph"] == "X"]
     assert max((e["ts"] + e["dur"] for e in slices), default=0) == pytest.approx(
-        plan.cost.seconds * 1e6
+        plan.cost.seconds * 1e6, abs=1e-3
     )
     assert {event["tid"] for event in slices} >= {rank for rank, count in by_rank.items() if count}
     assert ElementTree.fromstring(plan_document(view, "svg")).tag.endswith("svg")
@@ -132,13 +138,87 @@ def test_every_view_counts_the_messages_that_run(problem, chosen, squeeze):
     assert max(map(len, as_text(plan).splitlines())) <= 80
 
 
-@pytest.mark.parametrize("topology", [None, sp.Topology.preset("h100")])
-def test_16384_ranks_make_a_small_page(topology):
-    plan = plan_of(problem_of([16384, 16384], [128, 128], "S(0),S(1)", "S(1),R"), topology=topology)
-    page = plan_document(PlanView(plan), "html")
-    whole = json.loads(re.search(r'id="data">(.*?)</script>', page)[1])["whole"]
-    assert len(page.encode()) < 2_000_000
-    assert np.take(whole["bytes"], whole["cells"]).sum() == plan.cost.total_bytes
+def test_16384_ranks_make_a_small_page_in_any_order():
+    ranks = random.Random(0).sample(range(16384), 16384)
+    problem = problem_of([16384, 16384], [128, 128], "S(0),S(1)", "S(1),R", dst_ranks=ranks)
+    plan = plan_of(problem, topology=sp.Topology.preset("h100"))
+    assert len(plan_document(PlanView(plan), "html").encode()) < 2**20
+
+
+def words(command, line):
+    status, out, error = command(line)
+    assert status == 0, error
+    return " ".join(out.split())
+
+
+@pytest.mark.parametrize(
+    ("move", "said"),
+    [
+        # Eight reduce-scatters over 4 nodes would each carry 3 times the tensor's 256 MiB.
+        ("--mesh 4,8 --src P,P --dst S1,R --topology h100", "between nodes, not 6 GiB."),
+        ("--mesh 8 --src P --dst S0 --topology h100", "only equals NCCL's own reduce_scatter."),
+        ("--mesh 2,2 --src P,S0 --dst S1,R", "only equals the plain route (one axis at a time)."),
+        ("--mesh 2,2 --src S0,S1 --dst S1,S0", "because it sends 128 MiB, not"),
+        ("--mesh 2,2 --src S0,S0 --dst R,R --shape 8", "because it takes 1 step, not 2."),
+    ],
+)
+def test_the_answer_comes_first(command, move, said):
+    answer = " ".join(command(f"plan --shape 8192,8192 {move}")[1].partition("\n\n")[0].split())
+    assert re.match(r"Takes [\d.]+ [mu]s, predicted .*, limited by ", answer) and said in answer
+
+
+def test_a_plan_above_the_floor_never_seems_to_be_on_it():
+    plan = plan_of(problem_of([2**20], [4], "S(0)", "R"))
+    for above, shown in ((1, ">1x"), (2**15, "1.003x")):
+        view = PlanView(plan)
+        floor = plan.floor.model_copy(update={"total_bytes": plan.cost.total_bytes - above})
+        view.plan = plan.model_copy(update={"floor": floor})
+        assert totals(view)[1][-1] == shown
+        assert "above the floor" in verdict(compare(view.plan))[1]
+
+
+def test_tensors_are_found_by_name_and_by_the_patterns_that_are_printed(command):
+    job = ROOT / "examples" / "tiny-llama.toml"
+    one = words(command, f"show {job} --tensor layers.1.k")
+    assert one.startswith("layers.1.k 128x512 bfloat16") and "sends 128 KiB" in one
+    for title in re.findall(r"^(.*)\n(\d+) x ", command(f"plan {job}")[1], re.M):
+        assert words(command, f"show {job} --tensor '{title[0]}'").startswith(" ".join(title))
+    assert "Not drawn: 31 more tensors, with 12.35 MiB sent in all" in words(command, f"show {job}")
+    assert words(command, f"show {job} --all").count("Source:") == 7
+    assert "receives 64 KiB: 32 KiB from each of ranks 0,2" in words(
+        command, f"plan {job} --tensor layers.1.k --rank 4"
+    )
+
+
+def test_a_picture_has_rounds_the_limit_and_a_legend(command):
+    line = "--shape 4096,4096 --mesh dp=4,tp=8 --src P,S0 --dst S1,R --memory-limit 4M"
+    command(f"plan {line} -o p.svg --trace t.json")
+    rounds = json.loads(command(f"plan {line} --json")[1])["steps"][0]["rounds"]
+    said = " ".join(ElementTree.parse("p.svg").getroot().itertext())
+    assert f"in {rounds} rounds" in said and "the memory limit is 4 MiB" in said
+    assert "0,8..24 means the ranks from 0 to 24 in steps of 8" in said and "over dp" in said
+    assert "rank 9 (dp=1, tp=1)" in Path("t.json").read_text()
+
+
+def test_all_lists_what_was_cut(command):
+    ranks = random.Random(0).sample(range(32), 32)
+    line = f"show --shape 1000 --mesh 16,2 --src R,C0 --src-ranks '{ranks}'"
+    assert "--all lists them" in words(command, line)
+    side = Side([1000], {"mesh": [16, 2], "ranks": ranks, "placements": "R,C(0,1)"})
+    listed = re.findall(r"^\[.*", command(f"{line} --all")[1], re.M)
+    assert len(listed) == 7
+    for tile in listed:
+        check_tile(tile, side)
+
+
+@pytest.mark.parametrize("to_nanoseconds", [int, round])
+def test_slices_of_a_trace_meet_exactly(to_nanoseconds):
+    """Perfetto converts each start and each duration on its own, by either rule."""
+    plan = sp.Job.load(ROOT / "examples" / "tiny-llama.toml").plan(memory_limit="200KiB")
+    events = json.loads(plan_trace(PlanView(plan)))["traceEvents"]
+    own = [event for event in events if event["ph"] == "X" and event["tid"] == 4]
+    spans = [[to_nanoseconds(event[key] * 1000) for key in ("ts", "dur")] for event in own]
+    assert len(spans) > 50 and all(sum(a) == b[0] for a, b in pairwise(spans))
 
 
 def test_a_trace_has_the_time_of_each_phase():

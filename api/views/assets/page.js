@@ -1,10 +1,11 @@
-"use strict";
-// Users' text goes in by textContent only. The markup in `svg` and `table` comes escaped.
+// Users' text goes in by textContent only. The markup in `svgs` and `table` comes escaped.
+// A control is never rebuilt by its own use, so the focus stays where it is.
 const byId = (id) => document.getElementById(id);
-const data = JSON.parse(byId("data").textContent);
-const sides = data.sides;
-const shown = { family: 0, state: 0, side: 0 };
-const MOST_FLIGHTS = 600;
+const { sides } = data;
+const [allRanks, sideOf] = [column(data.ranks), column(data.sideOf)];
+const allNames = new Set(data.kinds.flatMap((kind) => kind.names));
+const shown = { tensors: null, state: 0, rank: data.rank ?? allRanks[0] };
+const [MOST_FLIGHTS, MOST_ROWS, LONGEST_LINE] = [600, 12, 220];
 
 function add(parent, tag, attributes = {}, text = "") {
   const namespace = tag === "svg" ? "http://www.w3.org/2000/svg" : parent.namespaceURI;
@@ -19,68 +20,160 @@ function cleared(id) {
   return byId(id);
 }
 
-const holds = (state, side, cell) => (parseInt(state.held[side][cell >> 2], 16) >> (3 - (cell & 3))) & 1;
-const bytes = (traffic, from, to) => traffic.bytes[traffic.cells[from][to]];
-const amount = (traffic, from, to) => traffic.texts[traffic.cells[from][to]];
+// A long line shows its start, and opens to show all.
+function addLine(parent, text, attributes = {}) {
+  if (text.length <= LONGEST_LINE) return add(parent, "p", attributes, text);
+  const details = add(parent, "details", attributes);
+  add(details, "summary", {}, `${text.slice(0, LONGEST_LINE).replace(/[, ][^, ]*$/, "")} \u2026 show all`);
+  return add(details, "p", {}, text);
+}
+
+function press(id, chosen) {
+  byId(id).querySelectorAll("button").forEach((button, number) => button.setAttribute("aria-pressed", number === chosen));
+}
+
 const box = ([x, y, width, height]) => ({ x, y, width, height });
 const nodeOf = (side) => (sides[side].nodes.length === 1 ? sides[side].nodes[0] : null);
 const sharedNodes = new Set(sides.map((_, side) => nodeOf(side))).size;
 const groupsByNode = sharedNodes > 1 && sharedNodes < sides.length;
 
-function drawGraph(family) {
+// Some tensors of one kind, with the routes and the time of each step over all of them.
+function tensorsOf(kind, fits = () => true) {
+  const places = [...kind.names.keys()].filter((place) => fits(kind.names[place]));
+  const names = places.map((place) => kind.names[place]);
+  const steps = kind.steps.map((title, step) => {
+    const own = places.map((place) => kind.variants[kind.variantOf[place]][step]);
+    const routes = own.flatMap(([routes]) => routes);
+    return { title, routes, seconds: sum(own.map(([, seconds]) => seconds)), bytes: sum(routes.map((n) => data.routes[n].bytes)) };
+  });
+  const few = names.length > 3 ? `${names[0]}, \u2026, ${names.at(-1)}` : names.join(", ");
+  const isWhole = names.length === kind.names.length;
+  return { kind, names, steps, isWhole, title: isWhole ? kind.title : few, bytes: sum(steps.map((step) => step.bytes)) };
+}
+
+const wholeKinds = data.kinds.map((kind) => tensorsOf(kind));
+
+const trafficOf = remembered((step) => {
+  const bytes = Array(sides.length ** 2).fill(0);
+  for (const [number, uses] of grouped(step.routes, (number) => number)) {
+    column(data.routes[number].matrix).forEach((own, cell) => (bytes[cell] += own * uses.length));
+  }
+  return bytes;
+});
+
+function search() {
+  const fits = matcher(byId("search").value, allNames);
+  const found = data.kinds.map((kind) => tensorsOf(kind, fits)).filter(({ names }) => names.length);
+  const body = cleared("rows");
+  found.sort((a, b) => b.bytes - a.bytes).forEach((tensors, number) => {
+    const row = add(body, "tr", number < MOST_ROWS ? {} : { hidden: "" });
+    add(add(row, "td"), "button", {}, tensors.title);
+    const steps = tensors.kind.steps.join("; ") || "none";
+    for (const text of [size(tensors.bytes), tensors.names.length, tensors.kind.form, steps]) add(row, "td", {}, text);
+    row.onclick = () => {
+      press("rows", number);
+      choose(tensors);
+    };
+  });
+  const [count, bytes] = [sum(found.map(({ names }) => names.length)), sum(found.map(({ bytes }) => bytes))];
+  byId("found").textContent = count ? `${counted(count, "tensor")}, ${size(bytes)} sent.` : "No tensor matches.";
+  byId("more").hidden = found.length <= MOST_ROWS;
+  byId("more").textContent = `Show all ${found.length} rows`;
+  body.firstChild?.click();
+}
+
+function choose(tensors) {
+  const { kind, names, steps } = (shown.tensors = tensors);
+  const about = cleared("chosen");
+  if (data.isModel) {
+    add(about, "h3", {}, `${tensors.title}: ${names.length} x ${kind.form}`);
+    if (names.length > 1) addLine(about, names.join(", "), { class: "faint" });
+  }
+  byId("steps").innerHTML = kind.table ?? "";
+  if (!tensors.isWhole) add(byId("steps"), "p", { class: "faint" }, `This table is of all ${kind.names.length} tensors that travel alike: ${kind.title}.`);
   const graph = cleared("graph");
-  family.states.forEach((state, number) => {
+  kind.states.forEach((state, number) => {
+    const step = steps[number - 1];
     if (number) {
-      const step = add(graph, "div", { class: "step" }, `\u2192 ${state.step?.kind ?? "no step"} \u2192`);
-      add(step, "span", {}, state.step?.cost ?? "");
+      const arrow = add(graph, "div", { class: "step" }, `\u2192 ${step?.title ?? "no step"} \u2192`);
+      add(arrow, "span", {}, step ? `${size(step.bytes)}, ${duration(step.seconds)}` : "");
     }
-    const button = add(graph, "button", { "aria-pressed": number === shown.state }, state.layout);
+    const button = add(graph, "button", {}, state.spelt);
     add(button, "span", {}, state.title);
-    button.onclick = () => show({ state: number });
+    button.onclick = () => goTo(number);
   });
-  byId("back").disabled = shown.state === 0;
-  byId("next").disabled = shown.state === family.states.length - 1;
+  shown.state = 0;
+  goTo(0);
+  drawRank();
 }
 
-function drawTensor(family, state) {
-  byId("tensor").setAttribute("viewBox", `-1 -1 ${data.width + 2} ${family.height + 2}`);
-  byId("tensor").innerHTML = state.svg;
-  byId("placed").textContent = `${state.title}: ${state.placed}`;
+function goTo(wanted) {
+  const { states, picture } = shown.tensors.kind;
+  const number = Math.max(0, Math.min(wanted, states.length - 1));
+  const advanced = number === shown.state + 1;
+  shown.state = number;
+  press("graph", number);
+  byId("back").setAttribute("aria-disabled", number === 0);
+  byId("next").setAttribute("aria-disabled", number === states.length - 1);
+  addLine(cleared("placed"), `${states[number].title}: ${states[number].placed}`);
+  for (const id of ["drawn", "mesh-view"]) byId(id).hidden = !picture;
   const notes = cleared("notes");
-  for (const note of family.notes) add(notes, "p", {}, note);
+  const undrawn = "The page has no room for this picture. Draw it with --tensor NAME.";
+  for (const note of picture?.notes ?? [undrawn]) add(notes, "p", {}, note);
+  if (picture) {
+    byId("tensor").setAttribute("viewBox", `-1 -1 ${data.width + 2} ${picture.height + 2}`);
+    byId("tensor").innerHTML = picture.svgs[number];
+    listTiles();
+    drawSides(picture, advanced);
+  }
+  drawMatrix();
 }
 
-function drawMesh(family, state, before) {
-  const mesh = cleared("mesh");
-  mesh.style.setProperty("--tile", `${sides.length <= 8 ? 110 : sides.length <= 24 ? 64 : 40}px`);
+function listTiles() {
+  const { states, picture } = shown.tensors.kind;
+  const list = cleared("tiles");
+  for (const [marks, indices] of byId("tile-list").open ? picture.tiles[shown.state] : []) {
+    const ranks = ranksText(ranksThatMeet(states[shown.state], indices)) || "empty";
+    addLine(list, `[${indices.map((ends) => ends.join(":")).join(", ")}] ${marks}${ranks}`);
+  }
+}
+
+const heldBySides = remembered((state) => {
+  const own = table(state.table);
+  const rows = grouped(own.live, (row) => sideOf[own.rank[row]]);
+  return sides.map((_, side) => sharesOfCells(shown.tensors.kind.picture, (rows.get(side) ?? []).map(own.region)));
+});
+
+function drawSides(picture, advanced) {
+  const { kind, steps } = shown.tensors;
+  const state = kind.states[shown.state];
+  const [held, before] = [heldBySides(state), advanced && heldBySides(kind.states[shown.state - 1])];
   const arrivals = [];
-  let group = mesh;
-  const pictures = sides.map(({ name, short }, side) => {
-    if (groupsByNode && (!side || nodeOf(side) !== nodeOf(side - 1))) {
-      group = add(mesh, "div", { class: "node" });
-      add(group, "span", {}, `node ${nodeOf(side)}`);
-    }
-    const button = add(group, "button", { "aria-pressed": side === shown.side, "aria-label": name, title: name });
-    add(button, "span", {}, data.areRanks ? short : `${short}\u2026`);
-    button.onclick = () => show({ side });
-    const picture = add(button, "svg", { viewBox: `0 0 ${data.width} ${family.height}`, "shape-rendering": "crispEdges" });
-    family.cells.forEach((cell, number) => {
-      if (!holds(state, side, number)) return;
-      const block = add(picture, "rect", { ...box(cell), fill: family.colours[number] });
-      if (state.pending) add(picture, "rect", { ...box(cell), fill: "url(#pending)" });
-      if (before && !holds(before, side, number)) arrivals.push({ block, side, number });
+  let isPartial = false;
+  const drawings = [...byId("mesh").querySelectorAll("svg")];
+  drawings.forEach((drawing, side) => {
+    drawing.replaceChildren();
+    drawing.setAttribute("viewBox", `0 0 ${data.width} ${picture.height}`);
+    held[side].forEach((share, cell) => {
+      if (!share) return;
+      const isWhole = share > 1 - 1e-9;
+      isPartial ||= !isWhole;
+      const block = add(drawing, "rect", { ...box(picture.cells[cell]), fill: picture.colours[cell], opacity: isWhole ? 1 : 0.35 });
+      if (table(state.table).op) add(drawing, "rect", { ...box(picture.cells[cell]), fill: "url(#pending)" });
+      if (before && !before[side][cell]) arrivals.push({ block, side, cell });
     });
-    return picture;
   });
-  if (state.step && arrivals.length <= MOST_FLIGHTS && !matchMedia("(prefers-reduced-motion)").matches) {
-    fly(arrivals, pictures.map((picture) => picture.getBoundingClientRect()), state, before);
+  byId("pale").hidden = !isPartial;
+  const step = steps[shown.state - 1];
+  if (step && arrivals.length <= MOST_FLIGHTS && !matchMedia("(prefers-reduced-motion)").matches) {
+    fly(arrivals, drawings.map((drawing) => drawing.getBoundingClientRect()), trafficOf(step), before);
   }
 }
 
 // A block sets out from a side that held it and that sends to its new holder.
-function fly(arrivals, places, state, before) {
-  for (const { block, side, number } of arrivals) {
-    const from = sides.findIndex((_, other) => holds(before, other, number) && bytes(state.step.traffic, other, side));
+function fly(arrivals, places, traffic, before) {
+  for (const { block, side, cell } of arrivals) {
+    const from = sides.findIndex((_, other) => before[other][cell] && traffic[other * sides.length + side]);
     if (from < 0) continue;
     const scale = data.width / places[side].width;
     const [x, y] = ["left", "top"].map((edge) => (places[from][edge] - places[side][edge]) * scale);
@@ -88,69 +181,76 @@ function fly(arrivals, places, state, before) {
   }
 }
 
-function partners(way, textOf) {
-  const byAmount = new Map();
-  sides.forEach(({ name }, other) => {
-    const text = textOf(other);
-    if (text) byAmount.set(text, [...(byAmount.get(text) ?? []), name]);
+function drawRank() {
+  const { rank, tensors } = shown;
+  const { kind, steps, names } = tensors;
+  const sections = kind.states.map((state, number) => {
+    const step = steps[number - 1];
+    const title = step ? `Step ${number}, ${step.title}, to` : capitalised(state.title);
+    return [`${title} ${state.layout}${placeOf(state, rank)}`, ...(step ? exchanges(step.routes, rank) : []), holding(state, rank)];
   });
-  const listed = [...byAmount].slice(0, 4).map(([text, names]) => {
-    const few = names.slice(0, 4).map((name) => name.replace(/^ranks? /, "")).join(", ");
-    const more = names.length > 4 ? ` and ${names.length - 4} more` : "";
-    return names.length > 1 ? `${text} ${way} each of ranks ${few}${more}` : `${text} ${way} ${names[0]}`;
-  });
-  const [only, second] = [...byAmount.values()].flat();
-  if (only && !second) return ` ${way} ${only}`;
-  return listed.length ? ` (${listed.join("; ")}${byAmount.size > 4 ? "; \u2026" : ""})` : "";
-}
-
-function drawPicked(family, state) {
+  if (allNames.size > 1) {
+    const held = (end) => sum(data.kinds.map(({ states, names }) => sum(shardsOf(states.at(end), rank).map(elementsOf)) * states.at(end).width * names.length));
+    const routes = wholeKinds.flatMap(({ steps }) => steps.flatMap((step) => step.routes));
+    sections.push(["All tensors", `holds ${size(held(0))} before, and ${size(held(-1))} after`, ...exchanges(routes, rank)]);
+  }
   const panel = cleared("picked");
-  const side = shown.side;
-  const line = (lead, text) => {
-    const row = add(panel, "p");
-    add(row, "b", {}, lead);
-    row.append(` ${text}`);
-  };
-  line(sides[side].name, `${data.areRanks ? "holds" : "hold"} ${state.holds[side]}`);
-  // The source has no step before it, so it shows the step that comes next.
-  const number = shown.state || 1;
-  const traffic = family.states[number].step?.traffic;
-  if (!traffic) return;
-  const sent = partners("to", (other) => bytes(traffic, side, other) && amount(traffic, side, other));
-  const received = partners("from", (other) => bytes(traffic, other, side) && amount(traffic, other, side));
-  line(`step ${number}`, `sends ${traffic.sent[side]}${sent}`);
-  line(`step ${number}`, `receives ${traffic.received[side]}${received}`);
-  if (family.count > 1) add(panel, "p", { class: "faint" }, `Shards are of one tensor, and traffic of all ${family.count}.`);
+  add(panel, "h3", {}, `Rank ${rank}${data.node == null ? "" : ` on node ${column(data.node)[rank]}`}`);
+  if (data.isModel) add(panel, "p", { class: "faint" }, `In ${tensors.title}${names.length > 1 ? `: shards of one tensor, and traffic of all ${names.length}` : ""}`);
+  for (const [title, ...lines] of sections) {
+    add(panel, "h4", {}, title);
+    for (const line of lines) addLine(panel, line, { class: "line" });
+  }
+  for (const note of ranksLegend(sections.flat())) add(panel, "p", { class: "faint" }, note);
+  press("mesh", sideOf[rank]);
 }
 
-function drawMatrix(family) {
-  const step = byId("whole").checked ? null : family.states[shown.state || 1].step;
-  const traffic = step ? step.traffic : data.whole;
-  byId("traffic-title").textContent = step ? `step ${shown.state || 1}, ${step.kind}` : "the whole plan";
+function lookUp() {
+  const text = byId("rank").value.trim().replaceAll(",", "");
+  const isKnown = /^\d+$/.test(text) && allRanks.includes(Number(text));
+  byId("rank").setAttribute("aria-invalid", !isKnown);
+  if (!isKnown) return addLine(cleared("picked"), `Type one of the ranks ${ranksText(allRanks)}.`);
+  shown.rank = Number(text);
+  drawRank();
+  drawMatrix();
+  byId("lookup").scrollIntoView({ block: byId("lookup").offsetHeight > innerHeight ? "start" : "nearest" });
+}
+
+function pick(side) {
+  byId("rank").value = sides[side].first;
+  lookUp();
+}
+
+function drawMatrix() {
+  if (data.whole == null) return;
+  const { kind, steps, title } = shown.tensors;
+  const number = shown.state || 1;
+  const step = byId("whole").checked || !kind.picture ? null : steps[number - 1];
+  const traffic = step ? trafficOf(step) : column(data.whole);
+  byId("traffic-title").textContent = step ? `step ${number}, ${step.title}${data.isModel ? `, of ${title}` : ""}` : "the whole plan";
   const matrix = cleared("matrix");
-  const [margin, length] = [46, 300];
+  const [margin, length, most] = [46, 300, Math.max(...traffic)];
   const cell = length / sides.length;
-  const most = traffic.bytes.at(-1);
   const at = (side) => margin + side * cell;
   matrix.setAttribute("viewBox", `0 12 ${margin + length + 2} ${margin + length - 10}`);
   add(matrix, "rect", { ...box([margin, margin, length, length]), fill: "var(--well)" });
   add(matrix, "text", { x: margin + length / 2, y: 24, "text-anchor": "middle" }, "receiver");
   add(matrix, "text", { x: -margin - length / 2, y: 9, "text-anchor": "middle", transform: "rotate(-90)" }, "sender");
-  sides.forEach(({ name, short }, from) => {
+  sides.forEach(({ name, first }, from) => {
     if (from % Math.ceil(sides.length / (data.areRanks ? 16 : 8)) === 0) {
-      add(matrix, "text", { x: margin - 4, y: at(from + 0.5) + 3, "text-anchor": "end" }, short);
-      add(matrix, "text", { x: at(from + 0.5), y: margin - 5, "text-anchor": "middle" }, short);
+      add(matrix, "text", { x: margin - 4, y: at(from + 0.5) + 3, "text-anchor": "end" }, first);
+      add(matrix, "text", { x: at(from + 0.5), y: margin - 5, "text-anchor": "middle" }, first);
     }
     sides.forEach((other, to) => {
-      if (!bytes(traffic, from, to)) return;
-      const opacity = 0.12 + (0.58 * bytes(traffic, from, to)) / most;
+      const bytes = traffic[from * sides.length + to];
+      if (!bytes) return;
+      const opacity = 0.12 + (0.58 * bytes) / most;
       const square = add(matrix, "rect", { ...box([at(to), at(from), cell * 0.96, cell * 0.96]), fill: "var(--accent)", opacity });
-      add(square, "title", {}, `${name} to ${other.name}: ${amount(traffic, from, to)}`);
-      square.onclick = () => show({ side: from });
+      add(square, "title", {}, `${name} to ${other.name}: ${size(bytes)}`);
+      square.onclick = () => pick(from);
       if (sides.length <= 8) {
         const style = `fill:var(--ink);pointer-events:none;font-size:${Math.min(10, cell / 5)}px`;
-        add(matrix, "text", { x: at(to + 0.5), y: at(from + 0.5) + 3, "text-anchor": "middle", style }, amount(traffic, from, to));
+        add(matrix, "text", { x: at(to + 0.5), y: at(from + 0.5) + 3, "text-anchor": "middle", style }, size(bytes));
       }
     });
   });
@@ -160,47 +260,52 @@ function drawMatrix(family) {
       outline(`M${at(side)} ${margin}v${length}M${margin} ${at(side)}h${length}`, "var(--ink)");
     }
   });
-  const picked = at(shown.side);
+  const picked = at(sideOf[shown.rank]);
   outline(`M${picked} ${margin}h${cell}v${length}h${-cell}zM${margin} ${picked}h${length}v${cell}h${-length}z`, "var(--warn)");
   byId("scale").textContent = [
-    most ? `The strongest colour is ${traffic.texts.at(-1)}.` : "Nothing is sent.",
+    most ? `The strongest colour is ${size(most)}.` : "Nothing is sent.",
     groupsByNode ? "Lines separate the nodes." : "",
     data.areRanks ? "" : "Each row and column is a group of ranks, named by its first.",
-    `The outline is ${sides[shown.side].name}.`,
+    `The outline is ${sides[sideOf[shown.rank]].name}.`,
   ].join(" ");
 }
 
-function show(change) {
-  const previous = { ...shown };
-  const focused = ["graph", "mesh"].find((id) => byId(id).contains(document.activeElement));
-  Object.assign(shown, change);
-  const family = data.families[shown.family];
-  shown.state = Math.max(0, Math.min(shown.state, family.states.length - 1));
-  const state = family.states[shown.state];
-  const advanced = shown.family === previous.family && shown.state === previous.state + 1;
-  byId("family").textContent = family.title || "use the arrow keys";
-  byId("steps").innerHTML = family.table;
-  rows.forEach((row, number) => row.classList.toggle("chosen", number === shown.family));
-  drawGraph(family);
-  drawTensor(family, state);
-  drawMesh(family, state, advanced ? family.states[previous.state] : null);
-  drawPicked(family, state);
-  drawMatrix(family);
-  if (focused) byId(focused).querySelector('[aria-pressed="true"]').focus();
+function addSides() {
+  const mesh = byId("mesh");
+  mesh.style.setProperty("--tile", `${sides.length <= 8 ? 96 : sides.length <= 24 ? 64 : 40}px`);
+  let group = mesh;
+  sides.forEach(({ name, first }, side) => {
+    if (groupsByNode && (!side || nodeOf(side) !== nodeOf(side - 1))) {
+      group = add(mesh, "div", { class: "node" });
+      add(group, "span", {}, `node ${nodeOf(side)}`);
+    }
+    const button = add(group, "button", { "aria-label": name, title: name });
+    add(button, "span", {}, data.areRanks ? first : `${first}\u2026`);
+    add(button, "svg", { "shape-rendering": "crispEdges", "aria-hidden": true });
+    button.onclick = () => pick(side);
+  });
+  byId("mesh-title").textContent = `What each ${data.areRanks ? "rank" : "group of ranks"} holds; pick one`;
 }
 
-const rows = [...document.querySelectorAll("#tensors tbody tr")].slice(0, data.families.length);
-rows.forEach((row, family) => {
-  row.tabIndex = 0;
-  row.onclick = () => show({ family, state: 0 });
-  row.onkeydown = (event) => event.key === "Enter" && row.click();
-});
-byId("mesh-title").textContent = `What each ${data.areRanks ? "rank" : "group of ranks"} holds; pick one`;
-byId("back").onclick = () => show({ state: shown.state - 1 });
-byId("next").onclick = () => show({ state: shown.state + 1 });
-byId("whole").onchange = () => show({});
-document.onkeydown = (event) => {
-  const way = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
-  if (way && !event.altKey && !event.metaKey) show({ state: shown.state + way });
+byId("back").onclick = () => goTo(shown.state - 1);
+byId("next").onclick = () => goTo(shown.state + 1);
+byId("whole").onchange = drawMatrix;
+byId("tile-list").ontoggle = listTiles;
+byId("rank").oninput = lookUp;
+byId("search").oninput = search;
+byId("more").onclick = () => {
+  const rows = [...byId("rows").children];
+  for (const row of rows) row.hidden = false;
+  rows[MOST_ROWS].querySelector("button").focus();
+  byId("more").hidden = true;
 };
-show({});
+document.addEventListener("keydown", (event) => {
+  const way = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+  const needsArrows = event.target.matches("input:not([type=checkbox]), .scroll");
+  if (way && !needsArrows && !event.altKey && !event.metaKey) goTo(shown.state + way);
+});
+byId("rank").value = shown.rank;
+byId("search").value = data.query;
+addSides();
+if (data.isModel) search();
+else choose(wholeKinds[0]);
