@@ -134,19 +134,19 @@ def verdict(comparison: Comparison) -> list[str]:
 def _against_the_plain_route(comparison: Comparison) -> str:
     """Compare with one collective for each mesh axis, or between meshes with a direct exchange."""
     plan, routes = comparison.plan, comparison.routes
-    found = ((name, route) for name in (PADDED, PLAIN, _DIRECT) if (route := routes.get(name)))
+    found = ((name, own) for name in (PADDED, PLAIN, _DIRECT) if (own := routes.get(name)))
     name, plain = next(found, (None, None))
     if name is None or plain is None:
         return "No plain route could be priced for these layouts."
-    route = f"the plain route ({name}{', tensor by tensor' * (len(plan.tensors) > 1)})"
+    theirs = f"the plain route ({name}{', tensor by tensor' * (len(plan.tensors) > 1)})"
     gain = plain.cost.seconds / (plan.cost.seconds or 1)
     if _is_level(gain):
-        return f"No gain here: this only equals {route}."
+        return f"No gain here: this only equals {theirs}."
     if gain < 1:
         excuse = _excuse(plan, plain.cost)
-        return f"No gain in time: this has {gain:.2f}x the speed of {route}{excuse}."
+        return f"No gain in time: this has {gain:.2f}x the speed of {theirs}{excuse}."
     reason = reason_for_gain(plan, comparison._plans[name], plain.cost)
-    return f"{gain:,.2f}x as fast as {route}, because {reason}."
+    return f"{gain:,.2f}x as fast as {theirs}, because {reason}."
 
 
 def _against_nccl(comparison: Comparison) -> list[str]:

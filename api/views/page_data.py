@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..ir.dtypes import DTYPES
-from ..ir.geometry.columns import Flags, Ints, in_order, ints, key, places_in
+from ..ir.geometry.columns import Ints, in_order, ints, key, places_in
 from ..ir.geometry.shard_table import ShardTable
 from ..ir.layout.layout import Layout
 from ..planner import Volume
@@ -42,7 +42,7 @@ class PageData:
         self._lists[name].append(entry)
         return self._numbers[name, alike]
 
-    def column(self, values: Ints | Flags) -> int:
+    def column(self, values: Ints) -> int:
         """Store each entry's difference from the one before, which on a mesh compresses well."""
         own = ints(values).ravel()
         known = self._numbers.get(("columns", alike := own.tobytes()))
@@ -82,7 +82,7 @@ class PageData:
             "node": routing.node,
         }
         entry = {
-            "columns": {name: self.column(values) for name, values in columns.items()},
+            "columns": {name: self.column(ints(values)) for name, values in columns.items()},
             "source": self.table(routing.source),
             "target": self.table(routing.target),
             "rotation": routing.rotation,

@@ -146,7 +146,7 @@ def _widths(grid: Grid, dim: int | None) -> Floats:
     """Return the bands nearly to scale, so that even one of a single index can be seen."""
     sizes = np.array([stop - start for start, stop in grid.bands(dim)], float)
     shows_a_pattern = dim is not None and grid.is_strided[dim] and len(sizes) > 8
-    return np.maximum(sizes, max(sizes.mean() * (0.9 if shows_a_pattern else 1 / 3), 1))
+    return sizes.clip(min=max(float(sizes.mean()) * (0.9 if shows_a_pattern else 1 / 3), 1))
 
 
 def _spans(grid: Grid, dim: int | None, length: float) -> list[tuple[float, float]]:

@@ -137,7 +137,7 @@ def describe_rejected(view: PlanView, rejected_routes: Sequence[Rejected]) -> Re
 
 def describe_comparison(view: PlanView, comparison: Comparison) -> RenderableType:
     routes, notes = table(HEADER, rows_of(comparison)), lines(notes_on(comparison))
-    start = [*lines(answer(view, comparison)[:2]), "", *lines(facts.heading(view)), ""]
+    start = lines([*answer(view, comparison)[:2], "", *facts.heading(view), ""])
     return Group(*start, routes, "", *notes, _ASSUMING, describe_topology(view.plan.topology))
 
 

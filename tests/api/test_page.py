@@ -94,7 +94,7 @@ def is_on_screen(page, selector):
 
 def check_it_is_usable(page):
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-    # The thousands of shapes in the pictures hold nothing to check, and would take most of the time.
+    # The pictures' thousands of shapes hold nothing to check, and would take most of the time.
     found = Axe().run(page, {"exclude": ["svg *"]}).response["violations"]
     serious = [one for one in found if one["impact"] in ("serious", "critical")]
     assert [(one["id"], one["nodes"][0]["html"]) for one in serious] == []
@@ -223,7 +223,7 @@ def test_every_row_of_a_long_list_can_be_reached(opened):
 
 
 _EVERYTHING_SAID = """ranks => {
-  const texts = (selector) => [...document.querySelectorAll(selector)].map((one) => one.textContent);
+  const texts = (which) => [...document.querySelectorAll(which)].map((one) => one.textContent);
   const [input, list] = ["rank", "tile-list"].map((id) => document.getElementById(id));
   const buttons = [...document.querySelectorAll("#graph button")];
   list.open = true;

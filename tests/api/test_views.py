@@ -252,4 +252,5 @@ def test_graphviz_reads_the_graph_and_its_names(tmp_path):
     sp.study.draw(plan, tmp_path / "p.dot")
     drawn = ElementTree.fromstring(subprocess.check_output(["dot", "-Tsvg", tmp_path / "p.dot"]))
     words = [text.text for text in drawn.findall(".//{*}text")]
-    assert sum(AWKWARD in word for word in words) >= 2 and plan.steps[0].kind in words
+    assert sum(AWKWARD in word for word in words) >= 2
+    assert f"{plan.steps[0].kind} over {AWKWARD}" in [word.strip() for word in words]
