@@ -150,7 +150,7 @@ def _thinned(edges: Ints, bands: int, elide: bool, is_strided: bool = False) -> 
     elif elide and bands > 2:
         kept = np.concatenate([edges[: bands - 1], edges[-2:]])
     elif is_strided and bands > 4:
-        kept = distinct(edges[: bands // 2 + 1], np.array(_thinned(edges, bands // 2, False)))
+        kept = distinct(edges[: bands // 3 + 1], np.array(_thinned(edges, bands // 2, False)))
     else:
         # A power of two tends to fall on every layout's edges at once.
         even = np.linspace(0, edges[-1], 2 ** int(math.log2(bands)) + 1).astype(np.int64)

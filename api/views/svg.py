@@ -166,7 +166,7 @@ def _label(words: str, x: float, y: float, width: float, height: float) -> str:
     upright, turned = (
         min(14, a / (0.62 * len(words)), b * 0.9) for a, b in ((width, height), (height, width))
     )
-    font = max(upright, turned) if upright < 9 else upright
+    font = max(upright, turned) if upright < 9 and height > width else upright
     turn = f' transform="rotate(-90 {x:.1f} {y:.1f})"' * (font != upright)
     return _text(x, y + font * 0.35, words, font, _INK, f' text-anchor="middle"{turn}') * (
         font >= 6.5
@@ -250,7 +250,7 @@ def plan_svg(view: PlanView, tensor_groups: Sequence[TensorGroup], answer: Seque
     sheet, notes = _Sheet(max(len(tensors.buffers) for tensors in shown)), []
     title, *ends = facts.heading(view)
     sheet.write(title, bold=True)
-    for line in (" ".join(ends), *answer, " ".join([*facts.pace(view), facts.memory(view)])):
+    for line in (" ".join(ends), *answer, *facts.pace(view), facts.memory(view)):
         sheet.write(line)
     for tensors in shown:
         layouts, titles = [buffer.layout for buffer in tensors.buffers], titles_of(tensors)

@@ -18,7 +18,7 @@ Axes = tuple[str, ...]
 _CALL = re.compile(r"(?:\w+\.)*(PartitionSpec|P) ?\((.*)\)")
 # P(sum), P('max') and P(avg,weights=...) are ours.
 _OURS = re.compile(
-    rf""" ?(?:['"]?(?:{"|".join(PARTIAL_OPS)})\b(?![.-])|(?:reduce_op|op|weights) ?=|$)"""
+    rf""" ?(?:['"]?(?:{"|".join(PARTIAL_OPS)})\b(?![.-])|(?:reduce_op|op|weights) ?=|\)|$)"""
 )
 _TYPE = re.compile(r"(?:ShapedArray\()?(\w+)\[([^\[\]]*)\](?:\{([^{}]*)\})?\)?")
 _DIM = re.compile(r"([^@,]+)(?:@(\([^()]*\)|[^,]+))?")
