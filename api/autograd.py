@@ -1,7 +1,6 @@
 """Gradients of a run on plain tensors."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -90,7 +89,11 @@ class Tracked(NamedTuple):
         like = next(iter(listed(local) + listed(out)), None)
         if like is None:
             like = torch.empty(0, device=communicator.transport.on(None).device)
-        traced = partial(run_traced, plan, shards, like, communicator)
+
+        def traced() -> list[torch.Tensor]:
+            outputs = run_traced(plan, shards, like, communicator)
+            return outputs if executable.order == "C" else list(map(_in_fortran_order, outputs))
+
         if tracks:
             return as_result(list(_track(self, traced, *listed(local))))
         with torch.no_grad():
@@ -126,7 +129,13 @@ class Tracked(NamedTuple):
     def plan_between(self, source: Layout, target: Layout, dtype: object) -> Plan:
         """Plan another move with the same options."""
         like = self.plan
-        return plan(source, target, dtype, like.topology, like.objective, like.memory_limit)
+        options = like.topology, like.objective, like.memory_limit
+        return plan(source, target, dtype, *options, order=like.order)
+
+
+def _in_fortran_order(tensor: torch.Tensor) -> torch.Tensor:
+    dims = tuple(reversed(range(tensor.dim())))
+    return tensor.permute(dims).contiguous().permute(dims).detach()
 
 
 class _Execute(torch.autograd.Function):

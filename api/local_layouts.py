@@ -91,12 +91,14 @@ def layouts_from_boxes(
     *,
     shape: Iterable[int] | None = None,
     local: Any = None,
+    strict: bool = True,
 ) -> tuple[Layout, Layout]:
     """The source and target that the ranks' own boxes make up. Every rank of `group` calls this.
 
     A box is (lower, upper) or nvmath's Box. A rank may also give a list of boxes, or None, or all
-    may give nvmath's Slab. `shape` defaults to what the boxes span. Between two slabs, pass it,
-    or else this rank's input as `local`.
+    may give another of nvmath's distributions. `shape` defaults to what the boxes span. Where
+    neither side has boxes, pass it, or else this rank's input as `local`. Unless `strict`, the
+    output boxes may overlap or leave gaps, as halos do.
     """
     members = member_of(group)
     rank, ranks = members.rank, members.size
@@ -104,7 +106,7 @@ def layouts_from_boxes(
     def describe() -> Report:
         return {
             "source": describe_shards(input_box, local, rank),
-            "target": describe_shards(output_box, None, rank),
+            "target": describe_shards(output_box, None, rank) | {"strict": bool(strict)},
             "shape": None if shape is None else whole_numbers(shape, "The shape"),
         }
 

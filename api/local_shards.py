@@ -4,15 +4,16 @@ import bisect
 import itertools
 import math
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .executor import Report, agreed, dtype_name, library_of, listed
+from .executor import Report, agreed, dtype_name, library_of, listed, order_of
 from .ir.errors import ShardplanError, about, brief
 from .ir.geometry.index_sets import IndexSet
 from .ir.layout.boxes import read_corners
+from .ir.layout.distributions import Distribution, read_distribution
 from .ir.layout.layout import (
     Layout,
     Shape,
@@ -26,9 +27,10 @@ from .ir.layout.mesh import Mesh
 from .ir.layout.placements import Replicate
 from .ir.limits import MAX_RUNS, at_most
 from .ir.serialize import layout_from_data, layout_to_data
+from .ir.steps import Order
 
 LocalShards = dict[str, Any]
-"""JSON: a whole layout, a rank's own boxes, or its part of a slab."""
+"""JSON: a whole layout, a rank's own boxes, or its part of a slab or of another distribution."""
 
 
 class Part(NamedTuple):
@@ -47,14 +49,13 @@ class GlobalLayout(NamedTuple):
 
 def tensor_metadata(local: Any, what: str) -> Report:
     """Describe what must agree among the shards of one tensor, and the shapes of this rank's."""
-    shards = listed(local)
-    for shard in shards:
-        library_of(shard, what).accept_input(shard, what)
+    given = listed(local)
+    shards = [library_of(shard, what).accept_input(shard, what) for shard in given]
     report: Report = {"shapes": [list(shard.shape) for shard in shards]}
     for field, values in {
         "dtype": {dtype_name(shard.dtype) for shard in shards},
         "device type": {getattr(shard.device, "type", "cpu") for shard in shards},
-        "requires_grad": {getattr(shard, "requires_grad", False) for shard in shards},
+        "requires_grad": {getattr(shard, "requires_grad", False) for shard in given},
     }.items():
         if len(values) > 1:
             raise ShardplanError(f"{what} has shards that differ in {field}; make it the same.")
@@ -62,8 +63,25 @@ def tensor_metadata(local: Any, what: str) -> Report:
     return report
 
 
+def order_of_shards(tensors: Iterable[Any]) -> Order | None:
+    """Return the order in which most elements of some tensors' shards lie, if either leads."""
+    arrays = (_plain(shard) for local in tensors for shard in listed(local))
+    return order_of(library_of(array, "A shard").metadata(array) for array in arrays)
+
+
+def device_of(shard: Any) -> Any:
+    return _plain(shard).device
+
+
+def _plain(shard: Any) -> Any:
+    """Return a shard as NumPy's or torch's, which say their strides and devices alike."""
+    if hasattr(shard, "__torch_function__"):
+        return shard
+    return library_of(shard, "A shard").accept_input(shard, "A shard")
+
+
 def describe_shards(where: Any, local: Any, rank: int) -> LocalShards:
-    """Describe a Layout, nvmath's Slab, or one or more boxes. `local` may be None."""
+    """Describe a Layout, a distribution of nvmath, or one or more boxes. `local` may be None."""
     if isinstance(where, Layout):
         return {"layout": layout_to_data(where), "shape": where.shape}
     nvmath = sys.modules.get("nvmath.distributed.distribution")
@@ -75,6 +93,10 @@ def describe_shards(where: Any, local: Any, rank: int) -> LocalShards:
                 "name another."
             )
         return {"slab": where.partition_dim, "ndim": where.ndim, "shapes": shapes}
+    if distribution := read_distribution(where, 0):
+        shapes = [list(getattr(shard, "shape", ())) for shard in listed(local)]
+        # Only the group knows over how many ranks it is fully replicated.
+        return {"distribution": list(distribution), "shapes": shapes}
     if isinstance(where, str | Mapping):
         raise ShardplanError(f"{brief(where)} is no Layout, box or Slab; build one with Layout().")
     return {"boxes": read_corners(rank, _as_boxes(where))}
@@ -102,7 +124,7 @@ def join_shards(
         kinds = {rank: {f"kind of {side}": next(iter(own))} for rank, own in described.items()}
         agreed(kinds, f"kind of {side}")
     if shape is None:
-        shape = _shape_of_both(source, target)
+        shape = _shape_of_both(source, target, ranks)
     joined = []
     for side, described in sides.items():
         with about(f"In the {side}"):
@@ -116,12 +138,14 @@ def join_source(described: Mapping[int, LocalShards], ranks: int) -> GlobalLayou
         {rank: {"kind of source": next(iter(own))} for rank, own in described.items()},
         "kind of source",
     )
-    return _join(described, _shape_of_both(described, described), ranks, is_target=False)
+    return _join(described, _shape_of_both(described, described, ranks), ranks, is_target=False)
 
 
-def _shape_of_both(source: Mapping[int, LocalShards], target: Mapping[int, LocalShards]) -> Shape:
+def _shape_of_both(
+    source: Mapping[int, LocalShards], target: Mapping[int, LocalShards], ranks: int
+) -> Shape:
     """Return the tensor's shape. Boxes give only a least size, so the other side may say more."""
-    shapes = [(_shape_in(described), described) for described in (source, target)]
+    shapes = [(_shape_in(described, ranks), described) for described in (source, target)]
     known = [shape for shape, _ in shapes if shape is not None]
     exact = [
         s
@@ -140,14 +164,14 @@ def _shape_of_both(source: Mapping[int, LocalShards], target: Mapping[int, Local
     return exact[0] if exact else tuple(map(max, zip(*known, strict=True)))
 
 
-def _shape_in(described: Mapping[int, LocalShards]) -> Shape | None:
+def _shape_in(described: Mapping[int, LocalShards], ranks: int) -> Shape | None:
     """Return the whole tensor's shape: as layouts state it, or as boxes or slabs span it."""
     if (stated := agreed(described, "shape")) is not None:
         return tuple(stated)
+    shapes = {rank: one for rank, shards in described.items() for one in shards.get("shapes", ())}
+    if distribution := _distribution(described, ranks):
+        return distribution.whole_shape(shapes) if shapes else None
     if (dim := agreed(described, "slab")) is not None:
-        shapes = {
-            rank: shape for rank, shards in described.items() for shape in shards.get("shapes", ())
-        }
         if not shapes:
             return None
         field = f"shape outside dim {dim}"
@@ -158,6 +182,16 @@ def _shape_in(described: Mapping[int, LocalShards]) -> Shape | None:
     every = [box for own in boxes.values() for box in own]
     filled = [box for box in every if not _is_empty(box)] or every
     return tuple(map(max, zip(*(upper for _, upper in filled), strict=False))) if every else None
+
+
+def _distribution(described: Mapping[int, LocalShards], ranks: int) -> Distribution | None:
+    if (fields := agreed(described, "distribution")) is None:
+        return None
+    found = Distribution(*fields)
+    if not found.ranks:
+        return Distribution([ranks], list(range(ranks)), None)
+    found.check_size(ranks)
+    return found
 
 
 def _is_empty(box: Any) -> bool:
@@ -182,12 +216,11 @@ def _join(
         if agreed(described, "ndim") not in (None, len(shape)):
             raise ShardplanError(f"The slab's ndim does not fit shape {shape}; leave it out.")
         whole = Layout(shape, Mesh([ranks]), f"B({dim})")
-        for rank, shards in described.items():
-            if shards["shapes"] not in ([], [list(due := whole.local_shape(rank) or ())]):
-                raise ShardplanError(
-                    f"Rank {rank} holds shape {tuple(shards['shapes'][0])}, but a slab of {shape} "
-                    f"gives it {due}; split as evenly as can be, or give boxes."
-                )
+        _check_shapes(described, whole, "a slab", "split as evenly as can be, or give boxes")
+        return _union({whole: set(described)}, is_target)
+    if distribution := _distribution(described, ranks):
+        whole = Layout(shape, *distribution.on(shape, range(ranks)))
+        _check_shapes(described, whole, "that distribution", "pass a shard of that shape")
         return _union({whole: set(described)}, is_target)
     if any("boxes" in shards for shards in described.values()):
         boxes = {rank: [_within(box, shape) for box in c["boxes"]] for rank, c in described.items()}
@@ -202,6 +235,17 @@ def _join(
     if (stated := agreed(described, "shape")) != list(shape):
         raise ShardplanError(f"The layout has shape {tuple(stated)}, not {shape}; mend one.")
     return _union(by_layout, is_target)
+
+
+def _check_shapes(
+    described: Mapping[int, LocalShards], whole: Layout, what: str, remedy: str
+) -> None:
+    for rank, shards in described.items():
+        if shards["shapes"] not in ([], [list(due := whole.local_shape(rank) or ())]):
+            raise ShardplanError(
+                f"Rank {rank} holds shape {tuple(shards['shapes'][0])}, but {what} of "
+                f"{whole.shape} gives it {due}; {remedy}."
+            )
 
 
 def _without_names(layout: Layout) -> Layout:

@@ -26,9 +26,10 @@ def execute(
 
     A rank outside the source passes None, one outside the target gets None, and one with several
     boxes uses a list. A plan of many tensors takes and returns {name: shard}. The result is
-    written to `out` if that is given. `async_op=True` returns a handle whose `wait()` returns the
-    result. Ranks make sure that they have the same plan and fitting shards on a plan's first run,
-    or with `check=True` on every run, or with `check=False` never.
+    written to `out` if that is given, and in a halo exchange `local` may be its interior.
+    `async_op=True` returns a handle whose `wait()` returns the result. Ranks make sure that they
+    have the same plan and fitting shards on a plan's first run, or with `check=True` on every run,
+    or with `check=False` never.
 
     Gradients are those of the sum of all ranks' losses, or with `replicated_loss` those of one
     loss that replicas all compute. For them, an empty tensor that requires grad takes the place
@@ -56,6 +57,8 @@ def _execute(
             check_is_plan(plan)
     communicator = communicator_of(group)
     if communicator is None:
+        if not isinstance(group, int):  # torch's mark of a rank outside a group
+            _check_nothing_is_due(out)
         return None
     if group is not None and local is not None and is_device_mesh(group):
         _check_mesh_takes_part(group, plan, communicator)
@@ -63,8 +66,17 @@ def _execute(
         from .autograd import Tracked
 
         return Tracked(plan, communicator, replicated_loss).run(local, out, async_op, check)
-    run = prepare_run(plan, lambda: (local, out), communicator, check)
+    run = prepare_run(plan, lambda: (local, out), communicator, check, advises=True)
     return run and (run.start(run.result) if async_op else run.complete())
+
+
+def _check_nothing_is_due(out: Any) -> None:
+    """Refuse to leave `out` unwritten, since COMM_NULL may be a communicator that was freed."""
+    if any(0 not in getattr(shard, "shape", ()) for shard in listed(out)):
+        raise ShardplanError(
+            "The communicator is COMM_NULL, so it was freed or this rank is not in it, and out "
+            "would not be written; pass a live communicator, or None for out."
+        )
 
 
 def _is_tracked(local: Any) -> bool:

@@ -1,7 +1,7 @@
 """Lowers a plan to one rank's program and runs it. These names are its front, and load no torch."""
 
 from .arrays import library_of
-from .arrays.library import dtype_name
+from .arrays.library import dtype_name, order_of
 from .lowering.capabilities import Capabilities
 from .runtime.aliasing import Extent, check_aliasing
 from .runtime.arguments import (
@@ -44,6 +44,7 @@ __all__ = [
     "library_of",
     "listed",
     "member_of",
+    "order_of",
     "prepare_run",
     "remember",
     "result_of",

@@ -1,11 +1,13 @@
-"""Element types by name, with no array library behind them."""
+"""Element types by name."""
 
 import re
-from typing import Literal, NamedTuple
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from .errors import ShardplanError, brief, suggest
+from .numpy_dtypes import is_record_list, numpy_name, read_numpy_dtype
 
 Reduction = Literal["sum", "max", "min", "product"]
 
@@ -13,7 +15,8 @@ Reduction = Literal["sum", "max", "min", "product"]
 class DType(NamedTuple):
     name: str
     size: int
-    kind: Literal["bool", "int", "uint", "float", "complex"]
+    kind: Literal["bool", "int", "uint", "float", "complex", "bytes"]
+    """Elements of the kind "bytes", such as records, are only moved."""
     reducible: bool = True
 
     @property
@@ -40,9 +43,17 @@ class DType(NamedTuple):
         return lowest if op == "max" else highest
 
 
+class _DTypes(dict[str, DType]):
+    """Lists the dtypes that torch has too. Those of NumPy alone can be looked up by name."""
+
+    def __missing__(self, name: str) -> DType:
+        return _named(name)
+
+
+_LARGEST_ELEMENT = 2**20
 _FP8 = ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
-DTYPES = {
-    dtype.name: dtype
+DTYPES = _DTypes(
+    (dtype.name, dtype)
     for dtype in (
         DType("bool", 1, "bool"),
         *(DType(f"int{8 * size}", size, "int") for size in (1, 2, 4, 8)),
@@ -53,7 +64,7 @@ DTYPES = {
         *(DType(f"float{8 * size}", size, "float") for size in (2, 4, 8)),
         *(DType(f"complex{8 * size}", size, "complex", size > 4) for size in (4, 8, 16)),
     )
-}
+)
 _ALIASES = {
     "fp8": "float8_e4m3fn",
     "bf16": "bfloat16",
@@ -83,25 +94,60 @@ _PRINTED = re.compile(
 
 
 def dtype_of(value: object) -> DType:
-    """Read a name, a torch dtype, or a NumPy dtype or scalar type."""
+    """Read a name, a torch dtype, or what NumPy takes for a dtype."""
     if isinstance(value, str) and value in DTYPES:
         return DTYPES[value]
+    if value is float:  # NumPy's meaning, while the name "float" has torch's
+        return DTYPES["float64"]
     is_numpy_type = isinstance(value, type) and issubclass(value, np.generic)
     name = getattr(value, "__name__", "") if is_numpy_type else str(value)
     if printed := _PRINTED.fullmatch(name.strip()):
         name = printed[1]
     name = _ALIASES.get(name, name)
-    if name not in DTYPES:
+    if name in DTYPES:
+        return DTYPES[name]
+    found = read_numpy_dtype(value)
+    if found is None:
         raise ShardplanError(
             f"The dtype {brief(value)} is unknown{suggest(name, DTYPES)}; "
             "use a name such as float32, bfloat16, int64 or bool."
         )
-    return DTYPES[name]
+    return _from_numpy(found)
+
+
+_named = lru_cache(maxsize=256)(dtype_of)
+
+
+def _from_numpy(dtype: np.dtype[Any]) -> DType:
+    if (name := numpy_name(dtype)) in DTYPES:
+        return DTYPES[name]
+    if dtype.hasobject:
+        cause, remedy = "points to Python objects", "use numbers or strings of a fixed width"
+    elif dtype.shape:
+        cause, remedy = "is an array", "add its dims to the shape"
+    elif not 0 < dtype.itemsize <= _LARGEST_ELEMENT:
+        cause, remedy = f"has {dtype.itemsize:,} bytes", f"use 1 to {_LARGEST_ELEMENT:,}"
+    elif dtype.isbuiltin == 2 or read_numpy_dtype(name) != dtype:
+        cause = "is unknown, or has fields that overlap or are out of order"
+        remedy = f"view the array as 'V{dtype.itemsize}'"
+    else:
+        return DType(name, dtype.itemsize, "bytes", reducible=False)
+    raise ShardplanError(f"The dtype {brief(name)} {cause}; {remedy}.")
+
+
+def dtypes_of(value: object) -> tuple[DType, DType]:
+    """Read the source's and the target's dtype from one dtype, or from a pair."""
+    if isinstance(value, (tuple, list)) and len(value) == 2 and not is_record_list(value):
+        return dtype_of(value[0]), dtype_of(value[1])
+    dtype = dtype_of(value)
+    return dtype, dtype
 
 
 def check_partial(dtype: DType, op: str) -> None:
     """Refuse a pending operation that has no exact meaning for a dtype."""
-    if not dtype.reducible:
+    if dtype.kind == "bytes":
+        cause, remedy = "it moves as bytes", "use a plain number in this machine's byte order"
+    elif not dtype.reducible:
         cause, remedy = "torch cannot reduce it", "use a wider or a signed dtype"
     elif op == "avg" and not dtype.divisible:
         cause, remedy = "an average would be truncated", "use P(sum) or a floating dtype"
@@ -121,7 +167,9 @@ def check_cast(source: DType, target: DType, stays_pending: bool) -> None:
     """Refuse a cast that has no meaning."""
     if source == target:
         return
-    if "float4_e2m1fn_x2" in (source.name, target.name):
+    if "bytes" in (source.kind, target.kind):
+        cause = f"{(source if source.kind == 'bytes' else target).name} moves as bytes"
+    elif "float4_e2m1fn_x2" in (source.name, target.name):
         cause = "float4_e2m1fn_x2 holds two values in each element"
     elif source.kind == "complex" and target.kind != "complex":
         cause = "that would drop the imaginary part"

@@ -13,7 +13,7 @@ from .limits import MAX_FILE_BYTES, at_most
 from .records import MAY_BE_DEFERRED, Deferred, distinct
 from .saved_records import read_records, write_records
 from .serialize import Frozen, LayoutsOfAFile, json_size, shards_in
-from .steps import Buffer, Bytes, Cost, Floor, Step, Tensor
+from .steps import Buffer, Bytes, Cost, Floor, Order, Step, Tensor
 from .topology import Topology
 
 if TYPE_CHECKING:
@@ -29,7 +29,8 @@ class Plan(Frozen):
     """Steps that take tensors from their sources to their targets, in the order that they run.
 
     If `named`, callers pass and get {name: shard}. An `adjoint` carries gradients: each step
-    sends pieces back along the routing from its output to its input, and sums them.
+    sends pieces back along the routing from its output to its input, and sums them. Pieces travel,
+    and new results come, in C or Fortran `order`.
     """
 
     migration: ClassVar[Callable[[dict[str, Any], LayoutsOfAFile], dict[str, Any]]]
@@ -38,6 +39,7 @@ class Plan(Frozen):
     format_version: Literal[2]
     named: StrictBool = False
     adjoint: StrictBool = False
+    order: Order = "C"
     tensors: Annotated[tuple[Tensor, ...], Field(min_length=1), *MAY_BE_DEFERRED]
     steps: Annotated[tuple[Step, ...], *MAY_BE_DEFERRED]
     topology: Topology

@@ -15,7 +15,7 @@ from pydantic import (
     ValidationInfo,
 )
 
-from .layout.layout import BoxLayout, Layout, shard_table
+from .layout.layout import BoxLayout, Layout, SubarrayLayout, shard_table
 from .layout.mesh import Mesh
 from .layout.owners import OwnerLayout
 from .layout.relays import RelayLayout
@@ -57,6 +57,18 @@ class InBoxes(Frozen):
         return BoxLayout(self.shape, self.boxes, self.strict is None)
 
 
+class InSubarray(Frozen):
+    """The box of `base` from `lower` to `upper`."""
+
+    kind: Literal["subarray"] = "subarray"
+    base: "Described"
+    lower: Wholes
+    upper: Wholes
+
+    def build(self) -> Layout:
+        return self.base.build().subarray(self.lower, self.upper)
+
+
 class AtOwners(Frozen):
     """The owner layout between a source and a target. `dims` says how each region is split."""
 
@@ -85,7 +97,9 @@ class AtRelays(Frozen):
         return RelayLayout(self.base.build(), self.nodes, self.dims, self.parts)
 
 
-Described = Annotated[OnMesh | InBoxes | AtOwners | AtRelays, Field(discriminator="kind")]
+Described = Annotated[
+    OnMesh | InBoxes | InSubarray | AtOwners | AtRelays, Field(discriminator="kind")
+]
 _DESCRIBED: TypeAdapter[Described] = TypeAdapter(Described, config=ConfigDict(defer_build=True))
 
 
@@ -99,6 +113,8 @@ def _describe(layout: Layout) -> Any:
         return AtRelays(
             base=_describe(layout.base), nodes=layout.nodes, dims=layout.dims, parts=layout.parts
         )
+    if isinstance(layout, SubarrayLayout):
+        return InSubarray(base=_describe(layout.base), lower=layout.box[0], upper=layout.box[1])
     if isinstance(layout, BoxLayout):
         return InBoxes(
             shape=layout.shape, boxes=layout.boxes, strict=None if layout.tiles else False

@@ -17,10 +17,12 @@ Seconds = Annotated[float, Field(ge=0)]
 Bottleneck = Literal["latency", "messages", "intra", "inter", "copies"]
 Staging = Literal["full", "minimal"]
 Bytes = Annotated[StrictInt, Field(ge=0, lt=2**80)]
+_NUMPY_ONLY = r"^([<>|\[]|(float96|float128|complex192|complex256)$|(datetime|timedelta)64)"
+Order = Literal["C", "F"]
 DTypeName = Annotated[
     str,
     AfterValidator(lambda name: dtype_of(name).name),
-    Field(json_schema_extra={"enum": list(DTYPES)}),
+    Field(json_schema_extra={"anyOf": [{"enum": list(DTYPES)}, {"pattern": _NUMPY_ONLY}]}),
 ]
 
 
@@ -126,6 +128,11 @@ class Step(Frozen):
     replicas: Replicas = Field(default_factory=Replicas)
     staging: Staging = "minimal"
     cost: Cost
+
+
+def slowest_first(ndim: int, order: Order) -> range:
+    """List the dims from the one that varies slowest in memory to the one that varies fastest."""
+    return range(ndim) if order == "C" else range(ndim)[::-1]
 
 
 def buffers_of(move: Move) -> list[Buffer]:

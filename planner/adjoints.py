@@ -39,7 +39,7 @@ def _variants(plan: Plan) -> Iterator[Plan]:
     for staging in stagings:
         steps = tuple(step.model_copy(update={"staging": staging}) for step in plan.steps)
         yield (staged := plan.model_copy(update={"steps": steps}))
-        for chunks in chunkings(tables, finely=False):
+        for chunks in chunkings(tables, plan.order, finely=False):
             if count_chunks(chunks) > rounds:
                 yield _in_chunks(staged, chunks)
 

@@ -31,6 +31,7 @@ def assemble(candidate: Candidate, named: bool = False, block: Candidate | None 
     plan = Plan(
         format_version=2,
         named=named,
+        order=options.order,
         **records.fields(candidate),
         topology=options.topology,
         objective=options.objective,

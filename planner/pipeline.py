@@ -8,13 +8,14 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
-from ..ir.dtypes import DType, dtype_of, needs_scaling
+from ..ir.dtypes import DType, dtypes_of, needs_scaling
 from ..ir.errors import LimitError, about, brief, warn
 from ..ir.layout.ends import as_a_pair, pasted_dtypes
 from ..ir.layout.layout import Layout, placements_of, shard_table, tiles
 from ..ir.limits import MAX_PHASES, MAX_PIECES
 from ..ir.plan import Objective, Plan
 from ..ir.resized import Resizing, order_of_edges, resized
+from ..ir.steps import Order
 from ..ir.topology import Topology
 from .assembly import assemble
 from .blocks import Blocks
@@ -62,24 +63,27 @@ def plan(
     topology: Topology | None = None,
     objective: Objective = "time",
     memory_limit: int | str | None = None,
+    *,
+    order: Order = "C",
 ) -> Plan:
     """Return the cheapest verified plan that takes a tensor from layout `src` to layout `dst`.
 
     `dtype` may be a pair, the source's and the target's. Without it, it is what the layouts were
     pasted with, or float32. `objective` is "time" or "bytes". `topology=None` is one node.
     `memory_limit`, in bytes or as text such as "512MiB", bounds the scratch of every rank.
+    With `order="F"`, pieces travel and new results come in Fortran order.
     """
     src, dst = as_a_pair(src, dst)
     dtype = pasted_dtypes(src, dst) if dtype is None else dtype
     # A limit may be an object that changes, such as a tensor, so its value is the key.
     limit = None if memory_limit is None else checked_options(None, memory_limit)[1]
     try:
-        found = _as_asked(src, dst, dtype, topology, objective, limit)
+        found = _as_asked(src, dst, dtype, topology, objective, limit, order)
     except TypeError:  # from an argument that has no hash, such as a list
         found = None
-    found = found or _as_asked.__wrapped__(src, dst, dtype, topology, objective, limit)
+    found = found or _as_asked.__wrapped__(src, dst, dtype, topology, objective, limit, order)
     if isinstance(dtype, (tuple, list)):
-        warn_of_unscaled_cast("The tensor", *map(dtype_of, dtype))
+        warn_of_unscaled_cast("The tensor", *dtypes_of(dtype))
     return found
 
 
@@ -108,7 +112,7 @@ def _solve_one(problem: Problem) -> Plan:
     if order is None:
         return in_full()
     written = [(has_given_sizes(end), len(placements_of(end))) for end in (source, target)]
-    earlier = _first_plan(order, *written, *dtypes, problem.topology)
+    earlier = _first_plan(order, *written, *dtypes, problem.topology, problem.order)
     if earlier:
         return resized(Resizing(earlier[0], source, target, in_full))
     found = in_full()
@@ -129,13 +133,15 @@ def plan_many(
     topology: Topology | None = None,
     objective: Objective = "time",
     memory_limit: int | str | None = None,
+    *,
+    order: Order = "C",
 ) -> Plan:
     """Return one verified plan that moves every tensor in {name: (source layout, target layout)}.
 
     `dtype` is one dtype, or the source's and the target's, or a mapping from names to either.
     The other options are those of `plan`, and `memory_limit` holds for the whole transfer.
     """
-    problems = checked_problems(tensors, dtype, topology, objective, memory_limit)
+    problems = checked_problems(tensors, dtype, topology, objective, memory_limit, order)
     casts = {(one.dtype, one.target_dtype): name for name, one in reversed(problems.items())}
     for dtypes, name in casts.items():
         warn_of_unscaled_cast(f"Tensor {brief(name)}", *dtypes)

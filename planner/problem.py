@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
 
-from ..ir.dtypes import DType, check_cast, dtype_of, narrower, widens
+from ..ir.dtypes import DType, check_cast, dtypes_of, narrower, widens
 from ..ir.errors import ShardplanError, about, brief
 from ..ir.geometry.columns import Ints, distinct
 from ..ir.layout.ends import as_a_pair, pasted_dtypes
@@ -16,6 +16,7 @@ from ..ir.limits import MAX_TENSORS, at_most
 from ..ir.nodes import NodeMap, node_of
 from ..ir.plan import Objective, Plan
 from ..ir.sizes import byte_count
+from ..ir.steps import Order
 from ..ir.topology import Topology, node_map
 from .cost.lower_bound import Bound, lower_bound
 
@@ -35,6 +36,7 @@ class Problem:
     topology: Topology
     objective: Objective
     memory_limit: int | None
+    order: Order = "C"
 
     def __post_init__(self) -> None:
         if self.source.shape != self.target.shape:
@@ -57,7 +59,7 @@ class Problem:
 
     @cached_property
     def _hash(self) -> int:
-        return hash((self.ends, self.topology, self.objective, self.memory_limit))
+        return hash((self.ends, self.topology, self.objective, self.memory_limit, self.order))
 
     @cached_property
     def form(self) -> Hashable:
@@ -166,7 +168,8 @@ def checked_arguments(
     topology: Topology | None,
     objective: Objective,
     memory_limit: int | str | None,
-) -> tuple[Layout, Layout, DType, DType, Topology, Objective, int | None]:
+    order: Order = "C",
+) -> tuple[Layout, Layout, DType, DType, Topology, Objective, int | None, Order]:
     """Read a caller's arguments as the fields of a Problem, which are quick to hash."""
     for name, layout in (("source", src), ("target", dst)):
         if not isinstance(layout, Layout):
@@ -177,11 +180,9 @@ def checked_arguments(
     if not isinstance(objective, str) or objective not in ("time", "bytes"):
         raise ShardplanError(f"The objective {brief(objective)} is unknown; use 'time' or 'bytes'.")
     topology, limit = checked_options(topology, memory_limit)
-    if isinstance(dtype, (tuple, list)) and len(dtype) == 2:
-        before, after = map(dtype_of, dtype)
-    else:
-        before = after = dtype_of(dtype)
-    return src, dst, before, after, topology or _ONE_NODE, objective, limit
+    if not isinstance(order, str) or order not in ("C", "F"):
+        raise ShardplanError(f"The order {brief(order)} is unknown; use 'C', or 'F' for Fortran's.")
+    return src, dst, *dtypes_of(dtype), topology or _ONE_NODE, objective, limit, order
 
 
 def checked_problem(*arguments: Any) -> Problem:
@@ -195,6 +196,7 @@ def checked_problems(
     topology: Topology | None,
     objective: Objective,
     memory_limit: int | str | None,
+    order: Order = "C",
 ) -> dict[str, Problem]:
     """Check the arguments of `plan_many`. Tensors that are alike share one Problem."""
     if not isinstance(tensors, Mapping) or not tensors:
@@ -218,7 +220,8 @@ def checked_problems(
             own = dtype if by_name is None else by_name[name]
             if (same := (id(ends[0]), id(ends[1]), id(own))) not in known:
                 stated = pasted_dtypes(*ends) if own is None else own
-                arguments = checked_arguments(*as_a_pair(*ends), stated, topology, objective, limit)
+                options = topology, objective, limit, order
+                arguments = checked_arguments(*as_a_pair(*ends), stated, *options)
                 known[same] = shared(*arguments), (ends, own)
             problems[name] = known[same][0]
         except ShardplanError:
@@ -231,7 +234,8 @@ def problems_of(plan: Plan) -> dict[str, Problem]:
     """Return the problems that a plan solves, by tensor."""
     tensors = {t.name: (t.source.layout, t.target.layout) for t in plan.tensors}
     dtypes = {t.name: (t.source.dtype, t.target.dtype) for t in plan.tensors}
-    return checked_problems(tensors, dtypes, plan.topology, plan.objective, plan.memory_limit)
+    options = plan.topology, plan.objective, plan.memory_limit, plan.order
+    return checked_problems(tensors, dtypes, *options)
 
 
 def by_problem(tensors: Mapping[str, Problem]) -> dict[Problem, list[str]]:

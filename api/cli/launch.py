@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from enum import StrEnum
 from functools import partial
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from ..executor import Report, handshake, member_of
@@ -25,6 +26,7 @@ _BYTES_PER_PROCESS = 2**26
 _CHECKING_BYTES_PER_ELEMENT = 48
 # Where MPICH and its kin, and Open MPI, put a process's rank and the number of ranks.
 _MPI_VARIABLES = ("PMI_RANK", "PMI_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")
+_PMIX_RANK = "PMIX_RANK"
 
 
 class Device(StrEnum):
@@ -45,10 +47,23 @@ def _launcher() -> _Launcher | None:
         # A batch system may start a lone process through MPI too.
         if rank in os.environ and int(os.environ.get(ranks, 1)) > 1:
             return _Launcher("mpiexec", int(os.environ[rank]), int(os.environ[ranks]))
+    if _PMIX_RANK in os.environ and not any(size in os.environ for _, size in _MPI_VARIABLES):
+        return _pmix_launcher(int(os.environ[_PMIX_RANK]))
     return None
 
 
+def _pmix_launcher(rank: int) -> _Launcher | None:
+    """Ask MPI for the number of ranks, which PMIx does not put in the environment."""
+    if rank == 0 and find_spec("mpi4py") is None:
+        return None
+    # Another MPI than the launcher's sees each process alone, and `_run` then says so.
+    ranks = max(_mpi().COMM_WORLD.Get_size(), rank + 1)
+    return _Launcher("mpiexec", rank, ranks) if ranks > 1 else None
+
+
 def is_leader() -> bool:
+    if _PMIX_RANK in os.environ and "RANK" not in os.environ:  # so that planning starts no MPI
+        return os.environ[_PMIX_RANK] == "0"
     launcher = _launcher()
     return launcher is None or launcher.rank == 0
 
@@ -116,9 +131,13 @@ def check_fits(plan: Plan) -> None:
     """Refuse, before any process starts, what the ranks or the memory cannot hold."""
     ranks = plan.participants[-1] + 1
     _check_ranks(ranks)
+    ends = [end for tensor in plan.tensors for end in (tensor.source, tensor.target)]
+    for dtype in {end.dtype for end in ends} - DTYPES.keys():
+        raise ShardplanError(
+            f"The test values are made with torch, which has no {dtype}; try a dtype of like width."
+        )
     if _launcher():
         return
-    ends = [end for tensor in plan.tensors for end in (tensor.source, tensor.target)]
     elements = [int(shard_table(end.layout).size.sum()) for end in ends]
     needed = ranks * (_BYTES_PER_PROCESS + plan.cost.scratch_bytes)
     needed += sum(count * DTYPES[end.dtype].size for count, end in zip(elements, ends, strict=True))
@@ -155,7 +174,9 @@ def _run(job: Callable[[World], Any], ranks: int, backend: str) -> Any:
             job, backend, "env://", launcher.rank, launcher.ranks, local_rank
         )
     if backend == "nccl":
-        raise ShardplanError("MPI is used for host memory only; use torchrun for --device cuda.")
+        raise ShardplanError(
+            "Under mpiexec this command uses the CPU; use torchrun for --device cuda."
+        )
     if (found := _mpi().COMM_WORLD.Get_size()) != launcher.ranks:
         raise ShardplanError(
             f"mpiexec started {launcher.ranks} ranks, but mpi4py sees {found}; "

@@ -1,4 +1,4 @@
-"""The array libraries. torch loads only if a caller passes a tensor or a torch group."""
+"""The array libraries. torch loads only for a torch group, or for arrays that are not NumPy's."""
 
 import sys
 from functools import cache
@@ -24,6 +24,11 @@ def library_of(value: Any, what: str) -> Library:
         return NUMPY
     if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
         return _torch()
+    if hasattr(value, "__dlpack__") and hasattr(value, "__dlpack_device__"):
+        from .dlpack import library_for
+
+        return library_for(value)
     raise ShardplanError(
-        f"{what} is a {type(value).__name__}, not a torch tensor or a NumPy array; convert it."
+        f"{what} is a {type(value).__name__}, not a torch tensor or a NumPy array, and does not "
+        "speak DLPack; convert it."
     )

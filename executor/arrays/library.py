@@ -1,13 +1,18 @@
 """What an array library must do: take a caller's arrays in, and do a program's local work."""
 
-from collections.abc import Callable, Hashable, Sequence
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from ...ir.dtypes import Reduction
 from ...ir.layout.layout import Shape
-from ..lowering.program import Allocation, Strides, View
+from ...ir.numpy_dtypes import numpy_name
+from ...ir.steps import Order
+from ..lowering.program import Allocation, IndexedCopy, Strides, View
 
 Metadata = tuple[Shape, Strides, Any, Any]
 """An array's shape, strides in elements, dtype and device. It is a plain tuple, for speed."""
@@ -37,7 +42,10 @@ class Library(Protocol):
     def address(self, array: Any) -> int:
         """Return the address of an array's first element."""
 
-    def empty(self, shape: Shape, dtype: str, device: Any) -> Any: ...
+    def empty(self, shape: Shape, dtype: str, device: Any, order: Order = "C") -> Any: ...
+
+    def for_the_caller(self, array: Any) -> Any:
+        """Return an array that has been filled as the kind that the caller gave."""
 
     def mark_written(self, arrays: Sequence[Any]) -> None:
         """Record that a run will change a caller's arrays."""
@@ -72,6 +80,9 @@ class Library(Protocol):
 
     def copy_all(self, targets: list[Any], sources: list[Any]) -> None: ...
 
+    def copy_by_index(self, target: Any, source: Any, copy: IndexedCopy) -> bool:
+        """Do a copy between two memories if that beats strided copies, and tell whether it did."""
+
     def fill(self, target: Any, value: float) -> None: ...
 
     def scale(self, target: Any, source: Any, by: float, divide: bool) -> None: ...
@@ -79,6 +90,16 @@ class Library(Protocol):
     def combine(self, target: Any, left: Any, right: Any, op: Reduction) -> None: ...
 
 
+def order_of(arrays: Iterable[Metadata]) -> Order | None:
+    """Return the order in which most elements of some arrays lie, or None if neither leads."""
+    lead = 0
+    for shape, strides, *_ in arrays:
+        steps = [abs(step) for step, n in zip(strides, shape, strict=True) if step and n > 1]
+        if steps and steps[0] != steps[-1]:
+            lead += math.prod(shape) * (1 if steps[0] < steps[-1] else -1)
+    return "F" if lead > 0 else "C" if lead else None
+
+
 @lru_cache(maxsize=64)
 def dtype_name(dtype: object) -> str:
-    return str(dtype).removeprefix("torch.")
+    return numpy_name(dtype) if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")

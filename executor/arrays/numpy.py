@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import cache, partial
 from importlib import import_module
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,13 @@ from numpy.lib.array_utils import byte_bounds
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from ...ir.dtypes import Reduction
+from ...ir.dtypes import DTYPES, Reduction
 from ...ir.errors import ShardplanError
 from ...ir.layout.layout import Shape
-from ..lowering.program import Allocation, View
+from ...ir.numpy_dtypes import read_numpy_dtype
+from ...ir.steps import Order
+from ..lowering.program import Allocation, IndexedCopy, View
+from .indexing import copy_by_index
 from .library import Library, Metadata, StreamContext
 
 Array = NDArray[Any]
@@ -29,6 +33,8 @@ _ON_THE_HOST = StreamContext(partial(np.errstate, all="ignore"))
 
 @cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name not in DTYPES and (only_numpys := read_numpy_dtype(name)) is not None:
+        return only_numpys
     # ml_dtypes is slow to load, and only narrow floats need it.
     home = np if hasattr(np, name) else import_module("ml_dtypes")
     if not hasattr(home, name):
@@ -40,7 +46,8 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 @cache
 def carrier_dtype(name: str) -> np.dtype[Any]:
     """Return the dtype that holds a tensor's elements. Pairs of fp4 only move, so bytes will do."""
-    return numpy_dtype("uint8" if name == "float4_e2m1fn_x2" else name)
+    dtype = numpy_dtype("uint8" if name == "float4_e2m1fn_x2" else name)
+    return dtype if dtype.names is None else np.dtype(f"V{dtype.itemsize}")
 
 
 class Numpy:
@@ -62,6 +69,11 @@ class Numpy:
                 f"{what} has strides {array.strides}, which fall between elements; "
                 "pass a plain slice."
             )
+        if array.dtype.names and _hides_fields(array):
+            raise ShardplanError(
+                f"{what} is a view of some fields of a record, whose other fields would be "
+                "overwritten; pass whole records."
+            )
         return array
 
     def metadata(self, array: Array) -> Metadata:
@@ -71,8 +83,11 @@ class Numpy:
     def address(self, array: Array) -> int:
         return array.ctypes.data
 
-    def empty(self, shape: Shape, dtype: str, device: Any = None) -> Array:
-        return np.empty(shape, numpy_dtype(dtype))
+    def empty(self, shape: Shape, dtype: str, device: Any = None, order: Order = "C") -> Array:
+        return np.empty(shape, numpy_dtype(dtype), order)
+
+    def for_the_caller(self, array: Array) -> Array:
+        return array
 
     def mark_written(self, arrays: Sequence[Array]) -> None:
         """Do nothing, as NumPy keeps no count of changes."""
@@ -119,7 +134,13 @@ class Numpy:
 
     def copy_all(self, targets: list[Array], sources: list[Array]) -> None:
         for target, source in zip(targets, sources, strict=True):
-            self.copy(target, source)
+            if target.dtype is source.dtype:
+                target[...] = source
+            else:
+                self.copy(target, source)
+
+    def copy_by_index(self, target: Array, source: Array, copy: IndexedCopy) -> bool:
+        return copy_by_index(target, source, copy)
 
     def fill(self, target: Array, value: float) -> None:
         target.fill(value)
@@ -147,14 +168,30 @@ def _plain(value: Any, what: str) -> Array:
     return np.asarray(value)
 
 
+def _hides_fields(array: Array) -> bool:
+    whole = getattr(getattr(array.base, "dtype", None), "names", None) or ()
+    return set(array.dtype.names or ()) < set(whole) and any(
+        not name for name, *_ in array.dtype.descr
+    )
+
+
 def _has_plain_strides(array: Array) -> bool:
     return all(stride % (array.itemsize or 1) == 0 for stride in array.strides)
 
 
+def unowned(flat: Array) -> Array:
+    """View flat memory without keeping it alive. Use that only while an array is known there."""
+    interface = {"version": 3, "data": (flat.ctypes.data, False), "shape": (flat.nbytes,)}
+    raw = np.asarray(SimpleNamespace(__array_interface__=interface | {"typestr": "|u1"}))
+    return raw.view(flat.dtype)
+
+
 def flat_memory(array: Array) -> Array:
     """View the memory from a shard's lowest address to its highest."""
-    if array.flags.c_contiguous:
-        return array.reshape(-1)
+    if array.dtype.names:  # NumPy would copy a record field by field
+        array = array.view(f"V{array.itemsize}")
+    if array.flags.forc:
+        return array.ravel("K")
     array = np.flip(array, tuple(dim for dim, step in enumerate(array.strides) if step < 0))
     width, (low, high) = array.itemsize, byte_bounds(array)
     # as_strided knows only NumPy's own dtypes.

@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...ir.dtypes import Reduction
+from ...ir.dtypes import DTYPES, Reduction
 from ...ir.errors import ShardplanError
 from ...ir.layout.layout import Shape
-from ..lowering.program import Allocation, View
+from ...ir.steps import Order
+from ..lowering.program import Allocation, IndexedCopy, View
 from .library import Library, Metadata, StreamContext, dtype_name
 from .numpy import Array, Numpy, carrier_dtype, flat_memory
 from .pages import LARGE_BYTES, prefer_huge_pages
@@ -60,11 +61,18 @@ class Torch:
     def address(self, array: Tensor) -> int:
         return array.data_ptr()
 
-    def empty(self, shape: Shape, dtype: str, device: Any) -> Tensor:
-        tensor = torch.empty(shape, dtype=torch_dtype(dtype), device=device)
+    def empty(self, shape: Shape, dtype: str, device: Any, order: Order = "C") -> Tensor:
+        if order == "C":
+            tensor = torch.empty(shape, dtype=torch_dtype(dtype), device=device)
+        else:
+            dims = tuple(reversed(range(len(shape))))
+            tensor = torch.empty_permuted(shape, dims, dtype=torch_dtype(dtype), device=device)
         if tensor.nbytes >= LARGE_BYTES and tensor.is_cpu:
             prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
         return tensor
+
+    def for_the_caller(self, array: Tensor) -> Any:
+        return array
 
     def mark_written(self, arrays: Sequence[Tensor]) -> None:
         """Bump the version counters, which bytes that arrive straight from a peer would not."""
@@ -91,7 +99,7 @@ class Torch:
         return array.cpu().numpy().tobytes()
 
     def serving(self, caller: Library) -> Library:
-        return self if caller is self else _ON_NUMPY_ARRAYS
+        return caller if isinstance(caller, Torch) else _ON_NUMPY_ARRAYS
 
     def adopt(self, shards: list[Any], caller: Library) -> list[Tensor]:
         return shards
@@ -133,7 +141,7 @@ class Torch:
         return scratch[start:stop].view(torch_dtype(dtype.name))
 
     def view(self, memory: Tensor, view: View) -> Tensor:
-        _, offset, shape, strides = view
+        _, offset, shape, strides, _ = view
         return memory.as_strided(shape, strides, memory.storage_offset() + offset)
 
     def copy(self, target: Tensor, source: Tensor) -> None:
@@ -154,6 +162,10 @@ class Torch:
         for pairs in alike.values():
             torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
 
+    def copy_by_index(self, target: Tensor, source: Tensor, copy: IndexedCopy) -> bool:
+        """On a GPU, torch's indexing would make indices as large as the data."""
+        return False
+
     def fill(self, target: Tensor, value: float) -> None:
         target.fill_(value)
 
@@ -165,15 +177,28 @@ class Torch:
 
 
 class _OnNumpyArrays(Torch):
-    """Runs on a caller's NumPy arrays. torch has no negative strides, so NumPy serves those."""
+    """Runs on a caller's NumPy arrays. torch has no negative strides, so NumPy serves those.
+
+    The memory of a dtype that torch lacks has a row of bytes for each element.
+    """
 
     def __init__(self) -> None:
         self._numpy = Numpy(self)
 
     def adopt(self, shards: list[Any], caller: Library) -> list[Tensor]:
-        return [_from_numpy(flat_memory(shard)) for shard in shards]
+        return [_from_numpy(_in_a_dtype_of_torch(flat_memory(shard))) for shard in shards]
+
+    def allocation(self, scratch: Tensor, allocation: Allocation) -> Tensor:
+        start, stop, dtype = allocation
+        if dtype.kind == "bytes":
+            return scratch[start:stop].view((stop - start) // dtype.size, dtype.size)
+        return super().allocation(scratch, allocation)
 
     def view(self, memory: Tensor, view: View) -> Any:
+        if memory.dim() == 2:
+            width, memory = memory.shape[1], memory.view(-1)
+            strides = (*(stride * width for stride in view.strides), 1)
+            view = View(view.memory, view.offset * width, (*view.shape, width), strides)
         if min(view.strides, default=0) < 0:
             return self._numpy.view(self.to_numpy(memory), view)
         return super().view(memory, view)
@@ -193,6 +218,11 @@ class _OnNumpyArrays(Torch):
     def copy_all(self, targets: list[Any], sources: list[Any]) -> None:
         for target, source in zip(targets, sources, strict=True):
             self.copy(target, source)
+
+    def copy_by_index(self, target: Tensor, source: Tensor, copy: IndexedCopy) -> bool:
+        if target.dim() == 2:
+            return False
+        return self._numpy.copy_by_index(self.to_numpy(target), self.to_numpy(source), copy)
 
     def fill(self, target: Any, value: float) -> None:
         if arrays := self._as_numpy(target):
@@ -243,6 +273,12 @@ def _plain(value: Any, what: str) -> Tensor:
         )
     plain: Tensor = value if is_bare and not value.requires_grad else value.detach()
     return plain
+
+
+def _in_a_dtype_of_torch(flat: Array) -> Array:
+    if dtype_name(flat.dtype) in DTYPES:
+        return flat
+    return flat.view(np.uint8).reshape(len(flat), flat.itemsize)
 
 
 def _from_numpy(array: Array) -> Tensor:

@@ -28,7 +28,7 @@ def emit_all_to_all(
     everything. If `least_scratch`, it does so only where that takes no more scratch.
     """
     members, rank = capabilities.groups[group], emitter.rank
-    splits = _SplitFormat(emitter.staging, capabilities.takes_offsets)
+    splits = _SplitFormat(emitter.staging, capabilities)
     outgoing = [emitter.sends[member] for member in members]
     incoming = [emitter.receives[member] for member in members]
 
@@ -44,7 +44,8 @@ def emit_all_to_all(
         own_travels = kept <= sent and not least_scratch
     else:
         own_travels = kept <= received if packs else kept <= sent or not unpacks
-    own_travels = own_travels and not capabilities.takes_offsets
+    is_in_place = any(result.target == result.terms[term] for result, term, _ in incoming[own])
+    own_travels = own_travels and not (capabilities.takes_offsets or is_in_place)
     if not own_travels:
         outgoing[own], incoming[own], sizes[own] = [], [], 0
 
@@ -88,9 +89,10 @@ Pieces = TypeVar("Pieces", list[Outgoing], list[Incoming])
 class _SplitFormat:
     """Lays splits out as a backend takes them: anywhere in one memory, or in order and padded."""
 
-    def __init__(self, staging: Temporary, takes_offsets: bool) -> None:
-        self.staging, self.takes_offsets = staging, takes_offsets
-        self.unit = 1 if takes_offsets else max(ALIGNMENT // staging.dtype.size, 1)
+    def __init__(self, staging: Temporary, capabilities: Capabilities) -> None:
+        self.staging, self.takes_offsets = staging, capabilities.takes_offsets
+        self.most_bytes = capabilities.most_bytes
+        self.unit = 1 if self.takes_offsets else max(ALIGNMENT // staging.dtype.size, 1)
 
     def staged(self, sizes: Sequence[int]) -> _Splits:
         counts = tuple(round_up(size, self.unit) for size in sizes)
@@ -113,6 +115,8 @@ class _SplitFormat:
             return None
         first = min(parts, key=lambda part: part.offset)
         size = max(part.offset + part.size for part in parts) - first.offset
+        if self.most_bytes and size * self.staging.dtype.size > self.most_bytes:
+            return None
         absent = first.reshaped((0,))
         every = [found.get(number, absent) for number in range(len(by_member))]
         offsets = tuple(part.offset - first.offset for part in every)

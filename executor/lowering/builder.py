@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from copy import copy
+from functools import partial
 
 from ...ir.chunks import chunk_ranges
 from ...ir.dtypes import DTYPES, DType
@@ -10,7 +11,7 @@ from ...ir.geometry.shard_table import ShardTable
 from ...ir.layout.layout import Layout, shard_table
 from ...ir.protocol import ALIGNMENT
 from ...ir.schedule import Phase, Reshard, Schedule
-from ...ir.steps import Buffer
+from ...ir.steps import Buffer, Order
 from .all_to_all import emit_all_to_all
 from .capabilities import Capabilities
 from .collectives import emit_collective
@@ -22,6 +23,7 @@ from .program import (
     Batch,
     Collective,
     Fill,
+    Interiors,
     Message,
     Program,
     ProgramPhase,
@@ -43,11 +45,12 @@ class Lowering:
         participants: Sequence[int],
         rank: int,
         capabilities: Capabilities,
+        order: Order = "C",
     ) -> None:
         """Choose each step's call. `ends` are the plan's sources and then its targets."""
         self.schedule, self.ends, self.rank = schedule, ends, rank
-        self.capabilities = capabilities
-        selector = Selector(schedule, participants, capabilities)
+        self.capabilities, self.order = capabilities, order
+        selector = Selector(schedule, participants, capabilities, order)
         numbers = dict.fromkeys(reshard.number for reshard in schedule.reshards)
         choices = {number: selector.choose(number, rank) for number in numbers}
         self.calls = {number: choice.call for number, choice in choices.items()}
@@ -94,7 +97,9 @@ class Lowering:
             return reshard
         return reshard._replace(output=move.output) if reshard.input is move.input else None
 
-    def program(self, strides: Sequence[Strides], budget: int | None) -> Program:
+    def program(
+        self, strides: Sequence[Strides], budget: int | None, interiors: Interiors = ()
+    ) -> Program:
         """Build the fastest program whose scratch is within `budget`, or else the smallest.
 
         `strides` has an entry, in elements, for each shard that the rank has of the ends. The
@@ -105,16 +110,17 @@ class Lowering:
         running = filter(None, map(self.as_run, self.schedule.reshards))
         lists = ((self.transfers(reshard), reshard.rounds) for reshard in running)
         check_pieces(sum((len(own.receives) + len(own.sends)) * rounds for own, rounds in lists))
+        build = partial(_Builder, self, strides, interiors)
         if budget is None:
-            return _Builder(self, strides, ALIGNMENT, least_scratch=True).finish(0)
-        builder = _Builder(self, strides, ALIGNMENT, least_scratch=False)
+            return build(ALIGNMENT, least_scratch=True).finish(0)
+        builder = build(ALIGNMENT, least_scratch=False)
         program = builder.finish(budget)
         has_all_to_all = any(call and call.kind == "all_to_all" for call in self.calls.values())
         if program.scratch_bytes > budget and has_all_to_all:
-            builder = _Builder(self, strides, ALIGNMENT, least_scratch=True)
+            builder = build(ALIGNMENT, least_scratch=True)
             program = builder.finish(budget)
         if program.scratch_bytes > budget and builder.memory.is_padded:
-            program = _Builder(self, strides, 1, least_scratch=True).finish(budget)
+            program = build(1, least_scratch=True).finish(budget)
         return program
 
 
@@ -122,23 +128,31 @@ class _Builder:
     """Gives each buffer its memory, and has the emitters turn each phase's rounds into calls."""
 
     def __init__(
-        self, lowering: Lowering, strides: Sequence[Strides], alignment: int, *, least_scratch: bool
+        self,
+        lowering: Lowering,
+        strides: Sequence[Strides],
+        interiors: Interiors,
+        alignment: int,
+        *,
+        least_scratch: bool,
     ) -> None:
         self.lowering, self.rank, self.least_scratch = lowering, lowering.rank, least_scratch
         self.schedule, self.memory = lowering.schedule, MemoryPlan(len(strides), alignment)
         self._index = {phase.number: n for n, phase in enumerate(self.schedule.phases)}
         self._shards: dict[tuple[str, int | None], dict[int, View]] = {}
         """This rank's views of each buffer, or of one chunk of a pipelined buffer, by row."""
-        first = 0
+        first, interior_of = 0, dict(interiors)
         for end in lowering.ends:
             table = lowering.table(end)
-            shapes = table.shapes_of(self.rank)
-            own = [whole_view(n, shape, strides[n]) for n, shape in enumerate(shapes, first)]
+            own = [
+                interior_of.get(n) or whole_view(n, shape, strides[n])
+                for n, shape in enumerate(table.shapes_of(self.rank), first)
+            ]
             first += len(own)
-            self._shards[end.name, None] = {
-                row: own[shard].part(offsets, table.shape(row)) if table.cells else own[shard]
-                for row, shard, offsets in table.places_of(self.rank)
-            }
+            views = self._shards[end.name, None] = {}
+            for row, shard, offsets in table.places_of(self.rank):
+                view = own[shard].part(offsets, table.shape(row)) if table.cells else own[shard]
+                views[row] = view.in_order(lowering.order)
         self.phases: list[ProgramPhase] = []
         for phase in self.schedule.phases:
             self.phases.append(self._phase(phase))
@@ -225,6 +239,7 @@ class _Builder:
                 self.lowering.table(b),
                 DTYPES[b.dtype],
                 ranges,
+                self.lowering.order,
                 pipelined=b.name in lifetimes and lifetimes[b.name].pipelined,
             )
             for b in (reshard.input, reshard.output)

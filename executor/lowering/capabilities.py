@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ...ir.kinds import IRREGULAR_KINDS, REGULAR_KINDS, Kind
@@ -25,6 +25,12 @@ class Capabilities:
     """Whether the collectives take counts and offsets, as MPI's do."""
     simple_only: bool = False
     """Whether a collective is worth it only for one tensor, in one round and plain blocks."""
+    most_bytes: int | None = None
+    """The largest count or offset that a collective takes, if there is a limit."""
+
+    @cached_property
+    def without_collectives(self) -> "Capabilities":
+        return replace(self, native=frozenset(), most_bytes=None)
 
     @cached_property
     def prefers_collectives(self) -> bool:

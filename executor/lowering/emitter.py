@@ -6,10 +6,10 @@ from itertools import groupby
 from typing import NamedTuple
 
 from ...ir.dtypes import DType
-from .copies import coalesced
+from .copies import copy_instructions
 from .memory_plan import Temporary
 from .pieces import Round
-from .program import Copies, Instruction, View
+from .program import Instruction, View
 from .reduce import reduce_terms
 from .transfers import ShardPair
 
@@ -22,8 +22,7 @@ class LocalWork:
         self.then: list[Instruction] = []
 
     def instructions(self) -> tuple[Instruction, ...]:
-        copies = [Copies(*zip(*coalesced(self.copies), strict=True))] if self.copies else []
-        return (*copies, *self.then)
+        return (*copy_instructions(self.copies), *self.then)
 
 
 class PhaseWork:

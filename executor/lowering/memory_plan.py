@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ...ir.dtypes import DType
 from ...ir.layout.layout import Shape
+from ...ir.protocol import ALIGNMENT
 from .program import Allocation, View, row_major
 
 
@@ -47,8 +48,9 @@ class MemoryPlan:
 
     def new(self, dtype: DType, first: int, last: int, *, high: bool) -> Temporary:
         """Add a memory. Memories must be added in order of their first phase."""
-        memory, unit = self._first_memory + len(self._temporaries), self._alignment // dtype.size
-        self._temporaries.append(Temporary(memory, dtype, first, last, high, max(unit, 1)))
+        memory = self._first_memory + len(self._temporaries)
+        unit = 1 if self._alignment % dtype.size else self._alignment // dtype.size
+        self._temporaries.append(Temporary(memory, dtype, first, last, high, unit))
         return self._temporaries[-1]
 
     @property
@@ -65,7 +67,7 @@ class MemoryPlan:
         live: list[tuple[Temporary, tuple[int, int]]] = []
         size, high_unit = 0, 1
         for new in self._temporaries:
-            unit = new.unit * new.dtype.size
+            unit = math.gcd(new.unit * new.dtype.size, ALIGNMENT)  # a record has any size
             length = round_up(new.elements, new.unit) * new.dtype.size
             if not length:
                 extents.append((0, 0))

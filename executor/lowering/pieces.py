@@ -2,15 +2,16 @@
 
 import itertools
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from ...ir.dtypes import DType
 from ...ir.geometry.index_sets import IndexSet, StridedRange, packed, shared_ranges, size_of, within
 from ...ir.geometry.shard_table import Region, ShardTable
 from ...ir.layout.layout import Shape
 from ...ir.limits import MAX_PIECES, at_most
-from ...ir.protocol import LARGE_PIECE_BYTES
+from ...ir.protocol import LARGE_PIECE_BYTES, PIECES_PER_RANGE
+from ...ir.steps import Order
 from .program import Fill, View
 from .transfers import ShardPair, TransferList
 
@@ -24,10 +25,18 @@ class Piece(NamedTuple):
     output: tuple[StridedRange, ...]
 
 
+class IndexedPiece(NamedTuple):
+    """Several ranges on each dim, which would make very many small pieces."""
+
+    input: tuple[tuple[StridedRange, ...], ...]
+    output: tuple[tuple[StridedRange, ...], ...]
+
+
 class BufferChunk:
     """The part of every shard of a buffer that lies in one chunk, and this rank's memory for it.
 
-    A `pipelined` buffer stores that part alone. Any other stores whole shards.
+    A `pipelined` buffer stores that part alone. Any other stores whole shards. In Fortran
+    `order`, regions, shapes and views list their dims in reverse, so all that follows is as in C.
     """
 
     def __init__(
@@ -35,9 +44,11 @@ class BufferChunk:
         table: ShardTable,
         dtype: DType,
         chunk: dict[int, list[StridedRange]],
+        order: Order,
         *,
         pipelined: bool,
     ) -> None:
+        self._step = 1 if order == "C" else -1
         self.table, self.dtype = table, dtype
         self.chunk, self.pipelined = chunk, pipelined
         self.shards: dict[int, View] = {}
@@ -46,11 +57,14 @@ class BufferChunk:
 
     def region(self, row: int) -> Region:
         if not self.chunk:
-            return self.table.region(row)
-        return tuple(self._part(dim, n) for dim, n in enumerate(self.table.sets[row].tolist()))
+            return self.table.region(row)[:: self._step]
+        numbers = self.table.sets[row].tolist()
+        return tuple(self._part(dim, n) for dim, n in enumerate(numbers))[:: self._step]
 
     def shape(self, row: int) -> Shape:
-        return tuple(map(size_of, self.region(row))) if self.pipelined else self.table.shape(row)
+        if self.pipelined:
+            return tuple(map(size_of, self.region(row)))
+        return self.table.shape(row)[:: self._step]
 
     def _part(self, dim: int, number: int) -> IndexSet:
         indices = self.table.partitions[dim].sets[number]
@@ -71,11 +85,14 @@ class Round(NamedTuple):
     fills: bool
     """False if an earlier round has already filled the output's gaps."""
 
-    def pieces(self, pair: ShardPair) -> list[Piece]:
-        """List what two shards share in this round. Each piece takes one strided copy."""
+    def pieces(self, pair: ShardPair) -> Sequence[Piece | IndexedPiece]:
+        """List what two shards share in this round. Each piece takes one copy."""
         regions = self.input.region(pair.input_row), self.output.region(pair.output_row)
         by_dim = list(map(shared_ranges, *regions))
         check_pieces(math.prod(map(len, by_dim)))
+        if _are_many_and_small(by_dim, self.transfers.wire.size) and self._only_copies(pair):
+            sides = (tuple(zip(*ranges, strict=True)) for ranges in by_dim)
+            return [IndexedPiece(*zip(*sides, strict=True))]
         pieces: list[Piece] = []
         for ranges in itertools.product(*by_dim):
             piece = Piece(*zip(*ranges, strict=True)) if ranges else Piece((), ())
@@ -85,10 +102,13 @@ class Round(NamedTuple):
                 pieces.append(piece)
         return pieces
 
-    def source(self, pair: ShardPair, piece: Piece) -> View:
+    def _only_copies(self, pair: ShardPair) -> bool:
+        return not self.transfers.op and pair.factor == 1 and self.input.dtype == self.output.dtype
+
+    def source(self, pair: ShardPair, piece: Piece | IndexedPiece) -> View:
         return _view_of(self.input.shards[pair.input_row], piece.input)
 
-    def target(self, pair: ShardPair, piece: Piece) -> View:
+    def target(self, pair: ShardPair, piece: Piece | IndexedPiece) -> View:
         return _view_of(self.output.shards[pair.output_row], piece.output)
 
     def gaps(self) -> list[Fill]:
@@ -100,6 +120,15 @@ class Round(NamedTuple):
 def check_pieces(count: int) -> None:
     remedy = "use coarser strides, fewer tensors or a higher memory limit"
     at_most(count, MAX_PIECES, "The number of pieces that one rank moves", remedy)
+
+
+def _are_many_and_small(by_dim: Sequence[Sequence[Sequence[StridedRange]]], width: int) -> bool:
+    """Tell whether pieces far outnumber their ranges, and none would be a message of its own."""
+    counts = list(map(len, by_dim))
+    if math.prod(counts) <= PIECES_PER_RANGE * max(sum(counts), 1):
+        return False
+    largest = math.prod(max(held.size for held, _ in ranges) for ranges in by_dim)
+    return largest * width < LARGE_PIECE_BYTES
 
 
 def _large_blocks(piece: Piece, element_bytes: int) -> Iterator[Piece]:
@@ -120,14 +149,8 @@ def _large_blocks(piece: Piece, element_bytes: int) -> Iterator[Piece]:
         yield Piece(one_block(piece.input, block), one_block(piece.output, block))
 
 
-def _view_of(shard: View, ranges: tuple[StridedRange, ...]) -> View:
-    offset, shape, strides = shard.offset, [], []
-    for (start, length, blocks, step), stride in zip(ranges, shard.strides, strict=True):
-        offset += start * stride
-        if blocks > 1:
-            shape.append(blocks)
-            strides.append(step * stride)
-        if length > 1:
-            shape.append(length)
-            strides.append(stride)
-    return View(shard.memory, offset, tuple(shape) or (1,), tuple(strides) or (1,))
+def _view_of(shard: View, ranges: Any) -> View:
+    if not ranges or isinstance(ranges[0], StridedRange):
+        return shard.at(ranges)
+    shape = tuple(sum(one.size for one in own) for own in ranges)
+    return shard._replace(shape=shape, ranges=ranges)

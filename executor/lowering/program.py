@@ -3,13 +3,15 @@
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...ir.dtypes import DType, Reduction
+from ...ir.geometry.index_sets import StridedRange
 from ...ir.kinds import Kind
 from ...ir.layout.layout import Shape
+from ...ir.steps import Order
 
 Strides = tuple[int, ...]
 
@@ -21,6 +23,8 @@ class View(NamedTuple):
     offset: int
     shape: Shape
     strides: Strides
+    ranges: tuple[tuple[StridedRange, ...], ...] = ()
+    """If given, the indices that it takes of each dim. Only an `IndexedCopy` can use it then."""
 
     @property
     def size(self) -> int:
@@ -33,21 +37,49 @@ class View(NamedTuple):
             if extent > 1 and stride != usual:
                 return False
             usual *= extent
-        return True
+        return not self.ranges
 
     def part(self, offsets: Sequence[int], shape: Shape) -> "View":
         """Return a box of this view, from `offsets` on."""
         skip = sum(map(operator.mul, offsets, self.strides))
         return View(self.memory, self.offset + skip, shape, self.strides)
 
+    def at(self, ranges: Sequence[StridedRange]) -> "View":
+        """Return one range of each dim. A range of several blocks becomes two dims."""
+        offset, shape, strides = self.offset, [], []
+        for (start, length, blocks, step), stride in zip(ranges, self.strides, strict=True):
+            offset += start * stride
+            if blocks > 1:
+                shape.append(blocks)
+                strides.append(step * stride)
+            if length > 1:
+                shape.append(length)
+                strides.append(stride)
+        return View(self.memory, offset, tuple(shape) or (1,), tuple(strides) or (1,))
+
+    def in_order(self, order: Order) -> "View":
+        """Return the same elements, with the dim that is to vary fastest last."""
+        if order == "C":
+            return self
+        return View(self.memory, self.offset, self.shape[::-1], self.strides[::-1])
+
     def reshaped(self, shape: Shape, skip: int = 0) -> "View":
         """Return contiguous elements of a new shape, `skip` past this view's first."""
         return View(self.memory, self.offset + skip, shape, row_major(shape))
 
 
+Interiors = tuple[tuple[int, View], ...]
+"""The inputs that already lie in their places in an output, each with its view of that output."""
+
+
 @lru_cache(maxsize=1024)
 def row_major(shape: Shape) -> Strides:
     return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+def strides_in(order: Order, shape: Shape) -> Strides:
+    """Return the strides of a contiguous array."""
+    return row_major(shape) if order == "C" else row_major(shape[::-1])[::-1]
 
 
 def whole_view(memory: int, shape: Shape, strides: Strides) -> View:
@@ -89,7 +121,20 @@ class Combine(NamedTuple):
     op: Reduction
 
 
-Instruction = Copy | Copies | Fill | Scale | Combine
+@dataclass(eq=False)
+class IndexedCopy:
+    """A copy between views of one dtype, whose `ranges` have the same form, one by one.
+
+    A library does it by index, or as a strided copy for each choice of one range on every dim.
+    """
+
+    target: View
+    source: View
+    prepared: dict[object, Any] = field(default_factory=dict)
+    """What has been worked out for the next run, by whoever did."""
+
+
+Instruction = Copy | Copies | IndexedCopy | Fill | Scale | Combine
 
 
 class Message(NamedTuple):

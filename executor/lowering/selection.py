@@ -14,7 +14,7 @@ from ...ir.dtypes import DTYPES, Reduction
 from ...ir.kinds import REGULAR_KINDS, Kind
 from ...ir.layout.layout import shard_table
 from ...ir.schedule import Reshard, Schedule
-from ...ir.steps import Step
+from ...ir.steps import Order, Step, slowest_first
 from .capabilities import Capabilities
 
 
@@ -41,8 +41,13 @@ class Selector:
     """Chooses the calls of one plan."""
 
     def __init__(
-        self, schedule: Schedule, participants: Sequence[int], capabilities: Capabilities
+        self,
+        schedule: Schedule,
+        participants: Sequence[int],
+        capabilities: Capabilities,
+        order: Order = "C",
     ) -> None:
+        self._order = order
         self.capabilities, self._groups = capabilities, capabilities.among(participants)
         self._several = len({reshard.move.tensor for reshard in schedule.reshards}) > 1
         self._reshards: dict[int, list[Reshard]] = defaultdict(list)
@@ -93,7 +98,9 @@ class Selector:
         tables = [shard_table(end.layout) for end in (reshard.input, reshard.output)]
         if self._several or step.rounds > 1 or any(np.bincount(t.rank).max() > 1 for t in tables):
             return False
-        if step.kind == "all_gather" and any(len(p.sets) > 1 for p in tables[0].partitions[1:]):
+        cuts = tables[0].partitions
+        inner = slowest_first(len(cuts), self._order)[1:]
+        if step.kind == "all_gather" and any(len(cuts[dim].sets) > 1 for dim in inner):
             return False
         return not any(p.is_strided for table in tables for p in table.partitions)
 

@@ -1,6 +1,6 @@
 """Checks a caller's shards against a plan, whatever array library they come from."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from itertools import chain, compress
 from typing import Any
@@ -31,6 +31,15 @@ def listed(shards: Any) -> list[Any]:
     if _is_mapping(shards.__class__):
         return [shard for own in shards.values() for shard in listed(own)]
     return [] if shards is None else [shards]
+
+
+def map_shards(function: Callable[[Any], Any], result: Any) -> Any:
+    """Apply a function to each shard of a run's result."""
+    if type(result) is list:
+        return list(map(function, result))
+    if type(result) is dict:
+        return {name: map_shards(function, own) for name, own in result.items()}
+    return None if result is None else function(result)
 
 
 def is_named(executable: Executable, given: Any) -> bool:

@@ -4,13 +4,19 @@ from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
+from ...ir.dtypes import DTYPES
 from ...ir.errors import ShardplanError
 from ..arrays import library_of
-from ..arrays.library import Library, Metadata
-from ..lowering.program import row_major
+from ..arrays.library import Library, Metadata, order_of
+from ..arrays.numpy import NUMPY
+from ..lowering.program import Interiors, strides_in
 from .aliasing import Extent, check_aliasing
 from .arguments import INPUTS, OUTPUTS, Counts, check_side, in_order, titles
 from .executable import Executable, remember
+from .interiors import find_interiors
+
+# A time step often takes turns over a few arrays.
+ADDRESSES_KEPT = 8
 
 
 class Binding:
@@ -43,24 +49,39 @@ class Binding:
             self.fresh = []
         self._described = list(compress(described, self.is_shard))
         self._names = list(compress(names, self.is_shard))
-        self._apart_at: list[int] = []
+        self._passed: dict[tuple[int, ...], Interiors] = {}
+        if library is None and any(dtype not in DTYPES for _, dtype in self.fresh):
+            self.library, self.device = NUMPY, "cpu"  # torch has no such dtype
+        self.is_in_fortran_order = order_of(self._described) == "F"
         self.strides = (
             *(strides for _, strides, _, _ in self._described),
-            *(row_major(shape) for shape, _ in self.fresh),
+            *(strides_in(executable.order, shape) for shape, _ in self.fresh),
         )
 
-    def check_aliasing(self, shards: list[Any]) -> None:
-        """Refuse an output that overlaps anything. The same addresses pass again at once."""
-        addresses = list(map(self.library.address, shards)) if self.library else []
-        if addresses != self._apart_at:
-            extents = [
-                Extent.of(address, shape, strides, dtype.itemsize)
-                for address, (shape, strides, dtype, _) in zip(
-                    addresses, self._described, strict=True
-                )
-            ]
+    def check_aliasing(self, shards: list[Any], executable: Executable, rank: int) -> Interiors:
+        """Refuse an output that overlaps anything but its own interior, and return the interiors.
+
+        The same addresses pass again at once.
+        """
+        addresses = tuple(map(self.library.address, shards)) if self.library else ()
+        if (interiors := self._passed.get(addresses)) is not None:
+            return interiors
+        extents = [
+            Extent.of(address, shape, strides, dtype.itemsize)
+            for address, (shape, strides, dtype, _) in zip(addresses, self._described, strict=True)
+        ]
+        try:
             check_aliasing(extents, self.inputs, self._names)
-            self._apart_at = addresses
+            interiors = ()
+        except ShardplanError:
+            interiors = tuple(find_interiors(executable, rank, self._described, addresses))
+            if not interiors:
+                raise
+        if interiors:
+            for number, _ in interiors:  # whatever meets it meets its output too
+                extents[number] = Extent(0, (0,), (1,), 1)
+            check_aliasing(extents, self.inputs, self._names)
+        return remember(self._passed, addresses, interiors, ADDRESSES_KEPT)
 
 
 def _one_device(described: Sequence[Metadata], rank: int) -> Any:

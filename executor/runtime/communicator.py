@@ -1,5 +1,6 @@
 """The communicator owns all the state of a group."""
 
+import logging
 import weakref
 from collections.abc import Hashable
 from typing import Any
@@ -14,6 +15,8 @@ from .executable import Executable, ResizedExecutable
 from .failed_calls import FailedCalls
 from .handles import RunQueue
 from .pool import Pool
+
+logger = logging.getLogger("shardplan")
 
 
 class Communicator:
@@ -31,6 +34,7 @@ class Communicator:
             parent._executables if parent else {}
         )
         self._side_streams: dict[Any, Any] = parent._side_streams if parent else {}
+        self._advice: set[str] = parent._advice if parent else set()
         self.failed_calls = FailedCalls()
         self.checked: set[tuple[str, str]] = set()
         """The digests of plans and of subgroups that ranks have compared. None is ever dropped."""
@@ -76,6 +80,17 @@ class Communicator:
         if (device := transport.device) not in self._side_streams:
             self._side_streams[device] = transport.library.new_stream(device)
         return self._side_streams[device]
+
+    def advise(self, message: str) -> None:
+        """Log a warning, once for all the groups of a world."""
+        if message not in self._advice:
+            self._advice.add(message)
+            logger.warning(message)
+
+    def close(self) -> None:
+        """Finish this group's runs, and then release what its transport holds."""
+        self.runs.finish_all_of(self)
+        self.transport.close()
 
     def release_scratch(self) -> None:
         self._pools.clear()

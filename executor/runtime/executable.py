@@ -8,18 +8,22 @@ from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
+from ...ir.dtypes import DTYPES
 from ...ir.errors import ShardplanError
+from ...ir.geometry.columns import largest
 from ...ir.layout.layout import Layout, Shape, shard_table
 from ...ir.plan import Plan
 from ...ir.protocol import PROTOCOL
-from ...ir.records import changed
+from ...ir.records import changed, distinct
 from ...ir.resized import Resizing
 from ...ir.saved_records import write_records
+from ...ir.steps import buffers_of
 from ...ir.verify import verify_values
 from ..lowering.builder import Lowering
 from ..lowering.capabilities import Capabilities
 from ..lowering.functional import FunctionalStep, emit_functional
-from ..lowering.program import Program, Strides
+from ..lowering.program import Interiors, Program, Strides
+from .repeats import Repeat
 
 logger = logging.getLogger("shardplan")
 
@@ -44,7 +48,8 @@ class Executable:
         self.named, self.names = plan.named, [tensor.name for tensor in plan.tensors]
         self.communicates = any(step.groups for step in plan.steps)
         self.titles: dict[Hashable, tuple[str, ...]] = {}
-        self._is_adjoint, self._memory_limit = plan.adjoint, plan.memory_limit
+        self.order = plan.order
+        self.is_adjoint, self._memory_limit = plan.adjoint, plan.memory_limit
         scratch, limit = plan.cost.scratch_bytes, plan.memory_limit
         self._budget: int | None = scratch if limit is None else min(scratch, limit)
         self._start_caches()
@@ -53,6 +58,7 @@ class Executable:
         self.adjoint: Plan | None = None
         """The plan of the backward pass, once autograd has made it."""
         self.bindings: dict[Any, Any] = {}
+        self.repeats: dict[Hashable, Repeat] = {}
         self._shards: dict[int, tuple[Shards, list[Shards]]] = {}
         self._lowerings: dict[tuple[int, Capabilities], Lowering] = {}
         self._functional: dict[Hashable, list[FunctionalStep] | None] = {}
@@ -65,7 +71,7 @@ class Executable:
         if parts is None:
             parts = [one.model_dump_json(exclude={"strategy"}) for one in self.tensors]
             parts += (step.model_dump_json(exclude={"cost"}) for step in self.steps)
-        text = json.dumps([PROTOCOL, self._is_adjoint, parts])
+        text = json.dumps([PROTOCOL, self.is_adjoint, self.order, parts])
         return hashlib.sha256(text.encode()).hexdigest()[:32]
 
     @cached_property
@@ -93,10 +99,26 @@ class Executable:
         self._shards[rank] = Shards(*sides), each
         return self._shards[rank]
 
+    def _usable(self, capabilities: Capabilities) -> Capabilities:
+        """Give up collectives if any rank's shard is too large for their counts."""
+        most = capabilities.most_bytes
+        return capabilities.without_collectives if most and self._largest > most else capabilities
+
+    @cached_property
+    def _largest(self) -> int:
+        """The bytes of the largest shard that a step reads or writes."""
+        moves = (step.moves[0] for step in distinct(self.steps))
+        buffers = {(b.layout, b.dtype) for move in moves for b in buffers_of(move)}
+        sizes = (largest(shard_table(own).size) * DTYPES[dtype].size for own, dtype in buffers)
+        return max(sizes, default=0)
+
     def lowering(self, rank: int, capabilities: Capabilities) -> Lowering:
+        capabilities = self._usable(capabilities)
         if (rank, capabilities) not in self._lowerings:
             ends = [t.source for t in self.tensors] + [t.target for t in self.tensors]
-            lowering = Lowering(self._schedule, ends, self.participants, rank, capabilities)
+            lowering = Lowering(
+                self._schedule, ends, self.participants, rank, capabilities, self.order
+            )
             remember(self._lowerings, (rank, capabilities), lowering)
         return self._lowerings[rank, capabilities]
 
@@ -107,13 +129,17 @@ class Executable:
         return self._functional[alike]
 
     def program(
-        self, rank: int, strides: tuple[Strides, ...], capabilities: Capabilities
+        self,
+        rank: int,
+        strides: tuple[Strides, ...],
+        capabilities: Capabilities,
+        interiors: Interiors = (),
     ) -> Program:
         """Return a rank's program. `strides` are in elements, for each input and then output."""
-        if program := self._programs.get((rank, strides, capabilities)):
+        if program := self._programs.get(alike := (rank, strides, capabilities, interiors)):
             return program
         limit = self._memory_limit
-        program = self.lowering(rank, capabilities).program(strides, self._budget)
+        program = self.lowering(rank, capabilities).program(strides, self._budget, interiors)
         if limit is not None and program.scratch_bytes > limit:
             raise ShardplanError(
                 f"Rank {rank} needs {program.scratch_bytes:,} bytes of scratch, above the plan's "
@@ -123,7 +149,7 @@ class Executable:
             "Lowered a plan for rank %d: %d phase(s), %d bytes of scratch",
             *(rank, len(program.phases), program.scratch_bytes),
         )
-        return remember(self._programs, (rank, strides, capabilities), program)
+        return remember(self._programs, alike, program)
 
 
 class ResizedExecutable(Executable):
@@ -142,14 +168,14 @@ class ResizedExecutable(Executable):
         """Their costs are those of the other sizes."""
         self.participants, self.ranks_digest = like.participants, like.ranks_digest
         self.named, self.names, self.titles = like.named, like.names, like.titles
-        self.communicates = like.communicates
-        self._is_adjoint, self._memory_limit, self._budget = False, None, None
+        self.communicates, self.order = like.communicates, like.order
+        self.is_adjoint, self._memory_limit, self._budget = False, None, None
         self._start_caches()
 
     def lowering(self, rank: int, capabilities: Capabilities) -> Lowering:
         (tensor,) = self.tensors
         layouts = {end.name: end.layout for end in (tensor.source, tensor.target)}
-        return self._like.lowering(rank, capabilities).resized(layouts)
+        return self._like.lowering(rank, self._usable(capabilities)).resized(layouts)
 
     def functional(self, rank: int, capabilities: Capabilities) -> list[FunctionalStep] | None:
         return self._in_full.functional(rank, capabilities)

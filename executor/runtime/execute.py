@@ -9,18 +9,26 @@ from ...ir.errors import PeerError, ShardplanError, brief, warn
 from ...ir.plan import Plan
 from ...ir.protocol import PROTOCOL
 from ..arrays.library import Library, StreamContext
+from ..arrays.numpy import NUMPY, unowned
 from ..lowering.program import Program
 from ..transports.transport import Transport
 from .arguments import is_named, result_of
-from .binding import bind
+from .binding import ADDRESSES_KEPT, bind
 from .communicator import Communicator
-from .executable import Executable
+from .executable import Executable, remember
 from .handles import Run
 from .handshake import Report, gathering_groups, handshake
 from .interpreter import interpret
 from .missing_groups import warn_of_missing_groups
+from .repeats import Repeat, place_of
 
 logger = logging.getLogger("shardplan")
+
+
+_FORTRAN_ADVICE = (
+    "The arrays are in Fortran order, but the plan packs them in C order, which can take several "
+    'times as long; plan with order="F".'
+)
 
 
 class _Prepared(NamedTuple):
@@ -31,6 +39,8 @@ class _Prepared(NamedTuple):
     overwritten: list[Any]
     """The caller's arrays that the run will write."""
     result: Any
+    wants_fortran_order: bool
+    repeat: Repeat | None = None
 
 
 Arguments = Callable[[], tuple[Any, Any]]
@@ -43,10 +53,13 @@ def prepare_run(
     communicator: Communicator,
     check: bool | None,
     loss: str | None = None,
+    *,
+    advises: bool = False,
 ) -> Run | None:
     """Return a run that has not begun, or None if this rank has no part in the plan.
 
     `loss` is the kind that autograd follows it for, if any. Ranks that check each other must agree.
+    It `advises` on the order only if the plan is the user's own.
     """
     executable, rank = communicator.executable(plan), communicator.rank
     # Also on a rank with no part in this run, as its peers may wait for an earlier one.
@@ -59,6 +72,7 @@ def prepare_run(
     number = 0
     if executable.communicates:
         failed.settle(ranks, communicator.transport)
+        communicator.transport.meet(ranks)
         number = failed.number(executable.ranks_digest)
 
     def note_failure(error: BaseException, has_begun: bool = True) -> None:
@@ -71,7 +85,7 @@ def prepare_run(
         prepared = check_ranks(plan, arguments, communicator, ranks, loss, is_asked=bool(check))
     try:
         prepared = prepared or _prepare(executable, *arguments(), communicator)
-        _connect(plan, prepared, communicator)
+        _connect(plan, executable, prepared, communicator)
     except BaseException as error:
         note_failure(error, has_begun=False)
         raise
@@ -83,17 +97,24 @@ def prepare_run(
             note_failure(error, has_begun=False)
             raise
 
+    if advises and prepared.wants_fortran_order:
+        communicator.advise(_FORTRAN_ADVICE)
     progress = prepared.transport.progress
     if progress == "in a thread" and prepared.program.has_later_collectives:
         progress = "when called"
-    return Run(begin, note_failure, prepared.result, communicator.runs, progress)
+    run = Run(begin, note_failure, prepared.result, communicator.runs, progress, communicator)
+    if not prepared.overwritten:
+        run.library = prepared.caller
+    return run
 
 
-def _connect(plan: Plan, prepared: _Prepared, communicator: Communicator) -> None:
+def _connect(
+    plan: Plan, executable: Executable, prepared: _Prepared, communicator: Communicator
+) -> None:
     transport, groups = prepared.transport, prepared.program.message_groups
     if not groups:
         return
-    executable, rank = communicator.executable(plan), communicator.rank
+    rank = communicator.rank
     if transport.capabilities.prefers_collectives:
         lowering = executable.lowering(rank, transport.capabilities)
         warn_of_missing_groups(plan, lowering, communicator)
@@ -108,22 +129,22 @@ def _begin(
     executable: Executable, prepared: _Prepared, communicator: Communicator, in_background: bool
 ) -> tuple[Iterator[bool], StreamContext]:
     """Take a run's scratch, and return its phases and the context to advance them in."""
-    transport, caller, program, shards, overwritten, _ = prepared
+    transport, caller, program, shards, overwritten, _, _, repeat = prepared
     if overwritten:
         caller.mark_written(overwritten)
     logger.debug("Rank %d starts a run over %s", program.rank, transport.name)
     library = transport.library.serving(caller)
-    memories = library.adopt(shards, caller)
+    memories = repeat.memories if repeat else library.adopt(shards, caller)
     side = communicator.side_stream(transport) if in_background else None
     context = library.context(transport.device, memories, side)
     pool = communicator.pool(transport, context, program)
-    if side is None:
+    if context.stream is None:
         scratch = pool.take(program.scratch_bytes)
     else:
         with context.entered():  # an allocator's block belongs to the stream that takes it
             scratch = pool.take(program.scratch_bytes)
     lowering = partial(executable.lowering, program.rank, transport.capabilities)
-    return interpret(program, memories, library, transport, scratch, lowering), context
+    return interpret(program, memories, library, transport, scratch, lowering, repeat), context
 
 
 def check_ranks(
@@ -218,17 +239,39 @@ def _check_size(executable: Executable, communicator: Communicator) -> None:
 
 
 def _prepare(executable: Executable, local: Any, out: Any, communicator: Communicator) -> _Prepared:
+    """Prepare a run, or recall what an earlier one on the same memory has worked out."""
+    transport = communicator.transport
+    if transport.library is not NUMPY or (place := place_of(local, out)) is None:
+        return _prepare_anew(executable, local, out, communicator)
+    if repeat := executable.repeats.get(alike := (transport, place)):
+        is_slow = repeat.wants_fortran_order
+        return _Prepared(
+            transport, NUMPY, repeat.program, [local, out], [out], out, is_slow, repeat
+        )
+    prepared = _prepare_anew(executable, local, out, communicator)
+    shards = prepared.shards
+    if len(shards) == 2 and shards[0] is local and local.size and out.size:
+        memories = list(map(unowned, NUMPY.adopt(shards, NUMPY)))
+        repeat = Repeat(prepared.program, memories, prepared.wants_fortran_order)
+        remember(executable.repeats, alike, repeat, ADDRESSES_KEPT)
+    return prepared
+
+
+def _prepare_anew(
+    executable: Executable, local: Any, out: Any, communicator: Communicator
+) -> _Prepared:
     rank = communicator.rank
     binding, shards = bind(executable, rank, local, out)
     transport = communicator.transport.on(binding.device)
     caller = binding.library or transport.library
-    program = executable.program(rank, binding.strides, transport.capabilities)
+    interiors = () if out is None else binding.check_aliasing(shards, executable, rank)
+    program = executable.program(rank, binding.strides, transport.capabilities, interiors)
+    device, order = transport.device, executable.order
+    is_slow = binding.is_in_fortran_order and order == "C" and executable.communicates
     if out is not None:
-        binding.check_aliasing(shards)
         overwritten = shards[binding.inputs :]
-        return _Prepared(
-            transport, caller, program, shards, overwritten, out if overwritten else None
-        )
-    outputs = [caller.empty(shape, dtype, transport.device) for shape, dtype in binding.fresh]
+        result = out if overwritten else None
+        return _Prepared(transport, caller, program, shards, overwritten, result, is_slow)
+    outputs = [caller.empty(shape, dtype, device, order) for shape, dtype in binding.fresh]
     result = result_of(outputs, executable, rank, is_named(executable, local))
-    return _Prepared(transport, caller, program, shards + outputs, [], result)
+    return _Prepared(transport, caller, program, shards + outputs, [], result, is_slow)

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ...ir.errors import PeerError
-from ..arrays.library import StreamContext
+from ..arrays.library import Library, StreamContext
 from ..transports.transport import Progress
+from .arguments import map_shards
 
 logger = logging.getLogger("shardplan")
 
@@ -22,6 +23,8 @@ class Run:
     """
 
     context: StreamContext
+    library: Library | None = None
+    """The library that has made the arrays of `result`, unless they are the caller's own."""
 
     def __init__(
         self,
@@ -30,9 +33,10 @@ class Run:
         result: Any,
         queue: "RunQueue",
         progress: Progress,
+        owner: object,
     ) -> None:
         self.result, self._begin, self._on_failure = result, begin, on_failure
-        self._queue, self._progress = queue, progress
+        self._queue, self._progress, self.owner = queue, progress, owner
         self._thread: tuple[threading.Thread, threading.Event] | None = None
         self._all_posted = self.done = False
         self.failure: BaseException | None = None
@@ -53,6 +57,13 @@ class Run:
         except BaseException as failure:
             self._on_failure(failure)
             raise
+        return self.for_the_caller(self.result)
+
+    def for_the_caller(self, result: Any) -> Any:
+        """Convert new arrays once they are filled, as another library may copy them."""
+        if self.library is None or result is not self.result:
+            return result
+        self.result, self.library = map_shards(self.library.for_the_caller, result), None
         return self.result
 
     def start(self, result: Any) -> "Handle":
@@ -131,6 +142,7 @@ class Handle:
             if run.failure:
                 raise run.failure
             run.context.hand_over()
+            self._result = run.for_the_caller(self._result)
         return self._result
 
 
@@ -165,6 +177,12 @@ class RunQueue:
         if len(self._runs) > 1:
             self.flush()
         self._finish_alone(run)
+
+    def finish_all_of(self, owner: object) -> None:
+        """Finish the runs of one communicator. Their handles still give results and errors."""
+        for run, _ in list(self._runs):
+            if run.owner is owner:
+                run.finish()
 
     def _finish_alone(self, run: Run) -> None:
         try:

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..arrays.library import Library
 from ..lowering.builder import Lowering
+from ..lowering.copies import as_strided_copies
 from ..lowering.program import (
     Batch,
     Collective,
@@ -13,6 +14,7 @@ from ..lowering.program import (
     Copies,
     Copy,
     Fill,
+    IndexedCopy,
     Instruction,
     Program,
     Scale,
@@ -21,6 +23,7 @@ from ..lowering.program import (
 from ..transports.transport import Transport, Wait
 from .losses import Losses
 from .pool import Scratch
+from .repeats import Repeat
 
 
 def interpret(
@@ -30,31 +33,48 @@ def interpret(
     transport: Transport,
     scratch: Scratch,
     lowering: Callable[[], Lowering],
+    repeat: Repeat | None = None,
 ) -> Iterator[bool]:
     """Run on the inputs and then the outputs in `shards`. `lowering` explains a lost peer.
 
     Pauses in each phase while its calls are under way, and yields whether that is the last.
+    Views of the scratch are kept for the next run, and in a `repeat` those of the shards too.
     """
-    kept = scratch.views.get(program) or scratch.views.setdefault(program, {})
+    kept = scratch.views.get(repeat or program) or scratch.views.setdefault(repeat or program, {})
     first_allocation, view_of = len(shards), library.view
     allocations: dict[int, Any] = {}
+
+    def memory_of(memory: int) -> Any:
+        if memory < first_allocation:
+            return shards[memory]
+        if memory not in allocations:
+            allocation = program.allocations[memory - first_allocation]
+            allocations[memory] = library.allocation(scratch.memory, allocation)
+        return allocations[memory]
 
     def at(view: View) -> Any:
         if (memory := view.memory) < first_allocation:
             return view_of(shards[memory], view)
         if (found := kept.get(view)) is None:
-            if memory not in allocations:
-                allocation = program.allocations[memory - first_allocation]
-                allocations[memory] = library.allocation(scratch.memory, allocation)
-            found = kept[view] = view_of(allocations[memory], view)
+            found = kept[view] = view_of(memory_of(memory), view)
         return found
+
+    def copy_all(copies: Copies) -> None:
+        if not (views := repeat and kept.get(id(copies))):
+            views = list(map(at, copies.targets)), list(map(at, copies.sources))
+            if repeat:
+                kept[id(copies)] = views
+        library.copy_all(*views)
 
     def perform(instructions: Sequence[Instruction]) -> None:
         for instruction in instructions:
             match instruction:
                 case Copies():  # the usual case, and a pattern with fields is slow to match
-                    targets, sources = instruction
-                    library.copy_all(list(map(at, targets)), list(map(at, sources)))
+                    copy_all(instruction)
+                case IndexedCopy(target, source):
+                    memories = memory_of(target.memory), memory_of(source.memory)
+                    if not library.copy_by_index(*memories, instruction):
+                        copy_all(as_strided_copies(instruction))
                 case Copy(target, source):
                     library.copy(at(target), at(source))
                 case Fill(target, value):
@@ -66,7 +86,11 @@ def interpret(
 
     def start(call: Batch | Collective) -> Wait:
         if isinstance(call, Batch):
-            return transport.post(call.group, [(p, at(v), sends) for p, v, sends in call.messages])
+            if not (messages := repeat and kept.get(id(call))):
+                messages = [(peer, at(view), sends) for peer, view, sends in call.messages]
+                if repeat:
+                    kept[id(call)] = messages
+            return transport.post(call.group, messages)
         source, target = call.source, call.target
         return transport.collective(call, source and at(source), target and at(target))
 

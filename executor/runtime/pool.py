@@ -4,7 +4,6 @@ from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 from ..arrays.library import Library
-from ..lowering.program import Program, View
 
 _MOST_IDLE_BLOCKS = 2
 
@@ -14,7 +13,7 @@ class Scratch:
 
     def __init__(self, memory: Any, size: int, pool: "Pool") -> None:
         self.memory, self.size, self._pool = memory, size, ref(pool)
-        self.views: WeakKeyDictionary[Program, dict[View, Any]] = WeakKeyDictionary()
+        self.views: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
 
     def give_back(self) -> None:
         if (pool := self._pool()) and len(pool.idle) < _MOST_IDLE_BLOCKS:

@@ -49,7 +49,9 @@ def run_in_lockstep(
     for transport in transports:
         rank = transport.rank
         binding, inputs = bind(executable, rank, shards.get(rank), None, NUMPY)
-        outputs = [NUMPY.empty(shape, dtype, None) for shape, dtype in binding.fresh]
+        outputs = [
+            NUMPY.empty(shape, dtype, None, executable.order) for shape, dtype in binding.fresh
+        ]
         results[rank] = result_of(outputs, executable, rank, named)
         program = executable.program(rank, binding.strides, transport.capabilities)
         memories = NUMPY.adopt(inputs + outputs, NUMPY)

@@ -87,6 +87,12 @@ class Transport(ABC):
         """Return the transport over which ranks check each other."""
         return self
 
+    def meet(self, participants: Sequence[int]) -> None:  # noqa: B027
+        """Prepare for a call among some ranks. All of them call this before anything can fail."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release what it holds, as its group is ending. No run is under way."""
+
     def connect(self, group: int, participants: Sequence[int]) -> None:  # noqa: B027
         """Prepare a group for messages. Those of `participants` that are in it all call this."""
 

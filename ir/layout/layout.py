@@ -17,13 +17,16 @@ from ..geometry.shard_table import Intervals, Partition, ShardTable
 from ..limits import MAX_DIMS, MAX_ELEMENTS, MAX_RUNS, at_most
 from .boxes import read_boxes, table_of_boxes
 from .cells import Box
+from .distributions import read_distribution
 from .mesh import Mesh
 from .notation import Written, parse
 from .pasted import Pasted, read_pasted
 from .placements import Contiguous, Partial, Placement, Shard, Split, Strided
+from .subarrays import local_slices, read_subarray, table_of_subarray
 
 Shape = tuple[int, ...]
 Nesting = tuple[tuple[int, ...], ...]
+_WIDEST_NUMBER = 16
 
 
 class Layout:
@@ -31,6 +34,7 @@ class Layout:
 
     `placements` has one entry per mesh axis: text such as "S(0),R", or a sequence of placements.
     It may also be what torch, JAX or XLA prints; a `shape` or `mesh` of None is then read from it.
+    One of nvmath's distributions arranges the mesh's ranks in its own grid.
     Layouts are immutable. Every other kind of layout is a subclass with its own shard table.
     """
 
@@ -45,6 +49,9 @@ class Layout:
     def __init__(
         self, shape: Iterable[int] | str | None, mesh: Mesh | str | None, placements: Any
     ) -> None:
+        if isinstance(mesh, Mesh) and (dealt := read_distribution(placements, len(mesh.ranks))):
+            shape = _read_shape(Pasted(None).with_shape(shape).shape)
+            mesh, placements = dealt.on(shape, mesh.ranks)
         pasted = read_pasted(placements).with_shape(shape)
         self._shape, mesh = _read_shape(pasted.shape), pasted.mesh_or(mesh)
         self._pasted = pasted.on(mesh)
@@ -104,6 +111,13 @@ class Layout:
                 boxes.append((tuple(low for low, _ in runs), tuple(high for _, high in runs)))
         return boxes
 
+    def subarray(self, lower: Iterable[int], upper: Iterable[int]) -> "SubarrayLayout":
+        """Return the layout of the box from `lower` to `upper`, as a tensor of its own.
+
+        Its shards are views of this layout's, which its `local_slices` pick out.
+        """
+        return SubarrayLayout(self, lower, upper)
+
     def __str__(self) -> str:
         assert self._mesh is not None
         return spell(self._placements, self._nesting, self._mesh)
@@ -161,6 +175,37 @@ class BoxLayout(Layout):
         return BoxLayout, (self._shape, self._boxes, self.tiles)
 
 
+class SubarrayLayout(Layout):
+    """A box of another layout's tensor, with each element on the ranks that have it there."""
+
+    def __init__(self, base: Layout, lower: Iterable[int], upper: Iterable[int]) -> None:
+        if base._table.op or (base._table.summand != 0).any() or not tiles(base):
+            raise ShardplanError(
+                f"{brief(base)} is partial, or has boxes that overlap or leave gaps, so it has no "
+                "subarray; take one of the other side."
+            )
+        self.base, self.box = base, read_subarray(base.shape, lower, upper)
+        self._shape = tuple(high - low for low, high in zip(*self.box, strict=True))
+        self._identity = "subarray", base, self.box
+        self._table = table_of_subarray(base._table, self.box)
+
+    def local_slices(self, rank: int) -> tuple[slice, ...] | list[tuple[slice, ...]] | None:
+        """Return where a rank's shard lies in its shard of the base: a list if it has several."""
+        table = self.base._table
+        rows = table.rows_of(whole_number(rank, "The rank"))
+        slices = [local_slices(table.region(row), self.box) for row in rows]
+        return slices[0] if len(slices) == 1 else slices or None
+
+    def __str__(self) -> str:
+        return f"{self.base} in [{','.join(f'{a}:{b}' for a, b in zip(*self.box, strict=True))}]"
+
+    def __repr__(self) -> str:
+        return f"{self.base!r}.subarray{self.box}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SubarrayLayout, (self.base, *self.box)
+
+
 def shard_table(layout: Layout) -> ShardTable:
     """Return the table of a layout's shards. This alone says what a layout means."""
     return layout._table
@@ -214,6 +259,9 @@ def pieces_along(mesh: Mesh, placements: Sequence[Placement], axes: Sequence[int
 def check_dtype_fits(layout: Layout, dtype: DType) -> None:
     """Refuse a dtype in which a partial layout's reduction has no exact meaning."""
     table = layout._table
+    if dtype.size > _WIDEST_NUMBER:
+        size, most = math.prod(layout.shape) * dtype.size, MAX_ELEMENTS * _WIDEST_NUMBER
+        at_most(size, most, "The tensor's size in bytes", "move it in parts")
     if table.op:
         check_partial(dtype, table.op if table.denominator == 1 else "avg")
 

@@ -44,7 +44,9 @@ class PricedPlan:
     def volume(self, reshard: Reshard) -> Volume:
         if (alike := reshard.signature()) not in self._volumes:
             dtypes = DTYPES[reshard.input.dtype], DTYPES[reshard.output.dtype]
-            self._volumes[alike] = Volume(reshard.routing(), *dtypes, reshard.adjoint)
+            self._volumes[alike] = Volume(
+                reshard.routing(), *dtypes, reshard.adjoint, self.plan.order
+            )
         return self._volumes[alike]
 
     def _move(self, reshard: Reshard) -> MoveShards:

@@ -11,7 +11,7 @@ from ...ir.geometry.dim_overlap import DimOverlap, dim_overlap
 from ...ir.geometry.shard_table import ShardTable
 from ...ir.limits import check_rank_bytes
 from ...ir.routing import Routing
-from ...ir.steps import wire_dtype
+from ...ir.steps import Order, slowest_first, wire_dtype
 from .traffic import ELEMENTS, INTER, INTRA, traffic
 
 
@@ -22,9 +22,14 @@ class Volume:
     """
 
     def __init__(
-        self, routing: Routing, input_dtype: DType, output_dtype: DType, adjoint: bool = False
+        self,
+        routing: Routing,
+        input_dtype: DType,
+        output_dtype: DType,
+        adjoint: bool = False,
+        order: Order = "C",
     ) -> None:
-        self.routing, self.adjoint = routing, adjoint
+        self.routing, self.adjoint, self.order = routing, adjoint, order
         self.input_dtype, self.output_dtype = input_dtype, output_dtype
         self.wire = wire_dtype(routing, input_dtype, output_dtype, adjoint)
         self.input, self.output = routing.source, routing.target
@@ -79,8 +84,10 @@ class Volume:
         """How the pieces cut the shards of the input, and those of the output."""
         source, target = self.routing.source, self.routing.target
         matrices = list(map(dim_overlap, source.partitions, target.partitions))
-        held = _Cuts(source, target, matrices, [matrix.splits_a for matrix in matrices])
-        wanted = _Cuts(target, source, matrices, [matrix.splits_b for matrix in matrices])
+        held = _Cuts(source, target, matrices, [matrix.splits_a for matrix in matrices], self.order)
+        wanted = _Cuts(
+            target, source, matrices, [matrix.splits_b for matrix in matrices], self.order
+        )
         return (wanted, held) if self.adjoint else (held, wanted)
 
     @cached_property
@@ -116,19 +123,26 @@ class _Cuts:
     """How `other` cuts shards into pieces. `splits` tells, for each dim, whether it cuts there."""
 
     def __init__(
-        self, shards: ShardTable, other: ShardTable, matrices: list[DimOverlap], splits: list[bool]
+        self,
+        shards: ShardTable,
+        other: ShardTable,
+        matrices: list[DimOverlap],
+        splits: list[bool],
+        order: Order,
     ) -> None:
         self._matrices = matrices
-        wide = (dim for dim, own in enumerate(shards.partitions) if own.largest > 1)
-        self._leading = next(wide, len(matrices))
+        dims = slowest_first(len(matrices), order)
+        wide = (place for place, dim in enumerate(dims) if shards.partitions[dim].largest > 1)
+        self._inner = dims[next(wide, len(dims)) + 1 :]
+        """The dims that vary faster in memory than the leading one."""
         self._scattered = any(
-            split and (dim > self._leading or other.partitions[dim].is_strided)
+            split and (dim in self._inner or other.partitions[dim].is_strided)
             for dim, split in enumerate(splits)
         )
 
     def is_contiguous(self, chunks: Chunks) -> bool:
         """Tell whether pieces and chunks cut shards only along their leading dim, in intervals."""
         return not self._scattered and all(
-            cut.dim <= self._leading and self._matrices[cut.dim].longest <= cut.period
+            cut.dim not in self._inner and self._matrices[cut.dim].longest <= cut.period
             for cut in chunks
         )

@@ -66,4 +66,5 @@ def rotated(edge: Edge, rotation: int) -> Edge:
     routing = routing_of(
         old.source, old.target, volume.input_dtype, old.groups, old.nodes, rotation
     )
-    return Edge(edge.source, edge.target, Volume(routing, volume.input_dtype, volume.output_dtype))
+    rotated = Volume(routing, volume.input_dtype, volume.output_dtype, order=volume.order)
+    return Edge(edge.source, edge.target, rotated)

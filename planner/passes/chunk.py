@@ -10,6 +10,7 @@ from ...ir.chunks import Chunking, Chunks
 from ...ir.errors import ShardplanError
 from ...ir.geometry.shard_table import Partition, ShardTable
 from ...ir.limits import MAX_ROUNDS
+from ...ir.steps import Order, slowest_first
 from ..candidate import Candidate
 from ..cost.model import CostModel
 from ..search.stages import Stages, edges_of, price_route, with_staging
@@ -115,10 +116,11 @@ def least_scratch(stages: Stages, model: CostModel) -> int:
 
 def _chunkings(stages: Stages, finely: bool) -> Iterator[Chunks]:
     edges = edges_of(stages)
-    return chunkings([edges[0].volume.input, *(edge.volume.output for edge in edges)], finely)
+    tables = [edges[0].volume.input, *(edge.volume.output for edge in edges)]
+    return chunkings(tables, edges[0].volume.order, finely)
 
 
-def chunkings(tables: Sequence[ShardTable], finely: bool) -> Iterator[Chunks]:
+def chunkings(tables: Sequence[ShardTable], order: Order, finely: bool) -> Iterator[Chunks]:
     """Yield chunkings for 2, 4, 8 and more rounds, and if `finely`, three counts between each.
 
     Leading dims are cut first, as their shares are contiguous.
@@ -129,8 +131,8 @@ def chunkings(tables: Sequence[ShardTable], finely: bool) -> Iterator[Chunks]:
     parts = [1] * len(periods)
     while math.prod(parts) * 2 <= MAX_ROUNDS:
         shares = [-(-period // n) for period, n in zip(periods, parts, strict=True)]
-        even = [dim for dim, share in enumerate(shares) if share % 2 == 0 or share > 8]
-        dims = even or [dim for dim, share in enumerate(shares) if share > 1]
+        uncut = [dim for dim in slowest_first(len(shares), order) if shares[dim] > 1]
+        dims = [dim for dim in uncut if shares[dim] % 2 == 0 or shares[dim] > 8] or uncut
         if not dims:
             return
         before = parts[dims[0]]

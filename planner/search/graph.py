@@ -81,7 +81,8 @@ class Graph:
             return
         dtypes = problem.dtypes(source, target)
         for groups in _groupings(source, target):
-            volume = Volume(routing_of(held, wanted, dtypes[0], groups, problem.nodes, 0), *dtypes)
+            routing = routing_of(held, wanted, dtypes[0], groups, problem.nodes, 0)
+            volume = Volume(routing, *dtypes, order=problem.order)
             yield Edge(source, target, volume)
             # On NCCL a replica's own group also has more channels than a larger one.
             is_local = problem.topology.nccl or not volume.traffic[INTER].any()
