@@ -12,6 +12,7 @@ PYTHON = [sys.executable]
 MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
 CHRT = shutil.which("chrt")
 WITH_PHYSICSNEMO = HERE.parent / ".venv-physicsnemo" / "bin" / "python"
+LIBRARIES = HERE.parent / ".venv-libraries" / "bin"
 
 BENCHMARKS = {
     "dtensor": [
@@ -30,6 +31,11 @@ BENCHMARKS = {
     ],
     "model": [(PYTHON, "race_sync.py")],
     "mpi": [([MPIEXEC, "-n", ranks, *PYTHON], "race_mpi.py") for ranks in "24"],
+    "fortran": [([MPIEXEC, "-n", "2", *PYTHON], "race_fortran.py")],
+    "libraries": [
+        ([LIBRARIES / "mpiexec", "-n", ranks, LIBRARIES / "python"], "race_libraries.py")
+        for ranks in "24"
+    ],
     "shardtensor": [([WITH_PHYSICSNEMO], "race_shard_tensor.py")],
     "packing": [(PYTHON, "packing.py")],
     "memory": [(PYTHON, "memory.py")],
@@ -45,6 +51,8 @@ BENCHMARKS = {
 SKIPS = {
     "batch": not CHRT and "it needs chrt",
     "mpi": not MPIEXEC and "it needs mpiexec",
+    "fortran": not MPIEXEC and "it needs mpiexec",
+    "libraries": not LIBRARIES.exists() and "make its environment, as docs/benchmarks.md says",
     "shardtensor": not WITH_PHYSICSNEMO.exists() and "run 'make test-physicsnemo' first",
     "network": not (os.geteuid() == 0 and shutil.which("tc")) and "it needs root and iproute2",
 }

@@ -24,6 +24,7 @@ from ..ir.errors import ShardplanError
 from ..ir.plan import Plan
 from ..ir.topology import Topology
 from ..job_topology import as_launched, for_backend, on_hosts
+from ..local_shards import device_of, order_of_shards
 from ..planner import checked_options, plan_many
 from .discovery import Discovery, describe_sides, views_of_parts
 from .entries import Entry
@@ -92,12 +93,13 @@ class Transfer:
 
                 axes.update(own_axes(meshes, world_ranks))
             like = _any_shard([side.entries for side in self._sides])
-            device = None if like is None else getattr(like.device, "type", "cpu")
+            device = None if like is None else getattr(device_of(like), "type", "cpu")
             on_nccl = bool(device and communicator.transport.is_like_nccl(device))
             report |= {"axes": list(axes), "on NCCL": on_nccl, "strict": bool(strict)}
             target = self._sides[OUTPUTS]
             report |= {"dropped": sorted(set(target.taken) - target.entries.keys())}
-            report |= {"whole": list(target.whole)}
+            own = (one.local() for side in self._sides for one in side.entries.values())
+            report |= {"whole": list(target.whole), "order": order_of_shards(own)}
             return report | {"topology": repr(options[0]), "memory limit": str(options[1])}
 
         reports = handshake(describe, everyone, communicator)
@@ -118,7 +120,14 @@ class Transfer:
             topology = as_launched(communicator.size, on_nccl)
         cluster = for_backend(topology or on_hosts(hosts), on_nccl, communicator.size)
         layouts = {name: (source.layout, target.layout) for name, (source, target) in ends.items()}
-        self.plan = self._plan = plan_many(layouts, dtypes, cluster, memory_limit=memory_limit)
+        orders = {report["order"] for report, _ in discovery.distinct} - {None}
+        self.plan = self._plan = plan_many(
+            layouts,
+            dtypes,
+            cluster,
+            memory_limit=memory_limit,
+            order="F" if orders == {"F"} else "C",
+        )
         self._communicator, self._ends = communicator, list(ends.values())
         entries = [side.entries for side in self._sides]
         check_ranks(self._plan, partial(self._shards, entries), communicator, everyone)
@@ -212,7 +221,8 @@ class Transfer:
     def _maker_of_empty_shards(self, entries: Entries) -> Callable[..., Any]:
         """Return a function that makes empty shards, which a rank need not list."""
         if (like := _any_shard(entries)) is not None:
-            return partial(library_of(like, "A shard").empty, device=like.device)
+            own, device = library_of(like, "A shard"), device_of(like)
+            return lambda shape, dtype: own.for_the_caller(own.empty(shape, dtype, device))
         transport = self._communicator.transport.on(None)
         return partial(transport.library.empty, device=transport.device)
 
