@@ -27,14 +27,28 @@ def local_slices(shape, grid, dims):
     return slices
 
 
-def subarrays(array, dim, parts):
+def subarrays(array, dim, parts, order=MPI.ORDER_C):
     """A datatype for each peer's part of an array, made once, as mpi4py-fft does."""
     types = []
     for index in range(parts):
         starts, sizes = [0] * array.ndim, list(array.shape)
         starts[dim], sizes[dim] = share(array.shape[dim], parts, index)
-        types.append(MPI.C_DOUBLE_COMPLEX.Create_subarray(array.shape, sizes, starts).Commit())
+        part = MPI.C_DOUBLE_COMPLEX.Create_subarray(array.shape, sizes, starts, order)
+        types.append(part.Commit())
     return [array, ([1] * parts, [0] * parts), types]
+
+
+def race(calls, laps):
+    """Each call's median seconds. They take turns, and the slowest rank counts."""
+    seconds = np.zeros((len(calls), laps))
+    for lap in range(laps):
+        for number, call in enumerate(calls):
+            comm.Barrier()
+            started = time.perf_counter()
+            call()
+            seconds[number, lap] = time.perf_counter() - started
+    comm.Allreduce(MPI.IN_PLACE, seconds, MPI.MAX)
+    return np.median(seconds, axis=1)
 
 
 def race_case(shape, grid, before, after, laps):
@@ -56,15 +70,7 @@ def race_case(shape, grid, before, after, laps):
         out[...] = 0
         call()
         assert np.array_equal(out, wanted)
-    seconds = np.zeros((len(calls), laps))
-    for lap in range(laps):
-        for number, call in enumerate(calls):
-            comm.Barrier()
-            started = time.perf_counter()
-            call()
-            seconds[number, lap] = time.perf_counter() - started
-    comm.Allreduce(MPI.IN_PLACE, seconds, MPI.MAX)
-    return f"`{src} -> {dst}`", *np.median(seconds, axis=1)
+    return f"`{src} -> {dst}`", *race(calls, laps)
 
 
 def main(laps):

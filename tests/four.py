@@ -32,6 +32,10 @@ MPIEXEC = shutil.which(
     "mpiexec", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 )
 
+# Open MPI would refuse root, and more ranks than cores.
+os.environ.setdefault("PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe")
+os.environ |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+
 
 class Place(NamedTuple):
     """One of the four ranks. `kind` is numpy, or the device of its tensors."""
