@@ -5,8 +5,7 @@ import inspect
 import operator
 import reprlib
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Any
 
@@ -67,14 +66,23 @@ def warn(message: str) -> None:
     warnings.warn(message, stacklevel=level)
 
 
-@contextmanager
-def about(subject: str) -> Iterator[None]:
-    """Prefix errors with their subject."""
-    try:
-        yield
-    except ShardplanError as error:
-        error.args = (f"{subject}: {error}",)
-        raise error from None
+class about:
+    """Prefixes errors with their subject.
+
+    Each of `quoted` fills a {} in it, but only on an error, as this is entered for every tensor.
+    """
+
+    def __init__(self, subject: str, *quoted: object) -> None:
+        self._subject, self._quoted = subject, quoted
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, ShardplanError):
+            quoted = list(map(brief, self._quoted))
+            error.args = (f"{self._subject.format(*quoted) if quoted else self._subject}: {error}",)
+            raise error from None
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -89,12 +89,17 @@ def next_text(process):
     raise AssertionError("the engine has ended")
 
 
-@pytest.mark.timeout(1800)
-@pytest.mark.parametrize("width", [1, 3])
-def test_vllm_says_what_the_trainer_has(width):
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
     from huggingface_hub import snapshot_download
 
-    folder = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    files, path = ["*.json", "*.txt", "model.safetensors"], tmp_path_factory.mktemp("model")
+    return str(snapshot_download(MODEL, allow_patterns=files, local_dir=path))
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("width", [1, 3])
+def test_vllm_says_what_the_trainer_has(folder, width):
     trainers = Trainers()
     try:
         address = trainers.run(publish, folder, timeout=600)[0]

@@ -42,6 +42,7 @@ class BoxedShards:
     """The boxes that a rank's shards of a layout consist of, and where each lies in them."""
 
     def __init__(self, layout: Layout, rank: int) -> None:
+        self.layout, self.local_shape = layout, layout.local_shape(rank)
         boxes = layout.local_boxes(rank)
         self.boxes = list(filter(is_filled, boxes))
         self._places: list[tuple[int, Any]] = [

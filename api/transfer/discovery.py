@@ -55,7 +55,7 @@ def _in_the_group(entry: Entry, world_ranks: Sequence[int | None] | None) -> Any
     return renumbered(entry.where, world_ranks)
 
 
-def check_shapes(where: Any, due: Any, shapes: list[list[int]]) -> None:
+def check_shapes(where: Any, due: Any, shapes: Sequence[Sequence[int]]) -> None:
     expected = [due] if isinstance(due, tuple) else due or []
     found = list(map(tuple, shapes))
     if found != expected and not all(0 in shape for shape in found + expected):

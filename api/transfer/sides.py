@@ -64,7 +64,7 @@ class Side:
         return finish if staged else None
 
     def about(self, key: str) -> AbstractContextManager[None]:
-        return about(f"Tensor {brief(key)} of {self.name}")
+        return about(f"Tensor {{}} of {self.name}", key)
 
     def for_a_run(self, fresh: Named) -> dict[str, Entry]:
         """Return the entries that a run is to use: those of `fresh`, if that is given."""

@@ -26,8 +26,8 @@ class Targets:
 
     def __init__(self, side: Side, offered: Offered, rank: int) -> None:
         self.side, self._rank = side, rank
-        self._boxed_for = cache(BoxedShards)
-        self._layouts: dict[str, tuple[Layout, int]] = {}
+        boxed_for = cache(BoxedShards)
+        self._boxed: dict[str, BoxedShards] = {}
         self._addresses: list[Extent] = []
         for name in _one_name_each(side, offered):
             if name not in offered:
@@ -36,11 +36,9 @@ class Targets:
                     "give both sides the same names."
                 )
             with side.about(name):
-                self._layouts[name] = self._layout(side.entries[name], offered[name][0])
+                self._boxed[name] = boxed_for(*self._layout(side.entries[name], offered[name][0]))
         views = self._views(side.entries)
-        self.boxes: dict[str, list[Box]] = {
-            name: self._boxed_for(*self._layouts[name]).boxes for name in views
-        }
+        self.boxes: dict[str, list[Box]] = {name: self._boxed[name].boxes for name in views}
         self.dtypes = {name: dtype_name(own[0].dtype) for name, own in views.items()}
         for (held, wanted), name in {
             (offered[n][1], own): n for n, own in self.dtypes.items()
@@ -78,25 +76,29 @@ class Targets:
                 raise ShardplanError(
                     f"Tensor {brief(name)} of dst is no longer {self.dtypes[name]}; keep it so."
                 )
-        return views, self.side.after_a_run({name: entries[name] for name in self._layouts})
+        return views, self.side.after_a_run({name: entries[name] for name in self._boxed})
 
     def _views(self, entries: Mapping[str, Entry]) -> dict[str, list[Tensor]]:
-        views, names = {}, []
-        for name, (layout, rank) in self._layouts.items():
+        views = {}
+        for name, boxed in self._boxed.items():
             with self.side.about(name):
                 local = listed(entries[name].local())
                 shards = [as_tensor(one, "Its shard", is_written=True) for one in local]
-                check_shapes(layout, layout.local_shape(rank), [list(s.shape) for s in shards])
-            if own := self._boxed_for(layout, rank).views(shards):
+                check_shapes(boxed.layout, boxed.local_shape, [s.shape for s in shards])
+            if own := boxed.views(shards):
                 views[name] = own
-                names += [f"Tensor {brief(name)} of dst"] * len(own)
+        # A loader's views are known to be apart, and its whole tensors are new each time.
+        if not isinstance(self.side, LoaderSide):
+            self._check_are_apart(views)
+        return views
+
+    def _check_are_apart(self, views: Mapping[str, Sequence[Tensor]]) -> None:
         every = (view for own in views.values() for view in own)
         extents = [Extent(v.data_ptr(), v.shape, v.stride(), v.element_size()) for v in every]
-        # A loader's views are known to be apart, and its whole tensors are new each time.
-        if extents != self._addresses and not isinstance(self.side, LoaderSide):
+        if extents != self._addresses:
+            names = [f"Tensor {name!r} of dst" for name, own in views.items() for _ in own]
             check_aliasing(extents, 0, names)
             self._addresses = extents
-        return views
 
 
 @lru_cache(maxsize=1024)

@@ -1,0 +1,93 @@
+"""Loads a checkpoint of 1 GiB into tp=4, beside whole tensors and torch's distributed reader."""
+
+import argparse
+import tempfile
+import warnings
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from memory import peak_rise
+from race_dtensor import torch_placements
+from safetensors import safe_open
+from safetensors.torch import save_file
+from timing import on_local_ranks, race, say
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import zeros
+
+import shardplan as sp
+
+DIM, KV, FFN, VOCAB, LAYERS = 2048, 512, 5632, 32000, 10
+LIMIT = "16MiB"
+
+
+def files():
+    """Yield each file's tensors, with their shapes and their placements on the servers."""
+    yield {"embed": ((VOCAB, DIM), "S(0)"), "head": ((VOCAB, DIM), "S(0)"), "norm": ((DIM,), "R")}
+    rows = {"q": DIM, "k": KV, "v": KV, "gate": FFN, "up": FFN}
+    layer = {name: ((count, DIM), "S(0)") for name, count in rows.items()}
+    layer |= {"o": ((DIM, DIM), "S(1)"), "down": ((DIM, FFN), "S(1)")}
+    layer |= dict.fromkeys(("attention_norm", "mlp_norm"), ((DIM,), "R"))
+    for layers in (range(LAYERS // 2), range(LAYERS // 2, LAYERS)):
+        yield {f"{n}.{name}": own for n in layers for name, own in layer.items()}
+
+
+def write(folder):
+    for number, own in enumerate(files()):
+        tensors = {
+            name: torch.rand(shape, dtype=torch.bfloat16) for name, (shape, _) in own.items()
+        }
+        save_file(tensors, Path(folder, f"model-{number}.safetensors"))
+
+
+def main(folder, laps):
+    warnings.simplefilter("ignore")
+    mesh, rank = init_device_mesh("cpu", (4,)), dist.get_rank()
+    dst = {
+        name: zeros(shape, dtype=torch.bfloat16, device_mesh=mesh, placements=torch_placements(to))
+        for own in files()
+        for name, (shape, to) in own.items()
+    }
+
+    def whole_and_slice():
+        for path in sorted(Path(folder).glob("*.safetensors")):
+            with safe_open(path, "pt") as file:
+                for name in file.offset_keys():
+                    whole, (placement,) = file.get_tensor(name), dst[name].placements
+                    own = whole.chunk(4, placement.dim)[rank] if placement.is_shard() else whole
+                    dst[name].to_local().copy_(own)
+
+    calls = {
+        "`sp.load`": partial(sp.load, folder, dst),
+        f"`sp.load` within {LIMIT}": partial(sp.load, folder, dst, memory_limit=LIMIT),
+        "Whole tensors, sliced": whole_and_slice,
+        "`HuggingFaceStorageReader`": lambda: dcp.load(
+            dst, storage_reader=dcp.HuggingFaceStorageReader(folder)
+        ),
+    }
+    whole_and_slice()
+    due = {name: tensor.to_local().clone() for name, tensor in dst.items()}
+    for label, call in calls.items():
+        for tensor in dst.values():
+            tensor.to_local().zero_()
+        call()
+        assert all(torch.equal(dst[name].to_local(), due[name]) for name in dst), label
+    rises = [peak_rise(call) for call in calls.values()]
+    seconds = race({label: partial(nullcontext, call) for label, call in calls.items()}, laps, 1)
+    size = sum(tensor.numel() * 2 for tensor in dst.values()) / 2**20
+    say(f"| {len(dst)} tensors, {size:,.0f} MiB | ms | Times as long | Rise in memory, MiB |")
+    say("|-|-:|-:|-:|")
+    for (label, taken), rise in zip(seconds.items(), rises, strict=True):
+        ratio = taken / next(iter(seconds.values()))
+        say(f"| {label} | {taken * 1e3:.0f} | {ratio:.2f} | {rise:.1f} |")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--laps", type=int, default=7)
+    with tempfile.TemporaryDirectory() as checkpoint:
+        write(checkpoint)
+        on_local_ranks(4, main, checkpoint, parser.parse_args().laps)
