@@ -30,6 +30,13 @@ BENCHMARKS = {
         *(([MPIEXEC, "-n", ranks, *PYTHON], "race_release.py") for ranks in "24" if MPIEXEC),
     ],
     "model": [(PYTHON, "race_sync.py")],
+    "publish": [
+        (PYTHON, "race_publish.py"),
+        (PYTHON, "race_publish.py --transport nixl"),
+        (PYTHON, "race_publish.py --transport nixl --tcp"),
+        (PYTHON, "subscribe_at_scale.py"),
+    ],
+    "load": [(PYTHON, "race_load.py")],
     "mpi": [([MPIEXEC, "-n", ranks, *PYTHON], "race_mpi.py") for ranks in "24"],
     "fortran": [([MPIEXEC, "-n", "2", *PYTHON], "race_fortran.py")],
     "libraries": [

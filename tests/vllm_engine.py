@@ -91,10 +91,12 @@ def next_text(process):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
 
-    files, path = ["*.json", "*.txt", "model.safetensors"], tmp_path_factory.mktemp("model")
-    return str(snapshot_download(MODEL, allow_patterns=files, local_dir=path))
+    path = tmp_path_factory.mktemp("model")
+    for file in ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"):
+        hf_hub_download(MODEL, file, local_dir=path)
+    return str(path)
 
 
 @pytest.mark.timeout(1800)

@@ -225,6 +225,11 @@ def _target(
         )
     text = placements if isinstance(placements, str) else ",".join(map(word_for, placements))
     layout = cached_layout(source.shape, mesh_of(device_mesh), text)
+    if layout.mesh != mesh_of(device_mesh):
+        raise ShardplanError(
+            f"{brief(text)} needs another mesh than this DeviceMesh; give a placement for each of "
+            "its axes."
+        )
     if is_shard_tensor(into):
         adapter = ShardTensorAdapter(layout, device_mesh)
         adapter.placements()
