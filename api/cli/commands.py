@@ -242,7 +242,7 @@ def run(
             Console().print(terminal.describe(view), "")
 
     launch.on_leader(announce)
-    with _progress("Running"):
+    with nullcontext() if view.plan.named else _progress("Running"):  # a job prints its own
         outcome = launch.run_plan(view.plan, device, nccl_path)
     if launch.is_leader():
         if as_json:

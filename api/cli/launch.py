@@ -16,9 +16,10 @@ from ..ir.layout.layout import shard_table
 from ..ir.limits import at_most
 from ..ir.plan import Plan
 from ..ir.topology import Topology, topology_from_data
-from ..views.units import size
+from ..views.units import counted, size
 from .local_ranks import on_local_ranks
 from .outcome import Outcome
+from .progress import Progress
 from .world import GLOO_AS_NCCL, World
 
 MAX_LOCAL_RANKS = 64
@@ -90,7 +91,9 @@ def _mpi() -> Any:
 
 def run_plan(plan: Plan, device: Device, nccl_path: bool) -> Outcome:
     backend = _backend(device, nccl_path)
-    return Outcome(*_run(partial(_trial, plan.to_json()), plan.participants[-1] + 1, backend))
+    ranks = plan.participants[-1] + 1
+    Progress(plan.named and is_leader()).say(f"Starting {counted(ranks, 'rank')}")
+    return Outcome(*_run(partial(_trial, plan.to_json()), ranks, backend))
 
 
 def _backend(device: Device, nccl_path: bool) -> str:

@@ -8,6 +8,7 @@ import torch
 
 from ..executor.arrays.torch import TORCH_OPS, torch_dtype
 from ..ir.dtypes import DTYPES
+from ..ir.errors import ShardplanError, brief
 from ..ir.geometry.columns import key, places
 from ..ir.geometry.shard_table import ShardTable
 from ..ir.layout.layout import shard_table
@@ -50,18 +51,29 @@ class Values:
     def check(self, result: Any, world: World | None = None) -> tuple[int, int]:
         """How many values this rank holds, and how many are wrong. Every rank calls this."""
         shards = [result] if isinstance(result, torch.Tensor) else result or []
-        rows = dict(zip(self.target.rows_of(self.rank), shards, strict=True))
-        rows = {row: shard for row, shard in rows.items() if self.target.summand[row] >= 0}
+        rows = self._by_row(shards)
         reduced = self._reduced(rows, world) if self.target.op and world else None
         wrong = 0
         for row, shard in rows.items():
             indices = self._indices(self.target, row)
             if not self.computes:
-                differs = _bytes(shard) != _bytes(self._bits(indices))
+                differs = _bytes(_contiguous(shard)) != _bytes(self._bits(indices))
                 wrong += int(differs.view(-1, self.dtype.size).any(dim=1).sum())
             else:
                 wrong += self._count_wrong(shard if reduced is None else reduced[indices], indices)
         return sum(shard.numel() for shard in rows.values()), wrong
+
+    def _by_row(self, shards: list[torch.Tensor]) -> dict[int, torch.Tensor]:
+        """The rows that are read, as views of the shards. A box that overlaps has several."""
+        target, rows = self.target, {}
+        shapes = [tuple(shard.shape) for shard in shards]
+        if shapes != (due := target.shapes_of(self.rank)):
+            raise ShardplanError(f"Rank {self.rank} got shapes {brief(shapes)}, not {brief(due)}.")
+        for row, number, offsets in target.places_of(self.rank):
+            if target.summand[row] >= 0:
+                spans = zip(offsets, target.shape(row), strict=True)
+                rows[row] = shards[number][tuple(slice(at, at + n) for at, n in spans)]
+        return rows
 
     def _indices(self, table: ShardTable, row: int) -> torch.Tensor:
         """The position, in the flattened whole, of each element of a shard."""
@@ -147,6 +159,11 @@ class Values:
 
 def _rounded(values: torch.Tensor, dtype: str) -> torch.Tensor:
     return values if DTYPES[dtype].kind == "complex" else values.to(torch_dtype(dtype)).double()
+
+
+def _contiguous(tensor: torch.Tensor) -> torch.Tensor:
+    """Copy as integers, as torch has no strided copy for some narrow dtypes."""
+    return (tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor).contiguous()
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 import logging
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from ...ir.plan import Plan
@@ -36,6 +36,8 @@ class Communicator:
         self._side_streams: dict[Any, Any] = parent._side_streams if parent else {}
         self._advice: set[str] = parent._advice if parent else set()
         self.failed_calls = FailedCalls()
+        self.on_phase: Callable[[int, int], None] | None = None
+        """Is told the number of each phase that this rank has started, from 1, and the count."""
         self.checked: set[tuple[str, str]] = set()
         """The digests of plans and of subgroups that ranks have compared. None is ever dropped."""
         self.missing_groups: set[Groups] = parent.missing_groups if parent else set()

@@ -144,7 +144,18 @@ def _begin(
         with context.entered():  # an allocator's block belongs to the stream that takes it
             scratch = pool.take(program.scratch_bytes)
     lowering = partial(executable.lowering, program.rank, transport.capabilities)
-    return interpret(program, memories, library, transport, scratch, lowering, repeat), context
+    phases = interpret(program, memories, library, transport, scratch, lowering, repeat)
+    if communicator.on_phase:
+        phases = _reported(phases, len(program.phases), communicator.on_phase)
+    return phases, context
+
+
+def _reported(
+    phases: Iterator[bool], count: int, report: Callable[[int, int], None]
+) -> Iterator[bool]:
+    for number, is_last in enumerate(phases, 1):
+        report(number, count)
+        yield is_last
 
 
 def check_ranks(

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import shardplan as sp
+from shardplan.cli.progress import Progress
 from shardplan.cli.values import Values
 
 from cases import plan_of, problem_of
@@ -144,6 +145,44 @@ def test_the_check_in_run_sees_wrong_values(src, dtype):
     assert values[0].check(right) == (2000, 1)
 
 
+# They overlap within a rank and between ranks, and leave the last row out.
+HALOS = {0: [((0, 0), (6, 5)), ((4, 2), (7, 8))], 1: [((3, 3), (8, 8))]}
+
+
+def plan_for_halos(src, dtype):
+    target = sp.Layout.from_boxes((9, 8), HALOS, strict=False)
+    return sp.plan(sp.Layout((9, 8), sp.Mesh((2,)), src), target, dtype)
+
+
+@pytest.mark.parametrize(("src", "dtype"), [("R", "float32"), ("R", "fp8"), ("P", "int32")])
+def test_the_check_in_run_reads_boxes_that_overlap(src, dtype):
+    tensor = plan_for_halos(src, dtype).tensors[0]
+    values = [Values(tensor, rank, torch.device("cpu")) for rank in range(2)]
+    whole = values[0].inputs()[0] if src == "R" else sum(one.inputs()[0] for one in values)
+    first, second = whole[:6, :5].clone(), whole[4:7, 2:].clone()
+    assert values[0].check([first, second]) == (30 + 18, 0)
+    second.view(torch.uint8)[1, 0] ^= 1  # the first box has this element too
+    assert values[0].check([first, second]) == (30 + 18, 1)
+    with pytest.raises(sp.ShardplanError, match="got shapes"):
+        values[0].check([whole, second])
+
+
+def test_a_saved_plan_for_boxes_that_overlap_runs(tmp_path):
+    (tmp_path / "p.json").write_text(plan_for_halos("S(1)", "bfloat16").to_json())
+    outcome = json.loads(shardplan("run p.json --json", cwd=tmp_path))
+    assert (outcome["checked_values"], outcome["wrong_values"]) == (30 + 18 + 25, 0)
+
+
+def test_progress_is_printed_at_the_start_and_after_a_silence(capsys):
+    now = 0.0
+    progress = Progress(True, lambda: now)
+    for _ in progress.over("Tensor", range(1000, 2000)):
+        now += 1 / 128
+    lines = [f"Tensor {number} of 1,000\n" for number in (1, 257, 513, 769)]
+    assert capsys.readouterr() == ("", "".join(lines))
+    assert progress.bytes_printed == sum(map(len, lines))
+
+
 def test_run_reports_the_calls_of_nccls_path():
     line = "run --json --shape 64,64 --mesh 2,2 --src 'P,S(0)' --dst 'S(1),S(0)' --dtype bf16"
     native, plain = (json.loads(shardplan(line + flag)) for flag in (" --nccl-path", ""))
@@ -175,8 +214,21 @@ def test_a_job_plans_compares_and_runs(command):
     assert plan["cost"]["total_bytes"] == 4 * elements and plan["memory_limit"] == 2**20
     routes = json.loads(command(f"compare {job} --json --no-dtensor")[1])["routes"]
     assert routes["direct exchange"]["total_bytes"] == 2 * elements
-    outcome = json.loads(shardplan(f"run {job} --json"))
+    words = sys.executable, "-m", "shardplan", "run", job, "--json", "--memory-limit", "256KiB"
+    done = subprocess.run(words, capture_output=True, text=True, timeout=200, check=True)
+    outcome = json.loads(done.stdout)
     assert (outcome["checked_values"], outcome["wrong_values"]) == (elements, 0)
+    tensors = len(plan["tensors"])
+    stages = (
+        r"Starting \d+ ranks",
+        f"Making test values: tensor 1 of {tensors}",
+        "Run 1 of 2: preparing",
+        r"Run 1 of 2: phase 1 of \d\d+",
+        f"Checking values: tensor 1 of {tensors}",
+        r"Run 2 of 2, timed: phase 1 of \d\d+",
+    )
+    assert re.search("\n.*".join(stages), done.stderr, re.DOTALL), done.stderr
+    assert done.stderr.count("preparing") == 1
 
 
 def test_a_saved_plan_runs_under_torchrun(tmp_path):
