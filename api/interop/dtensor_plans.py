@@ -40,7 +40,12 @@ def specs_of(problem: Problem) -> Iterator[list[DTensorSpec]]:
     """Yield the source's and the target's spec, or nothing. No process group is needed."""
     ends, mesh = (problem.source, problem.target), problem.source.mesh
     placements = [[p for p in map(in_torch, placements_of(end)) if p is not None] for end in ends]
-    if not mesh or not same_grid(mesh, ends[1].mesh) or min(map(len, placements)) < len(mesh.shape):
+    if (
+        not mesh
+        or not same_grid(mesh, ends[1].mesh)
+        or min(map(len, placements)) < len(mesh.shape)
+        or problem.dtype.kind == "bytes"
+    ):
         yield []
         return
     meta = meta_of(problem.source, torch_dtype(problem.dtype.name))

@@ -35,6 +35,10 @@ _FUSED = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int
 
 @cache
 def torch_dtype(name: str) -> torch.dtype:
+    if not hasattr(torch, name):
+        raise ShardplanError(
+            f"This needs torch, which has no dtype {name}; view the array as integers."
+        )
     dtype: torch.dtype = getattr(torch, name)
     return dtype
 

@@ -183,6 +183,14 @@ def test_progress_is_printed_at_the_start_and_after_a_silence(capsys):
     assert progress.bytes_printed == sum(map(len, lines))
 
 
+def test_a_dtype_that_torch_lacks_is_compared_but_not_run(command):
+    routes = json.loads(command(f"compare {SMALL} --dtype '>f8' --json")[1])["routes"]
+    assert routes["direct exchange"]["total_bytes"] == 8 * 33 * 10
+    assert routes["DTensor, default"] is None
+    status, _, error = command(f"run {SMALL} --dtype '>f8'")
+    assert status == 2 and "which has no >f8" in " ".join(error.split())
+
+
 def test_run_reports_the_calls_of_nccls_path():
     line = "run --json --shape 64,64 --mesh 2,2 --src 'P,S(0)' --dst 'S(1),S(0)' --dtype bf16"
     native, plain = (json.loads(shardplan(line + flag)) for flag in (" --nccl-path", ""))
