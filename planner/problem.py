@@ -220,8 +220,8 @@ def checked_problems(
             own = dtype if by_name is None else by_name[name]
             if (same := (id(ends[0]), id(ends[1]), id(own))) not in known:
                 stated = pasted_dtypes(*ends) if own is None else own
-                options = topology, objective, limit, order
-                arguments = checked_arguments(*as_a_pair(*ends), stated, *options)
+                src, dst = as_a_pair(*ends)
+                arguments = checked_arguments(src, dst, stated, topology, objective, limit, order)
                 known[same] = shared(*arguments), (ends, own)
             problems[name] = known[same][0]
         except ShardplanError:
