@@ -19,7 +19,11 @@ from xml.etree import ElementTree
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 PACKAGES = ROOT / "build" / "gpu"
-SUITES = ["tests/executor/test_conformance.py", "tests/api/test_meshes.py"]
+SUITES = [
+    "tests/executor/test_conformance.py",
+    "tests/api/test_meshes.py",
+    "tests/executor/cupy_arrays.py",
+]
 REPORT = ROOT / "gpu-report.md"
 
 
