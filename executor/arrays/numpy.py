@@ -17,6 +17,7 @@ from ...ir.layout.layout import Shape
 from ...ir.numpy_dtypes import read_numpy_dtype
 from ...ir.steps import Order
 from ..lowering.program import Allocation, IndexedCopy, View
+from .bands import FEW_STRIPS, in_bands
 from .indexing import copy_by_index
 from .library import Library, Metadata, StreamContext
 
@@ -133,7 +134,8 @@ class Numpy:
             self._cast(target, source)
 
     def copy_all(self, targets: list[Array], sources: list[Array]) -> None:
-        for target, source in zip(targets, sources, strict=True):
+        pairs = zip(targets, sources, strict=True)
+        for target, source in in_bands(pairs) if len(targets) > FEW_STRIPS else pairs:
             if target.dtype is source.dtype:
                 target[...] = source
             else:

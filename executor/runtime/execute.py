@@ -20,7 +20,7 @@ from .handles import Run
 from .handshake import Report, gathering_groups, handshake
 from .interpreter import interpret
 from .missing_groups import warn_of_missing_groups
-from .repeats import Repeat, place_of
+from .repeats import LONGEST_REPEAT, Repeat, place_of
 
 logger = logging.getLogger("shardplan")
 
@@ -261,7 +261,8 @@ def _prepare(executable: Executable, local: Any, out: Any, communicator: Communi
         )
     prepared = _prepare_anew(executable, local, out, communicator)
     shards = prepared.shards
-    if len(shards) == 2 and shards[0] is local and local.size and out.size:
+    is_as_given = len(shards) == 2 and shards[0] is local and local.size and out.size
+    if is_as_given and prepared.program.length <= LONGEST_REPEAT:
         memories = list(map(unowned, NUMPY.adopt(shards, NUMPY)))
         repeat = Repeat(prepared.program, memories, prepared.wants_fortran_order)
         remember(executable.repeats, alike, repeat, ADDRESSES_KEPT)

@@ -12,6 +12,9 @@ from numpy import ndarray
 from ..arrays.numpy import Array
 from ..lowering.program import Program
 
+LONGEST_REPEAT = 128
+"""The views of a longer program would take much memory, and save little of its time."""
+
 
 @dataclass(frozen=True, eq=False)
 class Repeat:

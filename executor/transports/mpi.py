@@ -138,14 +138,15 @@ class Mpi(Transport):
         for peer, flat, sends in messages:
             comm, place = self.comms.to_peer[peer]
             start, name = (comm.Isend, "Isend") if sends else (comm.Irecv, "Irecv")
-            raw = _bytes(flat)
-            for offset in range(0, len(raw), most):
+            for part in (flat,) if flat.nbytes <= most else _cut(MPI.buffer(flat), most):
                 self.calls[name] += 1
-                requests.append(start((raw[offset : offset + most], MPI.BYTE), place, tag))
+                requests.append(start((part, MPI.BYTE), place, tag))
         return partial(MPI.Request.Waitall, requests)
 
     def collective(self, call: Collective, source: Any, target: Any) -> Wait:
-        return self.collective_on_bytes(call, _bytes(source), _bytes(target), target.itemsize)
+        return self.collective_on_bytes(
+            call, MPI.buffer(source), MPI.buffer(target), target.itemsize
+        )
 
     def collective_on_bytes(
         self, call: Collective, sent: MPI.buffer, received: MPI.buffer, width: int
@@ -175,9 +176,8 @@ class Mpi(Transport):
         return request.Wait
 
 
-def _bytes(flat: Any) -> MPI.buffer:
-    # Not every dtype of NumPy can be exported as a buffer.
-    return flat if isinstance(flat, MPI.buffer) else MPI.buffer(flat.view(np.uint8))
+def _cut(raw: MPI.buffer, most: int) -> list[MPI.buffer]:
+    return [raw[offset : offset + most] for offset in range(0, len(raw), most)]
 
 
 TRANSPORT = Mpi

@@ -346,6 +346,11 @@ def test_uneven_blocks_on_real_ranks(four, kind, strided):
     check_values(*sides_of(problem), "int16", lambda inputs: move(backend, plan, strided, inputs))
 
 
+def test_long_strips_that_are_copied_in_bands():
+    problem = problem_of([300, 1100], [2], "C(1,63)", "C(1,64)", "float64")
+    check_values(*sides_of(problem), "float64", lambda x: sp.simulate(plan_of(problem), x))
+
+
 # nvmath
 
 
