@@ -10,6 +10,7 @@ from ..transports.transport import Transport
 
 # How long a rank waits to hear that a call failed on its peers too.
 PATIENCE_SECONDS = 30
+_EARLY = "early/"
 
 
 @dataclass
@@ -51,7 +52,7 @@ class FailedCalls:
         except Exception as error:
             if transport.rank in ranks and not transport.is_fake:
                 digest = hashlib.sha256(repr(sorted(set(ranks))).encode()).hexdigest()[:16]
-                name = f"early/{digest}"
+                name = f"{_EARLY}{digest}"
                 self.note(f"{name}/{self.number(name)}", set(ranks) - {transport.rank}, error)
             raise
 
@@ -63,6 +64,8 @@ class FailedCalls:
             peers = sorted(failure.peers.intersection(ranks))
             if not peers:
                 continue
+            if failure.name and failure.name.startswith(_EARLY):
+                transport.meet(ranks)  # that call did not get so far
             if failure.name and transport.confirm(failure.name, peers, PATIENCE_SECONDS):
                 failure.peers.difference_update(peers)
                 continue

@@ -12,6 +12,7 @@ import pytest
 import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from torch.distributed.tensor.debug import CommDebugMode
 
 import shardplan as sp
 from shardplan.executor import member_of
@@ -123,6 +124,18 @@ def choosing_the_order(place):
 
 def test_a_transfer_chooses_the_order_and_execute_names_the_remedy_once(four):
     assert four.run(choosing_the_order) == [[0, 0, 1, 1]] * 4
+
+
+def under_a_dispatch_mode(place):
+    whole = torch.arange(96.0).view(8, 12)
+    plan = plan_of(problem_of([8, 12], [4], "S(0)", "S(1)"), order="F")
+    with CommDebugMode():
+        result = sp.execute(plan, whole.chunk(4)[place.rank], group=place.group)
+    assert result.stride() == (1, 8) and torch.equal(result, whole.chunk(4, 1)[place.rank])
+
+
+def test_a_traced_result_comes_in_fortran_order(workers):
+    Four(workers, "cpu").run(under_a_dispatch_mode)
 
 
 # dtypes
