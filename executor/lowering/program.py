@@ -204,12 +204,6 @@ class Program:
     """This rank's groups on which any member sends messages."""
 
     @cached_property
-    def length(self) -> int:
-        """The number of its copies, other instructions, messages and collectives."""
-        parts = (one for p in self.phases for one in (*p.before, *p.calls, *p.during, *p.after))
-        return sum(len(one[1]) if isinstance(one, Copies | Batch) else 1 for one in parts)
-
-    @cached_property
     def has_later_collectives(self) -> bool:
         """Whether any phase after the first calls a collective."""
         return any(isinstance(call, Collective) for one in self.phases[1:] for call in one.calls)

@@ -9,7 +9,7 @@ from ...ir.errors import PeerError, ShardplanError, brief, warn
 from ...ir.plan import Plan
 from ...ir.protocol import PROTOCOL
 from ..arrays.library import Library, StreamContext
-from ..arrays.numpy import NUMPY, unowned
+from ..arrays.numpy import NUMPY
 from ..lowering.program import Program
 from ..transports.transport import Transport
 from .arguments import is_named, result_of
@@ -19,12 +19,14 @@ from .executable import Executable, remember
 from .handles import Run
 from .handshake import Report, gathering_groups, handshake
 from .interpreter import interpret
+from .losses import Losses
 from .missing_groups import warn_of_missing_groups
-from .repeats import LONGEST_REPEAT, Repeat, place_of
+from .repeats import Repeat, can_repeat, place_of
 
 logger = logging.getLogger("shardplan")
 
 
+_ON_THE_HOST = NUMPY.context(None, ())
 _FORTRAN_ADVICE = (
     "The arrays are in Fortran order, but the plan packs them in C order, which can take several "
     'times as long; plan with order="F".'
@@ -40,7 +42,6 @@ class _Prepared(NamedTuple):
     """The caller's arrays that the run will write."""
     result: Any
     wants_fortran_order: bool
-    repeat: Repeat | None = None
 
 
 Arguments = Callable[[], tuple[Any, Any]]
@@ -108,6 +109,38 @@ def prepare_run(
     return run
 
 
+def run_again(
+    plan: Plan, local: Any, out: Any, communicator: Communicator, check: bool | None
+) -> bool:
+    """Make a blocking run if one on the same memory has left nothing to check, and tell whether."""
+    executable, transport = communicator.executable(plan), communicator.transport
+    if check or not executable.repeats or communicator.failed_calls.are_open:
+        return False
+    repeat = executable.repeats.get((transport, place_of(local, out)))
+    if not repeat or (
+        check is None and _digests(executable, communicator) not in communicator.checked
+    ):
+        return False
+    ranks, rank = executable.participants, communicator.rank
+    communicator.runs.flush()
+    if executable.communicates:
+        transport.meet(ranks)
+        communicator.failed_calls.number(executable.ranks_digest)
+    logger.debug("Rank %d starts a run over %s", rank, transport.name)
+    try:
+        try:
+            repeat.run(local, out, communicator.pool(transport, _ON_THE_HOST, repeat.program))
+        except transport.failures as error:
+            losses = Losses(executable.lowering(rank, transport.capabilities))
+            losses.note(0, error)
+            raise losses.error(stopped_in=0) from error
+    except BaseException as error:
+        if executable.communicates:
+            communicator.failed_calls.note(None, set(ranks) - {rank}, error)
+        raise
+    return True
+
+
 def _connect(
     plan: Plan, executable: Executable, prepared: _Prepared, communicator: Communicator
 ) -> None:
@@ -129,12 +162,12 @@ def _begin(
     executable: Executable, prepared: _Prepared, communicator: Communicator, in_background: bool
 ) -> tuple[Iterator[bool], StreamContext]:
     """Take a run's scratch, and return its phases and the context to advance them in."""
-    transport, caller, program, shards, overwritten, _, _, repeat = prepared
+    transport, caller, program, shards, overwritten, _, _ = prepared
     if overwritten:
         caller.mark_written(overwritten)
     logger.debug("Rank %d starts a run over %s", program.rank, transport.name)
     library = transport.library.serving(caller)
-    memories = repeat.memories if repeat else library.adopt(shards, caller)
+    memories = library.adopt(shards, caller)
     side = communicator.side_stream(transport) if in_background else None
     context = library.context(transport.device, memories, side)
     pool = communicator.pool(transport, context, program)
@@ -144,7 +177,7 @@ def _begin(
         with context.entered():  # an allocator's block belongs to the stream that takes it
             scratch = pool.take(program.scratch_bytes)
     lowering = partial(executable.lowering, program.rank, transport.capabilities)
-    phases = interpret(program, memories, library, transport, scratch, lowering, repeat)
+    phases = interpret(program, memories, library, transport, scratch, lowering)
     if communicator.on_phase:
         phases = _reported(phases, len(program.phases), communicator.on_phase)
     return phases, context
@@ -250,28 +283,6 @@ def _check_size(executable: Executable, communicator: Communicator) -> None:
 
 
 def _prepare(executable: Executable, local: Any, out: Any, communicator: Communicator) -> _Prepared:
-    """Prepare a run, or recall what an earlier one on the same memory has worked out."""
-    transport = communicator.transport
-    if transport.library is not NUMPY or (place := place_of(local, out)) is None:
-        return _prepare_anew(executable, local, out, communicator)
-    if repeat := executable.repeats.get(alike := (transport, place)):
-        is_slow = repeat.wants_fortran_order
-        return _Prepared(
-            transport, NUMPY, repeat.program, [local, out], [out], out, is_slow, repeat
-        )
-    prepared = _prepare_anew(executable, local, out, communicator)
-    shards = prepared.shards
-    is_as_given = len(shards) == 2 and shards[0] is local and local.size and out.size
-    if is_as_given and prepared.program.length <= LONGEST_REPEAT:
-        memories = list(map(unowned, NUMPY.adopt(shards, NUMPY)))
-        repeat = Repeat(prepared.program, memories, prepared.wants_fortran_order)
-        remember(executable.repeats, alike, repeat, ADDRESSES_KEPT)
-    return prepared
-
-
-def _prepare_anew(
-    executable: Executable, local: Any, out: Any, communicator: Communicator
-) -> _Prepared:
     rank = communicator.rank
     binding, shards = bind(executable, rank, local, out)
     transport = communicator.transport.on(binding.device)
@@ -283,6 +294,12 @@ def _prepare_anew(
     if out is not None:
         overwritten = shards[binding.inputs :]
         result = out if overwritten else None
+        if transport.library is NUMPY and len(shards) == 2 and shards[0] is local:
+            place = place_of(local, out)
+            alike = transport, place
+            if place and alike not in executable.repeats and can_repeat(program, local, out):
+                repeat = Repeat(program, transport)
+                remember(executable.repeats, alike, repeat, ADDRESSES_KEPT)
         return _Prepared(transport, caller, program, shards, overwritten, result, is_slow)
     outputs = [caller.empty(shape, dtype, device, order) for shape, dtype in binding.fresh]
     result = result_of(outputs, executable, rank, is_named(executable, local))

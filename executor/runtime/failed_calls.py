@@ -34,6 +34,10 @@ class FailedCalls:
         self._counts: dict[str, int] = {}
         self._open: list[_Failure] = []
 
+    @property
+    def are_open(self) -> bool:
+        return bool(self._open)
+
     def number(self, ranks_digest: str) -> int:
         """Count a call among some ranks. All of those give it the same number."""
         self._counts[ranks_digest] = number = self._counts.get(ranks_digest, 0) + 1

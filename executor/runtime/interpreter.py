@@ -23,7 +23,6 @@ from ..lowering.program import (
 from ..transports.transport import Transport, Wait
 from .losses import Losses
 from .pool import Scratch
-from .repeats import Repeat
 
 
 def interpret(
@@ -33,14 +32,12 @@ def interpret(
     transport: Transport,
     scratch: Scratch,
     lowering: Callable[[], Lowering],
-    repeat: Repeat | None = None,
 ) -> Iterator[bool]:
     """Run on the inputs and then the outputs in `shards`. `lowering` explains a lost peer.
 
     Pauses in each phase while its calls are under way, and yields whether that is the last.
-    Views of the scratch are kept for the next run, and in a `repeat` those of the shards too.
     """
-    kept = scratch.views.get(repeat or program) or scratch.views.setdefault(repeat or program, {})
+    kept = scratch.views.get(program) or scratch.views.setdefault(program, {})
     first_allocation, view_of = len(shards), library.view
     allocations: dict[int, Any] = {}
 
@@ -60,11 +57,7 @@ def interpret(
         return found
 
     def copy_all(copies: Copies) -> None:
-        if not (views := repeat and kept.get(id(copies))):
-            views = list(map(at, copies.targets)), list(map(at, copies.sources))
-            if repeat:
-                kept[id(copies)] = views
-        library.copy_all(*views)
+        library.copy_all(list(map(at, copies.targets)), list(map(at, copies.sources)))
 
     def perform(instructions: Sequence[Instruction]) -> None:
         for instruction in instructions:
@@ -86,11 +79,7 @@ def interpret(
 
     def start(call: Batch | Collective) -> Wait:
         if isinstance(call, Batch):
-            if not (messages := repeat and kept.get(id(call))):
-                messages = [(peer, at(view), sends) for peer, view, sends in call.messages]
-                if repeat:
-                    kept[id(call)] = messages
-            return transport.post(call.group, messages)
+            return transport.post(call.group, [(p, at(v), sends) for p, v, sends in call.messages])
         source, target = call.source, call.target
         return transport.collective(call, source and at(source), target and at(target))
 

@@ -13,7 +13,7 @@ class Scratch:
 
     def __init__(self, memory: Any, size: int, pool: "Pool") -> None:
         self.memory, self.size, self._pool = memory, size, ref(pool)
-        self.views: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
+        self.views: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
     def give_back(self) -> None:
         if (pool := self._pool()) and len(pool.idle) < _MOST_IDLE_BLOCKS:

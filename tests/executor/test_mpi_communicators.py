@@ -188,10 +188,13 @@ def again_and_again(place):
         assert sp.execute(plan, rows, out) is out
         assert np.array_equal(out, np.split(WHOLE, 4, 1)[place.rank] + step)
     with pytest.raises(sp.ShardplanError, match="has dtype int64"):
-        sp.execute(plan, rows.view("int64"), out, check=True)
+        sp.execute(plan, rows.view("int64"), out)
+    sp.execute(plan, rows, out, async_op=place.rank == 1)  # its handle is dropped
+    sp.execute(plan, rows, out)
     out.flags.writeable = False
     with pytest.raises(sp.ShardplanError, match="read-only"):
-        sp.execute(plan, rows, out, check=True)
+        sp.execute(plan, rows, out)
+    transpose(place.group, [0, 1, 2, 3])  # ranks confirm that it failed for all
     alive = weakref.ref(memory), weakref.ref(out)
     del memory, rows, out
     gc.collect()
