@@ -104,7 +104,8 @@ def main(laps):
     for peer, own in cases.items():
         for name, first, ours, theirs in (race_case(*case, laps=laps) for case in own):
             ratios.append(theirs / ours)
-            figures = f"{first * 1e3:.0f} | {ours * 1e3:.3g} | {theirs * 1e3:.3g}"
+            times = (f"{float(f'{one * 1e3:.3g}'):g}" for one in (ours, theirs))
+            figures = " | ".join([f"{first * 1e3:.0f}", *times])
             lines.append(f"| {peer} | {name} | {figures} | {ratios[-1]:.2f} |")
     lines.append(f"| Geometric mean | | | | | **{statistics.geometric_mean(ratios):.2f}** |")
     if comm.rank == 0:
