@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from .executor import Communicator, listed, prepare_run, run_again
+from .executor import Communicator, listed, prepare_run
 from .groups import communicator_of, is_device_mesh, watching
 from .ir.errors import ShardplanError, brief
 from .ir.plan import Plan, check_is_plan
@@ -66,7 +66,7 @@ def _execute(
         from .autograd import Tracked
 
         return Tracked(plan, communicator, replicated_loss).run(local, out, async_op, check)
-    if out is not None and not async_op and run_again(plan, local, out, communicator, check):
+    if out is not None and not async_op and communicator.run_again(plan, local, out, check):
         return out
     run = prepare_run(plan, lambda: (local, out), communicator, check, advises=True)
     return run and (run.start(run.result) if async_op else run.complete())

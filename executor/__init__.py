@@ -15,7 +15,7 @@ from .runtime.arguments import (
 )
 from .runtime.communicator import Communicator
 from .runtime.executable import remember
-from .runtime.execute import can_run, check_ranks, prepare_run, run_again
+from .runtime.execute import can_run, check_ranks, prepare_run
 from .runtime.groups import communicator_for, member_of
 from .runtime.handles import Handle, Run
 from .runtime.handshake import Report, agreed, all_gather_json, handshake
@@ -48,6 +48,5 @@ __all__ = [
     "prepare_run",
     "remember",
     "result_of",
-    "run_again",
     "simulate",
 ]

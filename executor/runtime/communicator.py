@@ -9,14 +9,19 @@ from ...ir.plan import Plan
 from ...ir.resized import resizing_of
 from ...ir.routing import Groups
 from ..arrays.library import Library, StreamContext
+from ..arrays.numpy import NUMPY
 from ..lowering.program import Program
 from ..transports.transport import Transport
 from .executable import Executable, ResizedExecutable
 from .failed_calls import FailedCalls
 from .handles import RunQueue
+from .losses import Losses
 from .pool import Pool
+from .repeats import place_of
 
 logger = logging.getLogger("shardplan")
+
+_ON_THE_HOST = NUMPY.context(None, ())
 
 
 class Communicator:
@@ -82,6 +87,37 @@ class Communicator:
         if (device := transport.device) not in self._side_streams:
             self._side_streams[device] = transport.library.new_stream(device)
         return self._side_streams[device]
+
+    def run_again(self, plan: Plan, local: Any, out: Any, check: bool | None) -> bool:
+        """Run a plan if a run on the same memory has left nothing to check, and tell whether."""
+        executable, transport = self.executable(plan), self.transport
+        if check or not executable.repeats or self.failed_calls.are_open:
+            return False
+        repeat = executable.repeats.get((transport, place_of(local, out)))
+        if not repeat or (check is None and self.digests(executable) not in self.checked):
+            return False
+        ranks = executable.participants
+        self.runs.flush()
+        if executable.communicates:
+            transport.meet(ranks)
+            self.failed_calls.number(executable.ranks_digest)
+        logger.debug("Rank %d starts a run over %s", self.rank, transport.name)
+        try:
+            try:
+                repeat.run(local, out, self.pool(transport, _ON_THE_HOST, repeat.program))
+            except transport.failures as error:
+                losses = Losses(executable.lowering(self.rank, transport.capabilities))
+                losses.note(0, error)
+                raise losses.error(stopped_in=0) from error
+        except BaseException as error:
+            if executable.communicates:
+                self.failed_calls.note(None, set(ranks) - {self.rank}, error)
+            raise
+        return True
+
+    def digests(self, executable: Executable) -> tuple[str, str]:
+        """Return what ranks compare in a check, and what `checked` then holds."""
+        return executable.digest, self.transport.capabilities.digest
 
     def advise(self, message: str) -> None:
         """Log a warning, once for all the groups of a world."""

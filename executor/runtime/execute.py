@@ -19,14 +19,12 @@ from .executable import Executable, remember
 from .handles import Run
 from .handshake import Report, gathering_groups, handshake
 from .interpreter import interpret
-from .losses import Losses
 from .missing_groups import warn_of_missing_groups
 from .repeats import Repeat, can_repeat, place_of
 
 logger = logging.getLogger("shardplan")
 
 
-_ON_THE_HOST = NUMPY.context(None, ())
 _FORTRAN_ADVICE = (
     "The arrays are in Fortran order, but the plan packs them in C order, which can take several "
     'times as long; plan with order="F".'
@@ -82,7 +80,7 @@ def prepare_run(
             failed.note(name, set(ranks) - {rank}, error)
 
     prepared = None
-    if check or (check is None and _digests(executable, communicator) not in communicator.checked):
+    if check or (check is None and communicator.digests(executable) not in communicator.checked):
         prepared = check_ranks(plan, arguments, communicator, ranks, loss, is_asked=bool(check))
     try:
         prepared = prepared or _prepare(executable, *arguments(), communicator)
@@ -107,38 +105,6 @@ def prepare_run(
     if not prepared.overwritten:
         run.library = prepared.caller
     return run
-
-
-def run_again(
-    plan: Plan, local: Any, out: Any, communicator: Communicator, check: bool | None
-) -> bool:
-    """Make a blocking run if one on the same memory has left nothing to check, and tell whether."""
-    executable, transport = communicator.executable(plan), communicator.transport
-    if check or not executable.repeats or communicator.failed_calls.are_open:
-        return False
-    repeat = executable.repeats.get((transport, place_of(local, out)))
-    if not repeat or (
-        check is None and _digests(executable, communicator) not in communicator.checked
-    ):
-        return False
-    ranks, rank = executable.participants, communicator.rank
-    communicator.runs.flush()
-    if executable.communicates:
-        transport.meet(ranks)
-        communicator.failed_calls.number(executable.ranks_digest)
-    logger.debug("Rank %d starts a run over %s", rank, transport.name)
-    try:
-        try:
-            repeat.run(local, out, communicator.pool(transport, _ON_THE_HOST, repeat.program))
-        except transport.failures as error:
-            losses = Losses(executable.lowering(rank, transport.capabilities))
-            losses.note(0, error)
-            raise losses.error(stopped_in=0) from error
-    except BaseException as error:
-        if executable.communicates:
-            communicator.failed_calls.note(None, set(ranks) - {rank}, error)
-        raise
-    return True
 
 
 def _connect(
@@ -204,7 +170,7 @@ def check_ranks(
     Unless the check `is_asked` for, ranks that differ in `loss` only get a warning.
     """
     executable, prepared = communicator.executable(plan), []
-    digests = _digests(executable, communicator)
+    digests = communicator.digests(executable)
 
     def report() -> Report:
         _check_size(executable, communicator)
@@ -264,14 +230,10 @@ def can_run(plan: Plan, communicator: Communicator, device: Any) -> bool:
     groups = executable.lowering(communicator.rank, transport.capabilities).message_groups
     if not all(transport.surely_connects(group, ranks) for group in groups):
         return False
-    if _digests(executable, communicator) in communicator.checked:
+    if communicator.digests(executable) in communicator.checked:
         return True
     tree = checks.capabilities.among(ranks).smallest(ranks) or 0
     return checks.surely_connects(tree, ranks) or bool(gathering_groups(checks, ranks))
-
-
-def _digests(executable: Executable, communicator: Communicator) -> tuple[str, str]:
-    return executable.digest, communicator.transport.capabilities.digest
 
 
 def _check_size(executable: Executable, communicator: Communicator) -> None:
