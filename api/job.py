@@ -22,7 +22,7 @@ from .ir.topology import Topology, topology_from_data, topology_named
 from .planner import checked_problems, plan_many
 
 _REMEDY = "see docs/jobs.md for the keys"
-_INDEX = "{i}"
+INDEX = "{i}"
 
 
 def _or_just(field: str) -> BeforeValidator:
@@ -147,9 +147,9 @@ def _end(side: _Side, meshes: dict[str, Mesh]) -> End:
 
 def _names(tensor: _Tensor) -> Iterator[str]:
     if tensor.repeat is None:
-        if _INDEX in tensor.name:
-            raise ShardplanError(f"Its name has {_INDEX} but it has no repeat; add the count.")
+        if INDEX in tensor.name:
+            raise ShardplanError(f"Its name has {INDEX} but it has no repeat; add the count.")
         yield tensor.name
     else:
-        pattern = tensor.name if _INDEX in tensor.name else f"{tensor.name}.{_INDEX}"
-        yield from (pattern.replace(_INDEX, str(index)) for index in range(tensor.repeat))
+        pattern = tensor.name if INDEX in tensor.name else f"{tensor.name}.{INDEX}"
+        yield from (pattern.replace(INDEX, str(index)) for index in range(tensor.repeat))

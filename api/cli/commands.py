@@ -23,6 +23,7 @@ from ..views.reasons import rejected_routes
 from ..views.trace import plan_trace
 from ..views.units import counted
 from . import launch, options
+from .job_command import job
 from .log_calibration import fit_logs
 
 _MOVE = "--shape 64,64 --mesh 2,2 --src 'S(0),S(1)' --dst 'S(1),R'"
@@ -199,6 +200,14 @@ def _show_layout(
         Console().print(terminal.draw_layout(layout, in_full))
 
 
+app.command(
+    epilog=_examples(
+        "shardplan job Llama-3-8B/ --mesh dp=32 --dst-mesh tp=8 -o model.toml \\",
+        "  --dst 'o_proj,down_proj=S(1)' --dst 'norm=R' --dst 'S(0)'",
+    )
+)(job)
+
+
 @app.command(epilog=_examples("shardplan verify plan.json"))
 def verify(file: Annotated[Path, typer.Argument(help="A saved plan.")]) -> None:
     """Prove that a saved plan gives every target element its value, at the stated cost."""
@@ -306,7 +315,7 @@ def calibrate(
     nccl_path: Annotated[
         bool, typer.Option("--nccl-path", help="On the CPU, time the calls that NCCL would get.")
     ] = False,
-    force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
+    force: options.Force = False,
 ) -> None:
     """Measure latency, bandwidth and copy speed, and write a topology file.
 
@@ -322,19 +331,7 @@ def calibrate(
         raise ShardplanError("--topology starts a fit to nccl-tests; name its output, or drop it.")
     for log in logs:
         options.check_distinct(log, output)
-
-    def check_output() -> None:
-        if output.exists() and not force:
-            raise ShardplanError(
-                f"{str(output)!r} exists and may hold your edits; "
-                "add --force, or name another with -o."
-            )
-        if not output.parent.is_dir():
-            raise ShardplanError(
-                f"The folder {str(output.parent)!r} does not exist; name another with -o."
-            )
-
-    launch.on_leader(check_output)
+    launch.on_leader(lambda: options.check_new(output, force))
     with _progress("Fitting" if logs else "Measuring"):
         if logs:
             topology, skipped = fit_logs(logs, start)

@@ -66,6 +66,7 @@ Rank = Annotated[
     int | None, typer.Option(help="Say what this rank holds, and its peers with bytes.")
 ]
 InFull = Annotated[bool, typer.Option("--all", help="Cut no list short.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")]
 Output = Annotated[
     Path | None,
     typer.Option(
@@ -174,6 +175,18 @@ def check_distinct(*paths: Path | None) -> None:
     for twice in (path for number, path in enumerate(named) if path in named[:number]):
         raise ShardplanError(
             f"{str(twice)!r} is named twice and would be overwritten; use another name."
+        )
+
+
+def check_new(output: Path, force: bool) -> None:
+    """Refuse to write over a file that people edit, or into a folder that is missing."""
+    if output.exists() and not force:
+        raise ShardplanError(
+            f"{str(output)!r} exists and may hold your edits; add --force, or name another with -o."
+        )
+    if not output.parent.is_dir():
+        raise ShardplanError(
+            f"The folder {str(output.parent)!r} does not exist; name another with -o."
         )
 
 

@@ -20,7 +20,7 @@ def patterns_of(names: Sequence[str]) -> list[str]:
     ]
 
 
-def matching(names: Sequence[str], query: str) -> set[str]:
+def matching(names: Sequence[str], query: str, owner: str = "plan") -> set[str]:
     """Find a name, or else a list of names, patterns with * and ?, or parts of names."""
     if query in names:
         return {query}
@@ -34,7 +34,7 @@ def matching(names: Sequence[str], query: str) -> set[str]:
             own = {name for name, text in shown.items() if fits(text)}
             if not own:
                 raise ShardplanError(
-                    f"The plan has no tensor {brief(part)}{suggest(part, names)}; "
+                    f"The {owner} has no tensor {brief(part)}{suggest(part, names)}; "
                     f"name one, or a pattern such as {brief(patterns_of(names))}."
                 )
         found |= own

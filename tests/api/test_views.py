@@ -73,7 +73,9 @@ def test_the_readme_shows_what_the_command_gives(command, request):
     assert_as_saved(request, ROOT / "docs" / "plan.svg", Path("p.svg").read_text())
 
 
-@pytest.mark.parametrize("name", ["", "plan", "show", "verify", "run", "compare", "calibrate"])
+@pytest.mark.parametrize(
+    "name", ["", "plan", "show", "job", "verify", "run", "compare", "calibrate"]
+)
 def test_help_has_examples(command, name):
     assert re.search(rf"Examples:\n +shardplan {name}", command(f"{name} --help")[1])
 
