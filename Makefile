@@ -5,13 +5,14 @@ BIN := .venv/bin
 # It links file by file, so it is repeated before every use.
 INSTALL := $(BIN)/pip install --quiet -c constraints.txt --config-settings editable_mode=strict -e
 
-.PHONY: demo test test-gpu test-openmpi test-large test-physicsnemo test-vllm bench schema dev
+.PHONY: demo test test-gpu test-openmpi test-large test-physicsnemo test-vllm bench schema dev tools
 
 demo: $(BIN)/pip
 	$(INSTALL) .
 	$(BIN)/shardplan run --shape 2048,2048 --mesh 4 --src '_S(0,2)' --dst 'S(0)'
 
 test: dev
+	-@[ "$$(id -u)" != 0 ] || $(MAKE) --no-print-directory tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p shardplan
@@ -55,6 +56,14 @@ schema: dev
 
 dev: $(BIN)/pip
 	$(INSTALL) '.[dev]'
+
+# The tests of the page and of DOT need these. `make test` installs them only if it runs as root.
+tools:
+	@if ! command -v chromium >/dev/null || ! command -v dot >/dev/null; then \
+		as_root=$$([ "$$(id -u)" = 0 ] || echo sudo); \
+		$$as_root apt-get update -qq && $$as_root env DEBIAN_FRONTEND=noninteractive \
+			apt-get install -y -qq --no-install-recommends chromium graphviz >/dev/null; \
+	fi
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -1,7 +1,6 @@
 """Layouts, shapes, dtypes and meshes as other tools print them, and as people type them."""
 
 import importlib.metadata
-import importlib.util
 import json
 import math
 import random
@@ -45,7 +44,6 @@ def ends(command, line):
     return tensor.source, tensor.target, error
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs JAX; run 'make dev'")
 def test_shardings_that_jax_and_xla_print_give_their_own_slices():
     script = Path(__file__).parents[1] / "jax_shardings.py"
     for sample in json.loads(subprocess.check_output([sys.executable, script], timeout=120)):
