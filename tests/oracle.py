@@ -173,7 +173,8 @@ class Side:
 
 def layout_of(shape, spec):
     if "boxes" in spec:
-        return sp.Layout.from_boxes(shape, {int(r): boxes for r, boxes in spec["boxes"].items()})
+        boxes = {int(rank): own for rank, own in spec["boxes"].items()}
+        return sp.Layout.from_boxes(shape, boxes, strict=spec.get("strict", True))
     return sp.Layout(shape, sp.Mesh(spec["mesh"], ranks=spec.get("ranks")), spec["placements"])
 
 

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 
+import numpy as np
 import pytest
 
 from oracle import numpy_dtype
@@ -63,6 +64,22 @@ def check_rank(text, rank, sides, sent):
     for end, way in enumerate(("to", "from")):
         due = {pair[1 - end]: count for pair, count in sent.items() if pair[end] == rank and count}
         assert dict(peers_said(text, way)) == pytest.approx(due, rel=1e-3)
+
+
+def check_senders(text, rank, sides, dtype):
+    """Where one step only copies, a rank gets what it lacks, and from ranks that hold it."""
+    if text.count("receives") > 1 or any(side.op for side in sides):
+        return
+    counts = np.zeros((2, 1 + max(s.rank for side in sides for s in side.shards), *sides[0].shape))
+    for own, side in zip(counts, sides, strict=True):
+        for shard in side.shards:
+            own[(shard.rank, *np.ix_(*shard.indices))] += 1
+    held, wanted = counts
+    lacking, senders = wanted[rank] * (held[rank] == 0), peers_said(text, "from")
+    width = numpy_dtype(dtype).itemsize
+    assert senders.total() == pytest.approx(width * lacking.sum(), rel=1e-3)
+    for peer, amount in senders.items():
+        assert amount <= 1.001 * width * (lacking * (held[peer] > 0)).sum()
 
 
 def check_tile(text, side):

@@ -104,6 +104,16 @@ def problems(draw, world=8, pending_source=True, pending_target=True, least_byte
     return {"shape": shape, "dtype": dtype, "src": sides[0], "dst": sides[1]}
 
 
+@st.composite
+def loose_problems(draw):
+    """Problems whose target's boxes may overlap or leave gaps."""
+    problem = draw(problems(pending_target=False))
+    edges = (st.lists(st.integers(0, n), min_size=2, max_size=2) for n in problem["shape"])
+    box = st.tuples(*edges).map(lambda own: (list(map(min, own)), list(map(max, own))))
+    held = st.dictionaries(st.integers(0, 7), st.lists(box, min_size=1, max_size=3), min_size=1)
+    return problem | {"dst": {"boxes": draw(held), "strict": False}}
+
+
 def sides_of(problem):
     return Side(problem["shape"], problem["src"]), Side(problem["shape"], problem["dst"])
 

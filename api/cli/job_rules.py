@@ -36,9 +36,18 @@ def place(
                 raise ShardplanError(
                     "Other rules take all its tensors; put it before them, or drop it."
                 )
-            own = mesh if rule["mesh"] is None else Mesh(rule["mesh"], ranks=mesh.ranks)
+            own = mesh if rule["mesh"] is None else _over_the_ranks_of(mesh, Mesh(rule["mesh"]))
             found |= dict.fromkeys(names, Placed(own, placements))
     return found
+
+
+def _over_the_ranks_of(mesh: Mesh, other: Mesh) -> Mesh:
+    if len(other.ranks) != len(mesh.ranks):
+        raise ShardplanError(
+            f"Its mesh has {len(other.ranks):,} ranks, but this end has {len(mesh.ranks):,}; "
+            "give it as many."
+        )
+    return Mesh(other.shape, other.names, mesh.ranks)
 
 
 def on_every_axis(mesh: Mesh, placement: str) -> Placed:

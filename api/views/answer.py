@@ -33,7 +33,7 @@ def _costliest(view: PlanView) -> str:
     groups = [tensors for tensors in view.tensor_groups if tensors.total_bytes]
     line = f"Costliest tensors, by bytes sent: {'; then '.join(map(share, groups[:2]))}."
     dearest = max(groups, key=lambda tensors: tensors.total_bytes / len(tensors.names))
-    if dearest is groups[0]:
+    if dearest is groups[0] or (dearest is groups[1] and len(dearest.names) == 1):
         return line
     each = size(dearest.total_bytes / len(dearest.names))
     return f"{line} The costliest single one is {printable(dearest.names[0])} ({each})."

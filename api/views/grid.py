@@ -97,30 +97,32 @@ class Grid:
             index = ", ".join(cut.get(dim, ":") for dim in range(len(self.shape)))
             yield f"[{index}]" if len(places) > 1 else ""
 
-    def held(self, layout: Layout) -> Flags:
-        """For each live row of the layout and each cell, whether they meet."""
+    def held(self, layout: Layout, wholly: bool = False) -> Flags:
+        """Say of each live row of the layout whether it meets each cell, or holds it wholly."""
         table = shard_table(layout)
         meets = np.ones((len(table.live), 1), bool)
         for dim in self.order:
             bands = Partition(packed(interval(*band)) for band in self.bands(dim))
             matrix = dim_overlap(table.partitions[dim], bands)
             along = np.zeros((matrix.height, matrix.width), bool)
-            along[matrix.a, matrix.b] = True
+            along[matrix.a, matrix.b] = matrix.counts == bands.sizes[matrix.b] if wholly else True
             both = meets[:, :, None] & along[table.sets[table.live, dim]][:, None]
             meets = both.reshape(len(meets), meets.shape[1] * matrix.width)
         return meets
 
     def owners(self, layout: Layout) -> list[Owners]:
-        table, known = shard_table(layout), dict[bytes, Owners]()
-        owners = []
-        for column in np.ascontiguousarray(self.held(layout).T):
-            if (alike := column.tobytes()) not in known:
+        table, known = shard_table(layout), dict[tuple[bytes, bool], Owners]()
+        held, owners = self.held(layout), []
+        # A cell that meets just one region may still reach into a gap between boxes.
+        in_parts = held.any(axis=0) & ~self.held(layout, wholly=True).any(axis=0)
+        for column, is_split in zip(np.ascontiguousarray(held.T), in_parts.tolist(), strict=True):
+            if (alike := (column.tobytes(), is_split)) not in known:
                 rows = table.live[column]
                 tiles, values = (
                     distinct(table.region_id[rows]),
                     key(table.region_id[rows], table.summand[rows]),
                 )
-                marks = "~" * (len(tiles) > 1) + "+" * bool(table.op and len(rows))
+                marks = "~" * is_split + "+" * bool(table.op and len(rows))
                 marks += "=" * (len(distinct(values)) < len(rows))
                 ranks = distinct(table.rank[rows]).tolist()
                 text = ""

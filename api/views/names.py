@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from ..ir.errors import ShardplanError, brief, suggest
+from ..job import INDEX
 from .units import printable
 
 
@@ -21,7 +22,7 @@ def patterns_of(names: Sequence[str]) -> list[str]:
 
 
 def matching(names: Sequence[str], query: str, owner: str = "plan") -> set[str]:
-    """Find a name, or else a list of names, patterns with * and ?, or parts of names."""
+    """Find a name, or else a list of names, parts of names, or patterns with *, ? and {i}."""
     if query in names:
         return {query}
     shown, found = {name: printable(name) for name in names}, set[str]()
@@ -29,7 +30,8 @@ def matching(names: Sequence[str], query: str, owner: str = "plan") -> set[str]:
     for part in parts:
         own = {name for name, text in shown.items() if text == part}
         if not own and part not in ("", "..."):
-            pattern = part if "*" in part or "?" in part else f"*{part}*"
+            pattern = part.replace(INDEX, "*")
+            pattern = pattern if "*" in pattern or "?" in pattern else f"*{part}*"
             fits = re.compile(fnmatch.translate(pattern.replace("[", "[[]"))).match
             own = {name for name, text in shown.items() if fits(text)}
             if not own:

@@ -14,7 +14,7 @@ import numpy as np
 from ..ir.dtypes import DTYPES
 from ..ir.geometry.columns import Ints, in_order, ints, key, places_in
 from ..ir.geometry.shard_table import ShardTable
-from ..ir.layout.layout import Layout
+from ..ir.layout.layout import Layout, shard_table
 from ..planner import Volume
 from . import facts
 from .holdings import whole_shards
@@ -103,6 +103,8 @@ class PageData:
             "spelt": spelt,
             "placed": facts.placed(layout, None),
             "table": self.table(self._shards[layout]),
+            # Where boxes overlap, this cuts them into parts that do not.
+            "parts": self.table(shard_table(layout)),
             "width": dtype and DTYPES[dtype].size,
             "axes": mesh
             and mesh.names

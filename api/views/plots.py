@@ -47,7 +47,7 @@ def plot_steps(plan: Plan, ax: Any = None) -> Any:
     view, ax = PlanView(plan), _axes(ax)
     bars = [
         (
-            f"{view.title_of(tensors)}: " * view.has_many + f"{number} {step_view.title}",
+            f"{view.title_of(tensors)}\n" * view.has_many + f"{number} {step_view.kind}",
             step_view.seconds,
         )
         for tensors in view.tensor_groups

@@ -124,7 +124,7 @@ def test_repeats_lose_and_invent_no_tensor(command, is_wide, layers):
         ("--dst 'bias='", "write PATTERN=PLACEMENTS"),
         ("--dst =R", "write PATTERN=PLACEMENTS"),
         ("--dst 'q_proj=S(1)'", "Tensor 'q_proj.bias': Dim 1"),
-        ("--dst 'R,R on ep=2,dp=2'", "--dst 'R,R on ep=2,dp=2': "),
+        ("--dst 'R,R on ep=2,dp=2'", "Its mesh has 4 ranks, but this end has 2"),
         ("--dst-mesh 2 --dst-ranks 3", "--dst-mesh: "),
         ("--topology h10", "did you mean h100"),
         ("-o m.safetensors --force", "would be overwritten"),

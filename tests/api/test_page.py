@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from axe_playwright_python.sync_playwright import Axe
-from hypothesis import example, given, settings
+from hypothesis import Phase, example, given, settings
 from playwright.sync_api import sync_playwright
 
 import shardplan as sp
@@ -15,21 +15,27 @@ from shardplan.views.documents import layout_document, plan_document
 from shardplan.views.model import PlanView
 
 from cases import AWKWARD, awkward_plan, plan_of, problem_of, squeezed_plan
-from ranks_in_words import bytes_between, check_rank, check_tile
-from strategies import options, problems, sides_of, squeezes
+from ranks_in_words import bytes_between, check_rank, check_senders, check_tile
+from strategies import loose_problems, options, problems, sides_of, squeezes
 
 BROWSER = next(
     filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
 )
 pytestmark = pytest.mark.skipif(
-    not BROWSER, reason="no Chromium on the PATH; install it, as with 'apt-get install chromium'"
+    not BROWSER, reason="no Chromium on the PATH; install it, as with 'make tools'"
 )
 H100 = sp.Topology.preset("h100")
-SCREENS = [(360, "light"), (360, "dark"), (1280, "light"), (1280, "dark")]
+on_every_screen = pytest.mark.parametrize(
+    ("width", "scheme"), [(360, "light"), (360, "dark"), (1280, "light"), (1280, "dark")]
+)
 
 
 def html_of(plan):
     return plan_document(PlanView(plan), "html")
+
+
+def ends(shape, mesh, *placements):
+    return [sp.Layout(shape, mesh, text) for text in placements]
 
 
 @functools.cache
@@ -43,8 +49,15 @@ def page_of(name):
         return html_of(
             plan_of(problem_of([16384, 16384], [16384], "S(0)", "S(1)"), objective="bytes")
         )
-    ends = (sp.Layout((8192, 8192), "dp=4,tp=8", text) for text in ("P,P", "S(1),R"))
-    return html_of(sp.plan(*ends, topology=H100))
+    if name == "above":
+        big, tiny = ends((2048, 2048), "4", "S0", "S1"), ends((8,), "4", "P", "R")
+        return html_of(sp.plan_many({"big": big, "tiny": tiny}))
+    if name == "list":
+        tensors = {f"w{n}": ends((4, 2 * n), "2", "S0", "S1") for n in range(1, 15)}
+        return html_of(sp.plan_many(tensors))
+    if name == "rounds":
+        return html_of(sp.plan(*ends((4096, 4096), "4,8", "P,S0", "S1,R"), memory_limit="4M"))
+    return html_of(sp.plan(*ends((8192, 8192), "dp=4,tp=8", "P,P", "S(1),R"), topology=H100))
 
 
 @pytest.fixture(scope="module")
@@ -129,7 +142,7 @@ def test_stepping_and_picking(opened):
     assert "rank 1 to rank 3: 16 MiB" in page.locator("#matrix title").all_text_contents()
 
 
-@pytest.mark.parametrize(("width", "scheme"), SCREENS[::3])
+@on_every_screen
 def test_a_pending_sum_by_keyboard(opened, width, scheme):
     page = opened(page_of("sum"), width, scheme)
     paper = page.evaluate("getComputedStyle(document.body).backgroundColor")
@@ -155,7 +168,7 @@ def test_a_pending_sum_by_keyboard(opened, width, scheme):
     check_it_is_usable(page)
 
 
-@pytest.mark.parametrize(("width", "scheme"), SCREENS[1:3])
+@on_every_screen
 def test_a_model_by_keyboard(opened, width, scheme):
     page = opened(page_of("model"), width, scheme)
     said, rows = page.inner_text("#answer"), page.locator("#rows button")
@@ -165,12 +178,16 @@ def test_a_model_by_keyboard(opened, width, scheme):
     tab_to(page, "#rows tr:last-child button")
     page.keyboard.press("Space")
     assert "161 x 8192 bfloat16" in page.inner_text("#chosen h3")
-    page.click("#chosen summary")
+    tab_to(page, "#chosen summary")
+    page.keyboard.press("Enter")
     assert "layers.79.mlp_norm" in page.inner_text("#chosen")
 
     tab_to(page, "#totals .scroll", "Shift+Tab")
     type_into(page, "#search", "layers.*.k, layers.*.v")
     assert page.inner_text("#found").startswith("160 tensors")
+    page.keyboard.press("ControlOrMeta+a")
+    page.keyboard.insert_text("layers.{i}.k")
+    assert page.inner_text("#found").startswith("80 tensors")
     page.keyboard.press("ControlOrMeta+a")
     page.keyboard.insert_text("layers.17.k")
     assert rows.all_inner_texts() == ["layers.17.k"]
@@ -182,7 +199,7 @@ def test_a_model_by_keyboard(opened, width, scheme):
     check_it_is_usable(page)
 
 
-@pytest.mark.parametrize(("width", "scheme"), SCREENS[1:3])
+@on_every_screen
 def test_any_of_16384_ranks_can_be_looked_up(opened, width, scheme):
     assert len(page_of("large").encode()) < 2**20
     page = opened(page_of("large"), width, scheme)
@@ -190,11 +207,13 @@ def test_any_of_16384_ranks_can_be_looked_up(opened, width, scheme):
     said = page.inner_text("#picked")
     assert "1x16384 at [9001:9002, 0:16384]" in said and "16384x1 at [0:16384, 9001:9002]" in said
     assert "4 B to each of ranks 0-9000,9002-16383" in said
+    assert is_on_screen(page, "#picked")
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
     page.keyboard.insert_text("0")
     assert page.inner_text("#picked") == "Type one of the ranks 0-16383."
 
 
-@pytest.mark.parametrize(("width", "scheme"), SCREENS[::3])
+@on_every_screen
 def test_one_layout_is_a_page_whose_merged_tiles_look_merged(opened, width, scheme):
     page = opened(page_of("layout"), width, scheme)
     assert page.locator("#tensor text").all_text_contents()[:5] == ["0", "1", "2", "3", "0"]
@@ -211,11 +230,30 @@ def test_one_layout_is_a_page_whose_merged_tiles_look_merged(opened, width, sche
     check_it_is_usable(page)
 
 
-def test_every_row_of_a_long_list_can_be_reached(opened):
-    ends = {
-        f"w{n}": [sp.Layout((4, 2 * n), "2", text) for text in ("S0", "S1")] for n in range(1, 15)
-    }
-    page = opened(html_of(sp.plan_many(ends)))
+@on_every_screen
+def test_a_plan_just_above_the_floor_says_so(opened, width, scheme):
+    page = opened(page_of("above"), width, scheme)
+    # Each of 4 ranks sends its 32 bytes to 3 others, where reducing first takes half as many.
+    assert "192 B above the floor" in page.inner_text("#totals")
+    assert page.inner_text("#totals tbody tr").endswith(">1x")
+
+
+@on_every_screen
+def test_marks_rounds_and_the_limit_are_explained(opened, width, scheme):
+    page = opened(page_of("rounds"), width, scheme)
+    assert "+0,8..24" in page.locator("#tensor text").all_text_contents()
+    assert "0,8..24 means the ranks from 0 to 24 in steps of 8" in page.inner_text("#notes")
+    assert "Runs in 8 rounds" in page.inner_text("main")
+    assert "the top is the limit, 4 MiB" in page.inner_text("#memory")
+    tab_to(page, "#tile-list summary")
+    page.keyboard.press("Enter")
+    page.wait_for_selector("#tiles p")
+    assert page.locator("#tiles p").all_inner_texts()[-1] == "[3584:4096, 0:4096] +7,15..31"
+
+
+@on_every_screen
+def test_every_row_of_a_long_list_can_be_reached(opened, width, scheme):
+    page = opened(page_of("list"), width, scheme)
     assert page.locator("#rows tr:visible").count() == 12
     tab_to(page, "#more")
     for key in ("Enter", "Tab", "Enter"):
@@ -242,16 +280,18 @@ _EVERYTHING_SAID = """ranks => {
 _ON_NODES = {"topology": sp.Topology(ranks_per_node=4)}
 
 
-@settings(max_examples=20)
+# Shrinking a failure would open hundreds of pages.
+@settings(max_examples=25, phases=[Phase.explicit, Phase.generate])
 @example(problem_of([1001, 5], [2, 3], "C(0,2),R", "C(0,7),C(0,3)"), _ON_NODES, 1)
 @example(problem_of([96], [4, 3], "R,S(0)", "R,C(0,5)", dst_ranks=range(6, 18)), _ON_NODES, 1)
-@given(problems(), options(), squeezes())
+@given(problems() | loose_problems(), options(), squeezes())
 def test_what_it_says_of_ranks_and_tiles_is_true(opened, problem, chosen, squeeze):
     plan, sides = squeezed_plan(problem, squeeze, **chosen), sides_of(problem)
     tiles, said = opened(html_of(plan)).evaluate(_EVERYTHING_SAID, list(plan.participants))
     sent = bytes_between(plan, problem["dtype"])
     for rank, text in zip(plan.participants, said, strict=True):
         check_rank(text, rank, sides, sent)
+        check_senders(text, rank, sides, problem["dtype"])
     for side, texts in zip(sides, tiles, strict=True):
         assert texts
         for text in texts:

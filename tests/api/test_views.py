@@ -26,8 +26,8 @@ from shardplan.views.trace import plan_trace
 
 from cases import AWKWARD, awkward_plan, plan_of, problem_of, squeezed_plan
 from oracle import Side
-from ranks_in_words import bytes_between, check_rank, check_tile
-from strategies import options, problems, sides_of, squeezes
+from ranks_in_words import bytes_between, check_rank, check_senders, check_tile
+from strategies import loose_problems, options, problems, sides_of, squeezes
 
 ROOT = Path(__file__).parents[2]
 SUM = "--shape 4096,4096 --mesh 2,2 --src 'P,S(0)' --dst 'S(1),R'"
@@ -90,12 +90,17 @@ def test_progress_shows_on_a_terminal_only():
     os.close(ours)
 
 
+# More gaps than there are bands to draw them in.
+_DASHES = {"boxes": {n: [([4 * n], [4 * n + 3])] for n in range(16)}, "strict": False}
+
+
 @settings(max_examples=100)
 @example(problem_of([100, 8], [4], "C(0,2)", "R"))
 @example(problem_of([1000, 70], [3, 2], "C(0,2),C(1,1)", "R,R"))
-@given(problems())
+@example({"shape": [64], "src": _DASHES, "dst": _DASHES})
+@given(problems() | loose_problems())
 def test_tiles_list_the_ranks_that_hold_them(problem):
-    side, _ = sides_of(problem)
+    side = sides_of(problem)["strict" in problem["dst"]]
     titles = ElementTree.fromstring(layout_svg(side.layout())).findall(".//{*}title")
     assert titles
     for title in titles:
@@ -103,14 +108,16 @@ def test_tiles_list_the_ranks_that_hold_them(problem):
 
 
 @settings(max_examples=40)
-@given(problems(), options(), squeezes())
+@given(problems() | loose_problems(), options(), squeezes())
 def test_what_rank_says_is_true(command, monkeypatch, problem, chosen, squeeze):
     plan = squeezed_plan(problem, squeeze, **chosen)
     Path("p.json").write_text(plan.to_json())
     monkeypatch.setenv("COLUMNS", "10000")
     sent = bytes_between(plan, problem["dtype"])
     for rank in plan.participants[::2]:
-        check_rank(command(f"show p.json --rank {rank} --all")[1], rank, sides_of(problem), sent)
+        said = command(f"show p.json --rank {rank} --all")[1]
+        check_rank(said, rank, sides_of(problem), sent)
+        check_senders(said, rank, sides_of(problem), problem["dtype"])
 
 
 @settings(max_examples=80)
@@ -185,6 +192,7 @@ def test_tensors_are_found_by_name_and_by_the_patterns_that_are_printed(command)
     assert one.startswith("layers.1.k 128x512 bfloat16") and "sends 128 KiB" in one
     for title in re.findall(r"^(.*)\n(\d+) x ", command(f"plan {job}")[1], re.M):
         assert words(command, f"show {job} --tensor '{title[0]}'").startswith(" ".join(title))
+    assert words(command, f"show {job} --tensor 'layers.{{i}}.k'").startswith("layers.*.k 4 x")
     assert "Not drawn: 31 more tensors, with 12.35 MiB sent in all" in words(command, f"show {job}")
     assert words(command, f"show {job} --all").count("Source:") == 7
     assert "receives 64 KiB: 32 KiB from each of ranks 0,2" in words(

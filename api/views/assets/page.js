@@ -139,7 +139,7 @@ function listTiles() {
 }
 
 const heldBySides = remembered((state) => {
-  const own = table(state.table);
+  const own = table(state.parts);
   const rows = grouped(own.live, (row) => sideOf[own.rank[row]]);
   return sides.map((_, side) => sharesOfCells(shown.tensors.kind.picture, (rows.get(side) ?? []).map(own.region)));
 });

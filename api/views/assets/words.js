@@ -37,13 +37,13 @@ function runText([start, length, blocks, stride]) {
   return blocks > 3 ? `${first} & ${second} .. ${last}` : [first, second, third].slice(0, blocks).join(" & ");
 }
 
-// Returns a test for a name, or else for a list of names, patterns with * and ?, or parts of names.
+// Returns a test for a name, or else for a list of names, parts of names, or patterns with *, ? and {i}.
 function matcher(query, names) {
   const parts = names.has(query) ? [query] : query.trim().split(/,\s*/).filter((part) => part && part !== "...");
   const tests = parts.map((part) => {
     if (names.has(part)) return (name) => name === part;
-    if (!/[*?]/.test(part)) return (name) => name.includes(part);
-    const literal = part.replace(/[\\^$.+()[\]{}|]/g, "\\$&");
+    if (!/[*?]|\{i\}/.test(part)) return (name) => name.includes(part);
+    const literal = part.replaceAll("{i}", "*").replace(/[\\^$.+()[\]{}|]/g, "\\$&");
     const pattern = new RegExp(`^${literal.replace(/\*+/g, ".*").replaceAll("?", ".")}$`);
     return (name) => pattern.test(name);
   });
