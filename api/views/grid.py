@@ -114,7 +114,7 @@ class Grid:
         table, known = shard_table(layout), dict[tuple[bytes, bool], Owners]()
         held, owners = self.held(layout), []
         # A cell that meets just one region may still reach into a gap between boxes.
-        in_parts = held.any(axis=0) & ~self.held(layout, wholly=True).any(axis=0)
+        in_parts = np.asarray(held.any(axis=0) & ~self.held(layout, wholly=True).any(axis=0))
         for column, is_split in zip(np.ascontiguousarray(held.T), in_parts.tolist(), strict=True):
             if (alike := (column.tobytes(), is_split)) not in known:
                 rows = table.live[column]
