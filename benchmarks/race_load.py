@@ -21,7 +21,7 @@ from torch.distributed.tensor import zeros
 import shardplan as sp
 
 DIM, KV, FFN, VOCAB, LAYERS = 2048, 512, 5632, 32000, 10
-LIMIT = "16MiB"
+LIMIT = "8MiB"
 
 
 def files():

@@ -122,6 +122,11 @@ def main(transport, laps):
         call()
         assert all(torch.equal(tensors[name].to_local(), due[name]) for name in due)
     results = [[measured(call) for call in calls.values()] for _ in range(laps + 1)][1:]
+    for name, tensor in tensors.items():  # a stale read would pass the check above
+        due[name] += 1
+        tensor.to_local().add_(is_trainer)
+    calls["`publish()` and `pull()`"]()
+    assert all(torch.equal(tensors[name].to_local(), due[name]) for name in due)
     say(f"| {transport}, {len(tensors)} tensors, {floor / 2**20:.0f} MiB | ms | Loopback / floor |")
     say("|-|-:|-:|")
     seconds = []

@@ -36,12 +36,13 @@ def tensors():
 
 def offer(groups):
     names, width = {}, TRAINERS // groups
-    for name, expert, shape, dtype, _ in tensors():
-        names.setdefault((expert * groups // EXPERTS, shape, dtype), []).append(name)
+    for place, (name, expert, shape, dtype, _) in enumerate(tensors()):
+        names.setdefault((expert * groups // EXPERTS, shape, dtype), {})[name] = place
     alike = []
     for (group, shape, dtype), own in names.items():
         mesh = sp.Mesh((width,), ranks=range(group * width, (group + 1) * width))
-        alike.append(Alike(layout=sp.Layout(shape, mesh, "S(0)"), dtype=dtype, names=tuple(own)))
+        layout, places = sp.Layout(shape, mesh, "S(0)"), tuple(own.values())
+        alike.append(Alike(layout=layout, dtype=dtype, names=tuple(own), places=places))
     return Offer(ranks=TRAINERS, transport="nixl", lends=False, tensors=tuple(alike), tied=())
 
 

@@ -3,7 +3,7 @@
 from .arrays import library_of
 from .arrays.library import dtype_name, order_of
 from .lowering.capabilities import Capabilities
-from .runtime.aliasing import Extent, check_aliasing
+from .runtime.aliasing import Extent, check_aliasing, overlapping_pairs
 from .runtime.arguments import (
     INPUTS,
     OUTPUTS,
@@ -45,6 +45,7 @@ __all__ = [
     "listed",
     "member_of",
     "order_of",
+    "overlapping_pairs",
     "prepare_run",
     "remember",
     "result_of",

@@ -83,7 +83,7 @@ def in_blocks(whole, block, dtype):
     """Quantise a whole tensor one block at a time. Returns it and its scales."""
     top = (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype).max
     rows, columns = (-(-extent // n) for extent, n in zip(whole.shape[-2:], block, strict=True))
-    values, scales = whole.float(), torch.zeros(*whole.shape[:-2], rows, columns)
+    values, scales = whole.float().clone(), torch.zeros(*whole.shape[:-2], rows, columns)
     for row in range(rows):
         for column, own in enumerate(values.split(block[0], -2)[row].split(block[1], -1)):
             scales[..., row, column] = scale = own.abs().amax((-2, -1)) / top

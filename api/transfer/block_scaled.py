@@ -1,6 +1,6 @@
 """Says which tensors are quantised before they travel, and how."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -35,7 +35,8 @@ class BlockScaled:
 
 
 def block_in(shape: Shape, rule: BlockScaled) -> Shape:
-    return (1,) * (len(shape) - len(rule.block)) + rule.block
+    block = (1,) * (len(shape) - len(rule.block)) + rule.block
+    return tuple(min(n, max(extent, 1)) for n, extent in zip(block, shape, strict=True))
 
 
 def shape_of_scales(shape: Shape, rule: BlockScaled) -> Shape:
@@ -75,3 +76,13 @@ def rules_by_name(
                 )
             chosen[name] = rule
     return chosen
+
+
+def check_scales_go_too(dtypes: Mapping[str, tuple[str, str]], unwanted: Container[str]) -> None:
+    """Refuse to cast a quantised tensor whose scales stay behind. `dtypes` has from and to."""
+    for name, (held, wanted) in dtypes.items():
+        if held in _DTYPES and wanted != held and name + SCALE_SUFFIX in unwanted:
+            raise ShardplanError(
+                f"{brief(name)} is quantised to {held}, but dst takes it as {wanted} without its "
+                f"{SCALE_SUFFIX}, which would give wrong weights; take both, or do not quantise it."
+            )

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..executor import dtype_name, library_of
 from ..executor.arrays.torch import torch_dtype
+from ..ir.errors import ShardplanError
 from ..ir.layout.cells import Box, is_filled
 from ..ir.layout.layout import Layout
 
@@ -19,6 +20,8 @@ def as_tensor(shard: Any, what: str, *, is_written: bool = False) -> Tensor:
     plain = (library.accept_output if is_written else library.accept_input)(shard, what)
     if isinstance(plain, Tensor):
         return plain
+    if is_written and min(plain.strides, default=0) < 0:
+        raise ShardplanError(f"{what} runs backwards in memory; pass an array that does not.")
     if not is_written and not (plain.flags.writeable and plain.flags.c_contiguous):
         plain = plain.copy()
     # torch takes none of NumPy's narrow floats, so those cross over as integers.

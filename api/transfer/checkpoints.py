@@ -1,6 +1,8 @@
 """Reads the headers of a safetensors checkpoint: one file, an index, or a folder."""
 
 import os
+import re
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +12,9 @@ from ..ir.errors import ShardplanError, brief
 from ..ir.files import PathLike, parse_json, reading
 from ..ir.layout.layout import Shape
 
-_INDEX = "*.safetensors.index.json"
+# macOS leaves hidden files with the same endings.
+_INDEX, _FILE = "[!.]*.safetensors.index.json", "[!.]*.safetensors"
+_NUMBERED = re.compile(r"(.*-)\d+(-of-(\d+)\.safetensors)")
 _DTYPES = {
     "BOOL": "bool",
     "BF16": "bfloat16",
@@ -37,11 +41,14 @@ def read_headers(path: PathLike) -> dict[str, Stored]:
     if not isinstance(path, str | os.PathLike):
         raise ShardplanError(f"{brief(path)} is no path; name a safetensors file, index or folder.")
     path = Path(path)
-    if path.is_dir() and len(indices := sorted(path.glob(_INDEX))) == 1:
+    if path.is_dir() and (indices := sorted(path.glob(_INDEX))):
+        if len(indices) > 1:
+            names = brief([index.name for index in indices])
+            raise ShardplanError(f"{str(path)!r} has several indices, {names}; name one.")
         path = indices[0]
     if path.suffix.lower() == ".json":
         return _indexed(path)
-    files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
+    files = _files_in(path) if path.is_dir() else [path]
     tensors: dict[str, Stored] = {}
     for file in files:
         for name, stored in _header(file).items():
@@ -53,6 +60,18 @@ def read_headers(path: PathLike) -> dict[str, Stored]:
     if not tensors:
         raise ShardplanError(f"{str(path)!r} has no safetensors tensors; check the path.")
     return tensors
+
+
+def _files_in(folder: Path) -> list[Path]:
+    """List the files of a folder with no index. Their names may tell that some are missing."""
+    files = sorted(folder.glob(_FILE))
+    matches = filter(None, (_NUMBERED.fullmatch(file.name) for file in files))
+    for (start, end, due), count in Counter(match.groups() for match in matches).items():
+        if count < int(due):
+            raise ShardplanError(
+                f"{str(folder)!r} has only {count} of the files {start}N{end}; fetch the others."
+            )
+    return files
 
 
 def _indexed(index: Path) -> dict[str, Stored]:

@@ -1,6 +1,6 @@
 """Each rank describes its own tensors. Together, the descriptions give layouts and subgroups."""
 
-from collections.abc import Container, Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from ..executor import INPUTS, OUTPUTS, Report, agreed, listed
@@ -15,6 +15,7 @@ from ..local_shards import (
     join_source,
     tensor_metadata,
 )
+from .block_scaled import check_scales_go_too
 from .entries import Entry
 from .sides import SIDES, Side
 
@@ -65,6 +66,12 @@ def check_shapes(where: Any, due: Any, shapes: Sequence[Sequence[int]]) -> None:
         )
 
 
+def nothing_wanted(sources: Iterable[str]) -> ShardplanError:
+    return ShardplanError(
+        f"No rank's dst takes any of {brief(list(sources))}; give both sides the same names."
+    )
+
+
 Ends = tuple[GlobalLayout, GlobalLayout]
 
 
@@ -89,7 +96,10 @@ class Discovery:
         """
         names = [dict.fromkeys(n for report, _ in self.distinct for n in report[s]) for s in SIDES]
         self._drop_second_names(names)
-        for name in names[INPUTS].keys() - names[OUTPUTS]:
+        if names[INPUTS] and not (strict or names[OUTPUTS]):
+            raise nothing_wanted(names[INPUTS])
+        unwanted = names[INPUTS].keys() - names[OUTPUTS]
+        for name in unwanted:
             if not strict or name in taken:
                 del names[INPUTS][name]
         for side in (INPUTS, OUTPUTS):
@@ -108,6 +118,7 @@ class Discovery:
                 self._check_replicas(name)
                 ends[name] = self._layouts(name)
                 dtypes[name] = self._dtype(name, "src"), self._dtype(name, "dst")
+        check_scales_go_too(dtypes, {name for name in unwanted if name not in taken})
         return ends, dtypes
 
     def sources(self) -> dict[str, tuple[GlobalLayout, str]]:
@@ -124,7 +135,7 @@ class Discovery:
         return found
 
     def _drop_second_names(self, names: Sequence[dict[str, None]]) -> None:
-        """Keep one name of each weight that a module has tied, where the others add nothing."""
+        """Keep one name of each tied weight, where the others add nothing."""
         held, wanted = names
         in_src, in_dst = (self.tied(side) for side in (INPUTS, OUTPUTS))
         for weight in dict.fromkeys(in_dst.values()):

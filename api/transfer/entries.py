@@ -9,6 +9,8 @@ from ..ir.errors import ShardplanError, brief
 from ..ir.layout.layout import Layout
 from ..local_shards import describe_shards
 
+ANEW = "construct a new Transfer, Publisher or Subscriber"
+
 
 class Entry:
     """A rank's shards of a tensor, and `where` they lie: a layout, boxes or a slab."""
@@ -49,12 +51,15 @@ class Entry:
         other.value, other._views = None, []
         return other
 
+    def lies_as(self, where: Any) -> bool:
+        return where is self.where or bool(_place(where) == _place(self.where))
+
     def renewed(self, value: Any) -> "Entry":
         """Return the entry for a fresh value that lies alike. A pair may come as its shard."""
         if not is_pair(value):
             return Entry(self.where, value)
         local, where = value
-        if where is not self.where and _place(where) != _place(self.where):
+        if not self.lies_as(where):
             raise laid_out_anew(where, self.where)
         return Entry(self.where, local)
 
@@ -65,8 +70,7 @@ def _place(where: Any) -> Any:
 
 def laid_out_anew(now: Any, before: Any) -> ShardplanError:
     return ShardplanError(
-        f"It lies as {brief(now)}, but the transfer was planned for {brief(before)}; "
-        "construct a new Transfer."
+        f"It lies as {brief(now)}, but the transfer was planned for {brief(before)}; {ANEW}."
     )
 
 

@@ -20,7 +20,7 @@ from ..planner import checked_options
 from .checkpoints import read_headers
 from .peers import own_job
 from .read_plans import lower_reads, read_bytes
-from .targets import Targets, check_all_wanted, side_of
+from .targets import Targets, check_wanted, side_of
 
 logger = logging.getLogger("shardplan")
 
@@ -41,11 +41,15 @@ def load(
     """
     started, (communicator, ranks, _) = time.perf_counter(), own_job(group)
     job = _Load(communicator.rank)
-    reports = handshake(lambda: job.prepare(path, dst, memory_limit), ranks, communicator)
+
+    def prepare() -> Report:
+        return job.prepare(path, dst, memory_limit) | {"strict": bool(strict)}
+
+    reports = handshake(prepare, ranks, communicator)
     agreed(reports, "number of tensors")
-    if strict:
-        distinct = {id(report): report for report in reports.values()}
-        check_all_wanted(job.offered, {n for r in distinct.values() for n in r["taken"]}, ())
+    distinct = {id(report): report for report in reports.values()}
+    taken = {name for report in distinct.values() for name in report["taken"]}
+    check_wanted(job.offered, taken, (), strict=agreed(reports, "strict"))
     handshake(job.run, ranks, communicator)
     seconds = time.perf_counter() - started
     logger.info("Loaded %d bytes in %.3g s", job.reading.total_bytes, seconds)

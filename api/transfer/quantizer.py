@@ -81,7 +81,7 @@ class Quantizer:
     def _largest(self, name: str, shards: Sequence[Tensor]) -> Tensor:
         """Return the largest magnitude that this rank has in each block, or 0 if it has none."""
         grid = torch.zeros(self._grids[name], dtype=torch.float32, device=shards[0].device)
-        block = block_in(self._grids[name], self.rules[name])
+        block = block_in(self._layouts[name].shape, self.rules[name])
         for box, view in self._parts(name, shards):
             blocks, _ = _in_blocks(view, box, block)
             own = grid[_blocks_of(box, block)]
@@ -91,7 +91,7 @@ class Quantizer:
     def _write(self, name: str, shards: Sequence[Tensor], largest: Tensor, out: Shards) -> None:
         dtype = torch_dtype(self.rules[name].dtype)
         top = (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype).max
-        scales, block = largest / top, block_in(self._grids[name], self.rules[name])
+        scales, block = largest / top, block_in(self._layouts[name].shape, self.rules[name])
         out[name + SCALE_SUFFIX][0].copy_(scales)
         divisors = scales.masked_fill(scales == 0, 1)
         for box, view, target in self._parts(name, shards, out[name]):

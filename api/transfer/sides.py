@@ -1,13 +1,13 @@
 """Reads a transfer's `src` or `dst` on one rank: a mapping, a module or a function."""
 
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
 from ..executor import listed
 from ..ir.errors import ShardplanError, about, brief
-from .entries import Entry
+from .entries import ANEW, Entry
 
 Named = Mapping[str, Any] | Iterable[tuple[str, Any]] | Callable[..., Any] | None
 SIDES = ("src", "dst")
@@ -25,14 +25,14 @@ class Side:
         self.given, self.name = given, name
         named = self._named(given)
         self.is_module = _is_module(given)
-        self.tied = _tied_names(named) if self.is_module else {}
-        """The names of a module's tied weights, each with the first name of that weight."""
         entries = {}
         # In one order on all ranks, as a ShardTensor's ranks may have to compare shapes.
         for key in sorted(named):
             with self.about(key):
                 entries[key] = self._entry(named[key])
         self.entries = {key: entries[key] for key in named}
+        self.tied = _tied_names(self.entries)
+        """The names of tied weights, each with the first name of that weight."""
         self._shapes = {key: _shapes_of(entry) for key, entry in entries.items()}
 
     def let_go(self) -> None:
@@ -44,7 +44,7 @@ class Side:
         if (now := _shapes_of(entry)) != (before := self._shapes[key]):
             raise ShardplanError(
                 f"Its shard has shape {brief(now)[1:-1] or None}, but had "
-                f"{brief(before)[1:-1] or None}; construct a new Transfer."
+                f"{brief(before)[1:-1] or None}; {ANEW}."
             )
 
     def before_a_run(self, fresh: Named) -> None:
@@ -74,18 +74,16 @@ class Side:
         if changed := sorted(named.keys() ^ self.entries.keys()):
             state = "new in" if changed[0] in named else "missing from"
             raise ShardplanError(
-                f"{brief(changed[0])} is {state} {self.name}; list the same names as when the "
-                "Transfer was constructed."
-            )
-        if _is_module(self.given if fresh is None else fresh) and _tied_names(named) != self.tied:
-            raise ShardplanError(
-                f"Other weights of {self.name} are tied; construct a new Transfer."
+                f"{brief(changed[0])} is {state} {self.name}; list the same names as at "
+                "construction."
             )
         entries = {}
         for key, entry in self.entries.items():
             with self.about(key):
                 entries[key] = entry if named[key] is entry.value else entry.renewed(named[key])
                 self._check_shapes(key, entries[key])
+        if (self.tied or self.is_module) and _tied_names(entries) != self.tied:
+            raise ShardplanError(f"Other weights of {self.name} are tied; {ANEW}.")
         if fresh is None and self.is_module:
             self.entries = entries  # or the old storage would stay alive
         return entries
@@ -136,8 +134,21 @@ def _is_module(given: Any) -> bool:
     return "torch" in sys.modules and isinstance(given, sys.modules["torch"].nn.Module)
 
 
-def _tied_names(named: Mapping[str, Any]) -> dict[str, str]:
-    names: dict[int, list[str]] = {}
-    for name, tensor in named.items():
-        names.setdefault(id(tensor), []).append(name)
-    return {name: own[0] for own in names.values() if len(own) > 1 for name in own}
+def _tied_names(entries: Mapping[str, Entry]) -> dict[str, str]:
+    """Find the names whose shards are the very same memory, in the same layout."""
+    by_memory: dict[Hashable, list[str]] = {}
+    for name, entry in entries.items():
+        by_memory.setdefault(tuple(map(_memory_of, listed(entry.shards()))), []).append(name)
+    tied: dict[str, str] = {}
+    for first, *others in (names for memory, names in by_memory.items() if memory):
+        if alike := [name for name in others if entries[name].lies_as(entries[first].where)]:
+            tied |= dict.fromkeys([first, *alike], first)
+    return tied
+
+
+def _memory_of(shard: Any) -> Hashable:
+    torch = sys.modules.get("torch")
+    if not (torch and isinstance(shard, torch.Tensor) and shard.layout == torch.strided):
+        return id(shard)
+    start = id(shard.untyped_storage()), shard.storage_offset()
+    return start, shard.shape, shard.stride(), shard.dtype

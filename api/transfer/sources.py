@@ -17,8 +17,9 @@ from .block_scaled import SCALE_SUFFIX, BlockScaled, checked_rules, rules_by_nam
 from .box_views import as_tensor
 from .discovery import Discovery, describe_sides, views_of_parts
 from .entries import Entry
+from .loaders import LoaderSide
 from .quantizer import Quantizer
-from .sides import Named, Side
+from .sides import Named, Side, is_loader
 
 
 class Source(NamedTuple):
@@ -139,3 +140,28 @@ class QuantizedSide(Side):
 
     def for_a_run(self, fresh: Named) -> dict[str, Entry]:
         return self._with_quantized(self._inner.for_a_run(fresh))
+
+
+def sides_after(
+    sources: Sources, dst: Any, communicator: Communicator, ranks: Sequence[int]
+) -> list[Side]:
+    """Return a transfer's two sides. All of `ranks` call this together."""
+    offered = {name: (one.shape, one.dtype) for name, one in sources.tensors.items()}
+    sides = [sources.side]
+
+    def trace() -> Report:
+        if sources.quantizer:
+            sides[0] = QuantizedSide(sources, sources.quantizer, communicator.rank)
+        sides.append(LoaderSide(dst, offered) if is_loader(dst) else Side(dst, "dst"))
+        return {"whole": list(sides[1].whole)}
+
+    def agree_on_dtypes() -> Report:
+        # A tensor travels in one dtype, and a rank that takes it whole needs the source's.
+        if isinstance(sides[1], LoaderSide) and (cast := set(filter(sides[1].would_cast, whole))):
+            sides[1] = LoaderSide(dst, offered, also_whole=cast)
+        return {}
+
+    reports = handshake(trace, ranks, communicator)
+    if whole := {name for report in reports.values() for name in report["whole"]}:
+        handshake(agree_on_dtypes, ranks, communicator)
+    return sides

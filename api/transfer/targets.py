@@ -14,10 +14,12 @@ from ..ir.layout.cells import Box
 from ..ir.layout.layout import Layout, Shape, shard_table
 from ..local_shards import describe_shards
 from ..planner import warn_of_unscaled_cast
+from .block_scaled import check_scales_go_too
 from .box_views import BoxedShards, as_tensor
-from .discovery import check_shapes
+from .discovery import check_shapes, nothing_wanted
 from .entries import Entry
-from .loaders import LoaderSide, Offered
+from .loaders import LoaderSide
+from .replay import Offered
 from .sides import Side, is_loader
 
 
@@ -48,6 +50,8 @@ class Targets:
             warn_of_unscaled_cast(f"Tensor {brief(name)}", dtype_of(held), dtype_of(wanted))
         self.taken = sorted({*side.taken, *side.entries} & offered.keys())
         """The sources that this rank has a use for, even if it needs none of their elements."""
+        dtypes = {name: (offered[name][1], own) for name, own in self.dtypes.items()}
+        check_scales_go_too(dtypes, offered.keys() - self.taken)
 
     def _layout(self, entry: Entry, shape: Shape) -> tuple[Layout, int]:
         """Return a layout in which a rank has just this entry's shards, and that rank."""
@@ -84,6 +88,8 @@ class Targets:
             with self.side.about(name):
                 local = listed(entries[name].local())
                 shards = [as_tensor(one, "Its shard", is_written=True) for one in local]
+                if any(shard.is_meta for shard in shards):
+                    raise ShardplanError("It has no memory; call to_empty() on its module first.")
                 check_shapes(boxed.layout, boxed.local_shape, [s.shape for s in shards])
             if own := boxed.views(shards):
                 views[name] = own
@@ -120,13 +126,28 @@ def side_of(dst: Any, offered: Offered) -> Side:
     return LoaderSide(dst, offered) if is_loader(dst) else Side(dst, "dst")
 
 
-def check_all_wanted(
-    offered: Offered, taken: Collection[str], tied: Iterable[Sequence[str]]
+def check_wanted(
+    offered: Offered, taken: Collection[str], tied: Iterable[Sequence[str]], *, strict: bool
 ) -> None:
-    """Refuse a source that no rank wants, under any of the names in `tied`."""
+    """Refuse to take nothing. If `strict`, each source must be taken under one of its names."""
+    if not taken:
+        raise nothing_wanted(offered)
     spare = {name for names in tied if any(name in taken for name in names) for name in names}
-    if lone := [name for name in offered if name not in taken and name not in spare]:
+    if strict and (lone := [name for name in offered if name not in taken and name not in spare]):
         raise ShardplanError(
             f"{brief(lone)[1:-1]} {'is' if len(lone) == 1 else 'are'} in the source but in no "
             "rank's dst; add to dst, or pass strict=False."
         )
+
+
+def check_ties(side: Side, offered: Offered, tied: Iterable[Sequence[str]]) -> None:
+    """Refuse a weight that `side` has tied, if the source has several weights under its names."""
+    weight_of = {name: names[0] for names in tied for name in names}
+    seen: dict[str, str] = {}
+    for name in (name for name in side.tied if name in offered):
+        other = seen.setdefault(side.tied[name], name)
+        if weight_of.get(name, name) != weight_of.get(other, other):
+            raise ShardplanError(
+                f"{brief(other)} and {brief(name)} are tied in dst, but not in the source; "
+                "tie them on both sides, or list one."
+            )

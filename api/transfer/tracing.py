@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..ir.layout.cells import Box
 from ..ir.layout.layout import Shape
@@ -21,6 +22,9 @@ _COPIES = (_ATEN._to_copy.default, _ATEN.clone.default)
 _FILLS = (_ATEN.fill_.Scalar, _ATEN.fill_.Tensor, _ATEN.zero_.default)
 # These read no values, or only rename their input without saying so in their schema.
 _HARMLESS = ("_unsafe_view", "empty_like", "zeros_like", "ones_like", "full_like", "new_")
+# These are views that change the values.
+_LAZY = (_ATEN._conj.default, _ATEN._neg_view.default)
+_PAST_DISPATCH = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
 _MOST_BOXES_IN_A_COPY = 2**12
 
 
@@ -49,6 +53,8 @@ class Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.writes: list[Write] = []
+        self.refused: list[Tensor] = []
+        """The targets of the writes that cannot be replayed."""
         self.untraceable: set[str | None] = set()
         """The tensors that need the real loader. None stands for work outside any one's turn."""
         self.taken: set[str] = set()
@@ -75,6 +81,11 @@ class Recorder(TorchDispatchMode):
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         if any(type(t).__torch_dispatch__ is not Tensor.__torch_dispatch__ for t in tensors):
             return NotImplemented  # a wrapper comes back here with its plain tensors
+        with self:  # inference mode leaves it to us to take apart such operations as `to`
+            if (result := function.decompose(*args, **kwargs)) is not NotImplemented:
+                return result
+        if function in _LAZY:
+            self.give_up(tensors, also_current=False)
         if function.is_view or function.overloadpacket.__name__.startswith(_HARMLESS):
             return self._noted(function(*args, **kwargs), tensors)
         origin = self._origin(args[0]) if function in _COPIES else None
@@ -83,15 +94,16 @@ class Recorder(TorchDispatchMode):
         changed = _changed_by(function, args, kwargs)
         if any(map(self._is_the_engines, changed)):
             if not self._record(function, args):
-                self._give_up(tensors, also_current=True)
+                self.give_up(tensors, also_current=True)
+                self.refused += changed
+                _on_meta(function, args, kwargs)  # which raises if the shapes do not fit
             return changed[0] if function._schema.returns else None
-        self._give_up(tensors, also_current=False)
+        self.give_up(tensors, also_current=False)
         if not any(tensor.is_meta for tensor in tensors):
             return self._noted(function(*args, **kwargs), tensors)
         if changed:
             return changed[0] if function._schema.returns else None
-        args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to("meta"), (args, kwargs))
-        return function(*args, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
+        return _on_meta(function, args, kwargs)
 
     def _origin(self, tensor: Tensor) -> _Origin | None:
         return self._origins.get(tensor.untyped_storage())
@@ -136,7 +148,7 @@ class Recorder(TorchDispatchMode):
         self.taken.add(origin.name)
         return True
 
-    def _give_up(self, tensors: list[Tensor], *, also_current: bool) -> None:
+    def give_up(self, tensors: list[Tensor], *, also_current: bool) -> None:
         """Leave to the real loader the tensors whose values an operation uses."""
         for tensor in tensors:
             if origin := self._origin(tensor):
@@ -146,19 +158,38 @@ class Recorder(TorchDispatchMode):
             self.untraceable.add(self.current)
 
 
-class KeepingData(TorchFunctionMode):
-    """Keeps a loader from assigning to `.data`, which no dispatch mode sees."""
+class Watcher(TorchFunctionMode):
+    """Sees what no dispatch mode does: which tensors a loader starts from, and their `.data`."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
+        self._is_own: Any = WeakIdKeyDictionary()
+
+    def engine_tensors(self) -> list[Tensor]:
+        """List the tensors that the loader has used, but not made."""
+        return [tensor for tensor, is_own in self._is_own.items() if is_own]
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if args and isinstance(args[0], Tensor):
+            self._is_own.setdefault(args[0], True)
         if function == Tensor.data.__set__:  # type: ignore[attr-defined]
             self._recorder.untraceable.add(self._recorder.current)
+            self._recorder.refused.append(args[0])
             return None
-        return function(*args, **(kwargs or {}))
+        if function in _PAST_DISPATCH:
+            self._recorder.give_up([args[0]], also_current=False)
+        result = function(*args, **(kwargs or {}))
+        for leaf in tree_leaves(result):
+            if isinstance(leaf, Tensor):
+                self._is_own.setdefault(leaf, False)
+        return result
+
+
+def _on_meta(function: Any, args: Any, kwargs: Any) -> Any:
+    args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to("meta"), (args, kwargs))
+    return function(*args, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
 
 
 def _strided(view: Tensor) -> Strided:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..compiling import never_compiled
 from ..executor import (
@@ -31,9 +31,6 @@ from .entries import Entry
 from .peers import introduce
 from .sides import Named, Side, is_loader
 from .summary import summary
-
-if TYPE_CHECKING:
-    from .sources import Sources
 
 Entries = Sequence[dict[str, Entry]]
 """One rank's entries of `src` and of `dst`."""
@@ -76,17 +73,17 @@ class Transfer:
             raise ShardplanError("This rank is not in the mesh; call only on its members.")
         asks = is_loader(dst) or quantize is not None
         hosts, world_ranks, sources_first = introduce(communicator, everyone, on_mesh, asks)
-        sources = None
+        self._sides: list[Side] = []
         if sources_first:
-            from .sources import Sources
+            from .sources import Sources, sides_after
 
             sources = Sources(src, quantize, communicator, everyone, world_ranks)
-        self._sides: list[Side] = []
+            self._sides = sides_after(sources, dst, communicator, everyone)
         axes = {}
 
         def describe() -> Report:
             options = checked_options(topology, memory_limit)
-            self._sides = _sides(src, dst, sources, communicator.rank)
+            self._sides = self._sides or [Side(src, "src"), Side(dst, "dst")]
             report = describe_sides(self._sides, communicator.rank, world_ranks)
             if world_ranks and (meshes := ({"group": group} if on_mesh else {}) | self._meshes()):
                 from .subgroups import own_axes
@@ -175,6 +172,9 @@ class Transfer:
         if run := prepare_run(self._plan, arguments, self._communicator, check):
             target.before_writing()
             run.last_action = finish
+        elif finish:  # a loader that takes no element may still fill its padding
+            target.before_writing()
+            finish()
         return run, target.given if dst is None else dst
 
     def report(self) -> str:
@@ -225,17 +225,6 @@ class Transfer:
             return lambda shape, dtype: own.for_the_caller(own.empty(shape, dtype, device))
         transport = self._communicator.transport.on(None)
         return partial(transport.library.empty, device=transport.device)
-
-
-def _sides(src: Named, dst: Any, sources: "Sources | None", rank: int) -> list[Side]:
-    if sources is None:
-        return [Side(src, "src"), Side(dst, "dst")]
-    from .loaders import LoaderSide
-    from .sources import QuantizedSide
-
-    held = QuantizedSide(sources, sources.quantizer, rank) if sources.quantizer else sources.side
-    offered = {name: (one.shape, one.dtype) for name, one in sources.tensors.items()}
-    return [held, LoaderSide(dst, offered) if is_loader(dst) else Side(dst, "dst")]
 
 
 def _any_shard(entries: Entries) -> Any:

@@ -1,67 +1,94 @@
-"""A copy, in host memory, of a vLLM rank's parameters as its loader expects them.
+"""A copy, in host memory, of a vLLM rank's weights as its loader expects them.
 
 After loading, vLLM may repack or quantise a layer's weights for its kernels. So a version is pulled
 into this copy, and then goes through vLLM's own layer-by-layer reload.
 """
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from vllm.model_executor.model_loader.reload import layerwise
-from vllm.model_executor.model_loader.reload.meta import materialize_meta_tensor
+from vllm.model_executor.model_loader.reload.meta import (
+    SKIP_TENSORS,
+    materialize_meta_tensor,
+    to_meta_tensor,
+)
 from vllm.model_executor.model_loader.reload.sanitize import restore_layer_refs
+
+
+class _Staged(NamedTuple):
+    layer: Any
+    table: dict[str, Any]
+    """The layer's parameters, or its buffers."""
+    name: str
+    copy: Tensor
 
 
 class Staging:
     def __init__(self, model: Any, model_config: Any) -> None:
         self._model, self._config = model, model_config
-        self._staged: list[tuple[Any, str, Tensor]] = []
-        """Each layer, the name of one of its parameters, and the copy of that."""
+        self._staged: list[_Staged] = []
         self._loaded: set[int] = set()
         tied: dict[int, Tensor] = {}
         for layer in model.modules():
-            parameters, _ = layerwise.get_layerwise_info(layer).restore_metadata
-            for name, meta in parameters.items():
-                own = getattr(layer, name, None)
+            for table, name, meta in _loadable(layer):
+                own = table.get(name)
                 if id(key := meta if own is None else own) not in tied:
                     with torch.device("cpu"), torch.inference_mode(False):
                         copy = materialize_meta_tensor(meta)
                     tied[id(key)] = restore_layer_refs(copy, layer)
-                    copy.data.zero_()
-                self._staged.append((layer, name, tied[id(key)]))
+                    # A loader may read a buffer, such as the map of this rank's experts.
+                    keeps = table is layer._buffers and own is not None and own.shape == meta.shape
+                    copy.data.copy_(own if keeps else 0)
+                self._staged.append(_Staged(layer, table, name, tied[id(key)]))
 
-    def load_weights(self, pairs: Iterable[tuple[str, Tensor]]) -> None:
+    def load_weights(self, pairs: Iterable[tuple[str, Tensor]]) -> Any:
         """Run the model's own loader on the copy."""
-        before = [(layer, dict(layer._parameters)) for layer, _, _ in self._staged]
+        before = [(one.table, dict(one.table)) for one in self._staged]
         try:
-            for layer, name, copy in self._staged:
-                layer._parameters[name] = copy
+            for _, table, name, copy in self._staged:
+                table[name] = copy
             names = self._model.load_weights(pairs)
             copies = dict(self._model.named_parameters(remove_duplicate=False))
-            # A model that does not say what it has loaded is taken to load everything.
-            self._loaded |= {
-                id(copies[n]) for n in (copies if names is None else names) if n in copies
-            }
+            # A model that does not say what it has loaded is taken to load every parameter.
+            loaded = list(copies if names is None else names)
+            copies |= self._model.named_buffers(remove_duplicate=False)
+            self._loaded |= {id(copies[name]) for name in loaded if name in copies}
         finally:
-            for layer, parameters in before:
-                layer._parameters.clear()
-                layer._parameters.update(parameters)
+            for table, tensors in before:
+                table.clear()
+                table.update(tensors)
+        return names
 
     @torch.no_grad()
     def apply(self) -> None:
         """Have vLLM process each layer's new weights, and copy them into its kernels' memory."""
+        loaded = [one for one in self._staged if id(one.copy) in self._loaded]
+        for _, table, name, copy in loaded:
+            if name in SKIP_TENSORS:  # which the reload leaves where they are
+                table[name].data.copy_(copy.data)
         layerwise.initialize_layerwise_reload(self._model)
-        for layer, name, copy in self._staged:
-            if id(copy) in self._loaded:
-                parameter = getattr(layer, name)
-                sharding = parameter.weight_loader
+        for layer, table, name, copy in loaded:
+            if name not in SKIP_TENSORS:
+                tensor = table[name]
+                sharding = tensor.weight_loader
                 # The copy is this rank's shard already, so the usual loader must not cut it again.
-                parameter.weight_loader = _take_as_it_is
-                layerwise.make_online_process_loader(layer, name)(parameter, copy.data)
-                parameter.weight_loader = sharding
+                tensor.weight_loader = _take_as_it_is
+                layerwise.make_online_process_loader(layer, name)(tensor, copy.data)
+                tensor.weight_loader = sharding
         layerwise.finalize_layerwise_reload(self._model, self._config)
+
+
+def _loadable(layer: Any) -> Iterator[tuple[dict[str, Any], str, Tensor]]:
+    """Yield a layer's parameters and persistent buffers as they were before any repacking."""
+    recorded = layerwise.get_layerwise_info(layer).restore_metadata
+    for table, metas in zip((layer._parameters, layer._buffers), recorded, strict=True):
+        skipped = {n: to_meta_tensor(table[n]) for n in SKIP_TENSORS if table.get(n) is not None}
+        for name, meta in (metas | skipped).items():
+            if name not in layer._non_persistent_buffers_set:
+                yield table, name, meta
 
 
 def _take_as_it_is(param: Tensor, loaded_weight: Tensor) -> None:

@@ -19,6 +19,8 @@ from ...ir.verify import verify_values
 from .pieces import check_pieces
 from .transfers import transfer_list
 
+_PEERS_AT_ONCE = 16
+
 
 class Pieces(NamedTuple):
     """Boxes to read, as columns. Corners and sizes have a row for each piece."""
@@ -95,7 +97,11 @@ def emit_reads(
         stops, first = own.elements.cumsum() * dtype.size, 0
         while first < len(stops):
             start = stops[first - 1] if first else 0
-            last = int(stops.searchsorted(start + most_bytes, "right"))
+            # Few pieces of many tensors come from few peers, and so take few messages.
+            last, for_all = stops.searchsorted(
+                start + most_bytes // np.array([1, len(tensors)]), "right"
+            )
+            last = min(last, max(for_all, first + _PEERS_AT_ONCE))
             some = own.take(first + own.peer[first:last].argsort(kind="stable"))
             at_once = most_bytes // int(stops[last - 1] - start)
             for number in range(0, len(tensors), at_once):

@@ -1,13 +1,14 @@
 """Reads from safetensors files, through the safetensors library."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from safetensors import safe_open
 
+from ..lowering.reads import strides_of
 from ..transports.transport import Wait
-from .reader import Landing, Reader
+from .reader import Landing, Reader, box_of
 
 
 class FileReader(Reader):
@@ -20,16 +21,16 @@ class FileReader(Reader):
         self._mapped = 0
 
     def start(self, number: int, landing: Landing) -> Wait:
-        read = landing.read
-        corners = read.pieces.source_corner
-        ends = zip(corners.tolist(), (corners + read.pieces.size).tolist(), strict=True)
-        for piece, (lower, upper) in enumerate(ends):
-            # The system maps whole rows for a few of their columns.
-            rows = read.pieces.shard_shape[piece, 1:].prod() * read.pieces.size[piece, :1].prod()
-            for place, tensor in enumerate(read.tensors.tolist()):
-                path, name = self._tensors[tensor]
-                stored = self._opened(path, int(rows) * read.dtype.size).get_slice(name)
-                landing.target(piece, place).copy_(stored[tuple(map(slice, lower, upper))])
+        pieces, width = landing.read.pieces, landing.read.dtype.size
+        strides = (strides_of(pieces.shard_shape) * width).tolist()
+        for piece, corner in enumerate(pieces.source_corner.tolist()):
+            parts = list(_parts(pieces.size[piece].tolist(), strides[piece], self._most_bytes))
+            for place, tensor in enumerate(landing.read.tensors.tolist()):
+                (path, name), target = self._tensors[tensor], landing.target(piece, place)
+                for start, size in parts:
+                    stored = self._opened(path, _span(size, strides[piece])).get_slice(name)
+                    lower = [at + skip for at, skip in zip(corner, start, strict=True)]
+                    box_of(target, start, size).copy_(box_of(stored, lower, size))
         return lambda: None
 
     def _opened(self, path: Path, size: int) -> Any:
@@ -42,3 +43,21 @@ class FileReader(Reader):
 
     def close(self) -> None:
         self._path, self._file, self._mapped = None, None, 0
+
+
+def _span(size: Sequence[int], strides: Sequence[int]) -> int:
+    """Return the bytes from a box's first element to its last, all of which the system may map."""
+    return 1 + sum((n - 1) * stride for n, stride in zip(size, strides, strict=True))
+
+
+def _parts(size: list[int], strides: list[int], most: int) -> Iterator[tuple[list[int], list[int]]]:
+    """Halve a box until each part spans at most so many bytes. Yields corners and sizes."""
+    if _span(size, strides) <= most:
+        yield [0] * len(size), size
+        return
+    dim = next(dim for dim, n in enumerate(size) if n > 1)
+    half = size[dim] // 2
+    for skip, extent in ((0, half), (half, size[dim] - half)):
+        for corner, own in _parts([*size[:dim], extent, *size[dim + 1 :]], strides, most):
+            corner[dim] += skip
+            yield corner, own

@@ -32,6 +32,7 @@ Slots = Mapping[int, Views]
 
 _REQUEST_TAG, _DATA_TAG, _UNUSED_TAG = range(3)
 _FOR_EVER = timedelta(days=3650)
+_CONNECTING_SECONDS = 0.5
 
 
 class _Order(Frozen):
@@ -152,11 +153,15 @@ class Serving:
         self.thread = _started(self._serve_all, connect, ranks)
 
     def stop(self) -> None:
-        """Have the threads end. One that is still connecting does so within the timeout."""
+        """Have the threads end. One that is still connecting does so when gloo gives up."""
         with self._lock:
             self._is_stopped = True
             if self._link:
                 self._link.abort()
+
+    def join(self) -> None:
+        """Wait, after `stop`, until no thread reads a slot."""
+        self.thread.join(None if self._link else _CONNECTING_SECONDS)
 
     def _serve_all(self, connect: Callable[[], Link], ranks: range) -> None:
         link = connect()
@@ -188,16 +193,19 @@ class Serving:
 def _send(
     group: Any, peer: int, orders: list[_Order], shards: Views, buffers: list[Tensor]
 ) -> None:
-    """Send each order while the next is packed."""
+    """Send each order while the next is packed.
+
+    The subscriber may read long from other ranks first, so only `stop` ends these waits.
+    """
     earlier: list[Any] = []
     for number, order in enumerate(orders):
         flats = _messages(order, shards, buffers[number % 2])
         works = [group.send([flat], peer, _DATA_TAG) for flat in flats]
         for work in earlier:
-            work.wait()
+            work.wait(_FOR_EVER)
         earlier = works
     for work in earlier:
-        work.wait()
+        work.wait(_FOR_EVER)
 
 
 def _messages(order: _Order, shards: Views, buffer: Tensor) -> Iterator[Tensor]:

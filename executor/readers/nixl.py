@@ -2,6 +2,7 @@
 
 import time
 import uuid
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib import import_module
@@ -19,6 +20,8 @@ from .reader import Landing, Reader, Views
 # With NIXL's default of 0, its idle thread would spin on a whole core.
 _IDLE_MICROSECONDS = 100_000
 _HOST = -1
+# A prepared region takes about 90 bytes. Requests beyond these are made anew in each pull.
+_MOST_KEPT_REGIONS = 2**17
 
 
 class Remote(NamedTuple):
@@ -38,24 +41,27 @@ class Agent:
         config.useProgThread, config.pthrDelay = True, _IDLE_MICROSECONDS
         self.agent = self.nixl.nixlAgent(f"shardplan-{uuid.uuid4().hex}", config)
         self.agent.createBackend("UCX", {"engine_config": "NET_DEVICES=lo"} if on_loopback else {})
-        self._registered: dict[tuple[int, int, int], Any] = {}
+        self._registered: dict[tuple[int, int, int], tuple[Any, weakref.ref[Any]]] = {}
+        """By address, size and device, NIXL's list of a region and the storage that it is."""
 
     def register(self, tensors: Iterable[Tensor]) -> bool:
         """Register the storage of just these tensors. Tell whether that has changed anything."""
         storages = ((tensor.untyped_storage(), tensor.get_device()) for tensor in tensors)
-        wanted = {
-            (one.data_ptr(), one.nbytes(), device) for one, device in storages if one.nbytes()
-        }
-        is_new = wanted != self._registered.keys()
-        for region in self._registered.keys() - wanted:
-            self.agent.deregisterMem(self._registered.pop(region), [])
-        for address, size, device in wanted - self._registered.keys():
+        wanted = {(s.data_ptr(), s.nbytes(), device): s for s, device in storages if s.nbytes()}
+        # New memory at an old address has other pages.
+        gone = [key for key, (_, old) in self._registered.items() if old() is None]
+        gone += self._registered.keys() - wanted.keys() - set(gone)
+        for region in gone:
+            self.agent.deregisterMem(self._registered.pop(region)[0], [])
+        new = wanted.keys() - self._registered.keys()
+        for address, size, device in new:
             regions = self.nixl.nixlRegDList(
                 self.kind(device), [(address, size, max(device, 0), "")]
             )
             self.agent.registerMem(regions, [])
-            self._registered[address, size, device] = regions
-        return is_new
+            storage = weakref.ref(wanted[address, size, device])
+            self._registered[address, size, device] = regions, storage
+        return bool(gone or new)
 
     def kind(self, device: int) -> Any:
         return self.nixl.DRAM_SEG if device == _HOST else self.nixl.VRAM_SEG
@@ -79,6 +85,7 @@ class NixlReader(Reader):
         self._names: dict[int, str] = {}
         self._requests: dict[tuple[int, int], list[int]] = {}
         """The prepared requests of each slot and read."""
+        self._regions = 0
         self._places: list[Any] = []
 
     def locate(
@@ -103,19 +110,21 @@ class NixlReader(Reader):
             view for boxes in views.values() for view in boxes if view.device == staging[0].device
         ]
         places = [(view.data_ptr(), view.stride(), view.dtype) for view in (*own, *staging)]
-        if places != self._places:
+        with _as_runtime_error():
+            is_new = self._agent.register([*own, *staging])
+        if is_new or places != self._places:
             self._release()
-            with _as_runtime_error():
-                self._agent.register([*own, *staging])
             self._places = places
         _synchronize(staging[0])
 
     def start(self, number: int, landing: Landing) -> Wait:
-        agent, done = self._agent.agent, self._agent.nixl.NIXL_SUCCESS
+        agent, done, is_kept = self._agent.agent, self._agent.nixl.NIXL_SUCCESS, True
         with _as_runtime_error():
-            if (self.slot, number) not in self._requests:
-                self._requests[self.slot, number] = self._prepared(landing)
-            requests = self._requests[self.slot, number]
+            if (key := (self.slot, number)) not in self._requests:
+                self._requests[key], regions = self._prepared(landing)
+                self._regions += regions
+                is_kept = self._regions <= _MOST_KEPT_REGIONS
+            requests = self._requests[key]
             pending = [request for request in requests if agent.postXferReq(request, "") != done]
 
         def wait() -> None:
@@ -126,13 +135,15 @@ class NixlReader(Reader):
                         if time.monotonic() > deadline:
                             raise RuntimeError(f"no data came for {self._timeout:g} s")
                         time.sleep(0)
+            if not is_kept:
+                self._let_go(self._requests.pop(key))
             landing.unpack()
             _synchronize(landing.staging)
 
         return wait
 
-    def _prepared(self, landing: Landing) -> list[int]:
-        """Make a request for each peer, with a region for each run that is flat on both sides."""
+    def _prepared(self, landing: Landing) -> tuple[list[int], int]:
+        """Make a request for each peer, and count their regions: the runs flat on both sides."""
         may_merge = self._is_one_block and landing.read.is_packed
         peer, theirs, ours, sizes = _runs(
             landing, self._addresses(self.slot, landing.read), may_merge
@@ -148,14 +159,17 @@ class NixlReader(Reader):
             requests.append(
                 agent.agent.createXferReq(operation, local, far, self._names[rank], "", [])
             )
-        return requests
+        return requests, len(peer)
+
+    def _let_go(self, requests: Iterable[int]) -> None:
+        for request in requests:
+            with suppress(RuntimeError), _as_runtime_error():
+                self._agent.agent.releaseXferReq(request)
 
     def _release(self) -> None:
         for requests in self._requests.values():
-            for request in requests:
-                with suppress(RuntimeError), _as_runtime_error():
-                    self._agent.agent.releaseXferReq(request)
-        self._requests = {}
+            self._let_go(requests)
+        self._requests, self._regions = {}, 0
 
     def close(self) -> None:
         self._release()

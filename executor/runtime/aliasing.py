@@ -61,6 +61,19 @@ def check_aliasing(extents: Sequence[Extent], inputs: int, names: Sequence[str])
                     )
 
 
+def overlapping_pairs(extents: Sequence[Extent]) -> Iterator[tuple[int, int]]:
+    """Yield the numbers of each two arrays that share a byte, the lower first."""
+    ends = [own.address + own.span * own.width for own in extents]
+    for cluster in _clusters(extents, [number for number, own in enumerate(extents) if own.span]):
+        reaching: list[int] = []
+        for late in sorted(cluster, key=lambda number: extents[number].address):
+            reaching = [early for early in reaching if ends[early] > extents[late].address]
+            for early in reaching:
+                if _share_memory(extents[early], extents[late]):
+                    yield min(early, late), max(early, late)
+            reaching.append(late)
+
+
 def _clusters(extents: Sequence[Extent], numbers: list[int]) -> Iterator[list[int]]:
     """Yield sets of arrays such that no two in different sets share a byte.
 

@@ -5,6 +5,8 @@ import logging
 import math
 import random
 import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -15,6 +17,7 @@ from torch import nn
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import shardplan as sp
+from shardplan.transfer.loaders import LoaderSide
 
 from workers import device_mesh
 
@@ -219,6 +222,58 @@ def looks_at_values(engine, pairs):
         engine.w.data.chunk(2)[name == "b"].copy_(whole).mul_(whole.abs().max().item())
 
 
+def zeroes_all_first(engine, pairs):
+    engine.w.data.zero_()
+    for name, whole in pairs:
+        (engine.w if name == "a" else engine.v).data[:2].copy_(whole if name == "a" else whole + 1)
+
+
+def overwrites_a_computed_weight(engine, pairs):
+    for name, whole in pairs:
+        engine.w.data[:2].copy_(whole * 2 if name == "a" else whole)
+
+
+def keeps_a_weight_for_its_scale(engine, pairs):
+    for name, whole in pairs:
+        if name == "a":
+            weight = whole
+        else:
+            engine.w.data[:2].copy_(weight / whole[0, 0].item())
+
+
+@torch.inference_mode()
+def derives_in_inference_mode(engine, pairs):
+    for name, whole in pairs:
+        engine.w.data.chunk(2)[name == "b"].copy_(whole)
+    engine.v = nn.Parameter(engine.w.t().contiguous(), requires_grad=False)
+
+
+def derives_from_a_list(engine, pairs):
+    for name, whole in pairs:
+        engine.w.data.chunk(2)[name == "b"].copy_(whole)
+    engine.v.data.fill_(engine.w.tolist()[0][0])
+
+
+def fills_between_copies(engine, pairs):
+    for name, whole in pairs:
+        own = (engine.w if name == "a" else engine.v).data
+        own[:2].copy_(whole) if name == "a" else own[3:].fill_(5)
+        own.zero_()
+        own[1:3].copy_(whole)
+
+
+def uses_threads(engine, pairs):
+    with ThreadPoolExecutor(1) as pool:
+        copies = [pool.submit(engine.w.data.chunk(2)[n == "b"].copy_, own) for n, own in pairs]
+    for copy in copies:
+        copy.result()
+
+
+def is_a_generator(engine, pairs):
+    for name, whole in pairs:
+        yield engine.w.data.chunk(2)[name == "b"].copy_(whole if name == "a" else -whole)
+
+
 @pytest.mark.parametrize(
     "method",
     [
@@ -229,6 +284,14 @@ def looks_at_values(engine, pairs):
         derives_a_buffer,
         zeroes_first,
         looks_at_values,
+        zeroes_all_first,
+        overwrites_a_computed_weight,
+        keeps_a_weight_for_its_scale,
+        derives_in_inference_mode,
+        derives_from_a_list,
+        fills_between_copies,
+        uses_threads,
+        is_a_generator,
     ],
 )
 def test_an_odd_loader_gives_what_it_would_with_whole_tensors(tmp_path, method):
@@ -237,9 +300,96 @@ def test_an_odd_loader_gives_what_it_would_with_whole_tensors(tmp_path, method):
     ours, theirs = (type("Odd", (nn.Module,), {"load": method})() for _ in range(2))
     for engine in (ours, theirs):
         engine.w, engine.v = nn.Parameter(torch.ones(4, 4)), nn.Parameter(torch.ones(4, 4))
-    sp.load(path, ours.load)
-    theirs.load(full.items())
+    LoaderSide(ours.load, dict.fromkeys(full, ((2, 4), "float32")))
     same_state(ours, theirs)
+    sp.load(path, ours.load)
+    list(theirs.load(full.items()) or ())
+    same_state(ours, theirs)
+
+
+def test_a_loader_is_traced_again_while_its_old_storage_lives():
+    trainer, engine = (nn.Linear(2, 2, bias=False) for _ in range(2))
+
+    def loader(pairs):
+        for _, whole in pairs:
+            engine.weight.data.copy_(whole)
+
+    publisher = sp.Publisher(trainer, "127.0.0.1:0")
+    with publisher, sp.Subscriber(loader, publisher.address) as subscriber:
+        old = engine.weight.detach().zero_()
+        engine.double().float()
+        assert publisher.publish() == subscriber.pull()
+    assert torch.equal(engine.weight, trainer.weight) and not old.any()
+
+
+def test_a_weight_is_never_taken_without_its_scales(tmp_path):
+    stored = {"weight": torch.ones(2, 2).to(torch.float8_e4m3fn), "weight_scale_inv": torch.ones(1)}
+    save_file(stored, path := tmp_path / "model.safetensors")
+    with pytest.raises(sp.ShardplanError, match="as float32 without its _scale_inv"):
+        sp.load(path, nn.Linear(2, 2, bias=False), strict=False)
+
+
+def test_mistakes_with_a_checkpoint_are_named(tmp_path):
+    save_file({"weight": torch.ones(3, 2)}, path := tmp_path / "model-00001-of-00002.safetensors")
+    (tmp_path / "._model.safetensors").write_bytes(bytes(4096))
+    own = torch.zeros(2, 2)
+    for where, dst, message in [
+        (tmp_path, nn.Linear(2, 3, bias=False), "only 1 of the files model-N-of-00002"),
+        (path, nn.Linear(2, 3, bias=False, device="meta"), "call to_empty"),
+        (path, lambda pairs: None, r"No rank's dst takes any of \['weight'\]"),
+        (path, lambda pairs: [own.copy_(whole + 1) for _, whole in pairs], "refuses 'weight'"),
+    ]:
+        with pytest.raises(sp.ShardplanError, match=message):
+            sp.load(where, dst, strict=False)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_few_columns_load_within_the_limit(tmp_path):
+    whole, own = torch.arange(2**24, dtype=torch.int32).view(4096, 4096), torch.ones(4096, 64).int()
+    save_file({"w": whole}, path := tmp_path / "model.safetensors")
+
+    def kibibytes(field):
+        return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    for _ in range(2):  # the first time loads code
+        Path("/proc/self/clear_refs").write_text("5")
+        before = kibibytes("VmRSS")
+        sp.load(path, {"w": (own, ((0, 64), (4096, 128)))}, memory_limit="16MiB")
+    assert kibibytes("VmHWM") - before < 16 * 1024 and torch.equal(own, whole[:, 64:128])
+
+
+def into_padded_shards(rank):
+    whole = torch.arange(20.0).view(5, 4)
+    src = rows_of({"filled": whole, "padded": whole}, rank)
+    own = {name: torch.full((2, 4), 7, dtype=torch.bfloat16) for name in ("filled", "padded")}
+
+    def loader(pairs):
+        for name, full in pairs:
+            rows = full[2 * rank :][:2]
+            if name == "padded" and len(rows) == 1:
+                rows = nn.functional.pad(rows, (0, 0, 0, 1))
+            own[name][: len(rows)].copy_(rows)
+            own[name][len(rows) :].zero_()
+
+    sp.Transfer(src, loader).run()
+    due = nn.functional.pad(whole, (0, 0, 0, 11)).chunk(8)[rank].bfloat16()
+    assert all(torch.equal(shard, due) for shard in own.values())
+
+
+def between_tied_state_dicts(rank):
+    ends = [
+        distribute_tensor(torch.arange(24.0).view(3, 8) * scale, device_mesh((8,)), [Shard(dim)])
+        for scale, dim in ((1, 0), (0, 1))
+    ]
+    transfer = sp.Transfer(*({"embed": own.detach(), "head": own.detach()} for own in ends))
+    transfer.run()
+    assert len(transfer.plan.tensors) == 1
+    assert ends[1].to_local().flatten().tolist() == [rank, rank + 8, rank + 16]
+
+
+@pytest.mark.parametrize("case", [into_padded_shards, between_tied_state_dicts])
+def test_transfers(workers, case):
+    workers.run(case)
 
 
 def quantised(rank, block, dtype):

@@ -157,7 +157,13 @@ def test_a_stalled_pull_delays_a_lender_once_and_is_mended(closing, transport):
         ("Publisher", {"address": "29600"}, "is not host:port"),
         ("Publisher", {"copy": False, "dtype": "bfloat16"}, "leave out copy=False"),
         ("Publisher", {"quantize": {"*.w": sp.BlockScaled()}}, "matches none"),
+        ("Publisher", {"dtype": torch.int8}, "is no float"),
         ("Publisher", {"transport": "nccl"}, "transport 'nccl' is unknown"),
+        (
+            "Subscriber",
+            {"dst": whole(dict.fromkeys(["small0", "small1"], torch.zeros(16)))},
+            "tied",
+        ),
         ("Subscriber", {"timeout": 0}, "seconds above 0"),
         ("Subscriber", {"token": None}, "token is wrong or missing"),
         ("Subscriber", {"token": "guess"}, "token is wrong or missing"),
@@ -204,18 +210,73 @@ def test_bad_messages_are_refused_while_a_subscriber_carries_on(closing, transpo
         rng.randbytes(999),
         framed({"protocol": "0", "nonce": "0" * 32}),
     ]
-    for number, message in enumerate(junk + [greeting + one for one in junk], 1):
+    junk += [greeting + one for one in junk]
+    junk += [greeting + framed({"ask": "offer"})] * bool(token)
+    for number, message in enumerate(junk, 1):
         with socket.create_connection(("127.0.0.1", port), 10) as stranger:
             answer = b""
-            with suppress(ConnectionError):
-                stranger.sendall(message)
+            stranger.sendall(message)
+            with suppress(OSError):
                 stranger.shutdown(socket.SHUT_WR)
-                answer = b"".join(iter(partial(stranger.recv, 999), b""))
-                assert b"refusal" in answer
-            assert b"odd" not in answer
+            with suppress(ConnectionError):  # a refusal that leaves bytes unread ends in a reset
+                while part := stranger.recv(999):
+                    answer += part
+            assert b"refusal" in answer and b"odd" not in answer
         live["odd"] += 1
         assert publisher.publish() == subscriber.pull() == number
     torch.testing.assert_close(out, live)
+
+
+def test_a_loader_gets_the_sources_order_and_may_raise(closing):
+    live, seen = {"a": torch.ones(2), "b": torch.ones(3), "c": torch.ones(2)}, []
+
+    def loader(pairs):
+        for name, own in pairs:
+            seen.append(name)
+            if own.sum().item() > 2:
+                raise ValueError("too large")
+
+    publisher = closing(sp.Publisher(whole(live), ANYWHERE))
+    subscriber = closing(sp.Subscriber(loader, publisher.address))
+    publisher.publish()
+    with pytest.raises(sp.ShardplanError, match="too large") as caught:
+        subscriber.pull()
+    assert seen[:3] == list(live) and caught.value.mixed
+
+
+@pytest.mark.parametrize("listens", [True, False])
+def test_closing_ends_another_threads_pull(closing, listens):
+    address = free_address()
+    if listens:
+        closing(sp.Publisher(whole(values(1)), address))
+    subscriber = sp.Subscriber(whole(values(0)), address)
+    with ThreadPoolExecutor(1) as thread:
+        pull = thread.submit(subscriber.pull)
+        time.sleep(0.2)
+        subscriber.close()
+        with pytest.raises(sp.ShardplanError, match="subscriber is closed"):
+            pull.result(30)
+
+
+def test_a_forked_child_leaves_the_port_alone(closing):
+    publisher = closing(sp.Publisher(whole(values(1)), ANYWHERE))
+    if not (child := os.fork()):
+        listens = any(one.status == "LISTEN" for one in psutil.Process().net_connections())
+        publisher.close()  # as at its exit
+        os._exit(listens)
+    assert os.waitpid(child, 0)[1] == 0
+    assert publisher.publish() == closing(sp.Subscriber(whole(values(0)), publisher.address)).pull()
+
+
+@pytest.mark.skipif(not find_spec("nixl"), reason="no NIXL")
+def test_columns_are_read_with_more_requests_than_are_kept(closing):
+    live, out = torch.zeros(2**18, 4), torch.zeros(2**18, 2)
+    publisher = closing(sp.Publisher(whole({"w": live}), ANYWHERE, transport="nixl"))
+    dst = {"w": (out, ((0, 1), (2**18, 3)))}
+    subscriber = closing(sp.Subscriber(dst, publisher.address, memory_limit="1MiB"))
+    for _ in range(2):
+        live.normal_()
+        assert publisher.publish() == subscriber.pull() and torch.equal(out, live[:, 1:3])
 
 
 def test_another_protocol_is_named(closing):
@@ -334,6 +395,85 @@ def test_subscribers_freeze_die_and_join_late(closing, transport):
         for job in jobs:
             job.stop()
         threads.shutdown()
+
+
+def start_stages(rank, transport, copy):
+    """Each rank has one tensor, as in a pipeline."""
+    STATE["live"] = {"ab"[rank]: (torch.ones(64, 1024), ((0, 0), (64, 1024)))}
+    options = {"transport": transport, "copy": copy, "timeout": 1}
+    STATE["publisher"] = sp.Publisher(STATE["live"].copy, ANYWHERE, **options)
+    return STATE["publisher"].address
+
+
+def publish_late_and_close(rank):
+    announce = sp.Publisher._announce
+    with patch.object(sp.Publisher, "_announce", lambda *own: (time.sleep(0.2), announce(*own))):
+        STATE["publisher"].publish()
+    STATE["publisher"].close()
+
+
+def publish_new_storage_after_a_failure(rank):
+    publisher, ((name, (old, box)),) = STATE["publisher"], STATE["live"].items()
+    publisher.publish()
+    publisher.retract()
+    STATE["live"][name] = torch.full((1024, 64), 2.0).T if rank else old + 1, box
+    with pytest.raises(sp.ShardplanError, match="only lend contiguous"):
+        publisher.publish()
+    STATE["live"][name] = STATE["live"][name][0].contiguous(), box
+    STATE["old"] = old
+    publisher.publish()
+
+
+@on_both
+def test_a_slow_pull_of_the_last_version_ends_well(closing, transport):
+    trainer, out, unpack = Job(2), {name: torch.zeros(64, 1024) for name in "ab"}, Landing.unpack
+    try:
+        address = trainer.run(start_stages, transport, True)[0]
+        subscriber = closing(sp.Subscriber(whole(out), address, memory_limit="32KiB"))
+        slowly = patch.object(Landing, "unpack", lambda own: (time.sleep(0.08), unpack(own)))
+        with ThreadPoolExecutor(1) as thread, slowly:
+            pull = thread.submit(subscriber.pull)
+            time.sleep(0.3)
+            trainer.run(publish_late_and_close)
+            assert pull.result(30) == 1 and all(own.all() for own in out.values())
+    finally:
+        trainer.stop()
+
+
+@pytest.mark.skipif(not find_spec("nixl"), reason="no NIXL")
+def test_a_failed_publish_leaves_no_old_address_and_a_dead_trainer_is_noticed(closing):
+    trainer, out = Job(2), {name: torch.zeros(64, 1024) for name in "ab"}
+    try:
+        address = trainer.run(start_stages, "nixl", False)[0]
+        trainer.run(publish_new_storage_after_a_failure)
+        subscriber = closing(sp.Subscriber(whole(out), address, timeout=2))
+        assert subscriber.pull() == 2 and all((own == 2).all() for own in out.values())
+        trainer.processes[0].kill()
+        with pytest.raises(sp.ShardplanError, match="destination is unchanged"):
+            subscriber.pull()
+    finally:
+        trainer.stop()
+
+
+def pull_after_an_interrupt(rank):
+    subscriber = STATE["subscriber"]
+    if rank == 1:
+        interrupted = patch.object(Landing, "unpack", side_effect=KeyboardInterrupt)
+        with interrupted, pytest.raises(KeyboardInterrupt):
+            subscriber.pull()
+    with pytest.raises(sp.ShardplanError, match="left the call early"):
+        subscriber.pull()
+    return pull_until(rank, 1)[0]
+
+
+def test_an_interrupt_on_one_rank_fails_the_pull_on_all(closing):
+    publisher, engine = closing(sp.Publisher(whole(values(1)), ANYWHERE)), Job(2)
+    publisher.publish()
+    try:
+        engine.run(subscribe, publisher.address, "S(1)")
+        assert engine.run(pull_after_an_interrupt) == [[1], [1]]
+    finally:
+        engine.stop()
 
 
 def start_replicas(rank):

@@ -4,6 +4,7 @@ import hmac
 import ipaddress
 import secrets
 import socket
+import threading
 import time
 from contextlib import suppress
 from importlib.util import find_spec
@@ -15,6 +16,7 @@ from ...ir.errors import ShardplanError, brief
 from ...ir.limits import MAX_FILE_BYTES
 from ...ir.protocol import PROTOCOL
 from ...ir.serialize import LayoutsOfAFile
+from .forks import not_inherited
 from .messages import Greeting, Message, Refusal, Request
 
 Expected = TypeVar("Expected", bound=Message)
@@ -74,7 +76,7 @@ class Connection:
     """Either end. Whatever goes wrong with it raises ShardplanError."""
 
     def __init__(self, connected: socket.socket, peer: str) -> None:
-        self.socket, self._peer = connected, peer
+        self.socket, self._peer = not_inherited(connected), peer
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         self.own_host: str = connected.getsockname()[0]
@@ -149,9 +151,9 @@ class Connection:
         return greeting
 
     def interrupt(self) -> None:
-        """End any other thread's wait on this connection."""
+        """End any other thread's wait for a message. An answer on its way still goes out."""
         with suppress(OSError):
-            self.socket.shutdown(socket.SHUT_RDWR)
+            self.socket.shutdown(socket.SHUT_RD)
 
     def close(self) -> None:
         self.interrupt()
@@ -163,21 +165,22 @@ def _proof(token: bytes, role: str, nonce: str) -> str:
 
 
 class Client(Connection):
-    """A connection to a publisher. It tries for `patience` seconds if none listens yet."""
+    """A connection to a publisher. If none listens yet, it tries again `until` that is set."""
 
-    def __init__(self, address: Address, token: bytes, timeout: float, patience: float = 0) -> None:
-        deadline, self.timeout = time.monotonic() + patience, timeout
+    def __init__(
+        self, address: Address, token: bytes, timeout: float, until: threading.Event | None = None
+    ) -> None:
+        deadline, self.timeout = time.monotonic() + timeout, timeout
         while True:
             try:
                 connected = socket.create_connection(address, timeout)
                 break
             except OSError as error:
-                if time.monotonic() + _RETRY_SECONDS > deadline:
+                if not until or until.wait(_RETRY_SECONDS) or time.monotonic() > deadline:
                     raise Unreachable(
                         f"No publisher answers at {address} ({error.strerror or error}); "
                         "start one, or check the address."
                     ) from None
-                time.sleep(_RETRY_SECONDS)
         super().__init__(connected, f"The publisher at {address}")
         try:
             self.introduce(token, timeout)

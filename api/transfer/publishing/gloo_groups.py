@@ -69,7 +69,7 @@ class GlooService:
             for serving in servings.values():
                 serving.stop()
             for serving in (*servings.values(), *stopped):
-                serving.thread.join()
+                serving.join()
 
     def _link(self, name: str, member: Member) -> Link:
         (rank, ranks), host = self._place, _host_towards(member.reaches)

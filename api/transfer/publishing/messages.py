@@ -1,8 +1,8 @@
 """What publishers and subscribers tell each other on the control port."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import ConfigDict, Field, StrictBool, StrictInt
+from pydantic import ConfigDict, Field, StrictBool, StrictInt, model_validator
 
 from ...ir.limits import MAX_RANKS, MAX_TENSORS
 from ...ir.serialize import Frozen, LayoutField, Whole, Wholes
@@ -37,6 +37,14 @@ class Alike(Message):
     layout: LayoutField
     dtype: DTypeName
     names: Annotated[tuple[str, ...], Field(min_length=1, max_length=MAX_TENSORS)]
+    places: Wholes
+    """Where each stands among all the source's tensors."""
+
+    @model_validator(mode="after")
+    def _has_a_place_for_each(self) -> Self:
+        if len(self.places) != len(self.names):
+            raise ValueError("names and places differ in number")
+        return self
 
 
 class Offer(Message):
@@ -64,8 +72,6 @@ class Endpoints(Message):
 class Joined(Message):
     publisher: Hex
     """It differs after a restart."""
-    number: Whole
-    """How many subscribers came before."""
     timeout: Annotated[float, Field(gt=0)]
 
 

@@ -4,12 +4,14 @@ import atexit
 import ipaddress
 import logging
 import math
+import os
 import socket
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,7 @@ import torch
 from torch import Tensor
 
 from ...compiling import never_compiled
-from ...executor import Report, agreed, handshake, prepare_run
+from ...executor import Report, agreed, prepare_run
 from ...executor.arrays.torch import TORCH, torch_dtype
 from ...executor.readers.nixl import Agent
 from ...ir.dtypes import DTYPES, check_cast, dtype_of
@@ -42,6 +44,7 @@ from .gloo_groups import GlooService
 from .messages import Alike, Answer, Endpoint, Endpoints, Offer, Pinned, Transport
 from .server import Server
 from .snapshots import SnapshotFormat
+from .steps import in_step
 
 logger = logging.getLogger("shardplan")
 
@@ -87,12 +90,15 @@ class Publisher:
         """The shards of each version that it holds, by their tensors' numbers."""
         self._version = self._endpoint_changes = 0
         self._endpoint: Endpoint | None = None
-        self._is_open = True
+        self._is_open, self._process = True, os.getpid()
 
         def options() -> Report:
             self._token, self._timeout = checked_token(token), checked_timeout(timeout)
             self._address = checked_address(address)
-            told = {"dtype": dtype and dtype_of(dtype).name, "copy option": self._copies}
+            if dtype is not None and dtype_of(dtype).kind != "float":
+                raise ShardplanError(f"The dtype {brief(dtype)} is no float; use quantize= for it.")
+            cast = None if dtype is None else dtype_of(dtype).name
+            told = {"dtype": cast, "copy option": self._copies}
             return told | {"transport": _chosen_transport(transport, self._sources.device)}
 
         reports = self._together(options)
@@ -100,11 +106,11 @@ class Publisher:
         self._offer = self._make_offer(chosen or "gloo", travels_as)
         self._format = SnapshotFormat(self._offer)
         try:
-            told = agreed(self._together(self._listen), "address")
-            self.address, self._address = told[0], Address(*told[1:3])
-            self._on_loopback: bool = told[4]
-            if peers.hosts[self._rank] != peers.hosts[self._ranks[0]]:
-                self._address = Address(told[3], self._address.port)
+            told = self._together(self._listen)[self._ranks[0]]
+            is_near = peers.hosts[self._rank] == peers.hosts[self._ranks[0]]
+            self.address = str(Address(told["given"], told["port"]))
+            self._address = Address(told["near" if is_near else "far"], told["port"])
+            self._on_loopback: bool = told["on loopback"]
             self._together(self._start_transport)
         except BaseException:
             self._shut()
@@ -112,8 +118,8 @@ class Publisher:
         self._sources.side.let_go()
         atexit.register(self.close)
 
-    def _together(self, step: Any) -> dict[int, Report]:
-        return handshake(step, self._ranks, self._communicator)
+    def _together(self, step: Callable[[], Report]) -> dict[int, Report]:
+        return in_step(step, self._ranks, self._communicator)
 
     def _make_offer(self, transport: Transport, dtype: str | None) -> Offer:
         """Decide how each tensor travels. A pending one is reduced when it is published."""
@@ -121,7 +127,8 @@ class Publisher:
         rules = sources.quantizer.rules if sources.quantizer else {}
         self._quantized = {own for name in rules for own in (name, name + SCALE_SUFFIX)}
         for name, held in sources.tensors.items():
-            casts = dtype and DTYPES[held.dtype].kind == "float" and name not in self._quantized
+            own = DTYPES[held.dtype]
+            casts = own.kind == "float" and own.size > 1 and not name.endswith(SCALE_SUFFIX)
             layout = held.layout
             if shard_table(layout).op:
                 layout = with_partial(layout, (Replicate(),) * len(placements_of(layout)))
@@ -145,12 +152,14 @@ class Publisher:
         self._names = [name for names in alike.values() for name in names]
         tied = list(dict.fromkeys(sources.tied.values()))
         tied += [tuple(n + SCALE_SUFFIX for n in own) for own in tied if own[0] in rules]
+        place = {name: number for number, name in enumerate(sources.tensors)}
         return Offer(
             ranks=self._communicator.size,
             transport=transport,
             lends=not self._copies,
             tensors=tuple(
-                Alike(layout=k.layout, dtype=k.dtype, names=tuple(n)) for k, n in alike.items()
+                Alike(**kind._asdict(), names=tuple(own), places=tuple(place[n] for n in own))
+                for kind, own in alike.items()
             ),
             tied=tuple(tied),
         )
@@ -163,9 +172,8 @@ class Publisher:
         near, far = host, host
         if ipaddress.ip_address(host).is_unspecified:
             near, far = "::1" if ":" in host else "127.0.0.1", socket.gethostname()
-        return {
-            "address": [str(Address(self._address.host, port)), near, port, far, is_loopback(host)]
-        }
+        hosts = {"given": self._address.host, "near": near, "far": far}
+        return hosts | {"port": port, "on loopback": is_loopback(host)}
 
     def _start_transport(self) -> Report:
         if self._offer.transport == "nixl":
@@ -187,11 +195,22 @@ class Publisher:
             shards.update(self._sources.shards())
             return {"slot": self._server and self._server.versions.free_slot(1 + self._copies)}
 
+        def fill() -> Report:
+            return self._fill(slot, shards)
+
+        def announce() -> Report:
+            if self._server:
+                self._announce(self._server, slot, reports)
+            return {}
+
         slot = agreed(self._together(prepare), "slot")
-        reports = self._together(lambda: self._fill(slot, shards))
+        try:
+            reports = self._together(fill)
+        except BaseException:
+            self._endpoint = None  # as the first rank has not taken note of it
+            raise
         self._version += 1
-        if self._server:
-            self._announce(self._server, slot, reports)
+        self._together(announce)  # or a rank could close before the pulls that wait have begun
         size = sum(shard.nbytes for own in self._slots[slot].values() for shard in own)
         seconds = time.perf_counter() - started
         logger.info("Published version %d: %d bytes in %.3g s", self._version, size, seconds)
@@ -288,7 +307,7 @@ class Publisher:
 
     def close(self) -> None:
         """Let the pulls under way end, and then stop serving. Waiting pulls raise."""
-        if self._is_open:
+        if self._is_open and os.getpid() == self._process:  # and not a forked child's exit
             # Each rank asks by itself, so that closing needs no peer to be alive.
             with (
                 suppress(ShardplanError),
@@ -324,5 +343,7 @@ def _chosen_transport(given: Any, device: torch.device) -> str | None:
     """Return the transport that this rank asks for, or None if it has no wish."""
     check_transport(given)
     if given == "auto":
-        return "nixl" if device.type == "cuda" and find_spec("nixl") else None
+        # Over TCP, UCX may abort the trainer when a subscriber gives up on a read.
+        has_rdma = any(Path("/sys/class/infiniband").glob("*"))
+        return "nixl" if device.type == "cuda" and has_rdma and find_spec("nixl") else None
     return str(given)

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from ...ir.errors import ShardplanError
 from .connection import MOST_REQUEST_BYTES, Address, Connection, is_loopback
+from .forks import not_inherited
 from .messages import Answer, Endpoints, Joined, Member, Message, Offer, Refusal, Request
 from .versions import Versions
 
@@ -38,7 +39,7 @@ class Server:
                 f"The publisher cannot listen on {address} ({error}); name a free port on the "
                 "host of its first rank."
             ) from None
-        self.address = Address(*self._listener.getsockname()[:2])
+        self.address = Address(*not_inherited(self._listener).getsockname()[:2])
         self._lock = threading.Lock()
         self._threads: dict[Connection, threading.Thread] = {}
         self._strangers: dict[Connection, None] = {}
@@ -78,8 +79,9 @@ class Server:
                 connection.send(self._answer(request, joined, connection.own_host), self._timeout)
         except ShardplanError as error:
             logger.debug("Closed a connection on the control port: %s", error)
+            cause = "it has closed." if self._closing.is_set() else str(error)[:1000]
             with suppress(ShardplanError):
-                connection.send(Refusal(refusal=str(error)[:1000]), self._timeout)
+                connection.send(Refusal(refusal=cause), self._timeout)
         finally:
             if joined:
                 self.versions.leave(joined.subscriber or "")
@@ -97,8 +99,8 @@ class Server:
             case "endpoints":
                 return self.endpoints
             case "join" if name:
-                number = versions.join(name, rank, Member(ranks=request.ranks, reaches=own_host))
-                return Joined(publisher=self._name, number=number, timeout=self._timeout)
+                versions.join(name, rank, Member(ranks=request.ranks, reaches=own_host))
+                return Joined(publisher=self._name, timeout=self._timeout)
             case "pin":
                 return versions.pin(name, request.pull, request.after, request.seconds)
             case "renew" | "unpin":

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import threading
 import time
 import uuid
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from ...compiling import never_compiled
-from ...executor import Report, agreed, handshake
+from ...executor import Report, agreed
 from ...executor.readers.gloo import GlooReader
 from ...executor.readers.nixl import NixlReader, Remote
 from ...executor.readers.reader import Reading
@@ -19,7 +20,7 @@ from ..peers import own_job
 from ..read_plans import lower_reads, read_bytes
 from ..sides import Side, is_loader
 from ..summary import summary
-from ..targets import Targets, check_all_wanted, side_of
+from ..targets import Targets, check_ties, check_wanted, side_of
 from .connection import (
     Client,
     Unreachable,
@@ -33,9 +34,11 @@ from .gloo_groups import POLL_SECONDS, link_for
 from .messages import Answer, Endpoints, Joined, Offer, Pinned
 from .sharing import Sharing, wants_of
 from .snapshots import SnapshotFormat
+from .steps import in_step
 
 logger = logging.getLogger("shardplan")
 
+_CLOSED = "The subscriber is closed; construct a new one."
 _READERS: dict[str, type[GlooReader | NixlReader]] = {"gloo": GlooReader, "nixl": NixlReader}
 
 
@@ -44,6 +47,14 @@ class PullError(PeerError):
 
     mixed = False
     """Whether the destination may now hold parts of two versions."""
+
+    @classmethod
+    def of(cls, cause: Exception | str, mixed: bool) -> "PullError":
+        text = cause if isinstance(cause, ShardplanError | str) else f"{cause!r}."
+        state = "may be a mix of versions until a pull succeeds" if mixed else "is unchanged"
+        error = cls(f"{text} The destination {state}.")
+        error.mixed = mixed
+        return error
 
 
 class Subscriber:
@@ -81,7 +92,8 @@ class Subscriber:
         """The digest of the offer that the reads are for."""
         self._last, self._pulls = ("", 0), 0
         """The publisher and the version that the destination holds, and the count of pulls."""
-        self._is_mixed = self._is_closed = False
+        self._is_mixed = False
+        self._closed, self._pulling = threading.Event(), threading.RLock()
 
         def options() -> Report:
             self._address, self._token = checked_address(address), checked_token(token)
@@ -100,7 +112,7 @@ class Subscriber:
         self._connect(waits=False)
 
     def _together(self, step: Callable[[], Report]) -> dict[int, Report]:
-        return handshake(step, self._ranks, self._communicator)
+        return in_step(step, self._ranks, self._communicator)
 
     def _connect(self, *, waits: bool) -> None:
         """Join the publisher. Unless it `waits`, it gives up quietly if none listens yet."""
@@ -110,9 +122,8 @@ class Subscriber:
         def fetch_offer() -> Report:
             nonlocal text
             try:
-                self._client = Client(
-                    self._address, self._token, self._timeout, self._timeout * waits
-                )
+                until = self._closed if waits else None
+                self._client = Client(self._address, self._token, self._timeout, until)
             except Unreachable:
                 if waits:
                     raise
@@ -120,6 +131,9 @@ class Subscriber:
             text = self._client.ask_for_text("offer")
             name = None if self._place else uuid.uuid4().hex
             return {"publisher's offer": hashlib.sha256(text).hexdigest(), "name": name}
+
+        def join() -> Report:
+            return self._join(name)
 
         try:
             reports = self._together(fetch_offer)
@@ -131,7 +145,7 @@ class Subscriber:
                 self._planned_for = None
                 self._plan(text, turn=int(name, 16))
                 self._planned_for = digest
-            agreed(self._together(partial(self._join, name)), "publisher")
+            agreed(self._together(join), "publisher")
         except BaseException:
             self._disconnect()
             raise
@@ -149,7 +163,11 @@ class Subscriber:
                 )
             check_transport(offer.transport)
             offered.update({n: (k.layout.shape, k.dtype) for k in offer.tensors for n in k.names})
-            side = self._side or side_of(self._dst, offered)
+            # A loader may count on the order in which the source lists them.
+            places = (place for alike in offer.tensors for place in alike.places)
+            in_order = dict(pair for _, pair in sorted(zip(places, offered.items(), strict=True)))
+            side = self._side or side_of(self._dst, in_order)
+            check_ties(side, offered, offer.tied)
             self._targets = targets = Targets(side, offered, self._communicator.rank)
             self._number = {name: number for number, name in enumerate(offered)}
             self._boxes = {self._number[name]: own for name, own in targets.boxes.items()}
@@ -164,8 +182,7 @@ class Subscriber:
         reports = self._together(describe)
         names = list(offered)
         taken = {names[n] for n in set().union(*(report["taken"] for report in reports.values()))}
-        if self._strict:
-            check_all_wanted(offered, taken, self._offer.tied)
+        check_wanted(offered, taken, self._offer.tied, strict=self._strict)
         whole = dict.fromkeys(name for report in reports.values() for name in report["whole"])
 
         def lower() -> Report:
@@ -217,27 +234,28 @@ class Subscriber:
 
         If it raises, the error says whether `dst` is mixed, and the next pull mends that.
         """
-        if self._is_closed:
-            raise ShardplanError("The subscriber is closed; construct a new one.")
-        try:
-            return self._pull()
-        except BaseException as error:
-            self._disconnect()
-            if not isinstance(error, ShardplanError):
-                raise
-            state = (
-                "may be a mix of versions until a pull succeeds"
-                if self._is_mixed
-                else "is unchanged"
-            )
-            failure = PullError(f"{error} The destination {state}.")
-            failure.mixed = self._is_mixed
-            raise failure from error
+        with self._pulling:
+            try:
+                self._check_is_open()
+                return self._pull()
+            except BaseException as error:
+                self._disconnect()
+                if not isinstance(error, Exception):
+                    raise
+                cause = _CLOSED if self._closed.is_set() else error
+                raise PullError.of(cause, self._is_mixed) from error
+
+    def _check_is_open(self) -> None:
+        if self._closed.is_set():
+            raise ShardplanError(_CLOSED)
 
     def _pull(self) -> int:
-        states = self._together(lambda: {"up": self._is_connected(), "mixed": self._is_mixed})
-        self._is_mixed = any(state["mixed"] for state in states.values())
-        if not all(state["up"] for state in states.values()):
+        def state() -> Report:
+            return {"up": self._is_connected(), "mixed": self._is_mixed}
+
+        states = self._together(state)
+        self._is_mixed = any(one["mixed"] for one in states.values())
+        if not all(one["up"] for one in states.values()):
             self._connect(waits=True)
             self._pulls = 0
         self._pulls += 1
@@ -247,14 +265,14 @@ class Subscriber:
 
         def wait() -> Report:
             nonlocal pinned, finish
+            self._check_is_open()
             pinned = self._wait_for_a_version()
             by_name, finish = self._targets.for_a_run()
             views.update({self._number[name]: own for name, own in by_name.items()})
             return {"version": pinned.version}
 
-        agreed(self._together(wait), "version")
-        started, self._is_mixed = time.perf_counter(), True
-        self._together(lambda: self._read(pinned, views))
+        def read() -> Report:
+            return self._read(pinned, views)
 
         def complete() -> Report:
             self._sharing.pass_on(views)
@@ -262,6 +280,9 @@ class Subscriber:
                 finish()
             return {}
 
+        agreed(self._together(wait), "version")
+        started, self._is_mixed = time.perf_counter(), True
+        self._together(read)
         self._together(complete)
         self._last, self._is_mixed = (self._joined.publisher, pinned.version), False
         size, seconds = self._reading.total_bytes, time.perf_counter() - started
@@ -319,9 +340,12 @@ class Subscriber:
         return self._summary if self._planned_for else "No publisher has been reached yet.\n"
 
     def close(self) -> None:
-        """Leave the publisher. This needs no other rank."""
-        self._is_closed = True
-        self._disconnect()
+        """Leave the publisher. This needs no other rank, and ends another thread's pull."""
+        self._closed.set()
+        if client := self._client:
+            client.interrupt()
+        with self._pulling:
+            self._disconnect()
 
     def __enter__(self) -> "Subscriber":
         return self

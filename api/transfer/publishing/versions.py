@@ -96,7 +96,7 @@ class Versions:
                 deadlines[rank] = time.monotonic() + self.timeout
             self._changed.notify_all()
 
-    def join(self, name: str, rank: int, member: Member) -> int:
+    def join(self, name: str, rank: int, member: Member) -> None:
         with self._changed:
             if name not in self._subscriptions:
                 self._subscriptions[name] = Subscription(member, self._count)
@@ -105,7 +105,6 @@ class Versions:
             one.joined.add(rank)
             self._changes += len(one.joined) == one.member.ranks
             self._changed.notify_all()
-            return one.number
 
     def leave(self, name: str) -> None:
         with self._changed:
