@@ -143,7 +143,8 @@ class Discovery:
             if len({in_src.get(name, name) for name in sources}) == 1:
                 for name in set(weight) - {sources[0]}:
                     del wanted[name]
-        for name, weight in in_src.items():
+        # While a destination lacks its source, these names may show how it was misspelt.
+        for name, weight in in_src.items() if wanted.keys() <= held.keys() else ():
             if name not in wanted and not wanted.keys().isdisjoint(weight):
                 del held[name]
 
