@@ -47,7 +47,7 @@ def plot_steps(plan: Plan, ax: Any = None) -> Any:
     view, ax = PlanView(plan), _axes(ax)
     bars = [
         (
-            f"{view.title_of(tensors)}\n" * view.has_many + f"{number} {step_view.kind}",
+            f"{view.title_of(tensors)}:\n" * view.has_many + f"step {number}, {step_view.title}",
             step_view.seconds,
         )
         for tensors in view.tensor_groups
@@ -55,6 +55,8 @@ def plot_steps(plan: Plan, ax: Any = None) -> Any:
     ][:_MOST_BARS]
     ax.barh(range(len(bars)), [seconds for _, seconds in bars])
     ax.set_yticks(range(len(bars)), [_plain(name) for name, _ in bars])
+    if view.has_many and len(bars) > 12:
+        ax.tick_params("y", labelsize=120 / len(bars))  # so that labels of two lines fit
     ax.invert_yaxis()
     _label(ax.xaxis, "seconds", True)
     return ax
