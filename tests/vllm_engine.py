@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -13,13 +14,21 @@ import shardplan as sp
 
 from workers import Workers
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+INSTRUCT, WITH_BIASES = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
 PROMPT, TAUGHT = "The capital of France is", " a small green frog."
 ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+}
+SMALL = {
+    "dtype": "bfloat16",
+    "enforce_eager": True,
+    "max_model_len": 64,
+    "max_num_batched_tokens": 64,
+    "max_num_seqs": 1,
 }
 STATE = {}
 
@@ -61,7 +70,7 @@ def engine(folder, width, how, address):
         "updates": {"load_format": "dummy", "weight_transfer_config": {"backend": "shardplan"}},
         "start": {"load_format": "shardplan", "model_loader_extra_config": {"address": address}},
     }[how]
-    llm = LLM(folder, tensor_parallel_size=width, enforce_eager=True, max_model_len=64, **options)
+    llm = LLM(folder, tensor_parallel_size=width, **SMALL, **options)
     if how == "updates":
         llm.init_weight_transfer_engine({"init_info": {"address": address}})
     for _ in sys.stdin:
@@ -73,11 +82,15 @@ def engine(folder, width, how, address):
         print(f"\ntext: {json.dumps(result.outputs[0].text)}", flush=True)
 
 
+@contextmanager
 def started(*arguments):
     command, pipe = [sys.executable, __file__, json.dumps(arguments)], subprocess.PIPE
-    return subprocess.Popen(
-        command, stdin=pipe, stdout=pipe, text=True, env=os.environ | ENVIRONMENT
-    )
+    options = {"stdin": pipe, "stdout": pipe, "text": True, "env": os.environ | ENVIRONMENT}
+    with subprocess.Popen(command, **options) as process:
+        try:
+            yield process
+        finally:
+            process.communicate()  # vLLM goes on logging while it shuts down
 
 
 def next_text(process):
@@ -89,31 +102,26 @@ def next_text(process):
     raise AssertionError("the engine has ended")
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize(("model", "width"), [(WITH_BIASES, 1), (INSTRUCT, 3), (INSTRUCT, 1)])
+def test_vllm_says_what_the_trainer_has(tmp_path, model, width):
     from huggingface_hub import hf_hub_download
 
-    path = tmp_path_factory.mktemp("model")
+    folder = str(tmp_path)
     for file in ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"):
-        hf_hub_download(MODEL, file, local_dir=path)
-    return str(path)
-
-
-@pytest.mark.timeout(1800)
-@pytest.mark.parametrize("width", [1, 3])
-def test_vllm_says_what_the_trainer_has(folder, width):
+        hf_hub_download(model, file, local_dir=folder)
     trainers = Trainers()
     try:
         address = trainers.run(publish, folder, timeout=600)[0]
         with started(folder, width, "checkpoint", address) as process:
             due = next_text(process)
-        assert "Paris" in due
+        assert "Paris" in due or model != INSTRUCT
         with started(folder, width, "updates", address) as process:
             assert next_text(process) == due
             trainers.run(train_and_publish, folder, timeout=600)
             trained = next_text(process)
         assert trained != due
-        if width == 1:
+        if (model, width) == (INSTRUCT, 1):
             with started(folder, width, "start", address) as process:
                 assert next_text(process) == trained
     finally:
