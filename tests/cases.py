@@ -63,3 +63,23 @@ def awkward_plan():
     mesh = sp.Mesh((2,), names=(AWKWARD,))
     pair = sp.Layout((8, 8), mesh, "S(0)"), sp.Layout((8, 8), mesh, "S(1)")
     return sp.plan_many({f"{AWKWARD}\x1b": pair}, topology=sp.Topology(note=AWKWARD))
+
+
+def in_stages():
+    """A model with names as in real checkpoints, whose layers lie on two pipeline stages."""
+
+    def ends(rows, first):
+        mesh = sp.Mesh((2,), ranks=[first, first + 1])
+        return [sp.Layout((rows, 8), mesh, text) for text in ("S(0)", "S(1)")]
+
+    name = "model.layers.{}.self_attn.k_proj.weight"
+    layers = {name.format(n): ends(8, 0 if n in (0, 1, 2, 11) else 2) for n in range(12)}
+    return sp.plan_many(layers | dict.fromkeys("abcde", ends(4, 0)))
+
+
+STAGE_TITLES = {
+    "model.layers.{0-2,11}.self_attn.k_proj.weight": 4,
+    "model.layers.{3-10}.self_attn.k_proj.weight": 8,
+    "a, b, c, ...": 5,
+}
+STAGE_QUERIES = {"layers.1": 1, "layers.*.k_proj": 12, "layers.{1-3,10}, e": 5, "layers.1?.s": 2}

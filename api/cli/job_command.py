@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from ..ir.dtypes import DTYPES, dtype_of
-from ..ir.errors import about
+from ..ir.errors import ShardplanError, about
 from ..ir.files import is_json, write
 from ..ir.layout.mesh import Mesh, parse_ranks
 from ..ir.presets import PRESETS
@@ -59,10 +59,12 @@ def job(
     """
     if output:
         options.check_distinct(checkpoint, output)
+        if output.suffix.lower() not in (".toml", ".json") or output.match("*.index.json"):
+            raise ShardplanError(f"{str(output)!r} is no name for a job; use one like model.toml.")
         options.check_new(output, force)
     held = _mesh("--mesh", mesh, src_ranks)
     wanted = _mesh("--dst-mesh", mesh if dst_mesh is None else dst_mesh, dst_ranks)
-    if dst_ranks is None:
+    if dst_ranks is None and "[" not in (dst_mesh or ""):  # as a pasted mesh may list its ranks
         after = range(max(held.ranks) + 1, max(held.ranks) + 1 + len(wanted.ranks))
         wanted = held if dst_mesh is None else Mesh(wanted.shape, wanted.names, after)
 

@@ -1,5 +1,10 @@
 """The few sentences that every view of a plan starts with."""
 
+import math
+
+import numpy as np
+
+from ..ir.geometry.columns import total
 from . import facts
 from .comparison import Comparison, has_floor, verdict
 from .model import PlanView, TensorGroup
@@ -12,7 +17,9 @@ def answer(view: PlanView, comparison: Comparison | None) -> list[str]:
     plan, cost = view.plan, view.plan.cost
     first = f"Takes {duration(cost.seconds)}, predicted"
     if has_floor(plan) and plan.floor.seconds:
-        first += f" ({ratio(cost.seconds, plan.floor.seconds)} the floor)"
+        first += f" ({ratio(cost.seconds, plan.floor.seconds)} the floor)".replace(
+            ">1x", "just above"
+        )
     if cost.bottleneck:
         first += f", limited by {BOTTLENECKS[cost.bottleneck]}"
     lines = [f"{first}."]
@@ -40,22 +47,28 @@ def _costliest(view: PlanView) -> str:
 
 
 def _busiest_link(view: PlanView) -> str:
-    """Name the rank, link and direction whose bytes take the longest, and its largest peer."""
-    topology, flow = view.plan.topology, view.flow
-    is_far = flow[1].max() / topology.inter.bandwidth > flow[0].max() / topology.intra.bandwidth
-    own = flow[int(is_far)]
-    receives = own[1].max() >= own[0].max()
-    by_rank = own[int(receives)]
-    rank = int(by_rank.argmax())
+    """Name the link and direction whose bytes take the longest, and the largest peer on it."""
+    topology, (near, far) = view.plan.topology, view.flow
+    by_node = np.array([total(view.node, own, int(view.node.max()) + 1) for own in far])
+    nics = topology.nics_per_node or math.inf
+    times = [near.max() / topology.intra.bandwidth, far.max() / topology.inter.bandwidth]
+    link = int(np.argmax([*times, by_node.max() / nics / topology.inter.bandwidth]))
+    sent, received = (near, far, by_node)[link]
+    receives = received.max() >= sent.max()
+    loads, way = (received, "into") if receives else (sent, "out of")
+    busiest, is_far, is_shared = int(loads.argmax()), link > 0, link == 2
+    others = int((loads == loads[busiest]).sum()) - 1
+    alike = f", as for {counted(others, 'other node' if is_shared else 'other rank')}"
+    amount = f"{size(int(loads[busiest]))} {'between nodes' if is_far else 'inside its node'}"
+    if is_shared:
+        shared = f"node {busiest}, whose ranks share {counted(int(nics), 'NIC')}"
+        return f"Busiest link: {way} {shared}, with {amount}{alike * bool(others)}."
     steps = (step for tensors in view.tensor_groups for step in tensors.step_views)
-    peers = sorted(peers_of(steps, rank)[int(receives)].items())
-    on_it = [pair for pair in peers if (view.node[pair[0]] != view.node[rank]) == is_far]
+    peers = sorted(peers_of(steps, busiest)[int(receives)].items())
+    on_it = [pair for pair in peers if (view.node[pair[0]] != view.node[busiest]) == is_far]
     peer, most = max(on_it or peers, key=lambda pair: pair[1])
-    others = int((by_rank == by_rank[rank]).sum()) - 1
-    alike = f", as for {counted(others, 'other rank')}" * bool(others)
-    link = "between nodes" if is_far else "inside its node"
     return (
-        f"Busiest link: {'into' if receives else 'out of'} {facts.rank_title(view, rank)}, "
-        f"with {size(int(by_rank[rank]))} {link}{alike}. "
+        f"Busiest link: {way} {facts.rank_title(view, busiest)}, with {amount}"
+        f"{alike * bool(others)}. "
         f"Its largest share is {size(most)} {'from' if receives else 'to'} rank {peer}."
     )

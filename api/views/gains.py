@@ -12,6 +12,8 @@ from .units import counted, duration, size
 
 # A figure is the reason for a gain only if it is below this share of the other route's.
 _NOTABLY_LESS = 0.95
+# Fewer steps are the reason only if the other route's each take at most so many times as long.
+_ALIKE = 1.5
 
 
 def _seconds(plan: Plan) -> Floats:
@@ -32,7 +34,7 @@ def reason_for_gain(plan: Plan, others: Sequence[tuple[Plan, int]], theirs: Cost
     if part == 0:
         if len(plan.tensors) > 1:
             return f"its tensors share calls and messages, whose latency is then {times}"
-        if len(plan.steps) < steps:
+        if len(plan.steps) < steps and before[0] / steps <= _ALIKE * after[0] / len(plan.steps):
             return f"it takes {counted(len(plan.steps), 'step')}, not {steps:,}"
         return f"its hops and messages take {times}"
     for figure, words in (

@@ -21,7 +21,7 @@ from ..ir.steps import Buffer, Step, Tensor
 from ..ir.topology import node_map
 from ..planner import PricedPlan, Volume, traffic_between
 from .holdings import whole_shards
-from .names import matching, patterns_of
+from .names import by_form, matching, patterns_of
 from .sides import Sides
 from .units import counted, printable, shape_text
 
@@ -177,6 +177,8 @@ class PlanView:
         """Group just the tensors that a name or a pattern finds."""
         if query is None:
             return self.tensor_groups
+        if cut_short := [own for own in self.tensor_groups if self.title_of(own) == query]:
+            return cut_short
         found = matching([tensor.name for tensor in self.plan.tensors], query)
         return self._grouped(tensor for tensor in self.plan.tensors if tensor.name in found)
 
@@ -200,9 +202,13 @@ class PlanView:
                     view.reshards.setdefault(volume, reshard)
         return sorted(groups.values(), key=lambda group: -group.total_bytes)
 
+    @cached_property
+    def _names_by_form(self) -> dict[str, list[str]]:
+        return by_form(tensor.name for tensor in self.plan.tensors)
+
     def title_of(self, tensors: TensorGroup) -> str:
         """Name a group by patterns that `select` takes back."""
-        patterns = patterns_of(tensors.names)
+        patterns = patterns_of(tensors.names, self._names_by_form)
         shown = patterns[: self.most(_MOST_PATTERNS)]
         return ", ".join(shown + ["..."] * (len(shown) < len(patterns)))
 

@@ -8,6 +8,7 @@ from ..ir.errors import ShardplanError
 from ..ir.geometry.columns import ints
 from ..ir.geometry.overlap import overlap
 from ..ir.layout.layout import Layout
+from .facts import spelt
 from .holdings import holding, places_on
 from .model import PlanView, StepView, TensorGroup
 from .units import ranks_text, size
@@ -56,21 +57,23 @@ def _exchanges(peers: Peers) -> list[str]:
     return lines
 
 
-def in_a_layout(title: str, layout: Layout, rank: int, dtype: str | None) -> list[str]:
+def in_a_layout(
+    title: str, layout: Layout, rank: int, dtype: str | None, text: str | None = None
+) -> list[str]:
     return [
-        f"{title} {layout}{places_on(layout).get(rank, '')}",
+        f"{title} {text or layout}{places_on(layout).get(rank, '')}",
         f"  holds {holding(layout, rank, dtype)}",
     ]
 
 
 def through_the_steps(tensors: TensorGroup, rank: int) -> list[str]:
-    source, *results = tensors.buffers
+    (source, *results), texts = tensors.buffers, spelt(tensors)
     lines = in_a_layout("Source", source.layout, rank, source.dtype)
     if not tensors.step_views:
-        return lines + in_a_layout("Target", results[0].layout, rank, results[0].dtype)
+        return lines + in_a_layout("Target", results[0].layout, rank, results[0].dtype, texts[1])
     for number, (step, result) in enumerate(zip(tensors.step_views, results, strict=True), 1):
         title, holds = in_a_layout(
-            f"Step {number}, {step.title}, to", result.layout, rank, result.dtype
+            f"Step {number}, {step.title}, to", result.layout, rank, result.dtype, texts[number]
         )
         lines += [title, *_exchanges(peers_of([step], rank)), holds]
     return lines

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .layout import Layout, pasted_of
-from .mesh import Mesh
+from .mesh import Mesh, same_grid
 from .pasted import Pasted, read_pasted
 from .tiles import Tiles, mesh_shape_for
 
@@ -34,7 +34,13 @@ def _meshes(src: End, source: Pasted, dst: End, target: Pasted) -> tuple[Mesh, M
     theirs = _first(dst.mesh, target.mesh if target.mesh != source.mesh else None)
     own = _first(src.mesh, source.mesh)
     held = _mesh(source, own, _first(theirs, shared), src.ranks)
-    return held, _mesh(target, theirs, held, dst.ranks)
+    wanted = _mesh(target, theirs, held, dst.ranks)
+    # Most reprs print no ranks, so those that were given for the source count for both.
+    is_pasted = dst.mesh is None and dst.ranks is None and theirs and "[" not in theirs
+    is_given = src.mesh is not None or src.ranks is not None
+    if is_pasted and is_given and same_grid(wanted, Mesh(held.shape)):
+        wanted = Mesh(wanted.shape, wanted.names, held.ranks)
+    return held, wanted
 
 
 def _first(*choices: Any) -> Any:

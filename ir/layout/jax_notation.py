@@ -112,6 +112,12 @@ def _unreadable(text: str) -> ShardplanError:
     )
 
 
+def manual(text: str) -> ShardplanError:
+    return ShardplanError(
+        f"{brief(text)} does not say where elements are; paste one from outside shard_map."
+    )
+
+
 def parse_type(text: str) -> tuple[PartitionSpec, tuple[int, ...], str] | None:
     """Read what `jax.typeof` prints as a sharding, a shape and a dtype."""
     typed = _TYPE.fullmatch(text)
@@ -119,6 +125,8 @@ def parse_type(text: str) -> tuple[PartitionSpec, tuple[int, ...], str] | None:
         r"(?:b?float|u?int|complex)\d\w*|bool|b?[fiuc]\d\w+|[iu]8", typed[1]
     ):
         return None
+    if "V:" in (typed[3] or ""):
+        raise manual(text)
     dims = _DIM.findall(typed[2])
     shape = parse_extents(f"The shape in {brief(text)}", ",".join(size for size, _ in dims))
     summed = re.search(r"U:(\([^()]*\)|[^,]+)", typed[3] or "")

@@ -95,6 +95,10 @@ def parse_ranks(what: str, text: str) -> list[int]:
     for entry in entries_of(text, ",") or [""]:
         match = re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", entry)
         span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else None
+        # The views print equal steps as 0,8..24.
+        if ranks and (ends := re.fullmatch(r"([0-9]{1,18})\.\.([0-9]{1,18})", entry)):
+            step = int(ends[1]) - ranks[-1]
+            span = range(int(ends[1]), int(ends[2]) + 1, step) if step > 0 else None
         if not span:
             raise ShardplanError(
                 f"{what} is {brief(text)}, which is no list of ranks or rising ranges; "

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ..errors import ShardplanError, brief, warn
-from .jax_notation import PartitionSpec, parse_partition_spec, parse_type
+from .jax_notation import PartitionSpec, manual, parse_partition_spec, parse_type
 from .mesh import Mesh
 from .notation import parse
 from .placements import Strided
@@ -32,6 +32,8 @@ class Pasted(NamedTuple):
     mesh: str | None = None
     may_be_local: bool = False
     """Whether the shape could be one device's, as in a compiled HLO module."""
+    may_be_sharded: bool = False
+    """Whether it reads as replicated, but JAX could have left a sharding out."""
 
     @property
     def is_jax(self) -> bool:
@@ -58,7 +60,7 @@ class Pasted(NamedTuple):
             shape, dtype = parse_shape("The shape", shape)
             return self._replace(shape=shape, dtype=dtype or self.dtype, may_be_local=False)
         if shape is not None:
-            return Pasted(self.placements, shape, self.dtype, self.mesh)
+            return self._replace(shape=shape, may_be_local=False)
         if self.shape is None:
             raise ShardplanError("The shape is missing, and the placements state none; give it.")
         if self.may_be_local:
@@ -82,6 +84,11 @@ class Pasted(NamedTuple):
 
     def in_our_notation(self, mesh: Mesh, shape: Sequence[int]) -> tuple[Mesh, Any]:
         """Return the mesh and the placements. Tiles that it cannot say get a mesh of their own."""
+        if self.may_be_sharded:
+            warn(
+                "This type is read as replicated, but jax.typeof shows only Explicit axes. "
+                "If the mesh has others, paste the array's .sharding."
+            )
         if isinstance(self.placements, PartitionSpec):
             return self.placements.tiles(mesh, len(shape)).on(mesh, shape)
         if isinstance(self.placements, Tiles):
@@ -103,21 +110,27 @@ def read_pasted(placements: Any) -> Pasted:
 def _read(text: str) -> Pasted:
     text = " ".join(text.split())
     if start := START.search(text):
+        if text[: start.start()].rstrip().endswith("{"):
+            raise ShardplanError(f"{brief(text)} has the shardings of a tuple; paste one of them.")
         typed = re.search(_TYPED, text[: start.start()])
         shape, dtype = parse_shape("The shape", typed[0]) if typed else (None, None)
         sharding = parse_sharding(first_argument(text[start.start() :]))
         return Pasted(sharding, shape, dtype, may_be_local="%" in text)
+    if "sdy.sharding" in text:
+        raise ShardplanError("Shardy's notation is not read; paste the array's .sharding.")
     if _REPR.match(text):
         return _from_repr(text)
     if short := _SHORT_FORMS[0].fullmatch(text) or _SHORT_FORMS[1].fullmatch(text):
         shape = parse_extents("The shape", short["shape"]) if short["dtype"] else None
         return Pasted(short["placements"], shape, short["dtype"])
     if found := parse_type(text):
-        return Pasted(*found)
+        return Pasted(*found, may_be_sharded=not (found[0].unreduced or any(found[0].dims)))
     return Pasted(text if (spec := parse_partition_spec(text)) is None else spec)
 
 
 def _from_repr(text: str) -> Pasted:
+    if re.search(r"axis_types=[^)]*Manual", text):
+        raise manual(text)
     placements: Any = keyword(text, "placements")
     if placements is not None:
         placements = _in_shard_order(placements, text)

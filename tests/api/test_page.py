@@ -14,7 +14,16 @@ from shardplan.planner import adjoint_of
 from shardplan.views.documents import layout_document, plan_document
 from shardplan.views.model import PlanView
 
-from cases import AWKWARD, awkward_plan, plan_of, problem_of, squeezed_plan
+from cases import (
+    AWKWARD,
+    STAGE_QUERIES,
+    STAGE_TITLES,
+    awkward_plan,
+    in_stages,
+    plan_of,
+    problem_of,
+    squeezed_plan,
+)
 from ranks_in_words import bytes_between, check_rank, check_senders, check_tile
 from strategies import loose_problems, options, problems, sides_of, squeezes
 
@@ -197,6 +206,15 @@ def test_a_model_by_keyboard(opened, width, scheme):
     assert "1,9..505 means the ranks from 1 to 505 in steps of 8" in page.inner_text("#picked")
     assert is_on_screen(page, "#picked h3")
     check_it_is_usable(page)
+
+
+def test_long_names_are_found_and_leave_room_for_their_bytes(opened):
+    page = opened(html_of(in_stages()), 360)
+    box = page.locator("#rows tr:first-child td:nth-child(2)").bounding_box()
+    assert box["x"] + box["width"] <= 360
+    for query, count in (STAGE_TITLES | STAGE_QUERIES).items():
+        page.fill("#search", query)
+        assert page.inner_text("#found").startswith(f"{count} tensor"), query
 
 
 @on_every_screen

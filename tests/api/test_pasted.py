@@ -142,6 +142,16 @@ def test_spellings(text, meant):
     assert sp.Layout((8, 8), XY, text) == sp.Layout((8, 8), XY, meant)
 
 
+def test_a_type_with_no_sharding_warns():
+    with pytest.warns(UserWarning, match="shows only Explicit axes"):
+        assert sp.Layout(None, XY, "float32[8,8]") == sp.Layout((8, 8), XY, "R,R")
+
+
+def test_printed_ranks_can_be_pasted(command):
+    source, _, _ = ends(command, "--shape 8 --mesh 5 --src-ranks 1,4..10,0 --src S0 --dst R")
+    assert source.layout.ranks == (1, 4, 7, 10, 0)
+
+
 def test_uneven_tiles_are_rounded_up_once_as_in_xla():
     for text in ("P(('x', 'y'))", "{devices=[4]<=[4]}"):
         assert shards(sp.Layout((10,), XY, text)) == {
@@ -170,7 +180,7 @@ def test_a_spec_supplies_what_is_not_given(command):
     line = f"--src RR --dst {shlex.quote(SPEC)} --shape 6x2 --dtype f16 --src-ranks 4-7"
     source, target, _ = ends(command, line)
     assert (target.layout.shape, target.dtype) == ((6, 2), "float16")
-    assert source.layout.mesh == sp.Mesh((2, 2), ("dp", "tp"), range(4, 8))
+    assert source.layout.mesh == target.layout.mesh == sp.Mesh((2, 2), ("dp", "tp"), range(4, 8))
 
     src = sp.Layout(None, None, SPEC)
     dst = sp.Layout(src.shape, src.mesh, "RR")
@@ -265,6 +275,9 @@ def test_sizes(text, count):
         ("4", "{devices=[4]<=[4]}", "tiles 1 dims"),
         ("4", "{devices=[2,2]<=[2,2]T(0,2)}", "no order"),
         ("4", "{manual}", "outside shard_map"),
+        ("x=4", "float32[2,8]{V:x}", "outside shard_map"),
+        (None, "NamedSharding(mesh=Mesh('x': 4, axis_types=(Manual,)), spec=P())", "shard_map"),
+        ("4", "t = (f32[8], f32[8]) tuple(), sharding={{replicated}, {replicated}}", "of a tuple"),
         (None, "{replicated}", "mesh is missing"),
         ("dp=4,2", "R,R", "give every axis a name"),
         ("dp=2,dp=2", "R,R", "distinct"),

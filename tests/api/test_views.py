@@ -16,6 +16,7 @@ import pytest
 from hypothesis import example, given, settings
 
 import shardplan as sp
+from shardplan.views.answer import answer
 from shardplan.views.comparison import compare, verdict
 from shardplan.views.documents import plan_document
 from shardplan.views.facts import totals
@@ -24,7 +25,16 @@ from shardplan.views.notebook import as_text
 from shardplan.views.svg import layout_svg
 from shardplan.views.trace import plan_trace
 
-from cases import AWKWARD, awkward_plan, plan_of, problem_of, squeezed_plan
+from cases import (
+    AWKWARD,
+    STAGE_QUERIES,
+    STAGE_TITLES,
+    awkward_plan,
+    in_stages,
+    plan_of,
+    problem_of,
+    squeezed_plan,
+)
 from oracle import Side
 from ranks_in_words import bytes_between, check_rank, check_senders, check_tile
 from strategies import loose_problems, options, problems, sides_of, squeezes
@@ -198,6 +208,24 @@ def test_tensors_are_found_by_name_and_by_the_patterns_that_are_printed(command)
     assert "receives 64 KiB: 32 KiB from each of ranks 0,2" in words(
         command, f"plan {job} --tensor layers.1.k --rank 4"
     )
+
+
+def test_each_title_finds_just_its_own_tensors():
+    view = PlanView(in_stages())
+    titles = [view.title_of(tensors) for tensors in view.tensor_groups]
+    assert sorted(titles) == sorted(STAGE_TITLES)
+    for title, count in STAGE_TITLES.items():
+        assert [len(tensors.names) for tensors in view.select(title)] == [count]
+    for query, count in STAGE_QUERIES.items():
+        assert sum(len(tensors.names) for tensors in view.select(query)) == count
+
+
+def test_the_busiest_link_may_be_a_shared_nic():
+    src, dst = (sp.Layout((1024,), sp.Mesh([4], ranks=range(n, n + 4)), "S(0)") for n in (0, 4))
+    topology = sp.Topology(ranks_per_node=4, nics_per_node=1)
+    plan = sp.plan_many(dict.fromkeys("ab", (src, dst)), topology=topology)
+    said = answer(PlanView(plan), None)[-1]
+    assert said == "Busiest link: into node 1, whose ranks share 1 NIC, with 8 KiB between nodes."
 
 
 def test_a_picture_has_rounds_the_limit_and_a_legend(command):

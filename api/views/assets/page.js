@@ -3,7 +3,7 @@
 const byId = (id) => document.getElementById(id);
 const { sides } = data;
 const [allRanks, sideOf] = [column(data.ranks), column(data.sideOf)];
-const allNames = new Set(data.kinds.flatMap((kind) => kind.names));
+const allNames = data.kinds.flatMap((kind) => kind.names);
 const shown = { tensors: null, state: 0, rank: data.rank ?? allRanks[0] };
 const [MOST_FLIGHTS, MOST_ROWS, LONGEST_LINE] = [600, 12, 220];
 
@@ -62,8 +62,10 @@ const trafficOf = remembered((step) => {
 });
 
 function search() {
-  const fits = matcher(byId("search").value, allNames);
-  const found = data.kinds.map((kind) => tensorsOf(kind, fits)).filter(({ names }) => names.length);
+  const query = byId("search").value;
+  const titled = data.kinds.find((kind) => kind.title === query.trim());
+  const fitting = titled ? new Set(titled.names) : matching(allNames, query);
+  const found = data.kinds.map((kind) => tensorsOf(kind, (name) => fitting.has(name))).filter(({ names }) => names.length);
   const body = cleared("rows");
   found.sort((a, b) => b.bytes - a.bytes).forEach((tensors, number) => {
     const row = add(body, "tr", number < MOST_ROWS ? {} : { hidden: "" });
@@ -187,9 +189,9 @@ function drawRank() {
   const sections = kind.states.map((state, number) => {
     const step = steps[number - 1];
     const title = step ? `Step ${number}, ${step.title}, to` : capitalised(state.title);
-    return [`${title} ${state.layout}${placeOf(state, rank)}`, ...(step ? exchanges(step.routes, rank) : []), holding(state, rank)];
+    return [`${title} ${state.spelt}${placeOf(state, rank)}`, ...(step ? exchanges(step.routes, rank) : []), holding(state, rank)];
   });
-  if (allNames.size > 1) {
+  if (allNames.length > 1) {
     const held = (end) => sum(data.kinds.map(({ states, names }) => sum(shardsOf(states.at(end), rank).map(elementsOf)) * states.at(end).width * names.length));
     const routes = wholeKinds.flatMap(({ steps }) => steps.flatMap((step) => step.routes));
     sections.push(["All tensors", `holds ${size(held(0))} before, and ${size(held(-1))} after`, ...exchanges(routes, rank)]);
@@ -306,6 +308,7 @@ document.addEventListener("keydown", (event) => {
 });
 byId("rank").value = shown.rank;
 byId("search").value = data.query;
+byId("search").placeholder = data.kinds[0].title?.split(", ")[0] ?? "";
 addSides();
 if (data.isModel) search();
 else choose(wholeKinds[0]);

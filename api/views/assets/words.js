@@ -37,15 +37,27 @@ function runText([start, length, blocks, stride]) {
   return blocks > 3 ? `${first} & ${second} .. ${last}` : [first, second, third].slice(0, blocks).join(" & ");
 }
 
-// Returns a test for a name, or else for a list of names, parts of names, or patterns with *, ? and {i}.
-function matcher(query, names) {
-  const parts = names.has(query) ? [query] : query.trim().split(/,\s*/).filter((part) => part && part !== "...");
-  const tests = parts.map((part) => {
-    if (names.has(part)) return (name) => name === part;
-    if (!/[*?]|\{i\}/.test(part)) return (name) => name.includes(part);
-    const literal = part.replaceAll("{i}", "*").replace(/[\\^$.+()[\]{}|]/g, "\\$&");
-    const pattern = new RegExp(`^${literal.replace(/\*+/g, ".*").replaceAll("?", ".")}$`);
-    return (name) => pattern.test(name);
+// A pattern's ranges stand for the numbers in `names` that lie in them.
+function regexOf(pattern, names) {
+  const parts = pattern.replaceAll("{i}", "*").split(/([*?]+|\{\d{1,9}(?:[-,]\d{1,9})*\})/).map((part, place) => {
+    if (place % 2 === 0) return part.replace(/[\\^$.+()[\]{}|]/g, "\\$&");
+    if (part[0] !== "{") return part.replaceAll("*", "").replaceAll("?", ".") + (part.includes("*") ? ".*" : "");
+    const runs = part.slice(1, -1).split(",").map((run) => run.split("-").map(Number));
+    const numbers = [...new Set(names.join(" ").match(/\d+/g))];
+    const own = numbers.filter((n) => runs.some((run) => run[0] <= n && n <= run.at(-1)));
+    return `(?<!\\d)(?:${own.join("|") || "(?!)"})`;
   });
-  return (name) => !tests.length || tests.some((test) => test(name));
+  return parts.join("") + (/[\d}]$/.test(pattern) ? "(?!\\d)" : "");
+}
+
+// Finds a name, or else a list of patterns. One that fits no whole name may fit parts.
+function matching(names, query) {
+  const parts = names.includes(query) ? [query] : query.trim().split(/,\s*(?![-,\d]*\})/).filter(Boolean);
+  const found = parts.flatMap((part) => {
+    if (names.includes(part)) return [part];
+    const regex = regexOf(part, names);
+    const [whole, anywhere] = [`^${regex}$`, regex].map((text) => names.filter(RegExp.prototype.test, new RegExp(text)));
+    return whole.length ? whole : anywhere;
+  });
+  return new Set(parts.length ? found : names);
 }
