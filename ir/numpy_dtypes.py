@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from numpy.lib.format import descr_to_dtype
+from numpy.lib.format import descr_to_dtype, drop_metadata
 
 _LONGEST_NAME = 2**16
 # NumPy counts bytes where torch and XLA count bits, and its int is not torch's.
@@ -38,5 +38,5 @@ def numpy_name(dtype: np.dtype[Any]) -> str:
     """Name a dtype. A record's name lists its fields, as the header of a .npy file does."""
     if dtype.names is not None:
         with suppress(ValueError):  # its fields overlap, or are out of order
-            return repr(dtype.descr)
+            return repr(drop_metadata(dtype).descr)
     return str(dtype)

@@ -1,6 +1,7 @@
 """Gets one process for each rank: from torchrun or mpiexec, or by starting them here."""
 
 import os
+import sys
 from collections.abc import Callable
 from dataclasses import asdict
 from enum import StrEnum
@@ -55,9 +56,11 @@ def _launcher() -> _Launcher | None:
 
 def _pmix_launcher(rank: int) -> _Launcher | None:
     """Ask MPI for the number of ranks, which PMIx does not put in the environment."""
-    if rank == 0 and find_spec("mpi4py") is None:
+    # An MPI that does not speak PMIx aborts, so a process that is surely alone starts none.
+    can_meet = sum(name.startswith("PMI") for name in os.environ) > 1 or "mpi4py" in sys.modules
+    is_alone = os.environ.get("SLURM_STEP_NUM_TASKS") == "1" or not can_meet
+    if rank == 0 and (is_alone or find_spec("mpi4py") is None):
         return None
-    # Another MPI than the launcher's sees each process alone, and `_run` then says so.
     ranks = max(_mpi().COMM_WORLD.Get_size(), rank + 1)
     return _Launcher("mpiexec", rank, ranks) if ranks > 1 else None
 

@@ -24,9 +24,10 @@ def as_tensor(shard: Any, what: str, *, is_written: bool = False) -> Tensor:
         raise ShardplanError(f"{what} runs backwards in memory; pass an array that does not.")
     if not is_written and not (plain.flags.writeable and plain.flags.c_contiguous):
         plain = plain.copy()
+    dtype = torch_dtype(dtype_name(plain.dtype))
     # torch takes none of NumPy's narrow floats, so those cross over as integers.
     raw = plain if plain.itemsize > 2 else plain.view(np.dtype(f"i{plain.itemsize}"))
-    return torch.from_numpy(raw).view(torch_dtype(dtype_name(plain.dtype)))
+    return torch.from_numpy(raw).view(dtype)
 
 
 def size_of(box: Box) -> tuple[int, ...]:

@@ -13,6 +13,7 @@ from ..executor.arrays.torch import torch_dtype
 from ..ir.dtypes import DTYPES
 from ..ir.errors import ShardplanError, brief
 from ..ir.layout.layout import Layout, Shape, shard_table
+from ..local_shards import device_of
 from .block_scaled import SCALE_SUFFIX, BlockScaled, checked_rules, rules_by_name
 from .box_views import as_tensor
 from .discovery import Discovery, describe_sides, views_of_parts
@@ -104,7 +105,7 @@ class Sources:
     @cached_property
     def device(self) -> torch.device:
         own = (shard for entry in self.side.entries.values() for shard in listed(entry.shards()))
-        return torch.device(next((shard.device for shard in own), "cpu"))
+        return torch.device(next(map(device_of, own), "cpu"))
 
     def empty(self, shape: Shape, dtype: str) -> Tensor:
         return torch.empty(shape, dtype=torch_dtype(dtype), device=self.device)

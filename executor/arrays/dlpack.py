@@ -55,7 +55,10 @@ class DLPack(Torch):
 
     def for_the_caller(self, array: Tensor) -> Any:
         with self._on_the_stream():
-            return self._from_dlpack(array) if self._from_dlpack else array
+            theirs = self._from_dlpack(array) if self._from_dlpack else array
+        # JAX cuts 64 bits down to 32 without a word, unless it is told otherwise.
+        width = getattr(getattr(theirs, "dtype", None), "itemsize", array.itemsize)
+        return theirs if width == array.itemsize else array
 
     def context(
         self, device: torch.device, shards: Sequence[Tensor], side: Any = None
@@ -148,6 +151,6 @@ class _Checked:
                 f"{self._what} has a negative stride, which torch cannot view; pass a copy."
             )
         is_fixed = flags & (_READ_ONLY | _IS_COPIED) or _package_of(self._value) in _IMMUTABLE
-        if self._is_written and is_fixed:
+        if self._is_written and is_fixed and all(tensor.shape[: tensor.ndim]):
             raise ShardplanError(f"{self._what} is read-only; pass an array that can be written.")
         return capsule

@@ -40,6 +40,8 @@ def copy_by_index(target: NDArray[Any], source: NDArray[Any], copy: IndexedCopy)
     if (indices := copy.prepared[_Indices]) is None:
         return False
     unit, to, fro = indices
+    if any(flat.ctypes.data % unit.alignment for flat in (target, source)):
+        unit = np.dtype(f"V{unit.itemsize}")  # or `take` would first copy all of the source
     target, source = (
         flat[: len(flat) - len(flat) % (unit.itemsize // flat.itemsize)].view(unit)
         for flat in (target, source)

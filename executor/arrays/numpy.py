@@ -171,10 +171,15 @@ def _plain(value: Any, what: str) -> Array:
 
 
 def _hides_fields(array: Array) -> bool:
-    whole = getattr(getattr(array.base, "dtype", None), "names", None) or ()
-    return set(array.dtype.names or ()) < set(whole) and any(
-        not name for name, *_ in array.dtype.descr
-    )
+    """Tell whether the gaps between a view's fields may be other fields, and no mere padding."""
+    dtype, owner = array.dtype, array
+    while isinstance(owner.base, np.ndarray):
+        owner = owner.base
+    if owner.dtype == dtype or all(name for name, *_ in dtype.descr):
+        return False
+    fields = [(name, dtype[name]) for name in dtype.names or ()]
+    is_padded = dtype.isalignedstruct and dtype == np.dtype(fields, align=True)
+    return not is_padded or len(owner.dtype.names or ()) > len(fields)
 
 
 def _has_plain_strides(array: Array) -> bool:

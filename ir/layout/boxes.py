@@ -89,8 +89,8 @@ def table_of_boxes(
         raise ShardplanError(
             f"Boxes of {f'rank {a}' if a == b else f'ranks {a} and {b}'} overlap in "
             f"{_region((pair[:, 0].max(axis=0), pair[:, 1].min(axis=0)))}; "
-            "shrink one, make them identical if they are replicas, or for a target pass "
-            "strict=False."
+            "shrink one, make them identical if they are replicas, or build a target with "
+            "from_boxes or layouts_from_boxes and strict=False."
         )
     if table.size[unique].sum() < math.prod(shape):
         gap = _find_gap(shape, corners[unique])

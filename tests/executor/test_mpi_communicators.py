@@ -2,8 +2,12 @@
 
 import gc
 import json
+import os
+import subprocess
+import sys
 import weakref
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -12,6 +16,7 @@ from test_mpi import ROOT, mpiexec
 
 import shardplan as sp
 from shardplan.executor import Communicator, member_of
+from shardplan.executor.runtime.repeats import Repeat
 
 from cases import plan_of, problem_of
 from four import Four
@@ -185,7 +190,9 @@ def again_and_again(place):
     for step, order in enumerate("CCCFFCC"):
         rows = memory.reshape((3, 12), order=order)
         rows[...] = np.split(WHOLE, 4)[place.rank] + step
-        assert sp.execute(plan, rows, out) is out
+        with patch.object(Repeat, "run", autospec=True, side_effect=Repeat.run) as repeated:
+            assert sp.execute(plan, rows, out) is out
+        assert repeated.called or step < 6
         assert np.array_equal(out, np.split(WHOLE, 4, 1)[place.rank] + step)
     with pytest.raises(sp.ShardplanError, match="has dtype int64"):
         sp.execute(plan, rows.view("int64"), out)
@@ -224,6 +231,26 @@ def test_the_command_under_a_launcher_that_sets_only_pmix_rank():
     done = mpiexec(2, "-c", ONLY_PMIX)
     outcome = json.loads(done.stdout)
     assert (outcome["backend"], outcome["wrong_values"], done.returncode) == ("MPI", 0, 0)
+
+
+def test_a_lone_process_with_pmix_rank_starts_no_mpi():
+    line = [
+        "-m",
+        "shardplan",
+        "run",
+        "--json",
+        "--shape",
+        "4",
+        "--mesh",
+        "1",
+        "--src",
+        "S(0)",
+        "--dst",
+        "R",
+    ]
+    told = {"PMIX_RANK": "0", "PMIX_NAMESPACE": "slurm", "SLURM_STEP_NUM_TASKS": "1"}
+    printed = subprocess.check_output([sys.executable, *line], env=os.environ | told, timeout=120)
+    assert json.loads(printed)["backend"] == "gloo"
 
 
 def test_the_stencil_example():

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import sys
+import tracemalloc
 import warnings
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -16,6 +17,8 @@ from torch.distributed.tensor.debug import CommDebugMode
 
 import shardplan as sp
 from shardplan.executor import member_of
+from shardplan.executor.arrays.dlpack import DLPack
+from shardplan.executor.arrays.indexing import copy_by_index
 from shardplan.executor.lowering.capabilities import MESSAGES_ONLY
 from shardplan.executor.lowering.program import IndexedCopy, strides_in
 from shardplan.executor.runtime.executable import Executable
@@ -215,13 +218,19 @@ def test_what_moves_as_bytes_is_neither_summed_nor_cast(src, dtype, message):
 
 
 def into_some_fields(place):
-    out = np.zeros(4, PARTICLE)[["id"]]
-    plan = plan_of(problem_of([4], [4], "S(0)", "R", out.dtype))
-    with pytest.raises(sp.ShardplanError, match="other fields would be overwritten"):
-        sp.execute(plan, np.zeros(1, out.dtype), out, place.group)
+    plain = np.dtype([("x", "f8"), ("m", "f8")])
+    for records in (
+        np.zeros(4, plain),
+        np.zeros(4, plain).view(np.recarray),
+        np.zeros(8).view(plain),
+    ):
+        out = records[["x"]]
+        plan = plan_of(problem_of([4], [4], "S(0)", "R", np.asarray(out).dtype))
+        with pytest.raises(sp.ShardplanError, match="other fields would be overwritten"):
+            sp.execute(plan, np.zeros(1, out.dtype), out, place.group)
 
 
-def test_a_view_of_some_fields_is_no_output(mpi_workers):
+def test_a_view_of_some_fields_is_no_output_on_mpi(mpi_workers):
     Four(mpi_workers, "numpy").run(into_some_fields)
 
 
@@ -335,14 +344,14 @@ UNEVEN_BLOCKS = [
 def indexed_copies(plan):
     phases = next(programs(plan)).phases
     work = [one for p in phases for one in (*p.before, *p.during, *p.after)]
-    return sum(isinstance(one, IndexedCopy) for one in work)
+    return [one for one in work if isinstance(one, IndexedCopy)]
 
 
 @pytest.mark.parametrize("problem", UNEVEN_BLOCKS)
 @pytest.mark.parametrize(("order", "squeeze"), [("C", 1), ("F", 1), ("F", 3)])
 def test_uneven_blocks_take_one_copy_for_each_peer(problem, order, squeeze):
     plan = squeezed_plan(problem, squeeze, order=order)
-    assert squeeze > 1 or indexed_copies(plan) == 7
+    assert squeeze > 1 or len(indexed_copies(plan)) == 7
     backwards = lambda inputs: {rank: np.flip(np.flip(own).copy()) for rank, own in inputs.items()}  # noqa: E731
     for run in (
         lambda inputs: move(None, plan, False, inputs),
@@ -365,6 +374,24 @@ def test_long_strips_that_are_copied_in_bands():
 
 
 # nvmath
+
+
+def test_a_copy_by_index_at_an_odd_offset_takes_little_memory():
+    ends = (sp.Layout((2048, 2048), sp.Mesh((2, 2)), f"C(0,{n}),C(1,{n})") for n in (36, 128))
+    plan = sp.plan(*ends)
+    copy = indexed_copies(plan)[0]
+    work, (target, aligned) = np.arange(2**21 + 1, dtype="f4"), np.zeros((2, 2**21), "f4")
+    assert copy_by_index(aligned, work[1:].copy(), copy)
+    tracemalloc.start()
+    copy_by_index(target, work[1:], copy)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 2**20 and target.any() and np.array_equal(target, aligned)
+
+
+def test_a_result_that_its_library_would_narrow_stays_a_tensor():
+    wide = torch.tensor([2**40])
+    assert DLPack(lambda own: own.numpy().astype("int32"), None).for_the_caller(wide) is wide
 
 
 def with_nvmaths_distributions(place):
