@@ -43,6 +43,25 @@ def peak_rise(call):
     return float(rise)
 
 
+def race_to_fill(dst, calls, laps):
+    """Race calls that must all fill the same DTensors alike, and print their time and memory."""
+    results = []
+    for call in calls.values():
+        for tensor in dst.values():
+            tensor.to_local().zero_()
+        call()
+        results = results or [tensor.to_local().clone() for tensor in dst.values()]
+        assert all(map(torch.equal, results, (tensor.to_local() for tensor in dst.values())))
+    rises = [peak_rise(call) for call in calls.values()]
+    seconds = race({label: partial(nullcontext, call) for label, call in calls.items()}, laps, 1)
+    size = sum(tensor.numel() * tensor.itemsize for tensor in dst.values()) / 2**20
+    say(f"| {len(dst)} tensors, {size:,.0f} MiB | ms | Times as long | Rise in memory, MiB |")
+    say("|-|-:|-:|-:|")
+    for (label, taken), rise in zip(seconds.items(), rises, strict=True):
+        ratio = taken / next(iter(seconds.values()))
+        say(f"| {label} | {taken * 1e3:.0f} | {ratio:.2f} | {rise:.1f} |")
+
+
 def calls(shape, grid, pair, limit, transposed):
     src, dst = layouts(shape, grid, pair)
     shapes = (layout.local_shape(dist.get_rank()) for layout in (src, dst))

@@ -3,18 +3,17 @@
 import argparse
 import tempfile
 import warnings
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from memory import peak_rise
+from memory import race_to_fill
 from race_dtensor import torch_placements
 from safetensors import safe_open
 from safetensors.torch import save_file
-from timing import on_local_ranks, race, say
+from timing import on_local_ranks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import zeros
 
@@ -68,21 +67,7 @@ def main(folder, laps):
             dst, storage_reader=dcp.HuggingFaceStorageReader(folder)
         ),
     }
-    whole_and_slice()
-    due = {name: tensor.to_local().clone() for name, tensor in dst.items()}
-    for label, call in calls.items():
-        for tensor in dst.values():
-            tensor.to_local().zero_()
-        call()
-        assert all(torch.equal(dst[name].to_local(), due[name]) for name in dst), label
-    rises = [peak_rise(call) for call in calls.values()]
-    seconds = race({label: partial(nullcontext, call) for label, call in calls.items()}, laps, 1)
-    size = sum(tensor.numel() * 2 for tensor in dst.values()) / 2**20
-    say(f"| {len(dst)} tensors, {size:,.0f} MiB | ms | Times as long | Rise in memory, MiB |")
-    say("|-|-:|-:|-:|")
-    for (label, taken), rise in zip(seconds.items(), rises, strict=True):
-        ratio = taken / next(iter(seconds.values()))
-        say(f"| {label} | {taken * 1e3:.0f} | {ratio:.2f} | {rise:.1f} |")
+    race_to_fill(dst, calls, laps)
 
 
 if __name__ == "__main__":

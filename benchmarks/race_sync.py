@@ -9,7 +9,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from memory import peak_rise
+from memory import race_to_fill
 from race_dtensor import real_all_to_all, torch_placements
 from timing import on_local_ranks, race, say
 from torch.distributed.device_mesh import init_device_mesh
@@ -70,21 +70,7 @@ def race_model(train, serve, folder, laps):
         "`full_tensor()` and slice": gather_and_slice,
         "Checkpoint, saved without fsync, and loaded": through_a_checkpoint,
     }
-    gather_and_slice()
-    due = {name: tensor.to_local().clone() for name, tensor in dst.items()}
-    for label, call in calls.items():
-        for tensor in dst.values():
-            tensor.to_local().zero_()
-        call()
-        assert all(torch.equal(dst[name].to_local(), due[name]) for name in dst), label
-    rises = [peak_rise(call) for call in calls.values()]
-    seconds = race({label: partial(nullcontext, call) for label, call in calls.items()}, laps, 1)
-    size = sum(tensor.numel() * 4 for tensor in src.values()) / 2**20
-    say(f"| {len(src)} tensors, {size:.0f} MiB | ms | Times as long | Rise in memory, MiB |")
-    say("|-|-:|-:|-:|")
-    for (label, taken), rise in zip(seconds.items(), rises, strict=True):
-        ratio = taken / next(iter(seconds.values()))
-        say(f"| {label} | {taken * 1e3:.0f} | {ratio:.2f} | {rise:.1f} |")
+    race_to_fill(dst, calls, laps)
 
 
 def race_small_tensors(mesh, laps):

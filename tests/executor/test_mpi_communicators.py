@@ -203,7 +203,7 @@ def again_and_again(place):
         sp.execute(plan, rows, out)
     transpose(place.group, [0, 1, 2, 3])  # ranks confirm that it failed for all
     alive = weakref.ref(memory), weakref.ref(out)
-    del memory, rows, out
+    del memory, rows, out, repeated
     gc.collect()
     return [one() for one in alive]
 
