@@ -20,7 +20,7 @@ from torch.distributed.tensor import zeros
 import shardplan as sp
 
 DIM, KV, FFN, VOCAB, LAYERS = 2048, 512, 5632, 32000, 10
-LIMIT = "8MiB"
+LIMIT = "16MiB"
 
 
 def files():
@@ -51,9 +51,9 @@ def main(folder, laps):
         for name, (shape, to) in own.items()
     }
 
-    def whole_and_slice():
+    def whole_and_slice(backend):
         for path in sorted(Path(folder).glob("*.safetensors")):
-            with safe_open(path, "pt") as file:
+            with safe_open(path, "pt", backend=backend) as file:
                 for name in file.offset_keys():
                     whole, (placement,) = file.get_tensor(name), dst[name].placements
                     own = whole.chunk(4, placement.dim)[rank] if placement.is_shard() else whole
@@ -62,7 +62,8 @@ def main(folder, laps):
     calls = {
         "`sp.load`": partial(sp.load, folder, dst),
         f"`sp.load` within {LIMIT}": partial(sp.load, folder, dst, memory_limit=LIMIT),
-        "Whole tensors, sliced": whole_and_slice,
+        "Whole tensors read, and sliced": partial(whole_and_slice, "pread"),
+        "Whole tensors mapped, and sliced": partial(whole_and_slice, "mmap"),
         "`HuggingFaceStorageReader`": lambda: dcp.load(
             dst, storage_reader=dcp.HuggingFaceStorageReader(folder)
         ),

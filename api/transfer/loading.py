@@ -19,10 +19,12 @@ from ..ir.layout.mesh import Mesh
 from ..planner import checked_options
 from .checkpoints import read_headers
 from .peers import own_job
-from .read_plans import lower_reads, read_bytes
+from .read_plans import check_limit, lower_reads
 from .targets import Targets, check_wanted, side_of
 
 logger = logging.getLogger("shardplan")
+
+_MAPPED_BYTES = 2**28
 
 
 @never_compiled
@@ -63,7 +65,10 @@ class _Load:
         self._rank = rank
 
     def prepare(self, path: PathLike, dst: Any, memory_limit: int | str | None) -> Report:
-        self._most_bytes = read_bytes(checked_options(None, memory_limit)[1])
+        limit = checked_options(None, memory_limit)[1]
+        check_limit(limit)
+        # The other half is for the system, which maps in pages of up to some MiB.
+        self._most_bytes = _MAPPED_BYTES if limit is None else limit // 2
         self._stored = read_headers(path)
         self.offered = {name: (one.shape, one.dtype) for name, one in self._stored.items()}
         self._targets = Targets(side_of(dst, self.offered), self.offered, self._rank)
@@ -71,7 +76,7 @@ class _Load:
         whole = cache(lambda shape: Layout(shape, Mesh([1]), "R"))
         sources = [(whole(shape), dtype) for shape, dtype in self.offered.values()]
         wanted = {self._number[name]: boxes for name, boxes in self._targets.boxes.items()}
-        reads = lower_reads(sources, wanted, self._most_bytes // 2, FileReader.packs_below)
+        reads = lower_reads(sources, wanted, _MAPPED_BYTES, FileReader.packs_below)
         self.reading = Reading(reads)
         return {"taken": self._targets.taken, "number of tensors": len(self.offered)}
 

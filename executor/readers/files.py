@@ -10,14 +10,18 @@ from ..lowering.reads import strides_of
 from ..transports.transport import Wait
 from .reader import Landing, Reader, box_of
 
+# The system may map so much for a single byte.
+_LARGE_PAGE_BYTES = 2**21
+
 
 class FileReader(Reader):
     """`tensors` has each tensor's file and name. About `most_bytes` are mapped at once."""
 
+    stages = False
+
     def __init__(self, tensors: Sequence[tuple[Path, str]], most_bytes: int) -> None:
         self._tensors, self._most_bytes = tensors, most_bytes
-        self._path: Path | None = None
-        self._file: Any = None
+        self._files: dict[Path, Any] = {}
         self._mapped = 0
 
     def start(self, number: int, landing: Landing) -> Wait:
@@ -26,23 +30,28 @@ class FileReader(Reader):
         for piece, corner in enumerate(pieces.source_corner.tolist()):
             parts = list(_parts(pieces.size[piece].tolist(), strides[piece], self._most_bytes))
             for place, tensor in enumerate(landing.read.tensors.tolist()):
-                (path, name), target = self._tensors[tensor], landing.target(piece, place)
+                target = landing.target(piece, place)
                 for start, size in parts:
-                    stored = self._opened(path, _span(size, strides[piece])).get_slice(name)
                     lower = [at + skip for at, skip in zip(corner, start, strict=True)]
-                    box_of(target, start, size).copy_(box_of(stored, lower, size))
+                    own = box_of(target, start, size) if len(parts) > 1 else target
+                    own.copy_(
+                        box_of(self._stored(tensor, _span(size, strides[piece])), lower, size)
+                    )
         return lambda: None
 
-    def _opened(self, path: Path, size: int) -> Any:
-        """Return an open file. Opening it anew lets go of the pages that have been read."""
-        if path != self._path or self._mapped + size > self._most_bytes:
+    def _stored(self, tensor: int, span: int) -> Any:
+        """Return a tensor that is read as it is sliced. Opening anew lets go of the pages read."""
+        path, name = self._tensors[tensor]
+        span += min(_LARGE_PAGE_BYTES, self._most_bytes // 4)
+        if self._mapped + span > self._most_bytes:
             self.close()
-            self._path, self._file = path, safe_open(path, "pt")
-        self._mapped += size
-        return self._file
+        if path not in self._files:
+            self._files[path] = safe_open(path, "pt")
+        self._mapped += span
+        return self._files[path].get_slice(name)
 
     def close(self) -> None:
-        self._path, self._file, self._mapped = None, None, 0
+        self._files, self._mapped = {}, 0
 
 
 def _span(size: Sequence[int], strides: Sequence[int]) -> int:

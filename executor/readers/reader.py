@@ -82,6 +82,8 @@ class Reader(ABC):
 
     packs_below = 0
     """The bytes below which a piece should travel together with others."""
+    stages = True
+    """Whether it needs staging memory."""
 
     def staging_device(self, views: Views) -> torch.device:
         return torch.device("cpu")
@@ -110,10 +112,10 @@ class Reading:
         """Make every read. One is unpacked while the next is under way."""
         if not self.reads:
             return
-        device = reader.staging_device(views)
+        device, size = reader.staging_device(views), self._largest * reader.stages
         with torch.inference_mode():
             if not self._staging or self._staging[0].device != device:
-                self._staging = [TORCH.empty((self._largest,), "uint8", device) for _ in range(2)]
+                self._staging = [TORCH.empty((size,), "uint8", device) for _ in range(2)]
             TORCH.mark_written([view for own in views.values() for view in own])
             reader.begin(views, self._staging)
             waits: deque[Wait] = deque()
