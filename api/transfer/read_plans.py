@@ -12,8 +12,8 @@ from ..ir.layout.cells import Box
 from ..ir.layout.layout import Layout, shard_table
 from ..planner import plan_reads
 
-# Larger reads gain nothing, and staging of this size stays in the caches.
-_READ_BYTES = 2**23
+# On gloo, reads of half this size are a tenth slower, and larger ones gain nothing.
+_READ_BYTES = 2**24
 _WIDEST_ELEMENT = 16
 _MOST_ROTATIONS = 8
 
