@@ -12,7 +12,8 @@ from torch._library.effects import EffectType
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import traceback as fx_traceback
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
+from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
 
 from .executor import Communicator, communicator_for, listed, prepare_run
 from .executor.arrays.torch import torch_dtype
@@ -24,6 +25,7 @@ from .ir.layout.layout import shard_table
 from .ir.plan import Plan
 
 _TRACING = FakeTensor, FunctionalTensor
+_CHECKPOINTING = _CachingTorchDispatchMode, _CachedTorchDispatchMode
 
 
 unwatched: Callable[[], AbstractContextManager[None]] = _disable_current_modes
@@ -77,7 +79,7 @@ def run_traced(
     if steps is None:
         groups = json.dumps(_of(communicator).names_of_groups())
         arguments = [like, *inputs], plan.to_json(), groups, rank
-        if "recompute" not in fx_traceback.get_current_meta():
+        if not (is_fake(like) and _in_checkpoint()):
             return list(_in_order(*arguments))[1:]
         # A compiler cannot recompute an ordered operator. It keeps whatever is waited for.
         done, *outputs = _recomputable(*arguments)
@@ -100,6 +102,15 @@ def run_traced(
             # Autograd would refuse to let a caller change a view in place.
             outputs.append(torch.ops.aten._unsafe_view(shard.contiguous(), shape))
     return outputs
+
+
+def _in_checkpoint() -> bool:
+    """Tell whether a compiler is tracing a checkpoint.
+
+    torch 2.11 tags a checkpoint's nodes beforehand. Later releases trace it under these modes.
+    """
+    under_mode = any(isinstance(m, _CHECKPOINTING) for m in _get_current_dispatch_mode_stack())
+    return under_mode or "recompute" in fx_traceback.get_current_meta()
 
 
 def _of(communicator: Communicator) -> TorchDistributed:

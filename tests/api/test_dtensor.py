@@ -156,7 +156,8 @@ def transposed_tensors(rank):
         assert holds(y.reshape(8, 4, 6).contiguous(), full.transpose(1, 2))
         theirs = x.transpose(1, 2).redistribute(mesh, [Shard(dim)])
         assert y.stride() == theirs.stride()
-        assert y.to_local().squeeze().stride() == theirs.to_local().squeeze().stride()
+        if y.to_local().numel():  # an empty shard's strides address nothing
+            assert y.to_local().stride() == theirs.to_local().stride()
     a, _ = made(2, (8, 24), mesh, [Shard(0)])
     y = sp.redistribute(a.requires_grad_().view(8, 6, 4), mesh, [Replicate()])
     factor = x.transpose(1, 2).contiguous()

@@ -152,9 +152,8 @@ def checkpointed_in_a_graph(rank, backend, memory_limit):
     torch.testing.assert_close(x.grad.full_tensor(), 2 * full.sin() * full.cos())
 
 
-@pytest.mark.parametrize(
-    ("backend", "memory_limit"), [("aot_eager", None), ("aot_eager", "1MiB"), ("inductor", None)]
-)
+@pytest.mark.parametrize("memory_limit", [None, "1MiB"])
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_all_ranks_recompute_a_move_alike(four, backend, memory_limit):
     four(checkpointed_in_a_graph, backend, memory_limit)
 

@@ -160,14 +160,21 @@ def test_dtensor_takes_a_strided_shard_through_a_replica():
 
 @pytest.mark.parametrize(
     ("limit", "count"),
-    [(2**20, 2**20), (1e6, 10**6), ("512KiB", 2**19), ("1.5 MB", 1_500_000), ("900000", 900_000)],
+    [
+        (2**20, 2**20),
+        (1e6, 10**6),
+        ("512KiB", 2**19),
+        ("1.5 MB", 1_500_000),
+        ("900000", 900_000),
+        ("1M", 2**20),
+    ],
 )
 def test_memory_limits_as_people_write_them(limit, count):
     plan = plan_of(problem_of([4096, 4096], [4], "S(0)", "S(1)"), memory_limit=limit)
     assert count / 2 < plan.cost.scratch_bytes <= plan.memory_limit == count
 
 
-@pytest.mark.parametrize("limit", ["lots", "512M", "-1", -1, 1.5, True])
+@pytest.mark.parametrize("limit", ["lots", "512 Mbit", "-1", -1, 1.5, True])
 def test_bad_memory_limits(limit):
     with pytest.raises(sp.ShardplanError, match="memory limit"):
         plan_of(problem_of([8], [4], "S(0)", "R"), memory_limit=limit)
