@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .executor import as_result, listed
 from .groups import communicator_of
-from .in_graph import constant_result, in_graph
+from .in_graph import in_graph, while_tracing
 from .ir.plan import Plan
 
 
@@ -29,16 +29,16 @@ def execute_in_graph(
     if async_op or not is_torch or not all(isinstance(one, torch.Tensor) for one in shards):
         options = out, group, async_op, check, replicated_loss
         return torch.compiler.disable(execute)(local, plan, *options)
-    id(plan)  # which has Dynamo trace again for another plan
     results = in_graph(_as_list, local, execute, plan, group, replicated_loss)
+    names = while_tracing(_names, plan, group)
     if out is not None:
-        for target, result in zip(_flat(out, _names(plan, group)), results, strict=True):
+        for target, result in zip(_flat(out, names), results, strict=True):
             target.copy_(result)
         return out if results else None
     if not (isinstance(local, dict) or plan.named):
         return as_result(results)
     by_name: dict[str, list[Any]] = {}
-    for name, result in zip(_names(plan, group), results, strict=True):
+    for name, result in zip(names, results, strict=True):
         by_name.setdefault(name, []).append(result)
     return {name: as_result(own) for name, own in by_name.items()} or None
 
@@ -53,7 +53,6 @@ def _as_list(local: Any, execute: Any, plan: Plan, group: Any, replicated_loss: 
     return listed(execute(local, plan, None, group, False, False, replicated_loss))
 
 
-@constant_result
 def _names(plan: Plan, group: Any) -> tuple[str, ...]:
     """Return the name of each of this rank's output shards."""
     communicator = communicator_of(group)

@@ -131,6 +131,24 @@ def test_a_compiled_transpose_is_right_and_sends_the_floor(four, how):
     four(compiled_transpose, how)
 
 
+def compiled_for_each_topology(rank):
+    torch._dynamo.reset()
+    mesh = mesh_of((2, 2))
+    x, full = made(1, (8, 8), mesh, ROWS_THEN_COLUMNS)
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def moved(x, topology):
+        return sp.redistribute(x * 2, mesh, COLUMNS_THEN_ROWS, topology=topology)
+
+    assert holds(moved(x, sp.Topology.preset("h100")), 2 * full)
+    with pytest.raises(Exception, match="node map lists only 2 ranks"):
+        moved(x, sp.Topology(nodes=[0, 1]))
+
+
+def test_a_compiled_move_is_planned_for_its_topology(four):
+    four(compiled_for_each_topology)
+
+
 def checkpointed_in_a_graph(rank, backend, memory_limit):
     """Ranks 0 and 3 keep their shards, so their calls carry no data for a compiler to follow."""
     torch._dynamo.reset()
