@@ -27,9 +27,12 @@ _TREE_FRAME, _GATHERED_FRAME = 1024, 256
 
 
 def handshake(
-    describe: Callable[[], Report], ranks: Sequence[int], communicator: Communicator
+    describe: Callable[[], Report], ranks: Sequence[int], communicator: Communicator, step: str = ""
 ) -> dict[int, Report]:
-    """Return every rank's report. If one rank cannot make its own, all raise its error."""
+    """Return every rank's report. If one rank cannot make its own, all raise its error.
+
+    A call of several handshakes names each `step`, which shows up a rank that was interrupted.
+    """
     unforeseen = None
     try:
         report = describe()
@@ -37,9 +40,13 @@ def handshake(
         report = {"fault": str(fault)}
     except Exception as error:  # such as a lack of memory, which the peers must hear of too
         report, unforeseen = {"fault": f"{type(error).__name__}: {error}"}, error
-    reports = dict(zip(ranks, all_gather_json(report, ranks, communicator), strict=True))
+    told = report | {"step": step} if step else report
+    reports = dict(zip(ranks, all_gather_json(told, ranks, communicator), strict=True))
     if unforeseen:
         raise unforeseen
+    # This comes first, as it may be the cause of the other ranks' faults.
+    if len({one.get("step") for one in reports.values()}) > 1:
+        raise ShardplanError("A rank has left the call early and begun another; call again on all.")
     for rank, one in reports.items():
         if "fault" in one:
             raise on_rank(rank, one["fault"])
