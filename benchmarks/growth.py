@@ -15,6 +15,7 @@ import shardplan as sp
 from shardplan.executor.runtime.aliasing import Extent, check_aliasing
 
 H100 = sp.Topology.preset("h100")
+LAPS = 5
 
 
 def boxes(count):
@@ -73,7 +74,8 @@ if __name__ == "__main__":
     fresh = multiprocessing.get_context("spawn")
     for case, count in ((boxes, 4096), (ranges, 14_000), (tensors, 14_000), (views, 10_000)):
         with ProcessPoolExecutor(1, fresh, max_tasks_per_child=1) as pool:
-            (short, low), (long, high) = pool.map(measure, [case] * 2, [count, 10 * count])
+            found = list(pool.map(measure, [case] * 2 * LAPS, [count, 10 * count] * LAPS))
+        (short, low), (long, high) = sorted(found[::2])[LAPS // 2], sorted(found[1::2])[LAPS // 2]
         allowed = 10 * math.log(10 * count) / math.log(count)
         times = f"{short:.2f} | {long:.2f} | {long / short:.1f} | {allowed:.1f}"
         print(f"| {case.__name__} | {count:,} | {times} | {low:.0f} | {high:.0f} |", flush=True)

@@ -16,7 +16,7 @@ def write_into(target: torch.Tensor, values: torch.Tensor) -> None:
 
 def plain_data(tensor: torch.Tensor) -> torch.Tensor:
     """Return a tensor itself, or a plain copy of a wrapper's values."""
-    if not is_wrapper(tensor):
+    if type(tensor) is torch.Tensor or not is_wrapper(tensor):
         return tensor
     plain = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     write_into(plain, tensor)

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..executor import listed
 from ..ir.errors import ShardplanError, about, brief
+from ..ir.garbage import collector_paused
 from .entries import ANEW, Entry
 
 Named = Mapping[str, Any] | Iterable[tuple[str, Any]] | Callable[..., Any] | None
@@ -21,6 +22,7 @@ class Side:
     whole: Collection[str] = ()
     """The sources that a loader gets whole."""
 
+    @collector_paused()
     def __init__(self, given: Named, name: str) -> None:
         self.given, self.name = given, name
         named = self._named(given)

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..executor import Extent, check_aliasing, dtype_name, listed
 from ..ir.dtypes import check_cast, dtype_of
 from ..ir.errors import ShardplanError, brief, suggest
+from ..ir.garbage import collector_paused
 from ..ir.layout.cells import Box
 from ..ir.layout.layout import Layout, Shape, shard_table
 from ..local_shards import describe_shards
@@ -26,6 +27,7 @@ from .sides import Side, is_loader
 class Targets:
     """What a rank wants of the tensors on offer. `rank` is its place in its job."""
 
+    @collector_paused()
     def __init__(self, side: Side, offered: Offered, rank: int) -> None:
         self.side, self._rank = side, rank
         boxed_for = cache(BoxedShards)

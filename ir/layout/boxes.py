@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import ShardplanError, brief, whole_number, whole_numbers
+from ..garbage import collector_paused
 from ..geometry.columns import Ints, firsts, ints
 from ..geometry.index_sets import interval, packed
 from ..geometry.overlap import overlap, overlap_totals
@@ -17,6 +18,7 @@ from .cells import Box, cells_of, is_filled
 from .mesh import check_rank_numbers
 
 
+@collector_paused()
 def read_boxes(shape: tuple[int, ...], boxes: object, strict: bool) -> dict[int, tuple[Box, ...]]:
     """Check a caller's {rank: boxes} against a shape, and return it sorted by rank."""
     if not isinstance(boxes, Mapping):
@@ -66,6 +68,7 @@ def _read_own(shape: tuple[int, ...], rank: int, listed: Any) -> tuple[Box, ...]
     return own
 
 
+@collector_paused()
 def table_of_boxes(
     shape: tuple[int, ...], boxes: Mapping[int, tuple[Box, ...]], strict: bool
 ) -> ShardTable:

@@ -1,5 +1,6 @@
 """Notation, geometry and the refusal of bad layouts."""
 
+import gc
 import pickle
 
 import numpy as np
@@ -146,3 +147,16 @@ def test_bad_boxes(boxes, message):
 def test_bad_options(src, options, message):
     with pytest.raises(sp.ShardplanError, match=message):
         sp.plan(sp.Layout((8,), MESH, src), sp.Layout((8,), MESH, "S(0),R"), **options)
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_reading_boxes_leaves_the_garbage_collector_as_it_was(is_enabled):
+    (gc.enable if is_enabled else gc.disable)()
+    try:
+        sp.Layout.from_boxes((4,), {0: [((0,), (4,))]})
+        assert gc.isenabled() == is_enabled
+        with pytest.raises(sp.ShardplanError, match="No rank holds"):
+            sp.Layout.from_boxes((4,), {0: [((0,), (3,))]})
+        assert gc.isenabled() == is_enabled
+    finally:
+        gc.enable()
