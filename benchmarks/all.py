@@ -21,10 +21,10 @@ BENCHMARKS = {
         (PYTHON, "race_dtensor.py --side 4096 --laps 3"),
     ],
     "drop-in": [(PYTHON, "race_dtensor.py --side 64 --laps 40 --drop-in")],
-    "host": [(PYTHON, "host_time.py")],
+    "host": [(PYTHON, "host_time.py"), (PYTHON, "host_time.py --topology h100")],
     "training": [(PYTHON, "training.py"), (PYTHON, "training.py --backend other --eager-only")],
     "batch": [([CHRT, "--batch", "0", *PYTHON], "race_dtensor.py --side 64 --laps 40")],
-    "native": [(PYTHON, "native_steps.py"), (PYTHON, "race_native.py")],
+    "native": [(PYTHON, "native_steps.py"), (PYTHON, "race_native.py --laps 25")],
     "release": [
         (PYTHON, "race_release.py"),
         *(([MPIEXEC, "-n", ranks, *PYTHON], "race_release.py") for ranks in "24" if MPIEXEC),
