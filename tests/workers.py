@@ -93,6 +93,12 @@ class NcclPathWorkers(Workers):
         dist.init_process_group("other", rendezvous, timeout, WORLD, rank)
 
 
+def pooled(pool):
+    """The body of a pool's fixture. The ranks start on first use."""
+    yield pool
+    pool.stop()
+
+
 def serve(pipe, join, rendezvous, rank):
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.set_num_threads(1)
