@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import nullcontext
 from multiprocessing.connection import Client, Listener
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ import torch.distributed as dist
 
 import shardplan as sp
 
+import simulated
 from workers import (
     TIMEOUT,
     Workers,
@@ -36,6 +38,8 @@ MPIEXEC = shutil.which(
 os.environ.setdefault("PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe")
 os.environ |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
 
+DEVICES = ("cuda", "sim")
+
 
 class Place(NamedTuple):
     """One of the four ranks. `kind` is numpy, or the device of its tensors."""
@@ -45,6 +49,15 @@ class Place(NamedTuple):
     kind: str
     mesh: Any = None
     """On torch, a 2x2 DeviceMesh of the four."""
+
+    @property
+    def is_on_device(self):
+        return self.kind in DEVICES
+
+    @property
+    def module(self):
+        """`torch.cuda`, or its counterpart on the simulated device."""
+        return torch.get_device_module(self.kind)
 
     def give(self, array, strided=False):
         """A copy of the kind under test. If `strided`, it is a transposed view with gaps."""
@@ -84,18 +97,22 @@ class Four(NamedTuple):
     kind: str
 
     def run(self, scenario, *arguments):
-        """Each rank's result of `scenario(place, *arguments)`."""
+        """Each rank's result of `scenario(place, *arguments)`.
+
+        On the simulated device, a race or an early free fails it.
+        """
         return self.workers.run(at_place, self.kind, scenario, arguments)[:4]
 
 
 def at_place(rank, kind, scenario, arguments):
     mesh = None
     if dist.is_initialized():
-        mesh = device_mesh((2, 2), "cuda" if kind == "cuda" else "cpu")
+        mesh = device_mesh((2, 2), kind if kind in DEVICES else "cpu")
         group = subgroup(0, 1, 2, 3) if dist.get_world_size() > 4 else dist.group.WORLD
     else:
         group = sys.modules["mpi4py.MPI"].COMM_WORLD
-    return scenario(Place(rank, group, kind, mesh), *arguments) if rank < 4 else None
+    with simulated.checked() if kind == "sim" else nullcontext():
+        return scenario(Place(rank, group, kind, mesh), *arguments) if rank < 4 else None
 
 
 class MpiWorkers(Workers):
@@ -131,6 +148,26 @@ class GpuWorkers(Workers):
         device = torch.device("cuda", rank % gpus)
         torch.cuda.set_device(device)
         dist.init_process_group("nccl", rendezvous, timeout, 4, rank, device_id=device)
+
+
+class SimWorkers(Workers):
+    """Ranks on the simulated device. As on NCCL, their group takes no host tensors."""
+
+    world = 4
+
+    @staticmethod
+    def join(rendezvous, rank, timeout):
+        simulated.install()
+        dist.init_process_group(simulated.BACKEND, rendezvous, timeout, 4, rank)
+
+
+class GlooSimWorkers(Workers):
+    world = 4
+
+    @staticmethod
+    def join(rendezvous, rank, timeout):
+        simulated.install()
+        dist.init_process_group("gloo", rendezvous, timeout, 4, rank)
 
 
 if __name__ == "__main__":

@@ -184,7 +184,7 @@ def named_tensors(place):
     assert (place.take(result["back"]) == rows(place.rank)).all()
     lone = sp.plan_many({"w": (sp.Layout(FULL.shape, sp.Mesh((1,)), "R"), pair[0])})
     local = None if place.rank else {"w": place.give(FULL)}
-    assert place.kind == "cuda" or list(sp.execute(lone, local, group=place.group)) == ["w"]
+    assert place.is_on_device or list(sp.execute(lone, local, group=place.group)) == ["w"]
 
 
 def own_boxes(place):
