@@ -4,9 +4,11 @@ A test that asks for a fixture named `*workers` joins that pool's xdist group. T
 that give four ranks get their pools indirectly, so `choice` names the group.
 """
 
+from importlib.util import find_spec
+
 import pytest
 
-from four import MPIEXEC, Four, GlooSimWorkers, GpuWorkers, MpiWorkers, SimWorkers
+from four import MPIEXEC, Four, GlooSimWorkers, GpuWorkers, LoneSimWorker, MpiWorkers, SimWorkers
 from workers import NcclPathWorkers, Workers, pooled
 
 # The pool of ranks, and the kind of array, for each backend.
@@ -118,3 +120,16 @@ def sim_workers():
 @pytest.fixture(scope="session")
 def gloo_sim_workers():
     yield from pooled(GlooSimWorkers())
+
+
+@pytest.fixture(scope="session")
+def lone_sim_workers():
+    yield from pooled(LoneSimWorker())
+
+
+@pytest.fixture(scope="session")
+def mpi_sim_workers():
+    """A pool of its own, as the device would stay in the ranks of `mpi_workers`."""
+    if not (MPIEXEC and find_spec("mpi4py")):
+        pytest.skip("MPI is missing")
+    yield from pooled(MpiWorkers())

@@ -106,6 +106,8 @@ class Four(NamedTuple):
 
 def at_place(rank, kind, scenario, arguments):
     mesh = None
+    if kind == "sim":
+        simulated.install()  # MPI's ranks have not done so yet
     if dist.is_initialized():
         mesh = device_mesh((2, 2), kind if kind in DEVICES else "cpu")
         group = subgroup(0, 1, 2, 3) if dist.get_world_size() > 4 else dist.group.WORLD
@@ -168,6 +170,16 @@ class GlooSimWorkers(Workers):
     def join(rendezvous, rank, timeout):
         simulated.install()
         dist.init_process_group("gloo", rendezvous, timeout, 4, rank)
+
+
+class LoneSimWorker(Workers):
+    """One process with the simulated device and no group."""
+
+    world = 1
+
+    @staticmethod
+    def join(rendezvous, rank, timeout):
+        simulated.install()
 
 
 if __name__ == "__main__":

@@ -8,7 +8,16 @@ orders are therefore a fault whatever the timing, and so is freeing memory too e
 """
 
 from .device import install
-from .group import BACKEND
+from .group import BACKEND, as_one_rank
 from .observations import Counts, checked, counting, take_faults, without_data
 
-__all__ = ["BACKEND", "Counts", "checked", "counting", "install", "take_faults", "without_data"]
+__all__ = [
+    "BACKEND",
+    "Counts",
+    "as_one_rank",
+    "checked",
+    "counting",
+    "install",
+    "take_faults",
+    "without_data",
+]

@@ -13,7 +13,7 @@ class Graph:
     def __init__(self):
         self.is_capturing, self._used, self._work = False, [], []
         self.pool = []
-        """The memory that was allocated during the capture, which lives as long as the graph."""
+        """The blocks allocated during the capture, with their memory, which the graph keeps."""
 
     def add(self, used, work):
         self._used += used
@@ -24,7 +24,9 @@ class Graph:
             report("early free: a graph is replayed on memory that has been freed")
             return
         count(launches=1)
-        stamp(current_stream(), self._used)
+        stamp(stream := current_stream(), self._used)
+        for block, _ in self.pool:  # no other tensor takes a graph's memory while it runs
+            block.recorded.add(stream.stream_id)
         for work in self._work:
             work()
 

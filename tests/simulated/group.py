@@ -1,13 +1,14 @@
 """A process group with ProcessGroupNCCL's rules of order and lifetime. gloo carries its bytes."""
 
 from collections import Counter
+from contextlib import contextmanager
 from functools import partial
 
 import torch
 import torch.distributed as dist
 
 from .memory import enqueue, is_on_device, on_host, record_stream
-from .observations import count, has_data
+from .observations import count, has_data, without_data
 from .streams import Stream, current_device, current_stream
 
 BACKEND = "simccl"
@@ -218,3 +219,14 @@ class Group(dist.ProcessGroup):
     alltoall_base = all_to_all_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+
+
+@contextmanager
+def as_one_rank(rank, size):
+    """Be one rank of a world with no peers and no data. Ranks cannot check each other in it."""
+    with without_data():
+        dist.init_process_group(BACKEND, store=dist.HashStore(), rank=rank, world_size=size)
+        try:
+            yield
+        finally:
+            dist.destroy_process_group()

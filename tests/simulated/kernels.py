@@ -6,9 +6,9 @@ from functools import partial
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from .memory import allocate, enqueue, is_on_device, on_host, record_stream
+from .memory import UNWRITTEN, allocate, enqueue, is_on_device, on_host, record_stream
 from .observations import count, has_data
-from .streams import NAME, current_stream, refuse_in_capture
+from .streams import DOWNLOADS, NAME, current_stream, end_downloads, refuse_in_capture
 
 aten = torch.ops.aten
 _HOST = torch.device("cpu")
@@ -57,6 +57,13 @@ def resize(tensor, size, memory_format=None):
     return tensor.as_strided_(size, _dense_strides(size, memory_format))
 
 
+def _withhold(target, stream):
+    """Spoil a download until the host has waited for it, as if its memory were pinned."""
+    DOWNLOADS.append((stream.stream_id, stream.time, target, target.clone()))
+    spoiled = torch.full((target.itemsize,), UNWRITTEN, dtype=torch.uint8, device=_HOST)
+    target.copy_(spoiled.view(target.dtype)[0])
+
+
 def copy(source, target, non_blocking=False):
     if not target.numel():
         return target
@@ -64,11 +71,14 @@ def copy(source, target, non_blocking=False):
     work = partial(on_host(target).copy_, on_host(source))
     if source.is_cpu or target.is_cpu:
         refuse_in_capture("A copy between host and device")
-        enqueue(stream, [source], [target], work)
         if source.is_cpu:
             count(uploads=1, uploaded_bytes=target.nbytes)
+            end_downloads(stream.follows)
         else:
             count(downloads=1, downloaded_bytes=source.nbytes)
+        enqueue(stream, [source], [target], work)
+        if non_blocking and target.is_cpu and has_data():
+            _withhold(target, stream)
         if not non_blocking:
             count(elements_cast_on_the_host=target.numel() * (source.dtype != target.dtype))
             stream.synchronize()
@@ -140,7 +150,8 @@ def fused_copy(targets, sources, non_blocking=False):
 
 def _divide_by_a_host_number(dividend, divisor, *, out):
     """CUDA multiplies by the reciprocal (ATen/native/cuda/BinaryDivTrueKernel.cu)."""
-    reciprocal = 1 / torch.as_tensor(divisor, dtype=torch.float64, device=_HOST)
+    working = torch.promote_types(out.dtype, torch.float32)
+    reciprocal = 1 / torch.as_tensor(divisor, dtype=working, device=_HOST)
     return torch.mul(dividend, reciprocal.item(), out=out)
 
 

@@ -12,7 +12,7 @@ import torch
 from .observations import call_site, count, has_data, report
 from .streams import LOCK, NAME, STREAMS, current_stream
 
-_ALIGNMENT, _UNWRITTEN = 512, 0xA5
+_ALIGNMENT, UNWRITTEN = 512, 0xA5
 _MAP_NORESERVE = 0x4000
 # The offset of the device in dlpack.h's DLTensor, and the type that torch takes for PrivateUse1.
 _DEVICE_OFFSET, _EXTENSION_DEVICE = 8, 12
@@ -92,7 +92,7 @@ def allocate(size, device):
     """Return a new tensor of bytes."""
     count(allocations=1)
     if has_data():
-        room = np.full(size + _ALIGNMENT, _UNWRITTEN, np.uint8)
+        room = np.full(size + _ALIGNMENT, UNWRITTEN, np.uint8)
         raw = room[-room.ctypes.data % _ALIGNMENT :][:size]
     else:
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
@@ -101,7 +101,7 @@ def allocate(size, device):
     block = _blocks[raw.ctypes.data] = Block(raw.ctypes.data, size, stream)
     weakref.finalize(raw, block.free).atexit = False
     if stream.graph:
-        stream.graph.pool.append(raw)
+        stream.graph.pool.append((block, raw))
     # A capsule that names another device is the one way to a plain tensor on it from Python.
     capsule = raw.__dlpack__()
     address = _capsule_pointer(capsule, b"dltensor") + _DEVICE_OFFSET
