@@ -82,6 +82,21 @@ def new_memory_may_still_be_in_use(is_correct):
         return x.zero_()
 
 
+def pinned_memory_is_read_late(is_correct):
+    on_host = simulated.pinned(torch.ones(4))
+    on_host[1:].to("sim", non_blocking=True)
+    if is_correct:
+        torch.sim.synchronize()
+    on_host.zero_()
+
+
+def a_network_card_knows_no_stream(is_correct):
+    x = ones()
+    if is_correct:
+        torch.sim.synchronize()
+    simulated.written_from_outside(x)
+
+
 def freed_without_record_stream(is_correct):
     x = ones()
     with torch.sim.stream(side := side_stream()):
@@ -125,6 +140,8 @@ def faults_of(_, program, is_correct):
         (an_event_covers_only_earlier_work, "race"),
         (order_passes_through_a_third_stream, "race"),
         (new_memory_may_still_be_in_use, "race"),
+        (pinned_memory_is_read_late, "race"),
+        (a_network_card_knows_no_stream, "race"),
         (freed_without_record_stream, "early free"),
         (freed_before_the_wait, "early free"),
         (freed_under_a_graph, "early free"),

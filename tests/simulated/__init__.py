@@ -7,8 +7,10 @@ orders are therefore a fault whatever the timing, and so is freeing memory too e
 `install` cannot be undone, so only worker processes call it. Importing this package does nothing.
 """
 
+from .copies import pinned
 from .device import install
 from .group import BACKEND, as_one_rank
+from .memory import written_from_outside
 from .observations import Counts, checked, counting, take_faults, without_data
 
 __all__ = [
@@ -18,6 +20,8 @@ __all__ = [
     "checked",
     "counting",
     "install",
+    "pinned",
     "take_faults",
     "without_data",
+    "written_from_outside",
 ]

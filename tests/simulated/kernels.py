@@ -6,9 +6,10 @@ from functools import partial
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from .memory import UNWRITTEN, allocate, enqueue, is_on_device, on_host, record_stream
-from .observations import count, has_data
-from .streams import DOWNLOADS, NAME, current_stream, end_downloads, refuse_in_capture
+from .copies import copy, fused_copy
+from .memory import allocate, enqueue, is_on_device, on_host, record_stream
+from .observations import count
+from .streams import NAME, current_stream
 
 aten = torch.ops.aten
 _HOST = torch.device("cpu")
@@ -27,10 +28,6 @@ _VIEWS = (
 # The host must learn the size of their results.
 _SIZED_BY_DATA = (aten.nonzero, aten.masked_select, aten._unique2, aten.repeat_interleave)
 _INDEXING = (aten.index, aten.index_put_, aten._index_put_impl_)
-# One launch of a fused kernel on CUDA 12 (ATen/native/cuda/MultiTensorApply.cuh).
-_MOST_TENSORS, _MOST_CHUNKS, _CHUNK = 64, 320, 65536
-_NO_FUSED_KERNEL = (torch.uint16, torch.uint32, torch.uint64, torch.float8_e8m0fnu)
-_CUDA_NAN = 0x7FFF
 
 
 def empty_strided(size, stride, dtype=None, device=None, **_):
@@ -55,97 +52,6 @@ def resize(tensor, size, memory_format=None):
     if math.prod(size) > tensor.numel():
         return tensor.set_(empty(size, tensor.dtype, tensor.device, memory_format))
     return tensor.as_strided_(size, _dense_strides(size, memory_format))
-
-
-def _withhold(target, stream):
-    """Spoil a download until the host has waited for it, as if its memory were pinned."""
-    DOWNLOADS.append((stream.stream_id, stream.time, target, target.clone()))
-    spoiled = torch.full((target.itemsize,), UNWRITTEN, dtype=torch.uint8, device=_HOST)
-    target.copy_(spoiled.view(target.dtype)[0])
-
-
-def copy(source, target, non_blocking=False):
-    if not target.numel():
-        return target
-    stream = current_stream((source if is_on_device(source) else target).device)
-    work = partial(on_host(target).copy_, on_host(source))
-    if source.is_cpu or target.is_cpu:
-        refuse_in_capture("A copy between host and device")
-        if source.is_cpu:
-            count(uploads=1, uploaded_bytes=target.nbytes)
-            end_downloads(stream.follows)
-        else:
-            count(downloads=1, downloaded_bytes=source.nbytes)
-        enqueue(stream, [source], [target], work)
-        if non_blocking and target.is_cpu and has_data():
-            _withhold(target, stream)
-        if not non_blocking:
-            count(elements_cast_on_the_host=target.numel() * (source.dtype != target.dtype))
-            stream.synchronize()
-        return target
-    # Between two devices, each one's current stream waits for the other's.
-    other = current_stream(target.device)
-    stream.join(other.record_event())
-    enqueue(stream, [source], [target], work)
-    other.join(stream.record_event())
-    count(launches=1)
-    return target
-
-
-def _is_dense(tensor):
-    dims = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-    return tensor.is_contiguous() or tensor.permute(dims).is_contiguous()
-
-
-def _cuda_fuses(targets, sources):
-    """One pair that breaks a rule of ATen/native/ForeachUtils.h unfuses the whole list."""
-    return all(
-        target.device == source.device == targets[0].device
-        and (target.dtype, source.dtype) == (targets[0].dtype, sources[0].dtype)
-        and target.shape == source.shape
-        and _is_dense(target)
-        and all(
-            extent == 1 or ours == theirs
-            for extent, ours, theirs in zip(
-                target.shape, target.stride(), source.stride(), strict=True
-            )
-        )
-        for target, source in zip(targets, sources, strict=True)
-    )
-
-
-def _fused_launches(tensors):
-    launches = held = chunks = 0
-    for tensor in filter(torch.numel, tensors):
-        full, chunks = divmod(chunks + math.ceil(tensor.numel() / _CHUNK), _MOST_CHUNKS)
-        launches += full
-        held = int(chunks > 0) if full else held + 1
-        if held == _MOST_TENSORS:
-            launches, held, chunks = launches + 1, 0, 0
-    return launches + (chunks > 0)
-
-
-def _copy_through_float(pairs):
-    for target, source in pairs:
-        target.copy_(source)
-        if target.dtype in (torch.float16, torch.bfloat16):
-            target.view(torch.int16).masked_fill_(target.isnan(), _CUDA_NAN)
-        elif target.is_floating_point() and target.itemsize == 1:
-            target.copy_(target.float())
-
-
-def fused_copy(targets, sources, non_blocking=False):
-    if not _cuda_fuses(targets, sources):
-        for target, source in zip(targets, sources, strict=True):
-            target.copy_(source, non_blocking)
-        return
-    for dtype in (targets[0].dtype, sources[0].dtype):
-        if dtype in _NO_FUSED_KERNEL:
-            raise NotImplementedError(f'"foreach_tensor_copy" not implemented for {dtype}')
-    count(launches=_fused_launches(targets))
-    pairs = zip(map(on_host, targets), map(on_host, sources), strict=True)
-    work = partial(_copy_through_float, list(pairs) if has_data() else [])
-    enqueue(current_stream(targets[0].device), sources, targets, work)
 
 
 def _divide_by_a_host_number(dividend, divisor, *, out):

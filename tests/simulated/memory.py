@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from .observations import call_site, count, has_data, report
-from .streams import LOCK, NAME, STREAMS, current_stream
+from .streams import LOCK, NAME, STREAMS, current_stream, has_ended
 
 _ALIGNMENT, UNWRITTEN = 512, 0xA5
 _MAP_NORESERVE = 0x4000
@@ -61,16 +61,16 @@ class Block:
         uses.pop(access, None)
         uses[access] = stream.time, site
 
-    def _unordered(self, stream):
-        """Yield the uses that may not have ended when the stream's next kernel starts."""
+    def unordered(self, follows):
+        """Yield the uses that a stream, or the host, is not known to follow."""
         for number, uses in self.uses.items():
             for access, (time, site) in reversed(uses.items()):
-                if stream.follows(number, time):
+                if follows(number, time):
                     break
                 yield number, access, site
 
     def use(self, stream, access, site):
-        for number, other, there in self._unordered(stream):
+        for number, other, there in self.unordered(stream.follows):
             if access.conflicts_with(other):
                 report(f"race: {site} on stream {stream.stream_id}, {there} on stream {number}")
                 break
@@ -81,7 +81,7 @@ class Block:
         with LOCK:
             del _blocks[self.address]
             self.is_freed = True
-            for number, access, site in self._unordered(self.home):
+            for number, access, site in self.unordered(self.home.follows):
                 time = self.uses[number][access][0]
                 if not any(STREAMS[other].follows(number, time) for other in self.recorded):
                     report(f"early free: {site} on stream {number} may still use the memory")
@@ -144,6 +144,15 @@ def accesses(reads, writes):
         for t in tensors
         if is_on_device(t) and t.numel()
     ]
+
+
+def written_from_outside(tensor):
+    """Check a write that is on no stream, such as a network card's."""
+    with LOCK:
+        for block, access in accesses([], [tensor]):
+            for number, other, site in block.unordered(has_ended):
+                if access.conflicts_with(other):
+                    report(f"race: a write from outside, {site} on stream {number}")
 
 
 def stamp(stream, used):

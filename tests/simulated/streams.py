@@ -17,8 +17,8 @@ LOCK = threading.RLock()
 STREAMS = []
 HOST_CLOCK = {}
 """The work that the host has waited for, which comes before all that it enqueues later."""
-DOWNLOADS = []
-"""Copies to the host that have not ended, each as (stream's number, time, target, values)."""
+UPLOADS, DOWNLOADS = [], []
+"""Copies that have not ended, each as its stream's number, its time, and what to do at its end."""
 _PRIVATE_USE_1 = int(torch._C._autograd.DeviceType.PrivateUse1)
 
 
@@ -44,18 +44,15 @@ def refuse_in_capture(what):
         raise RuntimeError(f"{what} is not permitted when a stream is capturing")
 
 
-def _has_ended(number, time):
+def has_ended(number, time):
     return time <= HOST_CLOCK.get(number, 0)
 
 
-def end_downloads(has_ended):
-    with LOCK, torch.inference_mode():
-        waiting, DOWNLOADS[:] = list(DOWNLOADS), []
-        for number, time, target, values in waiting:
-            if has_ended(number, time):
-                target.copy_(values)
-            else:
-                DOWNLOADS.append((number, time, target, values))
+def finish(copies, is_over):
+    with LOCK:
+        for copy in [copy for copy in copies if is_over(*copy[:2])]:
+            copies.remove(copy)
+            copy[2]()
 
 
 def _host_waits_for(*clocks):
@@ -63,7 +60,8 @@ def _host_waits_for(*clocks):
     count(host_syncs=1)
     for clock in clocks:
         merge(HOST_CLOCK, clock)
-    end_downloads(_has_ended)
+    finish(UPLOADS, has_ended)
+    finish(DOWNLOADS, has_ended)
 
 
 class Stream(torch.Stream):
@@ -85,7 +83,7 @@ class Stream(torch.Stream):
 
     def follows(self, number, time):
         """Whether a kernel enqueued now would start after that one has ended."""
-        return time <= self.clock.get(number, 0) or _has_ended(number, time)
+        return time <= self.clock.get(number, 0) or has_ended(number, time)
 
     def record_event(self, event=None):
         event = event or Event()
@@ -109,7 +107,7 @@ class Stream(torch.Stream):
         merge(self.clock, event.clock or {})
 
     def query(self):
-        return _has_ended(self.stream_id, self.time)
+        return has_ended(self.stream_id, self.time)
 
     def synchronize(self):
         _host_waits_for(self.clock)
@@ -136,7 +134,7 @@ class Event:
 
     def query(self):
         """The device is as slow as it may be: work has ended only once the host has waited."""
-        return all(_has_ended(number, time) for number, time in (self.clock or {}).items())
+        return all(has_ended(number, time) for number, time in (self.clock or {}).items())
 
     def synchronize(self):
         _host_waits_for(self.clock or {})
