@@ -1,13 +1,16 @@
-"""Real gloo ranks that all tests share, since starting them takes seconds."""
+"""Pools of real ranks, which tests share."""
 
 import gc
 import math
 import multiprocessing
 import os
+import sys
 import tempfile
+import time
 import traceback
+from contextlib import suppress
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -22,8 +25,21 @@ from oracle import numpy_dtype
 
 WORLD = 8
 TIMEOUT = 60
-# Loaded once, before the ranks fork.
-PRELOADED = ["torch._dynamo", "torch.distributed.fsdp", "shardplan", "pytest", "hypothesis"]
+# Loaded once, before the ranks fork. After torch, ml_dtypes alone would cost each rank a second.
+PRELOADED = [
+    "ml_dtypes",
+    "networkx",
+    "torch._dynamo",
+    "torch.distributed.fsdp",
+    "shardplan.cli",
+    "shardplan.collectives",
+    "shardplan.interop.patching",
+    "shardplan.interop.redistribution",
+    "pytest",
+    "hypothesis",
+]
+# The pools of all fixtures, so that idle ones can be stopped.
+POOLS = []
 
 
 class Workers:
@@ -35,6 +51,12 @@ class Workers:
 
     def __init__(self):
         self.processes, self.pipes = [], []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
 
     def start(self):
         context = multiprocessing.get_context("forkserver")
@@ -58,6 +80,18 @@ class Workers:
         if self.processes:
             self.folder.cleanup()
         self.processes, self.pipes = [], []
+
+    def count_threads(self):
+        """Those of the first rank, or 0 if it is not running or the system does not tell."""
+        return sum(len([*Path(f"/proc/{one.pid}/task").glob("*")]) for one in self.processes[:1])
+
+    def close(self):
+        """Stop the ranks. A killed process saves no coverage, so they are first asked to."""
+        for pipe in self.pipes if "COVERAGE_PROCESS_CONFIG" in os.environ else ():
+            with suppress(OSError):  # some tests leave a rank dead or frozen
+                pipe.send((save_coverage, ()))
+                pipe.poll(10)
+        self.stop()
 
     def run(self, function, *arguments, timeout=TIMEOUT):
         """Each rank's result of `function(rank, *arguments)`."""
@@ -84,6 +118,18 @@ class Workers:
         return {rank: result for rank, result in enumerate(results) if result is not None}
 
 
+class Job(Workers):
+    """A gloo world of any size."""
+
+    def __init__(self, world, patience=1):
+        super().__init__()
+        self.world, self.join = world, partial(join_world, world, patience)
+
+
+def join_world(world, patience, rendezvous, rank, timeout):
+    dist.init_process_group("gloo", rendezvous, timeout * patience, world, rank)
+
+
 class NcclPathWorkers(Workers):
     """gloo under another name, which gets the calls that NCCL would."""
 
@@ -95,8 +141,22 @@ class NcclPathWorkers(Workers):
 
 def pooled(pool):
     """The body of a pool's fixture. The ranks start on first use."""
-    yield pool
-    pool.stop()
+    POOLS.append(pool)
+    with pool:
+        yield pool
+    POOLS.remove(pool)
+
+
+def eventually(condition):
+    """Wait for something that another thread or process does."""
+    deadline = time.monotonic() + TIMEOUT
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+
+
+def save_coverage(rank):
+    sys.modules["coverage"].Coverage.current().save()
 
 
 def serve(pipe, join, rendezvous, rank):
