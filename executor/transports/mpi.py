@@ -16,6 +16,7 @@ from ...ir.kinds import Kind
 from ..lowering.capabilities import Capabilities
 from ..lowering.program import Collective
 from .mpi_private import PrivateComms, freed
+from .mpi_support import collectives_are_safe
 from .transport import NOT_A_MEMBER, Posting, Transport, Wait
 
 # MPI's own sums measured slower, need memory of their own, and add in another order.
@@ -104,10 +105,15 @@ class Mpi(Transport):
         return self._by_device[device]
 
     def meet(self, participants: Sequence[int]) -> None:
+        if self.comms.whole is not None:
+            return
         self.comms.cover(participants)
+        # Collectives need all ranks, so none has been made before this.
+        if self.comms.whole is not None and not collectives_are_safe(self.comms.whole):
+            self.capabilities = self.capabilities.without_collectives
 
     def connect(self, group: int, participants: Sequence[int]) -> None:
-        self.comms.cover(participants)
+        self.meet(participants)
 
     def close(self) -> None:
         self.comms.free()

@@ -1,6 +1,5 @@
 """The transport on mpi4py for tensors on a GPU."""
 
-import ctypes
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -10,7 +9,9 @@ from mpi4py import MPI
 from torch import Tensor
 
 from ..arrays.torch import TORCH
+from ..lowering.capabilities import Capabilities
 from ..lowering.program import Collective
+from .mpi_support import takes_pointers_of
 from .transport import Posting, Transport, Wait
 
 Landings = Sequence[tuple[Tensor, Tensor]]
@@ -18,14 +19,8 @@ Landings = Sequence[tuple[Tensor, Tensor]]
 
 
 def reads_memory_of(device: torch.device) -> bool:
-    """Tell whether the MPI says that it takes pointers to a device's memory."""
-    if device.type != "cuda":
-        return False
-    # Open MPI and MPICH have these extensions, which mpi4py does not wrap.
-    kinds = ("rocm", "hip") if torch.version.hip else ("cuda",)
-    library = ctypes.CDLL(MPI.__file__)
-    queries = (getattr(library, f"MPIX_Query_{kind}_support", None) for kind in kinds)
-    return any(query and query() == 1 for query in queries)
+    """Tell whether MPI may be given pointers to a device's memory."""
+    return device.type == "cuda" and takes_pointers_of("rocm" if torch.version.hip else "cuda")
 
 
 class MpiOnDevice(Transport):
@@ -39,8 +34,13 @@ class MpiOnDevice(Transport):
     def __init__(self, host: Any, device: torch.device, *, direct: bool) -> None:
         self._host, self.device, self._direct = host, device, direct
         self.name, self.rank, self.size, self.calls = host.name, host.rank, host.size, host.calls
-        self.capabilities, self.progress = host.capabilities, host.progress
-        self.failures = host.failures
+        self.progress, self.failures = host.progress, host.failures
+
+    @property
+    def capabilities(self) -> Capabilities:  # type: ignore[override]
+        """The host's, which may lose their collectives when all ranks first meet."""
+        capabilities: Capabilities = self._host.capabilities
+        return capabilities
 
     def post(self, group: int, messages: Posting, *, check: bool = False) -> Wait:
         landings: list[tuple[Tensor, Tensor]] = []
@@ -73,7 +73,7 @@ class MpiOnDevice(Transport):
     def _for_mpi(self, flat: Tensor, *, is_read: bool) -> Tensor:
         if self._direct:
             return flat
-        on_host = torch.empty(flat.shape, dtype=flat.dtype, pin_memory=flat.is_cuda)
+        on_host = torch.empty(flat.shape, dtype=flat.dtype, device="cpu", pin_memory=flat.is_cuda)
         return on_host.copy_(flat, non_blocking=True) if is_read else on_host
 
     def _wait_for_the_stream(self) -> None:
