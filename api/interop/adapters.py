@@ -207,7 +207,8 @@ def _shard_tensor_adapter(tensor: Any, also: Sequence[int]) -> ShardTensorAdapte
         shapes = [tuple(told[rank]) for rank in mesh.ranks]
     elif axes:
         line = spec.sharding_shapes()[axes[0]]
-        places = torch.unravel_index(torch.arange(len(mesh.ranks)), mesh.shape)[axes[0]]
+        numbers = torch.arange(len(mesh.ranks), device="cpu")
+        places = torch.unravel_index(numbers, mesh.shape)[axes[0]]
         shapes = [tuple(line[place]) for place in places.tolist()]
     else:
         shapes = [own] * len(mesh.ranks)

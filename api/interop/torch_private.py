@@ -214,7 +214,7 @@ def route_between(
 @contextmanager
 def offline_mesh(shape: Sequence[int], ranks_per_host: int) -> Iterator[DeviceMesh]:
     """Yield a mesh for DTensor to plan on, with no process group."""
-    ranks = torch.arange(torch.Size(shape).numel()).view(*shape)
+    ranks = torch.arange(torch.Size(shape).numel(), device="cpu").view(*shape)
     mesh = DeviceMesh("cpu", ranks, _init_backend=False, _rank=0)
     mesh._coordinate_on_dim = (0,) * len(shape)
     # DTensor's cost model asks the machine how many devices share a host.

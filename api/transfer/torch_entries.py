@@ -74,7 +74,7 @@ def entry_of(tensor: Any, *, is_source: bool, in_module: bool) -> Entry:
 
 def _sample_of(tensor: torch.Tensor) -> str:
     """Hash evenly spaced elements. Shards that are taken for replicas would differ in those."""
-    places = torch.arange(0, tensor.numel(), tensor.numel() // _SAMPLES + 1)
+    places = torch.arange(0, tensor.numel(), tensor.numel() // _SAMPLES + 1, device="cpu")
     index = torch.unravel_index(places, tensor.shape or (1,))
     raw = torch.atleast_1d(tensor.detach()).unsqueeze(-1).view(torch.uint8)
     return hashlib.sha256(raw[index].cpu().numpy().tobytes()).hexdigest()[:16]

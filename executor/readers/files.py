@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import safe_open
 
 from ..lowering.reads import strides_of
@@ -34,9 +35,12 @@ class FileReader(Reader):
                 for start, size in parts:
                     lower = [at + skip for at, skip in zip(corner, start, strict=True)]
                     own = box_of(target, start, size) if len(parts) > 1 else target
-                    own.copy_(
-                        box_of(self._stored(tensor, _span(size, strides[piece])), lower, size)
-                    )
+                    stored = self._stored(tensor, _span(size, strides[piece]))
+                    # On a default device, safetensors would upload the whole tensor to slice it.
+                    with torch.device("cpu"):
+                        sliced = box_of(stored, lower, size)
+                    own.copy_(sliced)
+                    del stored, sliced  # or they would keep a closed file mapped
         return lambda: None
 
     def _stored(self, tensor: int, span: int) -> Any:

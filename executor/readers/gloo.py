@@ -81,7 +81,8 @@ class Link:
         """End every wait on the group. gloo has no call for that, but a timeout does it."""
         for peer in set(range(self.group.size())) - {self.group.rank()}:
             with suppress(RuntimeError):
-                self.group.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+                unused = [torch.empty(1, device="cpu")]
+                self.group.recv(unused, peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
 class GlooReader(Reader):
@@ -105,7 +106,7 @@ class GlooReader(Reader):
         """Tell each peer the slot, and the first time also what to send."""
         works: list[Any] = []
         for peer, text in self._unsent.items():
-            request = [torch.tensor([self.slot, len(text)])]
+            request = [torch.tensor([self.slot, len(text)], device="cpu")]
             request += [TORCH.from_bytes(text, "cpu")] if text else []
             works += (self._link.group.send([part], peer, _REQUEST_TAG) for part in request)
         for work in works:
@@ -175,14 +176,14 @@ class Serving:
             self._link = None
 
     def _serve(self, group: Any, peer: int) -> None:
-        request, orders = torch.zeros(2, dtype=torch.int64), []
-        buffers = [torch.empty(0, dtype=torch.uint8) for _ in range(2)]
+        request, orders = torch.zeros(2, dtype=torch.int64, device="cpu"), []
+        buffers = [TORCH.empty((0,), "uint8", "cpu") for _ in range(2)]
         try:
             while True:
                 group.recv([request], peer, _REQUEST_TAG).wait(_FOR_EVER)
                 slot, length = request.tolist()
                 if length:
-                    text = torch.empty(min(length, MAX_FILE_BYTES), dtype=torch.uint8)
+                    text = TORCH.empty((min(length, MAX_FILE_BYTES),), "uint8", "cpu")
                     group.recv([text], peer, _REQUEST_TAG).wait()
                     orders = _ORDERS.validate_json(TORCH.to_bytes(text))
                 _send(group, peer, orders, self._slots[slot], buffers)
