@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..executor import Communicator, prepare_run
 from ..executor.arrays.torch import torch_dtype
+from ..executor.arrays.torch_kernels import divide
 from ..ir.layout.cells import Box
 from ..ir.layout.layout import Layout, Shape
 from ..ir.layout.mesh import Mesh
@@ -91,7 +92,7 @@ class Quantizer:
     def _write(self, name: str, shards: Sequence[Tensor], largest: Tensor, out: Shards) -> None:
         dtype = torch_dtype(self.rules[name].dtype)
         top = (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype).max
-        scales, block = largest / top, block_in(self._layouts[name].shape, self.rules[name])
+        scales, block = divide(largest, top), block_in(self._layouts[name].shape, self.rules[name])
         out[name + SCALE_SUFFIX][0].copy_(scales)
         divisors = scales.masked_fill(scales == 0, 1)
         for box, view, target in self._parts(name, shards, out[name]):

@@ -15,11 +15,12 @@ from ...ir.layout.layout import Shape
 from ...ir.steps import Order
 from .library import Library, StreamContext
 from .torch import Torch
+from .torch_streams import DeviceStream
 
 # DLPack's device types.
 _CUDA, _ROCM = 2, 10
-# The CUDA array interface has this number for the stream that torch calls the default.
-_LEGACY_STREAM = 1
+# The CUDA array interface's numbers for the default streams. The first is torch's.
+_LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
 _READ_ONLY, _IS_COPIED = 1, 2
 # Their arrays must not change, which their capsules do not say.
 _IMMUTABLE = ("jax", "jaxlib", "tensorflow")
@@ -54,26 +55,36 @@ class DLPack(Torch):
             return super().empty(shape, dtype, device, order)
 
     def for_the_caller(self, array: Tensor) -> Any:
-        with self._on_the_stream():
-            theirs = self._from_dlpack(array) if self._from_dlpack else array
+        if self._from_dlpack is None:
+            return array
+        # torch exports only from its current device.
+        with torch.cuda.device_of(array), self._on_the_stream():
+            is_per_thread = getattr(self._stream, "cuda_stream", None) == _PER_THREAD_STREAM
+            theirs = self._from_dlpack(_Unordered(array) if is_per_thread else array)
         # JAX cuts 64 bits down to 32 without a word, unless it is told otherwise.
         width = getattr(getattr(theirs, "dtype", None), "itemsize", array.itemsize)
         return theirs if width == array.itemsize else array
 
     def context(
-        self, device: torch.device, shards: Sequence[Tensor], side: Any = None
+        self, device: Any, inputs: Sequence[Any] = (), outputs: Sequence[Any] = (), side: Any = None
     ) -> StreamContext:
-        with self._on_the_stream():
-            context = super().context(device, shards, side)
-
-        def hand_over() -> None:
-            with self._on_the_stream():
-                context.hand_over()
-
-        return context._replace(hand_over=hand_over)
+        if device.type == "cpu":
+            return super().context(device)
+        return DeviceStream(device, inputs, outputs, side, self._on_the_stream)
 
     def _on_the_stream(self) -> AbstractContextManager[object]:
         return nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
+
+
+class _Unordered:
+    """Exports a tensor to the stream that wrote it, which torch cannot name if it is per thread."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self.__dlpack_device__ = tensor, tensor.__dlpack_device__
+
+    def __dlpack__(self, **options: Any) -> Any:
+        options["stream"] = -1  # DLPack's word for no ordering
+        return self._tensor.__dlpack__(**options)
 
 
 def library_for(value: Any) -> Library:

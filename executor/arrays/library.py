@@ -1,10 +1,11 @@
 """What an array library must do: take a caller's arrays in, and do a program's local work."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from functools import lru_cache
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -18,17 +19,23 @@ Metadata = tuple[Shape, Strides, Any, Any]
 """An array's shape, strides in elements, dtype and device. It is a plain tuple, for speed."""
 
 
-class StreamContext(NamedTuple):
+class StreamContext(ABC):
     """Where a run's work goes, whichever call or thread happens to advance it."""
 
-    entered: Callable[[], AbstractContextManager[object]]
-    """Enters a mode in which any of the caller's arrays can be written, with no warning."""
-    hand_over: Callable[[], None] = lambda: None
-    """Makes the finished work visible to the caller of `wait`."""
     stream: Hashable = None
     """None on the host."""
-    can_pool: bool = True
+    can_pool = True
     """Whether scratch may outlive the run."""
+
+    @abstractmethod
+    def entered(self) -> AbstractContextManager[object]:
+        """Enter a mode in which any of the caller's arrays can be written, with no warning."""
+
+    def mark_end(self) -> None:  # noqa: B027
+        """Note that all of the run's work has been enqueued."""
+
+    def hand_over(self) -> None:  # noqa: B027
+        """Order the caller after the work up to `mark_end`, and after no later run."""
 
 
 class Library(Protocol):
@@ -69,7 +76,9 @@ class Library(Protocol):
     def new_stream(self, device: Any) -> Any:
         """Return a new stream on a device, or None on the host."""
 
-    def context(self, device: Any, shards: Sequence[Any], side: Any = None) -> StreamContext:
+    def context(
+        self, device: Any, inputs: Sequence[Any] = (), outputs: Sequence[Any] = (), side: Any = None
+    ) -> StreamContext:
         """Return the context of a run that starts now, on a `side` stream or the current one."""
 
     def allocation(self, scratch: Any, allocation: Allocation) -> Any: ...
@@ -85,7 +94,7 @@ class Library(Protocol):
 
     def fill(self, target: Any, value: float) -> None: ...
 
-    def scale(self, target: Any, source: Any, by: float, divide: bool) -> None: ...
+    def scale(self, target: Any, source: Any, by: float, divides: bool) -> None: ...
 
     def combine(self, target: Any, left: Any, right: Any, op: Reduction) -> None: ...
 

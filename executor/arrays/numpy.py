@@ -1,7 +1,8 @@
 """NumPy as an array library."""
 
 from collections.abc import Sequence
-from functools import cache, partial
+from contextlib import AbstractContextManager
+from functools import cache
 from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
@@ -29,7 +30,14 @@ _UFUNCS: dict[Reduction, np.ufunc] = {
     "max": np.maximum,
     "min": np.minimum,
 }
-_ON_THE_HOST = StreamContext(partial(np.errstate, all="ignore"))
+
+
+class _OnTheHost(StreamContext):
+    def entered(self) -> AbstractContextManager[object]:
+        return np.errstate(all="ignore")
+
+
+_ON_THE_HOST = _OnTheHost()
 
 
 @cache
@@ -114,7 +122,9 @@ class Numpy:
     def new_stream(self, device: Any) -> None:
         return None
 
-    def context(self, device: Any, shards: Sequence[Array], side: Any = None) -> StreamContext:
+    def context(
+        self, device: Any, inputs: Sequence[Any] = (), outputs: Sequence[Any] = (), side: Any = None
+    ) -> StreamContext:
         return _ON_THE_HOST
 
     def allocation(self, scratch: Array, allocation: Allocation) -> Array:
@@ -147,10 +157,11 @@ class Numpy:
     def fill(self, target: Array, value: float) -> None:
         target.fill(value)
 
-    def scale(self, target: Array, source: Array, by: float, divide: bool) -> None:
+    def scale(self, target: Array, source: Array, by: float, divides: bool) -> None:
         # As torch does, narrow floats are scaled in float32.
         wide = np.float32 if source.itemsize < 4 else source.dtype
-        (np.divide if divide else np.multiply)(source, by, out=target, dtype=wide, casting="unsafe")
+        function = np.divide if divides else np.multiply
+        function(source, by, out=target, dtype=wide, casting="unsafe")
 
     def combine(self, target: Array, left: Array, right: Array, op: Reduction) -> None:
         _UFUNCS[op](left, right, out=target)

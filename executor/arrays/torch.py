@@ -1,9 +1,9 @@
 """torch as an array library, on any device."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cache, partial
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,8 @@ from ..lowering.program import Allocation, IndexedCopy, View
 from .library import Library, Metadata, StreamContext, dtype_name
 from .numpy import Array, Numpy, carrier_dtype, flat_memory
 from .pages import LARGE_BYTES, prefer_huge_pages
+from .torch_kernels import copy_on_device, divide
+from .torch_streams import DeviceStream
 
 TORCH_OPS: dict[Reduction, Callable[..., Tensor]] = {
     "sum": torch.add,
@@ -27,10 +29,15 @@ TORCH_OPS: dict[Reduction, Callable[..., Tensor]] = {
 }
 # NumPy and torch share no narrow floats, so those cross over as integers of their width.
 _SAME_WIDTH = {1: "uint8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}
-# What torch.inference_mode() enters, without its four calls in Python.
-_ON_THE_HOST = StreamContext(partial(torch._C._InferenceMode, True))
-# Common dtypes, which torch's fused copy takes. One strided piece would unfuse a whole list.
-_FUSED = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64)
+
+
+class _OnTheHost(StreamContext):
+    def entered(self) -> AbstractContextManager[object]:
+        # This is what torch.inference_mode() enters, without its four calls in Python.
+        return torch._C._InferenceMode(True)
+
+
+_ON_THE_HOST = _OnTheHost()
 
 
 @cache
@@ -97,7 +104,8 @@ class Torch:
                 _from_numpy(to).copy_(_from_numpy(part))
 
     def from_bytes(self, data: bytes, device: Any) -> Tensor:
-        return torch.frombuffer(bytearray(data), dtype=torch.uint8).to(device)
+        # An upload from pageable memory has read it all when it returns, so it needs no sync.
+        return torch.frombuffer(bytearray(data), dtype=torch.uint8).to(device, non_blocking=True)
 
     def to_bytes(self, array: Tensor) -> bytes:
         return array.cpu().numpy().tobytes()
@@ -112,33 +120,9 @@ class Torch:
         return None if device.type == "cpu" else torch.get_device_module(device).Stream(device)
 
     def context(
-        self, device: torch.device, shards: Sequence[Tensor], side: Any = None
+        self, device: Any, inputs: Sequence[Any] = (), outputs: Sequence[Any] = (), side: Any = None
     ) -> StreamContext:
-        """Keep all of a run, its scratch too, on one device and stream."""
-        if device.type == "cpu":
-            return _ON_THE_HOST
-        streams = torch.get_device_module(device)
-        own = streams.current_stream(device)
-        if side is not None:
-            side.wait_stream(own)
-            own = side
-            for shard in shards:
-                shard.record_stream(side)
-
-        @contextmanager
-        def entered() -> Iterator[None]:
-            with streams.device(device), streams.stream(own), torch.inference_mode():
-                yield
-
-        def hand_over() -> None:
-            if (theirs := streams.current_stream(device)) != own:
-                theirs.wait_stream(own)
-                for shard in shards:
-                    shard.record_stream(theirs)
-
-        # A captured graph replays its addresses, so its scratch must come from the graph's pool.
-        capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-        return StreamContext(entered, hand_over, own, can_pool=not capturing)
+        return _ON_THE_HOST if device.type == "cpu" else DeviceStream(device, inputs, outputs, side)
 
     def allocation(self, scratch: Tensor, allocation: Allocation) -> Tensor:
         start, stop, dtype = allocation
@@ -149,22 +133,13 @@ class Torch:
         return memory.as_strided(shape, strides, memory.storage_offset() + offset)
 
     def copy(self, target: Tensor, source: Tensor) -> None:
-        target.copy_(source)
+        target.copy_(source, non_blocking=True)
 
     def copy_all(self, targets: list[Tensor], sources: list[Tensor]) -> None:
-        """Copy each pair. On a GPU, contiguous pieces of like dtypes share one launch."""
         if targets[0].is_cpu:
             torch._foreach_copy_(targets, sources)
-            return
-        alike: dict[tuple[torch.dtype, torch.dtype], list[tuple[Tensor, Tensor]]] = {}
-        for pair in zip(targets, sources, strict=True):
-            target, source = pair
-            if all(t.dtype in _FUSED and t.is_contiguous() for t in pair):
-                alike.setdefault((target.dtype, source.dtype), []).append(pair)
-            else:
-                target.copy_(source)
-        for pairs in alike.values():
-            torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
+        else:
+            copy_on_device(targets, sources)
 
     def copy_by_index(self, target: Tensor, source: Tensor, copy: IndexedCopy) -> bool:
         """On a GPU, torch's indexing would make indices as large as the data."""
@@ -173,11 +148,22 @@ class Torch:
     def fill(self, target: Tensor, value: float) -> None:
         target.fill_(value)
 
-    def scale(self, target: Tensor, source: Tensor, by: float, divide: bool) -> None:
-        (torch.div if divide else torch.mul)(source, float(by), out=target)
+    def scale(self, target: Tensor, source: Tensor, by: float, divides: bool) -> None:
+        source = uploaded(source, target.device)
+        if divides:
+            divide(source, by, out=target)
+        else:
+            torch.mul(source, float(by), out=target)
 
     def combine(self, target: Tensor, left: Tensor, right: Tensor, op: Reduction) -> None:
+        if not target.is_cpu:
+            left, right = uploaded(left, target.device), uploaded(right, target.device)
         TORCH_OPS[op](left, right, out=target)
+
+
+def uploaded(piece: Tensor, device: torch.device) -> Tensor:
+    """Return a piece of an input on the run's device, as inputs may be in host memory."""
+    return piece.to(device, non_blocking=True) if piece.is_cpu else piece
 
 
 class _OnNumpyArrays(Torch):
@@ -234,12 +220,12 @@ class _OnNumpyArrays(Torch):
         else:
             super().fill(target, value)
 
-    def scale(self, target: Any, source: Any, by: float, divide: bool) -> None:
+    def scale(self, target: Any, source: Any, by: float, divides: bool) -> None:
         if arrays := self._as_numpy(target, source):
             with np.errstate(all="ignore"):
-                self._numpy.scale(arrays[0], arrays[1], by, divide)
+                self._numpy.scale(arrays[0], arrays[1], by, divides)
         else:
-            super().scale(target, source, by, divide)
+            super().scale(target, source, by, divides)
 
     def combine(self, target: Any, left: Any, right: Any, op: Reduction) -> None:
         if arrays := self._as_numpy(target, left, right):

@@ -6,15 +6,19 @@ position stands for. Those are one, unless a size is symbolic and the plan is fo
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ...ir.geometry.index_sets import StridedRange
 from ...ir.layout.layout import Shape
 from ..lowering.functional import Selection
+from .torch_streams import is_capturing
 
 Units = Sequence[Any]
 """For each dim, how many indices a position stands for. Each may be symbolic."""
@@ -103,5 +107,34 @@ def _take(tensor: Tensor, dim: int, intervals: Sequence[Interval]) -> Tensor:
         return tensor
     if len(runs) <= _FEW_RUNS:
         return concatenate([tensor.narrow(dim, a, b - a) for a, b in runs], dim)
-    index = np.concatenate([np.arange(*run) for run in runs]).tolist()
-    return tensor.index_select(dim, torch.tensor(index, device=tensor.device))
+    return tensor.index_select(dim, _index_of(tuple(runs), tensor))
+
+
+def _index_of(runs: tuple[Interval, ...], like: Tensor) -> Tensor:
+    """Return the indices in some intervals, on the device of `like`."""
+    if type(like) is not Tensor or like.is_meta:  # a compiler keeps them as a constant
+        return torch.tensor(_listed(runs).tolist(), device=like.device)
+    # Selective checkpointing must see the same operations whether or not they were cached.
+    with _disable_current_modes():
+        index = _cached_index(runs, like.device)
+        if like.is_cpu:
+            return index
+        if is_capturing(like.device):
+            return _captured.setdefault((runs, like.device), index)
+        index.record_stream(torch.get_device_module(like.device).current_stream(like.device))
+    return index
+
+
+def _listed(runs: Sequence[Interval]) -> NDArray[np.int64]:
+    return np.concatenate([np.arange(*run) for run in runs])
+
+
+@lru_cache(maxsize=256)
+def _cached_index(runs: tuple[Interval, ...], device: torch.device) -> Tensor:
+    """Upload the indices once, since an upload makes the host wait for the stream."""
+    with torch.inference_mode(False):
+        return torch.from_numpy(_listed(runs)).to(device)
+
+
+# A captured graph reads an index by its address, and nothing tells when the graph has gone.
+_captured: dict[tuple[tuple[Interval, ...], torch.device], Tensor] = {}

@@ -32,7 +32,7 @@ class Binding:
         described: tuple[Metadata, ...],
     ) -> None:
         """`described` is the metadata of the inputs and then of `out`, if that is given."""
-        self.library, self.device = library, _one_device(described, rank)
+        self.library, self.device = library, _device_of_the_run(described, sum(of_local), rank)
         self.is_shard = check_side(described, of_local, executable, rank, INPUTS)
         self.inputs, names = sum(self.is_shard), titles(executable, rank, INPUTS, of_local)
         self.fresh = [
@@ -84,11 +84,14 @@ class Binding:
         return remember(self._passed, addresses, interiors, ADDRESSES_KEPT)
 
 
-def _one_device(described: Sequence[Metadata], rank: int) -> Any:
-    devices = {device for *_, device in described}
-    if len(devices) > 1:
+def _device_of_the_run(described: Sequence[Metadata], inputs: int, rank: int) -> Any:
+    """Return the one device of a rank's arrays. Inputs in host memory go to that of `out`."""
+    devices = [device for *_, device in described]
+    if len(devices) > inputs:
+        devices = [one for one in devices[:inputs] if str(one) != "cpu"] + devices[inputs:]
+    if len(set(devices)) > 1:
         raise ShardplanError(
-            f"Rank {rank}'s tensors are on {' and '.join(sorted(map(str, devices)))}, "
+            f"Rank {rank}'s tensors are on {' and '.join(sorted(set(map(str, devices))))}, "
             "but a run uses one device; move them together."
         )
     return next(iter(devices), None)

@@ -12,7 +12,7 @@ from ..arrays.library import Library, StreamContext
 from ..arrays.numpy import NUMPY
 from ..lowering.program import Program
 from ..transports.transport import Transport
-from .executable import Executable, ResizedExecutable
+from .executable import Executable, ResizedExecutable, remember
 from .failed_calls import FailedCalls
 from .handles import RunQueue
 from .losses import Losses
@@ -21,7 +21,9 @@ from .repeats import place_of
 
 logger = logging.getLogger("shardplan")
 
-_ON_THE_HOST = NUMPY.context(None, ())
+_ON_THE_HOST = NUMPY.context(None)
+# For the host, the side stream and two of the caller's streams.
+_MOST_POOLS = 4
 
 
 class Communicator:
@@ -80,7 +82,7 @@ class Communicator:
         if context.stream is not None and not (context.can_pool and program.message_groups):
             return Pool(transport.library, transport.device)
         place = transport.library, transport.device, context.stream
-        return self._pools.get(place) or self._pools.setdefault(place, Pool(*place[:2]))
+        return self._pools.get(place) or remember(self._pools, place, Pool(*place[:2]), _MOST_POOLS)
 
     def side_stream(self, transport: Transport) -> Any:
         """Return the stream of a device's asynchronous runs, or None for the host."""

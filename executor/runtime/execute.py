@@ -135,7 +135,8 @@ def _begin(
     library = transport.library.serving(caller)
     memories = library.adopt(shards, caller)
     side = communicator.side_stream(transport) if in_background else None
-    context = library.context(transport.device, memories, side)
+    inputs = len(executable.shards(program.rank).inputs)
+    context = library.context(transport.device, memories[:inputs], memories[inputs:], side)
     pool = communicator.pool(transport, context, program)
     if context.stream is None:
         scratch = pool.take(program.scratch_bytes)
@@ -143,7 +144,8 @@ def _begin(
         with context.entered():  # an allocator's block belongs to the stream that takes it
             scratch = pool.take(program.scratch_bytes)
     lowering = partial(executable.lowering, program.rank, transport.capabilities)
-    phases = interpret(program, memories, library, transport, scratch, lowering)
+    inline = context.stream is not None and not in_background
+    phases = interpret(program, memories, library, transport, scratch, lowering, inline)
     if communicator.on_phase:
         phases = _reported(phases, len(program.phases), communicator.on_phase)
     return phases, context

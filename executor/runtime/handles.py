@@ -45,6 +45,7 @@ class Run:
 
     def _begun(self, in_background: bool) -> Iterator[bool]:
         phases, self.context = self._begin(in_background)
+        del self._begin  # or the input would stay alive as long as the handle
         return _followed_by(phases, self.last_action) if self.last_action else phases
 
     def complete(self) -> Any:
@@ -57,6 +58,8 @@ class Run:
         except BaseException as failure:
             self._on_failure(failure)
             raise
+        self.context.mark_end()
+        self.context.hand_over()
         return self.for_the_caller(self.result)
 
     def for_the_caller(self, result: Any) -> Any:
@@ -110,14 +113,20 @@ class Run:
         try:
             with self.context.entered():
                 is_last = next(self._phases, None)
-            self.done = is_last is None
-            self._all_posted = self.done or bool(is_last)
+            if is_last is None:
+                self._end()
+            elif is_last:
+                self._all_posted = True
         except BaseException as failure:
             self.failure = failure
             self._on_failure(failure)
-            self._all_posted = self.done = True
+            self._end()
             if not isinstance(failure, Exception):
                 raise  # such as Ctrl-C
+
+    def _end(self) -> None:
+        self._all_posted = self.done = True
+        self.context.mark_end()
 
 
 def _followed_by(phases: Iterator[bool], action: Callable[[], object]) -> Iterator[bool]:
@@ -134,11 +143,17 @@ class Handle:
 
     def __init__(self, run: Run | None, queue: "RunQueue", result: Any) -> None:
         self._run, self._queue, self._result = run, queue, result
+        self._has_waited = False
 
     def wait(self) -> Any:
-        """Finish the run and return its result. On a GPU this orders the stream, not the host."""
+        """Finish the run and return its result.
+
+        On a GPU it is the current stream that waits, for this run and for no later one.
+        """
         if run := self._run:
-            self._queue.finish(run)
+            if not self._has_waited:
+                self._queue.finish(run)
+                self._has_waited = True
             if run.failure:
                 raise run.failure
             run.context.hand_over()

@@ -17,6 +17,7 @@ from ..lowering.program import (
     IndexedCopy,
     Instruction,
     Program,
+    ProgramPhase,
     Scale,
     View,
 )
@@ -32,10 +33,12 @@ def interpret(
     transport: Transport,
     scratch: Scratch,
     lowering: Callable[[], Lowering],
+    inline: bool = False,
 ) -> Iterator[bool]:
     """Run on the inputs and then the outputs in `shards`. `lowering` explains a lost peer.
 
     Pauses in each phase while its calls are under way, and yields whether that is the last.
+    If `inline`, a collective that overlaps no other work runs on the current stream.
     """
     kept = scratch.views.get(program) or scratch.views.setdefault(program, {})
     first_allocation, view_of = len(shards), library.view
@@ -83,12 +86,21 @@ def interpret(
         source, target = call.source, call.target
         return transport.collective(call, source and at(source), target and at(target))
 
+    def start_all(phase: ProgramPhase) -> list[Wait]:
+        if inline and len(phase.calls) == 1 and not (phase.during or phase.deferred or unfinished):
+            (call,) = phase.calls
+            if isinstance(call, Collective):
+                source, target = call.source, call.target
+                transport.run_collective(call, source and at(source), target and at(target))
+                return []
+        return list(map(start, phase.calls))
+
     losses: Losses | None = None
     unfinished: deque[tuple[int, list[Wait]]] = deque()
     for index, phase in enumerate(program.phases):
         perform(phase.before)
         try:
-            unfinished.append((index, list(map(start, phase.calls))))
+            unfinished.append((index, start_all(phase)))
         except transport.failures as error:
             losses = losses or Losses(lowering())
             losses.note(index, error)

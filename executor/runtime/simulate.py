@@ -58,7 +58,7 @@ def run_in_lockstep(
         scratch = Pool(NUMPY, None).take(program.scratch_bytes)
         lowering = partial(executable.lowering, rank, transport.capabilities)
         runs.append(interpret(program, memories, NUMPY, transport, scratch, lowering))
-    with NUMPY.context(None, ()).entered():
+    with NUMPY.context(None).entered():
         while runs := [one for one in runs if next(one, None) is not None]:
             pass
     return {rank: result for rank, result in results.items() if result is not None}

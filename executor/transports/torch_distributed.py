@@ -16,7 +16,7 @@ from torch.distributed import distributed_c10d as c10d
 from torch.distributed.distributed_c10d import _resolve_process_group
 
 from ...ir.errors import ShardplanError, brief
-from ..arrays.torch import TORCH
+from ..arrays.torch import TORCH, uploaded
 from ..lowering.capabilities import Capabilities
 from ..lowering.program import Collective
 from .transport import NOT_A_MEMBER, MessagesFailed, Posting, Transport, Wait
@@ -88,6 +88,7 @@ class TorchDistributed(Transport):
         self._checks_on_host = axes_on_host or "cpu" in self._backends
         self._by_device: dict[Any, TorchDistributed] = {}
         self.device = device or torch.device(next(iter(self._backends)))
+        self._is_on_a_device = self.device.type != "cpu"
         whole = _Group(group, range(self.size), self._backends.get(self.device.type))
         self._groups, self.is_fake = {0: whole}, whole.backend == "fake"
         groups, ranges = [whole.members], [range(1)]
@@ -282,6 +283,8 @@ class TorchDistributed(Transport):
         own = self._group(group)
         if own.backend == "gloo":
             return self._post_on_gloo(own, messages, _CHECK_TAG if check else _DATA_TAG)
+        if self._is_on_a_device:
+            messages = [(p, uploaded(flat, self.device), sends) for p, flat, sends in messages]
         operation = partial(_Operation, group=own.get())
         operations: list[dist.P2POp] = [
             operation(dist.isend if sends else dist.irecv, _bytes(flat), group_peer=own.place[peer])
@@ -323,14 +326,25 @@ class TorchDistributed(Transport):
         return bool(self.device.type != "cpu")
 
     def collective(self, call: Collective, source: Any, target: Any) -> Wait:
+        work = self._call(call, source, target, async_op=True)
+        return partial(_wait_for, [] if work is None else [work])
+
+    def run_collective(self, call: Collective, source: Any, target: Any) -> None:
+        """Make a blocking collective, which NCCL runs on the current stream with no events."""
+        self._call(call, source, target, async_op=False)
+
+    def _call(self, call: Collective, source: Any, target: Any, *, async_op: bool) -> Any:
         own = self._groups[call.group]
         if self.is_fake and call.kind == "all_to_all" and not source.numel():
-            return lambda: None  # it would fill the output from the input, and so raises
+            return None  # it would fill the output from the input, and so raises
+        if self._is_on_a_device and source is not None and source.is_cpu:
+            source = uploaded(source, self.device)
+            target = source if call.kind == "broadcast" else target
         name, arguments, options = _as_torch_call(call, source, target, len(own.members))
-        work = getattr(dist, name)(*arguments, group=own.get(), async_op=True, **options)
+        work = getattr(dist, name)(*arguments, group=own.get(), async_op=async_op, **options)
         own.state[self.device.type] = True  # the group is now set up on all its ranks
         self.calls[name] += 1
-        return partial(_wait_for, [work])
+        return work
 
 
 TRANSPORT = TorchDistributed

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ...ir.layout.layout import Shape
 from ..arrays.torch import TORCH_OPS, torch_dtype
+from ..arrays.torch_kernels import divide
 from ..arrays.torch_parts import Units, concatenate, in_units, join, select
 from ..lowering.functional import FunctionalStep, Part
 from ..lowering.reduce import scaling
@@ -141,8 +142,8 @@ class _Step:
                 wide = [one * part.factor for one, (part, _) in zip(wide, terms, strict=True)]
             value = reduce(TORCH_OPS[step.op or "sum"], wide)
             if len(factors) == 1 and factors != {1}:
-                by, divide = scaling(factors.pop())
-                value = value / by if divide else value * by
+                by, divides = scaling(factors.pop())
+                value = divide(value, by) if divides else value * by
         return value.to(torch_dtype(step.dtype.name))
 
     def _fill(self, shape: Shape) -> Tensor:

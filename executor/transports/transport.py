@@ -118,3 +118,7 @@ class Transport(ABC):
     def collective(self, call: Collective, source: Any, target: Any) -> Wait:
         """Start a collective. Only a transport whose capabilities offer any needs this."""
         raise NotImplementedError(f"{self.name} offers no collectives")
+
+    def run_collective(self, call: Collective, source: Any, target: Any) -> None:
+        """Make a collective and wait for it, which a backend may do with less overhead."""
+        self.collective(call, source, target)()

@@ -1,0 +1,76 @@
+"""Copies and divides on a GPU in few launches, with the very bits that the host would give."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_WIDEST = max(_INTEGERS)
+# The dtypes between which torch's fused copy casts.
+_FUSED_CASTS = frozenset(
+    {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64}
+)
+
+
+def copy_on_device(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copy each source to its target on a device. A source may be in host memory.
+
+    Contiguous pairs share launches. One strided pair would make torch unfuse a whole list.
+    """
+    fused: dict[object, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
+    for target, source in zip(targets, sources, strict=True):
+        to, of = target.dtype, source.dtype
+        is_contiguous = target.is_contiguous() and source.is_contiguous()
+        if source.is_cpu:
+            target.copy_(source, non_blocking=True)
+        elif to is of and not is_contiguous:
+            _copy_strided(target, source)
+        elif to is of or (is_contiguous and to in _FUSED_CASTS and of in _FUSED_CASTS):
+            # CUDA's fused copy passes 16-bit floats through float32, which changes their NaNs.
+            if to is of and (integers := _INTEGERS.get(to.itemsize)):
+                target, source = target.view(integers), source.view(integers)
+            group = fused[target.dtype, source.dtype]
+            group[0].append(target)
+            group[1].append(source)
+        else:
+            target.copy_(source)
+    for own_targets, own_sources in fused.values():
+        if len(own_targets) == 1:
+            own_targets[0].copy_(own_sources[0])
+        else:
+            torch._foreach_copy_(own_targets, own_sources)
+
+
+def _copy_strided(target: Tensor, source: Tensor) -> None:
+    """Copy in the widest integers that fit, as CUDA does not vectorise a strided copy."""
+    width = _common_width(target, source)
+    if width > target.itemsize:
+        target, source = target.view(_INTEGERS[width]), source.view(_INTEGERS[width])
+    target.copy_(source)
+
+
+def _common_width(*views: Tensor) -> int:
+    """Return the most bytes, up to 8, that divide the address and length of every inner run."""
+    width = _WIDEST
+    for view in views:
+        *outer, inner = view.stride()
+        if inner != 1:
+            return 1
+        elements = math.gcd(view.shape[-1], view.storage_offset(), *outer)
+        width = math.gcd(width, elements * view.itemsize, view.data_ptr())
+    return width
+
+
+def divide(tensor: Tensor, divisor: float, out: Tensor | None = None) -> Tensor:
+    """Divide by a number with one rounding. Without `out`, 16-bit floats may give float32.
+
+    CUDA multiplies by the reciprocal of a Python number, which is exact only for a power of two.
+    """
+    if tensor.is_cpu or math.frexp(divisor)[0] == 0.5:
+        return torch.div(tensor, float(divisor), out=out)
+    # A divisor with no dims would be rounded to the tensor's dtype.
+    wide = torch.promote_types(tensor.dtype, torch.float32)
+    return torch.div(tensor, tensor.new_full((1,) * tensor.dim(), divisor, dtype=wide), out=out)
