@@ -69,6 +69,8 @@ def job(
         wanted = held if dst_mesh is None else Mesh(wanted.shape, wanted.names, after)
 
     stored, floats = read_headers(checkpoint), None if dtype is None else dtype_of(dtype).name
+    for name, one in stored.items():
+        one.check_is_readable(name)
     sources = place("--src", src or (), stored, held)
     targets = place("--dst", dst or (), stored, wanted)
     tensors = {

@@ -34,6 +34,16 @@ class Stored(NamedTuple):
     path: Path
     shape: Shape
     dtype: str
+    unreadable_as: str | None = None
+    """The file's own dtype, if its elements are no whole bytes. `dtype` is then uint8."""
+
+    def check_is_readable(self, name: str) -> None:
+        """Refuse a tensor whose elements are no whole bytes."""
+        if self.unreadable_as:
+            raise ShardplanError(
+                f"{brief(name)} in {str(self.path)!r} is {self.unreadable_as}, whose elements are "
+                "no whole bytes; save it as uint8."
+            )
 
 
 def read_headers(path: PathLike) -> dict[str, Stored]:
@@ -100,10 +110,7 @@ def _header(path: Path) -> dict[str, Stored]:
             f"{str(path)!r} is no whole safetensors file ({error}); "
             "check the path, or fetch it again."
         ) from None
-    for name, (_, dtype) in found.items():
-        if dtype not in _DTYPES:
-            raise ShardplanError(
-                f"{brief(name)} in {str(path)!r} is {dtype}, whose elements are no whole bytes; "
-                "save it as uint8."
-            )
-    return {name: Stored(path, shape, _DTYPES[dtype]) for name, (shape, dtype) in found.items()}
+    return {
+        name: Stored(path, shape, _DTYPES.get(dtype, "uint8"), None if dtype in _DTYPES else dtype)
+        for name, (shape, dtype) in found.items()
+    }

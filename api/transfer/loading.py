@@ -41,7 +41,7 @@ def load(
     `dst` is a mapping, a module or a loader, as for Transfer. All ranks of `group` call this, and
     each reads only what it needs. Unless `strict`, tensors that nobody wants are passed over.
     """
-    started, (communicator, ranks, _) = time.perf_counter(), own_job(group)
+    started, (communicator, ranks, _) = time.perf_counter(), own_job(group, dst)
     job = _Load(communicator.rank)
 
     def prepare() -> Report:
@@ -71,7 +71,10 @@ class _Load:
         self._most_bytes = _MAPPED_BYTES if limit is None else limit // 2
         self._stored = read_headers(path)
         self.offered = {name: (one.shape, one.dtype) for name, one in self._stored.items()}
-        self._targets = Targets(side_of(dst, self.offered), self.offered, self._rank)
+        side = side_of(dst, self.offered)
+        for name in sorted({*side.taken, *side.entries} & self._stored.keys()):
+            self._stored[name].check_is_readable(name)
+        self._targets = Targets(side, self.offered, self._rank)
         self._number = {name: number for number, name in enumerate(self.offered)}
         whole = cache(lambda shape: Layout(shape, Mesh([1]), "R"))
         sources = [(whole(shape), dtype) for shape, dtype in self.offered.values()]

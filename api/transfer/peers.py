@@ -2,10 +2,11 @@
 
 import sys
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-from ..executor import Communicator, all_gather_json, communicator_for, member_of
+from ..executor import Communicator, all_gather_json, communicator_for, listed, member_of
 from ..executor.transports.alone import Alone
 from ..groups import communicator_of, is_device_mesh
 from ..ir.errors import ShardplanError
@@ -51,7 +52,7 @@ def introduce(
     return Peers(hosts, known, any(one[-1] for one in told))
 
 
-def own_job(group: Any) -> tuple[Communicator, Sequence[int], Peers]:
+def own_job(group: Any, tensors: Any) -> tuple[Communicator, Sequence[int], Peers]:
     """Return a job's communicator and its ranks. With no group at all, it is this process alone."""
     on_mesh = is_device_mesh(group)
     if group is None and not has_a_world():
@@ -61,7 +62,25 @@ def own_job(group: Any) -> tuple[Communicator, Sequence[int], Peers]:
     ranks = sorted(group.mesh.flatten().tolist()) if on_mesh else range(communicator.size)
     if communicator.rank not in ranks:
         raise ShardplanError("This rank is not in the mesh; call only on its members.")
+    check_on_the_device_of(tensors, communicator)
     return communicator, ranks, introduce(communicator, ranks, on_mesh)
+
+
+def check_on_the_device_of(tensors: Any, communicator: Communicator) -> None:
+    """Have ranks check each other on the device of a mapping, a module or a module's method.
+
+    The current device will not do, since every new thread starts on the first.
+    """
+    torch, owner = sys.modules.get("torch"), getattr(tensors, "__self__", tensors)
+    if torch and isinstance(owner, torch.nn.Module):
+        owner = dict(owner.named_parameters())
+    for value in owner.values() if torch and isinstance(owner, Mapping) else ():
+        shards = listed(value[0] if isinstance(value, tuple) and value else value)
+        device = getattr(shards[0], "device", None) if shards else None
+        if getattr(device, "type", "cpu") not in ("cpu", "meta"):
+            with suppress(ShardplanError):  # a later check reports a device that is not served
+                communicator.transport.on(device)
+            return
 
 
 def has_a_world() -> bool:

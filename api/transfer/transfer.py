@@ -28,7 +28,7 @@ from ..local_shards import device_of, order_of_shards
 from ..planner import checked_options, plan_many
 from .discovery import Discovery, describe_sides, views_of_parts
 from .entries import Entry
-from .peers import introduce
+from .peers import check_on_the_device_of, introduce
 from .sides import Named, Side, is_loader
 from .summary import summary
 
@@ -71,6 +71,8 @@ class Transfer:
         everyone = sorted(group.mesh.flatten().tolist()) if on_mesh else range(communicator.size)
         if communicator.rank not in everyone:
             raise ShardplanError("This rank is not in the mesh; call only on its members.")
+        for tensors in (src, dst):
+            check_on_the_device_of(tensors, communicator)
         asks = is_loader(dst) or quantize is not None
         hosts, world_ranks, sources_first = introduce(communicator, everyone, on_mesh, asks)
         self._sides: list[Side] = []
@@ -90,9 +92,10 @@ class Transfer:
 
                 axes.update(own_axes(meshes, world_ranks))
             like = _any_shard([side.entries for side in self._sides])
-            device = None if like is None else getattr(device_of(like), "type", "cpu")
+            device = None if like is None else _device_type(like)
             on_nccl = bool(device and communicator.transport.is_like_nccl(device))
             report |= {"axes": list(axes), "on NCCL": on_nccl, "strict": bool(strict)}
+            report |= {"on a GPU": device not in (None, "cpu")}
             target = self._sides[OUTPUTS]
             report |= {"dropped": sorted(set(target.taken) - target.entries.keys())}
             own = (one.local() for side in self._sides for one in side.entries.values())
@@ -126,6 +129,7 @@ class Transfer:
             order="F" if orders == {"F"} else "C",
         )
         self._communicator, self._ends = communicator, list(ends.values())
+        self._uses_gpus = on_nccl and any(report["on a GPU"] for report, _ in discovery.distinct)
         entries = [side.entries for side in self._sides]
         check_ranks(self._plan, partial(self._shards, entries), communicator, everyone)
         self._sides[INPUTS].let_go()
@@ -212,15 +216,19 @@ class Transfer:
                     sides[side][tensor.name] = (
                         local if parts is None else views_of_parts(local, parts[rank])
                     )
-        if lacking:
+        if lacking or self._uses_gpus:
             empty = self._maker_of_empty_shards(entries)
             for own, name, due, dtype in lacking:
                 own[name] = [empty(shape, dtype) for shape in due]
+            if self._uses_gpus and not any(shapes.outputs for shapes in by_tensor):
+                # An empty output chooses the device, to which sources in host memory are uploaded.
+                sides[OUTPUTS][self._plan.tensors[0].name] = empty((0,), "uint8")
         return sides
 
     def _maker_of_empty_shards(self, entries: Entries) -> Callable[..., Any]:
         """Return a function that makes empty shards, which a rank need not list."""
-        if (like := _any_shard(entries)) is not None:
+        like = _any_shard(entries)
+        if like is not None and not (self._uses_gpus and _device_type(like) == "cpu"):
             own, device = library_of(like, "A shard"), device_of(like)
             return lambda shape, dtype: own.for_the_caller(own.empty(shape, dtype, device))
         transport = self._communicator.transport.on(None)
@@ -228,5 +236,10 @@ class Transfer:
 
 
 def _any_shard(entries: Entries) -> Any:
-    shards = (shard for own in entries for one in own.values() for shard in listed(one.shards()))
-    return next(shards, None)
+    """Return one of a rank's shards, and if possible one of `dst`, whose device a run uses."""
+    sides = reversed(entries)
+    return next((s for own in sides for one in own.values() for s in listed(one.shards())), None)
+
+
+def _device_type(shard: Any) -> str:
+    return getattr(device_of(shard), "type", "cpu")

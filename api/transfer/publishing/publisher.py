@@ -77,7 +77,7 @@ class Publisher:
         token: str | bytes | None = None,
         timeout: float = 60,
     ) -> None:
-        self._communicator, self._ranks, peers = own_job(group)
+        self._communicator, self._ranks, peers = own_job(group, src)
         if len(self._ranks) < self._communicator.size:
             raise ShardplanError("The mesh is only a part of the world; pass its process group.")
         self._rank, self._copies = self._communicator.rank, bool(copy)

@@ -83,7 +83,7 @@ class Subscriber:
         token: str | bytes | None = None,
         timeout: float = 60,
     ) -> None:
-        self._communicator, self._ranks, peers = own_job(group)
+        self._communicator, self._ranks, peers = own_job(group, dst)
         self._place, self._hosts = self._ranks.index(self._communicator.rank), peers.hosts
         self._dst, self._transport = dst, transport
         self._client: Client | None = None
