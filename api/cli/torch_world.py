@@ -17,6 +17,8 @@ from ..ir.routing import Groups
 from .world import GLOO_AS_NCCL, World
 
 _TIMEOUT = timedelta(minutes=5)
+# The type of device for each backend that does not run on the host.
+_ACCELERATORS = {"nccl": "cuda"}
 
 
 class TorchWorld:
@@ -41,8 +43,7 @@ class TorchWorld:
         dist.barrier()
 
     def synchronize(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize()
+        torch.get_device_module(self.device).synchronize()
 
     def all_reduce(self, values: Array, op: Reduction) -> Array:
         tensor = torch.tensor(values, device=self.device)
@@ -58,20 +59,24 @@ def as_rank(
     ranks: int,
     local_rank: int,
 ) -> Any:
-    on_gpu = backend == "nccl"
-    if on_gpu and local_rank >= torch.cuda.device_count():
-        raise ShardplanError(
-            f"--device cuda needs a GPU for each local rank, but torch sees "
-            f"{torch.cuda.device_count()}; use fewer ranks, or --device cpu."
-        )
-    device = torch.device("cuda", local_rank) if on_gpu else torch.device("cpu")
-    if on_gpu:
-        torch.cuda.set_device(device)
+    gpu = _claim_gpu(_ACCELERATORS[backend], local_rank) if backend in _ACCELERATORS else None
     if backend == GLOO_AS_NCCL:
         dist.Backend.register_backend(backend, dist.ProcessGroupGloo, devices=["cpu"])
-    device_id = device if on_gpu else None
-    dist.init_process_group(backend, rendezvous, _TIMEOUT, ranks, rank, device_id=device_id)
-    result = job(TorchWorld(device))
+    dist.init_process_group(backend, rendezvous, _TIMEOUT, ranks, rank, device_id=gpu)
+    result = job(TorchWorld(gpu or torch.device("cpu")))
     dist.barrier()
     dist.destroy_process_group()
     return result
+
+
+def _claim_gpu(kind: str, local_rank: int) -> torch.device:
+    """Make this rank's GPU the current one, and return it."""
+    gpus = torch.get_device_module(kind)
+    if local_rank >= gpus.device_count():
+        raise ShardplanError(
+            f"--device cuda needs a GPU for each local rank, but torch sees "
+            f"{gpus.device_count()}; use fewer ranks, or --device cpu."
+        )
+    device = torch.device(kind, local_rank)
+    gpus.set_device(device)
+    return device
