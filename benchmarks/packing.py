@@ -17,6 +17,7 @@ from shardplan.executor.transports.transport import Transport
 
 RANKS = 8
 CASES = [("S(0)", "S(1)"), ("S(1)", "S(0)"), ("C(0,4)", "C(1,64)"), ("_S(1,64)", "_S(0,64)")]
+SIDES = {"cuda": (8192, 16384), "sim": (1024,)}
 
 
 class Silent(Transport):
@@ -53,11 +54,16 @@ def race_case(pair, side, device):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", type=torch.device, default="cpu")
-    device = parser.parse_args().device
+    parser.add_argument("--device", default="cpu")
+    name = parser.parse_args().device
+    if name == "sim":
+        import simulated
+
+        simulated.install()
+    device = torch.device(name)
     torch.set_num_threads(1)
     print(f"| On {device} | Copied, MiB | ms | Plain copy, ms | Ratio |\n|-|-:|-:|-:|-:|")
-    for side in (8192, 16384) if device.type == "cuda" else (8192,):
+    for side in SIDES.get(device.type, (8192,)):
         for pair in CASES:
             size, ours, plain = race_case(pair, side, device)
             figures = f"{ours * 1e3:.3g} | {plain * 1e3:.3g} | {ours / plain:.2f}"

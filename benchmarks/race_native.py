@@ -1,8 +1,9 @@
-"""Races redistribute against DTensor on NCCL, or on the CPU on gloo under another name."""
+"""Races redistribute against DTensor on NCCL, on gloo under another name, or simulated."""
 
 import argparse
 import json
 import statistics
+import sys
 from contextlib import nullcontext
 from functools import partial
 
@@ -15,8 +16,17 @@ from torch.distributed.tensor import DTensor, placement_types
 
 import shardplan as sp
 
+if "sim" in sys.argv:  # also in each rank, which imports this file before it joins the group
+    import simulated
+
+    simulated.install()
+
+BACKENDS = {"cuda": "nccl", "cpu": "other", "sim": "simccl"}
+SIDES = {"cuda": (128, 2048, 16384), "cpu": (128, 2048), "sim": (128,)}
+
 
 def race_case(case, mesh, side, laps):
+    """The speed-up over the faster of DTensor's planners, or None if both raise."""
     before, after = (torch_placements(case[end]["placements"]) for end in ("src", "dst"))
     source = sp.Layout((side, side), sp.Mesh(mesh.shape), case["src"]["placements"])
     # Replicas get the same seed. Small whole numbers make any order of summing exact.
@@ -37,25 +47,32 @@ def race_case(case, mesh, side, laps):
         return result
 
     ours, theirs = partial(finished, sp.redistribute), partial(finished, DTensor.redistribute)
-    runners = {
-        "shardplan": partial(nullcontext, ours),
-        "default": partial(dtensor_runner, theirs, min_cost=False),
-        "min-cost": partial(dtensor_runner, theirs, min_cost=True),
-    }
-    for name, runner in runners.items():
+    result, rivals = ours(), {}
+    for name, min_cost in (("default", False), ("min-cost", True)):
+        runner = partial(dtensor_runner, theirs, min_cost=min_cost)
         with runner() as call:
-            assert torch.equal(call(), ours()), f"{name} disagrees on {case['id']}"
-    seconds = race(runners, laps)
-    return min(seconds["default"], seconds["min-cost"]) / seconds["shardplan"]
+            try:
+                due = call()
+            except (ValueError, NotImplementedError, AssertionError):
+                # torch 2.11 refuses some strided shards while it plans, so on all ranks alike.
+                continue
+        assert torch.equal(due, result), f"{name} disagrees on {case['id']}"
+        rivals[name] = runner
+    if not rivals:
+        return None
+    seconds = race({"shardplan": partial(nullcontext, ours), **rivals}, laps)
+    return min(seconds[name] for name in rivals) / seconds["shardplan"]
 
 
 def main(device, laps):
-    if device == "cpu":
+    if device != "cuda":
         placement_types.shard_dim_alltoall = real_all_to_all
     cases = json.loads(CASES.read_text())
     grids = sorted({tuple(case["src"]["mesh"]) for case in cases})
     meshes = {grid: init_device_mesh(device, grid) for grid in grids}
-    sides = (128, 2048, 16384) if device == "cuda" else (128, 2048)
+    if device == "sim":  # `race` compares the ranks' times on the device that the group names
+        dist.group.WORLD.bound_device_id = torch.device("sim", 0)
+    sides = SIDES[device]
     sizes = [
         f"{side**2 / 2**19:g} MiB" if side > 512 else f"{side**2 / 512:g} KiB" for side in sides
     ]
@@ -64,16 +81,17 @@ def main(device, laps):
     for case in cases:
         mesh = meshes[tuple(case["src"]["mesh"])]
         rows.append([race_case(case, mesh, side, laps) for side in sides])
-        gains = " | ".join(f"{gain:.2f}" for gain in rows[-1])
+        gains = " | ".join("DTensor cannot" if gain is None else f"{gain:.2f}" for gain in rows[-1])
         say(f"| `{case['id']}` | {'x'.join(map(str, mesh.shape))} | {gains} |")
-    means = (f"**{statistics.geometric_mean(column):.2f}**" for column in zip(*rows, strict=True))
+    columns = (filter(None, column) for column in zip(*rows, strict=True))
+    means = (f"**{statistics.geometric_mean(column):.2f}**" for column in columns)
     say(f"| Geometric mean | | {' | '.join(means)} |")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cpu")
+    parser.add_argument("--device", choices=BACKENDS, default="cpu")
     parser.add_argument("--laps", type=int, default=5)
     arguments = parser.parse_args()
-    backend = "nccl" if arguments.device == "cuda" else "other"
+    backend = BACKENDS[arguments.device]
     on_local_ranks(RANKS, main, arguments.device, arguments.laps, backend=backend)
