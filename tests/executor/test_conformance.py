@@ -11,13 +11,15 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 
 import shardplan as sp
 
 from cases import plan_of, problem_of, squeezed_plan
+from on_backends import move, run_plan  # noqa: F401
 from oracle import check_values, numpy_dtype
 from strategies import options, problems, sides_of, squeezes
+from tiers import examples
 from workers import each
 
 FULL = np.arange(64 * 48, dtype="float32").reshape(64, 48)
@@ -36,31 +38,8 @@ def columns(rank):
     return np.split(FULL, 4, 1)[rank]
 
 
-def run_plan(place, saved, inputs, strided):
-    plan, own = sp.Plan.from_json(saved), inputs.get(place.rank)
-    local, out = place.give(np.empty(0) if own is None else own, strided), None
-    if strided:
-        target = plan.tensors[0].target
-        zeros = partial(np.zeros, dtype=numpy_dtype(target.dtype))
-        out = place.give(each(zeros, target.layout.local_shape(place.rank)), strided)
-    result = sp.execute(plan, local, out, place.group)
-    assert result is out or not strided
-    assert own is None or each(np.ndarray.tobytes, place.take(local)) == each(
-        np.ndarray.tobytes, own
-    )
-    return place.take(result)
-
-
-def move(backend, plan, strided, inputs):
-    if backend is None:
-        order = partial(np.asarray, order="F" if strided else "C")
-        return sp.simulate(plan, {rank: each(order, own) for rank, own in inputs.items()})
-    results = backend.run(run_plan, plan.to_json(), inputs, strided)
-    return {rank: result for rank, result in enumerate(results) if result is not None}
-
-
 @pytest.mark.parametrize("strided", [False, True])
-@settings(max_examples=15)
+@examples(15)
 @given(problem=problems(world=4), chosen=options(), squeeze=squeezes())
 def test_random_pairs(backend, strided, problem, chosen, squeeze):
     plan = squeezed_plan(problem, squeeze, **chosen)
@@ -199,9 +178,9 @@ def own_boxes(place):
 
 def waiting_on_another_stream(place):
     """On the host there are no streams, and this is a plain run."""
-    plan, on_a_gpu = plan_on_four("P", "S(1)", memory_limit=4000), place.kind == "cuda"
+    plan = plan_on_four("P", "S(1)", memory_limit=4000)
     for factor in range(1, 4):
-        with torch.cuda.stream(torch.cuda.Stream()) if on_a_gpu else nullcontext():
+        with place.module.stream(place.module.Stream()) if place.is_on_device else nullcontext():
             handle = place.execute(plan, FULL * factor, async_op=True)
         assert (place.take(handle.wait()) == 4 * factor * columns(place.rank)).all()
 
