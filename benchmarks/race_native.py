@@ -53,7 +53,7 @@ def race_case(case, mesh, side, laps):
         with runner() as call:
             try:
                 due = call()
-            except (ValueError, NotImplementedError, AssertionError):
+            except (ValueError, NotImplementedError):
                 # torch 2.11 refuses some strided shards while it plans, so on all ranks alike.
                 continue
         assert torch.equal(due, result), f"{name} disagrees on {case['id']}"

@@ -169,18 +169,17 @@ def parts_for(device, gpus, has_nccl):
     no_nccl = None if has_nccl else "The all-reduce on two ranks did not pass."
     no_cupy = None if gpus and find_spec("cupy") else "It needs CuPy and a GPU."
     no_race = f"It needs {RANKS} GPUs." if 0 < gpus < RANKS else no_nccl
-    # A test's name ends in that of its backend, as tests/backends.py has it.
-    nccl = "nccl" if device == "cuda" else "not gloo-sim"
-    others = f"not ({nccl})"
-    # A machine with a GPU need not have MPI, and spends none of its time on the simulation.
-    no_mpi = " and not open_mpi"
-    folder = ["tests/device", *["--ignore=tests/device/test_simulated.py"] * (device == "cuda")]
+    # A test's parameters begin with its backend's name in tests/backends.py.
+    if device == "cuda":  # tests that use no GPU are left out
+        nccl, others = "[nccl", "not [nccl and ([gloo-cuda or test_the_command)"
+    else:  # MPI may be missing
+        nccl, others = "not [gloo-sim and not open_mpi", "[gloo-sim"
     cupy = tests("cupy" if has_nccl else "mpi_workers", "tests/executor/cupy_arrays.py")
     return [
         Part("Conformance on NCCL", 5, tests(nccl, *CONFORMANCE), no_nccl),
         Part("Conformance on gloo", 3, tests(others, *CONFORMANCE)),
-        Part("Device tests without NCCL", 4, tests(others + no_mpi, *folder)),
-        Part("Device tests on NCCL", 6, tests(nccl + no_mpi, *folder), no_nccl),
+        Part("Device tests without NCCL", 4, tests(others, "tests/device")),
+        Part("Device tests on NCCL", 6, tests(nccl, "tests/device"), no_nccl),
         Part("CuPy", 2, cupy, no_cupy),
         Part("Packing", 1, script("packing.py")),
         Part("Against DTensor", 6, script("race_native.py", f"--laps={5 if gpus else 1}"), no_race),
@@ -305,8 +304,9 @@ def main(device):
         has_nccl = report.run(first, patience * PROBE_SECONDS).verdict == PASSED
         parts = parts_for(device, gpus, has_nccl)
         for number, part in enumerate(parts):
-            shares = sum(later.share for later in parts[number:] if not later.why_not)
-            report.run(part, (deadline - time.monotonic()) * part.share / max(shares, 1))
+            # Later parts count half, as they gain whatever time this one does not use.
+            later = sum(other.share for other in parts[number + 1 :] if not other.why_not) / 2
+            report.run(part, (deadline - time.monotonic()) * part.share / (part.share + later))
     conclusion = f"{report.conclusion()} It took {time.monotonic() - started:.0f} s."
     report.save(conclusion)
     print("", report.summary(conclusion), "", f"The report is in {REPORT.name}.", sep="\n")

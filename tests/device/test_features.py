@@ -120,7 +120,7 @@ def load(place, path):
     dst = {n: entry(place, torch.zeros(SHAPE, dtype=own), to) for n, (to, own) in wanted.items()}
     rows = shard(place, torch.zeros(SHAPE), ROWS)
     dst["2"] = DTensor.from_local(rows, place.mesh, [Shard(0), Shard(0)])
-    sp.load(path, dst, place.group if dist.get_world_size() == 4 else place.mesh)
+    sp.load(path, dst, place.mesh)
     for name, (text, dtype) in wanted.items():
         check(place, dst[name][0], whole(int(name), dtype), text)
     check(place, rows, whole(2), ROWS)
