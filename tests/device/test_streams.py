@@ -6,10 +6,11 @@ a missing order is a fault by itself. On CUDA those kernels start late, so that 
 
 from contextlib import ExitStack, nullcontext
 from importlib.util import find_spec
-from unittest.mock import patch
+from unittest.mock import DEFAULT, patch
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.utils.flop_counter import FlopCounterMode
@@ -27,8 +28,8 @@ FULL = torch.arange(64 * 48.0).view(64, 48)
 DELAY_CYCLES = 20_000_000
 
 
-def layout(text, ranks=4):
-    return sp.Layout(FULL.shape, sp.Mesh((ranks,)), text)
+def layout(text):
+    return sp.Layout(FULL.shape, sp.Mesh((4,)), text)
 
 
 def move(name, rank):
@@ -38,9 +39,10 @@ def move(name, rank):
         return sp.plan(layout("S(0)"), layout("S(1)")), rows, columns
     if name == "phases":
         return sp.plan(layout("P"), layout("S(1)"), memory_limit=4000), FULL, 4 * columns
-    if name == "messages":  # each rank trades with one other
-        swapped = sp.Layout(FULL.shape, sp.Mesh((4,), ranks=[1, 0, 3, 2]), "S(1)")
-        return sp.plan(layout("S(1)"), swapped), columns, FULL.chunk(4, 1)[rank ^ 1]
+    if name == "messages":  # no group has just these two ranks, so no collective serves them
+        pair = sp.Mesh((2,), ranks=[rank & 2, rank | 1])
+        plan = sp.plan(*(sp.Layout(FULL.shape, pair, text) for text in ("S(0)", "S(1)")))
+        return plan, FULL.chunk(2)[rank % 2], FULL.chunk(2, 1)[rank % 2]
     return sp.plan(layout("R"), layout("S(1)")), FULL, columns
 
 
@@ -57,7 +59,7 @@ def computed(place, values):
 
 
 def overwrite_freed_memory(place):
-    for elements in (FULL.numel(), FULL.numel() // 4) * 2:
+    for elements in (FULL.numel(), FULL.numel() // 2, FULL.numel() // 4) * 2:
         torch.full((elements,), -1.0, device=place.kind)
 
 
@@ -219,8 +221,21 @@ def a_cached_index_is_evicted(place):
     assert torch.equal(result.cpu(), whole.chunk(4)[place.rank])
 
 
-def test_an_index_outlives_its_readers(device_ranks):
-    assert device_ranks.run(a_cached_index_is_evicted) == [None] * 4
+def a_run_fails_after_writing(place):
+    """No wait follows, and the output is freed while the first phase may still write to it."""
+    plan, group = sp.plan(layout("S(0)"), layout("S(1)"), memory_limit=2000), dist.new_group()
+    local = computed(place, FULL.chunk(4)[place.rank])
+    with patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as call:
+        sp.execute(plan, local, group=group)
+        call.side_effect = [DEFAULT] * (call.call_count - 1) + [RuntimeError("The link is down")]
+        with pytest.raises(sp.ShardplanError, match="The link is down"):
+            sp.execute(plan, local, group=group, async_op=True)
+    dist.destroy_process_group(group)
+
+
+@pytest.mark.parametrize("scenario", [a_cached_index_is_evicted, a_run_fails_after_writing])
+def test_memory_outlives_its_kernels(device_ranks, scenario):
+    assert device_ranks.run(scenario) == [None] * 4
 
 
 @pytest.mark.full
