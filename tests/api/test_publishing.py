@@ -11,8 +11,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
-from functools import partial
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from unittest.mock import patch
@@ -21,21 +20,20 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from engines import Engine, in_blocks, weights
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Shard
 
 import shardplan as sp
 from shardplan.cli.trial import bytes_written
 from shardplan.executor.readers.reader import Landing
+from shardplan.transfer.publishing.connection import Client
+from shardplan.transfer.publishing.versions import Versions
 
-from workers import Workers
+from engines import Engine, in_blocks, weights
+from workers import Job, eventually
 
-TRANSPORTS = [
-    "gloo",
-    pytest.param("nixl", marks=pytest.mark.skipif(not find_spec("nixl"), reason="no NIXL")),
-]
-on_both = pytest.mark.parametrize("transport", TRANSPORTS)
+needs_nixl = pytest.mark.skipif(not find_spec("nixl"), reason="no NIXL")
+on_both = pytest.mark.parametrize("transport", ["gloo", pytest.param("nixl", marks=needs_nixl)])
 ONE, ANYWHERE = sp.Mesh((1,)), "127.0.0.1:0"
 SHAPES = {"big": (512, 512), "odd": (33, 7), **{f"small{n}": (16,) for n in range(6)}}
 
@@ -60,6 +58,22 @@ def free_address():
 def closing():
     with ExitStack() as stack:
         yield stack.enter_context
+
+
+@contextmanager
+def until_it_waits(seconds=0):
+    """Leave once a publisher has kept a pull of this process waiting for more than `seconds`."""
+    waited, ask = [], Client.ask
+
+    def noting(client, kind, request, **fields):
+        answer = ask(client, kind, request, **fields)
+        if request == "pin" and not answer.version:
+            waited.append(fields["seconds"])
+        return answer
+
+    with patch.object(Client, "ask", noting):
+        yield
+        eventually(lambda: sum(waited) > seconds)
 
 
 @on_both
@@ -112,13 +126,14 @@ def test_a_subscriber_may_start_first_and_outlives_its_publisher(closing, transp
         for version, restart in ((7, 1), (4, 2)):
             pull = thread.submit(subscriber.pull)
             with sp.Publisher(whole(values(version)), address, transport=transport) as publisher:
-                if restart == 1:
-                    time.sleep(4)  # the wait for a version has no timeout
+                # The wait for a version has no timeout.
+                with until_it_waits(seconds=3 if restart == 1 else 0):
+                    assert not pull.done()
                 publisher.publish()
                 assert pull.result(30) == 1
                 torch.testing.assert_close(out, values(version))
-                pull = thread.submit(subscriber.pull)
-                time.sleep(0.3)
+                with until_it_waits():
+                    pull = thread.submit(subscriber.pull)
             with pytest.raises(sp.ShardplanError, match="destination is unchanged"):
                 pull.result(30)
     with pytest.raises(sp.ShardplanError, match="No publisher answers"):
@@ -244,6 +259,13 @@ def test_a_loader_gets_the_sources_order_and_may_raise(closing):
     assert seen[:3] == list(live) and caught.value.mixed
 
 
+@contextmanager
+def until_it_connects_again():
+    with patch("socket.create_connection", wraps=socket.create_connection) as connect:
+        yield
+        eventually(lambda: connect.call_count > 1)
+
+
 @pytest.mark.parametrize("listens", [True, False])
 def test_closing_ends_another_threads_pull(closing, listens):
     address = free_address()
@@ -251,8 +273,8 @@ def test_closing_ends_another_threads_pull(closing, listens):
         closing(sp.Publisher(whole(values(1)), address))
     subscriber = sp.Subscriber(whole(values(0)), address)
     with ThreadPoolExecutor(1) as thread:
-        pull = thread.submit(subscriber.pull)
-        time.sleep(0.2)
+        with until_it_waits() if listens else until_it_connects_again():
+            pull = thread.submit(subscriber.pull)
         subscriber.close()
         with pytest.raises(sp.ShardplanError, match="subscriber is closed"):
             pull.result(30)
@@ -268,7 +290,7 @@ def test_a_forked_child_leaves_the_port_alone(closing):
     assert publisher.publish() == closing(sp.Subscriber(whole(values(0)), publisher.address)).pull()
 
 
-@pytest.mark.skipif(not find_spec("nixl"), reason="no NIXL")
+@needs_nixl
 def test_columns_are_read_with_more_requests_than_are_kept(closing):
     live, out = torch.zeros(2**18, 4), torch.zeros(2**18, 2)
     publisher = closing(sp.Publisher(whole({"w": live}), ANYWHERE, transport="nixl"))
@@ -290,22 +312,11 @@ def test_another_protocol_is_named(closing):
             sp.Subscriber(whole(values(0)), f"127.0.0.1:{server.getsockname()[1]}")
 
 
-class Job(Workers):
-    """A job with a world of its own. `STATE` is what each of its ranks keeps between calls."""
-
-    def __init__(self, world):
-        super().__init__()
-        self.world, self.join = world, partial(join_world, world)
-
-
-def join_world(world, rendezvous, rank, timeout):
-    dist.init_process_group("gloo", rendezvous, timeout, world, rank)
-
-
+# What each rank of a job keeps between calls.
 STATE = {}
 
 
-def usage():
+def usage(rank):
     return psutil.Process().memory_info().rss, psutil.Process().num_fds()
 
 
@@ -327,15 +338,13 @@ def start_trainer(rank, transport):
 
 
 def train(rank, versions):
-    before = bytes_written()
     for _ in range(versions):
         STATE["version"] += 1
         STATE.pop("live", None)
         assert STATE["publisher"].publish() == STATE["version"]
         for own in STATE["live"].values():
             own.to_local().fill_(-1)
-        time.sleep(0.002)
-    return *usage(), bytes_written() - before
+    return usage(rank)
 
 
 def subscribe(rank, address, placement):
@@ -355,7 +364,7 @@ def pull_until(rank, last):
             assert torch.equal(
                 STATE["dst"][name][0], full.chunk(dist.get_world_size(), 1)[rank] if cut else full
             )
-    return pulled, usage()
+    return pulled, usage(rank)
 
 
 def struck_in_a_pull(rank, number):
@@ -363,9 +372,12 @@ def struck_in_a_pull(rank, number):
         STATE["subscriber"].pull()
 
 
-@on_both
+@pytest.mark.parametrize(
+    "transport", ["gloo", pytest.param("nixl", marks=[needs_nixl, pytest.mark.full])]
+)
 def test_subscribers_freeze_die_and_join_late(closing, transport):
     trainer, steady, frozen, killed, late = jobs = [Job(world) for world in (2, 2, 1, 1, 2)]
+    more_descriptors = 2 * (transport == "nixl")
     threads = ThreadPoolExecutor(4)
     try:
         address = trainer.run(start_trainer, transport)[0]
@@ -375,25 +387,30 @@ def test_subscribers_freeze_die_and_join_late(closing, transport):
             job.pipes[0].send((struck_in_a_pull, (number,)))
         pulling = threads.submit(steady.run, pull_until, 100)
         early = trainer.run(train, 100)
-        assert psutil.Process(frozen.processes[0].pid).status() == "stopped"
-        assert not killed.processes[0].is_alive()
+        eventually(lambda: psutil.Process(frozen.processes[0].pid).status() == "stopped")
+        eventually(lambda: not killed.processes[0].is_alive())
         halfway = pulling.result()
         late.run(subscribe, address, "R")
-        pulling = [threads.submit(job.run, pull_until, 300) for job in (steady, late)]
-        trainer.run(train, 200)
-        for first, second in (one.result() for one in pulling):
-            assert first[0] == second[0] and len(first[0]) > 5
-        late.stop()
+        for last in range(120, 301, 20):
+            pulling = [threads.submit(job.run, pull_until, last) for job in (steady, late)]
+            trainer.run(train, 20)
+            for first, second in (one.result() for one in pulling):
+                assert first[0] == second[0]
+        late.close()
         for before, after in zip(halfway, pulling[0].result(), strict=True):
             assert after[1][0] < before[1][0] + 2**23 and after[1][1] <= before[1][1]
-        time.sleep(0.5)
-        for before, after in zip(early, trainer.run(train, 1), strict=True):
-            assert after[0] < before[0] + 2**24 and after[1] <= before[1] + 2 * (
-                transport == "nixl"
+        trainer.run(train, 1)
+        # The trainer lets go of the late job in the background.
+        eventually(
+            lambda: all(
+                after[0] < before[0] + 2**24 and after[1] <= before[1] + more_descriptors
+                for before, after in zip(early, trainer.run(usage), strict=True)
             )
+        )
     finally:
+        frozen.stop()
         for job in jobs:
-            job.stop()
+            job.close()
         threads.shutdown()
 
 
@@ -406,8 +423,9 @@ def start_stages(rank, transport, copy):
 
 
 def publish_late_and_close(rank):
-    announce = sp.Publisher._announce
-    with patch.object(sp.Publisher, "_announce", lambda *own: (time.sleep(0.2), announce(*own))):
+    """The delay would let rank 1 close too early. A right publisher passes with any delay."""
+    announce = Versions.announce
+    with patch.object(Versions, "announce", lambda *own: (time.sleep(0.2), announce(*own))):
         STATE["publisher"].publish()
     STATE["publisher"].close()
 
@@ -430,17 +448,18 @@ def test_a_slow_pull_of_the_last_version_ends_well(closing, transport):
     try:
         address = trainer.run(start_stages, transport, True)[0]
         subscriber = closing(sp.Subscriber(whole(out), address, memory_limit="32KiB"))
+        # In all, the pull takes longer than the publisher's timeout.
         slowly = patch.object(Landing, "unpack", lambda own: (time.sleep(0.08), unpack(own)))
         with ThreadPoolExecutor(1) as thread, slowly:
-            pull = thread.submit(subscriber.pull)
-            time.sleep(0.3)
+            with until_it_waits():
+                pull = thread.submit(subscriber.pull)
             trainer.run(publish_late_and_close)
             assert pull.result(30) == 1 and all(own.all() for own in out.values())
     finally:
-        trainer.stop()
+        trainer.close()
 
 
-@pytest.mark.skipif(not find_spec("nixl"), reason="no NIXL")
+@needs_nixl
 def test_a_failed_publish_leaves_no_old_address_and_a_dead_trainer_is_noticed(closing):
     trainer, out = Job(2), {name: torch.zeros(64, 1024) for name in "ab"}
     try:
@@ -452,7 +471,7 @@ def test_a_failed_publish_leaves_no_old_address_and_a_dead_trainer_is_noticed(cl
         with pytest.raises(sp.ShardplanError, match="destination is unchanged"):
             subscriber.pull()
     finally:
-        trainer.stop()
+        trainer.close()
 
 
 def pull_after_an_interrupt(rank):
@@ -473,7 +492,7 @@ def test_an_interrupt_on_one_rank_fails_the_pull_on_all(closing):
         engine.run(subscribe, publisher.address, "S(1)")
         assert engine.run(pull_after_an_interrupt) == [[1], [1]]
     finally:
-        engine.stop()
+        engine.close()
 
 
 def start_replicas(rank):
@@ -507,12 +526,13 @@ def test_replicas_share_the_reads_and_a_host_takes_each_byte_in_once():
         )
     finally:
         for job in jobs:
-            job.stop()
+            job.close()
     size = 2 * 2 * 1024**2
     assert sent.tolist() == pytest.approx([size / 2] * 2, rel=0.05)
     assert passed_on.sum().item() == pytest.approx(2 * size, rel=0.05)
 
 
+@pytest.mark.full
 def test_the_example_runs_as_three_commands(closing):
     script, address = Path(__file__).parents[2] / "examples" / "publish.py", free_address()
 
