@@ -257,6 +257,7 @@ def test_calibrate_writes_a_topology_that_plans_use(tmp_path):
     )
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_it_runs_when_installed_outside_the_checkout(tmp_path, source):
     copy, site, pip = tmp_path / "copy", tmp_path / "site", (sys.executable, "-m", "pip")

@@ -43,13 +43,11 @@ def test_examples(name, printed):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    ranks = Unjoined()
-    try:
+    with Unjoined() as ranks:
         assert "".join(ranks.run(as_under_torchrun, name, port)) == printed + "\n"
-    finally:
-        ranks.stop()
 
 
+@pytest.mark.full
 def test_the_audit_runs_in_one_process_and_leads_with_the_saving():
     script = ROOT / "examples" / "audit.py"
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=240)

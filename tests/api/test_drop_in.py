@@ -22,8 +22,9 @@ from torch.testing._internal.two_tensor import TwoTensor
 import shardplan as sp
 
 from backend_calls import recording
-from test_dtensor import holds, made, mesh_of, random
-from workers import Workers
+from dtensors import holds, made, mesh_of, random
+from tiers import full
+from workers import Workers, pooled
 
 R, P, S0, S1 = Replicate(), Partial(), Shard(0), Shard(1)
 WAYS = {
@@ -41,10 +42,8 @@ class OneOf256(Workers):
 
 
 @pytest.fixture(scope="module")
-def fake():
-    pool = OneOf256()
-    yield pool
-    pool.stop()
+def fake_workers():
+    yield from pooled(OneOf256())
 
 
 def three_axes():
@@ -102,8 +101,8 @@ def usual_moves(_, topology):
 
 
 @pytest.mark.parametrize("topology", [None, "h100"])
-def test_usual_moves_make_no_more_collectives_than_dtensor(fake, topology):
-    fake.run(usual_moves, topology)
+def test_usual_moves_make_no_more_collectives_than_dtensor(fake_workers, topology):
+    fake_workers.run(usual_moves, topology)
 
 
 def observed(_):
@@ -127,8 +126,8 @@ def observed(_):
     assert report.index("4096x4096") < report.index("512x512") and "predicted" in report
 
 
-def test_observing_changes_nothing_and_names_the_line(fake):
-    fake.run(observed)
+def test_observing_changes_nothing_and_names_the_line(fake_workers):
+    fake_workers.run(observed)
 
 
 def without_data(_):
@@ -150,8 +149,8 @@ def without_data(_):
         assert dealt.to_local().shape == (8, 8) and dealt.device.type == device
 
 
-def test_meta_and_fake_tensors(fake):
-    fake.run(without_data)
+def test_meta_and_fake_tensors(fake_workers):
+    fake_workers.run(without_data)
 
 
 class OneProcess(Workers):
@@ -188,11 +187,8 @@ def on_threads(_):
 
 
 def test_ranks_that_are_threads():
-    pool = OneProcess()
-    try:
+    with OneProcess() as pool:
         assert pool.run(on_threads) == [[True] * 24]
-    finally:
-        pool.stop()
 
 
 def one_group_moves_alone(rank):
@@ -320,12 +316,16 @@ def strided_and_reordered_shards_are_right(rank):
 
 
 @pytest.mark.parametrize("pool", ["workers", "nccl_path_workers"])
+@pytest.mark.parametrize("scenario", [one_group_moves_alone, async_op_returns_early])
+def test_who_waits_for_whom(request, pool, scenario):
+    assert request.getfixturevalue(pool).run(scenario) == [None] * 8
+
+
+@pytest.mark.parametrize("pool", ["workers", full("nccl_path_workers")])
 @pytest.mark.parametrize(
     "scenario",
     [
-        one_group_moves_alone,
         strides_and_aliasing_are_dtensors,
-        async_op_returns_early,
         partials_that_are_only_kept,
         local_tensors_that_are_wrappers,
         slices_of_unflattened_and_flattened_meshes,

@@ -2,16 +2,13 @@
 
 import copy
 import itertools
-import math
 from contextlib import nullcontext
-from functools import cache
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed._shard import sharded_tensor, sharding_spec
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, _api, distribute_tensor
 from torch.distributed.tensor import parallel as tp
@@ -19,61 +16,11 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import shardplan as sp
 
-from oracle import Side
+from dtensors import holds, made, mesh_of, random, same
+from tiers import full
 
 
-@cache
-def mesh_of(shape, ranks=None, names=None):
-    grid = torch.tensor(ranks or range(math.prod(shape))).view(shape)
-    return DeviceMesh("cpu", grid, mesh_dim_names=names)
-
-
-def random(seed, shape):
-    return torch.randint(-9, 9, shape, generator=torch.Generator().manual_seed(seed)).float()
-
-
-def side_of(shape, mesh, placements):
-    words = (
-        f"_S({p.dim},{p.split_factor})" if isinstance(p, _StridedShard) else str(p)
-        for p in placements
-    )
-    spec = {
-        "mesh": mesh.shape,
-        "ranks": mesh.mesh.flatten().tolist(),
-        "placements": ",".join(words),
-    }
-    return Side(shape, spec)
-
-
-def made(seed, shape, mesh, placements):
-    """A DTensor built by indexing, and the full tensor that it stands for."""
-    side = side_of(shape, mesh, placements)
-    summands = {key: random(seed * 100 + n, shape) for n, key in enumerate(side.weights)}
-    own = [s.of(summands[s.summand].numpy()) for s in side.shards if s.rank == dist.get_rank()]
-    local = torch.tensor(own[0]) if own else torch.empty(0)
-    full = sum(summands[key] * weight for key, weight in side.weights.items())
-    return DTensor.from_local(local, mesh, placements, shape=full.shape, stride=full.stride()), full
-
-
-def holds(tensor, full):
-    """Whether this rank's shard of a tensor with no pending axis is right."""
-    side = side_of(full.shape, tensor.device_mesh, tensor.placements)
-    own = [s.of(full.numpy()) for s in side.shards if s.rank == dist.get_rank()]
-    local = tensor.to_local().detach()
-    return torch.allclose(local, torch.tensor(own[0]), atol=1e-5) if own else not local.numel()
-
-
-def same(ours, theirs):
-    assert (ours.placements, ours.dtype, ours.shape) == (
-        theirs.placements,
-        theirs.dtype,
-        theirs.shape,
-    )
-    a, b = ours.to_local(), theirs.to_local()
-    torch.testing.assert_close(a, b.view(a.shape) if not b.numel() else b)
-
-
-def pairs_match(rank, grid, shape):
+def pairs_match(rank, grid, shape, every):
     mesh = mesh_of(grid)
     if mesh.get_coordinate() is None:
         return 0
@@ -81,7 +28,7 @@ def pairs_match(rank, grid, shape):
     layouts = list(itertools.product([*plain, Partial()], repeat=len(grid)))
     compared = 0
     for number, (src, dst) in enumerate(itertools.product(layouts, repeat=2)):
-        if any(b.is_partial() and a != b for a, b in zip(src, dst, strict=True)):
+        if number % every or any(b.is_partial() and a != b for a, b in zip(src, dst, strict=True)):
             continue
         gradient, _ = made(2, shape, mesh, layouts[number * 7 % len(layouts)])
         outcomes = []
@@ -101,10 +48,20 @@ def pairs_match(rank, grid, shape):
     return compared
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("shape", [(12, 12), (7, 5)])
 @pytest.mark.parametrize(("grid", "pairs"), [((4,), 13), ((2, 2), 169), ((2, 3), 169)])
 def test_values_and_gradients_match_dtensor(workers, grid, pairs, shape):
-    assert workers.run(pairs_match, grid, shape, timeout=200)[0] == pairs
+    assert workers.run(pairs_match, grid, shape, 1, timeout=200)[0] == pairs
+
+
+@pytest.mark.parametrize(
+    ("grid", "shape", "every", "pairs"),
+    [((4,), (7, 5), 1, 13), ((2, 2), (7, 6), 7, 23)],
+)
+def test_a_sample_of_pairs_matches_dtensor(workers, grid, shape, every, pairs):
+    """Each axis makes each of the 13 changes of placement at least once."""
+    assert workers.run(pairs_match, grid, shape, every)[0] == pairs
 
 
 def beyond_dtensor(rank):
@@ -367,10 +324,24 @@ def compiled_code_is_right(rank):
         options_and_double_backward,
         dealt_from_one_rank,
         sharded_tensors,
-        a_transformer_trains_alike,
+        full(a_transformer_trains_alike),
         implicit_redistributions_are_recorded,
-        compiled_code_is_right,
+        pytest.param(compiled_code_is_right, marks=pytest.mark.oldest_torch),
     ],
 )
 def test_on_every_rank(workers, scenario):
     assert workers.run(scenario) == [None] * 8
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        full(beyond_dtensor),
+        between_slices,
+        options_and_double_backward,
+        sharded_tensors,
+        full(a_transformer_trains_alike),
+    ],
+)
+def test_on_nccls_path(nccl_path_workers, scenario):
+    assert nccl_path_workers.run(scenario) == [None] * 8

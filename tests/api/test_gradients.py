@@ -3,13 +3,14 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import assume, given, settings
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import shardplan as sp
 
 from cases import plan_of, problem_of, squeezed_plan
 from strategies import options, problems, sides_of, squeezes
+from tiers import examples
 from workers import subgroup
 
 
@@ -68,7 +69,7 @@ def gradient_matches(rank, problem, saved, replicated_loss):
     ]
 
 
-@settings(max_examples=200)
+@examples(200)
 @given(
     problem=problems(pending_target=False),
     chosen=options(),

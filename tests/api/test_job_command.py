@@ -11,13 +11,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
 import shardplan as sp
 
 from cases import AWKWARD
+from tiers import examples
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -101,7 +102,7 @@ def test_the_longer_run_is_repeated(command):
 _PARTS = st.sampled_from(["0", "0", "1", "1", "2", "01", "10", ".", "w", "é\n", AWKWARD])
 
 
-@settings(max_examples=40)
+@examples(40)
 @given(
     st.dictionaries(st.lists(_PARTS, min_size=1, max_size=3).map("".join), st.booleans()),
     st.integers(1, 4),

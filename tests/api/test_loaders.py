@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from engines import SHAPES, Engine, in_blocks, weights
 from safetensors.torch import save_file
 from torch import nn
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
@@ -19,6 +18,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 import shardplan as sp
 from shardplan.transfer.loaders import LoaderSide
 
+from engines import SHAPES, Engine, in_blocks, weights
 from workers import device_mesh
 
 HALVES = sp.Mesh((2,))

@@ -14,24 +14,9 @@ import shardplan as sp
 from shardplan.executor.runtime.groups import member_of
 from shardplan.executor.runtime.handshake import all_gather_json
 
-import test_dtensor
 from backend_calls import recording
 from cases import plan_of, problem_of
-from workers import Workers, device_mesh
-
-
-@pytest.mark.parametrize(
-    "scenario",
-    [
-        test_dtensor.beyond_dtensor,
-        test_dtensor.between_slices,
-        test_dtensor.options_and_double_backward,
-        test_dtensor.sharded_tensors,
-        test_dtensor.a_transformer_trains_alike,
-    ],
-)
-def test_dtensors(nccl_path_workers, scenario):
-    assert nccl_path_workers.run(scenario) == [None] * 8
+from workers import Workers, device_mesh, pooled
 
 
 def a_group_that_is_flattened_later(rank):
@@ -137,11 +122,8 @@ def on_a_mesh_of_gloo_groups(rank):
 
 
 def test_a_cpu_mesh_needs_no_cpu_backend_in_the_world():
-    pool = WorldWithoutHost()
-    try:
+    with WorldWithoutHost() as pool:
         assert pool.run(on_a_mesh_of_gloo_groups) == [3, 3, 7, 7]
-    finally:
-        pool.stop()
 
 
 def groups_of_the_messages(rank):
@@ -170,10 +152,8 @@ class OneOf512(Workers):
 
 
 @pytest.fixture(scope="module")
-def fake():
-    pool = OneOf512()
-    yield pool
-    pool.stop()
+def fake_workers():
+    yield from pooled(OneOf512())
 
 
 def calls_of_one_rank(_, src, dst, shape):
@@ -186,6 +166,7 @@ def calls_of_one_rank(_, src, dst, shape):
     return [(call.name, len(call.group)) for call in calls]
 
 
+@pytest.mark.oldest_torch
 @pytest.mark.parametrize(
     ("src", "dst", "calls"),
     [
@@ -202,8 +183,8 @@ def calls_of_one_rank(_, src, dst, shape):
         ("S(0),P(max),S(1)", "S(0),S(2),S(1)", [("batch_isend_irecv", 8)]),
     ],
 )
-def test_one_rank_of_512_makes_one_call_for_a_step(fake, src, dst, calls):
-    (made,) = fake.run(calls_of_one_rank, src, dst, [512, 16, 16])
+def test_one_rank_of_512_makes_one_call_for_a_step(fake_workers, src, dst, calls):
+    (made,) = fake_workers.run(calls_of_one_rank, src, dst, [512, 16, 16])
     assert made in (calls, [("all_reduce", 8), *calls] if "max" in src else calls)
 
 
@@ -228,8 +209,9 @@ def calls_along_a_wide_axis(_, grid, src, dst, topology):
         (Partial("avg"), Replicate(), "all_reduce"),
     ],
 )
-def test_redistribute_does_not_split_a_wide_axis(fake, grid, src, dst, name, topology):
-    assert fake.run(calls_along_a_wide_axis, grid, src, dst, topology) == [[(name, grid[0])]]
+def test_redistribute_does_not_split_a_wide_axis(fake_workers, grid, src, dst, name, topology):
+    calls = fake_workers.run(calls_along_a_wide_axis, grid, src, dst, topology)
+    assert calls == [[(name, grid[0])]]
 
 
 def bytes_from_a_strided_shard(_):
@@ -241,5 +223,5 @@ def bytes_from_a_strided_shard(_):
     return max(elements for call in calls for elements, *_ in call.buffers)
 
 
-def test_plain_collectives_never_mean_a_detour_through_a_replica(fake):
-    assert fake.run(bytes_from_a_strided_shard) <= [4 * 64 * 4]
+def test_plain_collectives_never_mean_a_detour_through_a_replica(fake_workers):
+    assert fake_workers.run(bytes_from_a_strided_shard) <= [4 * 64 * 4]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from axe_playwright_python.sync_playwright import Axe
-from hypothesis import Phase, example, given, settings
+from hypothesis import Phase, example, given
 from playwright.sync_api import sync_playwright
 
 import shardplan as sp
@@ -26,13 +26,18 @@ from cases import (
 )
 from ranks_in_words import bytes_between, check_rank, check_senders, check_tile
 from strategies import loose_problems, options, problems, sides_of, squeezes
+from tiers import examples
 
 BROWSER = next(
     filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
 )
-pytestmark = pytest.mark.skipif(
-    not BROWSER, reason="no Chromium on the PATH; install it, as with 'make tools'"
-)
+pytestmark = [
+    pytest.mark.full,
+    pytest.mark.xdist_group("browser"),
+    pytest.mark.skipif(
+        not BROWSER, reason="no Chromium on the PATH; install it, as with 'make tools'"
+    ),
+]
 H100 = sp.Topology.preset("h100")
 on_every_screen = pytest.mark.parametrize(
     ("width", "scheme"), [(360, "light"), (360, "dark"), (1280, "light"), (1280, "dark")]
@@ -299,7 +304,7 @@ _ON_NODES = {"topology": sp.Topology(ranks_per_node=4)}
 
 
 # Shrinking a failure would open hundreds of pages.
-@settings(max_examples=25, phases=[Phase.explicit, Phase.generate])
+@examples(25, phases=[Phase.explicit, Phase.generate])
 @example(problem_of([1001, 5], [2, 3], "C(0,2),R", "C(0,7),C(0,3)"), _ON_NODES, 1)
 @example(problem_of([96], [4, 3], "R,S(0)", "R,C(0,5)", dst_ranks=range(6, 18)), _ON_NODES, 1)
 @given(problems() | loose_problems(), options(), squeezes())

@@ -15,10 +15,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import shardplan as sp
+
+from tiers import examples
 
 SPEC = (
     "DTensorSpec(mesh=DeviceMesh((dp=2, tp=2), 'cpu', stride=(2, 1)), placements=(Shard(dim=0), "
@@ -298,7 +300,7 @@ WHOLE = [
 ]
 
 
-@settings(max_examples=300)
+@examples(300)
 @given(
     st.sampled_from(WHOLE),
     st.integers(0, 200),

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import shardplan as sp
 
-from test_dtensor import holds, mesh_of, random
+from dtensors import holds, mesh_of, random
 
 pytestmark = pytest.mark.skipif(
     not importlib.util.find_spec("physicsnemo"), reason="run 'make test-physicsnemo'"

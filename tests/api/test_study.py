@@ -80,6 +80,7 @@ def test_without_the_extra(monkeypatch, module, call):
         call(GATHER)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["tour", "capacity_70b"])
 def test_notebooks_run_without_torch(name):
     notebook = nbformat.read(EXAMPLES / f"{name}.ipynb", 4)

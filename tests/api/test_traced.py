@@ -7,7 +7,7 @@ import tempfile
 import pytest
 import torch
 import torch.distributed as dist
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.utils import fresh_cache
@@ -26,30 +26,25 @@ from shardplan.cli.trial import bytes_written
 from shardplan.executor import listed
 
 from cases import plan_of, problem_of
+from dtensors import holds, made, mesh_of
 from oracle import check_values
 from strategies import options, problems, sides_of
-from test_dtensor import holds, made, mesh_of
-from workers import Workers, device_mesh, each, scattered_empty, to_numpy, to_torch
+from tiers import examples, full
+from workers import Job, device_mesh, each, pooled, scattered_empty, to_numpy, to_torch
 
 ROWS_THEN_COLUMNS, COLUMNS_THEN_ROWS = [Shard(0), Shard(1)], [Shard(1), Shard(0)]
 CALLS = {"patch": lambda x, mesh, dst: x.redistribute(mesh, dst), "redistribute": sp.redistribute}
 
 
-class FourWorkers(Workers):
-    """Each rank compiles on its own, so fewer are much quicker."""
-
-    world = 4
-
-    @staticmethod
-    def join(rendezvous, rank, timeout):
-        dist.init_process_group("gloo", rendezvous, timeout * 4, 4, rank)
-
-
 @pytest.fixture(scope="module")
-def four():
-    pool = FourWorkers()
-    yield functools.partial(pool.run, timeout=280)
-    pool.stop()
+def four_workers():
+    """Each rank compiles on its own, so fewer are much quicker."""
+    yield from pooled(Job(4, patience=4))
+
+
+@pytest.fixture
+def four(four_workers):
+    return functools.partial(four_workers.run, timeout=280)
 
 
 class Watching(TorchDispatchMode):
@@ -94,7 +89,7 @@ def execute_watched(rank, saved, inputs, strided):
     return each(to_numpy, result)
 
 
-@settings(max_examples=150)
+@examples(150)
 @given(problem=problems(), chosen=options(), strided=st.booleans())
 def test_any_plan_is_right_as_functional_collectives(workers, problem, chosen, strided):
     def move(inputs):
@@ -126,7 +121,7 @@ def compiled_transpose(rank, how):
         assert floor <= sent_by_all(lambda: moved(x)) <= 1.05 * floor
 
 
-@pytest.mark.parametrize("how", CALLS)
+@pytest.mark.parametrize("how", [full("patch"), "redistribute"])
 def test_a_compiled_transpose_is_right_and_sends_the_floor(four, how):
     four(compiled_transpose, how)
 
@@ -145,6 +140,7 @@ def compiled_for_each_topology(rank):
         moved(x, sp.Topology(nodes=[0, 1]))
 
 
+@pytest.mark.oldest_torch
 def test_a_compiled_move_is_planned_for_its_topology(four):
     four(compiled_for_each_topology)
 
@@ -171,7 +167,9 @@ def checkpointed_in_a_graph(rank, backend, memory_limit):
 
 
 @pytest.mark.parametrize("memory_limit", [None, "1MiB"])
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize(
+    "backend", [pytest.param("aot_eager", marks=pytest.mark.oldest_torch), full("inductor")]
+)
 def test_all_ranks_recompute_a_move_alike(four, backend, memory_limit):
     four(checkpointed_in_a_graph, backend, memory_limit)
 
@@ -194,7 +192,7 @@ def one_graph_for_many_shapes(rank, how):
             assert counter.frame_count == 1 or shape[0] % 2
 
 
-@pytest.mark.parametrize("how", CALLS)
+@pytest.mark.parametrize("how", ["patch", full("redistribute")])
 def test_dynamic_shapes(four, how):
     four(one_graph_for_many_shapes, how)
 
@@ -234,6 +232,7 @@ def compiled_execute(rank, backend):
     assert torch.equal(out, full.sum(0).expand(8, 6))
 
 
+@pytest.mark.full
 def test_execute_compiles(workers):
     workers.run(compiled_execute, "aot_eager")
 
@@ -256,6 +255,7 @@ def with_inductor_and_its_cache(rank):
     assert sent[1] < 1.05 * 2**17 and min(sent[::2]) > 2**18, sent
 
 
+@pytest.mark.full
 def test_the_compile_cache_serves_no_graph_of_the_other_kind(four):
     four(with_inductor_and_its_cache)
 

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 import shardplan as sp
 
-from workers import Workers, device_mesh
+from workers import Workers, device_mesh, pooled
 
 FULL = torch.arange(16 * 8.0).view(16, 8)
 COLUMNS = sp.Layout(FULL.shape, sp.Mesh((8,)), "S(1)")
@@ -139,7 +139,7 @@ def an_unscaled_cast(rank):
         a_function_keeps_no_storage_alive,
         fresh_tensors_must_fit,
         stale_views,
-        caught_unsharded,
+        pytest.param(caught_unsharded, marks=pytest.mark.oldest_torch),
         shards_in_a_plain_module,
         an_unscaled_cast,
     ],
@@ -160,10 +160,8 @@ class TwoJobs(Workers):
 
 
 @pytest.fixture(scope="module")
-def two_jobs():
-    pool = TwoJobs()
-    yield pool
-    pool.stop()
+def two_job_workers():
+    yield from pooled(TwoJobs())
 
 
 def across_jobs(rank, folder, order, backend):
@@ -189,6 +187,6 @@ def across_jobs(rank, folder, order, backend):
 
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (1, 0, 2, 3), (3, 0, 2, 1)])
 @pytest.mark.parametrize("backend", ["gloo", "other", None])
-def test_a_group_that_joins_two_jobs(two_jobs, order, backend):
+def test_a_group_that_joins_two_jobs(two_job_workers, order, backend):
     with tempfile.TemporaryDirectory() as folder:
-        two_jobs.run(across_jobs, folder, order, backend)
+        two_job_workers.run(across_jobs, folder, order, backend)

@@ -13,7 +13,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import example, given
 
 import shardplan as sp
 from shardplan.views.answer import answer
@@ -38,6 +38,7 @@ from cases import (
 from oracle import Side
 from ranks_in_words import bytes_between, check_rank, check_senders, check_tile
 from strategies import loose_problems, options, problems, sides_of, squeezes
+from tiers import examples
 
 ROOT = Path(__file__).parents[2]
 SUM = "--shape 4096,4096 --mesh 2,2 --src 'P,S(0)' --dst 'S(1),R'"
@@ -104,7 +105,7 @@ def test_progress_shows_on_a_terminal_only():
 _DASHES = {"boxes": {n: [([4 * n], [4 * n + 3])] for n in range(16)}, "strict": False}
 
 
-@settings(max_examples=100)
+@examples(100)
 @example(problem_of([100, 8], [4], "C(0,2)", "R"))
 @example(problem_of([1000, 70], [3, 2], "C(0,2),C(1,1)", "R,R"))
 @example({"shape": [64], "src": _DASHES, "dst": _DASHES})
@@ -117,7 +118,7 @@ def test_tiles_list_the_ranks_that_hold_them(problem):
         check_tile(title.text, side)
 
 
-@settings(max_examples=40)
+@examples(40)
 @given(problems() | loose_problems(), options(), squeezes())
 def test_what_rank_says_is_true(command, monkeypatch, problem, chosen, squeeze):
     plan = squeezed_plan(problem, squeeze, **chosen)
@@ -130,7 +131,7 @@ def test_what_rank_says_is_true(command, monkeypatch, problem, chosen, squeeze):
         check_senders(said, rank, sides_of(problem), problem["dtype"])
 
 
-@settings(max_examples=80)
+@examples(80)
 @given(problems(), options(), squeezes())
 def test_every_view_counts_the_messages_that_run(problem, chosen, squeeze):
     plan = squeezed_plan(problem, squeeze, **chosen)

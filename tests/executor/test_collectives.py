@@ -5,7 +5,7 @@ from functools import partial, reduce
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import shardplan as sp
@@ -22,6 +22,7 @@ from cases import least_limit, plan_of, problem_of, squeezed_plan
 from oracle import UFUNCS, check_values, numpy_dtype
 from programs import messages, programs
 from strategies import models, options, problems, sides_of, squeezes
+from tiers import examples
 from workers import each
 
 WORDS = ["R", "S(0)", "S(1)", "S(2)"]
@@ -124,7 +125,7 @@ def test_random_pairs_get_their_values_within_the_stated_scratch():
     assert made == REGULAR_KINDS | {"all_to_all"}
 
 
-@settings(max_examples=250)
+@examples(250)
 @given(problem=PROBLEMS, chosen=options(), squeeze=squeezes(), order=st.sampled_from("CF"))
 def random_pairs(made, problem, chosen, squeeze, order):
     plan = squeezed_plan(problem, squeeze, **chosen)
@@ -135,7 +136,7 @@ def random_pairs(made, problem, chosen, squeeze, order):
     )
 
 
-@settings(max_examples=100)
+@examples(100)
 @given(PROBLEMS, options(), squeezes())
 def test_an_adjoint_satisfies_its_definition(problem, chosen, squeeze):
     """For any x and y, <plan(x), y> equals <x, adjoint(y)>."""
@@ -164,7 +165,7 @@ def test_an_adjoint_satisfies_its_definition(problem, chosen, squeeze):
         assert dot(x, back) == pytest.approx(dot(sp.simulate(plan, x), y), abs=1e-9)
 
 
-@settings(max_examples=30)
+@examples(30)
 @given(models(PROBLEMS), options(), squeezes())
 def test_random_models(model, chosen, squeeze):
     sides = {name: sides_of(problem) for name, (problem, _) in model.items()}
@@ -197,7 +198,7 @@ def test_random_models(model, chosen, squeeze):
             assert found.tobytes() == due[name].astype(numpy_dtype(dtypes[name][1])).tobytes()
 
 
-@settings(max_examples=150)
+@examples(150)
 @given(PROBLEMS, options(), st.booleans())
 def test_packed_pieces_start_on_16_bytes(problem, chosen, native):
     plan = plan_of(problem, **chosen)

@@ -18,7 +18,8 @@ import shardplan as sp
 from shardplan.executor.arrays.torch import Torch
 
 from cases import plan_of, problem_of
-from workers import Workers
+from tiers import full
+from workers import Job
 
 RANKS = 3
 MESH = sp.Mesh((RANKS,))
@@ -128,7 +129,7 @@ def mixed_calls(rank, seed):
     return right, raised
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, *map(full, range(1, 4))])
 def test_any_mix_of_calls_gives_right_results_or_errors(workers, seed):
     for right, raised in workers.run(mixed_calls, seed)[:RANKS]:
         assert right >= 20 and raised
@@ -136,8 +137,6 @@ def test_any_mix_of_calls_gives_right_results_or_errors(workers, seed):
 
 def a_receiver_dies(rank):
     """Rank 0 sends `a` and `b` to ranks 1 and 2, and rank 2 also owes rank 1 the tensor `c`."""
-    if rank >= RANKS:
-        return None
 
     def on(*ranks):
         return sp.Layout((64, 64), sp.Mesh([len(ranks)], ranks=ranks), "S(1)")
@@ -166,11 +165,8 @@ def a_receiver_dies(rank):
 
 
 def test_a_dead_receiver_is_named_and_a_healthy_one_gets_all_that_it_can():
-    doomed = Workers()
-    try:
-        sender, receiver, *_ = doomed.run(a_receiver_dies)
-    finally:
-        doomed.stop()
+    with Job(RANKS) as doomed:
+        sender, receiver, _ = doomed.run(a_receiver_dies)
     assert ": rank 2 (" in sender[0] and "Ranks [1] have all that it owed" in sender[0]
     assert receiver[1:] == ((2,), ["a", "b"], ["a", "b"])
     assert "['c'] may be partly written" in receiver[0]

@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 import weakref
 from contextlib import suppress
 from datetime import timedelta
@@ -19,7 +18,7 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.distributed as dist
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import shardplan as sp
@@ -29,7 +28,8 @@ from shardplan.ir.protocol import PROTOCOL
 
 from cases import plan_of, problem_of
 from programs import programs
-from workers import Workers
+from tiers import examples, full
+from workers import Job, eventually
 
 SAVED = Path(__file__).parents[1] / "saved"
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -72,11 +72,8 @@ def a_peer_dies(rank):
 
 
 def test_a_peer_that_dies():
-    doomed = Workers()
-    try:
+    with Job(2) as doomed:
         assert doomed.run(a_peer_dies)[0].startswith("Rank 0 lost a peer in step 1 (all_to_all)")
-    finally:
-        doomed.stop()
 
 
 def after_a_lost_peer(rank):
@@ -207,6 +204,7 @@ def soak(rank):
     return [late - early for early, late in zip(before, usage(), strict=True)]
 
 
+@pytest.mark.full
 @on_linux
 def test_ten_thousand_calls_leave_memory_and_descriptors_flat(workers):
     for resident, objects, descriptors in workers.run(soak)[:2]:
@@ -222,16 +220,9 @@ def in_session(leader):
     return found
 
 
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
 @on_linux
 @pytest.mark.parametrize(
-    ("send", "number"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGKILL)]
+    ("send", "number"), [(os.killpg, signal.SIGINT), full(os.kill, signal.SIGKILL)]
 )
 def test_an_interrupted_run_leaves_no_process(send, number):
     line = "-m shardplan run --shape 4096,4096 --mesh 3 --src P --dst R"
@@ -313,7 +304,7 @@ JUNK = st.recursive(
 )
 
 
-@settings(max_examples=600)
+@examples(600)
 @given(st.lists(st.sampled_from(WORDS), max_size=14).map("".join) | st.text())
 def test_any_notation_reads_back_or_is_refused(text):
     with suppress(sp.ShardplanError):
@@ -330,7 +321,7 @@ def places(value):
 
 
 @pytest.mark.parametrize("path", sorted(SAVED.glob("[pj]*.json")), ids=lambda path: path.name)
-@settings(max_examples=200)
+@examples(200)
 @given(data=st.data())
 def test_damaged_files_raise_only_our_errors(tmp_path_factory, path, data):
     content = json.loads(path.read_text())

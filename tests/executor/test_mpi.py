@@ -1,8 +1,6 @@
 """What only MPI has, and nvmath's objects on both transports."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,18 +11,14 @@ import shardplan as sp
 from shardplan.executor.runtime.communicator import Communicator
 
 from cases import plan_of, problem_of
-from four import MPIEXEC, Four
+from four import Four
+from launchers import mpiexec
 from oracle import check_values
 from strategies import sides_of
-from test_conformance import run_plan
+from on_backends import run_plan
 
 ROOT = Path(__file__).parents[2]
 FULL = np.arange(9 * 6 * 5.0).reshape(9, 6, 5)
-
-
-def mpiexec(ranks, *words, **options):
-    command = [MPIEXEC, "-n", str(ranks), sys.executable, *words]
-    return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
 
 
 def test_the_fft_example_needs_no_torch():
@@ -32,6 +26,7 @@ def test_the_fft_example_needs_no_torch():
     assert done.stdout == "Equal to numpy.fft.fftn on 4 ranks; torch loaded: False.\n", done.stderr
 
 
+@pytest.mark.full
 def test_the_command_under_mpiexec(tmp_path):
     calibrate = ("-m", "shardplan", "calibrate")
     assert mpiexec(2, *calibrate, cwd=tmp_path).stdout.count("Wrote topology.toml") == 1

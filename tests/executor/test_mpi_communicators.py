@@ -7,12 +7,12 @@ import subprocess
 import sys
 import weakref
 from dataclasses import replace
+from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
-from test_mpi import ROOT, mpiexec
 
 import shardplan as sp
 from shardplan.executor import Communicator, member_of
@@ -20,10 +20,12 @@ from shardplan.executor.runtime.repeats import Repeat
 
 from cases import plan_of, problem_of
 from four import Four
+from launchers import mpiexec
 from oracle import check_values
 from strategies import sides_of
-from test_conformance import run_plan
+from on_backends import run_plan
 
+ROOT = Path(__file__).parents[2]
 WHOLE = np.arange(144.0).reshape(12, 12)
 
 
@@ -233,6 +235,7 @@ def test_the_command_under_a_launcher_that_sets_only_pmix_rank():
     assert (outcome["backend"], outcome["wrong_values"], done.returncode) == ("MPI", 0, 0)
 
 
+@pytest.mark.full
 def test_a_lone_process_with_pmix_rank_starts_no_mpi():
     line = [
         "-m",
@@ -253,6 +256,7 @@ def test_a_lone_process_with_pmix_rank_starts_no_mpi():
     assert json.loads(printed)["backend"] == "gloo"
 
 
+@pytest.mark.full
 def test_the_stencil_example():
     done = mpiexec(4, ROOT / "examples" / "stencil.py")
     assert done.stdout == "Equal to one process after 20 steps on 4 ranks.\n", done.stderr

@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.distributed as dist
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -21,7 +21,8 @@ from backend_calls import Call, recording
 from cases import plan_of, problem_of, squeezed_plan
 from oracle import check_values
 from strategies import options, problems, sides_of, squeezes
-from workers import NcclPathWorkers, device_mesh, each, execute_arrays, scattered_empty
+from tiers import examples
+from workers import NcclPathWorkers, device_mesh, each, execute_arrays, pooled, scattered_empty
 
 SUPPORTED = {"int8", "uint8", "int32", "int64", "float16", "bfloat16", "float32", "float64"}
 ON_THE_MESH = st.builds(
@@ -95,14 +96,17 @@ def finish_collectives(heads, set_up):
 
 
 @pytest.fixture(scope="module")
-def fresh():
+def fresh_workers():
+    yield from pooled(NcclPathWorkers())
+
+
+@pytest.fixture(scope="module")
+def fresh(fresh_workers):
     """Ranks on which no other test has set a group up, and the groups that these tests have."""
-    pool = NcclPathWorkers()
-    yield pool, set()
-    pool.stop()
+    return fresh_workers, set()
 
 
-@settings(max_examples=120)
+@examples(120)
 @given(
     problem=problems() | ON_THE_MESH, chosen=options(), squeeze=squeezes(), strided=st.booleans()
 )
@@ -277,7 +281,7 @@ def test_runs_of_messages_on_one_stream_share_their_scratch():
     assert allocated == [2, 1, 1]  # each run makes its result
 
 
-@settings(max_examples=60)
+@examples(60)
 @given(problems(), options(), squeezes())
 def test_a_run_stays_on_its_device_and_stream(problem, chosen, squeeze):
     plan = squeezed_plan(problem, squeeze, **chosen)

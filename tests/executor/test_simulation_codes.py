@@ -11,7 +11,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
-from hypothesis import assume, given, settings
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from torch.distributed.tensor.debug import CommDebugMode
 
@@ -28,21 +28,22 @@ from four import Four
 from oracle import Side, check_values
 from programs import programs
 from strategies import options, problems, sides_of, squeezes
-from test_conformance import move
+from on_backends import move
+from tiers import examples
 from workers import each
 
-POOLS = {"gloo": "workers", "nccl-path": "nccl_path_workers", "mpi": "mpi_workers"}
+POOLS = ["workers", "nccl_path_workers", "mpi_workers"]
 
 
-@pytest.fixture(params=POOLS)
+@pytest.fixture(params=[pytest.param(pool, marks=pytest.mark.xdist_group(pool)) for pool in POOLS])
 def four(request):
-    return Four(request.getfixturevalue(POOLS[request.param]), "numpy")
+    return Four(request.getfixturevalue(request.param), "numpy")
 
 
 # Fortran order
 
 
-@settings(max_examples=50)
+@examples(50)
 @given(problems(), options(), squeezes(), st.booleans())
 def test_any_problem_in_fortran_order(problem, chosen, squeeze, is_fortran):
     plan = sp.Plan.from_json(squeezed_plan(problem, squeeze, order="F", **chosen).to_json())
@@ -255,12 +256,15 @@ def halos_in_place(place):
         ends = sp.layouts_from_boxes(own, halo, place.group, strict=False)
         plan = sp.plan(*ends, float, order=order, memory_limit=limit)
         padded = np.full(halo[1] - halo[0], np.nan, order=order)
-        for step, array in enumerate([padded, padded, padded[::-1], torch.from_numpy(padded)]):
-            cut(np.asarray(array), own, halo[0])[...] = cut(FIELD, own) + step
-            sp.execute(plan, cut(array, own, halo[0]), array, place.group)
-            assert np.array_equal(array, cut(FIELD, halo) + step)
-        executable = member_of(place.group).executable(plan)
-        for program in executable._programs.values():
+        spy = patch.object(Executable, "program", autospec=True, side_effect=Executable.program)
+        with spy as lowered:
+            for step, array in enumerate([padded, padded, padded[::-1], torch.from_numpy(padded)]):
+                cut(np.asarray(array), own, halo[0])[...] = cut(FIELD, own) + step
+                sp.execute(plan, cut(array, own, halo[0]), array, place.group)
+                assert np.array_equal(array, cut(FIELD, halo) + step)
+        assert lowered.called
+        for call in lowered.call_args_list:
+            program = Executable.program(*call.args, **call.kwargs)
             copies = [one for p in program.phases for one in (*p.before, *p.during, *p.after)]
             written = sum(v.size for one in copies for v in one.targets if v.memory == 1)
             assert written <= padded.size - cut(FIELD, own).size
@@ -284,7 +288,7 @@ def test_a_halo_exchange_in_place(four):
     four.run(halos_in_place)
 
 
-@settings(max_examples=50)
+@examples(50)
 @given(*[problems(pending_source=False, pending_target=False)] * 2, options(), st.randoms())
 def test_a_copy_between_subarrays(first, second, chosen, random):
     assume(len(first["shape"]) == len(second["shape"]))

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import shardplan as sp
@@ -15,6 +15,7 @@ from shardplan.ir.dtypes import DTYPES
 from cases import CASES, plan_of, problem_of, scaled_down, squeezed_plan
 from oracle import check_values, numpy_dtype
 from strategies import options, problems, sides_of, squeezes
+from tiers import examples
 from workers import WORLD
 
 
@@ -39,19 +40,19 @@ def test_cases(workers, case, objective):
         on_gloo(workers, small, plan)
 
 
-@settings(max_examples=1000)
+@examples(1000)
 @given(problems(), options(), squeezes())
 def test_random_pairs_in_the_simulator(problem, chosen, squeeze):
     simulated(problem, squeezed_plan(problem, squeeze, **chosen))
 
 
-@settings(max_examples=300)
+@examples(300)
 @given(problem=problems(), chosen=options(), squeeze=squeezes(), strided=st.booleans())
 def test_random_pairs_on_gloo(workers, problem, chosen, squeeze, strided):
     on_gloo(workers, problem, squeezed_plan(problem, min(squeeze, 3), **chosen), strided)
 
 
-@settings(max_examples=200)
+@examples(200)
 @given(problems(), options(), st.integers(0, 7), st.data())
 def test_any_slices_and_rotation_give_the_same_values(problem, chosen, rotation, data):
     def some_slices():

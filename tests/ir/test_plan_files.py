@@ -8,7 +8,7 @@ from pathlib import Path
 import jsonschema
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 
 import shardplan as sp
 from shardplan.executor.runtime.executable import Executable
@@ -16,6 +16,7 @@ from shardplan.executor.runtime.executable import Executable
 from cases import plan_of, problem_of, squeezed_plan
 from oracle import check_values
 from strategies import options, problems, sides_of, squeezes
+from tiers import examples
 
 TESTS = Path(__file__).parents[1]
 SCHEMA = json.loads((TESTS.parent / "docs" / "plan.schema.json").read_text())
@@ -91,7 +92,7 @@ def test_the_split_of_a_derived_layout_is_in_the_plan():
             sp.Plan.from_json(text.replace('"dims":0', f'"dims":{dims}'))
 
 
-@settings(max_examples=150)
+@examples(150)
 @given(problems(pending_target=False), options(), options())
 def test_a_plan_can_start_from_any_layout_of_another(problem, chosen, then):
     first = plan_of(problem, **chosen)

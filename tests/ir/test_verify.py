@@ -8,7 +8,7 @@ from operator import getitem
 
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import shardplan as sp
@@ -18,6 +18,7 @@ from shardplan.planner import adjoint_of
 from cases import plan_of, problem_of
 from oracle import check_values
 from strategies import options, problems, sides_of
+from tiers import examples
 
 TWO_STEPS = problem_of([4096, 4096], [2, 2], "P,S(0)", "S(0),R")
 REDUCTION = problem_of([4096, 4096], [4, 2], "P,S(1)", "S(0),S(1)")
@@ -67,7 +68,7 @@ def test_a_plan_with_shuffled_groups_fails_or_is_still_right():
     assert min(outcomes["refused"], outcomes["passed"]) > 30
 
 
-@settings(max_examples=300)
+@examples(300)
 @given(problem=problems(), chosen=options(), data=st.data())
 def shuffle_groups(outcomes, problem, chosen, data):
     def regroup(steps):

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 
 import shardplan as sp
 from shardplan.interop.dtensor_plans import dtensor_plans
@@ -15,6 +15,7 @@ from shardplan.planner.problem import checked_problem
 from cases import least_limit, plan_of, problem_of
 from oracle import check_values, layout_of
 from strategies import options, problems, sides_of
+from tiers import examples
 
 H100 = sp.Topology.preset("h100")
 SHAPE, BYTES = [16384, 16384], 2**30
@@ -144,7 +145,7 @@ def test_no_baseline_is_priced_lower_and_all_are_right(mesh, src, dst):
         right_values(small, plan)
 
 
-@settings(max_examples=150)
+@examples(150)
 @given(problems(), options())
 def test_baselines_give_the_right_values(problem, chosen):
     for plan in filter(None, plan_baselines(posed(problem, chosen["topology"])).values()):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from hypothesis import assume, given, settings
+from hypothesis import assume, given
 
 import shardplan as sp
 from shardplan.cli.trial import bytes_written
@@ -15,6 +15,7 @@ from cases import CASES, plan_of, problem_of, squeezed_plan
 from oracle import floor_elements, numpy_dtype
 from programs import messages, programs
 from strategies import options, problems, sides_of, squeezes
+from tiers import examples
 from workers import each
 
 
@@ -24,7 +25,7 @@ def test_cases_reach_their_known_floor(case):
     assert plan.cost.total_bytes == plan.floor.total_bytes == (case["floor_bytes"] or 0)
 
 
-@settings(max_examples=400)
+@examples(400)
 @given(problems(pending_target=False), options())
 def test_fewest_bytes_is_the_floor_counted_element_by_element(problem, chosen):
     assume(math.prod(problem["shape"]) < 300)
@@ -34,14 +35,14 @@ def test_fewest_bytes_is_the_floor_counted_element_by_element(problem, chosen):
     assert plan_of(problem, **chosen).cost.seconds >= plan.floor.seconds
 
 
-@settings(max_examples=400)
+@examples(400)
 @given(problems(pending_source=False, pending_target=False, least_bytes=2**24))
 def test_default_plans_of_large_final_tensors_reach_the_floor(problem):
     plan = plan_of(problem)
     assert plan.cost.total_bytes == plan.floor.total_bytes
 
 
-@settings(max_examples=400)
+@examples(400)
 @given(problems(), options(), squeezes())
 def test_programs_keep_to_the_stated_bytes_and_scratch(problem, chosen, squeeze):
     plan = squeezed_plan(problem, squeeze, **chosen)

@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 
 import shardplan as sp
 from shardplan.planner.routes import RouteSearch
@@ -15,6 +15,7 @@ from cases import least_limit, problem_of
 from oracle import floor_elements, numpy_dtype
 from programs import messages, programs
 from strategies import models, options, sides_of, squeezes
+from tiers import examples
 
 FOUR, OTHERS = sp.Mesh((4,)), sp.Mesh((4,), ranks=range(4, 8))
 
@@ -23,7 +24,7 @@ def pair(shape, src, dst, src_mesh=FOUR, dst_mesh=FOUR):
     return sp.Layout(shape, src_mesh, src), sp.Layout(shape, dst_mesh, dst)
 
 
-@settings(max_examples=60)
+@examples(60)
 @given(models(), options(), squeezes())
 def test_random_models_get_their_values_within_the_stated_scratch(model, chosen, squeeze):
     sides = {name: sides_of(problem) for name, (problem, _) in model.items()}

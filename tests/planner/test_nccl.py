@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import shardplan as sp
@@ -24,6 +24,7 @@ from shardplan.views.comparison import verdict
 from cases import plan_of, problem_of, squeezed_plan
 from oracle import check_values
 from strategies import models, problems, sides_of, squeezes
+from tiers import examples
 
 H100, ETHERNET = map(sp.Topology.preset, ("h100", "ethernet"))
 SHAPE, BYTES = [16384, 16384], 2**30
@@ -70,7 +71,7 @@ def problem_in(plan):
     return problem
 
 
-@settings(max_examples=300)
+@examples(300)
 @given(problems(pending_target=False) | plain_problems(), clusters() | clusters(on_nccl=False))
 def test_no_route_beats_the_floor(problem, topology):
     plan = plan_of(problem, topology=topology)
@@ -81,7 +82,7 @@ def test_no_route_beats_the_floor(problem, topology):
         assert one.cost.seconds >= plan.floor.seconds * (1 - 1e-9)
 
 
-@settings(max_examples=100)
+@examples(100)
 @given(models(problems(pending_target=False) | plain_problems()), clusters())
 def test_many_tensors_keep_above_the_floor_and_cost_what_they_say(model, topology):
     tensors = {n: tuple(side.layout() for side in sides_of(p)) for n, (p, _) in model.items()}
@@ -100,7 +101,7 @@ def test_the_floor_counts_every_summand_and_a_step():
     assert plan_of(problem, topology=apart).floor.seconds == 600 / 10 + 5
 
 
-@settings(max_examples=300)
+@examples(300)
 @given(problems() | plain_problems(), clusters())
 def test_the_plain_route_is_never_faster(problem, topology):
     plan = plan_of(problem, topology=topology)
@@ -111,7 +112,7 @@ def test_the_plain_route_is_never_faster(problem, topology):
             assert plan.cost.seconds * (1 + topology.nccl.error) <= plain.cost.seconds * (1 + 1e-9)
 
 
-@settings(max_examples=40)
+@examples(40)
 @given(plain_problems(grids=((32,), (4, 8), (4, 4), (2, 2, 8), (2, 2, 2, 4)), unit=512))
 def test_dtensor_is_never_faster_on_h100(problem):
     plan = plan_of(problem, topology=H100)
@@ -119,7 +120,7 @@ def test_dtensor_is_never_faster_on_h100(problem):
         assert plan.cost.seconds <= theirs.cost.seconds * (1 + 1e-9)
 
 
-@settings(max_examples=200)
+@examples(200)
 @given(problems() | plain_problems(), clusters(), squeezes())
 def test_steps_are_priced_as_the_calls_that_the_emitter_makes(problem, topology, squeeze):
     plan = squeezed_plan(problem, squeeze, topology=topology)

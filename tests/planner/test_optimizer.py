@@ -16,6 +16,7 @@ from shardplan.planner.search.derived import owners_between
 from shardplan.planner.search.graph import Graph
 
 from cases import plan_of, problem_of
+from tiers import full
 
 
 def every_layout(shape, mesh):
@@ -40,13 +41,13 @@ def every_layout(shape, mesh):
     [
         ((8, 8), (4,), None, "time"),
         ((4096, 4096), (8,), None, "time"),
-        ((8, 8), (2, 2), None, "time"),
+        full((8, 8), (2, 2), None, "time"),
         ((4096, 4096), (2, 2), None, "time"),
-        ((4096, 4096), (2, 2), None, "bytes"),
-        ((1001, 515), (3, 2), None, "time"),
-        ((64, 64), (4, 4), None, "time"),
-        ((4096, 4096), (2, 2), sp.Topology(ranks_per_node=2), "time"),
-        ((4096, 4096), (2, 4), sp.Topology(ranks_per_node=4, nics_per_node=1), "time"),
+        full((4096, 4096), (2, 2), None, "bytes"),
+        full((1001, 515), (3, 2), None, "time"),
+        full((64, 64), (4, 4), None, "time"),
+        full((4096, 4096), (2, 2), sp.Topology(ranks_per_node=2), "time"),
+        full((4096, 4096), (2, 4), sp.Topology(ranks_per_node=4, nics_per_node=1), "time"),
     ],
 )
 def test_no_route_over_plain_layouts_beats_the_plan(shape, grid, topology, objective):

@@ -6,12 +6,14 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import shardplan as sp
 from shardplan.executor import as_result, listed
 from shardplan.planner import adjoint_of
+
+from tiers import examples
 
 SHAPE = (7, 6)
 FULL = np.arange(42.0).reshape(SHAPE)
@@ -27,7 +29,7 @@ def cut(box):
     return tuple(map(slice, *box))
 
 
-@settings(max_examples=120)
+@examples(120)
 @given(BOXES, st.sampled_from(["S(0)", "R", "P"]), TOPOLOGIES, st.sampled_from([None, 700]))
 def test_values_gradients_and_the_floor(boxes, placement, topology, memory_limit):
     src = sp.Layout(SHAPE, sp.Mesh((3,)), placement)

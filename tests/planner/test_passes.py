@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 
 import shardplan as sp
 from shardplan.planner.assembly import assemble
@@ -17,11 +17,12 @@ from shardplan.planner.routes import RouteSearch
 from cases import plan_of, problem_of
 from oracle import check_values
 from strategies import models, options, problems, sides_of
+from tiers import examples
 
 H100 = sp.Topology.preset("h100")
 
 
-@settings(max_examples=60)
+@examples(60)
 @given(models(), options())
 def test_the_plan_verifies_after_each_pass(model, chosen):
     tensors = {n: tuple(side.layout() for side in sides_of(p)) for n, (p, _) in model.items()}
@@ -45,7 +46,7 @@ def test_a_pass_that_breaks_the_memory_limit_is_caught(monkeypatch):
         plan_of(problem_of([256, 256], [4], "S(0)", "S(1)"), memory_limit=8191)
 
 
-@settings(max_examples=60)
+@examples(60)
 @given(problems(), options())
 def test_routes_that_lose_are_right_too(problem, chosen):
     (checked,) = problems_of(plan_of(problem, **chosen)).values()

@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import shardplan as sp
@@ -22,6 +22,8 @@ from shardplan.executor.runtime.executable import Executable
 from shardplan.executor.transports.simulator import Simulated
 from shardplan.ir.geometry.range_pairs import shared_indices
 from shardplan.ir.resized import resizing_of
+
+from tiers import examples
 
 H100 = sp.Topology.preset("h100")
 
@@ -85,7 +87,7 @@ def test_fourteen_thousand_row_ranges():
 RANGES = st.tuples(st.integers(0, 40), st.integers(1, 9), st.integers(1, 60), st.integers(0, 9))
 
 
-@settings(max_examples=400)
+@examples(400)
 @given(RANGES, RANGES)
 def test_strided_ranges_share_what_their_sets_do(first, second):
     rows = [[0, start, n, blocks, n + gap] for start, n, blocks, gap in (first, second)]
@@ -209,7 +211,7 @@ def test_interleaved_views_are_told_apart_without_trying_pairs():
 SLICES = st.tuples(*[st.slices(6)] * 3)
 
 
-@settings(max_examples=200)
+@examples(200)
 @given(st.lists(SLICES, min_size=2, max_size=4), st.integers(0, 35))
 def test_views_are_refused_just_if_they_share_an_element(slices, shift):
     numbers = np.arange(300)[shift:][:216].reshape(6, 6, 6)
