@@ -17,7 +17,6 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.distributed as dist
-from engines import in_blocks
 from safetensors.torch import save_file
 from torch.distributed.tensor import DTensor, Shard
 
@@ -26,6 +25,7 @@ from shardplan.cli import launch, main, torch_world
 from shardplan.executor.readers.nixl import Agent
 
 import simulated
+from engines import in_blocks
 from four import at_place
 from simulated.group import Group
 from workers import TIMEOUT, Workers

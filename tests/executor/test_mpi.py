@@ -13,9 +13,9 @@ from shardplan.executor.runtime.communicator import Communicator
 from cases import plan_of, problem_of
 from four import Four
 from launchers import mpiexec
+from on_backends import run_plan
 from oracle import check_values
 from strategies import sides_of
-from on_backends import run_plan
 
 ROOT = Path(__file__).parents[2]
 FULL = np.arange(9 * 6 * 5.0).reshape(9, 6, 5)

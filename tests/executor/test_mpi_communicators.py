@@ -21,9 +21,9 @@ from shardplan.executor.runtime.repeats import Repeat
 from cases import plan_of, problem_of
 from four import Four
 from launchers import mpiexec
+from on_backends import run_plan
 from oracle import check_values
 from strategies import sides_of
-from on_backends import run_plan
 
 ROOT = Path(__file__).parents[2]
 WHOLE = np.arange(144.0).reshape(12, 12)

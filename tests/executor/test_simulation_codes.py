@@ -25,10 +25,10 @@ from shardplan.executor.runtime.executable import Executable
 
 from cases import plan_of, problem_of, squeezed_plan
 from four import Four
+from on_backends import move
 from oracle import Side, check_values
 from programs import programs
 from strategies import options, problems, sides_of, squeezes
-from on_backends import move
 from tiers import examples
 from workers import each
 

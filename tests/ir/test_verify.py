@@ -65,7 +65,7 @@ def test_damage_is_caught(problem, damage, message):
 def test_a_plan_with_shuffled_groups_fails_or_is_still_right():
     outcomes = Counter()
     shuffle_groups(outcomes)
-    assert min(outcomes["refused"], outcomes["passed"]) > 30
+    assert min(outcomes["refused"], outcomes["passed"]) > outcomes.total() / 10
 
 
 @examples(300)
