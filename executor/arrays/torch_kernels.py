@@ -30,8 +30,10 @@ def copy_on_device(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None
             _copy_strided(target, source)
         elif to is of or (is_contiguous and to in _FUSED_CASTS and of in _FUSED_CASTS):
             # CUDA's fused copy passes 16-bit floats through float32, which changes their NaNs.
-            if to is of and (integers := _INTEGERS.get(to.itemsize)):
-                target, source = target.view(integers), source.view(integers)
+            if to is of and to.itemsize <= _WIDEST:
+                # A launch takes a fixed number of elements, so wider ones make fewer launches.
+                integers = _INTEGERS[_common_width(target := target.view(-1), source.view(-1))]
+                target, source = target.view(integers), source.view(-1).view(integers)
             group = fused[target.dtype, source.dtype]
             group[0].append(target)
             group[1].append(source)
