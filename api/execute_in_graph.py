@@ -24,7 +24,8 @@ def execute_in_graph(
     replicated_loss: bool,
 ) -> Any:
     """Trace `execute`, or break the graph for what only eager code can do."""
-    is_torch = group is None or isinstance(group, (ProcessGroup, DeviceMesh))
+    # Dynamo answers False if it is asked about both classes at once.
+    is_torch = group is None or isinstance(group, ProcessGroup) or isinstance(group, DeviceMesh)  # noqa: SIM101
     shards = _flat(local)
     if async_op or not is_torch or not all(isinstance(one, torch.Tensor) for one in shards):
         options = out, group, async_op, check, replicated_loss

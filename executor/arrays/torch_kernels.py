@@ -23,17 +23,13 @@ def copy_on_device(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None
     fused: dict[object, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
     for target, source in zip(targets, sources, strict=True):
         to, of = target.dtype, source.dtype
-        is_contiguous = target.is_contiguous() and source.is_contiguous()
+        is_flat = target.is_contiguous() and source.is_contiguous()
         if source.is_cpu:
             target.copy_(source, non_blocking=True)
-        elif to is of and not is_contiguous:
-            _copy_strided(target, source)
-        elif to is of or (is_contiguous and to in _FUSED_CASTS and of in _FUSED_CASTS):
-            # CUDA's fused copy passes 16-bit floats through float32, which changes their NaNs.
-            if to is of and to.itemsize <= _WIDEST:
-                # A launch takes a fixed number of elements, so wider ones make fewer launches.
-                integers = _INTEGERS[_common_width(target := target.view(-1), source.view(-1))]
-                target, source = target.view(integers), source.view(-1).view(integers)
+            continue
+        if to is of:
+            target, source = _as_integers(target, source)
+        if is_flat and (to is of or (to in _FUSED_CASTS and of in _FUSED_CASTS)):
             group = fused[target.dtype, source.dtype]
             group[0].append(target)
             group[1].append(source)
@@ -46,24 +42,20 @@ def copy_on_device(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None
             torch._foreach_copy_(own_targets, own_sources)
 
 
-def _copy_strided(target: Tensor, source: Tensor) -> None:
-    """Copy in the widest integers that fit, as CUDA does not vectorise a strided copy."""
-    width = _common_width(target, source)
-    if width > target.itemsize:
-        target, source = target.view(_INTEGERS[width]), source.view(_INTEGERS[width])
-    target.copy_(source)
+def _as_integers(target: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
+    """View a copy's two sides in the widest integers that fit every inner run of both.
 
-
-def _common_width(*views: Tensor) -> int:
-    """Return the most bytes, up to 8, that divide the address and length of every inner run."""
+    CUDA does not vectorise a strided copy, and a fused launch takes a fixed number of elements.
+    Its fused copy would also pass 16-bit floats through float32, which changes their NaNs.
+    """
     width = _WIDEST
-    for view in views:
-        *outer, inner = view.stride()
-        if inner != 1:
-            return 1
-        elements = math.gcd(view.shape[-1], view.storage_offset(), *outer)
+    for view in (target, source):
+        *outer, inner = view.stride() or (0,)
+        elements = math.gcd(view.shape[-1], view.storage_offset(), *outer) if inner == 1 else 1
         width = math.gcd(width, elements * view.itemsize, view.data_ptr())
-    return width
+    if width < target.itemsize:
+        return target, source
+    return target.view(_INTEGERS[width]), source.view(_INTEGERS[width])
 
 
 def divide(tensor: Tensor, divisor: float, out: Tensor | None = None) -> Tensor:

@@ -77,11 +77,17 @@ def all_gather_json(value: Any, ranks: Sequence[int], communicator: Communicator
     if transport.is_fake or len(ranks) == 1:
         return [json.loads(text)] * len(ranks)
     communicator.failed_calls.settle(ranks, transport)
+    groups = gathering_groups(transport, ranks)
+    tree = 0 if groups else transport.capabilities.among(ranks).smallest(ranks) or 0
+    if not groups and not transport.surely_connects(tree, ranks):
+        # This sends nothing, so if it refuses on all of the ranks, the group stays usable.
+        with communicator.failed_calls.watching(ranks, transport):
+            transport.connect(tree, ranks)
     try:
-        if groups := gathering_groups(transport, ranks):
+        if groups:
             places = _by_collectives(text, ranks, transport, groups)
         else:
-            places = _by_messages(text, ranks, transport)
+            places = _by_messages(text, ranks, transport, tree)
     except BaseException as error:
         communicator.failed_calls.note(None, set(ranks) - {transport.rank}, error)
         if not isinstance(error, transport.failures):
@@ -156,10 +162,11 @@ def _by_collectives(
     return {values[body].decode(): theirs for body, theirs in places.items()}
 
 
-def _by_messages(text: str, ranks: Sequence[int], transport: Transport) -> dict[str, list[int]]:
+def _by_messages(
+    text: str, ranks: Sequence[int], transport: Transport, group: int
+) -> dict[str, list[int]]:
     """Send values up a tree and down again, each distinct one once."""
     library, device = transport.library, transport.device
-    group = transport.capabilities.among(ranks).smallest(ranks) or 0
     transport.connect(group, ranks)
 
     def send(peers: Sequence[int], places: dict[str, list[int]]) -> None:

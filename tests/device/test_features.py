@@ -161,11 +161,12 @@ def test_block_fp8_has_the_bits_of_quantising_on_the_host(any_device_ranks, is_p
 
 
 def compiled_execute(place, compiler):
+    mesh = place.mesh
     plan = sp.plan(layout(STRIPES), layout(COLUMNS))
 
     @torch.compile(backend=compiler, fullgraph=True)
     def moved(local):
-        return sp.execute(plan, 2 * local) + 1
+        return sp.execute(plan, 2 * local, group=mesh) + 1
 
     for seed in (0, 1):
         local = shard(place, whole(seed), STRIPES).requires_grad_()
@@ -329,10 +330,9 @@ def start_lazily(rank, kind, rendezvous):
     full = whole(0)
     pair = sp.plan(*(sp.Layout(SHAPE, sp.Mesh((2,)), text) for text in ("S(0)", "S(1)")))
     half = full.chunk(2)[rank].to(kind) if rank < 2 else None
-    unused = dist.new_group()
     if rank < 2:
         with pytest.raises(sp.ShardplanError, match="pass device_id="):
-            sp.execute(pair, half, group=unused)
+            sp.execute(pair, half)
     # Ranks 0 and 3 keep their shards, but NCCL needs them to make its communicator.
     everyone = sp.plan(layout(STRIPES), layout(ROWS))
     result = sp.execute(everyone, full[INDEX[STRIPES](rank)].to(kind))

@@ -16,7 +16,7 @@ from hypothesis import given
 import shardplan as sp
 
 from cases import plan_of, problem_of, squeezed_plan
-from on_backends import move, run_plan  # noqa: F401
+from on_backends import move
 from oracle import check_values, numpy_dtype
 from strategies import options, problems, sides_of, squeezes
 from tiers import examples
