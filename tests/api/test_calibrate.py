@@ -17,6 +17,8 @@ from shardplan.cli.nccl_tests import read_runs
 from shardplan.cli.torch_world import TorchWorld
 from shardplan.planner import TIMED_KINDS, Timing
 
+from tiers import full
+
 prices = SimpleNamespace(**runpy.run_path(Path(__file__).parents[2] / "benchmarks/nccl_prices.py"))
 ROWS = prices.read_rows()
 
@@ -138,7 +140,7 @@ def save_runs(timings, **options):
     [
         ("a100", "measured", "h100", 0.1),
         ("b200", "measured", "h200", 0.1),
-        ("h100", "modelled", "a100", 0.2),
+        full("h100", "modelled", "a100", 0.2),
     ],
 )
 def test_a_fit_from_another_preset_prices_rows_left_out(command, system, origin, start, target):

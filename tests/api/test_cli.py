@@ -17,6 +17,7 @@ from shardplan.cli.progress import Progress
 from shardplan.cli.values import Values
 
 from cases import plan_of, problem_of
+from tiers import full
 
 ROOT = Path(__file__).parents[2]
 PROBLEM = "--shape 4096,4096 --mesh 4,2 --src 'S(0),S(1)' --dst 'S(1),S(0)'"
@@ -124,7 +125,9 @@ def test_compare(command):
     ("line", "values"),
     [
         ("--shape 9,7 --mesh 2,2 --src 'P(avg),Z(1)' --dst 'P,R' --dtype bf16", 252),
-        ("--shape '' --mesh 1 --src R --dst R --dst-mesh 2 --dst-ranks 2,3 --dtype complex128", 2),
+        full(
+            "--shape '' --mesh 1 --src R --dst R --dst-mesh 2 --dst-ranks 2,3 --dtype complex128", 2
+        ),
     ],
 )
 def test_run_checks_every_value(line, values):

@@ -12,6 +12,8 @@ from shardplan.ir.topology import Nccl
 from shardplan.planner import TIMED_KINDS, Timing, fit_nccl
 from shardplan.planner.cost.fit import predicted_seconds
 
+from tiers import full
+
 prices = SimpleNamespace(**runpy.run_path(Path(__file__).parents[2] / "benchmarks/nccl_prices.py"))
 ROWS = prices.read_rows()
 H100 = sp.Topology.preset("h100")
@@ -29,7 +31,7 @@ def test_presets_are_what_the_fit_gives(system):
 
 @pytest.mark.parametrize(
     ("system", "origin", "target"),
-    [*((system, "measured", 0.1) for system in prices.SYSTEMS), ("h100", "modelled", 0.2)],
+    [*((system, "measured", 0.1) for system in prices.SYSTEMS), full("h100", "modelled", 0.2)],
 )
 def test_prices_are_near_nccls_times(system, origin, target):
     rows = [row for row in ROWS if row[:2] == (system, origin) and not row.is_beyond_the_nic]

@@ -270,6 +270,7 @@ def test_a_resized_plan_runs_as_the_plan_in_full_does(kind, topology):
     assert resized > 30
 
 
+@pytest.mark.full
 def test_memory_stays_flat_over_new_sizes():
     rng, communicator, blocks = random.Random(0), communicator_of_rank_0(), []
     for _ in range(3):
