@@ -57,7 +57,7 @@ $(OLDEST)/has-torch:
 	$(OLDEST)/bin/pip install --quiet torch==2.11.0
 	touch $@
 
-# With the active Python and its own CUDA build of torch. DEVICE=cpu tries it without a GPU.
+# With the active Python and its own CUDA build of torch. DEVICE=sim uses the simulated device.
 test-gpu:
 	$(PYTHON) tests/gpu.py --device $(DEVICE)
 

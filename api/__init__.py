@@ -5,23 +5,27 @@ from typing import TYPE_CHECKING, Any
 
 from .display import attach_display
 from .executor import simulate
+from .ir.caches import clear_caches
 from .ir.errors import ShardplanError
 from .ir.layout.layout import Layout
 from .ir.layout.mesh import Mesh
 from .ir.plan import Plan
 from .ir.topology import Link, Topology
 from .job import Job
-from .local_layouts import layout_from_local, layouts_from_boxes
 from .planner import from_version_1, plan, plan_many, verify
 from .running import execute
-from .transfer.block_scaled import BlockScaled
+from .shards.layouts import layout_from_local, layouts_from_boxes
+from .transfer.quantizing import BlockScaled
 from .transfer.transfer import Transfer
+from .types import Group
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from . import collectives, study
-    from .interop.patching import patch_dtensor
-    from .interop.redistribution import distribute, redistribute
-    from .transfer.loading import load
+    from .pytorch.dtensor.patching import patch_dtensor
+    from .pytorch.dtensor.redistribution import distribute, redistribute
+    from .transfer.checkpoints.loading import load
     from .transfer.publishing.publisher import Publisher
     from .transfer.publishing.subscriber import Subscriber
 
@@ -37,6 +41,7 @@ __all__ = [
     "Subscriber",
     "Topology",
     "Transfer",
+    "clear_caches",
     "collectives",
     "distribute",
     "execute",
@@ -57,10 +62,10 @@ _HOMES = {
     "Publisher": ".transfer.publishing.publisher",
     "Subscriber": ".transfer.publishing.subscriber",
     "collectives": ".collectives",
-    "distribute": ".interop.redistribution",
-    "load": ".transfer.loading",
-    "patch_dtensor": ".interop.patching",
-    "redistribute": ".interop.redistribution",
+    "distribute": ".pytorch.dtensor.redistribution",
+    "load": ".transfer.checkpoints.loading",
+    "patch_dtensor": ".pytorch.dtensor.patching",
+    "redistribute": ".pytorch.dtensor.redistribution",
     "study": ".study",
 }
 
@@ -72,9 +77,9 @@ def __getattr__(name: str) -> Any:
     return globals().setdefault(name, getattr(module, name, module))
 
 
-def _layout_of(tensor: Any, group: Any = None) -> Layout:
+def _layout_of(tensor: "Tensor", group: Group = None) -> Layout:
     """Return the layout of a DTensor, ShardTensor or ShardedTensor, in the ranks of `group`."""
-    from .interop.adapters import layout_in_group  # loads torch
+    from .pytorch.dtensor.adapters import layout_in_group  # loads torch
 
     return layout_in_group(tensor, group)
 

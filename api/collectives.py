@@ -7,22 +7,23 @@ tracked; run backward from it too. `replicated_loss` is as for `shardplan.execut
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from .compiling import never_compiled
-from .executor import Report, agreed, handshake, member_of
+from .executor import Reports, agreed, handshake, member_of
 from .executor.arrays.torch import torch_dtype
 from .ir.errors import ShardplanError, brief, whole_number, whole_numbers
 from .ir.layout.layout import Layout
 from .ir.layout.mesh import Mesh
 from .ir.layout.placements import PARTIAL_OPS, Partial, Placement, Replicate, Shard
-from .job_topology import for_backend
-from .local_shards import tensor_metadata
+from .job_topology import job_topology, own_host
 from .planner import plan
 from .running import execute
+from .shards import ShardMetadata, shard_metadata
+from .shards.layouts import layout_of_shapes
 
 __all__ = [
     "all_gather",
@@ -130,8 +131,7 @@ def all_to_all(
     boxes: dict[int, list[Any]] = {rank: [] for rank in call.ranks}
     start = 0
     for report in call.reports.values():
-        chosen = report["sizes"] and tuple(report["sizes"])
-        parts = _layout(tuple(report["shapes"][0]), call.ranks, Shard(dim, chosen))
+        parts = _layout(report.tensor.shapes[0], call.ranks, Shard(dim, report.sizes))
         for rank in call.ranks:
             stop = start + parts.local_shape(rank)[dim]  # type: ignore[index,operator]
             lower = [start * (d == dim) for d in range(len(call.shape))]
@@ -169,6 +169,18 @@ def _layout(shape: tuple[int, ...], ranks: tuple[int, ...], placement: Placement
     return Layout(shape, Mesh([len(ranks)], ranks=ranks), [placement])
 
 
+_layout_of_shapes = lru_cache(maxsize=1024)(layout_of_shapes)
+
+
+class _Report(NamedTuple):
+    """One rank's call. All its `arguments` must be the same on every rank."""
+
+    tensor: ShardMetadata
+    arguments: dict[str, bool | int | str]
+    sizes: tuple[int, ...] | None
+    host: str
+
+
 class _Call:
     """One collective. A method that gives the source also sets the whole tensor's shape."""
 
@@ -183,20 +195,26 @@ class _Call:
     ) -> None:
         self.tensor, self.group = tensor, member_of(group)
         self.ranks = tuple(ranks or range(self.group.size))
-        self.reports = handshake(lambda: self._describe(arguments), self.ranks, self.group)
-        for field in sorted(arguments.keys() - {"sizes"}, key=lambda field: field != "collective"):
-            agreed(self.reports, field)
-        self.holders = self.reports
 
-    def _describe(self, arguments: dict[str, Any]) -> Report:
-        report = tensor_metadata(
+        def describe_call() -> _Report:
+            return self._describe(arguments)
+
+        self.reports = handshake(_Report, describe_call, self.ranks, self.group)
+        for field in sorted(arguments.keys() - {"sizes"}, key=lambda field: field != "collective"):
+            agreed({rank: one.arguments.get(field) for rank, one in self.reports.items()}, field)
+        self.holders = Reports({rank: one.tensor for rank, one in self.reports.items()})
+
+    def _describe(self, arguments: dict[str, Any]) -> _Report:
+        tensor = shard_metadata(
             [] if self.tensor is None else [self.tensor], f"Rank {self.group.rank}'s tensor"
         )
-        report["requires_grad"] = report["requires_grad"] and torch.is_grad_enabled()
+        tensor = tensor._replace(requires_grad=tensor.requires_grad and torch.is_grad_enabled())
+        checked, sizes = {}, None
         for field, value in arguments.items():
             if field == "sizes":
-                value = None if value is None else whole_numbers(value, "The sizes")
-            elif field == "op" and value not in PARTIAL_OPS:
+                sizes = None if value is None else whole_numbers(value, "The sizes")
+                continue
+            if field == "op" and value not in PARTIAL_OPS:
                 raise ShardplanError(
                     f"The op {brief(value)} is unknown; use one of {', '.join(PARTIAL_OPS)}."
                 )
@@ -204,16 +222,16 @@ class _Call:
                 value = bool(value)
             elif field not in ("op", "collective"):
                 value = whole_number(value, f"The {field}", -64 if "dim" in field else 0)
-            report[field] = value
-        return report
+            checked[field] = value
+        return _Report(tensor, checked, sizes, own_host())
 
-    def _shapes(self) -> dict[int, list[int]]:
+    def _shapes(self) -> dict[int, tuple[int, ...]]:
         for rank, report in self.holders.items():
-            if not report["shapes"]:
+            if not report.shapes:
                 raise ShardplanError(
                     f"Rank {rank} passes None, but its data is needed; pass a tensor."
                 )
-        return {rank: report["shapes"][0] for rank, report in self.holders.items()}
+        return {rank: report.shapes[0] for rank, report in self.holders.items()}
 
     def dim(self, dim: int) -> int:
         if not -len(self.shape) <= dim < len(self.shape):
@@ -221,27 +239,28 @@ class _Call:
         return dim % len(self.shape)
 
     def summands(self, op: str) -> Layout:
-        self.shape = tuple(agreed({r: {"shape": s} for r, s in self._shapes().items()}, "shape"))
+        self.shape = agreed(self._shapes(), "shape") or ()
         return self.on_all(Partial(op))
 
     def from_one(self, rank: int) -> Layout:
-        self.holders = {rank: self.reports[self._member(rank)]}
+        self.holders = Reports({rank: self.holders[self._member(rank)]})
         self.shape = tuple(self._shapes()[rank])
         return self.on_one(rank)
 
     def joined(self, dim: int) -> Layout:
         shapes = self._shapes()
-        agreed({r: {"number of dims": len(s)} for r, s in shapes.items()}, "number of dims")
-        self.shape = tuple(shapes[self.ranks[0]])
-        dim, field = self.dim(dim), f"shape outside dim {dim}"
-        agreed({r: {field: s[:dim] + s[dim + 1 :]} for r, s in shapes.items()}, field)
-        sizes = tuple(shape[dim] for shape in shapes.values())
-        self.shape = (*self.shape[:dim], sum(sizes), *self.shape[dim + 1 :])
-        return self.on_all(Shard(dim, sizes))
+        agreed({rank: len(shape) for rank, shape in shapes.items()}, "number of dims")
+        self.shape = shapes[self.ranks[0]]
+        dim = self.dim(dim)
+        agreed({r: s[:dim] + s[dim + 1 :] for r, s in shapes.items()}, f"shape outside dim {dim}")
+        mesh = Mesh([len(self.ranks)], ranks=self.ranks)
+        layout = _layout_of_shapes(mesh, f"S({dim})", tuple(shapes.values()), None)
+        self.shape = layout.shape
+        return layout
 
     def split(self, dim: int) -> Layout:
-        sizes = agreed(self.reports, "sizes")
-        return self.on_all(Shard(self.dim(dim), None if sizes is None else tuple(sizes)))
+        sizes = self.reports.agreed(lambda one: one.sizes, "sizes")
+        return self.on_all(Shard(self.dim(dim), sizes))
 
     def on_all(self, placement: Placement) -> Layout:
         return _layout(self.shape, self.ranks, placement)
@@ -257,8 +276,8 @@ class _Call:
         return int(rank)
 
     def run(self, source: Layout, target: Layout, replicated_loss: bool = False) -> Any:
-        dtype, device_type = (agreed(self.holders, field) for field in ("dtype", "device type"))
-        agreed(self.reports, "device type")
+        dtype = str(self.holders.agreed(lambda one: one.dtype, "dtype"))
+        device_type = str(self.reports.agreed(lambda one: one.tensor.device_type, "device type"))
         local = self.tensor
         if self.group.rank not in self.holders:
             usual = (
@@ -271,11 +290,12 @@ class _Call:
             )
         assert local is not None
         # Every rank has a part in the backward pass if any rank wants a gradient.
-        tracked = any(report["requires_grad"] for report in self.holders.values())
+        tracked = any(report.requires_grad for report in self.holders.values())
         if tracked and not local.requires_grad:
             local = local.detach().requires_grad_()
         on_nccl = self.group.transport.is_like_nccl(device_type)
-        topology = for_backend(None, on_nccl, self.group.size)
+        hosts = [getattr(self.reports.get(rank), "host", None) for rank in range(self.group.size)]
+        topology = job_topology(self.group, on_nccl, hosts=hosts)
         with torch.set_grad_enabled(tracked):
             return execute(
                 plan(source, target, dtype, topology),

@@ -9,8 +9,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .executor import as_result, listed
 from .groups import communicator_of
-from .in_graph import in_graph, while_tracing
 from .ir.plan import Plan
+from .pytorch.in_graph import in_graph, while_tracing
 
 
 def execute_in_graph(

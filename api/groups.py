@@ -18,7 +18,7 @@ def communicator_of(group: Any) -> Communicator | None:
     """Return None if this process is not in the group. A mesh stands for the world."""
     if group is None or not is_device_mesh(group):
         return communicator_for(group)
-    from .interop.mesh_groups import communicator_with
+    from .pytorch.dtensor.mesh_groups import communicator_with
 
     return communicator_with(group)
 

@@ -4,8 +4,9 @@ import os
 import socket
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
 
+from .executor import Communicator
+from .ir.caches import cached
 from .ir.topology import Nccl, Topology
 
 # The variables for a job's number of ranks and of nodes, which are alike on all its ranks.
@@ -14,8 +15,26 @@ _LAUNCHERS = (("WORLD_SIZE", "GROUP_WORLD_SIZE"), ("SLURM_STEP_NUM_TASKS", "SLUR
 _USUAL_NODES = Topology(ranks_per_node=8)
 
 
-@lru_cache(maxsize=256)
-def for_backend(topology: Topology | None, on_nccl: bool, world_size: int) -> Topology | None:
+def job_topology(
+    communicator: Communicator,
+    on_nccl: bool,
+    given: Topology | None = None,
+    hosts: Sequence[str | None] | None = None,
+) -> Topology | None:
+    """Return the topology to plan for on a group. Every rank gets the same.
+
+    The caller's own comes first, then the ranks' `hosts` if the call has exchanged those, and then
+    what the launcher's variables say.
+    """
+    if given is None and hosts and not communicator.transport.is_fake:
+        given = _on_hosts(hosts)
+    elif given is None:
+        given = _as_launched(communicator.size, on_nccl)
+    return _for_backend(given, on_nccl, communicator.size)
+
+
+@cached(256)
+def _for_backend(topology: Topology | None, on_nccl: bool, world_size: int) -> Topology | None:
     """Give a topology NCCL's parameters if the job runs on NCCL, and take them away if not."""
     if not on_nccl:
         return topology and replace(topology, nccl=None)
@@ -23,7 +42,7 @@ def for_backend(topology: Topology | None, on_nccl: bool, world_size: int) -> To
     return replace(topology, nccl=replace(topology.nccl or Nccl(), world_size=world_size))
 
 
-def as_launched(world_size: int, on_nccl: bool) -> Topology | None:
+def _as_launched(world_size: int, on_nccl: bool) -> Topology | None:
     """Return nodes of equal size, if a launcher has started the whole world on several.
 
     With no word from one, GPUs are taken to come eight to a node.
@@ -35,13 +54,13 @@ def as_launched(world_size: int, on_nccl: bool) -> Topology | None:
     return _USUAL_NODES if on_nccl and world_size > 8 else None
 
 
-@lru_cache(maxsize=16)
+@cached(16)
 def _even_nodes(world_size: int, count: int) -> Topology | None:
     return Topology(ranks_per_node=-(-world_size // count)) if count > 1 else None
 
 
 def launcher_variables() -> list[str | None]:
-    """Return all that `as_launched` reads."""
+    """Return the values of all the variables that a job's topology may depend on."""
     return [os.environ.get(name) for names in _LAUNCHERS for name in names]
 
 
@@ -50,7 +69,7 @@ def own_host() -> str:
     return f"{socket.gethostname()}/{os.environ.get('GROUP_RANK', '')}"
 
 
-def on_hosts(hosts: Sequence[str | None]) -> Topology | None:
+def _on_hosts(hosts: Sequence[str | None]) -> Topology | None:
     """Return the nodes of ranks on these hosts, or None if there is only one.
 
     A rank whose host is not known gets a node of its own.

@@ -63,7 +63,7 @@ def _execute(
     if group is not None and local is not None and is_device_mesh(group):
         _check_mesh_takes_part(group, plan, communicator)
     if _is_tracked(local):
-        from .autograd import Tracked
+        from .pytorch.autograd import Tracked
 
         return Tracked(plan, communicator, replicated_loss).run(local, out, async_op, check)
     if out is not None and not async_op and communicator.run_again(plan, local, out, check):
@@ -97,7 +97,7 @@ def _check_mesh_takes_part(mesh: Any, plan: Plan, communicator: Communicator) ->
     executable = communicator.executable(plan)
     if any(executable.shards(communicator.rank)) or mesh.get_coordinate() is None:
         return
-    from .traced import unwatched
+    from .pytorch.traced import unwatched
 
     with unwatched():
         ranks = mesh.mesh.flatten().tolist()

@@ -51,7 +51,7 @@ def compare(plan: Plan, dtensor: bool = False) -> Comparison:
     verify(plan)
     if not dtensor:
         return comparison.compare(plan)
-    from .interop.dtensor_plans import dtensor_plans
+    from .pytorch.dtensor.dtensor_plans import dtensor_plans
 
     return comparison.compare(plan, [dtensor_plans])
 

@@ -14,10 +14,10 @@ from rig import INTERFACE, rig
 from timing import race, say
 
 import shardplan as sp
-from shardplan.interop.dtensor_plans import dtensor_plans
 from shardplan.planner.baselines import plan_baselines, plan_in_one_round
 from shardplan.planner.problem import checked_problem
 from shardplan.planner.routes import RouteSearch
+from shardplan.pytorch.dtensor.dtensor_plans import dtensor_plans
 
 MESHES = {
     "4": sp.Mesh((4,)),

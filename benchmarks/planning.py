@@ -53,8 +53,8 @@ def plan_cold(shape, grid, pair, topology, objective="time"):
 
 
 def race():
-    from shardplan.interop.dtensor_plans import specs_of
-    from shardplan.interop.torch_private import transforms
+    from shardplan.pytorch.dtensor.dtensor_plans import specs_of
+    from shardplan.pytorch.private.dtensor import transforms
 
     gc.freeze()  # neither side should pay for walking torch's own objects
     print("| Mesh | Topology | shardplan, ms | DTensor min-cost, ms | Speed-up |\n|-|-|-:|-:|-:|")

@@ -12,7 +12,7 @@ import torch
 
 import shardplan as sp
 from shardplan.transfer.publishing.connection import Address
-from shardplan.transfer.publishing.messages import Alike, Offer
+from shardplan.transfer.publishing.messages import Offer, TensorGroup
 from shardplan.transfer.publishing.server import Server
 
 TRAINERS, LAYERS, EXPERTS, SERVERS = 4096, 61, 384, 32
@@ -42,8 +42,10 @@ def offer(groups):
     for (group, shape, dtype), own in names.items():
         mesh = sp.Mesh((width,), ranks=range(group * width, (group + 1) * width))
         layout, places = sp.Layout(shape, mesh, "S(0)"), tuple(own.values())
-        alike.append(Alike(layout=layout, dtype=dtype, names=tuple(own), places=places))
-    return Offer(ranks=TRAINERS, transport="nixl", lends=False, tensors=tuple(alike), tied=())
+        alike.append(TensorGroup(layout=layout, dtype=dtype, names=tuple(own), positions=places))
+    return Offer(
+        ranks=TRAINERS, transport="nixl", is_zero_copy=False, tensors=tuple(alike), ties=()
+    )
 
 
 def subscribe(address, is_split):

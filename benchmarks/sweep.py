@@ -9,10 +9,10 @@ from statistics import fmean, geometric_mean
 from pairs import layouts, random_pair
 
 import shardplan as sp
-from shardplan.interop.dtensor_plans import dtensor_plans
 from shardplan.planner.baselines import plan_baselines
 from shardplan.planner.cost.plans import PricedPlan
 from shardplan.planner.problem import checked_problem
+from shardplan.pytorch.dtensor.dtensor_plans import dtensor_plans
 
 GRIDS = [
     *[(16,), (2, 8), (4, 4), (32,), (4, 8), (8, 4), (2, 2, 8), (64,), (8, 8), (4, 2, 8)],

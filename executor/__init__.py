@@ -18,7 +18,7 @@ from .runtime.executable import remember
 from .runtime.execute import can_run, check_ranks, prepare_run
 from .runtime.groups import communicator_for, member_of
 from .runtime.handles import Handle, Run
-from .runtime.handshake import Report, agreed, all_gather_json, handshake
+from .runtime.handshake import Reports, agreed, all_gather, handshake
 from .runtime.simulate import simulate
 
 __all__ = [
@@ -28,10 +28,10 @@ __all__ = [
     "Communicator",
     "Extent",
     "Handle",
-    "Report",
+    "Reports",
     "Run",
     "agreed",
-    "all_gather_json",
+    "all_gather",
     "as_result",
     "can_run",
     "check_aliasing",

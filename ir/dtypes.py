@@ -2,12 +2,15 @@
 
 import re
 from functools import lru_cache
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from .errors import ShardplanError, brief, suggest
 from .numpy_dtypes import is_record_list, numpy_name, read_numpy_dtype
+
+if TYPE_CHECKING:
+    import torch
 
 Reduction = Literal["sum", "max", "min", "product"]
 
@@ -91,6 +94,10 @@ _ALIASES = {
 _PRINTED = re.compile(
     r"(?:<class '|(?:\w+\.)?dtype\('?)?(?:(?:torch|jax|jnp|numpy|np|ml_dtypes)\.)*(\w+)(?:'>|'?\))?"
 )
+
+
+DTypeLike: TypeAlias = "str | type | np.dtype[Any] | torch.dtype"
+"""A dtype as a caller names it."""
 
 
 def dtype_of(value: object) -> DType:

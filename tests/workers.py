@@ -33,8 +33,8 @@ PRELOADED = [
     "torch.distributed.fsdp",
     "shardplan.cli",
     "shardplan.collectives",
-    "shardplan.interop.patching",
-    "shardplan.interop.redistribution",
+    "shardplan.pytorch.dtensor.patching",
+    "shardplan.pytorch.dtensor.redistribution",
     "pytest",
     "hypothesis",
 ]

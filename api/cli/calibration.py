@@ -1,15 +1,15 @@
 """Measures a topology on live ranks."""
 
-import os
-import socket
+import json
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from datetime import date
 
-from ..executor import all_gather_json
+from ..executor import all_gather
 from ..executor.lowering.program import Allocation, View
 from ..ir.dtypes import DTYPES
 from ..ir.topology import Link, Nccl, Topology, topology_from_data
+from ..job_topology import own_host
 from ..planner import Timing, fit_nccl
 from ..views.units import counted
 from .collective_times import time_collectives
@@ -26,8 +26,7 @@ Ring = Sequence[int]
 def calibrate(world: World) -> Topology:
     """Measure the links, and on NCCL also its collectives. Every rank calls this."""
     probe, ranks = _Probe(world), range(world.group.size)
-    # torchrun numbers its agents, one to a node.
-    hosts = all_gather_json(os.environ.get("GROUP_RANK", socket.gethostname()), ranks, world.group)
+    hosts = all_gather(str, own_host(), ranks, world.group)
     ranks_on: dict[str, list[int]] = {}
     for rank, host in enumerate(hosts):
         ranks_on.setdefault(host, []).append(rank)
@@ -60,8 +59,8 @@ def calibrate(world: World) -> Topology:
         return topology
     timings = time_collectives(world, list(ranks_on.values()), _MOST_BYTES)
     # One rank fits for all, as hosts may round differently.
-    fitted = asdict(_with_nccl(topology, timings)) if world.group.rank == 0 else None
-    return topology_from_data(all_gather_json(fitted, ranks, world.group)[0])
+    fitted = json.dumps(asdict(_with_nccl(topology, timings))) if world.group.rank == 0 else ""
+    return topology_from_data(json.loads(all_gather(str, fitted, ranks, world.group)[0]))
 
 
 def _with_nccl(measured: Topology, timings: Sequence[Timing]) -> Topology:

@@ -14,7 +14,7 @@ from ..ir.files import is_json, write
 from ..ir.layout.mesh import Mesh, parse_ranks
 from ..ir.presets import PRESETS
 from ..job import job_from_data
-from ..transfer.checkpoints import read_headers
+from ..transfer.checkpoints import open_checkpoint
 from ..views.units import counted, ranks_text, size
 from . import options
 from .job_rules import on_every_axis, place
@@ -68,9 +68,10 @@ def job(
         after = range(max(held.ranks) + 1, max(held.ranks) + 1 + len(wanted.ranks))
         wanted = held if dst_mesh is None else Mesh(wanted.shape, wanted.names, after)
 
-    stored, floats = read_headers(checkpoint), None if dtype is None else dtype_of(dtype).name
-    for name, one in stored.items():
-        one.check_is_readable(name)
+    opened, floats = open_checkpoint(checkpoint), None if dtype is None else dtype_of(dtype).name
+    stored = opened.catalog
+    for name in stored:
+        opened.check_is_readable(name)
     sources = place("--src", src or (), stored, held)
     targets = place("--dst", dst or (), stored, wanted)
     tensors = {

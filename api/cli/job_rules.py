@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..ir.errors import ShardplanError, about, brief
 from ..ir.layout.mesh import Mesh
-from ..transfer.checkpoints import Stored
+from ..transfer.catalog import TensorInfo
 from ..views.names import matching
 
 # A placement has an equals sign only inside brackets, and a mesh only after "on".
@@ -21,7 +21,7 @@ class Placed(NamedTuple):
 
 
 def place(
-    option: str, rules: Sequence[str], tensors: Mapping[str, Stored], mesh: Mesh
+    option: str, rules: Sequence[str], tensors: Mapping[str, TensorInfo], mesh: Mesh
 ) -> dict[str, Placed]:
     """Give each tensor the first rule that finds it. A rule without a pattern takes the rest."""
     found: dict[str, Placed] = {}

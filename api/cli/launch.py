@@ -9,7 +9,7 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
-from ..executor import Report, handshake, member_of
+from ..executor import handshake, member_of
 from ..extras import require
 from ..ir.dtypes import DTYPES
 from ..ir.errors import ShardplanError
@@ -75,17 +75,16 @@ def is_leader() -> bool:
 def on_leader(action: Callable[[], None]) -> None:
     """torchrun ends all ranks when one fails. Under mpiexec, the others must be told."""
 
-    def report() -> Report:
+    def lead() -> None:
         if is_leader():
             action()
-        return {}
 
     launcher = _launcher()
     if launcher and launcher.name == "mpiexec":
         world = member_of(_mpi().COMM_WORLD)
-        handshake(report, range(world.size), world)
+        handshake(type(None), lead, range(world.size), world)
     else:
-        report()
+        lead()
 
 
 def _mpi() -> Any:

@@ -10,10 +10,10 @@ import torch.distributed as dist
 from ..executor import Communicator, member_of
 from ..executor.arrays.numpy import Array
 from ..executor.transports.torch_distributed import Axis
-from ..interop.mesh_groups import with_axes
 from ..ir.dtypes import Reduction
 from ..ir.errors import ShardplanError
 from ..ir.routing import Groups
+from ..pytorch.dtensor.mesh_groups import with_axes
 from .world import GLOO_AS_NCCL, World
 
 _TIMEOUT = timedelta(minutes=5)

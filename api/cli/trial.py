@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..executor import all_gather_json
+from ..executor import all_gather
 from ..ir.assumed_groups import mesh_axes
 from ..ir.plan import Plan
 from ..running import execute
@@ -50,7 +50,7 @@ def trial(plan: Plan, world: World) -> Outcome:
     seconds = time.perf_counter() - started
     sent = bytes_sent() - sent
 
-    made = all_gather_json(dict(+transport.calls), range(group.size), group)
+    made = all_gather(dict[str, int], dict(+transport.calls), range(group.size), group)
     calls = {name: [own.get(name, 0) for own in made] for name in sorted(set().union(*made))}
 
     counts = np.array([*np.sum(tallies, axis=0), sent])

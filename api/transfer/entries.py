@@ -1,40 +1,47 @@
-"""One rank's side of one tensor of a transfer."""
+"""An entry is what one rank holds of one named tensor: its shards, and where they lie."""
 
 import sys
 from copy import copy
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..executor import listed
+import numpy as np
+
+from ..executor import dtype_name, library_of, listed
 from ..ir.errors import ShardplanError, brief
 from ..ir.layout.layout import Layout
-from ..local_shards import describe_shards
+from ..pytorch.private.modules import base_of
+from ..shards import describe_shards
 
-ANEW = "construct a new Transfer, Publisher or Subscriber"
+if TYPE_CHECKING:
+    from torch import Tensor
+
+START_AGAIN = "construct a new Transfer, Publisher or Subscriber"
 
 
 class Entry:
     """A rank's shards of a tensor, and `where` they lie: a layout, boxes or a slab."""
 
     device_mesh: Any = None
-    is_in_world = False
-    """Whether `where` is a layout in the ranks of the tensor's own world, and not of the group."""
+    uses_global_ranks = False
+    """Whether `where` is a layout in the ranks of torch's world, and not in those of the group."""
+    is_whole = False
+    """Whether it stands for the whole tensor, so that `where` only repeats its shape."""
     is_staged = False
-    """Whether `finish` must follow a run."""
-    tiles = True
-    """Whether all ranks' boxes must cover the tensor, and overlap only as replicas."""
+    """Whether a run writes to a copy, which `finish` then writes back."""
     sample: str | None = None
     """A hash of some of its values, if all ranks must have the same."""
 
     def __init__(self, where: Any, value: Any) -> None:
         self.where, self.value = where, value
-        self._views = _watched_views(self.shards())
+        self.views_to_check = _views_to_check(self.shards())
 
     def shards(self) -> Any:
+        """Return the shards as the caller has them."""
         return self.value
 
     def local(self) -> Any:
-        """Return the shards that a run is to use now, as their storage may have moved."""
-        for view in self._views:
+        """Return the plain shards that a run is to use now, or raise if they have gone stale."""
+        for view in self.views_to_check:
             if _has_left_its_base(view):
                 raise ShardplanError(
                     "It is a view of storage that its tensor no longer uses, as after an offload "
@@ -46,51 +53,75 @@ class Entry:
         """Copy what a run has written into a destination that wraps its data."""
 
     def emptied(self) -> "Entry":
-        """Return an entry that holds no tensor, and can only be renewed."""
+        """Return an entry that keeps no tensor alive, and is good only for `renewed`."""
         other = copy(self)
-        other.value, other._views = None, []
+        other.value, other.views_to_check = None, []
         return other
 
-    def lies_as(self, where: Any) -> bool:
-        return where is self.where or bool(_place(where) == _place(self.where))
+    def has_place(self, where: Any) -> bool:
+        """Tell whether `where` gives this rank the same elements as the entry has."""
+        return where is self.where or bool(_comparable(where) == _comparable(self.where))
 
     def renewed(self, value: Any) -> "Entry":
-        """Return the entry for a fresh value that lies alike. A pair may come as its shard."""
-        if not is_pair(value):
+        """Return an entry for a new tensor in the same layout: `(shard, layout)`, or the shard."""
+        if not _is_pair(value):
             return Entry(self.where, value)
         local, where = value
-        if not self.lies_as(where):
-            raise laid_out_anew(where, self.where)
+        if not self.has_place(where):
+            raise layout_changed(where, self.where)
         return Entry(self.where, local)
 
 
-def _place(where: Any) -> Any:
+def _comparable(where: Any) -> Any:
     return where if isinstance(where, Layout) else describe_shards(where, None, 0)
 
 
-def laid_out_anew(now: Any, before: Any) -> ShardplanError:
+def layout_changed(now: Any, before: Any) -> ShardplanError:
     return ShardplanError(
-        f"It lies as {brief(now)}, but the transfer was planned for {brief(before)}; {ANEW}."
+        f"Its layout is now {brief(now)}, but the transfer was planned for {brief(before)}; "
+        f"{START_AGAIN}."
     )
 
 
-def is_pair(value: Any) -> bool:
+def _is_pair(value: Any) -> bool:
     """Tell a shard with its layout from a list of two shards."""
     if not isinstance(value, tuple | list) or len(value) != 2:
         return False
     return not hasattr(value[1], "dtype") or value[1].dtype != getattr(value[0], "dtype", None)
 
 
-def _watched_views(shards: Any) -> list[Any]:
+def _views_to_check(shards: Any) -> list[Any]:
     """List the shards that are views of a torch tensor, which may be given new storage."""
-    views = (shard for shard in listed(shards) if getattr(shard, "_base", None) is not None)
+    views = (shard for shard in listed(shards) if base_of(shard) is not None)
     # A caller may have let go of a plain base on purpose, but hardly of a parameter.
     return [
         view
         for view in views
-        if not _has_left_its_base(view) or isinstance(view._base, sys.modules["torch"].nn.Parameter)
+        if not _has_left_its_base(view)
+        or isinstance(base_of(view), sys.modules["torch"].nn.Parameter)
     ]
 
 
 def _has_left_its_base(view: Any) -> bool:
-    return view.untyped_storage() is not view._base.untyped_storage()
+    base = base_of(view)
+    return base is not None and view.untyped_storage() is not base.untyped_storage()
+
+
+def as_tensor(shard: Any, what: str, *, is_written: bool = False) -> "Tensor":
+    """Check a shard, and view it as a plain tensor. Only a source may be copied for that."""
+    library = library_of(shard, what)
+    plain = (library.accept_output if is_written else library.accept_input)(shard, what)
+    if not isinstance(plain, np.ndarray):
+        return plain  # type: ignore[no-any-return]
+    import torch
+
+    from ..executor.arrays.torch import torch_dtype
+
+    if is_written and min(plain.strides, default=0) < 0:
+        raise ShardplanError(f"{what} runs backwards in memory; pass an array that does not.")
+    if not is_written and not (plain.flags.writeable and plain.flags.c_contiguous):
+        plain = plain.copy()
+    dtype = torch_dtype(dtype_name(plain.dtype))
+    # torch takes none of NumPy's narrow floats, so those cross over as integers.
+    raw = plain if plain.itemsize > 2 else plain.view(np.dtype(f"i{plain.itemsize}"))
+    return torch.from_numpy(raw).view(dtype)

@@ -1,99 +1,125 @@
-"""Ranks tell each other their hosts and their jobs, as a group may join several jobs."""
+"""The ranks that move a model together, and what they know of each other."""
 
 import sys
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from ..executor import Communicator, all_gather_json, communicator_for, listed, member_of
+from ..executor import Communicator, Reports, communicator_for, handshake, listed, member_of
 from ..executor.transports.alone import Alone
 from ..groups import communicator_of, is_device_mesh
 from ..ir.errors import ShardplanError
+from ..ir.layout.layout import Layout
 from ..job_topology import own_host
+from ..types import Group
+from .named_tensors import is_module
+
+Report = TypeVar("Report")
 
 
-class Peers(NamedTuple):
-    """What one rank knows of each rank of a group."""
+class _Introduction(NamedTuple):
+    host: str
+    world: str | None
+    """A name for its torch world, as a group may join several jobs."""
+    offset: int
+    """Its global rank less its rank in the group. Many ranks share that, so few reports differ."""
 
-    hosts: list[str | None]
-    world_ranks: Sequence[int | None] | None
-    """Each one's rank in this rank's own torch world, if it has one. None if that is not known."""
-    any_asks: bool
 
+class Peers:
+    """The ranks of a group or a DeviceMesh, all of which construct this together.
 
-def introduce(
-    communicator: Communicator, ranks: Sequence[int], on_mesh: bool, asks: bool = False
-) -> Peers:
-    """Have `ranks` meet. If `on_mesh`, the group is the world, and `ranks` may be a part of it.
-
-    A rank that `asks` needs all of them to take a further step together.
+    With no group and no world, the only rank is this process. `tensors` are the caller's `src` or
+    `dst`, on whose device the ranks exchange their reports.
     """
-    dist, size = sys.modules.get("torch.distributed"), communicator.size
-    group = getattr(communicator.transport, "group", None)  # MPI's has none
-    world = offset = None
-    if dist and group and dist.is_initialized():
-        world, offset = _name_of_the_world(communicator), dist.get_rank() - communicator.rank
-    # An offset is alike on many ranks, and equal values travel once.
-    told = all_gather_json([own_host(), world, offset, asks], ranks, communicator)
-    hosts: list[str | None] = [None] * size
-    world_ranks: list[int | None] = [None] * size
-    for rank, (host, theirs, their_offset, _) in zip(ranks, told, strict=True):
-        hosts[rank] = host
-        if world and theirs == world:
-            world_ranks[rank] = rank + their_offset
-    known: Sequence[int | None] | None = tuple(world_ranks)
-    if not (dist and world):
-        known = None
-    elif on_mesh or world_ranks == list(range(size)):
-        known = range(size)
-    elif communicator.transport.is_fake:  # there are no peers to ask
-        known = tuple(dist.get_process_group_ranks(group))
-    return Peers(hosts, known, any(one[-1] for one in told))
 
-
-def own_job(group: Any, tensors: Any) -> tuple[Communicator, Sequence[int], Peers]:
-    """Return a job's communicator and its ranks. With no group at all, it is this process alone."""
-    on_mesh = is_device_mesh(group)
-    if group is None and not has_a_world():
-        communicator = Communicator(Alone(None))
-    else:
-        communicator = member_of(communicator_of(group) if on_mesh else group)
-    ranks = sorted(group.mesh.flatten().tolist()) if on_mesh else range(communicator.size)
-    if communicator.rank not in ranks:
-        raise ShardplanError("This rank is not in the mesh; call only on its members.")
-    check_on_the_device_of(tensors, communicator)
-    return communicator, ranks, introduce(communicator, ranks, on_mesh)
-
-
-def check_on_the_device_of(tensors: Any, communicator: Communicator) -> None:
-    """Have ranks check each other on the device of a mapping, a module or a module's method.
-
-    The current device will not do, since every new thread starts on the first.
-    """
-    torch, owner = sys.modules.get("torch"), getattr(tensors, "__self__", tensors)
-    if torch and isinstance(owner, torch.nn.Module):
-        owner = dict(owner.named_parameters())
-    for value in owner.values() if torch and isinstance(owner, Mapping) else ():
-        shards = listed(value[0] if isinstance(value, tuple) and value else value)
-        device = getattr(shards[0], "device", None) if shards else None
-        if getattr(device, "type", "cpu") not in ("cpu", "meta"):
+    def __init__(self, group: Group, *tensors: object) -> None:
+        mesh: Any = group if is_device_mesh(group) else None
+        self.mesh = mesh
+        if group is None and not _has_a_world():
+            self.communicator = Communicator(Alone(None))
+        else:
+            self.communicator = member_of(communicator_of(group))
+        self.rank, self.size = self.communicator.rank, self.communicator.size
+        self.ranks: Sequence[int] = range(self.size)
+        """The ranks that take part. With a mesh they are global ranks, and may be fewer."""
+        if mesh is not None:
+            self.ranks = sorted(mesh.mesh.flatten().tolist())
+        if self.rank not in self.ranks:
+            raise ShardplanError("This rank is not in the mesh; call only on its members.")
+        self.is_fake = self.communicator.transport.is_fake
+        for device in filter(None, map(_device_in, tensors)):
+            # The current device will not do, since every new thread starts on the first.
             with suppress(ShardplanError):  # a later check reports a device that is not served
-                communicator.transport.on(device)
-            return
+                self.communicator.transport.on(device)
+        told = self.gather(_Introduction, self._introduce)
+        self.hosts = [told[rank].host if rank in told else None for rank in range(self.size)]
+        self.global_ranks = self._global_ranks(told)
+        """Each one's rank in this rank's torch world, if it is in that. None if there is none."""
+
+    def gather(self, kind: type[Report], step: Callable[[], Report]) -> Reports[Report]:
+        """Take a step on every rank, and return their reports. If one rank raises, all do."""
+        return handshake(kind, step, self.ranks, self.communicator)
+
+    def together(self, step: Callable[[], None]) -> None:
+        """Take a step on every rank. If one rank raises, all do."""
+        self.gather(type(None), step)
+
+    def renumbered(self, layout: Layout) -> Layout:
+        """Return a layout of global ranks in the ranks of the group, or raise if it has others."""
+        if isinstance(self.global_ranks, range):
+            return layout
+        from ..pytorch.dtensor.adapters import not_on_torch, renumbered
+
+        if self.global_ranks is None:
+            raise not_on_torch()
+        return renumbered(layout, self.global_ranks)
+
+    def _introduce(self) -> _Introduction:
+        dist = sys.modules.get("torch.distributed")
+        if not (dist and dist.is_initialized() and hasattr(self.communicator.transport, "group")):
+            return _Introduction(own_host(), None, 0)
+        world = "fake" if self.is_fake else _name_of_the_world()
+        return _Introduction(own_host(), world, dist.get_rank() - self.rank)
+
+    def _global_ranks(self, told: Mapping[int, _Introduction]) -> Sequence[int | None] | None:
+        world = told[self.rank].world
+        if world is None:
+            return None
+        if self.mesh is not None:
+            return range(self.size)
+        found = tuple(
+            rank + one.offset if one.world == world else None for rank, one in told.items()
+        )
+        if found == tuple(range(self.size)):
+            return range(self.size)
+        if self.is_fake:  # there are no peers to ask
+            group = getattr(self.communicator.transport, "group", None)
+            return tuple(sys.modules["torch.distributed"].get_process_group_ranks(group))
+        return found
 
 
-def has_a_world() -> bool:
+def _device_in(tensors: Any) -> Any:
+    """Return the GPU of a mapping, a module or a module's method, if it has one."""
+    owner = getattr(tensors, "__self__", tensors)
+    if is_module(owner):
+        owner = dict(owner.named_parameters())
+    for value in owner.values() if isinstance(owner, Mapping) else ():
+        for shard in listed(value[0] if isinstance(value, tuple | list) and value else value):
+            if getattr(getattr(shard, "device", None), "type", "cpu") not in ("cpu", "meta"):
+                return shard.device
+    return None
+
+
+def _has_a_world() -> bool:
     try:
         return communicator_for(None) is not None
     except ShardplanError:
         return False
 
 
-def _name_of_the_world(communicator: Communicator) -> str:
-    """Return a name that just the ranks of this world share. The first to ask chooses it."""
-    if communicator.transport.is_fake:
-        return "fake"
-    from torch.distributed.distributed_c10d import _get_default_store
+def _name_of_the_world() -> str:
+    """Return a name that just the ranks of this torch world share. The first to ask chooses it."""
+    from ..executor.torch_private import default_store
 
-    return _get_default_store().compare_set("shardplan/world", "", uuid.uuid4().hex).decode()
+    return default_store().compare_set("shardplan/world", "", uuid.uuid4().hex).decode()

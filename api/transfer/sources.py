@@ -1,168 +1,192 @@
-"""A job's sources on their own, for when they must be known before any destination is."""
+"""The source whose tensors are held by the ranks of this job."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple
-from functools import cache, cached_property
-from typing import Any, NamedTuple
+from functools import cache
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
-from torch import Tensor
-
-from ..executor import INPUTS, Communicator, Report, agreed, handshake, listed
-from ..executor.arrays.torch import torch_dtype
-from ..ir.dtypes import DTYPES
-from ..ir.errors import ShardplanError, brief
+from ..executor import Reports, agreed, dtype_name, listed
+from ..ir.errors import ShardplanError, about, brief
 from ..ir.layout.layout import Layout, Shape, shard_table
-from ..local_shards import device_of
-from .block_scaled import SCALE_SUFFIX, BlockScaled, checked_rules, rules_by_name
-from .box_views import as_tensor
-from .discovery import Discovery, describe_sides, views_of_parts
-from .entries import Entry
-from .loaders import LoaderSide
-from .quantizer import Quantizer
-from .sides import Named, Side, is_loader
+from ..shards import (
+    InBoxes,
+    InLayout,
+    LocalShards,
+    Part,
+    check_shapes,
+    describe_shards,
+    device_of,
+    shard_metadata,
+    size_of,
+    views_of,
+)
+from ..shards.joining import Joined, join, whole_shape
+from ..types import SourceLike
+from .catalog import Catalog, Source, TensorInfo, Transform
+from .entries import Entry, as_tensor
+from .named_tensors import NamedTensors, about_tensor, local_shards
+from .peers import Peers
+from .quantizing import Quantize, Rules, checked_rules
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
-class Source(NamedTuple):
-    """One tensor as it travels."""
+class _Held(NamedTuple):
+    """One rank's part of a tensor. `place` is an index into its report's `places`."""
 
-    layout: Layout
-    dtype: str
-
-    @property
-    def shape(self) -> Shape:
-        return self.layout.shape
+    place: int
+    dtype: str | None
+    sample: str | None
 
 
-class Sources:
-    """All of `ranks` construct this together. `tensors` has the scales of quantised ones too."""
+class _Holdings(NamedTuple):
+    """What one rank holds. Ranks on one mesh report the same, so few reports travel."""
 
-    side: Side
+    places: tuple[LocalShards, ...]
+    tensors: dict[str, _Held]
+    ties: tuple[tuple[str, ...], ...]
+    rules: Rules | None
 
-    def __init__(
-        self,
-        src: Named,
-        quantize: Any,
-        communicator: Communicator,
-        ranks: Sequence[int],
-        world_ranks: Sequence[int | None] | None,
-    ) -> None:
-        self._rank = communicator.rank
 
-        def describe() -> Report:
-            self.side, rules = Side(src, "src"), checked_rules(quantize)
-            report = describe_sides([self.side], self._rank, world_ranks)
-            listed_rules = [(pattern, rule and astuple(rule)) for pattern, rule in rules.items()]
-            return report | {"quantize": listed_rules or None}
+class JobSource(Source):
+    """The tensors that the ranks pass as `src`. All of them construct this together.
 
-        reports = handshake(describe, ranks, communicator)
-        # A rank with no source need not know the rules.
-        told = agreed(reports, "quantize") or []
-        rules = {pattern: rule and BlockScaled(*rule) for pattern, rule in told}
-        discovery = Discovery(reports, communicator.size)
-        self._held, self.tied = discovery.sources(), discovery.tied(INPUTS)
-        self.tensors = {
-            name: Source(own.layout, dtype) for name, (own, dtype) in self._held.items()
-        }
-        self._shapes = cache(lambda layout: shard_table(layout).shapes_of(self._rank))
-        self.quantizer: Quantizer | None = None
-        if chosen := rules_by_name(rules, {name: one.shape for name, one in self.tensors.items()}):
-            self._add_scales(chosen, communicator)
+    `held` lists the tensors as they were given, and `catalog` as they are after any transform.
+    """
 
-    def _add_scales(self, rules: Mapping[str, BlockScaled], communicator: Communicator) -> None:
-        layouts = {name: self.tensors[name].layout for name in rules}
-        for name, layout in layouts.items():
-            dtype = DTYPES[self.tensors[name].dtype]
-            if shard_table(layout).op or dtype.kind != "float" or dtype.size < 2:
-                raise ShardplanError(
-                    f"Tensor {brief(name)} is {dtype.name} in layout {layout}, but only floats of "
-                    "16 bits or more that are not pending can be quantised; leave it out."
-                )
-        self.quantizer = Quantizer(rules, layouts, communicator)
-        for name, layout in self.quantizer.scale_layouts.items():
-            self.tensors[name] = Source(layouts[name], rules[name].dtype)
-            self.tensors[name + SCALE_SUFFIX] = Source(layout, "float32")
+    named: NamedTensors
 
-    def shards(self, fresh: Named = None) -> dict[str, list[Tensor]]:
-        """Return this rank's present shards, as the layouts have them and not yet quantised."""
-        entries, found = self.side.for_a_run(fresh), {}
-        for name, (own, dtype) in self._held.items():
-            due = self._shapes(own.layout)
-            if all(0 in shape for shape in due):  # which a rank need not list
-                found[name] = [self.empty(shape, dtype) for shape in due]
+    def __init__(self, src: SourceLike, quantize: Quantize, peers: Peers) -> None:
+        self._peers = peers
+
+        def describe_source() -> _Holdings:
+            self.named = NamedTensors(src, "src")
+            return self._describe(checked_rules(quantize) or None)
+
+        reports = peers.gather(_Holdings, describe_source)
+        self._parts: dict[str, list[Part] | None] = {}
+        """The tensors of which this rank has elements, each with its parts if it is cut up."""
+        self._shapes: dict[Layout, Sequence[Shape]] = {}
+        self.catalog = self.held = self._join(reports)
+        self.rules = reports.agreed(lambda one: one.rules, "quantize")  # only holders need them
+        self.transform: Transform | None = None
+        shards = (one for entry in self.named.entries.values() for one in listed(entry.shards()))
+        self.device: Any = next(map(device_of, shards), "cpu")
+
+    def _describe(self, rules: Rules | None) -> _Holdings:
+        rank = self._peers.rank
+        places: dict[LocalShards, int] = {}
+        tensors = {}
+        for name, entry in self.named.entries.items():
+            with about_tensor(name, "src"):
+                where, local = entry.where, entry.local()
+                where = self._peers.renumbered(where) if entry.uses_global_ranks else where
+                found, own = shard_metadata(local, "Its shard"), describe_shards(where, local, rank)
+                if isinstance(own, InLayout):
+                    check_shapes(where, shard_table(where).shapes_of(rank), found.shapes)
+                elif isinstance(own, InBoxes):
+                    check_shapes(where, list(map(size_of, own.boxes)), found.shapes)
+            tensors[name] = _Held(places.setdefault(own, len(places)), found.dtype, entry.sample)
+        return _Holdings(tuple(places), tensors, self.named.ties, rules)
+
+    def _join(self, reports: Reports[_Holdings]) -> Catalog:
+        """Work out each tensor's layout. Tensors that the ranks describe alike are joined once."""
+        distinct, rank = reports.distinct(), self._peers.rank
+        listing: dict[str, dict[int, _Held]] = defaultdict(dict)
+        for number, (report, _) in enumerate(distinct):
+            for name, held in report.tensors.items():
+                listing[name][number] = held
+        if not listing:
+            raise ShardplanError("src is empty on every rank; list at least one tensor.")
+
+        @cache
+        def joined(places: tuple[tuple[int, int], ...]) -> Joined:
+            described = {r: distinct[n][0].places[at] for n, at in places for r in distinct[n][1]}
+            shape = whole_shape(described, self._peers.size, "source")
+            if shape is None:
+                raise ShardplanError("No rank holds any of it; pass its shards.")
+            with about("In the source"):
+                return join(described, shape, self._peers.size)
+
+        tensors = {}
+        for name, by_report in listing.items():
+            by_rank = {distinct[number][1][0]: held for number, held in by_report.items()}
+            with about("Tensor {}", name):
+                _check_replicas(by_rank)
+                layout, parts = joined(tuple((n, held.place) for n, held in by_report.items()))
+                dtype = agreed({r: held.dtype for r, held in by_rank.items()}, "dtype in src")
+            tensors[name] = TensorInfo(layout, dtype or "float32")  # an empty one may have none
+            if not all(0 in shape for shape in self.local_shapes(layout)):
+                self._parts[name] = None if parts is None else parts[rank]
+        return Catalog(tensors, _common_ties([report for report, _ in distinct]))
+
+    def local_shapes(self, layout: Layout) -> Sequence[Shape]:
+        if layout not in self._shapes:
+            self._shapes[layout] = shard_table(layout).shapes_of(self._peers.rank)
+        return self._shapes[layout]
+
+    def apply(self, transform: Transform) -> None:
+        """Offer a transform's results in place of the tensors that it replaces."""
+        self.transform, self.catalog = transform, transform.catalog
+
+    def shards_in(self, entries: Mapping[str, Entry]) -> dict[str, Any]:
+        """Return this rank's shards as the layouts of `held` have them, leaving out empty ones."""
+        shards = {}
+        for name, parts in self._parts.items():
+            local = local_shards(entries[name], name, "src")
+            shards[name] = local if parts is None else views_of(parts, local)
+        return shards
+
+    def tensors(self, fresh: SourceLike = None) -> dict[str, list["Tensor"]]:
+        """Return this rank's present shards of all of `held`, as checked torch tensors."""
+        shards, tensors = self.shards_in(self.named.current(fresh)), {}
+        for name, (layout, dtype) in self.held.items():
+            if name not in shards:
+                tensors[name] = self.empty(TensorInfo(layout, dtype))
                 continue
-            what = f"Tensor {brief(name)} of src"
-            with self.side.about(name):
-                local = entries[name].local()
-            local = local if own.parts is None else views_of_parts(local, own.parts[self._rank])
-            found[name] = [as_tensor(shard, what) for shard in listed(local)]
-            if [(t.shape, t.dtype) for t in found[name]] != [(s, torch_dtype(dtype)) for s in due]:
+            what, shapes = f"Tensor {brief(name)} of src", self.local_shapes(layout)
+            tensors[name] = [as_tensor(shard, what) for shard in listed(shards[name])]
+            found = [(own.shape, dtype_name(own.dtype)) for own in tensors[name]]
+            if found != [(shape, dtype) for shape in shapes]:
                 raise ShardplanError(
-                    f"{what} is no longer {dtype} in shapes {brief(due)}; keep it as it was."
+                    f"{what} is no longer {dtype} in shapes {brief(shapes)}; keep it as it was."
                 )
-        return found
+        return tensors
 
-    @cached_property
-    def device(self) -> torch.device:
-        own = (shard for entry in self.side.entries.values() for shard in listed(entry.shards()))
-        return torch.device(next(map(device_of, own), "cpu"))
+    def empty(self, info: TensorInfo) -> list["Tensor"]:
+        """Return uninitialised shards of a tensor for this rank, on the source's device."""
+        from ..executor.arrays.torch import TORCH
 
-    def empty(self, shape: Shape, dtype: str) -> Tensor:
-        return torch.empty(shape, dtype=torch_dtype(dtype), device=self.device)
+        return [TORCH.empty(s, info.dtype, self.device) for s in self.local_shapes(info.layout)]
 
 
-class QuantizedSide(Side):
-    """A transfer's `src` with its quantised shards and their scales in place of some entries."""
+def job_source(src: SourceLike, quantize: Quantize, peers: Peers) -> JobSource:
+    """Return the source of the ranks' own tensors, quantised if any rank asks for that."""
+    source = JobSource(src, quantize, peers)
+    if source.rules:
+        from .quantizing.block_scaled import Quantizer
 
-    def __init__(self, sources: Sources, quantizer: Quantizer, rank: int) -> None:
-        self._sources, self._quantizer, self._inner = sources, quantizer, sources.side
-        self.given, self.name, self.is_module = self._inner.given, "src", False
-        tied = self._inner.tied
-        scaled = (name for name in tied if name in quantizer.rules)
-        self.tied = tied | {name + SCALE_SUFFIX: tied[name] + SCALE_SUFFIX for name in scaled}
-        self._out, self._quantized = {}, {}
-        for name in (n + suffix for n in quantizer.rules for suffix in ("", SCALE_SUFFIX)):
-            layout, dtype = sources.tensors[name]
-            if shapes := shard_table(layout).shapes_of(rank):
-                self._out[name] = [sources.empty(shape, dtype) for shape in shapes]
-                self._quantized[name] = Entry(layout, self._out[name])
-        self.entries = self._with_quantized(self._inner.entries)
-
-    def _with_quantized(self, entries: Mapping[str, Entry]) -> dict[str, Entry]:
-        rest = {name: one for name, one in entries.items() if name not in self._quantizer.rules}
-        return rest | self._quantized
-
-    def let_go(self) -> None:
-        self._inner.let_go()
-        self.entries = self._with_quantized(self._inner.entries)
-
-    def before_a_run(self, fresh: Named) -> None:
-        self._quantizer.run(lambda: self._sources.shards(fresh), self._out)
-
-    def for_a_run(self, fresh: Named) -> dict[str, Entry]:
-        return self._with_quantized(self._inner.for_a_run(fresh))
+        source.apply(Quantizer(source.held, source.rules, peers.communicator))
+    return source
 
 
-def sides_after(
-    sources: Sources, dst: Any, communicator: Communicator, ranks: Sequence[int]
-) -> list[Side]:
-    """Return a transfer's two sides. All of `ranks` call this together."""
-    offered = {name: (one.shape, one.dtype) for name, one in sources.tensors.items()}
-    sides = [sources.side]
+def _check_replicas(by_rank: Mapping[int, _Held]) -> None:
+    ranks = {held.sample: rank for rank, held in by_rank.items() if held.sample}
+    if len(ranks) > 1:
+        first, second, *_ = sorted(ranks.values())
+        raise ShardplanError(
+            f"Ranks {first} and {second} hold different values, but a module's plain tensor "
+            "is taken for a replica; pass {name: (shard, layout)} if it is a shard."
+        )
 
-    def trace() -> Report:
-        if sources.quantizer:
-            sides[0] = QuantizedSide(sources, sources.quantizer, communicator.rank)
-        sides.append(LoaderSide(dst, offered) if is_loader(dst) else Side(dst, "dst"))
-        return {"whole": list(sides[1].whole)}
 
-    def agree_on_dtypes() -> Report:
-        # A tensor travels in one dtype, and a rank that takes it whole needs the source's.
-        if isinstance(sides[1], LoaderSide) and (cast := set(filter(sides[1].would_cast, whole))):
-            sides[1] = LoaderSide(dst, offered, also_whole=cast)
-        return {}
-
-    reports = handshake(trace, ranks, communicator)
-    if whole := {name for report in reports.values() for name in report["whole"]}:
-        handshake(agree_on_dtypes, ranks, communicator)
-    return sides
+def _common_ties(reports: Sequence[_Holdings]) -> list[tuple[str, ...]]:
+    """Return the names that are tied on every rank that lists them."""
+    firsts = [{name: names[0] for names in report.ties for name in names} for report in reports]
+    weights = defaultdict(list)
+    for name, first in {name: first for own in firsts for name, first in own.items()}.items():
+        pairs = zip(reports, firsts, strict=True)
+        if all(own.get(name) == first for report, own in pairs if name in report.tensors):
+            weights[first].append(name)
+    return [tuple(names) for names in weights.values() if len(names) > 1]

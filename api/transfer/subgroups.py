@@ -5,11 +5,11 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from torch.distributed.device_mesh import DeviceMesh
 
-from ..executor import Communicator, Report
+from ..executor import Communicator
 from ..executor.transports.torch_distributed import Axis
-from ..interop import torch_private as private
-from ..interop.mesh_groups import axes_along, axes_of, with_axes
 from ..ir.routing import Groups
+from ..pytorch.dtensor.mesh_groups import axes_along, axes_of, with_axes
+from ..pytorch.private import dtensor as private
 
 Origin = tuple[str, Groups]
 """Where a mesh came from, such as a tensor's name, and the groups along one of its axes."""
@@ -45,13 +45,13 @@ def own_axes(
 def with_shared_axes(
     communicator: Communicator,
     own: Mapping[Origin, Axis],
-    reports: Iterable[tuple[Report, list[int]]],
+    reports: Iterable[tuple[Iterable[Origin], list[int]]],
 ) -> Communicator:
     """Return a communicator with each group that every one of its members has reported."""
     brought: dict[Origin, set[int]] = defaultdict(set)
-    for report, ranks in reports:
-        for origin, groups in report["axes"]:
-            brought[origin, tuple(map(tuple, groups))].update(ranks)
+    for origins, ranks in reports:
+        for origin in origins:
+            brought[origin].update(ranks)
     axes = []
     for origin, reporters in sorted(brought.items()):
         groups, group = own.get(origin) or Axis(origin[1], None)

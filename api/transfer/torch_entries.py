@@ -1,20 +1,23 @@
-"""A transfer's entries for torch tensors that come without a layout."""
+"""Entries for torch's modules, and for its tensors that come without a layout."""
 
 import hashlib
+from itertools import chain
 from typing import Any
 
 import torch
 
-from ..interop.adapters import (
+from ..ir.errors import ShardplanError, brief
+from ..pytorch.dtensor.adapters import (
     Adapter,
     ShardTensorAdapter,
     adapter_of,
     is_distributed,
     is_shard_tensor,
 )
-from ..interop.wrappers import is_wrapper, plain_data, write_into
-from ..traced import is_watched
-from .entries import Entry, laid_out_anew
+from ..pytorch.private.modules import base_of, is_unsharded
+from ..pytorch.traced import is_watched
+from ..pytorch.wrappers import is_wrapper, plain_data, write_into
+from .entries import Entry, layout_changed
 
 _REMEDY = "pass (shard, layout), or call reshard() first if FSDP2 has unsharded it"
 _SAMPLES = 64
@@ -26,7 +29,7 @@ class _TensorEntry(Entry):
     def __init__(self, tensor: Any, adapter: Adapter | None, is_source: bool) -> None:
         self._adapter, self._is_source = adapter, is_source
         self._placed = _placed(tensor) if isinstance(adapter, ShardTensorAdapter) else None
-        self.is_in_world = adapter is not None
+        self.uses_global_ranks, self.is_whole = adapter is not None, adapter is None
         self.device_mesh = adapter and adapter.device_mesh
         where = adapter.layout if adapter else ((0,) * tensor.ndim, tuple(tensor.shape))
         super().__init__(where, tensor)
@@ -48,13 +51,13 @@ class _TensorEntry(Entry):
         adapter = self._adapter
         if adapter is None:
             if is_distributed(value) or not isinstance(value, torch.Tensor):
-                raise laid_out_anew(type(value).__name__, "a whole tensor")
+                raise layout_changed(type(value).__name__, "a whole tensor")
         elif isinstance(adapter, ShardTensorAdapter) and is_shard_tensor(type(value)):
             # Its layout would take a call between ranks, and its shard's shape is checked later.
             if (now := _placed(value)) != self._placed:
-                raise laid_out_anew(now, self._placed)
+                raise layout_changed(now, self._placed)
         elif (adapter := adapter_of(value, remedy=_REMEDY)).layout != self.where:
-            raise laid_out_anew(adapter.layout, self.where)
+            raise layout_changed(adapter.layout, self.where)
         return _TensorEntry(value, adapter, self._is_source)
 
 
@@ -78,3 +81,25 @@ def _sample_of(tensor: torch.Tensor) -> str:
     index = torch.unravel_index(places, tensor.shape or (1,))
     raw = torch.atleast_1d(tensor.detach()).unsqueeze(-1).view(torch.uint8)
     return hashlib.sha256(raw[index].cpu().numpy().tobytes()).hexdigest()[:16]
+
+
+def tensors_of(module: torch.nn.Module, side: str) -> dict[str, Any]:
+    """Return a module's parameters and persistent buffers, by their names in its state dict."""
+    for name, part in module.named_modules():
+        if is_unsharded(part):
+            which = f"The module {brief(name)} of {side}" if name else f"The module in {side}"
+            raise ShardplanError(
+                f"{which} has its FSDP2 parameters unsharded, as after a forward pass with no "
+                "backward; call reshard() on it first."
+            )
+    state = module.state_dict(keep_vars=True)
+    named = {name: value for name, value in state.items() if not name.endswith("_extra_state")}
+    if side == "dst":
+        own = set(map(id, chain(module.parameters(), module.buffers())))
+        for name, value in named.items():
+            if own.isdisjoint((id(value), id(base_of(value)))):
+                raise ShardplanError(
+                    f"The state dict of dst makes {brief(name)} anew, so writing to it would not "
+                    "change the module; pass {name: tensor} with the module's own tensors."
+                )
+    return named

@@ -1,39 +1,47 @@
-"""Moves many named tensors into existing ones, again and again."""
+"""Moves many named tensors into existing ones within one group, again and again."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..compiling import never_compiled
-from ..executor import (
-    INPUTS,
-    OUTPUTS,
-    Handle,
-    Report,
-    Run,
-    agreed,
-    check_ranks,
-    handshake,
-    library_of,
-    listed,
-    member_of,
-    prepare_run,
-)
-from ..groups import communicator_of, is_device_mesh
-from ..ir.errors import ShardplanError
+from ..executor import Handle, Run, check_ranks, library_of, listed, prepare_run
+from ..ir.layout.layout import Layout, Shape
 from ..ir.plan import Plan
+from ..ir.routing import Groups
+from ..ir.steps import Order
 from ..ir.topology import Topology
-from ..job_topology import as_launched, for_backend, on_hosts
-from ..local_shards import device_of, order_of_shards
+from ..job_topology import job_topology
 from ..planner import checked_options, plan_many
-from .discovery import Discovery, describe_sides, views_of_parts
-from .entries import Entry
-from .peers import check_on_the_device_of, introduce
-from .sides import Named, Side, is_loader
-from .summary import summary
+from ..shards import Part, device_of, order_of_shards, views_of
+from ..types import DestinationLike, Group, SourceLike
+from .match import Match
+from .peers import Peers
+from .quantizing import Quantize
+from .sources import job_source
 
-Entries = Sequence[dict[str, Entry]]
-"""One rank's entries of `src` and of `dst`."""
+Shards = dict[str, Any]
+
+
+class _Setup(NamedTuple):
+    """One rank's options, and what its tensors mean for the plan."""
+
+    topology: str
+    memory_limit: str
+    order: Order | None
+    on_nccl: bool
+    on_a_gpu: bool
+    axes: tuple[tuple[str, Groups], ...]
+    """The process groups of its meshes, each with the tensor that it has them from."""
+
+
+class _Move(NamedTuple):
+    """One tensor of the plan, as this rank has it."""
+
+    name: str
+    """Its name in `src` and `dst`. The plan has a tensor for each dtype in which it is wanted."""
+    parts: list[Part] | None
+    """Where this rank's boxes of the target lie in its shards, if they are not those shards."""
 
 
 class Transfer:
@@ -57,189 +65,200 @@ class Transfer:
     @never_compiled
     def __init__(
         self,
-        src: Named,
-        dst: Named,
-        group: Any = None,
+        src: SourceLike,
+        dst: DestinationLike,
+        group: Group = None,
         topology: Topology | None = None,
         memory_limit: int | str | None = None,
         *,
         strict: bool = True,
-        quantize: Any = None,
+        quantize: Quantize = None,
     ) -> None:
-        on_mesh = is_device_mesh(group)
-        communicator = member_of(communicator_of(group) if on_mesh else group)
-        everyone = sorted(group.mesh.flatten().tolist()) if on_mesh else range(communicator.size)
-        if communicator.rank not in everyone:
-            raise ShardplanError("This rank is not in the mesh; call only on its members.")
-        for tensors in (src, dst):
-            check_on_the_device_of(tensors, communicator)
-        asks = is_loader(dst) or quantize is not None
-        hosts, world_ranks, sources_first = introduce(communicator, everyone, on_mesh, asks)
-        self._sides: list[Side] = []
-        if sources_first:
-            from .sources import Sources, sides_after
+        self._peers, self._dst = Peers(group, src, dst), dst
+        self._source = source = job_source(src, quantize, self._peers)
+        self._match = Match(source, dst, self._peers, strict=strict)
+        self._communicator = self._peers.communicator
+        self._results: Shards = {}
+        """Memory for what a transform computes."""
+        self.plan = self._plan = self._make_plan(topology, memory_limit)
+        self._sort_shards()
 
-            sources = Sources(src, quantize, communicator, everyone, world_ranks)
-            self._sides = sides_after(sources, dst, communicator, everyone)
-        axes = {}
+        def arguments() -> tuple[Shards, Shards]:
+            return self._arguments(*self._first_shards())
 
-        def describe() -> Report:
+        check_ranks(self._plan, arguments, self._communicator, self._peers.ranks)
+        source.named.release()
+
+    def _first_shards(self) -> tuple[Shards, Shards]:
+        """Return the shards that were given at construction, without reading them again."""
+        source, match = self._source, self._match
+        if source.transform and not self._results:
+            self._results = {n: source.empty(source.catalog[n]) for n in source.transform.results}
+        inputs = source.shards_in(source.named.entries) | self._results
+        return inputs, match.shards_in(match.destination.entries)
+
+    def _make_plan(self, topology: Topology | None, memory_limit: int | str | None) -> Plan:
+        peers, axes = self._peers, {}
+
+        def set_up_transfer() -> _Setup:
             options = checked_options(topology, memory_limit)
-            self._sides = self._sides or [Side(src, "src"), Side(dst, "dst")]
-            report = describe_sides(self._sides, communicator.rank, world_ranks)
-            if world_ranks and (meshes := ({"group": group} if on_mesh else {}) | self._meshes()):
+            if peers.global_ranks and (meshes := self._meshes()):
                 from .subgroups import own_axes
 
-                axes.update(own_axes(meshes, world_ranks))
-            like = _any_shard([side.entries for side in self._sides])
-            device = None if like is None else _device_type(like)
-            on_nccl = bool(device and communicator.transport.is_like_nccl(device))
-            report |= {"axes": list(axes), "on NCCL": on_nccl, "strict": bool(strict)}
-            report |= {"on a GPU": device not in (None, "cpu")}
-            target = self._sides[OUTPUTS]
-            report |= {"dropped": sorted(set(target.taken) - target.entries.keys())}
-            own = (one.local() for side in self._sides for one in side.entries.values())
-            report |= {"whole": list(target.whole), "order": order_of_shards(own)}
-            return report | {"topology": repr(options[0]), "memory limit": str(options[1])}
+                axes.update(own_axes(meshes, peers.global_ranks))
+            inputs, outputs = self._first_shards()
+            device = _device_type(_any_shard(inputs, outputs))
+            return _Setup(
+                topology=repr(options[0]),
+                memory_limit=str(options[1]),
+                order=order_of_shards([*inputs.values(), *outputs.values()]),
+                on_nccl=bool(device and peers.communicator.transport.is_like_nccl(device)),
+                on_a_gpu=device not in (None, "cpu"),
+                axes=tuple(axes),
+            )
 
-        reports = handshake(describe, everyone, communicator)
-        for option in ("topology", "memory limit", "strict"):
-            agreed(reports, option)
-        discovery = Discovery(reports, communicator.size)
-        dropped, self._whole = (
-            dict.fromkeys(name for report, _ in discovery.distinct for name in report[field])
-            for field in ("dropped", "whole")
-        )
-        ends, dtypes = discovery.tensors(strict, dropped)
-        if any(report["axes"] for report, _ in discovery.distinct):
+        setups = peers.gather(_Setup, set_up_transfer)
+        setups.check_same("topology", "memory_limit")
+        distinct = setups.distinct()
+        if any(setup.axes for setup, _ in distinct):
             from .subgroups import with_shared_axes
 
-            communicator = with_shared_axes(communicator, axes, discovery.distinct)
-        on_nccl = any(report["on NCCL"] for report, _ in discovery.distinct)
-        if topology is None and communicator.transport.is_fake:  # there are no peers to ask
-            topology = as_launched(communicator.size, on_nccl)
-        cluster = for_backend(topology or on_hosts(hosts), on_nccl, communicator.size)
-        layouts = {name: (source.layout, target.layout) for name, (source, target) in ends.items()}
-        orders = {report["order"] for report, _ in discovery.distinct} - {None}
-        self.plan = self._plan = plan_many(
-            layouts,
-            dtypes,
-            cluster,
+            brought = [(setup.axes, ranks) for setup, ranks in distinct]
+            self._communicator = with_shared_axes(self._communicator, axes, brought)
+        on_nccl = any(setup.on_nccl for setup, _ in distinct)
+        self._uses_gpus = any(setup.on_nccl and setup.on_a_gpu for setup, _ in distinct)
+        is_fortran = {setup.order for setup, _ in distinct} - {None} == {"F"}
+        return plan_many(
+            *self._problems(),
+            job_topology(self._communicator, on_nccl, topology, peers.hosts),
             memory_limit=memory_limit,
-            order="F" if orders == {"F"} else "C",
+            order="F" if is_fortran else "C",
         )
-        self._communicator, self._ends = communicator, list(ends.values())
-        self._uses_gpus = on_nccl and any(report["on a GPU"] for report, _ in discovery.distinct)
-        entries = [side.entries for side in self._sides]
-        check_ranks(self._plan, partial(self._shards, entries), communicator, everyone)
-        self._sides[INPUTS].let_go()
+
+    def _problems(self) -> tuple[dict[str, tuple[Layout, Layout]], dict[str, tuple[str, str]]]:
+        """Return the two layouts and the two dtypes of each tensor of the plan."""
+        layouts, dtypes, catalog = {}, {}, self._source.catalog
+        self._moves: dict[str, _Move] = {}
+        for name, dtype, (target, parts) in self._match.layouts():
+            key = f"{name} as {dtype}" if name in layouts else name
+            layouts[key], dtypes[key] = (catalog[name].layout, target), (catalog[name].dtype, dtype)
+            self._moves[key] = _Move(name, (parts or {}).get(self._peers.rank))
+        return layouts, dtypes
+
+    def _meshes(self) -> dict[str, Any]:
+        """Return each DeviceMesh that this rank has brought, in one order on all ranks."""
+        meshes = {"group": self._peers.mesh}
+        sides = {"src": self._source.named.entries, "dst": self._match.destination.entries}
+        for side, entries in sides.items():
+            meshes |= {f"{side} {name}": entries[name].device_mesh for name in sorted(entries)}
+        return {origin: mesh for origin, mesh in meshes.items() if mesh is not None}
+
+    def _sort_shards(self) -> None:
+        """Note which of the plan's inputs and outputs this rank has, and which are empty."""
+        by_tensor = self._communicator.executable(self._plan).shards_by_tensor(self._peers.rank)
+        self._filled: tuple[dict[str, _Move], dict[str, _Move]] = {}, {}
+        self._empty: list[tuple[int, str, tuple[Shape, ...], str]] = []
+        for tensor, shapes in zip(self._plan.tensors, by_tensor, strict=True):
+            for side, end in enumerate((tensor.source, tensor.target)):
+                if not all(0 in shape for shape in shapes[side]):
+                    self._filled[side][tensor.name] = self._moves[tensor.name]
+                elif shapes[side]:
+                    self._empty.append((side, tensor.name, shapes[side], end.dtype))
+        self._only_sends = not any(shapes.outputs for shapes in by_tensor)
+
+    def _arguments(self, inputs: Shards, outputs: Shards) -> tuple[Shards, Shards]:
+        """Arrange this rank's shards as the plan takes them. A rank need not list empty ones."""
+        sides = (
+            {key: inputs[name] for key, (name, _) in self._filled[0].items()},
+            {
+                key: outputs[name] if parts is None else views_of(parts, outputs[name])
+                for key, (name, parts) in self._filled[1].items()
+            },
+        )
+        chooses_the_gpu = self._uses_gpus and self._only_sends
+        if self._empty or chooses_the_gpu:
+            empty = self._maker_of_empty_shards(_any_shard(inputs, outputs))
+            for side, key, shapes, dtype in self._empty:
+                sides[side][key] = [empty(shape, dtype) for shape in shapes]
+            if chooses_the_gpu:  # a run uses the device of its outputs, and uploads host inputs
+                sides[1][self._plan.tensors[0].name] = empty((0,), "uint8")
+        return sides
+
+    def _maker_of_empty_shards(self, like: Any) -> Callable[[Shape, str], Any]:
+        if like is not None and not (self._uses_gpus and _device_type(like) == "cpu"):
+            library, device = library_of(like, "A shard"), device_of(like)
+            return lambda shape, dtype: library.for_the_caller(library.empty(shape, dtype, device))
+        transport = self._communicator.transport.on(None)
+        return partial(transport.library.empty, device=transport.device)
 
     @never_compiled
-    def start(self, src: Named = None, dst: Named = None, *, check: bool = False) -> Handle:
-        """Begin a run. Leave all the tensors alone until the handle's `wait()` returns."""
-        run, result = self._prepare(src, dst, check)
+    def start(
+        self, src: SourceLike = None, dst: DestinationLike = None, *, check: bool = False
+    ) -> Handle:
+        """Begin a run. Leave all the tensors alone until the handle's `wait()` returns `dst`."""
+        run, result = self._prepare(src, dst, check), self._dst if dst is None else dst
         return run.start(result) if run else Handle(None, self._communicator.runs, result)
 
     @never_compiled
-    def run(self, src: Named = None, dst: Named = None, *, check: bool = False) -> Any:
+    def run(
+        self, src: SourceLike = None, dst: DestinationLike = None, *, check: bool = False
+    ) -> DestinationLike:
         """Write the sources' present values into the destinations, and return `dst`.
 
         `src` and `dst` are fresh tensors for this run alone, with the same names and layouts.
         With `check`, ranks first make sure that they run the same plan on fitting tensors.
         """
-        run, result = self._prepare(src, dst, check)
-        if run:
+        if run := self._prepare(src, dst, check):
             run.complete()
-        return result
+        return self._dst if dst is None else dst
 
-    def _prepare(self, src: Named, dst: Named, check: bool) -> tuple[Run | None, Any]:
-        """Return a run that has not begun, if this rank has a part, and what its caller gets."""
-        source, target = self._sides
-        finish, fault = None, None
+    def _prepare(self, src: SourceLike, dst: DestinationLike, check: bool) -> Run | None:
+        """Return a run that has not begun, or None if this rank has no part in the plan."""
+        match, finish, fault = self._match, None, None
         try:
-            source.before_a_run(src)
-        except Exception as error:  # the ranks that only receive must not miss it
+            inputs = self._inputs(src)
+        except Exception as error:  # the ranks that only receive must hear of it too
             fault = error
 
-        def arguments() -> tuple[dict[str, Any], dict[str, Any]]:
+        def arguments() -> tuple[Shards, Shards]:
             nonlocal finish
             if fault:
                 raise fault
-            entries = [source.for_a_run(src), target.for_a_run(dst)]
-            shards = self._shards(entries)
-            written = {
-                name: one for name, one in entries[OUTPUTS].items() if name in shards[OUTPUTS]
-            }
-            finish = target.after_a_run(written)
-            return shards
+            entries = match.destination.current(dst)
+            finish = match.after_writing(entries)
+            return self._arguments(inputs, match.shards_in(entries))
 
-        if run := prepare_run(self._plan, arguments, self._communicator, check):
-            target.before_writing()
+        run = prepare_run(self._plan, arguments, self._communicator, check)
+        match.destination.before_writing()
+        if run:
             run.last_action = finish
         elif finish:  # a loader that takes no element may still fill its padding
-            target.before_writing()
             finish()
-        return run, target.given if dst is None else dst
+        return run
+
+    def _inputs(self, fresh: SourceLike) -> Shards:
+        """Read the source, and compute any transform of it together with the other ranks."""
+        source, given = self._source, {}
+        if not source.transform:
+            return source.shards_in(source.named.current(fresh))
+
+        def read() -> Shards:
+            given.update(source.tensors(fresh))
+            return given
+
+        source.transform.run(read, self._results)
+        return given | self._results
 
     def report(self) -> str:
         """Say what a run moves, and name the tensors that a loader must get whole."""
-        return summary(len(self._plan.tensors), self._plan.cost.total_bytes, list(self._whole))
-
-    def _meshes(self) -> dict[str, Any]:
-        """Return the mesh of each tensor that has one, in one order on all ranks."""
-        return {
-            f"{side.name} {name}": entry.device_mesh
-            for side in self._sides
-            for name, entry in sorted(side.entries.items())
-            if entry.device_mesh is not None
-        }
-
-    def _shards(self, entries: Entries) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Return this rank's inputs and outputs, as the plan has them."""
-        sides: tuple[dict[str, Any], dict[str, Any]] = {}, {}
-        rank, lacking = self._communicator.rank, []
-        by_tensor = self._communicator.executable(self._plan).shards_by_tensor(rank)
-        for tensor, ends, shapes in zip(self._plan.tensors, self._ends, by_tensor, strict=True):
-            for side in (INPUTS, OUTPUTS):
-                entry, parts = entries[side].get(tensor.name), ends[side].parts
-                if not shapes[side]:
-                    continue
-                if all(0 in shape for shape in shapes[side]):
-                    dtype = (tensor.source, tensor.target)[side].dtype
-                    lacking.append((sides[side], tensor.name, shapes[side], dtype))
-                elif entry:
-                    try:
-                        local = entry.local()
-                    except ShardplanError:
-                        with self._sides[side].about(tensor.name):  # too slow to enter for each
-                            raise
-                    sides[side][tensor.name] = (
-                        local if parts is None else views_of_parts(local, parts[rank])
-                    )
-        if lacking or self._uses_gpus:
-            empty = self._maker_of_empty_shards(entries)
-            for own, name, due, dtype in lacking:
-                own[name] = [empty(shape, dtype) for shape in due]
-            if self._uses_gpus and not any(shapes.outputs for shapes in by_tensor):
-                # An empty output chooses the device, to which sources in host memory are uploaded.
-                sides[OUTPUTS][self._plan.tensors[0].name] = empty((0,), "uint8")
-        return sides
-
-    def _maker_of_empty_shards(self, entries: Entries) -> Callable[..., Any]:
-        """Return a function that makes empty shards, which a rank need not list."""
-        like = _any_shard(entries)
-        if like is not None and not (self._uses_gpus and _device_type(like) == "cpu"):
-            own, device = library_of(like, "A shard"), device_of(like)
-            return lambda shape, dtype: own.for_the_caller(own.empty(shape, dtype, device))
-        transport = self._communicator.transport.on(None)
-        return partial(transport.library.empty, device=transport.device)
+        return self._match.report(self._plan.cost.total_bytes)
 
 
-def _any_shard(entries: Entries) -> Any:
-    """Return one of a rank's shards, and if possible one of `dst`, whose device a run uses."""
-    sides = reversed(entries)
-    return next((s for own in sides for one in own.values() for s in listed(one.shards())), None)
+def _any_shard(inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> Any:
+    """Return one of a rank's shards, and if possible an output, whose device a run uses."""
+    sides = (outputs.values(), inputs.values())
+    return next((shard for side in sides for local in side for shard in listed(local)), None)
 
 
-def _device_type(shard: Any) -> str:
-    return getattr(device_of(shard), "type", "cpu")
+def _device_type(shard: Any) -> str | None:
+    return None if shard is None else getattr(device_of(shard), "type", "cpu")

@@ -17,6 +17,8 @@ from vllm.model_executor.model_loader.reload.meta import (
 )
 from vllm.model_executor.model_loader.reload.sanitize import restore_layer_refs
 
+from ..pytorch.private.modules import non_persistent_buffers, tensor_tables
+
 
 class _Staged(NamedTuple):
     layer: Any
@@ -40,7 +42,8 @@ class Staging:
                         copy = materialize_meta_tensor(meta)
                     tied[id(key)] = restore_layer_refs(copy, layer)
                     # A loader may read a buffer, such as the map of this rank's experts.
-                    keeps = table is layer._buffers and own is not None and own.shape == meta.shape
+                    is_buffer = table is tensor_tables(layer)[1]
+                    keeps = is_buffer and own is not None and own.shape == meta.shape
                     copy.data.copy_(own if keeps else 0)
                 self._staged.append(_Staged(layer, table, name, tied[id(key)]))
 
@@ -84,10 +87,10 @@ class Staging:
 def _loadable(layer: Any) -> Iterator[tuple[dict[str, Any], str, Tensor]]:
     """Yield a layer's parameters and persistent buffers as they were before any repacking."""
     recorded = layerwise.get_layerwise_info(layer).restore_metadata
-    for table, metas in zip((layer._parameters, layer._buffers), recorded, strict=True):
+    for table, metas in zip(tensor_tables(layer), recorded, strict=True):
         skipped = {n: to_meta_tensor(table[n]) for n in SKIP_TENSORS if table.get(n) is not None}
         for name, meta in (metas | skipped).items():
-            if name not in layer._non_persistent_buffers_set:
+            if name not in non_persistent_buffers(layer):
                 yield table, name, meta
 
 

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 
+from ...ir.errors import ShardplanError
 from ..lowering.reads import strides_of
 from ..transports.transport import Wait
 from .reader import Landing, Reader, box_of
@@ -49,10 +50,15 @@ class FileReader(Reader):
         span += min(_LARGE_PAGE_BYTES, self._most_bytes // 4)
         if self._mapped + span > self._most_bytes:
             self.close()
-        if path not in self._files:
-            self._files[path] = safe_open(path, "pt")
         self._mapped += span
-        return self._files[path].get_slice(name)
+        try:
+            if path not in self._files:
+                self._files[path] = safe_open(path, "pt")
+            return self._files[path].get_slice(name)
+        except (OSError, SafetensorError) as error:
+            raise ShardplanError(
+                f"The checkpoint changed while it was read ({error}), so dst is partly written."
+            ) from None
 
     def close(self) -> None:
         self._files, self._mapped = {}, 0

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from ...ir.errors import PeerError, ShardplanError, brief, warn
 from ...ir.plan import Plan
-from ...ir.protocol import PROTOCOL
 from ..arrays.library import Library, StreamContext
 from ..arrays.numpy import NUMPY
 from ..lowering.program import Program
@@ -17,7 +16,7 @@ from .binding import ADDRESSES_KEPT, bind
 from .communicator import Communicator
 from .executable import Executable, remember
 from .handles import Run
-from .handshake import Report, gathering_groups, handshake
+from .handshake import gathering_groups, handshake
 from .interpreter import interpret
 from .missing_groups import warn_of_missing_groups
 from .repeats import Repeat, can_repeat, place_of
@@ -40,6 +39,15 @@ class _Prepared(NamedTuple):
     """The caller's arrays that the run will write."""
     result: Any
     wants_fortran_order: bool
+
+
+class _Check(NamedTuple):
+    """What ranks compare before a run."""
+
+    plan: str
+    groups: str
+    backend: str
+    loss: str | None
 
 
 Arguments = Callable[[], tuple[Any, Any]]
@@ -174,20 +182,21 @@ def check_ranks(
     executable, prepared = communicator.executable(plan), []
     digests = communicator.digests(executable)
 
-    def report() -> Report:
+    def check_plan() -> _Check:
         _check_size(executable, communicator)
         prepared.append(_prepare(executable, *arguments(), communicator))
-        over = prepared[0].transport.name
-        alike = {"protocol": PROTOCOL, "plan": digests[0], "groups": digests[1], "backend": over}
-        return alike | {"loss": loss if executable.communicates else None}
+        return _Check(
+            *digests, prepared[0].transport.name, loss if executable.communicates else None
+        )
 
-    reports = handshake(report, ranks, communicator)
-    first = reports[ranks[0]]
+    reports = handshake(_Check, check_plan, ranks, communicator)
     for field, message in _MISMATCHES.items():
-        for rank, own in reports.items():
-            if own.get(field) != first.get(field):
-                values = {"own": own.get(field), "theirs": first.get(field)}
-                raise ShardplanError(message.format(rank=rank, first=ranks[0], **values))
+        theirs = getattr(reports[ranks[0]], field)
+        for rank, report in reports.items():
+            if (own := getattr(report, field)) != theirs:
+                raise ShardplanError(
+                    message.format(rank=rank, first=ranks[0], own=own, theirs=theirs)
+                )
     if cause := _unlike_losses(reports):
         if is_asked:
             raise ShardplanError(cause)
@@ -196,23 +205,21 @@ def check_ranks(
     return prepared[0]
 
 
-def _unlike_losses(reports: Mapping[int, Report]) -> str | None:
+def _unlike_losses(reports: Mapping[int, _Check]) -> str | None:
     """Say why a backward pass would hang, if it would."""
-    tracking = [rank for rank, own in reports.items() if own["loss"]]
+    tracking = [rank for rank, own in reports.items() if own.loss]
     if 0 < len(tracking) < len(reports):
         return (
             f"The input requires grad on ranks {brief(tracking)} but not on "
             f"{brief(sorted(reports.keys() - tracking))}, so a backward pass would hang; make "
             "it the same, with an empty tensor that requires grad in place of None."
         )
-    if len({own["loss"] for own in reports.values()}) > 1:
+    if len({own.loss for own in reports.values()}) > 1:
         return "Ranks differ in replicated_loss, so a backward pass would hang; make it the same."
     return None
 
 
 _MISMATCHES = {
-    "protocol": "Rank {rank} speaks protocol {own} and rank {first} {theirs}; "
-    "install the same release of shardplan on every rank.",
     "plan": "Rank {rank} runs a different plan from rank {first}; "
     "give every rank the same layouts, dtype and options.",
     "groups": "Rank {rank} has other process groups than rank {first}; "

@@ -1,81 +1,129 @@
-"""Ranks exchange small JSON values, so that a mistake raises the same error on all of them."""
+"""Ranks exchange small reports, so that a mistake raises the same error on all of them."""
 
 import hashlib
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import reduce
+from functools import cache, reduce
 from itertools import accumulate
-from operator import or_
-from typing import Any
+from operator import attrgetter, or_
+from typing import Any, Generic, TypeVar
+
+from pydantic import TypeAdapter
 
 from ...ir.errors import PeerError, ShardplanError, brief, on_rank
 from ...ir.limits import MAX_FILE_BYTES
+from ...ir.protocol import PROTOCOL
 from ..lowering.program import Collective
 from ..transports.transport import MessagesFailed, Transport
 from .communicator import Communicator
 
-Report = dict[str, Any]
+Report = TypeVar("Report")
+Value = TypeVar("Value")
 
 _FAN_OUT = 16
-# The key of the ranks that have died. No value is written so in JSON.
+# The key of the ranks that have died. No report is empty.
 _LOST = ""
 _LENGTH_BYTES, _PLACE_BYTES, _HASH_BYTES = 8, 4, 16
 # Most values fit in a first message, whose size both ends know beforehand.
 _TREE_FRAME, _GATHERED_FRAME = 1024, 256
 
 
-def handshake(
-    describe: Callable[[], Report], ranks: Sequence[int], communicator: Communicator, step: str = ""
-) -> dict[int, Report]:
-    """Return every rank's report. If one rank cannot make its own, all raise its error.
+class Reports(dict[int, Report], Generic[Report]):
+    """Each rank's report of a step. Equal reports are one object."""
 
-    A call of several handshakes names each `step`, which shows up a rank that was interrupted.
-    """
-    unforeseen = None
-    try:
-        report = describe()
-    except ShardplanError as fault:
-        report = {"fault": str(fault)}
-    except Exception as error:  # such as a lack of memory, which the peers must hear of too
-        report, unforeseen = {"fault": f"{type(error).__name__}: {error}"}, error
-    told = report | {"step": step} if step else report
-    reports = dict(zip(ranks, all_gather_json(told, ranks, communicator), strict=True))
-    if unforeseen:
-        raise unforeseen
-    # This comes first, as it may be the cause of the other ranks' faults.
-    if len({one.get("step") for one in reports.values()}) > 1:
-        raise ShardplanError("A rank has left the call early and begun another; call again on all.")
-    for rank, one in reports.items():
-        if "fault" in one:
-            raise on_rank(rank, one["fault"])
-    return reports
+    def distinct(self) -> list[tuple[Report, list[int]]]:
+        """Return each distinct report, with the ranks that made it."""
+        found: dict[int, tuple[Report, list[int]]] = {}
+        for rank, report in self.items():
+            found.setdefault(id(report), (report, []))[1].append(rank)
+        return list(found.values())
+
+    def agreed(self, value_of: Callable[[Report], Value | None], what: str) -> Value | None:
+        """Return the one value that the reports have, as the function `agreed` does."""
+        return agreed({rank: value_of(report) for rank, report in self.items()}, what)
+
+    def check_same(self, *fields: str) -> None:
+        """Raise unless the reports agree on these fields."""
+        for field in fields:
+            what = field if field == "requires_grad" else field.replace("_", " ")
+            self.agreed(attrgetter(field), what)
 
 
-def agreed(reports: Mapping[int, Report], field: str) -> Any:
-    """Return the one value that ranks report for a field, or None if none does."""
-    told = {rank: one[field] for rank, one in reports.items() if one.get(field) is not None}
-    sides: dict[str, list[int]] = {}
-    for rank, value in told.items():
-        sides.setdefault(repr(value), []).append(rank)
-    if len(sides) > 1:
+def agreed(values: Mapping[int, Value | None], what: str) -> Value | None:
+    """Return the one value that ranks have, apart from None. If they differ, say so of `what`."""
+    ranks_with: dict[Value, list[int]] = {}
+    for rank, value in values.items():
+        if value is not None:
+            ranks_with.setdefault(value, []).append(rank)
+    if len(ranks_with) > 1:
         views = (
-            f"{brief(told[ranks[0]])} on rank{'s' * (len(ranks) > 1)} {brief(ranks)[1:-1]}"
-            for ranks in list(sides.values())[:4]
+            f"{brief(value)} on rank{'s' * (len(ranks) > 1)} {brief(ranks)[1:-1]}"
+            for value, ranks in list(ranks_with.items())[:4]
         )
         raise ShardplanError(
-            f"Ranks disagree on the {field}: {' but '.join(views)}; make it the same."
+            f"Ranks disagree on the {what}: {' but '.join(views)}; make it the same."
         )
-    return next(iter(told.values()), None)
+    return next(iter(ranks_with), None)
 
 
-def all_gather_json(value: Any, ranks: Sequence[int], communicator: Communicator) -> list[Any]:
-    """Return the value of each of `ranks`, all of which call this. Equal values are one object."""
+def handshake(
+    kind: type[Report], step: Callable[[], Report], ranks: Sequence[int], communicator: Communicator
+) -> Reports[Report]:
+    """Take a step on each of `ranks`, and return all their reports. If one raises, all do.
+
+    `kind` is any type that pydantic can write as JSON, and is usually a NamedTuple. The step's
+    name travels with the report, which shows up a rank that has left an earlier call early.
+    """
+    adapter, unforeseen = _adapter(kind), None
+    try:
+        outcome = "report", adapter.dump_json(step()).decode()
+    except ShardplanError as fault:
+        outcome = "fault", str(fault)
+    except Exception as error:  # such as a lack of memory, which the peers must hear of too
+        outcome, unforeseen = ("fault", f"{type(error).__name__}: {error}"), error
+    texts = _all_gather("\n".join([PROTOCOL, step.__name__, *outcome]), ranks, communicator)
+    if unforeseen:
+        raise unforeseen
+    first_rank = dict(reversed(list(zip(texts, ranks, strict=True))))
+    told = {text: text.split("\n", 3) for text in sorted(first_rank, key=first_rank.__getitem__)}
+    protocol, name, *_ = told[texts[0]]
+    for text, fields in told.items():
+        if fields[0] != protocol:
+            raise ShardplanError(
+                f"Rank {first_rank[text]} speaks protocol {fields[0][:32]} and rank {ranks[0]} "
+                f"{protocol[:32]}; install the same release of shardplan on every rank."
+            )
+    # This comes before the faults, as it may be their cause.
+    if any(fields[1] != name for fields in told.values()):
+        raise ShardplanError("A rank has left the call early and begun another; call again on all.")
+    for text, (_, _, result, body) in told.items():
+        if result == "fault":
+            raise on_rank(first_rank[text], body)
+    reports = {text: adapter.validate_json(fields[3]) for text, fields in told.items()}
+    return Reports(zip(ranks, map(reports.__getitem__, texts), strict=True))
+
+
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
+
+
+def all_gather(
+    kind: type[Value], value: Value, ranks: Sequence[int], communicator: Communicator
+) -> list[Value]:
+    """Return the value of each of `ranks`, all of which call this."""
+
+    def gather() -> Value:
+        return value
+
+    return list(handshake(kind, gather, ranks, communicator).values())
+
+
+def _all_gather(text: str, ranks: Sequence[int], communicator: Communicator) -> list[str]:
     communicator.runs.flush()
-    transport, text = communicator.transport.for_checks(), json.dumps(value)
+    transport = communicator.transport.for_checks()
     if transport.is_fake or len(ranks) == 1:
-        return [json.loads(text)] * len(ranks)
+        return [text] * len(ranks)
     communicator.failed_calls.settle(ranks, transport)
     groups = gathering_groups(transport, ranks)
     tree = 0 if groups else transport.capabilities.among(ranks).smallest(ranks) or 0
@@ -94,8 +142,7 @@ def all_gather_json(value: Any, ranks: Sequence[int], communicator: Communicator
             raise
         lost = error.lost if isinstance(error, MessagesFailed) else ()
         raise PeerError.during(transport.rank, "the check before any step", error, lost) from error
-    decoded = [(json.loads(text), theirs) for text, theirs in places.items()]
-    value_at = {place: told for told, theirs in decoded for place in theirs}
+    value_at = {place: told for told, theirs in places.items() for place in theirs}
     if value_at.keys() != set(range(len(ranks))):
         raise ShardplanError(
             "Ranks disagree on which of them take part; give every rank the same plan."
@@ -132,7 +179,7 @@ def _by_collectives(
     text: str, ranks: Sequence[int], transport: Transport, groups: Sequence[int]
 ) -> dict[str, list[int]]:
     """Gather a frame from each rank. Values too long for it follow, each distinct one once."""
-    library, device, own = transport.library, transport.device, text.encode()
+    library, device, own = transport.library, transport.device, text.encode(errors="replace")
     name = hashlib.sha256(own).digest()[:_HASH_BYTES]
     header = len(own).to_bytes(_LENGTH_BYTES) + name
     room = _GATHERED_FRAME - _PLACE_BYTES - len(header)

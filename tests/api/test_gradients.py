@@ -284,7 +284,7 @@ def test_mistakes_raise_the_same_error_on_every_rank(workers):
     messages, *others = workers.run(mistakes)
     assert others == [messages] * 7
     expected = [
-        "shape: [2, 3] on ranks 0, 1, 2, 3, 4, 6, 7 but [1, 3] on rank 5",
+        "shape: (2, 3) on ranks 0, 1, 2, 3, 4, 6, 7 but (1, 3) on rank 5",
         "shape outside dim 0",
         "'all_gather' on rank 5",
         "On rank 5: The op 'mean'",

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import shardplan as sp
-from shardplan.job_topology import as_launched
+from shardplan.job_topology import job_topology
 
 from backend_calls import recording
 from workers import device_mesh
@@ -78,9 +79,9 @@ def test_redistribute_uses_what_the_launcher_tells_all_ranks_alike(nccl_path_wor
 )
 def test_launchers(told, ranks_per_node):
     with patch.dict(os.environ, told, clear=True):
-        on_gloo, on_nccl = as_launched(16, False), as_launched(16, True)
+        on_gloo, on_nccl = (job_topology(SimpleNamespace(size=16), own) for own in (False, True))
     assert on_gloo == (ranks_per_node and sp.Topology(ranks_per_node=ranks_per_node))
-    assert on_nccl == sp.Topology(ranks_per_node=ranks_per_node or 8)
+    assert (on_nccl.ranks_per_node, on_nccl.nccl.world_size) == (ranks_per_node or 8, 16)
 
 
 def warnings_of_runs(rank, with_mesh, src):

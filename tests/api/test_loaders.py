@@ -16,7 +16,8 @@ from torch import nn
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import shardplan as sp
-from shardplan.transfer.loaders import LoaderSide
+from shardplan.transfer.checkpoints import open_checkpoint
+from shardplan.transfer.loaders import LoaderDestination
 
 from engines import SHAPES, Engine, in_blocks, weights
 from workers import device_mesh
@@ -68,7 +69,7 @@ def test_a_loader_gets_what_whole_tensors_would_give_it(request, pool):
 
 def sources_that_nobody_wants(rank):
     src = rows_of(weights(0), rank)
-    with pytest.raises(sp.ShardplanError, match=r"'rotary' is in src .* strict=False"):
+    with pytest.raises(sp.ShardplanError, match=r"'rotary' is in the source .* strict=False"):
         sp.Transfer(src, Engine(rank, 8).load_weights)
     whole = sp.Layout(SHAPES["norm"], sp.Mesh((8,)), "R")
     dst = {"norm": (torch.zeros(SHAPES["norm"]), whole)}
@@ -300,7 +301,7 @@ def test_an_odd_loader_gives_what_it_would_with_whole_tensors(tmp_path, method):
     ours, theirs = (type("Odd", (nn.Module,), {"load": method})() for _ in range(2))
     for engine in (ours, theirs):
         engine.w, engine.v = nn.Parameter(torch.ones(4, 4)), nn.Parameter(torch.ones(4, 4))
-    LoaderSide(ours.load, dict.fromkeys(full, ((2, 4), "float32")))
+    LoaderDestination(ours.load).bind(open_checkpoint(path).catalog)
     same_state(ours, theirs)
     sp.load(path, ours.load)
     list(theirs.load(full.items()) or ())

@@ -12,7 +12,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import shardplan as sp
 from shardplan.executor.runtime.groups import member_of
-from shardplan.executor.runtime.handshake import all_gather_json
+from shardplan.executor.runtime.handshake import all_gather
 
 from backend_calls import recording
 from cases import plan_of, problem_of
@@ -82,7 +82,7 @@ def a_plan_that_numbers_a_slice_from_0_is_refused(rank):
 
 def long_reports_travel_by_collectives(rank):
     with recording() as calls:
-        found = all_gather_json("x" * 1000 * (rank % 3), range(8), member_of(None))
+        found = all_gather(str, "x" * 1000 * (rank % 3), range(8), member_of(None))
     assert found == ["x" * 1000 * (other % 3) for other in range(8)]
     assert [call.name for call in calls] == ["all_gather", "all_reduce"]
 

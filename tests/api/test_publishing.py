@@ -65,10 +65,10 @@ def until_it_waits(seconds=0):
     """Leave once a publisher has kept a pull of this process waiting for more than `seconds`."""
     waited, ask = [], Client.ask
 
-    def noting(client, kind, request, **fields):
-        answer = ask(client, kind, request, **fields)
-        if request == "pin" and not answer.version:
-            waited.append(fields["seconds"])
+    def noting(client, kind, question):
+        answer = ask(client, kind, question)
+        if question.ask == "pin" and not answer.version:
+            waited.append(question.seconds)
         return answer
 
     with patch.object(Client, "ask", noting):
@@ -91,7 +91,7 @@ def test_a_loader_pulls_versions(closing, transport, copy, caplog):
         assert publisher.publish() == version
         if copy:
             live["q"].zero_()
-        with patch("shardplan.transfer.read_plans.plan_reads", side_effect=AssertionError):
+        with patch("shardplan.transfer.reads.plan_reads", side_effect=AssertionError):
             assert subscriber.pull() == version
         theirs.load_weights(weights(version).items())
         torch.testing.assert_close(engine.state_dict(), theirs.state_dict(), rtol=0, atol=0)
@@ -226,7 +226,7 @@ def test_bad_messages_are_refused_while_a_subscriber_carries_on(closing, transpo
         framed({"protocol": "0", "nonce": "0" * 32}),
     ]
     junk += [greeting + one for one in junk]
-    junk += [greeting + framed({"ask": "offer"})] * bool(token)
+    junk += [greeting + framed({"ask": "fetch", "what": "offer"})] * bool(token)
     for number, message in enumerate(junk, 1):
         with socket.create_connection(("127.0.0.1", port), 10) as stranger:
             answer = b""
@@ -435,7 +435,7 @@ def publish_new_storage_after_a_failure(rank):
     publisher.publish()
     publisher.retract()
     STATE["live"][name] = torch.full((1024, 64), 2.0).T if rank else old + 1, box
-    with pytest.raises(sp.ShardplanError, match="only lend contiguous"):
+    with pytest.raises(sp.ShardplanError, match="only serve contiguous"):
         publisher.publish()
     STATE["live"][name] = STATE["live"][name][0].contiguous(), box
     STATE["old"] = old

@@ -157,7 +157,7 @@ def mistake(rank, which):
     src, dst, options = {}, {}, {}
     rooms = [torch.zeros(24, 16) for _ in range(2)]
     if rank < 4:
-        src = {name: (FULL.chunk(4)[rank], layout(LOW, "S(0)")) for name in ("gate", "up")}
+        src = {name: (FULL.chunk(4)[rank].clone(), layout(LOW, "S(0)")) for name in ("gate", "up")}
     else:
         dst = {"gate": (rooms[0], layout(HIGH, "R")), "up": (rooms[1], layout(HIGH, "R"))}
     if which == "only in src" and rank == 2:
@@ -170,8 +170,8 @@ def mistake(rank, which):
         (src or dst).pop("up")
     elif which == "shard" and rank == 6:
         dst["up"] = rooms[1][1:], dst["up"][1]
-    elif which == "dtype" and rank == 6:
-        dst["up"] = rooms[1].double(), dst["up"][1]
+    elif which == "dtype" and rank == 2:
+        src["up"] = src["up"][0].double(), src["up"][1]
     elif which == "plain" and rank == 3:
         src["up"] = FULL
     elif which == "tied" and rank == 7:
@@ -187,15 +187,15 @@ def mistake(rank, which):
 @pytest.mark.parametrize(
     ("which", "message"),
     [
-        ("only in src", "'extra' is in src but in no rank's dst"),
-        ("misspelt", "'gate' is in src but in no rank's dst (did you mean gates?)"),
-        ("shapes", "Tensor 'up': The source has shape (24, 16) and the target (20, 16)"),
+        ("only in src", "'extra' is in the source but in no rank's dst"),
+        ("misspelt", "'gates' is in dst but not in the source (did you mean gate?)"),
+        ("shapes", "Tensor 'up' of dst: It has shape (20, 16), but its source (24, 16)"),
         ("not held", "Tensor 'up': In the source: No rank holds [6:12, 0:16]"),
-        ("not taken", "Tensor 'up': In the target: Rank 5 does not pass its shard"),
+        ("not taken", "Tensor 'up' of dst: Rank 5 does not pass its shard"),
         ("shard", "On rank 6: Tensor 'up' of dst: Its shard has shape (23, 16)"),
-        ("dtype", "disagree on the dtype in dst"),
+        ("dtype", "disagree on the dtype in src"),
         ("plain", "On rank 3: Tensor 'up' of src: A Tensor is no DTensor"),
-        ("tied", "Rank 7's out 'up' lies in the same memory as rank 7's out 'gate'"),
+        ("tied", "'gate' and 'up' are tied in dst, but not in the source"),
         ("limit", "disagree on the memory limit"),
     ],
 )

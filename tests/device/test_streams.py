@@ -18,7 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import shardplan as sp
 from shardplan.executor.arrays.torch_parts import _cached_index
 from shardplan.executor.readers.nixl import Agent, NixlReader
-from shardplan.interop.async_tensor import AsyncTensor
+from shardplan.pytorch.dtensor.async_tensor import AsyncTensor
 
 import simulated
 from four import Four

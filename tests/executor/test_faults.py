@@ -119,7 +119,7 @@ def host_tensors_on_a_group_with_nccl_too(rank):
 
 def another_protocol(rank):
     protocol = "99" if rank == 1 else PROTOCOL
-    with patch("shardplan.executor.runtime.execute.PROTOCOL", protocol):
+    with patch("shardplan.executor.runtime.handshake.PROTOCOL", protocol):
         if rank < 2:
             with pytest.raises(sp.ShardplanError, match=r"Rank 1 speaks protocol 99.*same release"):
                 sp.execute(swap(), torch.ones(4, 8), check=True)

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given
 
 import shardplan as sp
-from shardplan.interop.dtensor_plans import dtensor_plans
 from shardplan.planner.baselines import plan_baselines
 from shardplan.planner.problem import checked_problem
+from shardplan.pytorch.dtensor.dtensor_plans import dtensor_plans
 
 from cases import least_limit, plan_of, problem_of
 from oracle import check_values, layout_of

@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 import shardplan as sp
 from shardplan.executor.lowering.capabilities import Capabilities
 from shardplan.executor.runtime.executable import Executable
-from shardplan.interop.dtensor_plans import dtensor_plans
 from shardplan.ir.assumed_groups import mesh_axes
 from shardplan.planner.baselines import plan_baselines, plan_in_one_round
 from shardplan.planner.cost.nccl import Span, channels_per_peer
 from shardplan.planner.cost.plans import PricedPlan
 from shardplan.planner.problem import problems_of
 from shardplan.planner.routes import RouteSearch
+from shardplan.pytorch.dtensor.dtensor_plans import dtensor_plans
 from shardplan.views.comparison import verdict
 
 from cases import plan_of, problem_of, squeezed_plan

@@ -2,24 +2,42 @@
 
 import hmac
 import ipaddress
+import os
 import secrets
 import socket
 import threading
 import time
+import weakref
 from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any, NamedTuple, TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from ...ir.errors import ShardplanError, brief
 from ...ir.limits import MAX_FILE_BYTES
 from ...ir.protocol import PROTOCOL
 from ...ir.serialize import LayoutsOfAFile
-from .forks import not_inherited
-from .messages import Greeting, Message, Refusal, Request
+from .messages import Greeting, Message, Question, Refusal
 
-Expected = TypeVar("Expected", bound=Message)
+_SOCKETS: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def not_inherited(own: socket.socket) -> socket.socket:
+    """Keep a forked child, such as a DataLoader's worker, from holding a socket open."""
+    _SOCKETS.add(own)
+    return own
+
+
+def _close_all() -> None:
+    for own in list(_SOCKETS):
+        own.close()
+
+
+os.register_at_fork(after_in_child=_close_all)
+
+
+Expected = TypeVar("Expected", bound=BaseModel)
 
 MOST_REQUEST_BYTES, _MOST_GREETING_BYTES = 2**16, 2**10
 _LENGTH_BYTES = 4
@@ -188,10 +206,9 @@ class Client(Connection):
             self.close()
             raise
 
-    def ask_for_text(self, ask: str, **fields: Any) -> bytes:
-        request = Request.model_validate({"ask": ask, **fields})
-        self.send(request, self.timeout)
-        return self.receive_text(MAX_FILE_BYTES, self.timeout + request.seconds)
+    def ask_for_text(self, question: Question) -> bytes:
+        self.send(question, self.timeout)
+        return self.receive_text(MAX_FILE_BYTES, self.timeout + question.seconds)
 
-    def ask(self, kind: type[Expected], ask: str, **fields: Any) -> Expected:
-        return self.parse(self.ask_for_text(ask, **fields), kind)
+    def ask(self, kind: type[Expected], question: Question) -> Expected:
+        return self.parse(self.ask_for_text(question), kind)

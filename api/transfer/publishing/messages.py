@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import ConfigDict, Field, StrictBool, StrictInt, model_validator
+from pydantic import ConfigDict, Field, RootModel, StrictBool, StrictInt, model_validator
 
 from ...ir.limits import MAX_RANKS, MAX_TENSORS
 from ...ir.serialize import Frozen, LayoutField, Whole, Wholes
@@ -31,19 +31,19 @@ class Refusal(Message):
     refusal: Annotated[str, Field(max_length=1000)]
 
 
-class Alike(Message):
+class TensorGroup(Message):
     """Tensors with one layout and dtype."""
 
     layout: LayoutField
     dtype: DTypeName
     names: Annotated[tuple[str, ...], Field(min_length=1, max_length=MAX_TENSORS)]
-    places: Wholes
+    positions: Wholes
     """Where each stands among all the source's tensors."""
 
     @model_validator(mode="after")
-    def _has_a_place_for_each(self) -> Self:
-        if len(self.places) != len(self.names):
-            raise ValueError("names and places differ in number")
+    def _has_a_position_for_each(self) -> Self:
+        if len(self.positions) != len(self.names):
+            raise ValueError("names and positions differ in number")
         return self
 
 
@@ -52,13 +52,13 @@ class Offer(Message):
 
     ranks: Ranks
     transport: Transport
-    lends: StrictBool
-    tensors: tuple[Alike, ...]
-    tied: tuple[tuple[str, ...], ...]
+    is_zero_copy: StrictBool
+    tensors: tuple[TensorGroup, ...]
+    ties: tuple[tuple[str, ...], ...]
 
 
 class Endpoint(Message):
-    """Where NIXL finds one rank's memory: each slot's block, or each shard that it lends."""
+    """Where NIXL finds one rank's memory: each slot's block, or each of the live shards."""
 
     metadata: bytes
     device: Annotated[StrictInt, Field(ge=-1)]
@@ -100,20 +100,64 @@ class Subscribers(Message):
     by_name: dict[Hex, Member]
 
 
-class Request(Message):
-    """One question to the publisher. It answers each before it reads the next."""
+class Question(Message):
+    """One question to the publisher, which answers each before it reads the next."""
 
-    ask: Literal[
-        "offer", "join", "pin", "renew", "unpin", "endpoints", "subscribers", "put", "get", "drain"
-    ]
-    subscriber: Hex | None = None
-    rank: Whole = 0
-    ranks: Ranks = 1
-    after: Whole = 0
-    """The last version, or the last count of changes, that the asker has."""
-    pull: Whole = 0
-    """The number of the pull, which all ranks of a subscriber share."""
     seconds: Annotated[float, Field(ge=0, le=60)] = 0
     """How long the answer may wait for news."""
-    key: Annotated[str, Field(max_length=256)] = ""
-    value: bytes = b""
+
+
+class Fetch(Question):
+    ask: Literal["fetch"] = "fetch"
+    what: Literal["offer", "endpoints"]
+
+
+class Join(Question):
+    """Makes this connection one rank of a subscriber."""
+
+    ask: Literal["join"] = "join"
+    subscriber: Hex
+    rank: Whole
+    ranks: Ranks
+
+
+class Pin(Question):
+    """Asks for a version above `after`. All ranks of a subscriber number their pulls alike."""
+
+    ask: Literal["pin"] = "pin"
+    pull: Whole
+    after: Whole
+
+
+class Renew(Question):
+    """Says that a rank is still reading its pinned version, or has finished."""
+
+    ask: Literal["renew"] = "renew"
+    is_done: StrictBool = False
+
+
+class ListSubscribers(Question):
+    """Asks for the subscribers, once they have changed more than `after` times."""
+
+    ask: Literal["subscribers"] = "subscribers"
+    after: Whole
+
+
+class Store(Question):
+    """Sets a key of the store in which a gloo group meets, or with no value gets it."""
+
+    ask: Literal["store"] = "store"
+    subscriber: Hex
+    key: Annotated[str, Field(max_length=256)]
+    value: bytes | None = None
+
+
+class Drain(Question):
+    """Withdraws the newest version, and asks whether all pulls have ended."""
+
+    ask: Literal["drain"] = "drain"
+
+
+class Request(RootModel[Fetch | Join | Pin | Renew | ListSubscribers | Store | Drain]):
+    model_config = ConfigDict(defer_build=True, val_json_bytes="base64")
+    root: Fetch | Join | Pin | Renew | ListSubscribers | Store | Drain = Field(discriminator="ask")

@@ -7,9 +7,25 @@ import uuid
 from contextlib import suppress
 
 from ...ir.errors import ShardplanError
-from .connection import MOST_REQUEST_BYTES, Address, Connection, is_loopback
-from .forks import not_inherited
-from .messages import Answer, Endpoints, Joined, Member, Message, Offer, Refusal, Request
+from .connection import MOST_REQUEST_BYTES, Address, Connection, is_loopback, not_inherited
+from .messages import (
+    Answer,
+    Drain,
+    Endpoints,
+    Fetch,
+    Join,
+    Joined,
+    ListSubscribers,
+    Member,
+    Message,
+    Offer,
+    Pin,
+    Question,
+    Refusal,
+    Renew,
+    Request,
+    Store,
+)
 from .versions import Versions
 
 logger = logging.getLogger("shardplan")
@@ -69,10 +85,9 @@ class Server:
             with self._lock:
                 self._strangers.pop(connection, None)
             while True:
-                request = connection.parse(
-                    connection.receive_text(MOST_REQUEST_BYTES, None), Request
-                )
-                if request.ask == "join":
+                text = connection.receive_text(MOST_REQUEST_BYTES, None)
+                request = connection.parse(text, Request).root
+                if isinstance(request, Join):
                     if joined or request.rank >= request.ranks:
                         raise ShardplanError("a connection joins once, as a rank of its job.")
                     joined = request
@@ -84,39 +99,36 @@ class Server:
                 connection.send(Refusal(refusal=cause), self._timeout)
         finally:
             if joined:
-                self.versions.leave(joined.subscriber or "")
+                self.versions.leave(joined.subscriber)
             with self._lock:
                 self._strangers.pop(connection, None)
                 del self._threads[connection]
                 connection.close()
 
-    def _answer(self, request: Request, joined: Request | None, own_host: str) -> Message | bytes:
-        versions, asker = self.versions, joined or request
-        name, rank = asker.subscriber or "", asker.rank
-        match request.ask:
-            case "offer":
-                return self._offer
-            case "endpoints":
-                return self.endpoints
-            case "join" if name:
-                versions.join(name, rank, Member(ranks=request.ranks, reaches=own_host))
+    def _answer(self, request: Question, joined: Join | None, own_host: str) -> Message | bytes:
+        versions = self.versions
+        match request:
+            case Fetch(what=what):
+                return self._offer if what == "offer" else self.endpoints
+            case Join(subscriber=name, rank=rank, ranks=ranks):
+                versions.join(name, rank, Member(ranks=ranks, reaches=own_host))
                 return Joined(publisher=self._name, timeout=self._timeout)
-            case "pin":
-                return versions.pin(name, request.pull, request.after, request.seconds)
-            case "renew" | "unpin":
-                versions.renew(name, rank, is_done=request.ask == "unpin")
+            case Pin(pull=pull, after=after) if joined:
+                return versions.pin(joined.subscriber, pull, after, request.seconds)
+            case Renew(is_done=is_done) if joined:
+                versions.renew(joined.subscriber, joined.rank, is_done=is_done)
                 return Answer()
-            case "subscribers":
-                return versions.subscribers(request.after, request.seconds)
-            case "put":
-                versions.put(name, request.key, request.value, 4 * self._ranks)
-                return Answer()
-            case "get":
-                value = versions.get(name, request.key, request.seconds)
+            case ListSubscribers(after=after):
+                return versions.subscribers(after, request.seconds)
+            case Store(subscriber=name, key=key, value=value):
+                if value is not None:
+                    versions.put(name, key, value, 4 * self._ranks)
+                    return Answer()
+                value = versions.get(name, key, request.seconds)
                 return Answer(yes=value is not None, value=value or b"")
-            case "drain":
+            case Drain():
                 return Answer(yes=versions.drain(request.seconds))
-        raise ShardplanError("the request names no subscriber.")
+        raise ShardplanError("the connection has not joined a subscriber.")
 
     def close(self) -> None:
         self._closing.set()

@@ -1,1 +1,0 @@
-"""Bridges to other libraries. Each loads its library, so import it only when needed."""

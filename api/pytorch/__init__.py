@@ -1,0 +1,1 @@
+"""What is particular to PyTorch: autograd, torch.compile and its distributed tensors."""

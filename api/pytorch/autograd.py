@@ -1,0 +1,234 @@
+"""Gradients of a run on plain tensors."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, cast
+
+import torch
+
+from ..executor import (
+    OUTPUTS,
+    Communicator,
+    Handle,
+    as_result,
+    checked_shards,
+    is_named,
+    listed,
+    prepare_run,
+    result_of,
+)
+from ..ir.errors import ShardplanError
+from ..ir.layout.layout import Layout, placements_of, shard_table, tiles, with_partial
+from ..ir.layout.placements import Partial, Placement, Replicate
+from ..ir.plan import Plan
+from ..planner import adjoint_of, plan
+from .traced import can_trace, is_fake, is_watched, run_traced, unwatched
+
+
+class Tracked(NamedTuple):
+    """A plan to run on tensors that may require grad."""
+
+    plan: Plan
+    communicator: Communicator
+    replicated_loss: bool
+    backward_plan: Plan | None = None
+    """With a replicated loss, if this run carries a gradient: the plan for its own gradient."""
+
+    def run(
+        self, local: Any, out: Any = None, async_op: bool = False, check: bool | None = False
+    ) -> Any:
+        inputs = listed(local)
+        tracks = torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in inputs)
+        fault = None
+        if tracks and (self.plan.named or isinstance(local, Mapping)):
+            fault = (
+                "A tensor requires grad, which a plan of named tensors cannot carry; "
+                "detach it, or use torch.no_grad()."
+            )
+        elif tracks and out is not None:
+            fault = (
+                "The input requires grad, which a result written to out cannot carry; "
+                "leave out out, or use torch.no_grad()."
+            )
+
+        def arguments() -> tuple[Any, Any]:
+            if fault:
+                raise ShardplanError(fault)
+            return local, out
+
+        if is_watched(None) and can_trace(self.communicator, inputs + listed(out)):
+            result = self._run_traced(arguments, check and not any(map(is_fake, inputs)), tracks)
+            return Handle(None, self.communicator.runs, result) if async_op else result
+        run = prepare_run(self.plan, arguments, self.communicator, check, self._loss(tracks))
+        if run is None:
+            return None
+        result = run.result
+        if tracks:
+            # The node is made now, so that all ranks order their backward passes alike.
+            result = as_result(list(_track(self, lambda: listed(run.result), *inputs)))
+        if async_op:
+            return run.start(result)
+        run.complete()
+        return result
+
+    def _run_traced(
+        self, arguments: Callable[[], tuple[Any, Any]], check: bool | None, tracks: bool
+    ) -> Any:
+        """Run as functional collectives. Ranks check each other only if asked, and unseen."""
+        plan, communicator = self.plan, self.communicator
+        executable, rank = communicator.executable(plan), communicator.rank
+        if check:
+            with unwatched():
+                prepare_run(plan, arguments, communicator, check, self._loss(tracks))
+        peers = executable.participants if executable.communicates else ()
+        communicator.failed_calls.settle(peers, communicator.transport)
+        with communicator.failed_calls.watching(peers, communicator.transport):
+            local, out = arguments()
+            shards = checked_shards(local, executable, rank)
+        if not any(executable.shards(rank)):
+            return None
+        like = next(iter(listed(local) + listed(out)), None)
+        if like is None:
+            like = torch.empty(0, device=communicator.transport.on(None).device)
+
+        def traced() -> list[torch.Tensor]:
+            outputs = run_traced(plan, shards, like, communicator)
+            return outputs if executable.order == "C" else list(map(_in_fortran_order, outputs))
+
+        if tracks:
+            return as_result(list(_track(self, traced, *listed(local))))
+        with torch.no_grad():
+            outputs = traced()
+            if out is None:
+                return result_of(outputs, executable, rank, is_named(executable, local))
+            targets = checked_shards(out, executable, rank, OUTPUTS)
+            for target, output in zip(targets, outputs, strict=True):
+                target.copy_(output)
+        return out if outputs else None
+
+    def _loss(self, tracks: bool) -> str | None:
+        return ("replicated" if self.replicated_loss else "summed") if tracks else None
+
+    def with_plan(self, plan: Plan, backward_plan: Plan | None = None) -> "Tracked":
+        return self._replace(plan=plan, backward_plan=backward_plan)
+
+    @property
+    def ends(self) -> tuple[Layout, Layout]:
+        (tensor,) = self.plan.tensors
+        return tensor.source.layout, tensor.target.layout
+
+    @property
+    def dtypes(self) -> tuple[str, str]:
+        (tensor,) = self.plan.tensors
+        return tensor.source.dtype, tensor.target.dtype
+
+    @property
+    def reduction(self) -> str | None:
+        """The operation that the run carries out, if any."""
+        return next((m.reduce for step in self.plan.steps for m in step.moves if m.reduce), None)
+
+    def plan_between(self, source: Layout, target: Layout, dtype: object) -> Plan:
+        """Plan another move with the same options."""
+        like = self.plan
+        options = like.topology, like.objective, like.memory_limit
+        return plan(source, target, dtype, *options, order=like.order)
+
+
+def _in_fortran_order(tensor: torch.Tensor) -> torch.Tensor:
+    dims = tuple(reversed(range(tensor.dim())))
+    return tensor.permute(dims).contiguous().permute(dims).detach()
+
+
+class _Execute(torch.autograd.Function):
+    """Joins a run's outputs, which it may fill only later, to its inputs."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Tracked, outputs: Callable[[], Any], *inputs: torch.Tensor) -> Any:
+        ctx.call, ctx.shapes = call, [tensor.shape for tensor in inputs]
+        if call.reduction in ("max", "min"):
+            ctx.save_for_backward(*inputs)
+        return tuple(outputs()) or (inputs[0].new_empty(0),)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        call: Tracked = ctx.call
+        op, (source, target) = call.reduction, call.ends
+        if (
+            op == "product"
+            or (op in ("max", "min") and shard_table(target).op)
+            or (call.plan.adjoint and shard_table(source).op not in (None, "sum"))
+        ):
+            raise ShardplanError(
+                f"Going from {source} to {target} has no gradient; "
+                "only a sum, an average, and a whole max or min have one, so detach the input."
+            )
+        back = _from_one_loss if call.replicated_loss else _from_all_losses
+        shards = listed(back(call, list(gradients)))
+        if not shard_table(source).rows_of(call.communicator.rank):
+            # The empty result keeps this rank in a second backward pass.
+            nothing = shards[0] if shards else gradients[0].new_empty(0)
+            return None, None, *(nothing.reshape(shape) for shape in ctx.shapes)
+        if op in ("max", "min"):
+            shards = [shards[0] * _share_of_extreme(call, ctx.saved_tensors[0])]
+        return None, None, *shards
+
+
+_track: Callable[..., Any] = _Execute.apply
+
+
+def _from_all_losses(call: Tracked, gradients: list[torch.Tensor]) -> Any:
+    """Run the adjoint. A max or min sends its gradient to every summand, as a sum would."""
+    linear, (source, target) = call.plan, call.ends
+    if call.reduction in ("max", "min"):
+        linear = call.plan_between(_summed(source), target, call.dtypes)
+    executable = call.communicator.executable(linear)
+    executable.adjoint = executable.adjoint or adjoint_of(linear)
+    return call.with_plan(executable.adjoint).run(gradients)
+
+
+def _from_one_loss(call: Tracked, gradients: list[torch.Tensor]) -> Any:
+    """Move the gradient as any other tensor, since with one loss it is one whole tensor."""
+    if call.backward_plan:
+        return call.with_plan(call.backward_plan, call.plan).run(gradients)
+    source, target = call.ends
+    if not tiles(target):
+        raise ShardplanError(
+            "A target whose boxes overlap or leave gaps has no replicas of one gradient; "
+            "leave out replicated_loss, and each overlap's gradient is summed."
+        )
+    # Each summand of a mean gets its weight's part of the gradient, and the parts add up.
+    held = with_partial(
+        target, tuple(Partial() if _is_mean(p) else Replicate() for p in placements_of(target))
+    )
+    back, again = call.plan_between(held, _reduced(source), call.dtypes[::-1]), None
+    if torch.is_grad_enabled():
+        again = call.plan_between(_summed(source), target, call.dtypes)
+    shards = call.with_plan(back, again).run(gradients)
+    table = shard_table(source)
+    if any(map(_is_mean, placements_of(source))):
+        for row in table.rows_of(call.communicator.rank):
+            summand = table.summand[row]
+            shards = shards * float(table.weights[summand] / table.denominator * (summand >= 0))
+    return shards
+
+
+def _is_mean(placement: Placement) -> bool:
+    return isinstance(placement, Partial) and placement.op == "avg"
+
+
+@torch.no_grad()
+def _share_of_extreme(call: Tracked, summand: torch.Tensor) -> torch.Tensor:
+    """Return this rank's share of each element's gradient. As in torch.amax, ties share evenly."""
+    source, _ = call.ends
+    whole, counts = _reduced(source), _summed(source)
+    extreme = call.with_plan(call.plan_between(source, whole, summand.dtype)).run(summand)
+    holds = ((summand == extreme) | summand.isnan()).int()
+    ties = call.with_plan(call.plan_between(counts, whole, "int32")).run(holds)
+    return cast(torch.Tensor, holds.to(summand.dtype) / ties)
+
+
+def _summed(layout: Layout) -> Layout:
+    return with_partial(layout, (Partial(),) * len(placements_of(layout)))
+
+
+def _reduced(layout: Layout) -> Layout:
+    return with_partial(layout, (Replicate(),) * len(placements_of(layout)))

@@ -1,0 +1,1 @@
+"""Redistributes DTensor, ShardTensor and ShardedTensor, and patches DTensor."""

@@ -1,0 +1,49 @@
+"""The local tensor of an asynchronous redistribute."""
+
+import copy
+from typing import Any
+
+import torch
+
+from ...executor import Handle
+from ..private import dtensor as private
+
+
+class AsyncTensor(torch.Tensor):
+    """A result still on its way. Any operation on it waits first."""
+
+    handle: Handle
+    __torch_function__ = private.no_torch_function
+
+    def __new__(cls, handle: Handle, like: torch.Tensor) -> "AsyncTensor":
+        wrapper: AsyncTensor = private.make_wrapper(cls, like)
+        wrapper.handle = handle
+        return wrapper
+
+    def trigger_wait(self) -> torch.Tensor:
+        result: torch.Tensor = self.handle.wait()
+        return result
+
+    wait = trigger_wait
+
+    def numpy(self, **options: Any) -> Any:
+        return self.wait().numpy(**options)
+
+    def tolist(self) -> Any:
+        return self.wait().tolist()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.wait().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return copy.deepcopy(self.wait(), memo)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return repr(self.wait())
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = private.tree_map_only(cls, cls.trigger_wait, (args, kwargs or {}))
+        return function(*args, **kwargs)

@@ -1,0 +1,146 @@
+"""Quantises sharded tensors block by block, as if each were whole on one rank."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...executor import Communicator, prepare_run
+from ...executor.arrays.torch import torch_dtype
+from ...executor.arrays.torch_kernels import divide
+from ...ir.dtypes import DTYPES
+from ...ir.errors import ShardplanError, brief
+from ...ir.layout.cells import Box
+from ...ir.layout.layout import Layout, Shape, shard_table
+from ...ir.layout.mesh import Mesh
+from ...planner import plan_many
+from ...shards import parts_of, views_of
+from ..catalog import Catalog, TensorInfo, Tensors, Transform
+from . import SCALE_SUFFIX, Rules, block_in, rules_by_name, shape_of_scales
+
+
+class Quantizer(Transform):
+    """Replaces tensors by their quantised values and their scales.
+
+    A tensor's ranks reduce the largest magnitude in each block, and each keeps all the scales.
+    """
+
+    def __init__(self, held: Catalog, listed: Rules, communicator: Communicator) -> None:
+        self.rules = rules = rules_by_name(listed, {name: one.shape for name, one in held.items()})
+        self._layouts = layouts = {name: _layout_to_quantize(name, held[name]) for name in rules}
+        self._communicator = communicator
+        self._parts_of = cache(lambda layout: parts_of(layout, communicator.rank))
+        self._grids = {n: shape_of_scales(layouts[n].shape, rule) for n, rule in rules.items()}
+        mesh_of = cache(lambda layout: Mesh([len(layout.ranks)], ranks=sorted(layout.ranks)))
+        whole = cache(lambda shape, mesh: Layout(shape, mesh, "R"))
+        results = {}
+        for name, layout in layouts.items():
+            scales = whole(self._grids[name], mesh_of(layout))
+            results[name] = TensorInfo(layout, str(rules[name].dtype))
+            results[name + SCALE_SUFFIX] = TensorInfo(scales, "float32")
+        # Names that get different rules are no longer one weight.
+        ties = [names for names in held.ties if len({rules.get(name) for name in names}) == 1]
+        ties += [tuple(n + SCALE_SUFFIX for n in names) for names in ties if names[0] in rules]
+        self.catalog, self.results = Catalog(held | results, ties), results.keys()
+        # The scales of all tensors on the same ranks travel as one.
+        together = defaultdict(list)
+        for name in rules:
+            together[mesh_of(layouts[name])].append(name)
+        ends, self._own = {}, {}
+        for number, (mesh, names) in enumerate(together.items()):
+            shape = (sum(math.prod(self._grids[name]) for name in names),)
+            ends[str(number)] = Layout(shape, mesh, "P(max)"), Layout(shape, mesh, "R")
+            if communicator.rank in mesh.ranks:
+                self._own[str(number)] = names
+        self._plan = plan_many(ends, objective="bytes") if ends else None
+
+    @torch.no_grad()
+    def run(self, read: Callable[[], Tensors], out: Tensors) -> None:
+        shards: Tensors = {}
+        largest: dict[str, Tensor] = {}
+
+        def arguments() -> tuple[dict[str, Tensor], None]:
+            nonlocal shards
+            shards = read()
+            for key, names in self._own.items():
+                own = torch.cat([self._largest(name, shards[name]).flatten() for name in names])
+                # A group may serve only GPUs, while an offloaded trainer's weights are on the host.
+                on_host = own.is_cpu and self._plan and self._plan.steps
+                device = self._communicator.transport.for_checks().device if on_host else own.device
+                largest[key] = own.to(device, non_blocking=True)
+            return largest, None
+
+        if self._plan and self._plan.steps:
+            run = prepare_run(self._plan, arguments, self._communicator, check=False)
+            largest = run.complete() if run else {}
+        else:
+            arguments()
+        for key, names in self._own.items():
+            reduced = largest[key].to(shards[names[0]][0].device)
+            grids = reduced.split([math.prod(self._grids[name]) for name in names])
+            for name, grid in zip(names, grids, strict=True):
+                self._write(name, shards[name], grid.view(self._grids[name]), out)
+
+    def _parts(self, name: str, *shards: Sequence[Tensor]) -> Iterator[tuple[Any, ...]]:
+        """Yield each of this rank's boxes, with its view in each list of shards."""
+        parts = self._parts_of(self._layouts[name])
+        views = (views_of(parts, own) for own in shards)
+        return zip((part.box for part in parts), *views, strict=True)
+
+    def _largest(self, name: str, shards: Sequence[Tensor]) -> Tensor:
+        """Return the largest magnitude that this rank has in each block, or 0 if it has none."""
+        grid = torch.zeros(self._grids[name], dtype=torch.float32, device=shards[0].device)
+        block = block_in(self._layouts[name].shape, self.rules[name])
+        for box, view in self._parts(name, shards):
+            blocks, _ = _in_blocks(view, box, block)
+            own = grid[_blocks_of(box, block)]
+            torch.maximum(own, blocks.abs_().amax(tuple(range(1, blocks.ndim, 2))), out=own)
+        return grid
+
+    def _write(self, name: str, shards: Sequence[Tensor], largest: Tensor, out: Tensors) -> None:
+        dtype = torch_dtype(self.catalog[name].dtype)
+        top = (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype).max
+        scales, block = divide(largest, top), block_in(self._layouts[name].shape, self.rules[name])
+        out[name + SCALE_SUFFIX][0].copy_(scales)
+        divisors = scales.masked_fill(scales == 0, 1)
+        for box, view, target in self._parts(name, shards, out[name]):
+            blocks, padded = _in_blocks(view, box, block)
+            own = divisors[_blocks_of(box, block)]
+            blocks.div_(own.reshape([n for count in own.shape for n in (count, 1)])).clamp_(
+                -top, top
+            )
+            target.copy_(padded if dtype.is_floating_point else padded.round())
+
+
+def _layout_to_quantize(name: str, held: TensorInfo) -> Layout:
+    dtype = DTYPES[held.dtype]
+    if shard_table(held.layout).op or dtype.kind != "float" or dtype.size < 2:
+        raise ShardplanError(
+            f"Tensor {brief(name)} is {dtype.name} in layout {held.layout}, but only floats of "
+            "16 bits or more that are not partial can be quantised; leave it out."
+        )
+    return held.layout
+
+
+def _blocks_of(box: Box, block: Shape) -> tuple[slice, ...]:
+    edges = zip(*box, block, strict=True)
+    return tuple(slice(low // n, -(-high // n)) for low, high, n in edges)
+
+
+def _in_blocks(view: Tensor, box: Box, block: Shape) -> tuple[Tensor, Tensor]:
+    """Copy a box into whole blocks of float32 zeros.
+
+    Returns them with two dims for each of the tensor's, and the box's own place in them.
+    """
+    counts = [own.stop - own.start for own in _blocks_of(box, block)]
+    pairs = list(zip(counts, block, strict=True))
+    blocks = torch.zeros(
+        [n for pair in pairs for n in pair], dtype=torch.float32, device=view.device
+    )
+    edges = zip(box[0], view.shape, block, strict=True)
+    place = tuple(slice(low % n, low % n + size) for low, size, n in edges)
+    return blocks, blocks.view([count * n for count, n in pairs])[place].copy_(view)

@@ -1,0 +1,165 @@
+"""Fills a matched destination from a passive source, with reads that each rank makes by itself."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from ..executor import dtype_name, listed
+from ..executor.lowering.reads import Pieces, Read, emit_reads, pieces_of
+from ..executor.readers.reader import Reader, Reading
+from ..ir.caches import cached
+from ..ir.dtypes import DTYPES
+from ..ir.errors import ShardplanError, brief
+from ..ir.geometry.columns import ints, largest, total
+from ..ir.layout.cells import Box, is_filled
+from ..ir.layout.layout import Layout, placements_of, shard_table
+from ..ir.layout.placements import Partial
+from ..planner import checked_options, plan_reads
+from ..shards import InBoxes, InLayout, check_shapes, shapes_of, views_of
+from .catalog import PassiveSource, TensorInfo
+from .entries import as_tensor
+from .match import Match
+from .named_tensors import about_tensor, local_shards
+from .sharing import Sharing, Wants
+
+_WIDEST_ELEMENT = 16
+_MOST_ROTATIONS = 8
+
+
+def checked_limit(memory_limit: int | str | None) -> int | None:
+    """Return a caller's memory limit in bytes."""
+    limit = checked_options(None, memory_limit)[1]
+    if limit is not None and limit < 4 * _WIDEST_ELEMENT:
+        raise ShardplanError("The memory limit leaves no room to read; raise it to a few MiB.")
+    return limit
+
+
+class Writes(NamedTuple):
+    """The memory that one run fills, which has been checked but not yet touched."""
+
+    views: dict[int, list[Tensor]]
+    """The view of each box, by the reader's number for its tensor."""
+    fills: list[tuple[Tensor, float]]
+    """The shards of partial tensors that get the identity of their reduction."""
+    finish: Callable[[], None] | None
+
+
+class Reads:
+    """One rank's reads. A run calls `prepare`, `read` and then, on all ranks, `complete`.
+
+    Ranks start at different replicas of the source, by their `turn`.
+    """
+
+    def __init__(
+        self, match: Match, source: PassiveSource, memory_limit: int | None, turn: int = 0
+    ) -> None:
+        self._match, self._numbers, peers = match, source.numbers, match.peers
+        boxes = {
+            self._numbers[name]: [part.box for part in place.parts]
+            for name, (place, _) in match.wanted.items()
+            if _identity_held(place.layout, place.rank) is None
+        }
+        neighbours = [r for r in peers.ranks if peers.hosts[r] == peers.hosts[peers.rank]]
+        wants: dict[int, Wants] = {}
+        if source.is_remote and len(neighbours) > 1:
+            wants = {rank: list(self._wants_of(rank)) for rank in neighbours}
+            memory_limit = memory_limit and memory_limit // 2  # the rest is for passing data on
+        self._sharing = Sharing(boxes, wants, peers.communicator, memory_limit)
+        tensors = {self._numbers[name]: source.catalog[name] for name in match.wanted}
+        sizes = source.read_bytes(memory_limit), source.packs_below
+        self._reading = Reading(_lower(tensors, self._sharing.to_read, *sizes, turn))
+        self.reads, self.total_bytes = self._reading.reads, self._reading.total_bytes
+
+    def _wants_of(self, rank: int) -> Iterator[tuple[Box, str, list[int]]]:
+        in_catalog = [self._numbers[name] for name in self._match.source.catalog]
+        for shards, dtype, numbers in self._match.wishes_of(rank):
+            boxes: Sequence[Box] = shards.boxes if isinstance(shards, InBoxes) else ()
+            if isinstance(shards, InLayout) and _identity_held(shards.layout, rank) is None:
+                boxes = shards.layout.local_boxes(rank)
+            own = [in_catalog[number] for number in numbers]
+            yield from ((box, dtype or "", own) for box in dict.fromkeys(boxes) if is_filled(box))
+
+    def prepare(self) -> Writes:
+        """Check the destination as it is now, and return its memory."""
+        match = self._match
+        entries = match.destination.current()
+        shards, views, fills = {}, {}, []
+        for name, (place, dtype) in match.wanted.items():
+            local = listed(local_shards(entries[name], name, "dst"))
+            with about_tensor(name, "dst"):
+                shards[name] = own = [as_tensor(one, "Its shard", is_written=True) for one in local]
+                check_shapes(place.layout, place.shapes, shapes_of(own))
+            if any(dtype_name(shard.dtype) != dtype or shard.is_meta for shard in own):
+                raise ShardplanError(
+                    f"Tensor {brief(name)} of dst is no longer {dtype} with memory; keep it so."
+                )
+            if (op := _identity_held(place.layout, place.rank)) is None:
+                views[self._numbers[name]] = views_of(place.parts, own)
+            else:
+                fills += [(shard, op) for shard in own]
+        match.check_are_separate(shards)
+        return Writes(views, fills, match.after_writing(entries))
+
+    def read(
+        self, reader: Reader, writes: Writes, on_progress: Callable[[], object] = lambda: None
+    ) -> None:
+        """Make this rank's reads."""
+        self._match.destination.before_writing()
+        self._reading.run(reader, self._sharing.views_to_read(writes.views), on_progress)
+
+    def complete(self, writes: Writes) -> None:
+        """Pass on what other ranks of this host want too, and let the destination finish."""
+        self._sharing.pass_on(writes.views)
+        for shard, identity in writes.fills:
+            shard.fill_(identity)
+        if writes.finish:
+            writes.finish()
+
+
+def _identity_held(layout: Layout, rank: int) -> float | None:
+    """Return the 0 or 1 that a rank holds of a partial tensor, or None if it holds the values.
+
+    Along an axis that is summed or multiplied, the first rank holds the values.
+    """
+    if shard_table(layout).op not in ("sum", "product") or layout.mesh is None:
+        return None
+    coordinates = np.unravel_index(layout.mesh.ranks.index(rank), layout.mesh.shape)
+    for placement, coordinate in zip(placements_of(layout), coordinates, strict=True):
+        if coordinate and isinstance(placement, Partial) and placement.op != "avg":
+            return 0 if placement.op == "sum" else 1
+    return None
+
+
+def _lower(
+    tensors: Mapping[int, TensorInfo],
+    wanted: Mapping[int, Sequence[Box]],
+    most_bytes: int,
+    packs_below: int,
+    turn: int,
+) -> list[Read]:
+    """Return the reads that fill some boxes. Tensors with one layout and dtype are planned once."""
+    groups = defaultdict(list)
+    for number, boxes in wanted.items():
+        groups[tensors[number], tuple(boxes)].append(number)
+    reads: list[Read] = []
+    for ((source, dtype), boxes), numbers in groups.items():
+        table = shard_table(source)
+        replicas = largest(total(table.region_id, 1, len(table.rank)))
+        rotations = min(replicas, len(numbers), _MOST_ROTATIONS)
+        for first in range(rotations):
+            pieces = _pieces(source, boxes, dtype, turn % replicas)
+            own = ints(sorted(numbers)[first::rotations])
+            reads += emit_reads(pieces, own, DTYPES[dtype], most_bytes, packs_below)
+            turn += replicas > 1
+    return reads
+
+
+@cached(64)
+def _pieces(source: Layout, boxes: tuple[Box, ...], dtype: str, rotation: int) -> Pieces:
+    """Plan one tensor for a reader that is no rank of the source."""
+    reader = shard_table(source).rank_bound
+    target = Layout.from_boxes(source.shape, {reader: boxes}, strict=False)
+    return pieces_of(plan_reads(source, target, dtype, rotation), reader)

@@ -1,0 +1,57 @@
+"""The types that the public functions take and return. None of them loads torch or mpi4py."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+    from numpy.typing import NDArray
+    from torch import Tensor
+    from torch.distributed import ProcessGroup
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.nn import Module
+
+    from .executor import Communicator
+    from .ir.layout.layout import Layout
+
+
+class SupportsDLPack(Protocol):
+    """An array of another library, such as CuPy or JAX."""
+
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+
+
+class Corners(Protocol):
+    """A box with named corners, as nvmath has."""
+
+    @property
+    def lower(self) -> Sequence[int]: ...
+
+    @property
+    def upper(self) -> Sequence[int]: ...
+
+
+class NvmathDistribution(Protocol):
+    """One of nvmath's distributions, such as Slab or BlockCyclic."""
+
+    @property
+    def ndim(self) -> int | None: ...
+
+
+Group: TypeAlias = "ProcessGroup | DeviceMesh | MPI.Comm | Communicator | None"
+"""The ranks that make a call together. None is the world."""
+Array: TypeAlias = "Tensor | NDArray[Any] | SupportsDLPack"
+Shards: TypeAlias = "Array | Sequence[Array] | None"
+"""What one rank holds of a tensor: one shard, one for each of its boxes, or nothing."""
+BoxLike: TypeAlias = "Sequence[Sequence[int]] | Corners"
+"""A lower and an upper corner."""
+Where: TypeAlias = "Layout | BoxLike | Iterable[BoxLike] | NvmathDistribution | None"
+"""Where a rank's shards lie in the whole tensor."""
+
+Value: TypeAlias = "Tensor | tuple[Shards, Where]"
+"""A distributed tensor, or a rank's shards with where they lie."""
+NamedValues: TypeAlias = "Mapping[str, Value] | Iterable[tuple[str, Value]]"
+Loader: TypeAlias = "Callable[[Iterable[tuple[str, Tensor]]], object]"
+"""A function that takes whole tensors by name into a model, as vLLM's `load_weights` does."""
+SourceLike: TypeAlias = "NamedValues | Module | Callable[[], NamedValues] | None"
+DestinationLike: TypeAlias = "NamedValues | Module | Loader | None"
