@@ -180,7 +180,10 @@ def _in_boxes(shape: Any, corners: Mapping[int, Any], shapes: Mapping[int, Any])
 def layout_of_shapes(
     mesh: Mesh, placements: Any, shapes: Sequence[Sequence[int]], shape: Sequence[int] | None
 ) -> Layout:
-    """Build a layout from each mesh rank's shape: by placements if they can say it, else boxes."""
+    """Return the layout in which the mesh's ranks have these local shapes.
+
+    It has the given placements, with explicit sizes if need be, or else boxes.
+    """
     ndim, written = len(shapes[0]), parse(placements)
     sizes = np.array(shapes, np.int64).reshape(*mesh.shape, ndim)
     if shape is None:
@@ -234,10 +237,10 @@ def layout_of_shapes(
 
 
 def _is_ragged(layout: Layout, sizes: Any) -> bool:
-    """Tell whether several axes split the tensor, none is partial, and replicas look alike."""
+    """Tell whether several axes split the tensor, none is partial, and replicas match in size."""
     placed = placements_of(layout)
-    alike = not any(
+    replicas_match = not any(
         np.ptp(sizes, axis=a).any() for a, p in enumerate(placed) if not isinstance(p, Split)
     )
     several = sum(isinstance(p, Split) for p in placed) > 1
-    return several and alike and not any(isinstance(p, Partial) for p in placed)
+    return several and replicas_match and not any(isinstance(p, Partial) for p in placed)

@@ -20,11 +20,11 @@ from ..shards import Part, size_of
 _WORTH_CUTTING = 2**20
 
 Wants = list[tuple[Box, str, list[int]]]
-"""A rank's boxes, each with a dtype and the numbers of the tensors that it wants so."""
+"""A rank's boxes, each with a dtype and the numbers of the tensors of which it wants that box."""
 
 
 class _Share(NamedTuple):
-    """A part of a box that `reader` reads, and `others` get from it."""
+    """A part of a box that the rank `reader` reads, and then sends to the `others`."""
 
     tensor: int
     box: Box
@@ -35,7 +35,7 @@ class _Share(NamedTuple):
 
 
 class Sharing:
-    """One rank's reads, and the plan that then moves the shared boxes within its host."""
+    """The boxes that one rank reads itself, and the plan that shares them within its host."""
 
     def __init__(
         self,
@@ -44,12 +44,14 @@ class Sharing:
         communicator: Communicator,
         memory_limit: int | None,
     ) -> None:
-        """`neighbours` has the wants of each rank on this host that is to share."""
+        """`neighbours` has what each rank of this host wants, or is empty if none shares."""
         self._boxes, self._communicator, rank = boxes, communicator, communicator.rank
         shares = {str(number): share for number, share in enumerate(_shares(neighbours))}
-        self._own = {k: one for k, one in shares.items() if rank in (one.reader, *one.others)}
+        self._own = {
+            k: share for k, share in shares.items() if rank in (share.reader, *share.others)
+        }
         self._parts = {n: list(enumerate(own)) for n, own in boxes.items()}
-        """For each tensor, the parts that this rank reads, each with the place of its box."""
+        """For each tensor, the parts that this rank reads, each with the index of its box."""
         for tensor, box in dict.fromkeys(share[:2] for share in self._own.values()):
             self._parts[tensor].remove((boxes[tensor].index(box), box))
         for tensor, box, part, _, reader, _ in self._own.values():
@@ -62,19 +64,21 @@ class Sharing:
             return Layout.from_boxes(size, {rank: [((0,) * len(size), size)] for rank in ranks})
 
         ends = {
-            key: (on(size_of(one.part), (one.reader,)), on(size_of(one.part), one.others))
-            for key, one in shares.items()
+            key: (on(size_of(share.part), (share.reader,)), on(size_of(share.part), share.others))
+            for key, share in shares.items()
         }
         dtypes = {key: share.dtype for key, share in shares.items()}
         self._plan = plan_many(ends, dtypes, memory_limit=memory_limit) if shares else None
 
     def views_to_read(self, views: Mapping[int, Sequence[Tensor]]) -> dict[int, list[Tensor]]:
+        """Narrow the views of all of this rank's boxes to those of `to_read`."""
         return {
             n: [part_of(views[n][k], self._boxes[n][k], part) for k, part in self._parts[n]]
             for n in self.to_read
         }
 
     def pass_on(self, views: Mapping[int, Sequence[Tensor]]) -> None:
+        """Send the other ranks their parts, and receive this rank's. All ranks call this."""
         if not (self._plan and self._own):
             return
         sides: tuple[dict[str, Tensor], dict[str, Tensor]] = {}, {}

@@ -1,4 +1,4 @@
-"""Finds the process groups of a transfer's meshes that all their members have brought."""
+"""Finds the process groups of the tensors' meshes that a transfer can use for collectives."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -18,9 +18,10 @@ Origin = tuple[str, Groups]
 def own_axes(
     meshes: Mapping[str, DeviceMesh], world_ranks: Sequence[int | None]
 ) -> dict[Origin, Axis]:
-    """Collect the axes of this rank's meshes, in the ranks of a group with those `world_ranks`.
+    """Return the process groups of this rank's meshes, numbered as the transfer's ranks are.
 
-    Two meshes may have different groups of the same ranks. The origin tells those apart.
+    `world_ranks` has the global rank of each of those. Two meshes may have different groups of the
+    same ranks, which their origins tell apart.
     """
     place = {rank: number for number, rank in enumerate(world_ranks)}
     distinct: dict[Hashable, str] = {}

@@ -24,7 +24,7 @@ _SAMPLES = 64
 
 
 class _TensorEntry(Entry):
-    """A distributed tensor, or without an adapter one that is whole on each rank that has it."""
+    """An entry for a distributed tensor or, with no adapter, for a plain one that is whole."""
 
     def __init__(self, tensor: Any, adapter: Adapter | None, is_source: bool) -> None:
         self._adapter, self._is_source = adapter, is_source
@@ -66,7 +66,7 @@ def _placed(tensor: Any) -> tuple[Any, ...]:
 
 
 def entry_of(tensor: Any, *, is_source: bool, in_module: bool) -> Entry:
-    """Read a tensor. As in torch's checkpoints, a module's plain tensors are replicas."""
+    """Return a tensor's entry. As in torch's checkpoints, a module's plain ones are replicas."""
     if is_distributed(tensor) or not in_module:
         return _TensorEntry(tensor, adapter_of(tensor, remedy=_REMEDY), is_source)
     entry = _TensorEntry(tensor, None, is_source)

@@ -1,4 +1,4 @@
-"""vLLM's two ways to get weights, each as a Subscriber on the model's own loader."""
+"""A weight-transfer engine and a model loader for vLLM, both of which use a Subscriber."""
 
 import logging
 from collections.abc import Iterable

@@ -25,7 +25,7 @@ logger = logging.getLogger("shardplan")
 
 
 class _Place(NamedTuple):
-    """A view of the engine's memory. It holds that weakly, and so notices if it is replaced."""
+    """A view of the engine's memory that does not keep its storage alive."""
 
     storage: weakref.ref[Any]
     dtype: torch.dtype
@@ -79,7 +79,7 @@ def _identities(loader: Loader) -> list[int]:
 
 
 class LoaderDestination(Destination):
-    """One rank's loader, as the boxes that it takes. It is traced again for new storage."""
+    """The boxes that one rank's loader copies, as found by tracing it."""
 
     may_overlap = False  # tracing has found the overlaps, and whole tensors are new each time
 

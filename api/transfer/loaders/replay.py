@@ -23,13 +23,13 @@ _WANTS_VALUES = re.compile(r"\bmeta (tensor|device|kernel)", re.IGNORECASE)
 
 
 class Replay(NamedTuple):
-    """A run makes the early fills, the copies and the late fills, and then calls the loader."""
+    """What stands in for a call of a loader: fills, copies, more fills, and then a short call."""
 
     early_fills: list[Write]
     copies: list[Write]
     late_fills: list[Write]
     whole: list[str]
-    """The tensors that the loader is called with."""
+    """The tensors that cannot be traced, with which the loader itself is called."""
     taken: set[str]
     engine_tensors: list[Tensor]
     needs_inference_mode: bool
@@ -42,6 +42,7 @@ def call_loader(loader: Loader, pairs: Iterable[tuple[str, Tensor]]) -> None:
 
 
 def replay_of(loader: Loader, offered: Catalog) -> Replay:
+    """Trace a loader on a catalog's tensors, without writing to the engine."""
     recorder, engine_tensors = _record(loader, offered, offered)
     writes = _without_overwritten(recorder.writes)
     early, out_of_order = _order(writes)
@@ -76,7 +77,7 @@ def replay_of(loader: Loader, offered: Catalog) -> Replay:
 def _record(
     loader: Loader, offered: Catalog, names: Collection[str]
 ) -> tuple[Recorder, list[Tensor]]:
-    """Run a loader on stand-ins. Where it wants the values of one, it goes on with the next."""
+    """Run a loader on meta tensors. If it fails for want of values, call it on the rest."""
     recorder, rest = Recorder(), iter(names)
 
     def stand_ins() -> Iterator[tuple[str, Tensor]]:
@@ -95,7 +96,7 @@ def _record(
                 name = recorder.current
                 if (name or has_all) and not _wants_values(error):
                     raise _refusal(name, offered, error) from error
-                # It may have been keeping some for this one, as a weight for its scale.
+                # It may have kept earlier tensors for this one, such as a weight for its scale.
                 recorder.untraceable |= {name} | recorder.still_held() - recorder.taken
             if name is None:
                 break
@@ -145,7 +146,7 @@ def _without_overwritten(writes: Sequence[Write]) -> list[Write]:
 
 
 def _order(writes: Sequence[Write]) -> tuple[set[int], set[str | None]]:
-    """Return the fills that must precede the copies, and the tensors for which none is right."""
+    """Return the fills that must precede the copies, and the tensors whose copies overlap."""
     early: set[int] = set()
     out_of_order = set()
     pairs = overlapping_pairs([_extent(write.target) for write in writes])

@@ -23,7 +23,7 @@ class Strided(NamedTuple):
 
 
 def boxes_of(view: Strided, target: Tensor, shape: Shape) -> Iterator[tuple[Box, Tensor]]:
-    """Take apart the copy of a view into a `target` of its shape.
+    """Split the copy of a strided view into `target` into copies of boxes.
 
     Yields boxes of the whole tensor, each with the part of the target that it goes into, arranged
     in the box's own shape.
@@ -62,7 +62,7 @@ def _parts(
         if size <= room:
             found[dim] = size, step
             continue
-        # It runs on into the dim before. Whole turns become a dim of their own.
+        # It wraps around into the dim before. Complete wraps become a dim of their own.
         turns = size // room if room == shape[dim] else 1
         head, done = [(turns, room * stride, room * step), (room, stride, step)], turns * room
         yield from _parts(offset, start, before + head + after, shape)

@@ -26,7 +26,7 @@ from .strided_boxes import Strided, boxes_of
 
 _ATEN = torch.ops.aten
 _FILLS = (_ATEN.fill_.Scalar, _ATEN.fill_.Tensor, _ATEN.zero_.default)
-# These read no values, or only rename their input without saying so in their schema.
+# These read no values, or are views though their schema does not say so.
 _HARMLESS = ("_unsafe_view", "empty_like", "zeros_like", "ones_like", "full_like", "new_")
 _PAST_DISPATCH = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
 _MOST_BOXES_IN_A_COPY = 2**12
@@ -52,7 +52,7 @@ class _Origin(NamedTuple):
 
 
 class Recorder(TorchDispatchMode):
-    """While it is entered, nothing is written to memory that was there before."""
+    """Records a loader's writes to memory that existed before, in place of making them."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -60,7 +60,7 @@ class Recorder(TorchDispatchMode):
         self.refused: list[Tensor] = []
         """The targets of the writes that cannot be replayed."""
         self.untraceable: set[str | None] = set()
-        """The tensors that need the real loader. None stands for work outside any one's turn."""
+        """The tensors that need the real loader. None is work that follows the last tensor."""
         self.taken: set[str] = set()
         """The tensors of which it has copied anything, even an empty part."""
         self.current: str | None = None
@@ -116,7 +116,7 @@ class Recorder(TorchDispatchMode):
         return not tensor.is_meta and tensor.untyped_storage() not in self._fresh
 
     def _noted(self, result: Any, inputs: list[Tensor]) -> Any:
-        """Note the memory that an operation has made, which is the loader's own to write."""
+        """Note the memory that an operation has allocated, which the loader may really write."""
         known = {id(tensor.untyped_storage()) for tensor in inputs}
         for leaf in tree_leaves(result):
             if isinstance(leaf, Tensor) and id(storage := leaf.untyped_storage()) not in known:
@@ -153,7 +153,7 @@ class Recorder(TorchDispatchMode):
         return True
 
     def give_up(self, tensors: list[Tensor], *, also_current: bool) -> None:
-        """Leave to the real loader the tensors whose values an operation uses."""
+        """Mark as untraceable the tensors whose values an operation uses."""
         for tensor in tensors:
             if origin := self._origin(tensor):
                 self.untraceable.add(origin.name)
@@ -163,7 +163,7 @@ class Recorder(TorchDispatchMode):
 
 
 class Watcher(TorchFunctionMode):
-    """Sees what no dispatch mode does: which tensors a loader starts from, and their `.data`."""
+    """Records what dispatch modes miss: the tensors that a loader uses, and a new `.data`."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
@@ -211,7 +211,7 @@ def _boxes(origin: _Origin, view: Strided, target: Tensor) -> Iterator[tuple[Box
 
 
 def _rounds_once(origin: _Origin, target: torch.dtype) -> bool:
-    """Tell whether a tensor's casts on its way give what one cast to the target's dtype does."""
+    """Tell whether a tensor's chain of casts equals a single cast to the target's dtype."""
     first, *between = *origin.casts, origin.dtype
     is_narrow = first.is_floating_point and first.itemsize < 4
     exact = (first, torch.float32) if is_narrow else (first,)

@@ -72,7 +72,7 @@ def checked_timeout(timeout: Any) -> float:
 
 
 def checked_token(token: Any) -> bytes:
-    """Return a token's bytes, which are empty for none. An error never quotes it."""
+    """Return a token as bytes, which are empty for None. An error never quotes the token."""
     if token is not None and not (isinstance(token, str | bytes) and token):
         raise ShardplanError("The token must be text that is not empty, or None.")
     return token.encode() if isinstance(token, str) else token or b""
@@ -91,7 +91,7 @@ def is_loopback(host: str) -> bool:
 
 
 class Connection:
-    """Either end. Whatever goes wrong with it raises ShardplanError."""
+    """One end of a connection to the control port. Any failure raises ShardplanError."""
 
     def __init__(self, connected: socket.socket, peer: str) -> None:
         self.socket, self._peer = not_inherited(connected), peer
@@ -108,7 +108,7 @@ class Connection:
             raise self._lost(error) from None
 
     def receive_text(self, most_bytes: int, timeout: float | None) -> bytes:
-        """Wait for a message. With no `timeout`, it may take any time to begin."""
+        """Wait for a message, for ever if there is no `timeout`."""
         deadline = None if timeout is None else time.monotonic() + timeout
         length = int.from_bytes(self._exactly(_LENGTH_BYTES, deadline))
         if length > most_bytes:
@@ -169,7 +169,7 @@ class Connection:
         return greeting
 
     def interrupt(self) -> None:
-        """End any other thread's wait for a message. An answer on its way still goes out."""
+        """Wake any thread that waits for a message. Sending remains possible."""
         with suppress(OSError):
             self.socket.shutdown(socket.SHUT_RD)
 
@@ -183,7 +183,7 @@ def _proof(token: bytes, role: str, nonce: str) -> str:
 
 
 class Client(Connection):
-    """A connection to a publisher. If none listens yet, it tries again `until` that is set."""
+    """A connection to a publisher. Given the event `until`, it retries until that is set."""
 
     def __init__(
         self, address: Address, token: bytes, timeout: float, until: threading.Event | None = None

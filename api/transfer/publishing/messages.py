@@ -38,7 +38,7 @@ class TensorGroup(Message):
     dtype: DTypeName
     names: Annotated[tuple[str, ...], Field(min_length=1, max_length=MAX_TENSORS)]
     positions: Wholes
-    """Where each stands among all the source's tensors."""
+    """The position of each in the source's catalog."""
 
     @model_validator(mode="after")
     def _has_a_position_for_each(self) -> Self:
@@ -71,7 +71,7 @@ class Endpoints(Message):
 
 class Joined(Message):
     publisher: Hex
-    """It differs after a restart."""
+    """A random name, which differs after a restart."""
     timeout: Annotated[float, Field(gt=0)]
 
 
@@ -81,7 +81,7 @@ class Pinned(Message):
     version: Whole = 0
     slot: Slot = 0
     endpoints: Whole = 0
-    """It changes whenever they do."""
+    """How often the endpoints have changed."""
 
 
 class Answer(Message):

@@ -1,4 +1,4 @@
-"""The control port of a publisher, which its first rank serves, with a thread a connection."""
+"""The control port of a publisher. Its first rank serves it, with a thread for each client."""
 
 import logging
 import socket
@@ -30,11 +30,13 @@ from .versions import Versions
 
 logger = logging.getLogger("shardplan")
 
-# A connection that has not yet shown the token gets so long, and the oldest makes room for others.
+# Limits for connections that have not yet shown the token. The oldest makes room for a new one.
 _GREETING_SECONDS, _MOST_STRANGERS = 10, 256
 
 
 class Server:
+    """Hands out the offer, and tells subscribers which version to read."""
+
     def __init__(self, address: Address, token: bytes, timeout: float, offer: Offer) -> None:
         self.versions, self.endpoints = Versions(timeout), Endpoints(ranks=())
         self._token, self._timeout, self._ranks = token, timeout, offer.ranks

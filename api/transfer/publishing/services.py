@@ -63,7 +63,7 @@ class NixlService:
 
 
 class GlooService:
-    """Has one rank of a publisher serve whichever subscribers its first rank lists."""
+    """Serves one publishing rank's shards to each subscriber that has joined at the first rank."""
 
     def __init__(
         self, address: Address, token: bytes, timeout: float, place: tuple[int, int], slots: Slots
@@ -110,7 +110,7 @@ class GlooService:
 
 
 def _host_towards(host: str) -> str:
-    """Return this machine's address on its way to another. No packet is sent for it."""
+    """Return the address of the interface that leads to a host. No packet is sent."""
     with socket.socket(
         socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_DGRAM
     ) as probe:

@@ -21,7 +21,7 @@ class Subscription:
     store: dict[str, bytes] = field(default_factory=dict)
     """What its process group's ranks have told each other."""
     waits_for: tuple[int, int] | None = None
-    """The number of a pull that has no version yet, and the version that it must follow."""
+    """The number of a pull that is waiting, and the version that its answer must be above."""
     pull: int = -1
     pinned: Pinned = field(default_factory=Pinned)
     """The version of the pull with the number `pull`."""
@@ -30,7 +30,10 @@ class Subscription:
 
 
 class Versions:
-    """A slot stays as it is while a subscriber reads it, unless that stalls for `timeout`."""
+    """The newest version, and the subscribers that are reading one.
+
+    A slot is not reused while a subscriber reads it, unless that subscriber stalls for `timeout`.
+    """
 
     def __init__(self, timeout: float) -> None:
         self.timeout, self._changed = timeout, threading.Condition()
@@ -40,11 +43,11 @@ class Versions:
         self._is_closed = False
 
     def free_slot(self, slots: int) -> int:
-        """Return one of so many slots once nobody reads it, and withdraw its version."""
+        """Wait until one of the slots has no reader, withdraw its version, and return it."""
         with self._changed:
             while not (free := sorted(set(range(slots)) - self._busy_slots())):
                 deadlines = (
-                    t for one in self._subscriptions.values() for t in one.deadlines.values()
+                    t for job in self._subscriptions.values() for t in job.deadlines.values()
                 )
                 self._changed.wait(min(deadlines) - time.monotonic())
             if self._newest and self._newest.slot == free[0]:
@@ -58,38 +61,38 @@ class Versions:
             return self._changed.wait_for(lambda: not self._busy_slots(), seconds)
 
     def _busy_slots(self) -> set[int]:
-        for name, one in list(self._subscriptions.items()):
-            if one.deadlines and min(one.deadlines.values()) <= time.monotonic():
-                logger.warning("Dropped subscriber %d, which stalled in a pull", one.number)
+        for name, job in list(self._subscriptions.items()):
+            if job.deadlines and min(job.deadlines.values()) <= time.monotonic():
+                logger.warning("Dropped subscriber %d, which stalled in a pull", job.number)
                 self.leave(name)
-        return {one.pinned.slot for one in self._subscriptions.values() if one.deadlines}
+        return {job.pinned.slot for job in self._subscriptions.values() if job.deadlines}
 
     def announce(self, newest: Pinned) -> None:
         """Offer a version. Waiting pulls get it at once, as the next publish may follow closely."""
         with self._changed:
             self._newest = newest
-            for one in self._subscriptions.values():
-                self._serve(one)
+            for job in self._subscriptions.values():
+                self._serve(job)
             self._changed.notify_all()
 
-    def _serve(self, one: Subscription) -> None:
-        if one.waits_for and self._newest and self._newest.version > one.waits_for[1]:
-            one.pull, one.pinned, one.waits_for = one.waits_for[0], self._newest, None
-            one.deadlines = dict.fromkeys(range(one.member.ranks), time.monotonic() + self.timeout)
+    def _serve(self, job: Subscription) -> None:
+        if job.waits_for and self._newest and self._newest.version > job.waits_for[1]:
+            job.pull, job.pinned, job.waits_for = job.waits_for[0], self._newest, None
+            job.deadlines = dict.fromkeys(range(job.member.ranks), time.monotonic() + self.timeout)
 
     def pin(self, name: str, pull: int, after: int, seconds: float) -> Pinned:
-        """Return the version of a pull, which is the same for all of its ranks."""
+        """Return the version that a pull gets on all its ranks, or 0 if none comes in time."""
         with self._changed:
-            one = self._get(name)
-            if one.pull != pull:
-                one.waits_for = pull, after
-                self._serve(one)
+            job = self._get(name)
+            if job.pull != pull:
+                job.waits_for = pull, after
+                self._serve(job)
                 self._changed.notify_all()
             self._changed.wait_for(lambda: self._get(name).pull == pull, seconds)
-            return one.pinned if one.pull == pull else Pinned()
+            return job.pinned if job.pull == pull else Pinned()
 
     def renew(self, name: str, rank: int, *, is_done: bool) -> None:
-        """Note that a rank is still reading, or has finished. It raises if it came too late."""
+        """Note that a rank is still reading, or has finished. Raises if it has been dropped."""
         with self._changed:
             deadlines = self._get(name).deadlines
             if deadlines.pop(rank, None) and not is_done:
@@ -101,9 +104,9 @@ class Versions:
             if name not in self._subscriptions:
                 self._subscriptions[name] = Subscription(member, self._count)
                 self._count += 1
-            one = self._get(name)
-            one.joined.add(rank)
-            self._changes += len(one.joined) == one.member.ranks
+            job = self._get(name)
+            job.joined.add(rank)
+            self._changes += len(job.joined) == job.member.ranks
             self._changed.notify_all()
 
     def leave(self, name: str) -> None:
@@ -115,16 +118,18 @@ class Versions:
         """List the jobs whose ranks have all joined, once that has changed or the time is up."""
         with self._changed:
             self._changed.wait_for(lambda: self._changes != after or self._is_closed, seconds)
-            own = self._subscriptions.items()
-            whole = {name: one.member for name, one in own if len(one.joined) == one.member.ranks}
-            return Subscribers(changes=self._changes, by_name=whole)
+            jobs = self._subscriptions.items()
+            complete = {
+                name: job.member for name, job in jobs if len(job.joined) == job.member.ranks
+            }
+            return Subscribers(changes=self._changes, by_name=complete)
 
     def put(self, name: str, key: str, value: bytes, most_keys: int) -> None:
         with self._changed:
-            one = self._get(name)
-            if len(one.store) >= most_keys + 4 * one.member.ranks:
+            job = self._get(name)
+            if len(job.store) >= most_keys + 4 * job.member.ranks:
                 raise ShardplanError("the subscriber's group has stored too many keys.")
-            one.store[key] = value
+            job.store[key] = value
             self._changed.notify_all()
 
     def get(self, name: str, key: str, seconds: float) -> bytes | None:
