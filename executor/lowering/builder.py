@@ -1,14 +1,12 @@
 """Builds one rank's program, phase by phase."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
-from copy import copy
+from collections.abc import Hashable, Sequence
 from functools import partial
 
 from ...ir.chunks import chunk_ranges
 from ...ir.dtypes import DTYPES, DType
-from ...ir.geometry.shard_table import ShardTable
-from ...ir.layout.layout import Layout, shard_table
+from ...ir.layout.layout import shard_table
 from ...ir.protocol import ALIGNMENT
 from ...ir.schedule import Phase, Reshard, Schedule
 from ...ir.steps import Buffer, Order
@@ -68,16 +66,6 @@ class Lowering:
         }
         """This rank's groups on which any member sends messages, each with its ranks numbered."""
         self._transfers: dict[Hashable, TransferList] = {}
-        self._resized: Mapping[str, Layout] = {}
-
-    def resized(self, layouts: Mapping[str, Layout]) -> "Lowering":
-        """Return the lowering for buffers, by name, whose layouts differ only in their sizes."""
-        other = copy(self)
-        other._resized = layouts
-        return other
-
-    def table(self, buffer: Buffer) -> ShardTable:
-        return shard_table(self._resized.get(buffer.name, buffer.layout))
 
     def transfers(self, reshard: Reshard) -> TransferList:
         found = self._transfers.get(alike := reshard.signature())
@@ -98,21 +86,18 @@ class Lowering:
         return reshard._replace(output=move.output) if reshard.input is move.input else None
 
     def program(
-        self, strides: Sequence[Strides], budget: int | None, interiors: Interiors = ()
+        self, strides: Sequence[Strides], budget: int, interiors: Interiors = ()
     ) -> Program:
         """Build the fastest program whose scratch is within `budget`, or else the smallest.
 
         `strides` has an entry, in elements, for each shard that the rank has of the ends. The
         budget assumes the worst strides, so the first try usually fits. If not, we give up in turn
-        overlapping phases, packing a rank's own part with the rest, and alignment. Where the
-        budget is not known, the first two are given up at once.
+        overlapping phases, packing a rank's own part with the rest, and alignment.
         """
         running = filter(None, map(self.as_run, self.schedule.reshards))
         lists = ((self.transfers(reshard), reshard.rounds) for reshard in running)
         check_pieces(sum((len(own.receives) + len(own.sends)) * rounds for own, rounds in lists))
         build = partial(_Builder, self, strides, interiors)
-        if budget is None:
-            return build(ALIGNMENT, least_scratch=True).finish(0)
         builder = build(ALIGNMENT, least_scratch=False)
         program = builder.finish(budget)
         has_all_to_all = any(call and call.kind == "all_to_all" for call in self.calls.values())
@@ -143,7 +128,7 @@ class _Builder:
         """This rank's views of each buffer, or of one chunk of a pipelined buffer, by row."""
         first, interior_of = 0, dict(interiors)
         for end in lowering.ends:
-            table = lowering.table(end)
+            table = shard_table(end.layout)
             own = [
                 interior_of.get(n) or whole_view(n, shape, strides[n])
                 for n, shape in enumerate(table.shapes_of(self.rank), first)
@@ -236,7 +221,7 @@ class _Builder:
         ranges = chunk_ranges(reshard.move.slices, reshard.input.layout.shape, index)
         held, wanted = (
             BufferChunk(
-                self.lowering.table(b),
+                shard_table(b.layout),
                 DTYPES[b.dtype],
                 ranges,
                 self.lowering.order,

@@ -6,13 +6,12 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from ...ir.plan import Plan
-from ...ir.resized import resizing_of
 from ...ir.routing import Groups
 from ..arrays.library import Library, StreamContext
 from ..arrays.numpy import NUMPY
 from ..lowering.program import Program
 from ..transports.transport import Transport
-from .executable import Executable, ResizedExecutable, remember
+from .executable import Executable, remember
 from .failed_calls import FailedCalls
 from .handles import RunQueue
 from .losses import Losses
@@ -65,10 +64,7 @@ class Communicator:
         """
         executables, number = self._executables, id(plan)
         if number not in executables:
-            if resizing := resizing_of(plan):
-                executable: Executable = ResizedExecutable(resizing, self.executable(resizing.like))
-            else:
-                executable = Executable(plan)
+            executable = Executable(plan)
             executables[number] = executable, weakref.ref(plan, lambda _: executables.pop(number))
         return executables[number][0]
 

@@ -14,8 +14,7 @@ from ...ir.geometry.columns import largest
 from ...ir.layout.layout import Layout, Shape, shard_table
 from ...ir.plan import Plan
 from ...ir.protocol import PROTOCOL
-from ...ir.records import changed, distinct
-from ...ir.resized import Resizing
+from ...ir.records import distinct
 from ...ir.saved_records import write_records
 from ...ir.steps import buffers_of
 from ...ir.verify import verify_values
@@ -51,10 +50,7 @@ class Executable:
         self.order = plan.order
         self.is_adjoint, self._memory_limit = plan.adjoint, plan.memory_limit
         scratch, limit = plan.cost.scratch_bytes, plan.memory_limit
-        self._budget: int | None = scratch if limit is None else min(scratch, limit)
-        self._start_caches()
-
-    def _start_caches(self) -> None:
+        self._budget = scratch if limit is None else min(scratch, limit)
         self.adjoint: Plan | None = None
         """The plan of the backward pass, once autograd has made it."""
         self.bindings: dict[Any, Any] = {}
@@ -150,39 +146,6 @@ class Executable:
             *(rank, len(program.phases), program.scratch_bytes),
         )
         return remember(self._programs, alike, program)
-
-
-class ResizedExecutable(Executable):
-    """Borrows the proof, the calls and the transfer lists of a plan with other sizes."""
-
-    def __init__(self, resizing: Resizing, like: Executable) -> None:
-        self._resizing, self._like = resizing, like
-        (tensor,) = like.tensors
-        source = changed(tensor.source, {"layout": resizing.source})
-        target = changed(tensor.target, {"layout": resizing.target})
-        self.tensors = (changed(tensor, {"source": source, "target": target}),)
-        self.steps = tuple(
-            changed(step, {"moves": (changed(step.moves[0], {"input": source, "output": target}),)})
-            for step in like.steps
-        )
-        """Their costs are those of the other sizes."""
-        self.participants, self.ranks_digest = like.participants, like.ranks_digest
-        self.named, self.names, self.titles = like.named, like.names, like.titles
-        self.communicates, self.order = like.communicates, like.order
-        self.is_adjoint, self._memory_limit, self._budget = False, None, None
-        self._start_caches()
-
-    def lowering(self, rank: int, capabilities: Capabilities) -> Lowering:
-        (tensor,) = self.tensors
-        layouts = {end.name: end.layout for end in (tensor.source, tensor.target)}
-        return self._like.lowering(rank, self._usable(capabilities)).resized(layouts)
-
-    def functional(self, rank: int, capabilities: Capabilities) -> list[FunctionalStep] | None:
-        return self._in_full.functional(rank, capabilities)
-
-    @cached_property
-    def _in_full(self) -> Executable:
-        return Executable(self._resizing.in_full())
 
 
 def remember(cached: dict[Key, Value], key: Key, value: Value, most: int = _CACHED) -> Value:

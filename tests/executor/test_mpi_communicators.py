@@ -133,7 +133,7 @@ def with_small_counts(place):
     transport = Mpi(place.group)
     transport.capabilities = replace(transport.capabilities, most_bytes=1000)
     group, used = Communicator(transport), []
-    # The second plan is the first one, resized. Only rank 3's shard is too large in the third.
+    # In the third plan, only rank 3's shard is too large.
     for sizes, gap in (([1, 2, 3, 4], 1), ([10, 20, 30, 40], 1), ([1, 1, 1, 20], 1), ([1] * 4, 99)):
         whole = np.arange(8.0 * sum(sizes)).reshape(-1, 8)
         plan = plan_of(problem_of(whole.shape, [4], f"S(0,sizes={sizes})", "S(1)", "float64"))

@@ -85,7 +85,7 @@ def test_fortran_order_is_c_order_with_the_dims_reversed(src, dst, limit):
     assert fortran.cost == c.cost and phases(fortran) == phases(c)
 
 
-def test_a_resized_plan_keeps_its_order():
+def test_plans_that_differ_only_in_order_or_sizes_keep_their_order():
     for order, sizes in itertools.product("CF", ([2, 3], [4, 5])):
         whole = np.arange(6.0 * sum(sizes)).reshape(-1, 6)
         plan = plan_of(
