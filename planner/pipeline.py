@@ -2,19 +2,18 @@
 
 import logging
 import time
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 from ..ir.dtypes import DType, dtypes_of, needs_scaling
 from ..ir.errors import LimitError, about, brief, warn
 from ..ir.layout.ends import as_a_pair, pasted_dtypes
-from ..ir.layout.layout import Layout, placements_of, shard_table, tiles
+from ..ir.layout.layout import Layout, shard_table
 from ..ir.limits import MAX_PHASES, MAX_PIECES
 from ..ir.plan import Objective, Plan
-from ..ir.resized import Resizing, order_of_edges, resized
 from ..ir.steps import Order
 from ..ir.topology import Topology
 from .assembly import assemble
@@ -32,7 +31,6 @@ from .problem import (
     checked_options,
     checked_problem,
     checked_problems,
-    has_given_sizes,
 )
 from .routes import RouteSearch
 from .search.edges import sending_edges
@@ -104,27 +102,7 @@ def _as_asked(*arguments: Any) -> Plan:
 
 @lru_cache(maxsize=CACHED_PLANS)
 def _solve_one(problem: Problem) -> Plan:
-    """Plan one tensor, or resize the plan of a problem that differs only in its sizes."""
-    source, target, *dtypes = problem.ends
-    in_full = partial(solve, {UNNAMED: problem}, named=False)
-    may_resize = problem.memory_limit is None and tiles(target)
-    order = order_of_edges(source, target) if may_resize else None
-    if order is None:
-        return in_full()
-    written = [(has_given_sizes(end), len(placements_of(end))) for end in (source, target)]
-    earlier = _first_plan(order, *written, *dtypes, problem.topology, problem.order)
-    if earlier:
-        return resized(Resizing(earlier[0], source, target, in_full))
-    found = in_full()
-    if problem.goes_direct:
-        earlier.append(found)
-    return found
-
-
-@lru_cache(maxsize=CACHED_PLANS)
-def _first_plan(*alike: Hashable) -> list[Plan]:
-    """Return the list in which `_solve_one` keeps the first plan of such problems."""
-    return []
+    return solve({UNNAMED: problem}, named=False)
 
 
 def plan_many(

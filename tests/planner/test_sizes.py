@@ -5,7 +5,6 @@ import json
 import pickle
 import random
 import sys
-from copy import copy
 from functools import partial
 from unittest.mock import patch
 
@@ -16,12 +15,10 @@ from hypothesis import strategies as st
 
 import shardplan as sp
 from shardplan.executor import Capabilities, Communicator
-from shardplan.executor.lowering.program import row_major
 from shardplan.executor.runtime.aliasing import Extent, check_aliasing
 from shardplan.executor.runtime.executable import Executable
 from shardplan.executor.transports.simulator import Simulated
 from shardplan.ir.geometry.range_pairs import shared_indices
-from shardplan.ir.resized import resizing_of
 
 from tiers import examples
 
@@ -229,45 +226,6 @@ def communicator_of_rank_0():
     transport = Simulated({}, 0)
     transport.size = 3
     return Communicator(transport)
-
-
-def with_new_sizes(rng, kind):
-    """Two layouts on 3 ranks. Small sizes often tie or are 0, and large ones are sent apart."""
-    mesh, most = sp.Mesh((3,)), rng.choice([3, 3, 10**5])
-    counts = [[rng.randrange(most) for _ in range(3)] for _ in range(3)]
-    rows = list(map(sum, counts))
-    src = sp.Layout((sum(rows), 6), mesh, f"S(0,sizes={rows})")
-    if kind == "boxes":
-        edges = np.cumsum([0, *np.ravel(counts)]).tolist()
-        boxes = {r: [((edges[n], 0), (edges[n + 1], 6)) for n in range(r, 9, 3)] for r in range(3)}
-        return src, sp.Layout.from_boxes(src.shape, boxes)
-    sizes = np.sum(counts, axis=0).tolist()
-    return src, sp.Layout(src.shape, mesh, kind.format(sizes))
-
-
-@pytest.mark.parametrize("kind", ["S(0,sizes={})", "S(1)", "boxes"])
-@pytest.mark.parametrize("topology", [None, sp.Topology(nccl={})])
-def test_a_resized_plan_runs_as_the_plan_in_full_does(kind, topology):
-    rng, resized = random.Random(0), 0
-    capabilities = Capabilities([range(3)], native={0} if topology else set())
-    for _ in range(150):
-        ends = with_new_sizes(rng, kind)
-        plan = sp.plan(*ends, topology=topology)
-        if resizing_of(plan) is None:
-            continue
-        resized += 1
-        borrowed = communicator_of_rank_0().executable(plan)
-        own = Executable(in_full := sp.plan_many({"tensor": ends}, topology=topology))
-        for rank in range(3):
-            strides = tuple(row_major(shape) for side in own.shards(rank) for shape in side)
-            a = borrowed.program(rank, strides, capabilities)
-            b = own.lowering(rank, capabilities).program(strides, None)
-            assert a.scratch_bytes <= in_full.cost.scratch_bytes
-            assert (a.phases, a.allocations) == (b.phases, b.allocations)
-        assert resizing_of(plan) and borrowed.digest == Executable(copy(plan)).digest
-        assert type(plan) is sp.Plan and plan == sp.Plan.from_json(plan.to_json())
-        sp.verify(plan)
-    assert resized > 30
 
 
 @pytest.mark.full
