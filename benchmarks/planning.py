@@ -6,7 +6,6 @@ import multiprocessing
 import random
 import resource
 import statistics
-import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 
@@ -31,14 +30,6 @@ AT_SCALE = {
 TOPOLOGIES = {"one node": None, "h100": sp.Topology.preset("h100")}
 
 
-def forget():
-    """Empty every cache in shardplan."""
-    for name, module in list(sys.modules.items()):
-        for value in vars(module).values() if name.startswith("shardplan") else ():
-            if hasattr(value, "cache_clear"):
-                value.cache_clear()
-
-
 def timed(function, *arguments):
     started = time.perf_counter()
     result = function(*arguments)
@@ -46,7 +37,7 @@ def timed(function, *arguments):
 
 
 def plan_cold(shape, grid, pair, topology, objective="time"):
-    forget()
+    sp.clear_caches()
     return timed(
         lambda: sp.plan(*layouts(shape, grid, pair), topology=topology, objective=objective)
     )

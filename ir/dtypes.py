@@ -1,11 +1,12 @@
 """Element types by name."""
 
 import re
-from functools import lru_cache
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from .caches import cached
 from .errors import ShardplanError, brief, suggest
 from .numpy_dtypes import is_record_list, numpy_name, read_numpy_dtype
 
@@ -98,6 +99,8 @@ _PRINTED = re.compile(
 
 DTypeLike: TypeAlias = "str | type | np.dtype[Any] | torch.dtype"
 """A dtype as a caller names it."""
+DTypeOrPair: TypeAlias = "DTypeLike | Sequence[DTypeLike]"
+"""One dtype for both ends of a move, or the source's and the target's."""
 
 
 def dtype_of(value: object) -> DType:
@@ -122,7 +125,7 @@ def dtype_of(value: object) -> DType:
     return _from_numpy(found)
 
 
-_named = lru_cache(maxsize=256)(dtype_of)
+_named = cached(256)(dtype_of)
 
 
 def _from_numpy(dtype: np.dtype[Any]) -> DType:

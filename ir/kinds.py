@@ -1,11 +1,11 @@
 """The kinds of step, and what each asks of the shards in a group."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Literal
 
 import numpy as np
 
+from .caches import cached
 from .geometry.columns import Flags, Ints, equal, firsts, key, label, total
 from .geometry.shard_table import ShardTable
 from .routing import Routing
@@ -32,6 +32,15 @@ IRREGULAR_KINDS: frozenset[Kind] = frozenset(
     {"all_to_all", "exchange", "gather", "permute", "scatter"}
 )
 """The kinds that can be one all_to_all with uneven splits."""
+ADJOINT_KINDS: dict[Kind, Kind] = {
+    "all_gather": "reduce_scatter",
+    "reduce_scatter": "all_gather",
+    "broadcast": "reduce",
+    "reduce": "broadcast",
+    "scatter": "gather",
+    "gather": "scatter",
+}
+"""The kind that a step becomes in the backward pass. A kind that is not listed stays the same."""
 
 MEANING: dict[Kind, str] = {
     "local": "no rank is in a group",
@@ -71,7 +80,7 @@ class _Side:
         self.alike: Flags = self.elements == self.distinct * self.ranks
 
 
-@lru_cache(maxsize=16)
+@cached(16)
 def fitting_kinds(routing: Routing) -> Sequence[Kind]:
     """Return the kinds that describe every group of a routing, most specific first."""
     if not routing.groups:

@@ -34,7 +34,9 @@ class Plan(Frozen):
     """
 
     migration: ClassVar[Callable[[dict[str, Any], LayoutsOfAFile], dict[str, Any]]]
-    """Upgrades the fields of a version 1 plan. The api attaches it, as it needs the cost model."""
+    """Upgrades the fields of a version 1 plan."""
+    repricing: ClassVar[Callable[["Plan"], "Plan"]]
+    """Predicts a saved plan's times again. The planner supplies this and `migration`."""
 
     format_version: Literal[2]
     named: StrictBool = False
@@ -112,14 +114,18 @@ class Plan(Frozen):
         return any(size > _PLAIN_BYTES for size in accumulate(sizes))
 
     @classmethod
-    def from_json(cls, text: str | bytes) -> "Plan":
-        """Read a plan. This checks its form; `verify` checks that it is right."""
+    def from_json(cls, text: str | bytes, *, reprice: bool = True) -> "Plan":
+        """Read a plan that `to_json` wrote. This checks its form; `verify` checks its contents.
+
+        Its times are predicted again, as the cost model may have changed since it was saved. For
+        a plan that is only to be run, `reprice=False` skips that and keeps the saved times.
+        """
         if not isinstance(text, str | bytes):
             raise ShardplanError(
                 f"The plan {brief(text)} is not JSON text; pass the contents of the file."
             )
         at_most(len(text), MAX_FILE_BYTES, "The plan's size in bytes", "check that it is a plan")
-        return plan_from_data(parse_json(text, "plan", _REMEDY))
+        return plan_from_data(parse_json(text, "plan", _REMEDY), reprice)
 
 
 def buffer_node(buffer: Buffer) -> str:
@@ -137,9 +143,11 @@ def check_is_plan(value: object) -> None:
         )
 
 
-def plan_from_data(data: Any) -> Plan:
+def plan_from_data(data: Any, reprice: bool = True) -> Plan:
+    """Build a plan from parsed JSON, as `Plan.from_json` does from text."""
     check_version(data, "plan", PLAN_VERSION)
     try:
-        return Plan.model_validate(data, context=LayoutsOfAFile())
+        plan = Plan.model_validate(data, context=LayoutsOfAFile())
     except ValidationError as error:
         raise first_fault(error, "plan", _REMEDY) from None
+    return Plan.repricing(plan) if reprice else plan

@@ -5,6 +5,7 @@ its own name before each of the record's buffer names. Plans of many tensors are
 records.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import starmap
@@ -43,6 +44,17 @@ class Records:
         if len(self.tensors) <= _MOST_AT_ONCE:
             return dict(self.written)
         return {field: Deferred(self, field) for field in ("tensors", "steps")}
+
+    def sample(self) -> tuple["Records", Counter[str]]:
+        """Keep one of each set of tensors with the same record and steps, and count each set."""
+        keys = {name: [id(record)] for name, record in self.tensors}
+        for number, use in enumerate(self.steps):
+            for name in use.names:
+                keys[name].append(number)
+        first: dict[tuple[int, ...], str] = {}
+        counts = Counter([first.setdefault(tuple(key), name) for name, key in keys.items()])
+        steps = [use._replace(names=[n for n in use.names if n in counts]) for use in self.steps]
+        return Records([pair for pair in self.tensors if pair[0] in counts], steps), counts
 
     @cached_property
     def written(self) -> dict[str, tuple[Any, ...]]:

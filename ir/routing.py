@@ -3,11 +3,12 @@
 The rules here are part of the plan format. Changing one needs a new format version.
 """
 
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import chain
 
 import numpy as np
 
+from .caches import cached
 from .dtypes import DType, Reduction
 from .geometry.columns import (
     Floats,
@@ -180,7 +181,7 @@ class Routing:
 
 
 # Naming a step, verifying it and lowering it ask for the same routing in turn.
-routing_of = lru_cache(maxsize=16)(Routing)
+routing_of = cached(16)(Routing)
 
 
 class _Shards:
@@ -217,7 +218,7 @@ class _Shards:
         return max(largest(np.bincount(self.target.region_id[self.dst_row])), 1)
 
 
-_shards_of = lru_cache(maxsize=16)(_Shards)
+_shards_of = cached(16)(_Shards)
 
 
 def _contributions(

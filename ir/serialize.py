@@ -1,7 +1,6 @@
 """How layouts appear in a plan's JSON."""
 
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -15,6 +14,7 @@ from pydantic import (
     ValidationInfo,
 )
 
+from .caches import cached
 from .layout.layout import BoxLayout, Layout, SubarrayLayout, shard_table
 from .layout.mesh import Mesh
 from .layout.owners import OwnerLayout
@@ -103,7 +103,7 @@ Described = Annotated[
 _DESCRIBED: TypeAdapter[Described] = TypeAdapter(Described, config=ConfigDict(defer_build=True))
 
 
-@lru_cache(maxsize=256)
+@cached(256)
 def _describe(layout: Layout) -> Any:
     if isinstance(layout, OwnerLayout):
         return AtOwners(
@@ -156,7 +156,7 @@ def shards_in(layout: Layout) -> int:
     return len(table.rank) + sum(cuts.rows for cuts in table.partitions)
 
 
-@lru_cache(maxsize=256)
+@cached(256)
 def json_size(layout: Layout) -> int:
     return len(_describe(layout).model_dump_json(exclude_none=True))
 

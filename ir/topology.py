@@ -8,24 +8,25 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from .errors import ShardplanError, brief, suggest, whole_number, whole_numbers
-from .files import (
-    PathLike,
-    check_version,
-    first_fault,
-    is_json,
-    parse_data,
-    reading,
-    write,
-)
+from .files import PathLike, check_version, first_fault, is_json, parse_data, reading, write
 from .limits import MAX_RANK_NUMBER, at_most
 from .nodes import NodeMap
 from .presets import PRESETS
-from .serialize import Frozen
 
 TOPOLOGY_VERSION = 2
+NCCL_TIMES = (
+    "launch",
+    "message_launch",
+    "post",
+    "intra_hop",
+    "inter_hop",
+    "intra_ramp",
+    "inter_ramp",
+)
+"""The parameters of `Nccl` that are in seconds."""
 
 
 def _set_quantity(owner: object, field: str, unit: str, may_be_zero: bool) -> None:
@@ -95,11 +96,9 @@ class Nccl:
     """The number of ranks in the job, if that is more than a plan uses."""
 
     def __post_init__(self) -> None:
-        for field in ("launch", "message_launch", "post"):
+        for field in NCCL_TIMES:
             _set_quantity(self, field, "seconds", may_be_zero=True)
         for link in ("intra", "inter"):
-            _set_quantity(self, f"{link}_hop", "seconds", may_be_zero=True)
-            _set_quantity(self, f"{link}_ramp", "seconds", may_be_zero=True)
             _set_quantity(self, f"{link}_channel_bandwidth", "bytes per second", may_be_zero=False)
         _set_quantity(self, "error", "times the predicted time", may_be_zero=True)
         _set_count(self, "channels", 2**10)
@@ -171,8 +170,7 @@ class Topology:
         import tomli_w
 
         _check_nodes_are_given(self)
-        # Without NCCL's parameters, releases that know only version 1 can read it too.
-        data = {"format_version": TOPOLOGY_VERSION if self.nccl else 1}
+        data = {"format_version": TOPOLOGY_VERSION}
         data |= asdict(self, dict_factory=lambda pairs: {k: v for k, v in pairs if v is not None})
         write(path, json.dumps(data, indent=2) + "\n" if is_json(path) else tomli_w.dumps(data))
 
@@ -195,7 +193,7 @@ def node_map(topology: Topology) -> NodeMap | None:
     return topology.ranks_per_node if topology.nodes is None else tuple(topology.nodes)
 
 
-class _File(Frozen):
+class _File(BaseModel, extra="forbid", defer_build=True, allow_inf_nan=False):
     topology: Topology
 
 

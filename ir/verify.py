@@ -8,13 +8,12 @@ from itertools import chain, pairwise
 
 import numpy as np
 
-from .adjoint import ADJOINT_KINDS
 from .chunks import count_chunks
 from .dtypes import DTYPES, check_cast, widens
 from .errors import LimitError, ShardplanError, brief
 from .geometry.columns import equal, firsts, key, total
 from .geometry.overlap import overlap_totals
-from .kinds import MEANING, fitting_kinds
+from .kinds import ADJOINT_KINDS, MEANING, fitting_kinds
 from .layout.layout import Layout, check_dtype_fits, shard_table, tiles
 from .plan import Plan, check_is_plan
 from .routing import Routing

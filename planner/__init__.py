@@ -1,5 +1,6 @@
 """Finds the cheapest plan for pairs of layouts, with NumPy alone. These names are its front."""
 
+from ..ir.plan import Plan
 from .adjoints import adjoint_of
 from .alternatives import find_alternatives
 from .baselines import one_after_another, plan_baselines, plan_by_axis, plan_natively
@@ -7,8 +8,8 @@ from .cost.fit import TIMED_KINDS, Fit, Timing, fit_nccl
 from .cost.plans import PricedPlan, verify
 from .cost.traffic import traffic_between
 from .cost.volume import Volume
-from .migration import from_version_1
-from .pipeline import plan, plan_many, warn_of_unscaled_cast
+from .entry_points import plan, plan_many, plan_reads, warn_of_unscaled_cast
+from .migration import from_version_1, with_current_times
 from .problem import (
     Problem,
     by_problem,
@@ -17,7 +18,6 @@ from .problem import (
     checked_problems,
     problems_of,
 )
-from .reading import plan_reads
 
 __all__ = [
     "TIMED_KINDS",
@@ -46,3 +46,6 @@ __all__ = [
     "verify",
     "warn_of_unscaled_cast",
 ]
+
+# Reading a saved plan needs the cost model, which the IR may not import.
+Plan.repricing = staticmethod(with_current_times)

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 
-from ..ir.adjoint import transposed
 from ..ir.chunks import Chunks, count_chunks
 from ..ir.errors import warn
+from ..ir.kinds import ADJOINT_KINDS
 from ..ir.layout.layout import shard_table
-from ..ir.plan import Plan
-from ..ir.steps import Staging, buffers_of
+from ..ir.plan import Plan, buffer_node
+from ..ir.schedule import Schedule
+from ..ir.steps import Staging, buffers_of, routing_between
 from .cost.plans import PricedPlan
 from .passes.chunk import chunkings
 
@@ -18,7 +19,7 @@ def adjoint_of(plan: Plan) -> Plan:
     It sums what the plan copies, so it may need more rounds to keep to the same limit.
     """
     tried = []
-    for variant in _variants(transposed(plan)):
+    for variant in _variants(_reversed(plan)):
         tried.append(priced := PricedPlan(variant))
         if priced.estimate.fits:
             return priced.with_costs()
@@ -28,6 +29,40 @@ def adjoint_of(plan: Plan) -> Plan:
         f"memory limit of {plan.memory_limit:,}, even in many rounds."
     )
     return PricedPlan(least.plan.model_copy(update={"memory_limit": None})).with_costs()
+
+
+def _reversed(plan: Plan) -> Plan:
+    """Reverse a verified plan of one tensor: every piece goes back, and is summed there.
+
+    The result still has the costs of `plan`, so the caller must price it.
+    """
+    import networkx as nx
+
+    (tensor,) = plan.tensors
+    schedule, adjoint = Schedule(plan), not plan.adjoint
+    end = max((reshard.stop for reshard in schedule.reshards), default=0)
+    stops = {reshard.number: reshard.stop for reshard in schedule.reshards}
+    # A buffer that the target does not depend on has no gradient.
+    target = buffer_node(tensor.target)
+    needed = {target, *nx.ancestors(schedule.graph, target)}
+    steps = []
+    for number, step in reversed(list(enumerate(plan.steps, 1))):
+        moves = [move for move in step.moves if buffer_node(move.output) in needed]
+        for move in moves:
+            routing = routing_between(step, move.input, move.output, plan.adjoint)
+            back = {
+                "input": move.output,
+                "output": move.input,
+                "reduce": routing.reduction(adjoint),
+            }
+            changes = {
+                "kind": ADJOINT_KINDS.get(step.kind, step.kind),
+                "moves": (move.model_copy(update=back),),
+                "start": end - stops[number],
+            }
+            steps.append(step.model_copy(update=changes))
+    turned = tensor.model_copy(update={"source": tensor.target, "target": tensor.source})
+    return plan.model_copy(update={"tensors": (turned,), "steps": tuple(steps), "adjoint": adjoint})
 
 
 def _variants(plan: Plan) -> Iterator[Plan]:

@@ -10,15 +10,45 @@ from ..ir.layout.layout import Layout, shard_table
 from ..ir.layout.owners import OwnerLayout
 from ..ir.layout.relays import RelayLayout
 from ..ir.plan import Plan
+from ..ir.records import Deferred, Records, changed
 from ..ir.serialize import LayoutsOfAFile, layout_from_data
-from ..ir.steps import Tensor
-from .cost.plans import PricedPlan
+from ..ir.steps import Cost, Step, Tensor
+from .cost.plans import PricedPlan, same_time, with_time
 from .search.derived import SplitRule, owners_between, relays_of
 
 # The figures by which version 1 split regions. They must never change.
 _VERSION_1_RULE = SplitRule(max_imbalance=1.05, max_shares=64, max_rows=4096)
 # A layout lies at most this deep: steps, a step, moves, a move, a buffer, the layout.
 _DEPTH = 6
+
+
+def with_current_times(plan: Plan) -> Plan:
+    """Return a saved plan with the times and bottlenecks that today's cost model predicts.
+
+    Its byte counts stay as saved, and a damaged plan is returned as it is, for `verify` to refuse.
+    """
+    records = plan.steps.records if isinstance(plan.steps, Deferred) else None
+    # Writing out very many tensors takes seconds, so a sample of them is priced.
+    sample, counts = records.sample() if records else (None, None)
+    try:
+        priced = PricedPlan(changed(plan, sample.written) if sample else plan, counts)
+        pairs = zip(priced.plan.steps, priced.step_estimates(), strict=True)
+        costs = [with_time(step.cost, estimate) for step, estimate in pairs]
+        cost, floor = with_time(plan.cost, priced.estimate), priced.floor().seconds
+    except ShardplanError:
+        return plan
+    fields: dict[str, Any] = {"cost": cost}
+    if not same_time(plan.floor.seconds, floor):
+        fields["floor"] = changed(plan.floor, {"seconds": floor})
+    if records:
+        uses = zip(records.steps, costs, strict=True)
+        steps = [use._replace(record=_with_cost(use.record, cost)) for use, cost in uses]
+        return changed(plan, fields | Records(records.tensors, steps).fields())
+    return changed(plan, fields | {"steps": tuple(map(_with_cost, plan.steps, costs))})
+
+
+def _with_cost(step: Step, cost: Cost) -> Step:
+    return step if cost is step.cost else changed(step, {"cost": cost})
 
 
 def from_version_1(data: dict[str, Any], layouts: LayoutsOfAFile) -> dict[str, Any]:

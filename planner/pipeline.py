@@ -5,32 +5,22 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import lru_cache
-from typing import Any
 
-from ..ir.dtypes import DType, dtypes_of, needs_scaling
-from ..ir.errors import LimitError, about, brief, warn
-from ..ir.layout.ends import as_a_pair, pasted_dtypes
-from ..ir.layout.layout import Layout, shard_table
+from ..ir.errors import LimitError, about, brief
+from ..ir.layout.layout import shard_table
 from ..ir.limits import MAX_PHASES, MAX_PIECES
-from ..ir.plan import Objective, Plan
-from ..ir.steps import Order
-from ..ir.topology import Topology
+from ..ir.plan import Plan
 from .assembly import assemble
 from .blocks import Blocks
 from .candidate import Candidate, candidate_of
-from .cost.model import CostModel
+from .cost.model import CostModel, amortized
 from .cost.plans import check_limit
 from .many_routes import routes_of
 from .passes import run_passes
 from .passes.chunk import OverLimit
 from .problem import (
-    UNNAMED,
     Problem,
     by_problem,
-    checked_options,
-    checked_problem,
-    checked_problems,
 )
 from .routes import RouteSearch
 from .search.edges import sending_edges
@@ -40,90 +30,9 @@ logger = logging.getLogger("shardplan")
 CACHED_PLANS = 1024
 # The scratch of one phase. At this size, the latency of a phase is lost in its bytes.
 PHASE_BYTES = 2**28
-_SHARED_ON_NCCL = (
-    "launch",
-    "message_launch",
-    "post",
-    "intra_hop",
-    "inter_hop",
-    "intra_ramp",
-    "inter_ramp",
-)
 _MOST_HALVINGS = 6
 _MOST_TRIALS = 24
 _WORTH_MORE_PHASES = 0.99
-
-
-def plan(
-    src: Layout,
-    dst: Layout,
-    dtype: object = None,
-    topology: Topology | None = None,
-    objective: Objective = "time",
-    memory_limit: int | str | None = None,
-    *,
-    order: Order = "C",
-) -> Plan:
-    """Return the cheapest verified plan that takes a tensor from layout `src` to layout `dst`.
-
-    `dtype` may be a pair, the source's and the target's. Without it, it is what the layouts were
-    pasted with, or float32. `objective` is "time" or "bytes". `topology=None` is one node.
-    `memory_limit`, in bytes or as text such as "512MiB", bounds the scratch of every rank.
-    With `order="F"`, pieces travel and new results come in Fortran order.
-    """
-    src, dst = as_a_pair(src, dst)
-    dtype = pasted_dtypes(src, dst) if dtype is None else dtype
-    # A limit may be an object that changes, such as a tensor, so its value is the key.
-    limit = None if memory_limit is None else checked_options(None, memory_limit)[1]
-    try:
-        found = _as_asked(src, dst, dtype, topology, objective, limit, order)
-    except TypeError:  # from an argument that has no hash, such as a list
-        found = None
-    found = found or _as_asked.__wrapped__(src, dst, dtype, topology, objective, limit, order)
-    if isinstance(dtype, (tuple, list)):
-        warn_of_unscaled_cast("The tensor", *dtypes_of(dtype))
-    return found
-
-
-def warn_of_unscaled_cast(subject: str, source: DType, target: DType) -> None:
-    if needs_scaling(source, target):
-        warn(
-            f"{subject} is cast from {source.name} to {target.name} with no scale, which rounds "
-            "small values to zero and ruins large ones. For weights, quantise them first, and "
-            "move the result and its scales."
-        )
-
-
-@lru_cache(maxsize=CACHED_PLANS, typed=True)
-def _as_asked(*arguments: Any) -> Plan:
-    """Look a plan up by the caller's own arguments, as checking them is a tenth of a small run."""
-    return _solve_one(checked_problem(*arguments))
-
-
-@lru_cache(maxsize=CACHED_PLANS)
-def _solve_one(problem: Problem) -> Plan:
-    return solve({UNNAMED: problem}, named=False)
-
-
-def plan_many(
-    tensors: Mapping[str, tuple[Layout, Layout]],
-    dtype: object = None,
-    topology: Topology | None = None,
-    objective: Objective = "time",
-    memory_limit: int | str | None = None,
-    *,
-    order: Order = "C",
-) -> Plan:
-    """Return one verified plan that moves every tensor in {name: (source layout, target layout)}.
-
-    `dtype` is one dtype, or the source's and the target's, or a mapping from names to either.
-    The other options are those of `plan`, and `memory_limit` holds for the whole transfer.
-    """
-    problems = checked_problems(tensors, dtype, topology, objective, memory_limit, order)
-    casts = {(one.dtype, one.target_dtype): name for name, one in reversed(problems.items())}
-    for dtypes, name in casts.items():
-        warn_of_unscaled_cast(f"Tensor {brief(name)}", *dtypes)
-    return solve(problems, named=True)
 
 
 def solve(tensors: Mapping[str, Problem], named: bool) -> Plan:
@@ -192,14 +101,15 @@ def candidates(tensors: Mapping[str, Problem], named: bool) -> list[Candidate]:
     topology, limit = next((problem.topology, problem.memory_limit) for problem in alike)
     # Half the limit, so that one phase can be packed while the one before is on the wire.
     phase_bytes = PHASE_BYTES if limit is None else min(limit // 2, PHASE_BYTES)
-    changes = _sharing_phases(alike, phase_bytes) if len(tensors) > 1 else None
-    if changes is None:
+    if len(tensors) == 1:
         ((problem, (name,)),) = alike.items()
         with about(f"Tensor {brief(name)}") if named else nullcontext():
             search = RouteSearch(problem)
             return [candidate_of(tensors, {problem: search.run()}, search.graph.model)]
 
-    routes = routes_of(alike, changes)
+    # The search sees one tensor at a time, so the memory limit is left to the passes.
+    shared = amortized(topology, _tensors_per_phase(alike, phase_bytes))
+    routes = routes_of(alike, {"topology": shared, "memory_limit": None})
     ends = (end for problem in alike for end in (problem.source, problem.target))
     model = CostModel(topology, ends, limit, several_tensors=True)
     # Alone, a tensor may need a detour to use idle links that other tensors keep busy.
@@ -216,30 +126,13 @@ def candidates(tensors: Mapping[str, Problem], named: bool) -> list[Candidate]:
     return found
 
 
-def _sharing_phases(alike: Mapping[Problem, Sequence[str]], phase_bytes: int) -> dict[str, Any]:
-    """Return the options to search with where several tensors share each phase.
-
-    Each pays only its share of the latency and of the messages. The passes see to the memory limit.
-    """
-    count = sum(map(len, alike.values()))
+def _tensors_per_phase(groups: Mapping[Problem, Sequence[str]], phase_bytes: int) -> float:
+    """Estimate how many tensors will share each phase, from the bytes that one rank receives."""
     arriving = sum(
         int(shard_table(problem.target).size.max(initial=0)) * problem.dtype.size * len(names)
-        for problem, names in alike.items()
+        for problem, names in groups.items()
     )
-    sharing = max(1.0, count / (arriving // max(phase_bytes, 1) + 1))
-    topology = next(iter(alike)).topology
-    intra, inter = (
-        replace(link, latency=link.latency / sharing, overhead=link.overhead / sharing)
-        for link in (topology.intra, topology.inter)
-    )
-    nccl = topology.nccl
-    if nccl:
-        shares: dict[str, Any] = {name: getattr(nccl, name) / sharing for name in _SHARED_ON_NCCL}
-        nccl = replace(nccl, **shares)
-    return {
-        "topology": replace(topology, intra=intra, inter=inter, nccl=nccl),
-        "memory_limit": None,
-    }
+    return max(1.0, sum(map(len, groups.values())) / (arriving // max(phase_bytes, 1) + 1))
 
 
 def _with_smaller_phases(candidate: Candidate) -> Iterator[Candidate]:

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any
 
 from ..ir.dtypes import DType, check_cast, dtypes_of, narrower, widens
 from ..ir.errors import ShardplanError, about, brief
@@ -161,7 +160,28 @@ def checked_options(
     return topology, None if memory_limit is None else byte_count(memory_limit, "The memory limit")
 
 
-def checked_arguments(
+def _checked_ends(src: Layout, dst: Layout, dtype: object) -> tuple[Layout, Layout, DType, DType]:
+    for name, layout in (("source", src), ("target", dst)):
+        if not isinstance(layout, Layout):
+            raise ShardplanError(
+                f"The {name} {brief(layout)} is no Layout; "
+                "build one with Layout(shape, mesh, placements)."
+            )
+    return src, dst, *dtypes_of(dtype)
+
+
+def _checked_settings(
+    topology: Topology | None, objective: Objective, memory_limit: int | str | None, order: Order
+) -> tuple[Topology, Objective, int | None, Order]:
+    if not isinstance(objective, str) or objective not in ("time", "bytes"):
+        raise ShardplanError(f"The objective {brief(objective)} is unknown; use 'time' or 'bytes'.")
+    topology, limit = checked_options(topology, memory_limit)
+    if not isinstance(order, str) or order not in ("C", "F"):
+        raise ShardplanError(f"The order {brief(order)} is unknown; use 'C', or 'F' for Fortran's.")
+    return topology or _ONE_NODE, objective, limit, order
+
+
+def checked_problem(
     src: Layout,
     dst: Layout,
     dtype: object,
@@ -169,29 +189,14 @@ def checked_arguments(
     objective: Objective,
     memory_limit: int | str | None,
     order: Order = "C",
-) -> tuple[Layout, Layout, DType, DType, Topology, Objective, int | None, Order]:
-    """Read a caller's arguments as the fields of a Problem, which are quick to hash."""
-    for name, layout in (("source", src), ("target", dst)):
-        if not isinstance(layout, Layout):
-            raise ShardplanError(
-                f"The {name} {brief(layout)} is no Layout; "
-                "build one with Layout(shape, mesh, placements)."
-            )
-    if not isinstance(objective, str) or objective not in ("time", "bytes"):
-        raise ShardplanError(f"The objective {brief(objective)} is unknown; use 'time' or 'bytes'.")
-    topology, limit = checked_options(topology, memory_limit)
-    if not isinstance(order, str) or order not in ("C", "F"):
-        raise ShardplanError(f"The order {brief(order)} is unknown; use 'C', or 'F' for Fortran's.")
-    return src, dst, *dtypes_of(dtype), topology or _ONE_NODE, objective, limit, order
-
-
-def checked_problem(*arguments: Any) -> Problem:
-    """Check the arguments of `plan`."""
-    return Problem(*checked_arguments(*arguments))
+) -> Problem:
+    """Check the arguments of `plan`, and return them as a Problem."""
+    ends = _checked_ends(src, dst, dtype)
+    return Problem(*ends, *_checked_settings(topology, objective, memory_limit, order))
 
 
 def checked_problems(
-    tensors: Any,
+    tensors: Mapping[str, tuple[Layout, Layout]],
     dtype: object,
     topology: Topology | None,
     objective: Objective,
@@ -204,7 +209,7 @@ def checked_problems(
             f"The tensors are {brief(tensors)}; give at least one, as {{name: (source, target)}}."
         )
     at_most(len(tensors), MAX_TENSORS, "The number of tensors", "move them in several plans")
-    topology, limit = checked_options(topology, memory_limit)
+    settings = _checked_settings(topology, objective, memory_limit, order)
     problems, shared = {}, cache(Problem)
     # The arguments are kept with each entry, so that no other object can take over their ids.
     known: dict[tuple[int, int, int], tuple[Problem, object]] = {}
@@ -220,9 +225,8 @@ def checked_problems(
             own = dtype if by_name is None else by_name[name]
             if (same := (id(ends[0]), id(ends[1]), id(own))) not in known:
                 stated = pasted_dtypes(*ends) if own is None else own
-                src, dst = as_a_pair(*ends)
-                arguments = checked_arguments(src, dst, stated, topology, objective, limit, order)
-                known[same] = shared(*arguments), (ends, own)
+                problem = shared(*_checked_ends(*as_a_pair(*ends), stated), *settings)
+                known[same] = problem, (ends, own)
             problems[name] = known[same][0]
         except ShardplanError:
             with about(f"Tensor {brief(name)}"):  # too slow to enter for each

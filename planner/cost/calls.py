@@ -11,7 +11,7 @@ from ...ir.kinds import Kind
 from ...ir.topology import Topology
 from .carriers import Carrier, Carriers
 from .copies import copied_elements
-from .memory import Operation, Running, has_small_pieces
+from .memory import Operation, Running, Share, add_up, shares_of
 from .nccl import (
     RING_KINDS,
     CallSeconds,
@@ -122,21 +122,9 @@ class Calls:
                 for one, n in parts
             )
             return ring_seconds(collective, size, carrier.span, carrier.on_node, self.topology)
-        # Counting in rounds of the first operation lets all chunkings of a route share the sums.
-        rounds = count_chunks(parts[0][0].chunks)
-        shared = self._several and sum(tensors for _, tensors in parts) > 1
-        alike = tuple(
-            (
-                one.volume,
-                one.move,
-                n,
-                rounds / count_chunks(one.chunks),
-                shared and has_small_pieces(one),
-            )
-            for one, n in parts
-        )
-        if alike not in self._exchanges:
-            self._exchanges[alike] = self._busiest(parts, rounds, shared)
+        rounds, shares = shares_of(tuple(parts), self._several)
+        if (alike := (shares, *(operation.move for operation, _ in parts))) not in self._exchanges:
+            self._exchanges[alike] = self._exchange(parts, shares)
         load = self._exchanges[alike]
         load = load._replace(
             intra_bytes=load.intra_bytes / rounds,
@@ -146,32 +134,23 @@ class Calls:
         )
         return exchange_seconds(load, carrier.span, collective == "all_to_all", self.topology)
 
-    def _busiest(
-        self, parts: Sequence[tuple[Operation, int]], rounds: int, shared: bool
+    def _exchange(
+        self, parts: Sequence[tuple[Operation, int]], shares: Sequence[Share]
     ) -> Exchange:
-        """Add up a call's traffic. A large piece is a message, and a peer's small ones make one."""
-        # Each is indexed by link, direction and rank.
-        sent, peers, large, small = np.zeros((4, 2, 2, self._ranks))
-        nodes = most = 1
-        for operation, tensors in parts:
+        """Return the bytes, peers and messages of the busiest rank in a call."""
+        sent, messages, node = add_up(shares, self._node)
+        peers, nodes, most = np.zeros_like(sent), 1, 1
+        for operation, _ in parts:
             pieces, reach = operation.volume.traffic[:, PIECES], self.carriers.reach(operation)
-            own = np.s_[..., : pieces.shape[-1]]
-            sent[own] += operation.volume.bytes * (
-                tensors * rounds / count_chunks(operation.chunks)
-            )
-            peers[own] = np.maximum(peers[own], np.minimum(pieces, reach.ranks - 1))
-            if shared and has_small_pieces(operation):
-                small[own] += pieces
-            else:
-                large[own] += pieces * tensors
+            ranks = np.s_[..., : pieces.shape[-1]]
+            peers[ranks] = np.maximum(peers[ranks], np.minimum(pieces, reach.ranks - 1))
             nodes, most = max(nodes, reach.nodes), max(most, reach.most)
         intra, inter = sent.max(axis=(1, 2)).tolist()
         # Of the ports with the most bytes, that with the fewest peers has the fewest channels.
         near, far = (
             int(peers[link][sent[link] == size].min()) for link, size in enumerate((intra, inter))
         )
-        node = inter and max(np.bincount(self._node, way).max() for way in sent[INTER])
-        posted = (large + np.minimum(small, self._ranks - 1)).sum(axis=(0, 1)).max()
+        posted = messages.sum(axis=(0, 1)).max()
         return Exchange(intra, inter, node, min(near, most - 1), far, min(far, nodes - 1), posted)
 
     def _together(self, calls: Sequence[tuple[Carrier, CallSeconds]]) -> CallSeconds:

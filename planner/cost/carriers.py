@@ -10,9 +10,7 @@ from ...ir.calls import MoveShards, StepCall, call_for
 from ...ir.geometry.columns import Flags, Ints, firsts, key, label, largest
 from ...ir.process_groups import Cover, ProcessGroups
 from .memory import Operation
-from .nccl import (
-    Span,
-)
+from .nccl import Span
 
 
 class Carrier(NamedTuple):

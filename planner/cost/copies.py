@@ -3,9 +3,7 @@
 from ...ir.geometry.columns import Ints, ints
 from ...ir.kinds import Kind
 from .memory import Operation, has_small_pieces
-from .nccl import (
-    RING_KINDS,
-)
+from .nccl import RING_KINDS
 
 
 def copied_elements(operation: Operation, collective: Kind | None, shared: bool) -> Ints:

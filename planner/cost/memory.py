@@ -1,18 +1,19 @@
 """Bounds the scratch that one round of a reshard needs, for any strides."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ...ir.calls import MoveShards
 from ...ir.chunks import Chunks, count_chunks, is_aligned
-from ...ir.geometry.columns import Ints, total
+from ...ir.geometry.columns import Floats, Ints, total
 from ...ir.geometry.dim_overlap import dim_overlap
 from ...ir.kinds import IRREGULAR_KINDS, REGULAR_KINDS, Kind
 from ...ir.protocol import ALIGNMENT, LARGE_PIECE_BYTES
 from ...ir.steps import Staging
-from .traffic import PIECES, SENT
+from .traffic import INTER, PIECES, SENT
 from .volume import Volume
 
 
@@ -45,6 +46,48 @@ def has_small_pieces(operation: Operation) -> bool:
     """Tell whether pieces are so small that several tensors' would share a message."""
     pieces = int(operation.volume.traffic[:, PIECES, SENT].sum()) * count_chunks(operation.chunks)
     return operation.volume.total_bytes < pieces * LARGE_PIECE_BYTES
+
+
+class Share(NamedTuple):
+    """What one operation adds to the traffic of a phase.
+
+    Its bytes count `weight` times. If `packed`, its pieces share messages with other tensors'.
+    """
+
+    volume: Volume
+    weight: float
+    tensors: int
+    packed: bool
+
+
+def shares_of(running: Running, several_tensors: bool) -> tuple[int, tuple[Share, ...]]:
+    """Return the first operation's number of rounds, and each operation's share over that many.
+
+    The shares do not depend on the number of rounds, so all chunkings of a route reuse their sum.
+    """
+    rounds = count_chunks(running[0][0].chunks)
+    shared = several_tensors and sum(tensors for _, tensors in running) > 1
+    return rounds, tuple(
+        Share(op.volume, n * rounds / count_chunks(op.chunks), n, shared and has_small_pieces(op))
+        for op, n in running
+    )
+
+
+def add_up(shares: Sequence[Share], node: Ints) -> tuple[Floats, Floats, float]:
+    """Return the bytes and the messages by link, direction and rank, and the busiest node's bytes.
+
+    A large piece is one message, and all the packed pieces for one peer make one more.
+    """
+    moved, large, small = np.zeros((3, 2, 2, len(node)))
+    for volume, weight, tensors, packed in shares:
+        ranks = np.s_[..., : volume.routing.ranks]
+        moved[ranks] += volume.bytes * weight
+        if packed:
+            small[ranks] += volume.traffic[:, PIECES]
+        else:
+            large[ranks] += volume.traffic[:, PIECES] * tensors
+    by_node = max(np.bincount(node, way).max() for way in moved[INTER]) if moved[INTER].any() else 0
+    return moved, large + np.minimum(small, len(node) - 1), by_node
 
 
 def scratch_bytes(operation: Operation, several_tensors: bool) -> Ints:

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple, get_args
@@ -15,11 +16,12 @@ from ...ir.layout.layout import Layout, shard_table
 from ...ir.limits import check_rank_bytes
 from ...ir.nodes import node_of
 from ...ir.steps import Bottleneck, Cost
-from ...ir.topology import Topology, node_map
+from ...ir.topology import NCCL_TIMES, Topology, node_map
 from .calls import Calls
 from .carriers import Carriers
-from .memory import Operation, Running, has_small_pieces, scratch_bytes
-from .traffic import INTER, INTRA, PIECES, SENT
+from .copies import copied_elements
+from .memory import Operation, Running, add_up, scratch_bytes, shares_of
+from .traffic import INTER, SENT
 from .volume import Volume
 
 PARTS: tuple[Bottleneck, ...] = get_args(Bottleneck)
@@ -66,6 +68,21 @@ def phase_seconds(load: Load, topology: Topology) -> tuple[float, ...]:
         between = max(between, load.node_bytes / (topology.nics_per_node * inter.bandwidth))
     links = (inside, 0.0) if inside >= between else (0.0, between)
     return latency, messages, *links, load.copied_bytes / topology.copy_bandwidth
+
+
+def amortized(topology: Topology, tensors: float) -> Topology:
+    """Return the prices that one tensor pays when `tensors` of them share every call.
+
+    Each pays for its bytes in full, but only for its share of every fixed time.
+    """
+    intra, inter = (
+        replace(link, latency=link.latency / tensors, overhead=link.overhead / tensors)
+        for link in (topology.intra, topology.inter)
+    )
+    nccl = topology.nccl
+    if nccl:
+        nccl = replace(nccl, **{name: getattr(nccl, name) / tensors for name in NCCL_TIMES})
+    return replace(topology, intra=intra, inter=inter, nccl=nccl)
 
 
 class CostModel:
@@ -143,55 +160,24 @@ class CostModel:
         return self._seconds[alike]
 
     def _load(self, running: Running) -> Load:
-        # Counting in rounds of the first operation lets all chunkings of a route share the sums.
-        rounds = count_chunks(running[0][0].chunks)
-        shared = self.several_tensors and sum(tensors for _, tensors in running) > 1
-        parts, copied = [], np.zeros(self.ranks)
-        for operation, tensors in running:
-            share = tensors * rounds / count_chunks(operation.chunks)
-            packed = shared and has_small_pieces(operation)
-            parts.append((operation.volume, share, tensors, packed))
-            copied += self._copied_bytes(operation, packed) * share
-        if (alike := tuple(parts)) not in self._traffic:
-            self._traffic[alike] = self._busiest(parts)
-        load = self._traffic[alike]
-        return load._replace(
-            intra_bytes=load.intra_bytes / rounds,
-            inter_bytes=load.inter_bytes / rounds,
-            node_bytes=load.node_bytes / rounds,
-            copied_bytes=copied.max() / rounds,
+        rounds, shares = shares_of(running, self.several_tensors)
+        copied = np.zeros(self.ranks)
+        for (operation, _), share in zip(running, shares, strict=True):
+            if (key := (operation[:4], share.packed)) not in self._copied:
+                self._copied[key] = self.padded(copied_elements(operation, None, share.packed))
+            copied += self._copied[key] * (share.volume.wire.size * share.weight)
+        if shares not in self._traffic:
+            moved, messages, by_node = add_up(shares, self._node)
+            near, far = messages.reshape(2, -1)
+            port = (
+                near * self.topology.intra.overhead + far * self.topology.inter.overhead
+            ).argmax()
+            intra, inter = moved.max(axis=(1, 2)).tolist()
+            self._traffic[shares] = Load(intra, inter, by_node, near[port], far[port])
+        intra, inter, by_node, inside, between, _ = self._traffic[shares]
+        return Load(
+            intra / rounds, inter / rounds, by_node / rounds, inside, between, copied.max() / rounds
         )
-
-    def _busiest(self, parts: Sequence[tuple[Volume, float, int, bool]]) -> Load:
-        """Add up the traffic. A large piece is a message, and a peer's small ones make one."""
-        # Each is indexed by link (inside or between nodes), direction (sent or received) and rank.
-        sent, messages, peers = np.zeros((3, 2, 2, self.ranks))
-        for volume, share, tensors, packed in parts:
-            sent += self.padded(volume.bytes) * share
-            if packed:
-                peers += self.padded(volume.traffic[:, PIECES])
-            else:
-                messages += self.padded(volume.traffic[:, PIECES]) * tensors
-        messages = (messages + np.minimum(peers, self.ranks - 1)).reshape(2, -1)
-        overheads = self.topology.intra.overhead, self.topology.inter.overhead
-        busiest = (messages[INTRA] * overheads[INTRA] + messages[INTER] * overheads[INTER]).argmax()
-        intra, inter = sent.max(axis=(1, 2)).tolist()
-        node = inter and max(np.bincount(self._node, way).max() for way in sent[INTER])
-        return Load(intra, inter, node, *messages[:, busiest].tolist())
-
-    def _copied_bytes(self, operation: Operation, packed: bool) -> Ints:
-        volume, chunks = operation.volume, operation.chunks
-        cut = (
-            () if operation.input_pipelined else chunks,
-            () if operation.output_pipelined else chunks,
-        )
-        if (alike := (volume, packed or cut)) not in self._copied:
-            if packed:
-                copied = (volume.routing.kept + volume.sent + volume.received) * volume.wire.size
-            else:
-                copied = volume.copied_bytes(*cut)
-            self._copied[alike] = self.padded(copied)
-        return self._copied[alike]
 
 
 def _calls(topology: Topology, ends: Sequence[Layout], ranks: int, several_tensors: bool) -> Calls:

@@ -2,15 +2,16 @@
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 
 from ...ir.assumed_groups import ends_of
 from ...ir.calls import MoveShards
-from ...ir.dtypes import DTYPES
+from ...ir.dtypes import DTYPES, DType
 from ...ir.geometry.columns import total
-from ...ir.layout.layout import shard_table
+from ...ir.layout.layout import Layout, shard_table
 from ...ir.plan import Plan
 from ...ir.protocol import ALIGNMENT
+from ...ir.records import changed
 from ...ir.schedule import Reshard
 from ...ir.steps import Cost, Floor
 from ...ir.verify import verification_error, verify_values
@@ -19,25 +20,27 @@ from .memory import Operation
 from .model import PARTS, CostModel, Estimate, Resident, Task
 from .volume import Volume
 
-# Machines may round a long sum differently.
-_TOLERANCE = 1e-6
-
 
 class PricedPlan:
-    """A plan whose values are verified, with what the cost model makes of it."""
+    """Verifies a plan's values, and prices its steps with the cost model.
 
-    def __init__(self, plan: Plan) -> None:
+    If `counts` is given, each tensor stands for that many tensors which take the same steps.
+    """
+
+    def __init__(self, plan: Plan, counts: Mapping[str, int] | None = None) -> None:
         self.plan, self.schedule = plan, verify_values(plan)
-        self.model = CostModel(
-            plan.topology, ends_of(plan), plan.memory_limit, len(plan.tensors) > 1
-        )
+        self._counts = counts or {tensor.name: 1 for tensor in plan.tensors}
+        several = sum(self._counts.values()) > 1
+        self.model = CostModel(plan.topology, ends_of(plan), plan.memory_limit, several)
         self._moves: dict[Hashable, MoveShards] = {}
         self._volumes: dict[Hashable, Volume] = {}
         self._tasks: list[Counter[tuple[Operation, int]]] = [Counter() for _ in plan.steps]
         later = None
         for reshard in reversed(self.schedule.reshards):
             later = self._operation(reshard, later)
-            self._tasks[reshard.number - 1][later, reshard.start] += 1
+            self._tasks[reshard.number - 1][later, reshard.start] += self._counts[
+                reshard.move.tensor
+            ]
         tasks = [Task(*task, count) for own in self._tasks for task, count in own.items()]
         self.estimate = self.model.price(tasks, list(self._residents()))
 
@@ -82,6 +85,7 @@ class PricedPlan:
             if lifetime and not lifetime.pipelined:
                 table = shard_table(reshard.output.layout)
                 size = table.size * DTYPES[reshard.output.dtype].size + ALIGNMENT
+                size *= self._counts[reshard.move.tensor]
                 # One all_reduce may write it from the step's first phase on.
                 start = lifetime.first - (reshard.move.via is not None)
                 yield Resident(total(table.rank, size, self.model.ranks), start, lifetime.last + 1)
@@ -99,8 +103,12 @@ class PricedPlan:
     def floor(self) -> Floor:
         if self.plan.adjoint:
             return Floor(seconds=0, total_bytes=0)
-        ends = ((tensor.source, tensor.target) for tensor in self.plan.tensors)
-        tensors = Counter((a.layout, b.layout, DTYPES[a.dtype], DTYPES[b.dtype]) for a, b in ends)
+        tensors: Counter[tuple[Layout, Layout, DType, DType]] = Counter()
+        for tensor in self.plan.tensors:
+            a, b = tensor.source, tensor.target
+            tensors[a.layout, b.layout, DTYPES[a.dtype], DTYPES[b.dtype]] += self._counts[
+                tensor.name
+            ]
         return lower_bound(tensors, self.plan.topology).floor()
 
     def with_costs(self) -> Plan:
@@ -137,17 +145,29 @@ def verify(plan: Plan) -> None:
     PricedPlan(plan).check_costs()
 
 
+def with_time(stated: Cost, estimate: Estimate) -> Cost:
+    """Return a cost with the estimate's time and bottleneck, or `stated` if it has them already."""
+    part = estimate.parts[PARTS.index(stated.bottleneck)] if stated.bottleneck else 0
+    if same_time(stated.seconds, estimate.seconds) and same_time(part, estimate.parts.max()):
+        return stated
+    return changed(stated, {"seconds": estimate.seconds, "bottleneck": estimate.bottleneck})
+
+
+def same_time(first: float, second: float) -> bool:
+    """Compare two predicted times. Machines may round a long sum differently."""
+    return math.isclose(first, second, rel_tol=1e-6)
+
+
 def _check_cost(stated: Cost, estimate: Estimate, where: str) -> None:
     _check_figures(stated, estimate.cost, where)
-    part = estimate.parts[PARTS.index(stated.bottleneck)] if stated.bottleneck else 0
-    if not math.isclose(part, estimate.parts.max(), rel_tol=_TOLERANCE):
-        cause = f"it states the bottleneck {stated.bottleneck}, but has {estimate.cost.bottleneck}"
+    if with_time(stated, estimate) is not stated:
+        cause = f"it states the bottleneck {stated.bottleneck}, but has {estimate.bottleneck}"
         raise verification_error(where, cause)
 
 
-def _check_figures(stated: Cost | Floor, due: Cost | Floor, where: str) -> None:
-    for name, value in due:
+def _check_figures(stated: Cost | Floor, expected: Cost | Floor, where: str) -> None:
+    for name, value in expected:
         found = getattr(stated, name)
-        close = name == "seconds" and math.isclose(found, value, rel_tol=_TOLERANCE)
-        if found != value and not close and name != "bottleneck":
+        is_right = same_time(found, value) if name == "seconds" else found == value
+        if not is_right and name != "bottleneck":
             raise verification_error(where, f"it states {found} as {name}, but has {value}")

@@ -1,6 +1,7 @@
 """Plans as JSON."""
 
 import json
+import re
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -47,7 +48,8 @@ def test_saved_plans_open_whole_and_run(path):
     plan, data = sp.Plan.from_json(path.read_bytes()), json.loads(path.read_text())
     sp.verify(plan)
     assert without_costs(data).items() <= without_costs(json.loads(plan.to_json())).items()
-    assert sp.Plan.from_json(plan.to_json()) == plan == sp.Plan.model_validate(data)
+    assert sp.Plan.from_json(plan.to_json()) == plan
+    assert sp.Plan.from_json(path.read_bytes(), reprice=False) == sp.Plan.model_validate(data)
     inputs, due = {}, {}
     for tensor in data["tensors"]:
         src, dst = (tensor[end]["layout"] for end in ("source", "target"))
@@ -76,6 +78,19 @@ def test_a_version_1_plan_is_priced_anew():
     assert (plan.cost.seconds, plan.floor.total_bytes) == (pytest.approx(seconds), 14336)
     with pytest.raises(sp.ShardplanError, match="above its limit"):
         sp.verify(sp.Plan.from_json(json.dumps(data | {"memory_limit": 1})))
+
+
+@pytest.mark.parametrize("path", sorted(TESTS.glob("saved/plan-2-*.json")), ids=lambda p: p.name)
+def test_a_plan_from_another_cost_model_gets_todays_times_and_keeps_its_bytes(path):
+    text = path.read_text()
+    other = re.sub(r'"seconds":[^,}]+', '"seconds":7.0', text)
+    assert sp.Plan.from_json(other, reprice=False).cost.seconds == 7
+    plan, today = sp.Plan.from_json(other), sp.Plan.from_json(text)
+    sp.verify(plan)
+    assert plan.cost.seconds == pytest.approx(today.cost.seconds) and plan.cost.seconds < 1
+    assert json.loads(plan.to_json()).keys() == json.loads(text).keys()
+    with pytest.raises(sp.ShardplanError, match=r"it states .* as total_bytes"):
+        sp.verify(sp.Plan.from_json(other.replace('"total_bytes":', '"total_bytes":1')))
 
 
 def test_the_split_of_a_derived_layout_is_in_the_plan():

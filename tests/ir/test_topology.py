@@ -42,10 +42,10 @@ def test_files_round_trip(tmp_path, topology, name):
     assert sp.Topology.load(tmp_path / name) == topology
 
 
-@pytest.mark.parametrize(("nccl", "version"), [(None, 1), ({}, 2)])
-def test_only_an_nccl_table_raises_the_format_version(tmp_path, nccl, version):
+@pytest.mark.parametrize("nccl", [None, {}])
+def test_files_are_written_in_the_newest_version(tmp_path, nccl):
     sp.Topology(nccl=nccl).save(tmp_path / "t.toml")
-    assert f"format_version = {version}\n" in (tmp_path / "t.toml").read_text()
+    assert "format_version = 2\n" in (tmp_path / "t.toml").read_text()
 
 
 @pytest.mark.parametrize("suffix", ["toml", "json"])
@@ -60,6 +60,13 @@ def test_saved_files_open_whole(suffix):
         intra=sp.Link(1e9, 1e-3, 5e-5),
         inter=sp.Link(1e8, 2e-3, 2e-5),
     )
+
+
+@pytest.mark.parametrize("suffix", ["toml", "json"])
+def test_saved_files_of_version_2_open_whole(suffix):
+    found = sp.Topology.load(Path(__file__).parents[1] / "saved" / f"topology-2.{suffix}")
+    assert (found.note, found.ranks_per_node, found.inter) == ("two hosts", 2, sp.Link(1e8, 2e-3))
+    assert (found.nccl.launch, found.nccl.channels, found.nccl.world_size) == (1e-5, 16, 8)
 
 
 @pytest.mark.parametrize(

@@ -121,14 +121,20 @@ def test_only_one_cast_of_final_values_passes():
 
 
 @pytest.mark.parametrize("where", [("cost",), ("steps", 1, "cost"), ("floor",)])
-def test_each_false_cost_is_refused(where):
+def test_each_false_cost_is_refused_unless_loading_predicts_it_again(where):
     text = plan_of(TWO_STEPS, topology=sp.Topology(ranks_per_node=1)).to_json()
     for name, value in reduce(getitem, where, json.loads(text)).items():
         for false in ("latency", None) if name == "bottleneck" else {0, 2 * value + 1} - {value}:
             data = json.loads(text)
             reduce(getitem, where, data)[name] = false
             with pytest.raises(sp.ShardplanError, match=f"it states .*{name}"):
-                sp.verify(sp.Plan.from_json(json.dumps(data)))
+                sp.verify(sp.Plan.from_json(json.dumps(data), reprice=False))
+            opened = sp.Plan.from_json(json.dumps(data))
+            if name in ("seconds", "bottleneck"):
+                assert opened == sp.Plan.from_json(text)
+            else:
+                with pytest.raises(sp.ShardplanError, match=f"it states .*{name}"):
+                    sp.verify(opened)
 
 
 def test_a_limit_that_the_steps_break_is_refused():

@@ -4,6 +4,7 @@ import gc
 import json
 import pickle
 import random
+import re
 import sys
 from functools import partial
 from unittest.mock import patch
@@ -141,6 +142,9 @@ def test_repeated_blocks_are_right_and_priced_right(memory_limit, most_at_once):
     ):
         planned = sp.plan_many(tensors, "int32", memory_limit=memory_limit)
         plan = sp.Plan.from_json(text := planned.to_json())
+        repriced = sp.Plan.from_json(re.sub(r'"seconds":[^,}]+', '"seconds":7.0', text))
+    sp.verify(repriced)
+    assert repriced.cost.seconds == pytest.approx(planned.cost.seconds)
     assert "records" in json.loads(text) and plan == planned == pickle.loads(pickle.dumps(plan))
     plain = sp.Plan.from_json(plan.model_dump_json())
     assert Executable(plain).digest == Executable(plan).digest and plain == plan
