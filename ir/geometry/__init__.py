@@ -1,1 +1,1 @@
-"""Index sets, tables of shards and their overlaps. Nothing is stored for each element."""
+"""Index sets, shard tables and their overlaps, computed without listing single elements."""

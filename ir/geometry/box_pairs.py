@@ -5,16 +5,16 @@ import numpy as np
 from ..limits import MAX_PAIRS, at_most
 from .columns import Flags, Ints, in_order, join, key
 
-# A cell is searched pair by pair once that takes at most so many tries for each of its boxes.
+# A k-d tree cell is a leaf once it has at most this many candidate pairs for each of its boxes.
 _TRIES_PER_BOX = 8
 _CELLS_AT_ONCE = 2**10
 
 
 def meeting_boxes(a: Ints, b: Ints) -> tuple[Ints, Ints]:
-    """List each pair of a box of `a` and one of `b` that share an element, once.
+    """Return the index pairs of the boxes in `a` and `b` that intersect, each pair once.
 
-    Each holds (lower or upper, dim, box), and no box is empty. All cells of a level of the k-d
-    tree are cut at once, and a box that lies across a cut goes to both sides.
+    Both arrays are indexed by (lower or upper corner, dim, box), and no box is empty. It builds a
+    k-d tree one level at a time. A box that straddles a cut goes to both sides.
     """
     lower, upper = np.concatenate([a, b], axis=2)
     box, cell = np.arange(lower.shape[1]), np.zeros(lower.shape[1], np.int64)
@@ -24,7 +24,7 @@ def meeting_boxes(a: Ints, b: Ints) -> tuple[Ints, Ints]:
         cells, of_a = corner.shape[1], box < a.shape[2]
         in_a, in_b = (np.bincount(cell[side], minlength=cells) for side in (of_a, ~of_a))
         inside = lower[:, box] > corner[:, cell]
-        edges = np.array([np.bincount(cell[own], minlength=cells) for own in inside])
+        edges = np.array([np.bincount(cell[flags], minlength=cells) for flags in inside])
         is_leaf = (in_a * in_b <= _TRIES_PER_BOX * (in_a + in_b)) | ~edges.any(axis=0)
 
         done = np.flatnonzero(is_leaf[cell])
@@ -35,15 +35,12 @@ def meeting_boxes(a: Ints, b: Ints) -> tuple[Ints, Ints]:
             count += found[-1].shape[1]
             at_most(count, MAX_PAIRS, "The number of boxes that meet", "use fewer boxes")
 
-        # Each other cell is cut at the median lower edge, on the dim that has the most inside it.
+        # Cut the other cells at their median lower box edge, on the dim with the most such edges.
         rest, kept = np.flatnonzero(~is_leaf[cell]), np.flatnonzero(~is_leaf)
         dims, edges = edges.argmax(axis=0)[kept], edges.max(axis=0)[kept]
         box, cell = box[rest], kept.searchsorted(cell[rest])
-        start, stop, counts = (
-            lower[dims[cell], box],
-            upper[dims[cell], box],
-            inside[dims[cell], rest],
-        )
+        dim = dims[cell]
+        start, stop, counts = lower[dim, box], upper[dim, box], inside[dim, rest]
         ordered = start[counts][key(cell[counts], start[counts]).argsort()]
         cut = ordered[edges.cumsum() - edges + edges // 2]
         corner = corner[:, kept].repeat(2, axis=1)
@@ -57,7 +54,10 @@ def meeting_boxes(a: Ints, b: Ints) -> tuple[Ints, Ints]:
 
 
 def _pairs_in(box: Ints, cell: Ints, of_a: Flags, lower: Ints, upper: Ints, corner: Ints) -> Ints:
-    """Try all pairs in each cell. A pair counts in the cell where its overlap begins."""
+    """Test all pairs of boxes in each leaf cell.
+
+    To avoid duplicates, a pair is reported only by the cell with its overlap's lower corner.
+    """
     places, others = join(cell[of_a], cell[~of_a])
     left, right, cell = box[of_a][places], box[~of_a][others], cell[of_a][places]
     for starts, stops, edge in zip(lower, upper, corner, strict=True):

@@ -1,6 +1,6 @@
-"""Group-by and join on integer columns, so that work per rank stays inside NumPy.
+"""Group-by and join on columns of integers, so that per-rank work runs in NumPy.
 
-No key may be negative. Keys that are small enough index a table, and only others are sorted.
+Keys must not be negative. Small keys index a lookup table, and large ones are sorted.
 """
 
 import numpy as np
@@ -24,12 +24,12 @@ def largest(column: Ints) -> int:
 
 
 def equal(left: NDArray[np.generic], right: object) -> bool:
-    """Tell whether all entries are equal. On short columns this is quicker than `all`."""
+    """Tell whether two arrays are equal. On short columns this is quicker than `all`."""
     return not np.count_nonzero(left != right)
 
 
 def key(*columns: Ints) -> Ints:
-    """Return one number per row that compares as the rows do. No column may be negative."""
+    """Combine non-negative columns into one integer key per row, which sorts as the rows do."""
     keys = columns[0]
     bound = largest(keys) + 1
     for column in columns[1:]:
@@ -49,12 +49,12 @@ def _fits_a_table(bound: int, rows: int) -> bool:
 
 
 def in_order(keys: Ints) -> Ints:
-    """Return the rows in order of key. Rows with equal keys keep their order."""
+    """Return the row indices sorted by key (a stable argsort)."""
     return keys.argsort(kind="stable")
 
 
 def _runs(keys: Ints) -> tuple[Ints, Flags]:
-    """Return the rows in order of key, and which start a new key. np.unique is far slower."""
+    """Return the rows sorted by key, and flags where the key changes. np.unique is far slower."""
     order = in_order(keys)
     ordered = keys[order]
     is_new = np.empty(len(keys), bool)
@@ -86,7 +86,7 @@ def label(keys: Ints) -> Ints:
 
 
 def _as_indices(keys: Ints) -> tuple[Ints, int]:
-    """Return keys that compare alike and can index a table, and the size of that table."""
+    """Renumber keys, if they are too large to index a table. Return them and the table's size."""
     bound = largest(keys) + 1
     return (keys, bound) if _fits_a_table(bound, len(keys)) else (label(keys), len(keys))
 
@@ -97,20 +97,20 @@ def _as_shared_indices(left: Ints, right: Ints) -> tuple[Ints, Ints, int]:
 
 
 def distinct(*columns: Ints) -> Ints:
-    """Return the values in any of the columns, ascending."""
+    """Return the distinct values of all the columns, ascending."""
     values = np.concatenate(columns)
     bound = largest(values) + 1
     return _present(values, bound) if _fits_a_table(bound, len(values)) else values[firsts(values)]
 
 
 def shared_keys(left: list[Ints], right: list[Ints]) -> tuple[Ints, Ints]:
-    """Return keys for two tables that are equal where their rows are."""
+    """Compute `key` for two tables together, so that equal rows get equal keys in both."""
     keys = key(*map(np.concatenate, zip(left, right, strict=True)))
     return keys[: len(left[0])], keys[len(left[0]) :]
 
 
 def firsts(keys: Ints) -> Ints:
-    """Return the first row with each key, in order of key."""
+    """Return the index of the first row with each distinct key, sorted by key."""
     bound, rows = largest(keys) + 1, len(keys)
     if _fits_a_table(bound, rows):
         first = np.empty(bound, np.int64)
@@ -122,12 +122,12 @@ def firsts(keys: Ints) -> Ints:
 
 
 def places(keys: Ints) -> Ints:
-    """Count, for each row, the earlier rows with the same key."""
+    """Return each row's position among the rows with the same key: 0, 1, 2 and so on."""
     return places_in(in_order(keys), keys)
 
 
 def places_in(order: Ints, keys: Ints) -> Ints:
-    """Count, for each row, those with its key that come before it in `order`, which sorts keys."""
+    """Do as `places` does, but count rows in the given `order`, which must sort the keys."""
     keys, _ = _as_indices(keys)
     counts = np.bincount(keys)
     position = np.empty(len(keys), np.int64)
@@ -136,20 +136,20 @@ def places_in(order: Ints, keys: Ints) -> Ints:
 
 
 def total(index: Ints, values: Ints | Flags | int, size: int) -> Ints:
-    """Sum the values at each index, exactly."""
+    """Scatter-add `values` at `index` into `size` zeros, in exact integer arithmetic."""
     sums = np.zeros(size, np.int64)
     np.add.at(sums, index, ints(values))
     return sums
 
 
 def total_alike(keys: Ints, values: Ints | Flags | int) -> Ints:
-    """Sum, for each row, the values of all rows with its key."""
+    """Return, for each row, the sum of `values` over all rows with the same key."""
     keys, bound = _as_indices(keys)
     return total(keys, values, bound)[keys]
 
 
 def total_matches(left: Ints, right: Ints, *columns: Ints | Flags) -> list[Ints]:
-    """Sum each column, for each left row, over the right rows with its key."""
+    """Return, for each column and left key, the sum over the right rows with that key."""
     left, right, bound = _as_shared_indices(left, right)
     return [total(right, values, bound)[left] for values in columns]
 
@@ -169,13 +169,13 @@ def spread(starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
 
 
 def count_matches(left: Ints, right: Ints) -> Ints:
-    """Count, for each left row, the right rows with its key."""
+    """Count, for each left key, how often it occurs in `right`."""
     left, right, bound = _as_shared_indices(left, right)
     return np.bincount(right, minlength=bound)[left]
 
 
 def join(left: Ints, right: Ints) -> tuple[Ints, Ints]:
-    """List every pair of rows with equal keys."""
+    """Return the index pairs (i, j) with left[i] == right[j], as two columns."""
     left, right, bound = _as_shared_indices(left, right)
     counts = np.bincount(right, minlength=bound)
     if largest(counts) <= 1:
@@ -197,7 +197,10 @@ def look_up(sorted_keys: Ints, values: Ints, wanted: Ints) -> Ints:
 
 
 def components(a: Ints, b: Ints, nodes: int) -> Ints:
-    """Return, for each node, the least node that the edges (a, b) connect it to."""
+    """Find the connected components of a graph with edges (a[i], b[i]).
+
+    Returns, for each node, the lowest node of its component.
+    """
     root = np.arange(nodes)
     while np.count_nonzero((left := root[a]) != (right := root[b])):
         np.minimum.at(root, np.maximum(left, right), np.minimum(left, right))

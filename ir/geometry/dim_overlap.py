@@ -1,28 +1,30 @@
-"""Counts the indices that the sets of two partitions of one dim share."""
+"""Counts the indices that two partitions of one dim share, for each pair of their sets."""
 
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 import numpy as np
 
+from ..caches import cached
 from .columns import Ints, components, equal, firsts, key, label, largest, look_up, spread, total
 from .range_pairs import shared_indices, stops_of
 from .shard_table import Intervals, Partition
 
 _MOST_BLOCKS_TO_UNROLL = 2**21
-# A table of up to this many cells is quicker to fill than to search.
+# Up to this many entries, computing a dense matrix is quicker than finding its nonzeros.
 SMALL = 4096
-# Intervals that meet more than so many others each, on average, are not listed pair by pair.
+# Overlapping intervals are listed pair by pair only up to this many per set, plus _FEW_CELLS.
 _FEW_CELLS_PER_SET = 8
 _FEW_CELLS = 2**15
 
 
 class DimOverlap:
-    """The sparse matrix of indices shared by the sets of `a` and those of `b`.
+    """A sparse matrix that counts the indices shared by each set of `a` and each set of `b`.
 
-    Its nonzero cells are in row-major order: sets `a[n]` and `b[n]` share `counts[n]` indices.
+    Its nonzero entries are in row-major order: sets `a[n]` and `b[n]` share `counts[n]` indices.
     """
 
     is_listed = True
+    """Whether the nonzero entries are few enough to list."""
 
     def __init__(self, a: Partition, b: Partition) -> None:
         self.height, self.width = len(a.sizes), len(b.sizes)
@@ -53,6 +55,7 @@ class DimOverlap:
         return self._cells[2]
 
     def between(self, a: Ints, b: Ints) -> Ints:
+        """Return the number of indices that each pair of sets (a[i], b[i]) shares."""
         if self.height * self.width <= max(SMALL, 4 * len(self.counts)):
             return self._dense[a, b]
         return look_up(self.a * self.width + self.b, self.counts, a * self.width + b)
@@ -65,17 +68,17 @@ class DimOverlap:
 
     @property
     def longest(self) -> int:
-        """A bound on the indices that any two sets share."""
+        """An upper bound on the number of indices that any two sets share."""
         return largest(self.counts)
 
     @cached_property
     def splits_a(self) -> bool:
-        """Whether a set of `b` meets only part of a set of `a`."""
+        """Whether some set of `b` covers part, but not all, of a set of `a`."""
         return not equal(self.counts, self._a.sizes[self.a])
 
     @cached_property
     def splits_b(self) -> bool:
-        """Whether a set of `a` meets only part of a set of `b`."""
+        """Whether some set of `a` covers part, but not all, of a set of `b`."""
         return not equal(self.counts, self._b.sizes[self.b])
 
     @property
@@ -84,19 +87,19 @@ class DimOverlap:
 
     @cached_property
     def a_nests(self) -> bool:
-        """Whether each set of `a` meets at most one set of `b`."""
+        """Whether each set of `a` overlaps at most one set of `b`."""
         return largest(np.bincount(self.a)) <= 1
 
     @cached_property
     def b_nests(self) -> bool:
-        """Whether each set of `b` meets at most one set of `a`."""
+        """Whether each set of `b` overlaps at most one set of `a`."""
         return largest(np.bincount(self.b)) <= 1
 
     @cached_property
     def components(self) -> tuple[Ints, Ints]:
-        """A number for each set of `a`, and of `b`, that overlapping sets share.
+        """A label for each set of `a` and of `b`, such that overlapping sets have equal labels.
 
-        A set that meets no other may have any number.
+        A set that overlaps no other may have any label.
         """
         if self.a_nests:
             return total(self.a, self.b, self.height), np.arange(self.width)
@@ -107,7 +110,7 @@ class DimOverlap:
 
 
 class _ManyIntervals(DimOverlap):
-    """The same for intervals that meet many others, as those of boxes do, without listing them."""
+    """A DimOverlap computed on demand, for intervals with too many overlapping pairs to list."""
 
     is_listed = a_nests = b_nests = is_diagonal = False
 
@@ -130,7 +133,7 @@ class _ManyIntervals(DimOverlap):
 
     @cached_property
     def components(self) -> tuple[Ints, Ints]:
-        """As for listed cells, but sets of one partition that overlap also share a number."""
+        """Labels as in the base class, but overlapping sets of one partition also share one."""
         starts, stops = np.concatenate([self._a.extents, self._b.extents], axis=1)
         order = starts.argsort()
         after_a_gap = starts[order][1:] >= np.maximum.accumulate(stops[order])[:-1]
@@ -145,12 +148,12 @@ def _has_edge_inside(sets: Partition, other: Partition) -> bool:
     return bool((edges.searchsorted(stops) > edges.searchsorted(starts, "right")).any())
 
 
-@lru_cache(maxsize=256)
+@cached(256)
 def dim_overlap(a: Partition, b: Partition) -> DimOverlap:
     few = _FEW_CELLS + _FEW_CELLS_PER_SET * (len(a.sizes) + len(b.sizes))
     are_consecutive = isinstance(a, Intervals) and isinstance(b, Intervals)
     if len(a.sizes) * len(b.sizes) > few and not (are_consecutive or a.is_strided or b.is_strided):
-        (a_start, a_stop), (b_start, b_stop) = (one.extents[:, one.sizes > 0] for one in (a, b))
+        (a_start, a_stop), (b_start, b_stop) = (side.extents[:, side.sizes > 0] for side in (a, b))
         begun = np.sort(b_start).searchsorted(a_stop)
         if (begun - np.sort(b_stop).searchsorted(a_start, "right")).sum() > few:
             return _ManyIntervals(a, b)
@@ -158,7 +161,7 @@ def dim_overlap(a: Partition, b: Partition) -> DimOverlap:
 
 
 def _between_consecutive(a: Intervals, b: Intervals) -> tuple[Ints, Ints, Ints]:
-    """Return the nonzero cells. Each is a stretch between two stops of either partition."""
+    """Return the nonzero entries for consecutive intervals, by merging their boundaries."""
     stops = np.concatenate([[0], a.stops, b.stops])
     stops.sort(kind="stable")
     lengths = stops[1:] - stops[:-1]
@@ -169,7 +172,7 @@ def _between_consecutive(a: Intervals, b: Intervals) -> tuple[Ints, Ints, Ints]:
 
 
 def _between_intervals(a: Partition, b: Partition) -> tuple[Ints, Ints, Ints]:
-    """Return the nonzero cells, where each set is at most one interval."""
+    """Return the nonzero entries when each set is at most one interval, by trying all pairs."""
     left, right = a.ranges.T[:, :, None], b.ranges.T
     shared = np.minimum(left[1] + left[2], right[1] + right[2]) - np.maximum(left[1], right[1])
     rows, columns = (shared > 0).nonzero()
@@ -177,7 +180,7 @@ def _between_intervals(a: Partition, b: Partition) -> tuple[Ints, Ints, Ints]:
 
 
 def _between_ranges(a: Partition, b: Partition) -> tuple[Ints, Ints, Ints]:
-    """Return the nonzero cells, for any sets."""
+    """Return the nonzero entries for sets of any strided ranges."""
     all_pairs = len(a.ranges) * len(b.ranges)
     left, right = _unrolled(a.ranges, all_pairs), _unrolled(b.ranges, all_pairs)
     left_rows, right_rows = _extents_that_meet(left, right)
@@ -190,9 +193,9 @@ def _between_ranges(a: Partition, b: Partition) -> tuple[Ints, Ints, Ints]:
 
 
 def _unrolled(ranges: Ints, all_pairs: int) -> Ints:
-    """Expand strided ranges into intervals, if those are few.
+    """Expand strided ranges into their intervals, unless there would be too many.
 
-    Strided ranges span each other, so all pairs must be tried. Of intervals, only neighbours meet.
+    Strided ranges interleave, so every pair must be tried. Intervals only overlap their neighbours.
     """
     blocks = ranges[:, 3]
     if not len(ranges) < blocks.sum() <= min(_MOST_BLOCKS_TO_UNROLL, 64 * all_pairs):
@@ -203,7 +206,7 @@ def _unrolled(ranges: Ints, all_pairs: int) -> Ints:
 
 
 def _extents_that_meet(a: Ints, b: Ints) -> tuple[Ints, Ints]:
-    """Return the pairs of rows whose ranges overlap between their first and last indices."""
+    """Return the pairs of ranges whose spans, from first to last index, overlap."""
 
     def starting_within(outer: Ints, inner: Ints, skip: int) -> tuple[Ints, Ints]:
         order = np.argsort(inner[:, 1])

@@ -25,24 +25,25 @@ class StridedRange(NamedTuple):
 
 
 class MappedRange(NamedTuple):
-    """A range of the whole tensor, and the range of the same form where a shard stores it."""
+    """A range of indices in the whole tensor, and the positions where a shard stores them."""
 
     whole: StridedRange
     local: StridedRange
 
 
 IndexSet = tuple[MappedRange, ...]
+"""The indices that a shard holds along one dim, and where it stores each."""
 
 
 def strided(start: int, length: int, blocks: int, stride: int) -> list[StridedRange]:
-    """Return a range in its simplest form, or nothing if it is empty."""
+    """Return a list of one strided range, with touching blocks merged, or [] if it is empty."""
     if stride == length:
         length, blocks = length * max(blocks, 0), 1
     return _in_blocks(start, length, blocks, stride)
 
 
 def _in_blocks(start: int, length: int, blocks: int, stride: int) -> list[StridedRange]:
-    """Return a range without merging its blocks, which may touch locally but not globally."""
+    """Do as `strided` does, but keep touching blocks apart, as they may be apart elsewhere."""
     if length <= 0 or blocks <= 0:
         return []
     return [StridedRange(start, length, blocks, stride if blocks > 1 else length)]
@@ -60,43 +61,47 @@ def packed(ranges: Iterable[StridedRange]) -> IndexSet:
     """Return the index set that stores these ranges one after another."""
     stored: list[MappedRange] = []
     position = 0
-    for one in ranges:
+    for run in ranges:
         last = stored[-1].whole if stored else None
-        if last and last.blocks == one.blocks == 1 and last.stop == one.start:
+        if last and last.blocks == run.blocks == 1 and last.stop == run.start:
             position -= stored.pop().whole.size
-            (one,) = interval(last.start, one.stop)
-        stored.append(MappedRange(one, StridedRange(position, one.length, one.blocks, one.length)))
-        position += one.length * one.blocks
+            (run,) = interval(last.start, run.stop)
+        stored.append(MappedRange(run, StridedRange(position, run.length, run.blocks, run.length)))
+        position += run.length * run.blocks
     return tuple(stored)
 
 
-def clip(one: StridedRange, start: int, stop: int) -> list[StridedRange]:
-    """Return the part of a range inside an interval: a cut block, whole blocks, a cut block."""
-    first = max(0, (start - one.start - one.length) // one.stride + 1)
-    last = min(one.blocks - 1, (stop - 1 - one.start) // one.stride)
+def clip(run: StridedRange, start: int, stop: int) -> list[StridedRange]:
+    """Clip a strided range to [start, stop). The first and last block may be cut short."""
+    first = max(0, (start - run.start - run.length) // run.stride + 1)
+    last = min(run.blocks - 1, (stop - 1 - run.start) // run.stride)
     if first > last:
         return []
-    head, tail = one.start + first * one.stride, one.start + last * one.stride
+    head, tail = run.start + first * run.stride, run.start + last * run.stride
     if first == last:
-        return interval(max(head, start), min(head + one.length, stop))
-    before = interval(start, head + one.length) if head < start else []
-    after = interval(tail, stop) if tail + one.length > stop else []
+        return interval(max(head, start), min(head + run.length, stop))
+    before = interval(start, head + run.length) if head < start else []
+    after = interval(tail, stop) if tail + run.length > stop else []
     blocks = last - first + 1 - len(before) - len(after)
-    whole = _in_blocks(head + len(before) * one.stride, one.length, blocks, one.stride)
-    return before + whole + after
+    middle = _in_blocks(head + len(before) * run.stride, run.length, blocks, run.stride)
+    return before + middle + after
 
 
 def intersect(a: StridedRange, b: StridedRange) -> list[StridedRange]:
-    """Return the indices in both, as ranges that each lie evenly in `a` and in `b`."""
+    """Return the indices in both ranges, as ranges that `project` can map from `a` or `b`."""
     if a.blocks == 1:
         return clip(b, a.start, a.stop)
     if b.blocks == 1:
         return clip(a, b.start, b.stop)
     coarse, fine = (a, b) if a.stride >= b.stride else (b, a)
-    return [one for part in clip(coarse, fine.start, fine.stop) for one in _meet(part, fine)]
+    return [
+        run
+        for part in clip(coarse, fine.start, fine.stop)
+        for run in _intersect_strided(part, fine)
+    ]
 
 
-def _meet(coarse: StridedRange, fine: StridedRange) -> Iterator[StridedRange]:
+def _intersect_strided(coarse: StridedRange, fine: StridedRange) -> Iterator[StridedRange]:
     """Intersect two strided ranges, where `coarse` lies within the extent of `fine`.
 
     The pattern repeats with the lcm of the strides, so one period gives the whole result.
@@ -113,17 +118,17 @@ def _meet(coarse: StridedRange, fine: StridedRange) -> Iterator[StridedRange]:
     repeats = ranges_if_repeated < coarse.blocks
     for block in range(cycle if repeats else coarse.blocks):
         start = coarse.start + block * coarse.stride
-        for one in clip(fine, start, start + coarse.length):
+        for run in clip(fine, start, start + coarse.length):
             if not repeats:
-                yield one
+                yield run
                 continue
             times = -((block - coarse.blocks) // cycle)
-            for index in range(one.blocks):
-                yield from _in_blocks(one.start + index * one.stride, one.length, times, period)
+            for index in range(run.blocks):
+                yield from _in_blocks(run.start + index * run.stride, run.length, times, period)
 
 
 def project(piece: StridedRange, outer: StridedRange, image: StridedRange) -> StridedRange:
-    """Return where `piece`, a part of `outer`, lies once `outer` is mapped to `image`."""
+    """Map `piece`, a part of `outer`, through the mapping that takes `outer` to `image`."""
     block, within = divmod(piece.start - outer.start, outer.stride)
     start = image.start + block * image.stride + within
     if within + piece.stop - piece.start <= outer.length:
@@ -134,11 +139,11 @@ def project(piece: StridedRange, outer: StridedRange, image: StridedRange) -> St
 
 
 def select(indices: IndexSet, positions: Iterable[StridedRange]) -> IndexSet:
-    """Return the members of a set that it stores at `positions`, in that order."""
+    """Return the subset that an index set stores at the local `positions`, in that order."""
     if len(indices) == 1 and indices[0].whole.blocks == 1:
         shift = indices[0].whole.start - indices[0].local.start
         return packed(
-            [StridedRange(one[0] + shift, *one[1:]) for one in positions] if shift else positions
+            [StridedRange(run[0] + shift, *run[1:]) for run in positions] if shift else positions
         )
     return tuple(
         MappedRange(
@@ -151,24 +156,24 @@ def select(indices: IndexSet, positions: Iterable[StridedRange]) -> IndexSet:
 
 
 def common(a: IndexSet, b: IndexSet) -> IndexSet:
-    """Return the indices in both sets, stored one after another."""
-    return packed(one for x in a for y in b for one in intersect(x.whole, y.whole))
+    """Return the intersection of two index sets, stored contiguously."""
+    return packed(run for x in a for y in b for run in intersect(x.whole, y.whole))
 
 
 def within(indices: IndexSet, ranges: Sequence[StridedRange]) -> IndexSet:
-    """Return the members of a set that lie in `ranges`, each where the set stores it."""
+    """Return the part of an index set that lies in `ranges`, keeping its local positions."""
     return tuple(
         MappedRange(piece, project(piece, mapped.whole, mapped.local))
         for mapped in indices
-        for one in ranges
-        for piece in intersect(mapped.whole, one)
+        for run in ranges
+        for piece in intersect(mapped.whole, run)
     )
 
 
 def shared_ranges(a: IndexSet, b: IndexSet) -> list[tuple[StridedRange, StridedRange]]:
-    """Return where `a` stores, and where `b` stores, each range that they share."""
+    """Return (local positions in `a`, local positions in `b`) for each range that they share."""
     if len(a) == len(b) == 1 and a[0].whole.blocks == b[0].whole.blocks == 1:
-        # Two intervals, as for nearly every peer of an all-to-all.
+        # Fast path for two intervals, the usual case in an all-to-all.
         ((x, x_local),), ((y, y_local),) = a, b
         start = max(x.start, y.start)
         length = min(x.start + x.length, y.start + y.length) - start
@@ -176,15 +181,15 @@ def shared_ranges(a: IndexSet, b: IndexSet) -> list[tuple[StridedRange, StridedR
         in_b = StridedRange(y_local.start + start - y.start, length, 1, length)
         return [(in_a, in_b)] if length > 0 else []
     return [
-        (project(one, x.whole, x.local), project(one, y.whole, y.local))
+        (project(run, x.whole, x.local), project(run, y.whole, y.local))
         for x in a
         for y in b
-        for one in intersect(x.whole, y.whole)
+        for run in intersect(x.whole, y.whole)
     ]
 
 
 def runs_of(indices: IndexSet) -> list[tuple[int, int]]:
-    """List the start and stop of each interval of a set, in the order that it stores them."""
+    """List the (start, stop) of each interval of an index set, in storage order."""
     blocks = sorted(
         (local.start + n * local.stride, whole.start + n * whole.stride, whole.length)
         for whole, local in indices
@@ -194,6 +199,6 @@ def runs_of(indices: IndexSet) -> list[tuple[int, int]]:
 
 
 def even_share(extent: int, parts: int, index: int) -> tuple[int, int]:
-    """Return the start and stop of one of `parts` intervals that differ by at most one."""
+    """Split `range(extent)` into `parts` near-equal intervals, and return the `index`-th."""
     size, larger = divmod(extent, parts)
     return index * size + min(index, larger), (index + 1) * size + min(index + 1, larger)

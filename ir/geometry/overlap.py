@@ -1,10 +1,10 @@
 """Counts the elements that the shards of two layouts share, dim by dim."""
 
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
+from ..caches import cached
 from .box_pairs import meeting_boxes
 from .columns import (
     Ints,
@@ -21,15 +21,15 @@ from .columns import (
 from .dim_overlap import SMALL, dim_overlap
 from .shard_table import ShardTable
 
-# Up to this many pairs a row, listing them is cheaper than summing dim by dim.
+# Up to this many pairs per row, listing the pairs is cheaper than summing dim by dim.
 _FEW_PAIRS_PER_ROW = 4
 
 
 class _Factors(NamedTuple):
-    """What two tables share on the dims where the sets of one lie within those of the other.
+    """The overlap of two tables on the dims where one table's sets nest inside the other's.
 
-    There, two rows meet only if they have the same `outer` sets, and then share the product of
-    their `inner` sizes. So these dims are matched by key, and no pairs are listed for them.
+    On those dims two rows overlap only if their `outer` keys are equal, and then they share the
+    product of their `inner` sizes. So no pairs need listing, except on the `other_dims`.
     """
 
     a_outer: Ints
@@ -39,21 +39,21 @@ class _Factors(NamedTuple):
     other_dims: list[int]
 
 
-@lru_cache(maxsize=16)
+@cached(16)
 def _asked_first(tables: frozenset[ShardTable]) -> list[ShardTable]:
-    """Return the list in which `_is_reversed` notes which of two tables came first."""
+    """Return a cached list, in which `_is_reversed` records the order first seen for a pair."""
     return []
 
 
 def _is_reversed(a: ShardTable, b: ShardTable) -> bool:
-    """Tell whether the two were first asked for as (b, a), so that its work can be used again."""
+    """Tell whether the pair was first seen as (b, a), whose cached results can be transposed."""
     first = _asked_first(frozenset((a, b)))
     if not first:
         first.append(a)
     return first[0] is not a
 
 
-@lru_cache(maxsize=16)
+@cached(16)
 def _factors(a: ShardTable, b: ShardTable) -> _Factors:
     if _is_reversed(a, b):
         back = _factors(b, a)
@@ -82,8 +82,9 @@ def _are_small(a: ShardTable, b: ShardTable) -> bool:
     return len(a.rank) * len(b.rank) <= SMALL
 
 
-@lru_cache(maxsize=64)
+@cached(64)
 def _every_overlap(a: ShardTable, b: ShardTable) -> Ints:
+    """Return the dense matrix of the elements that each row of `a` shares with each of `b`."""
     if _is_reversed(a, b):
         return _every_overlap(b, a).T
     shared = np.ones((len(a.rank), len(b.rank)), np.int64)
@@ -93,7 +94,7 @@ def _every_overlap(a: ShardTable, b: ShardTable) -> Ints:
 
 
 def overlap(a: ShardTable, a_rows: Ints, b: ShardTable, b_rows: Ints) -> Ints:
-    """Return the number of elements that each listed pair of rows shares."""
+    """Return the number of elements that each pair of rows (a_rows[i], b_rows[i]) shares."""
     if _are_small(a, b):
         return _every_overlap(a, b)[a_rows, b_rows]
     a_outer, a_inner, b_outer, b_inner, other_dims = _factors(a, b)
@@ -107,16 +108,16 @@ def overlap(a: ShardTable, a_rows: Ints, b: ShardTable, b_rows: Ints) -> Ints:
 def overlapping_pairs(
     a: ShardTable, a_rows: Ints, a_keys: Ints, b: ShardTable, b_rows: Ints, b_keys: Ints
 ) -> tuple[Ints, Ints, Ints]:
-    """List the pairs of listed rows that have equal keys and meet, with the elements shared.
+    """Find the pairs of rows that have equal keys and overlap.
 
-    A row is given as its place in `a_rows` or `b_rows`.
+    Returns three columns: an index into `a_rows`, one into `b_rows`, and the elements shared.
     """
     if _are_small(a, b):
         shared = _overlaps_by_key(a, a_rows, a_keys, b, b_rows, b_keys)
         left, right = shared.nonzero()
         return left, right, shared[left, right]
     if largest(b_keys) >= b.rank_bound or largest(np.bincount(b_keys)) > 1:
-        # Unless a key already picks one row, narrow it to the rows that can meet.
+        # A key may match many rows, so refine the keys to match only rows that can overlap.
         a_outer, _, b_outer, _, _ = _factors(a, b)
         a_keys, b_keys = shared_keys([a_keys, a_outer[a_rows]], [b_keys, b_outer[b_rows]])
         left, right = _likely_pairs(a, a_rows, a_keys, b, b_rows, b_keys)
@@ -130,7 +131,7 @@ def overlapping_pairs(
 def _likely_pairs(
     a: ShardTable, a_rows: Ints, a_keys: Ints, b: ShardTable, b_rows: Ints, b_keys: Ints
 ) -> tuple[Ints, Ints]:
-    """List pairs with equal keys, among which are all that meet, and few that do not."""
+    """List candidate pairs with equal keys: all that overlap, and few that do not."""
     dims = _factors(a, b).other_dims
     matches = int(count_matches(a_keys, b_keys).sum()) if dims else 0
     if matches <= _FEW_PAIRS_PER_ROW * (len(a_rows) + len(b_rows)):
@@ -152,9 +153,9 @@ def _has_many_intervals(a: ShardTable, b: ShardTable) -> bool:
     return not all(matrix.is_listed for matrix in map(dim_overlap, a.partitions, b.partitions))
 
 
-@lru_cache(maxsize=4)
+@cached(4)
 def _near_regions(a: ShardTable, b: ShardTable) -> tuple[Ints, Ints]:
-    """List the pairs of regions whose bounding boxes meet."""
+    """List the pairs of region ids whose bounding boxes intersect."""
     if a is not b and _is_reversed(a, b):
         of_b, of_a = _near_regions(b, a)
         return of_a, of_b
@@ -162,7 +163,7 @@ def _near_regions(a: ShardTable, b: ShardTable) -> tuple[Ints, Ints]:
     for table in (a, b):
         filled = np.flatnonzero(table.size)
         rows = filled[firsts(table.region_id[filled])]
-        by_dim = (one.extents[:, table.sets[rows, dim]] for dim, one in enumerate(table.partitions))
+        by_dim = (p.extents[:, table.sets[rows, dim]] for dim, p in enumerate(table.partitions))
         regions.append(table.region_id[rows])
         corners.append(np.stack(list(by_dim), axis=1))
     left, right = meeting_boxes(*corners)
@@ -180,11 +181,11 @@ def _overlaps_by_key(
 def overlap_totals(
     a: ShardTable, a_rows: Ints, a_keys: Ints, b: ShardTable, b_rows: Ints, b_keys: Ints
 ) -> tuple[Ints, Ints]:
-    """Count, for each listed row of `a`, its overlap with the listed rows of `b` of equal key.
+    """Sum, for each of `a_rows`, its overlap with those of `b_rows` that have the same key.
 
-    Returns the elements shared, and the number of rows met. Rows that are alike in the dims still
-    to come are merged after each dim, so an all-to-all takes time in proportion to its ranks, not
-    to its pairs.
+    Returns the number of elements shared, and the number of rows overlapped. It sums out one dim at
+    a time, merging rows that agree on the remaining dims. So an all-to-all takes time linear in its
+    ranks, not in its pairs of ranks.
     """
     if _are_small(a, b):
         shared = _overlaps_by_key(a, a_rows, a_keys, b, b_rows, b_keys)
@@ -199,15 +200,15 @@ def overlap_totals(
         return total(left, shared, size), total(left, shared > 0, size)
 
     matrices = {dim: dim_overlap(a.partitions[dim], b.partitions[dim]) for dim in dims}
-    to_come = sorted(dims, key=lambda dim: len(matrices[dim].a) / matrices[dim].width)
-    meetings = np.sign(elements)
-    while to_come:
-        alike = label(key(b_keys, *(b.sets[:, dim][b_rows] for dim in to_come)))
-        once = firsts(alike)
-        elements, meetings = total(alike, elements, len(once)), total(alike, meetings, len(once))
-        b_keys, b_rows = b_keys[once], b_rows[once]
+    dims_left = sorted(dims, key=lambda dim: len(matrices[dim].a) / matrices[dim].width)
+    overlaps = np.sign(elements)
+    while dims_left:
+        group = label(key(b_keys, *(b.sets[:, dim][b_rows] for dim in dims_left)))
+        first = firsts(group)
+        elements, overlaps = total(group, elements, len(first)), total(group, overlaps, len(first))
+        b_keys, b_rows = b_keys[first], b_rows[first]
 
-        dim = to_come.pop(0)
+        dim = dims_left.pop(0)
         matrix = matrices[dim]
         rows, cells = join(b.sets[:, dim][b_rows], matrix.b)
         a_keys, b_keys = shared_keys(
@@ -215,8 +216,8 @@ def overlap_totals(
         )
         useful = count_matches(b_keys, a_keys) > 0
         b_keys, rows, cells = b_keys[useful], rows[useful], cells[useful]
-        b_rows, meetings = b_rows[rows], meetings[rows]
+        b_rows, overlaps = b_rows[rows], overlaps[rows]
         elements = elements[rows] * matrix.counts[cells]
-    elements, meetings = total_matches(a_keys, b_keys, elements, meetings)
+    elements, overlaps = total_matches(a_keys, b_keys, elements, overlaps)
     inner = a_inner[a_rows]
-    return elements * inner, meetings * np.sign(inner)
+    return elements * inner, overlaps * np.sign(inner)

@@ -8,7 +8,7 @@ import numpy as np
 from ..limits import MAX_PAIRS, at_most
 from .columns import Ints, firsts, ints, key, label, spread, total
 
-# Bounds the memory of the arrays in between.
+# Pairs of ranges are processed in batches of this size, to bound temporary memory.
 _PAIRS_AT_ONCE = 2**18
 # Below this, the product of two remainders fits in 64 bits.
 _SHORT_CYCLE = 2**31
@@ -19,7 +19,10 @@ def stops_of(ranges: Ints) -> Ints:
 
 
 def shared_indices(a: Ints, a_rows: Ints, b: Ints, b_rows: Ints) -> Ints:
-    """Return the size of the intersection of each listed pair of ranges."""
+    """Return the size of the intersection of each pair of ranges (a[a_rows[i]], b[b_rows[i]]).
+
+    A range is a row (set, start, length, blocks, stride), as in `Partition.ranges`.
+    """
     shared, work = np.zeros(len(a_rows), np.int64), 0
     for start in range(0, len(a_rows), _PAIRS_AT_ONCE):
         some = slice(start, start + _PAIRS_AT_ONCE)
@@ -39,6 +42,7 @@ def shared_indices(a: Ints, a_rows: Ints, b: Ints, b_rows: Ints) -> Ints:
 
 
 def _block_by_block(few: Ints, many: Ints) -> Ints:
+    """Count the shared indices by visiting each block of the range with fewer blocks."""
     pairs, block = spread(np.zeros(len(few), np.int64), few[:, 3])
     _, first, length, blocks, stride = many[pairs].T
 
@@ -51,22 +55,24 @@ def _block_by_block(few: Ints, many: Ints) -> Ints:
 
 
 def _offset_by_offset(a: Ints, b: Ints) -> Ints:
-    """Count, for each offset at which a block of `a` can overlap one of `b`, the blocks that do.
+    """Count the shared indices without visiting blocks, by the Chinese remainder theorem.
 
-    Block k of `a` starts `offset` after some block of `b` for just one remainder of k modulo the
-    cycle, by the Chinese remainder theorem.
+    A block of `a` can overlap a block of `b` at only a few offsets. For each offset, the blocks k
+    of `a` that do so have a single remainder modulo `cycle`, so they can be counted directly.
     """
     divisor, apart = np.gcd(a[:, 4], b[:, 4]), a[:, 1] - b[:, 1]
     step, cycle = a[:, 4] // divisor, b[:, 4] // divisor
-    alike = label(key(step, cycle))
-    once = firsts(alike)
-    inverse = ints(list(map(pow, step[once].tolist(), [-1] * len(once), cycle[once].tolist())))
+    group = label(key(step, cycle))
+    first_of = firsts(group)
+    inverse = ints(
+        list(map(pow, step[first_of].tolist(), [-1] * len(first_of), cycle[first_of].tolist()))
+    )
 
     # The offset is apart + shift * divisor, and lies between the two blocks' lengths.
     pairs, shift = spread((-a[:, 2] - apart) // divisor + 1, -((apart - b[:, 2]) // divisor))
     offset, step, cycle = apart[pairs] + shift * divisor[pairs], step[pairs], cycle[pairs]
-    remainder = shift % cycle * inverse[alike[pairs]] % cycle
-    # The block of `b` is (k * step - shift) / cycle, and must be one of its own.
+    remainder = shift % cycle * inverse[group[pairs]] % cycle
+    # The block of `b` is (k * step - shift) / cycle, and must be one that `b` has.
     first = np.maximum(-(-shift // step), 0)
     last = np.minimum(((b[pairs, 3] - 1) * cycle + shift) // step, a[pairs, 3] - 1)
     blocks = np.maximum((last - remainder) // cycle - (first - 1 - remainder) // cycle, 0)

@@ -1,4 +1,4 @@
-"""The shard table says what a layout means: which rank holds which elements, as which summand."""
+"""The shard table defines a layout: which rank holds which elements, as which summand."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -32,12 +32,12 @@ class Partition:
 
     @property
     def rows(self) -> int:
-        """The number of ranges."""
+        """The number of strided ranges in all the sets."""
         return len(self.ranges) if self.is_strided else int(np.count_nonzero(self.sizes))
 
     @cached_property
     def extents(self) -> Ints:
-        """Each set's first index, and one past its last, as two rows. An empty set has 0."""
+        """Two rows: each set's first index, and one past its last. Both are 0 for an empty set."""
         sets, start, length, blocks, stride = self.ranges.T
         extents = np.zeros((2, len(self.sizes)), np.int64)
         extents[0, sets] = start
@@ -63,7 +63,7 @@ class Partition:
 
 
 class _IntervalSets(Sequence[IndexSet]):
-    """The index sets of consecutive intervals. Each is built when read, as a rank needs few."""
+    """The index sets of consecutive intervals, built lazily since a rank reads only a few."""
 
     def __init__(self, sizes: Ints, stops: Ints) -> None:
         self._sizes, self._stops = sizes, stops
@@ -80,7 +80,7 @@ class _IntervalSets(Sequence[IndexSet]):
 
 
 class Intervals(Partition):
-    """A partition into consecutive intervals of given sizes, from 0 on. Some may be empty."""
+    """A partition into consecutive intervals of given sizes, starting at 0. Some may be empty."""
 
     def __init__(self, sizes: Ints) -> None:
         self.sizes, self.stops, self.largest = sizes, sizes.cumsum(), largest(sizes)
@@ -104,7 +104,7 @@ class Intervals(Partition):
 
 
 class Cells(NamedTuple):
-    """Where rows lie in a layout's shards, if those overlap and so are cut into several rows."""
+    """Maps a table's rows to shards, for a layout whose overlapping boxes are cut into cells."""
 
     shard: Ints
     """Each row's shard. The shards of one rank have consecutive numbers."""
@@ -115,7 +115,7 @@ class Cells(NamedTuple):
 
 
 class Place(NamedTuple):
-    """Where a row lies: in which of its rank's shards, and from which indices on."""
+    """The location of a table row in its rank's local tensors: which shard, at which offsets."""
 
     row: int
     shard: int
@@ -126,9 +126,9 @@ class Place(NamedTuple):
 class ShardTable:
     """A table with a row for each shard, stored as columns.
 
-    Two rows hold the same region or share no element, and a rank's rows are in the order of its
-    local tensors. An element's value is `op` over its summands, each scaled by
-    `weights[summand] / denominator`. Reduced values are summand 0 of 1.
+    Any two rows hold the same region or are disjoint. A rank's rows are in the order of its local
+    tensors. An element's value is `op` over its summands, each scaled by `weights[summand] /
+    denominator`. A layout that is not partial has a single summand, 0.
     """
 
     partitions: tuple[Partition, ...]
@@ -140,11 +140,11 @@ class ShardTable:
     can_send: Flags
     """False for a private copy, which only its own rank reads."""
     op: Reduction | None
-    """The pending reduction. A layout is partial exactly if this is set."""
+    """The reduction over the summands, or None if the layout is not partial."""
     weights: Floats
     denominator: float = 1.0
     cells: Cells | None = None
-    """None if each row is a whole shard."""
+    """Set only if shards overlap, and so are cut into several rows."""
 
     @classmethod
     def of_regions(
@@ -168,12 +168,12 @@ class ShardTable:
 
     @cached_property
     def region_id(self) -> Ints:
-        """For each row, a number that rows with the same region share."""
+        """An id for each row, equal for rows that hold the same region."""
         return label(key(*self.sets.T)) if self.partitions else np.zeros_like(self.rank)
 
     @cached_property
     def value_id(self) -> Ints:
-        """For each row, a number that rows with the same region and summand share."""
+        """An id for each row, equal for replicas: rows with the same region and summand."""
         if not np.count_nonzero(self.summand):
             return self.region_id
         return label(key(self.region_id, self.summand + 1))
@@ -184,7 +184,7 @@ class ShardTable:
         return self.product([partition.sizes for partition in self.partitions])
 
     def product(self, factors: Sequence[Ints]) -> Ints:
-        """Multiply, for each row, the factors of its sets. Each dim has a factor for each set."""
+        """Return, for each row, the product over dims of `factors[dim][the row's set on dim]`."""
         if not factors:
             return np.ones_like(self.rank)
         product = factors[0][self.sets[:, 0]]
@@ -194,7 +194,7 @@ class ShardTable:
 
     @cached_property
     def live(self) -> Ints:
-        """The rows that hold something to read."""
+        """The rows that are not empty and have a nonzero weight."""
         return ((self.size > 0) & (self.summand >= 0)).nonzero()[0]
 
     @property
@@ -227,7 +227,7 @@ class ShardTable:
 
     @cached_property
     def covered(self) -> int:
-        """The number of elements that any row has."""
+        """The number of distinct elements that the rows hold."""
         return int(self.size[firsts(self.region_id)].sum())
 
     def region(self, row: int) -> Region:

@@ -20,71 +20,77 @@ from .mesh import check_rank_numbers
 
 @collector_paused()
 def read_boxes(shape: tuple[int, ...], boxes: object, strict: bool) -> dict[int, tuple[Box, ...]]:
-    """Check a caller's {rank: boxes} against a shape, and return it sorted by rank."""
+    """Validate a caller's {rank: boxes} against a shape, and return it sorted by rank."""
     if not isinstance(boxes, Mapping):
         raise ShardplanError(
-            f"The boxes {brief(boxes)} are no mapping; write {{rank: [(lower, upper), ...]}}."
+            f"The boxes {brief(boxes)} are not a mapping; write {{rank: [(lower, upper), ...]}}."
         )
     read = {}
     for key, listed in boxes.items():
         rank = whole_number(key, "A rank among the boxes")
-        own = _read_own(shape, rank, listed)
-        filled = list(filter(is_filled, own))
+        held = read_corners(rank, listed)
+        for box in held:
+            check_fits(box, shape, f"Rank {rank}'s box")
+        filled = list(filter(is_filled, held))
         if strict and len(set(filled)) < len(filled):
             twice = max(filled, key=filled.count)
             raise ShardplanError(f"Rank {rank} lists the box {_region(twice)} twice; list it once.")
-        if own:
-            read[rank] = own
+        if held:
+            read[rank] = held
     if not read:
-        raise ShardplanError(f"The boxes {brief(boxes)} give no rank a box; list at least one.")
+        raise ShardplanError(
+            f"The boxes {brief(boxes)} list no box for any rank; list at least one."
+        )
     check_rank_numbers(list(read))
     at_most(sum(map(len, read.values())), MAX_RUNS, "The number of boxes", "merge some")
     return dict(sorted(read.items()))
 
 
 def read_corners(rank: int, listed: Any) -> tuple[Box, ...]:
+    """Convert a rank's list of boxes, or a single nvmath Box, to (lower, upper) tuples."""
     is_nvmath_box = hasattr(listed, "lower") and hasattr(listed, "upper")
     try:
         corners = [(list(low), list(high)) for low, high in ([listed] if is_nvmath_box else listed)]
     except (TypeError, ValueError):
         raise ShardplanError(
-            f"Rank {rank} has {brief(listed)}, which is no list of boxes; "
+            f"Rank {rank} has {brief(listed)}, which is not a list of boxes; "
             "write [(lower, upper)], each corner with one index per dim."
         ) from None
     what = f"Rank {rank}'s corner"
     return tuple((whole_numbers(low, what), whole_numbers(high, what)) for low, high in corners)
 
 
-def _read_own(shape: tuple[int, ...], rank: int, listed: Any) -> tuple[Box, ...]:
-    own = read_corners(rank, listed)
-    for lower, upper in own:
-        if not len(lower) == len(upper) == len(shape) or not all(
-            low <= high <= extent for low, high, extent in zip(lower, upper, shape, strict=True)
-        ):
-            raise ShardplanError(
-                f"Rank {rank}'s box from {lower} to {upper} does not fit shape {shape}; "
-                "give each corner one index per dim, with lower <= upper <= shape."
-            )
-    return own
+def check_fits(box: Box, shape: tuple[int, ...], what: str) -> None:
+    lower, upper = box
+    if not len(lower) == len(upper) == len(shape) or not all(
+        low <= high <= extent for low, high, extent in zip(lower, upper, shape, strict=True)
+    ):
+        raise ShardplanError(
+            f"{what} from {lower} to {upper} does not fit shape {shape}; "
+            "give each corner one index per dim, with lower <= upper <= shape."
+        )
 
 
 @collector_paused()
 def table_of_boxes(
     shape: tuple[int, ...], boxes: Mapping[int, tuple[Box, ...]], strict: bool
 ) -> ShardTable:
-    """Build the shard table of boxes. If `strict`, they are identical or disjoint, with no gap."""
-    ranks = [rank for rank, own in boxes.items() for _ in own]
-    flat = [box for own in boxes.values() for box in own]
+    """Build the shard table of a layout that is given as boxes.
+
+    If `strict`, raise unless the boxes cover the tensor and any two are identical or disjoint.
+    """
+    ranks = [rank for rank, held in boxes.items() for _ in held]
+    flat = [box for held in boxes.values() for box in held]
     table = _table(len(shape), ranks, flat)
     corners = ints(flat).reshape(len(flat), 2, len(shape))
     unique = table.live[firsts(table.region_id[table.live])]
 
-    together = np.zeros_like(unique)
-    _, meetings = overlap_totals(table, unique, together, table, unique, together)
+    same_key = np.zeros_like(unique)
+    _, overlaps = overlap_totals(table, unique, same_key, table, unique, same_key)
     if not strict:
-        return _in_cells(ranks, flat, corners) if (meetings > 1).any() else table
-    if (meetings > 1).any():
-        row = unique[np.argmax(meetings > 1)]
+        return _in_cells(ranks, flat, corners) if (overlaps > 1).any() else table
+    if (overlaps > 1).any():
+        row = unique[np.argmax(overlaps > 1)]
         shared = overlap(table, np.full_like(unique, row), table, unique)
         other = unique[(shared > 0) & (unique != row)][0]
         pair = corners[[row, other]]
@@ -113,8 +119,9 @@ def _table(ndim: int, ranks: Sequence[int], boxes: Sequence[Box]) -> ShardTable:
 
 
 def _in_cells(ranks: Sequence[int], boxes: Sequence[Box], corners: Ints) -> ShardTable:
+    """Build the shard table of overlapping boxes, with a row for each cell of each box."""
     by_box = cells_of(boxes)
-    cells = [cell for own in by_box for cell in own]
+    cells = [cell for of_box in by_box for cell in of_box]
     shard = np.arange(len(boxes)).repeat(list(map(len, by_box)))
     offsets = ints([lower for lower, _ in cells]) - corners[shard, 0]
     table = _table(corners.shape[2], ints(ranks)[shard].tolist(), cells)
@@ -122,7 +129,10 @@ def _in_cells(ranks: Sequence[int], boxes: Sequence[Box], corners: Ints) -> Shar
 
 
 def _find_gap(shape: tuple[int, ...], corners: Ints) -> Box:
-    """Find a box that nobody holds, by narrowing down dim by dim to an underfilled slab."""
+    """Find a box that no rank holds.
+
+    On each dim in turn, it narrows the search to the first slab that the boxes do not fill.
+    """
     lower, upper = [], []
     for dim, extent in enumerate(shape):
         edges = np.unique([0, extent, *corners[:, :, dim].ravel()])

@@ -11,19 +11,22 @@ Box = tuple[tuple[int, ...], tuple[int, ...]]
 
 
 def is_filled(box: Box) -> bool:
+    """Tell whether a box has at least one element."""
     return all(low < high for low, high in zip(*box, strict=True))
 
 
 def cells_of(boxes: Sequence[Box]) -> list[list[Box]]:
-    """Return the cells of each box, in order of their lower corners. An empty box is its own.
+    """Cut overlapping boxes into smaller boxes (cells), any two of them identical or disjoint.
 
-    Space is cut in two until all that lies in a part is one box. Each cut is at the median of the
-    edges inside that part, on the first dim that has the most of them.
+    Returns each box's cells, sorted by lower corner. An empty box is returned whole. Space is
+    bisected until the boxes in each part are identical. Each cut is at the median box edge inside
+    the part, on the first dim that has the most such edges. This rule is part of the plan format,
+    so changing it needs a new format version.
     """
     cells: list[list[Box]] = [[] if is_filled(box) else [box] for box in boxes]
-    pending, count = [[(box, n) for n, box in enumerate(boxes) if is_filled(box)]], 0
-    while pending:
-        part = pending.pop()
+    stack, count = [[(box, n) for n, box in enumerate(boxes) if is_filled(box)]], 0
+    while stack:
+        part = stack.pop()
         if len(distinct := {box for box, _ in part}) < 2:
             for box, number in part:
                 cells[number].append(box)
@@ -40,7 +43,7 @@ def cells_of(boxes: Sequence[Box]) -> list[list[Box]]:
                 below.append(((lower, _with(upper, dim, min(upper[dim], cut))), number))
             if upper[dim] > cut:
                 above.append(((_with(lower, dim, max(lower[dim], cut)), upper), number))
-        pending += below, above
+        stack += below, above
     return list(map(sorted, cells))
 
 

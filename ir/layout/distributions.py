@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -11,11 +11,19 @@ from ..errors import ShardplanError
 from .mesh import Mesh
 
 
-class Distribution(NamedTuple):
-    """A grid with an axis of replicas and then one for each dim. Its fields are JSON values.
+class NvmathDistribution(Protocol):
+    """One of nvmath's distributions, such as Slab or BlockCyclic."""
 
-    `ranks` fill it row-major, from the process that has the first block. Without `blocks`, each
-    process has one block. A fully replicated grid has no axis for any dim.
+    @property
+    def ndim(self) -> int | None: ...
+
+
+class Distribution(NamedTuple):
+    """An nvmath distribution as plain values that can be sent between ranks.
+
+    `grid` is the process grid: an axis of replicas, then an axis for each tensor dim (none if fully
+    replicated). `ranks` fills it row-major, starting at the process with the first block. `blocks`
+    has each dim's block size, or is None if each process holds a single block.
     """
 
     grid: list[int]
@@ -50,23 +58,26 @@ class Distribution(NamedTuple):
         return Mesh(sizes, ranks=[ranks[rank] for rank in self.ranks]), ",".join(words)
 
     def whole_shape(self, shapes: Mapping[int, Sequence[int]]) -> tuple[int, ...]:
-        """Return the shape that some ranks' local shapes add up to."""
-        places = np.array(np.unravel_index(np.argsort(self.ranks), self.grid))[1:].T.tolist()
-        if any(len(places[0]) not in (0, len(shape)) for shape in shapes.values()):
+        """Return the shape of the whole tensor, given {rank: local shape}."""
+        coords = np.array(np.unravel_index(np.argsort(self.ranks), self.grid))[1:].T.tolist()
+        if any(len(coords[0]) not in (0, len(shape)) for shape in shapes.values()):
             raise ShardplanError(
                 f"The process grid {tuple(self.grid[1:])} does not fit the local shapes; "
                 "give it an axis for each dim."
             )
-        if not places[0]:
+        if not coords[0]:
             return tuple(next(iter(shapes.values())))
         return tuple(
-            sum({places[rank][dim]: shape[dim] for rank, shape in shapes.items()}.values())
-            for dim in range(len(places[0]))
+            sum({coords[rank][dim]: shape[dim] for rank, shape in shapes.items()}.values())
+            for dim in range(len(coords[0]))
         )
 
 
 def read_distribution(value: Any, ranks: int) -> Distribution | None:
-    """Read BlockCyclic, BlockNonCyclic, or FullyReplicated over so many ranks. Else give None."""
+    """Convert nvmath's BlockCyclic, BlockNonCyclic or FullyReplicated, or else return None.
+
+    `ranks` is the number of ranks, which FullyReplicated does not state.
+    """
     nvmath = sys.modules.get("nvmath.distributed.distribution")
     if isinstance(value, getattr(nvmath, "FullyReplicated", ())):
         return Distribution([ranks], list(range(ranks)), None)
@@ -83,9 +94,8 @@ def read_distribution(value: Any, ranks: int) -> Distribution | None:
         processes = np.moveaxis(columns, -1, 0)
     else:
         processes = np.arange(math.prod(shape)).reshape(shape)
-    if sorted(processes.flat) != list(range(processes.size)) or len(value.first_process) != len(
-        grid.shape
-    ):
+    lists_each_rank = sorted(processes.flat) == list(range(processes.size))
+    if not lists_each_rank or len(value.first_process) != len(grid.shape):
         raise ShardplanError(
             f"{value} is malformed; list each rank once, and give first_process an index for "
             "each axis."

@@ -16,8 +16,8 @@ from .tiles import Tiles
 Axes = tuple[str, ...]
 
 _CALL = re.compile(r"(?:\w+\.)*(PartitionSpec|P) ?\((.*)\)")
-# P(sum), P('max') and P(avg,weights=...) are ours.
-_OURS = re.compile(
+# Matches the arguments of shardplan's Partial, as in P(sum), P('max') or P(avg,weights=...).
+_PARTIAL_ARGUMENTS = re.compile(
     rf""" ?(?:['"]?(?:{"|".join(PARTIAL_OPS)})\b(?![.-])|(?:reduce_op|op|weights) ?=|\)|$)"""
 )
 _TYPE = re.compile(r"(?:ShapedArray\()?(\w+)\[([^\[\]]*)\](?:\{([^{}]*)\})?\)?")
@@ -25,23 +25,25 @@ _DIM = re.compile(r"([^@,]+)(?:@(\([^()]*\)|[^,]+))?")
 
 
 class PartitionSpec(NamedTuple):
-    """The mesh axes that split each dim, outermost first, and those that hold summands.
+    """JAX's PartitionSpec, as parsed from text.
 
-    `unreduced` is None for all of them.
+    `dims` names the mesh axes that split each dim, outermost first. `unreduced` names the axes that
+    hold partial sums, and None means every axis.
     """
 
     dims: tuple[Axes, ...] = ()
     unreduced: Axes | None = ()
 
     def tiles(self, mesh: Mesh, ndim: int) -> Tiles:
+        """Convert the spec to a tile assignment of the mesh's devices."""
         if len(self.dims) > ndim:
             raise ShardplanError(
                 f"The PartitionSpec has {len(self.dims)} entries, but the tensor has {ndim} "
                 f"dim{'s' * (ndim != 1)}; give at most one for each."
             )
-        dims = [_numbers(axes, mesh) for axes in (*self.dims, *[()] * (ndim - len(self.dims)))]
+        dims = [_axis_numbers(axes, mesh) for axes in (*self.dims, *[()] * (ndim - len(self.dims)))]
         every = list(range(len(mesh.shape)))
-        grid = [*dims, every if self.unreduced is None else _numbers(self.unreduced, mesh)]
+        grid = [*dims, every if self.unreduced is None else _axis_numbers(self.unreduced, mesh)]
         used = [axis for axes in grid for axis in axes]
         for twice in (axis for axis in used if mesh.names and used.count(axis) > 1):
             raise ShardplanError(
@@ -54,12 +56,12 @@ class PartitionSpec(NamedTuple):
         return Tiles(devices.reshape(*counts, -1))
 
 
-def _numbers(axes: Axes, mesh: Mesh) -> list[int]:
+def _axis_numbers(axes: Axes, mesh: Mesh) -> list[int]:
     names = mesh.names or ()
     for name in (name for name in axes if name not in names):
         remedy = f"use one of {brief(list(names))}" if names else "name its axes, like x=2,y=2"
         if len(mesh.shape) == 1:
-            remedy += f", or for a pending reduction one of {', '.join(PARTIAL_OPS)}"
+            remedy += f", or for a partial placement one of {', '.join(PARTIAL_OPS)}"
         raise ShardplanError(
             f"The PartitionSpec names the axis {brief(name)}, which mesh {mesh.shape} lacks"
             f"{suggest(name, names)}; {remedy}."
@@ -70,7 +72,7 @@ def _numbers(axes: Axes, mesh: Mesh) -> list[int]:
 def parse_partition_spec(text: str) -> PartitionSpec | None:
     """Read P('x', None) or PartitionSpec(('x', 'y')). Return None for other text, and for P()."""
     call = _CALL.fullmatch(text)
-    if not call or (call[1] == "P" and text.startswith("P") and _OURS.match(call[2])):
+    if not call or (call[1] == "P" and text.startswith("P") and _PARTIAL_ARGUMENTS.match(call[2])):
         return None
     try:
         node = ast.parse(text, mode="eval").body
@@ -78,7 +80,7 @@ def parse_partition_spec(text: str) -> PartitionSpec | None:
         node = None
     if not isinstance(node, ast.Call) or isinstance(node.func, ast.Call):
         if call[1] == "P" and not re.search("""['"]|None""", text):
-            return None  # several of our placements
+            return None  # a list of shardplan's placements, such as P(x),S(0)
         raise _unreadable(text)
     options = {option.arg: _axes(option.value, text) for option in node.keywords}
     if options.keys() - {"unreduced", "reduced"}:
@@ -88,7 +90,7 @@ def parse_partition_spec(text: str) -> PartitionSpec | None:
 
 
 def _axes(node: ast.expr, text: str) -> Axes:
-    """Return the names in one entry. A shell may have taken their quotes."""
+    """Return the axis names in one entry of a spec. They may be unquoted, as shells drop quotes."""
     match node:
         case ast.Constant(None):
             return ()
@@ -112,21 +114,21 @@ def _unreadable(text: str) -> ShardplanError:
     )
 
 
-def manual(text: str) -> ShardplanError:
+def manual_error(text: str) -> ShardplanError:
     return ShardplanError(
-        f"{brief(text)} does not say where elements are; paste one from outside shard_map."
+        f"{brief(text)} has manual axes; paste a sharding from outside shard_map."
     )
 
 
 def parse_type(text: str) -> tuple[PartitionSpec, tuple[int, ...], str] | None:
-    """Read what `jax.typeof` prints as a sharding, a shape and a dtype."""
+    """Parse what `jax.typeof` prints into (spec, shape, dtype). Return None for other text."""
     typed = _TYPE.fullmatch(text)
     if not typed or not re.fullmatch(
         r"(?:b?float|u?int|complex)\d\w*|bool|b?[fiuc]\d\w+|[iu]8", typed[1]
     ):
         return None
     if "V:" in (typed[3] or ""):
-        raise manual(text)
+        raise manual_error(text)
     dims = _DIM.findall(typed[2])
     shape = parse_extents(f"The shape in {brief(text)}", ",".join(size for size, _ in dims))
     summed = re.search(r"U:(\([^()]*\)|[^,]+)", typed[3] or "")

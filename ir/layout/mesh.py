@@ -1,4 +1,4 @@
-"""Ranks arranged in a grid."""
+"""Meshes, which arrange ranks in a grid."""
 
 import math
 import re
@@ -24,12 +24,12 @@ def _read_ranks(listed: Iterable[int], shape: tuple[int, ...]) -> tuple[int, ...
     if len(ranks) != size:
         raise ShardplanError(
             f"The rank list {brief(list(ranks))} has {len(ranks)} entries, but mesh {shape} "
-            f"has {size} places; list one rank for each."
+            f"has {size} positions; list one rank for each."
         )
     if len(set(ranks)) != size:
         raise ShardplanError(
             f"Rank {Counter(ranks).most_common(1)[0][0]} is listed twice in "
-            f"{brief(list(ranks))}, but can take only one place in a mesh; list each once."
+            f"{brief(list(ranks))}, but can take only one position in a mesh; list each once."
         )
     check_rank_numbers(ranks)
     return ranks
@@ -81,27 +81,30 @@ class Mesh:
 
     def __repr__(self) -> str:
         names = f", names={self.names}" if self.names else ""
-        usual = self.ranks == tuple(range(len(self.ranks)))
-        return f"Mesh({self.shape}{names}{'' if usual else f', ranks={brief(list(self.ranks))}'})"
+        is_default = self.ranks == tuple(range(len(self.ranks)))
+        return (
+            f"Mesh({self.shape}{names}{'' if is_default else f', ranks={brief(list(self.ranks))}'})"
+        )
 
 
 def same_grid(a: Mesh | None, b: Mesh | None) -> bool:
-    """Tell whether both put the same ranks in the same places, whatever their axis names."""
+    """Tell whether two meshes have the same shape and ranks. Axis names are ignored."""
     return a is not None and b is not None and (a.shape, a.ranks) == (b.shape, b.ranks)
 
 
 def parse_ranks(what: str, text: str) -> list[int]:
+    """Parse a list of ranks such as 0,2,1,3 or 4-7. `what` names the text in errors."""
     ranks: list[int] = []
     for entry in entries_of(text, ",") or [""]:
         match = re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", entry)
         span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else None
-        # The views print equal steps as 0,8..24.
+        # shardplan prints evenly spaced ranks as 0,8..24, so that form is accepted too.
         if ranks and (ends := re.fullmatch(r"([0-9]{1,18})\.\.([0-9]{1,18})", entry)):
             step = int(ends[1]) - ranks[-1]
             span = range(int(ends[1]), int(ends[2]) + 1, step) if step > 0 else None
         if not span:
             raise ShardplanError(
-                f"{what} is {brief(text)}, which is no list of ranks or rising ranges; "
+                f"{what} is {brief(text)}, which is not a list of ranks or ascending ranges; "
                 "write it like 0,2,1,3 or 4-7."
             )
         at_most(len(ranks) + len(span), MAX_RANKS, f"The number of ranks in {what}", "use fewer")
@@ -110,7 +113,7 @@ def parse_ranks(what: str, text: str) -> list[int]:
 
 
 def groups_by_axis(shape: Sequence[int], ranks: Sequence[int]) -> list[tuple[tuple[int, ...], ...]]:
-    """List, for each axis of a grid of ranks, the lines along it."""
+    """Return, for each mesh axis, the groups of ranks that differ only along that axis."""
     grid = np.reshape(ranks, shape)
     lines = (np.moveaxis(grid, axis, -1).reshape(-1, size) for axis, size in enumerate(shape))
-    return [tuple(map(tuple, own.tolist())) for own in lines]
+    return [tuple(map(tuple, groups.tolist())) for groups in lines]

@@ -25,7 +25,11 @@ class WrittenMesh(NamedTuple):
 
 
 def parse_mesh(what: str, text: str, needs_ranks: bool = True) -> WrittenMesh:
-    """Read a mesh's shape, and its names and ranks where the text has them."""
+    """Parse a mesh: 4,2 or dp=4,tp=2, or what torch or JAX prints. `what` names it in errors.
+
+    Names and ranks are None unless the text states them. Set `needs_ranks=False` if the caller has
+    the ranks, so that they are not derived from a DeviceMesh's strides.
+    """
     text = " ".join(text.split())
     call = _CALL.fullmatch(text)
     if not call or call[1] in ("DM", "OrderedDict"):
@@ -47,13 +51,13 @@ def parse_mesh(what: str, text: str, needs_ranks: bool = True) -> WrittenMesh:
     if names or arguments.startswith(("(", "[")):
         sizes = keyword(arguments, "axis_sizes") or first_argument(arguments)
         ranks = keyword(arguments, "ranks")
-        own = list(parse_extents(f"The rank list in {what}", ranks)) if ranks else None
-        return WrittenMesh(parse_extents(what, sizes, _EXAMPLE), names, own)
+        numbers = list(parse_extents(f"The rank list in {what}", ranks)) if ranks else None
+        return WrittenMesh(parse_extents(what, sizes, _EXAMPLE), names, numbers)
     return _axes(what, re.split(r", ?(?:axis_types|device_kind)=", arguments)[0])
 
 
 def _axes(what: str, text: str) -> WrittenMesh:
-    """Read sizes that all have names, or that have none."""
+    """Parse axis sizes, either all named (dp=4,tp=2) or all unnamed (4,2)."""
     axes, position = [], 0
     while axis := _AXIS.match(text, position):
         axes.append((int(axis[4]), axis[1] or axis[2] or axis[3]))
@@ -62,7 +66,7 @@ def _axes(what: str, text: str) -> WrittenMesh:
         return WrittenMesh(parse_extents(what, text, _EXAMPLE))
     if position < len(text):
         raise ShardplanError(
-            f"{what} is {brief(text)}, which cannot be read from {brief(text[position:])} on; "
+            f"{what} is {brief(text)}, which cannot be read at {brief(text[position:])}; "
             "give every axis a name and a size, like dp=4,tp=2."
         )
     sizes, names = zip(*axes, strict=True)
@@ -70,25 +74,26 @@ def _axes(what: str, text: str) -> WrittenMesh:
 
 
 def _listed(what: str, text: str) -> WrittenMesh:
+    """Parse a nested list of ranks, such as [[0, 1], [2, 3]]."""
     try:
         grid = np.array(json.loads(text))
     except (ValueError, RecursionError):
         grid = np.array(None)
     if grid.dtype.kind != "i":
         raise ShardplanError(
-            f"{what} lists the ranks {brief(text)}, which are no whole grid; "
+            f"{what} lists the ranks {brief(text)}, which do not form a grid; "
             f"write the mesh like {_EXAMPLE}."
         )
     return WrittenMesh(grid.shape, None, grid.ravel().tolist())
 
 
 def _strided(what: str, shape: tuple[int, ...], text: str) -> list[int]:
-    """Return the ranks that a DeviceMesh's strides give, from 0, as it prints no offset."""
+    """Compute a DeviceMesh's ranks from its strides. It prints no offset, so they start at 0."""
     strides = () if text.count("(") > 1 else parse_extents(f"The stride of {what}", text)
     if len(strides) != len(shape):
         raise ShardplanError(
-            f"{what} has the stride {brief(text)}, which does not tell its ranks; list them too, "
-            "or print the mesh with TORCH_DISTRIBUTED_DEBUG=DETAIL."
+            f"{what} has the stride {brief(text)}, which does not determine its ranks; list "
+            "them too, or print the mesh with TORCH_DISTRIBUTED_DEBUG=DETAIL."
         )
     at_most(len(shape), MAX_DIMS, "The number of mesh axes", "merge some")
     at_most(math.prod(max(n, 1) for n in shape), MAX_RANKS, "The number of ranks", "use fewer")

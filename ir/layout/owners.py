@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
+from ..caches import cached
 from ..errors import ShardplanError
 from ..geometry.dim_overlap import dim_overlap
 from ..geometry.index_sets import common, packed
@@ -17,21 +18,22 @@ from .layout import Layout, shard_table
 from .splitting import PerRegion, expanded, shares_of
 
 Cell = tuple[int, ...]
-"""A region of a grid-shaped layout, as the number of its index set on each dim."""
+"""A region of a layout on a mesh, given as the number of its index set on each dim."""
 
 
 class OwnerLayout(Layout):
-    """Reduced values on their way from `source` to `target`, each element with a single owner.
+    """An intermediate layout in which each element is reduced on a single rank, its owner.
 
-    `shared_regions` lists the regions and their owners. Each region is cut evenly among its
-    owners, along the dim that `dims` gives for it.
+    It is the midpoint of a reduce-scatter and all-gather from `source` to `target`.
+    `shared_regions` lists the regions and their owners. Each region is split evenly among its
+    owners, along its entry in `dims`.
     """
 
     def __init__(self, source: Layout, target: Layout, dims: PerRegion) -> None:
         if source.shape != target.shape or shard_table(target).op is not None:
             raise ShardplanError(
                 f"No owner layout lies between {source!r} and {target!r}; "
-                "it needs equal shapes and a target that is not pending."
+                "it needs equal shapes and a target that is not partial."
             )
         self._shape = source.shape
         self.source, self.target, self.dims = source, target, dims
@@ -57,31 +59,31 @@ class OwnerLayout(Layout):
     def __repr__(self) -> str:
         return f"OwnerLayout({self.source!r}, {self.target!r})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return OwnerLayout, (self.source, self.target, self.dims)
 
 
 class SharedRegion(NamedTuple):
-    """A region, the ranks that own a share of it, and those that keep a private copy of it all."""
+    """A region that `owners` split among them. `holders` also keep all of it, for local use."""
 
     region: Region
     owners: Sequence[int]
     holders: Sequence[int] = ()
 
 
-@lru_cache(maxsize=2)  # once to choose the dims, and again to build the table
+@cached(2)  # called to choose the dims, and again to build the table
 def shared_regions(source: ShardTable, target: ShardTable) -> list[SharedRegion]:
-    """Divide the target into regions, each with the ranks that will own it.
+    """Divide the target into regions, and choose the ranks that will own each.
 
-    An owner always wants its region. If the source is partial, it also holds a summand where any
-    such rank does, which saves a transfer. Otherwise ranks keep a private copy of what they both
-    hold and want, so that nothing is sent to a rank that had it.
+    Owners are ranks that hold the region in the target. For a partial source, those that already
+    have a summand are preferred, which saves a transfer. For other sources, ranks keep a private
+    copy of what they hold in both layouts, so nothing is sent to a rank that had it.
     """
     consumers: dict[int, list[int]] = defaultdict(list)
     for row in target.live.tolist():
         consumers[int(target.region_id[row])].append(row)
 
-    # For each target region: the source rows that meet it on a rank that wants it, by region.
+    # local[target region][source region] lists the overlapping source rows on ranks with both.
     held, wanted, _ = overlapping_pairs(
         *(source, source.live, source.rank[source.live]),
         *(target, target.live, target.rank[target.live]),
@@ -101,7 +103,7 @@ def shared_regions(source: ShardTable, target: ShardTable) -> list[SharedRegion]
                 shared.append(SharedRegion(region, holders))
             else:
                 shared.append(SharedRegion(region, ranks, holders))
-        local_rows = [alike[0] for alike in local[region_id].values()]
+        local_rows = [replicas[0] for replicas in local[region_id].values()]
         shared += (SharedRegion(r, ranks) for r in _remainder(source, local_rows, target, rows[0]))
         at_most(len(shared), MAX_RUNS, "The number of owned pieces", "use fewer ranks")
     return shared
@@ -110,13 +112,13 @@ def shared_regions(source: ShardTable, target: ShardTable) -> list[SharedRegion]
 def _remainder(
     source: ShardTable, held: list[int], target: ShardTable, row: int
 ) -> Iterator[Region]:
-    """Yield regions that make up a target shard, less the source's rows `held`."""
+    """Yield regions that cover the target's `row`, except what the source rows `held` cover."""
     wanted = target.region(row)
     if not held:
         yield wanted
         return
-    if any(not dim_overlap(own, own).is_diagonal for own in source.partitions):
-        # Boxes form no grid, so name the other regions one by one.
+    if any(not dim_overlap(sets, sets).is_diagonal for sets in source.partitions):
+        # Arbitrary boxes do not form a grid, so list the other source regions one by one.
         others = source.live[~np.isin(source.region_id[source.live], source.region_id[held])]
         others = others[overlap(source, others, target, np.full_like(others, row)) > 0]
         by_region = dict(zip(source.region_id[others].tolist(), others.tolist(), strict=True))
@@ -125,11 +127,11 @@ def _remainder(
         return
 
     def part(dim: int, sets: Sequence[int]) -> Region:
-        ranges = (one.whole for n in sets for one in source.partitions[dim].sets[n])
+        ranges = (run.whole for n in sets for run in source.partitions[dim].sets[n])
         return (common(packed(ranges), wanted[dim]),)
 
     def outside(cells: frozenset[Cell], dim: int) -> Iterator[Region]:
-        """Yield what lies outside `cells` from `dim` on: whole slabs, then the cut ones."""
+        """Yield the regions outside `cells`, over dims from `dim` on. Whole slabs come first."""
         if dim == len(wanted):
             return
         tails: dict[int, set[Cell]] = defaultdict(set)
@@ -139,10 +141,10 @@ def _remainder(
         free = [n for n in matrix.a[matrix.b == target.sets[row, dim]].tolist() if n not in tails]
         if free:
             yield part(dim, free) + wanted[dim + 1 :]
-        alike: dict[frozenset[Cell], list[int]] = defaultdict(list)
+        heads_of: dict[frozenset[Cell], list[int]] = defaultdict(list)
         for head in sorted(tails):
-            alike[frozenset(tails[head])].append(head)
-        for tail, heads in alike.items():
+            heads_of[frozenset(tails[head])].append(head)
+        for tail, heads in heads_of.items():
             yield from (part(dim, heads) + rest for rest in outside(tail, dim + 1))
 
     yield from outside(frozenset(map(tuple, source.sets[held].tolist())), 0)

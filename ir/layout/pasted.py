@@ -1,18 +1,22 @@
-"""Tells whose notation a layout is written in, and takes its shape, dtype and mesh from it."""
+"""Detects the notation of a layout, and extracts the shape, dtype and mesh that it states.
+
+`placements.py` reads shardplan's and torch's placements, `jax.py` the shardings of JAX and XLA, and
+`nvmath.py` nvmath's distributions.
+"""
 
 import re
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple
 
+from ..caches import cached
 from ..errors import ShardplanError, brief, warn
-from .jax_notation import PartitionSpec, manual, parse_partition_spec, parse_type
+from .jax_notation import PartitionSpec, manual_error, parse_partition_spec, parse_type
 from .mesh import Mesh
 from .notation import parse
 from .placements import Strided
 from .printed import first_argument, keyword, parse_extents, parse_shape
 from .tiles import Tiles, mesh_shape_for
-from .xla_notation import START, parse_sharding
+from .xla_notation import XLA_START, parse_sharding
 
 _TYPED = r"(?P<dtype>\w+)\[(?P<shape>[0-9, ]*)\]"
 _SHORT_FORMS = (
@@ -24,16 +28,16 @@ _EMPTY_P = re.compile(r"P ?\( ?\)")
 
 
 class Pasted(NamedTuple):
-    """A layout's placements in any notation, with what else their text states."""
+    """Placements in any notation, with the shape, dtype and mesh that their text states."""
 
     placements: Any
     shape: tuple[int, ...] | None = None
     dtype: str | None = None
     mesh: str | None = None
     may_be_local: bool = False
-    """Whether the shape could be one device's, as in a compiled HLO module."""
+    """Whether the shape may be that of one device's tile, as in a compiled HLO module."""
     may_be_sharded: bool = False
-    """Whether it reads as replicated, but JAX could have left a sharding out."""
+    """Whether the text is a JAX type with no sharding. Such types show only Explicit axes."""
 
     @property
     def is_jax(self) -> bool:
@@ -41,49 +45,53 @@ class Pasted(NamedTuple):
 
     @property
     def is_empty_p(self) -> bool:
-        """Whether this is P(), which is a pending sum to us and replicated to JAX."""
+        """Whether the text is P(), which is a partial sum in shardplan but replicated in JAX."""
         return isinstance(self.placements, str) and bool(_EMPTY_P.fullmatch(self.placements))
 
     def beside(self, other: "Pasted") -> "Pasted":
-        """Read P() as JAX's if the other end of the move is JAX's."""
+        """Resolve P() to replicated if the `other` layout of the move is in JAX's notation."""
         is_replicated = other.is_jax and self.is_empty_p
         return self._replace(placements=PartitionSpec()) if is_replicated else self
 
     def on(self, mesh: Mesh) -> "Pasted":
-        """Read P() as JAX's on a mesh of several axes, where ours would need more placements."""
+        """Resolve P() to replicated on a mesh of several axes, where one Partial cannot fit."""
         is_replicated = len(mesh.shape) > 1 and self.is_empty_p
         return self._replace(placements=PartitionSpec()) if is_replicated else self
 
     def with_shape(self, shape: Any) -> "Pasted":
-        """Put a given shape, which may be text, in place of the one that was pasted."""
+        """Override the stated shape with `shape`, which may be text. None keeps the stated one."""
         if isinstance(shape, str):
             shape, dtype = parse_shape("The shape", shape)
             return self._replace(shape=shape, dtype=dtype or self.dtype, may_be_local=False)
         if shape is not None:
             return self._replace(shape=shape, may_be_local=False)
         if self.shape is None:
-            raise ShardplanError("The shape is missing, and the placements state none; give it.")
+            raise ShardplanError(
+                "The shape is missing; give it, as the placements do not state it."
+            )
         if self.may_be_local:
             warn(
-                f"The shape {self.shape} comes from HLO, which once compiled has the shape of one "
-                "device's tile. If this is from there, give the shape of the whole tensor."
+                f"The shape {self.shape} comes from HLO. A compiled module shows the shape of one "
+                "device's tile; if this module is compiled, give the shape of the whole tensor."
             )
         return self
 
-    def mesh_or(self, mesh: Any) -> Mesh:
-        """Return the given mesh, which may be text, or else the one that was pasted."""
+    def mesh_or(self, mesh: object) -> Mesh:
+        """Return `mesh`, which may be text, as a Mesh. If it is None, return the stated mesh."""
         if mesh is None:
             is_tiled = isinstance(self.placements, Tiles)
-            own = mesh_shape_for([self.placements]) if is_tiled else self.mesh
-            if own is None:
-                raise ShardplanError("The mesh is missing, and the placements state none; give it.")
-            return Mesh(own)
+            stated = mesh_shape_for([self.placements]) if is_tiled else self.mesh
+            if stated is None:
+                raise ShardplanError(
+                    "The mesh is missing; give it, as the placements do not state it."
+                )
+            return Mesh(stated)
         if not isinstance(mesh, Mesh | str):
-            raise ShardplanError(f"The mesh {brief(mesh)} is no Mesh; build one with Mesh(shape).")
+            raise ShardplanError(f"The mesh {brief(mesh)} is not a Mesh; use Mesh(shape).")
         return Mesh(mesh) if isinstance(mesh, str) else mesh
 
     def in_our_notation(self, mesh: Mesh, shape: Sequence[int]) -> tuple[Mesh, Any]:
-        """Return the mesh and the placements. Tiles that it cannot say get a mesh of their own."""
+        """Return (mesh, placements). A JAX or XLA sharding may need a rearranged mesh."""
         if self.may_be_sharded:
             warn(
                 "This type is read as replicated, but jax.typeof shows only Explicit axes. "
@@ -96,7 +104,8 @@ class Pasted(NamedTuple):
         return mesh, self.placements
 
 
-def read_pasted(placements: Any) -> Pasted:
+def read_pasted(placements: object) -> Pasted:
+    """Split placements, given as text or as objects, from the shape, dtype and mesh they state."""
     if isinstance(placements, Pasted):
         return placements
     if isinstance(placements, str):
@@ -106,10 +115,10 @@ def read_pasted(placements: Any) -> Pasted:
     return Pasted(placements)
 
 
-@lru_cache(maxsize=256)
+@cached(256)
 def _read(text: str) -> Pasted:
     text = " ".join(text.split())
-    if start := START.search(text):
+    if start := XLA_START.search(text):
         if text[: start.start()].rstrip().endswith("{"):
             raise ShardplanError(f"{brief(text)} has the shardings of a tuple; paste one of them.")
         typed = re.search(_TYPED, text[: start.start()])
@@ -129,8 +138,9 @@ def _read(text: str) -> Pasted:
 
 
 def _from_repr(text: str) -> Pasted:
+    """Parse the repr of a DTensorSpec, DTensor, NamedSharding or ShapeDtypeStruct."""
     if re.search(r"axis_types=[^)]*Manual", text):
-        raise manual(text)
+        raise manual_error(text)
     placements: Any = keyword(text, "placements")
     if placements is not None:
         placements = _in_shard_order(placements, text)
@@ -144,7 +154,7 @@ def _from_repr(text: str) -> Pasted:
 
 
 def _in_shard_order(placements: str, text: str) -> str:
-    """Number a DTensorSpec's placements by its shard_order, unless their split factors spell it."""
+    """Add nesting numbers from a DTensorSpec's shard_order, unless `_S` factors encode it."""
     written = [placement for placement, _ in parse(placements)]
     is_strided = any(isinstance(placement, Strided) for placement in written)
     if is_strided and keyword(text, "use_strided_shard_as_shard_order") != "False":
@@ -154,4 +164,4 @@ def _in_shard_order(placements: str, text: str) -> str:
         for axes in re.findall(r"mesh_dims=(\([0-9, ]*\))", text)
         for depth, axis in enumerate(parse_extents("The shard order", axes))
     }
-    return ",".join(f"{one}{depths.get(axis, '')}" for axis, one in enumerate(written))
+    return ",".join(f"{p}{depths.get(axis, '')}" for axis, p in enumerate(written))

@@ -1,4 +1,4 @@
-"""What one mesh axis does to a tensor. `str` of a placement is its notation."""
+"""Placements, which say how one mesh axis distributes a tensor. `str` gives their notation."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -25,6 +25,8 @@ class Replicate:
 
 @dataclass(frozen=True)
 class Partial:
+    """Each rank holds a summand, and `op` over all of them gives the value."""
+
     op: str = "sum"
     weights: tuple[int, ...] | None = None
 
@@ -41,7 +43,7 @@ class Split(ABC):
 
     @abstractmethod
     def partition(self, extent: int, ranks: int) -> list[list[StridedRange]]:
-        """Return the positions in `range(extent)` that each of `ranks` coordinates gets."""
+        """Return, for each of `ranks` ranks, the indices in `range(extent)` that it gets."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,8 @@ def _chunk(extent: int, parts: int, index: int) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class Shard(Contiguous):
+    """Splits a dim as `torch.chunk` does, or into the given `sizes`."""
+
     sizes: tuple[int, ...] | None = None
 
     def lengths(self, extents: Ints, ranks: int) -> Ints:
@@ -87,6 +91,8 @@ class Shard(Contiguous):
 
 @dataclass(frozen=True)
 class Strided(Split):
+    """Chunks a dim into `factor` pieces, then chunks each piece, as _StridedShard does."""
+
     factor: int
 
     def partition(self, extent: int, ranks: int) -> list[list[StridedRange]]:
@@ -105,6 +111,8 @@ class Strided(Split):
 
 @dataclass(frozen=True)
 class Balanced(Contiguous):
+    """Splits a dim into intervals whose sizes differ by at most one."""
+
     def lengths(self, extents: Ints, ranks: int) -> Ints:
         size, larger = np.divmod(extents[:, None], ranks)
         return ints(size + (np.arange(ranks) < larger))
@@ -115,6 +123,8 @@ class Balanced(Contiguous):
 
 @dataclass(frozen=True)
 class Cyclic(Split):
+    """Deals blocks of `block` indices to the ranks in turn."""
+
     block: int = 1
 
     def partition(self, extent: int, ranks: int) -> list[list[StridedRange]]:
@@ -135,6 +145,8 @@ class Cyclic(Split):
 
 @dataclass(frozen=True)
 class Zigzag(Split):
+    """Cuts a dim into 2n balanced pieces. Rank i gets the i-th from each end."""
+
     def partition(self, extent: int, ranks: int) -> list[list[StridedRange]]:
         pieces = Balanced(self.dim).partition(extent, 2 * ranks)
         return [pieces[index] + pieces[-1 - index] for index in range(ranks)]
@@ -144,3 +156,5 @@ class Zigzag(Split):
 
 
 Placement = Replicate | Partial | Split
+Nesting = tuple[tuple[int, ...], ...]
+"""For each tensor dim, the mesh axes that split it, outermost first."""

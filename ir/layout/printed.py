@@ -9,7 +9,7 @@ _TOKEN = re.compile(r"""'[^']*'|"[^"]*"|[][(){},]""")
 
 
 def entries_of(text: str, separators: str) -> list[str]:
-    """Split a list as people type or paste it."""
+    """Split a list at spaces and `separators`, ignoring brackets and torch.Size around it."""
     inner = text.strip().removeprefix("torch.Size").strip("()[] ").removesuffix(",")
     tight = re.sub(rf" ?([{separators}-]) ?", r"\1", " ".join(inner.split()))
     return re.split(f"[ {separators}]", tight) if tight else []
@@ -20,7 +20,8 @@ def parse_extents(what: str, text: str, example: str = "4,2") -> tuple[int, ...]
     entries = entries_of(text, ",x")
     if not all(re.fullmatch("[0-9]{1,18}", entry) for entry in entries):
         raise ShardplanError(
-            f"{what} is {brief(text)}, which is no list of whole numbers; write it like {example}."
+            f"{what} is {brief(text)}, which is not a list of whole numbers; "
+            f"write it like {example}."
         )
     return tuple(map(int, entries))
 

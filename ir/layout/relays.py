@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from dataclasses import replace
-from functools import cached_property, lru_cache
-from typing import Any
+from functools import cached_property
 
 import numpy as np
 
+from ..caches import cached
 from ..errors import ShardplanError
 from ..geometry.columns import ints
 from ..geometry.shard_table import ShardTable
@@ -17,16 +17,16 @@ from .splitting import PerRegion, expanded, shares_of
 
 
 class RelayLayout(Layout):
-    """The elements of `base`, once on every node that has them.
+    """An intermediate layout with one copy of each region of `base` on each node that has it.
 
-    `rows_by_node` lists the regions. Each is cut into `parts` shares along its entry in `dims`,
-    alike on all nodes, and a node's ranks divide the shares among them. If `base` is partial, so
-    is this: each node holds the reduction of its own summands.
+    The copy is sharded over the node's ranks, so that they share the traffic between nodes. Each
+    region that `rows_by_node` lists is cut into `parts` shares along its entry in `dims`, the same
+    way on every node. If `base` is partial, each node holds the reduction of its ranks' summands.
     """
 
     def __init__(self, base: Layout, nodes: NodeMap, dims: PerRegion, parts: PerRegion) -> None:
         if shard_table(base).op and not base.shape:
-            raise ShardplanError("A pending 0-d tensor has no relay layout; reduce it directly.")
+            raise ShardplanError("A partial 0-d tensor has no relay layout; reduce it directly.")
         self._shape = base.shape
         self.base, self.nodes, self.dims, self.parts = base, nodes, dims, parts
         self._identity = ("relays", base, nodes, dims, parts)
@@ -46,7 +46,7 @@ class RelayLayout(Layout):
             shares = shares_of(region, parts, dim) if base.size[first] else [region]
             for summand, rows in enumerate(by_node):
                 holders = [rows[n * len(rows) // len(shares)] for n in range(len(shares))]
-                # A rank's row says which summand its values go into, so each needs one.
+                # A rank with no share gets an empty row, which names the summand it adds to.
                 idle = sorted(set(rows) - set(holders)) if base.op else []
                 ranks += base.rank[holders + idle].tolist()
                 regions += shares + [((),) * len(region)] * len(idle)
@@ -63,13 +63,13 @@ class RelayLayout(Layout):
     def __repr__(self) -> str:
         return f"RelayLayout({self.base!r})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return RelayLayout, (self.base, self.nodes, self.dims, self.parts)
 
 
-@lru_cache(maxsize=2)  # once to choose the dims, and again to build the table
+@cached(2)  # called to choose the dims, and again to build the table
 def rows_by_node(base: ShardTable, nodes: NodeMap) -> list[list[list[int]]]:
-    """List, for each region of a table, its rows on each node."""
+    """Group a shard table's rows by region, and within each region by node."""
     node = node_of(nodes, base.rank_bound)[base.rank].tolist()
     rows_of: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
     for row in range(len(base.rank)) if base.op else base.live.tolist():
@@ -77,7 +77,7 @@ def rows_by_node(base: ShardTable, nodes: NodeMap) -> list[list[list[int]]]:
     by_region = [list(by_node.values()) for by_node in rows_of.values()]
     most = max(map(len, by_region), default=0) if base.op else 0
     for by_node in by_region:
-        # Every element needs as many summands, so a region on fewer nodes halves a node's rows.
+        # All regions need the same number of summands, so halve the largest group until they do.
         while len(by_node) < most:
             largest = max(by_node, key=len)
             by_node.append(largest[len(largest) // 2 :])

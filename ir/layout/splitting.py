@@ -7,17 +7,17 @@ from ..geometry.index_sets import even_share, interval, packed, select, size_of
 from ..geometry.shard_table import Region
 
 PerRegion = int | tuple[int, ...]
-"""A number for each region that a layout cuts, or one number for all of them."""
+"""A number for each region of a layout, or a single number that applies to all regions."""
 
 
 def compacted(numbers: Iterable[int]) -> PerRegion:
-    """Return one number where all are equal."""
+    """Return the numbers as a tuple, or as a single number if all are equal."""
     listed = tuple(numbers)
     return listed[0] if len(set(listed)) == 1 else listed
 
 
 def expanded(numbers: PerRegion, regions: int, what: str) -> Sequence[int]:
-    """Return a number for each of so many regions."""
+    """Undo `compacted`: return a number for each region. `what` names the numbers in errors."""
     if isinstance(numbers, int):
         return [numbers] * regions
     if len(numbers) != regions:
@@ -38,5 +38,5 @@ def shares_of(region: Region, parts: int, dim: int) -> list[Region]:
     extent, shares = size_of(region[dim]), []
     for index in range(min(parts, extent)):
         share = select(region[dim], interval(*even_share(extent, parts, index)))
-        shares.append((*region[:dim], packed(one.whole for one in share), *region[dim + 1 :]))
+        shares.append((*region[:dim], packed(run.whole for run in share), *region[dim + 1 :]))
     return shares

@@ -13,26 +13,27 @@ from .mesh import Mesh
 
 
 class Tiles:
-    """A grid of devices, with an axis for each dim, then one for summands and one for replicas.
+    """XLA's tile assignment: a grid of devices that says which tile of a tensor each holds.
 
-    Device `n` is the `n`-th rank of a mesh. Each tile has the same size, rounded up, until the dim
-    runs out.
+    The grid has an axis for each tensor dim, then one for summands and one for replicas. Device `n`
+    is the `n`-th rank of a mesh, and `bound` is the highest device plus one. Tile sizes are rounded
+    up, so the last tiles may be smaller or empty.
     """
 
     def __init__(self, devices: Ints) -> None:
         self.devices, self.bound = devices, int(devices.max()) + 1
 
-    def _places(self) -> Ints:
+    def _coordinates(self) -> Ints:
         """Return a row for each axis of the grid, with each device's coordinate on it."""
         return np.array(np.unravel_index(self.devices.ravel().argsort(), self.devices.shape))
 
     def strides(self) -> set[int]:
-        """Return the strides of the axes that a mesh of devices in order needs for these tiles."""
+        """Return the axis strides that a row-major mesh needs to express this assignment."""
         if self.bound != self.devices.size:
             return {1, self.bound}
-        places, strides = self._places(), [1]
+        on_grid, strides = self._coordinates(), [1]
         while strides[-1] < self.bound:
-            line = places[:, :: strides[-1]] - places[:, :1]
+            line = on_grid[:, :: strides[-1]] - on_grid[:, :1]
             is_straight = (line == line[:, 1:2] * np.arange(line.shape[1])).all(axis=0)
             strides.append(strides[-1] * int(is_straight.cumprod().sum()))
             if self.bound % strides[-1]:
@@ -40,7 +41,11 @@ class Tiles:
         return set(strides)
 
     def on(self, mesh: Mesh, shape: Sequence[int]) -> tuple[Mesh, str]:
-        """Return placements on the mesh if they can say it, and else on a mesh of the tiles."""
+        """Convert to (mesh, placements).
+
+        The given mesh is kept if placements on its axes can express the tiles. Otherwise the result
+        is a new mesh over the same ranks, shaped like the grid of tiles.
+        """
         *counts, _, _ = self.devices.shape
         if counts and len(counts) != len(shape):
             raise ShardplanError(
@@ -61,29 +66,30 @@ class Tiles:
         return Mesh(sizes, ranks=ranks), ",".join(placements)
 
     def _along_axes(self, mesh: Mesh, shape: Sequence[int]) -> str | None:
-        places = self._places()[:-1]  # replicas may be in any order
-        rebuilt, coordinates = np.zeros_like(places), np.indices(mesh.shape)
+        """Return the placements on `mesh` that give these tiles, or None if there are none."""
+        on_grid = self._coordinates()[:-1]  # replicas may be in any order
+        rebuilt, on_mesh = np.zeros_like(on_grid), np.indices(mesh.shape)
         steps: dict[int, list[tuple[int, int]]] = defaultdict(list)
         for axis, size in enumerate(mesh.shape):
-            step = places[:, math.prod(mesh.shape[axis + 1 :]) * (size > 1)]
+            step = on_grid[:, math.prod(mesh.shape[axis + 1 :]) * (size > 1)]
             if step.any():
                 dim = int(step.argmax())
-                rebuilt[dim] += step[dim] * coordinates[axis].ravel()
+                rebuilt[dim] += step[dim] * on_mesh[axis].ravel()
                 steps[dim].append((int(step[dim]), axis))
-        if not np.array_equal(rebuilt, places):
+        if not np.array_equal(rebuilt, on_grid):
             return None
         words = ["R"] * len(mesh.shape)
-        for dim, own in steps.items():
-            is_sum = dim == len(places) - 1
-            if not is_sum and len(own) > 1 and shape[dim] % self.devices.shape[dim]:
-                return None  # nested splits would round at each level
-            for depth, (_, axis) in enumerate(sorted(own, reverse=True)):
+        for dim, axes in steps.items():
+            is_sum = dim == len(on_grid) - 1
+            if not is_sum and len(axes) > 1 and shape[dim] % self.devices.shape[dim]:
+                return None  # XLA rounds tile sizes up once, but nested splits round at each axis
+            for depth, (_, axis) in enumerate(sorted(axes, reverse=True)):
                 words[axis] = "P" if is_sum else f"S({dim})[{depth}]"
         return ",".join(words)
 
 
 def mesh_shape_for(assignments: Iterable[Tiles]) -> tuple[int, ...] | None:
-    """Return the shape of a mesh whose axes can say all these tiles, if their strides agree."""
+    """Return a mesh shape on which all the assignments can be expressed, or None."""
     strides = sorted(set().union(*(tiles.strides() for tiles in assignments)), reverse=True)
     if not strides or any(outer % inner for outer, inner in pairwise(strides)):
         return None

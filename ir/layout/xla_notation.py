@@ -12,7 +12,7 @@ from .jax_notation import PartitionSpec
 from .mesh import check_rank_numbers
 from .tiles import Tiles
 
-START = re.compile(r"\{ ?(?:devices ?=|replicated|maximal|unreduced|manual|unknown)")
+XLA_START = re.compile(r"\{ ?(?:devices ?=|replicated|maximal|unreduced|manual|unknown)")
 _LIST = r"[0-9]{1,9}(?:,[0-9]{1,9})*"
 _TILED = re.compile(
     rf"devices=\[(?P<grid>{_LIST})\]"
@@ -22,7 +22,10 @@ _TILED = re.compile(
 
 
 def parse_sharding(text: str) -> Tiles | PartitionSpec:
-    """Read a sharding in its braces. One that lists no devices needs a mesh, as JAX's do."""
+    """Parse an XLA sharding, such as {devices=[2,1,2]<=[2,2]T(1,0) last_tile_dim_replicate}.
+
+    {replicated} and {unreduced} list no devices, so they give a PartitionSpec, which needs a mesh.
+    """
     tight = text.replace(" ", "")
     inner = re.sub("metadata=.*", "", tight[1:-1]) if tight.endswith("}") else ""
 
@@ -30,7 +33,7 @@ def parse_sharding(text: str) -> Tiles | PartitionSpec:
         return ShardplanError(f"The sharding {brief(text)} {cause}; {remedy}.")
 
     if "manual" in inner or inner == "unknown":
-        raise refuse("does not say where elements are", "paste one from outside shard_map")
+        raise refuse("is manual or unknown", "paste a sharding from outside shard_map")
     if inner in ("replicated", "unreduced"):
         return PartitionSpec((), None if inner == "unreduced" else ())
     if single := re.fullmatch("maximaldevice=([0-9]{1,9})", inner):
@@ -51,7 +54,7 @@ def parse_sharding(text: str) -> Tiles | PartitionSpec:
     if len(set(listed)) < len(listed):
         raise refuse("lists a device twice", "list each once")
     if order and sorted(order) != list(range(len(iota))):
-        raise refuse("has a T(...) that is no order of the dims before it")
+        raise refuse("has a T(...) that is not a permutation of the dims before it")
     check_rank_numbers(listed)
     kinds = ["replicated"] if tiled["replicate"] else re.findall("[a-z]+", tiled["kinds"] or "")
     if len(kinds) > len(grid) or set(kinds) - {"replicated", "unreduced"}:
@@ -63,7 +66,7 @@ def parse_sharding(text: str) -> Tiles | PartitionSpec:
 
 
 def _with_last_axes(devices: Ints, kinds: list[str]) -> Ints:
-    """Make the axes past the tensor's dims into one of summands and one of replicas."""
+    """Merge the axes after the tensor's dims into two: one of summands, then one of replicas."""
     ndim = devices.ndim - len(kinds)
     summed, copied = (
         [axis for axis, kind in enumerate(kinds, ndim) if kind == wanted]

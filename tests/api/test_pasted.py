@@ -218,11 +218,11 @@ def test_two_shardings_share_a_mesh_where_they_can(command):
 def test_empty_p(command, line, meant, warns):
     _, target, error = ends(command, f"--shape 8 {line}")
     assert str(target.layout) == meant
-    assert re.fullmatch(r"Warning: P\(\) means a pending sum.*\n" * warns, error)
+    assert re.fullmatch(r"Warning: P\(\) means a partial sum.*\n" * warns, error)
 
 
 def test_empty_p_in_the_library():
-    with pytest.warns(UserWarning, match="pending sum"):
+    with pytest.warns(UserWarning, match="partial sum"):
         empty = sp.Layout((8,), "x=4", "P()")
     plan = sp.plan(empty, sp.Layout((8,), "x=4", "P('x')"))
     assert str(empty) == "P(sum)" and str(plan.tensors[0].source.layout) == "R"
@@ -275,7 +275,7 @@ def test_sizes(text, count):
         ("4", "{devices=[2,4]<=[8]}", "uses device 7"),
         ("4", "{devices=[2,1]0,0}", "lists a device twice"),
         ("4", "{devices=[4]<=[4]}", "tiles 1 dims"),
-        ("4", "{devices=[2,2]<=[2,2]T(0,2)}", "no order"),
+        ("4", "{devices=[2,2]<=[2,2]T(0,2)}", "not a permutation"),
         ("4", "{manual}", "outside shard_map"),
         ("x=4", "float32[2,8]{V:x}", "outside shard_map"),
         (None, "NamedSharding(mesh=Mesh('x': 4, axis_types=(Manual,)), spec=P())", "shard_map"),
@@ -283,7 +283,7 @@ def test_sizes(text, count):
         (None, "{replicated}", "mesh is missing"),
         ("dp=4,2", "R,R", "give every axis a name"),
         ("dp=2,dp=2", "R,R", "distinct"),
-        ("DeviceMesh((f=4), 'cpu', stride=((4, 1),))", "R", "does not tell its ranks"),
+        ("DeviceMesh((f=4), 'cpu', stride=((4, 1),))", "R", "does not determine its ranks"),
     ],
 )
 def test_mistakes_are_named(mesh, text, message):
