@@ -155,7 +155,7 @@ def total_matches(left: Ints, right: Ints, *columns: Ints | Flags) -> list[Ints]
 
 
 def spread(starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
-    """List every (row, index) with starts[row] <= index < stops[row]."""
+    """Expand each row's range into pairs (row, index), for starts[row] <= index < stops[row]."""
     counts = stops - starts
     ends = counts.cumsum()
     at_most(

@@ -43,7 +43,7 @@ def strided(start: int, length: int, blocks: int, stride: int) -> list[StridedRa
 
 
 def _in_blocks(start: int, length: int, blocks: int, stride: int) -> list[StridedRange]:
-    """Do as `strided` does, but keep touching blocks apart, as they may be apart elsewhere."""
+    """Do as `strided` does, but do not merge touching blocks, which may map to separate ones."""
     if length <= 0 or blocks <= 0:
         return []
     return [StridedRange(start, length, blocks, stride if blocks > 1 else length)]
@@ -58,7 +58,7 @@ def size_of(indices: IndexSet) -> int:
 
 
 def packed(ranges: Iterable[StridedRange]) -> IndexSet:
-    """Return the index set that stores these ranges one after another."""
+    """Build an index set that stores the ranges contiguously, in the given order."""
     stored: list[MappedRange] = []
     position = 0
     for run in ranges:

@@ -150,7 +150,7 @@ class ShardTable:
     def of_regions(
         cls, ndim: int, ranks: Sequence[int], regions: Sequence[Region], can_send: Sequence[bool]
     ) -> "ShardTable":
-        """Build a table of reduced values from the region of each row."""
+        """Build the table of a layout that is not partial, from each row's rank and region."""
         seen: list[dict[IndexSet, int]] = [{} for _ in range(ndim)]
         sets = [
             [known.setdefault(indices, len(known)) for known, indices in zip(seen, r, strict=True)]

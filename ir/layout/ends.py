@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from .layout import Layout, PlacementsLike, pasted_of
+from .layout import Layout, pasted_of
 from .mesh import Mesh, same_grid
 from .pasted import Pasted, read_pasted
 from .tiles import Tiles, mesh_shape_for
@@ -12,7 +12,7 @@ from .tiles import Tiles, mesh_shape_for
 class End(NamedTuple):
     """A source or target as the user wrote it. `ranks`, if given, replace the mesh's ranks."""
 
-    placements: PlacementsLike
+    placements: object
     mesh: Mesh | str | None = None
     ranks: Sequence[int] | None = None
 

@@ -2,9 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import ClassVar, Protocol, cast
+from typing import TYPE_CHECKING, ClassVar, Protocol, cast
 
 import numpy as np
 
@@ -25,6 +25,11 @@ from .placements import Contiguous, Partial, Placement, Shard, Split, Strided
 from .placements import Nesting as Nesting
 from .subarrays import local_slices, table_of_subarray
 
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.distributed import ProcessGroup
+    from torch.distributed.device_mesh import DeviceMesh
+
 Shape = tuple[int, ...]
 _WIDEST_NUMBER = 16  # the bytes of a complex128
 
@@ -34,6 +39,12 @@ class JaxSharding(Protocol):
 
     @property
     def spec(self) -> object: ...
+
+
+class _LayoutOf(Protocol):
+    def __call__(
+        self, tensor: "Tensor", group: "ProcessGroup | DeviceMesh | None" = None
+    ) -> "Layout": ...
 
 
 PlacementsLike = str | Iterable[object] | NvmathDistribution | JaxSharding
@@ -50,8 +61,8 @@ class Layout:
     Layouts are immutable. Those that are not on a mesh are subclasses.
     """
 
-    of: ClassVar[Callable[..., "Layout"]]
-    """`Layout.of(tensor, group=None)` returns the layout of a DTensor, ShardTensor or the like."""
+    of: ClassVar[_LayoutOf]
+    """Returns the layout of a DTensor, ShardTensor or ShardedTensor. `shardplan` attaches it."""
 
     _mesh: Mesh | None = None
     _placements: tuple[Placement, ...] = ()

@@ -52,7 +52,7 @@ class Contiguous(Split):
 
     @abstractmethod
     def lengths(self, extents: Ints, ranks: int) -> Ints:
-        """Return a row for each extent, with the length of each rank's interval."""
+        """Return the length of each rank's interval, as an array indexed by (extent, rank)."""
 
     def partition(self, extent: int, ranks: int) -> list[list[StridedRange]]:
         stops = self.lengths(ints([extent]), ranks).cumsum().tolist()

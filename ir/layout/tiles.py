@@ -24,7 +24,7 @@ class Tiles:
         self.devices, self.bound = devices, int(devices.max()) + 1
 
     def _coordinates(self) -> Ints:
-        """Return a row for each axis of the grid, with each device's coordinate on it."""
+        """Return each device's coordinates in the grid, as an array indexed by (axis, device)."""
         return np.array(np.unravel_index(self.devices.ravel().argsort(), self.devices.shape))
 
     def strides(self) -> set[int]:
