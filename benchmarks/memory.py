@@ -13,7 +13,7 @@ from pairs import layouts
 from timing import on_local_ranks, race, say
 
 import shardplan as sp
-from shardplan.executor.runtime.groups import member_of
+from shardplan.executor import member_of
 
 SHAPE, LIMIT = (8192, 8192), "16MiB"
 CASES = [
@@ -33,7 +33,7 @@ def kibibytes(field):
 
 def peak_rise(call):
     """The most MiB by which any rank's resident memory rises, starting with no idle scratch."""
-    member_of(None).release_scratch()
+    member_of(None).world.pools.clear()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = kibibytes("VmRSS")

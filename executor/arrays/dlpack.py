@@ -4,12 +4,12 @@ import ctypes
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...ir.caches import cached
 from ...ir.errors import ShardplanError
 from ...ir.layout.layout import Shape
 from ...ir.steps import Order
@@ -100,7 +100,7 @@ def library_for(value: Any) -> Library:
     return _library(getattr(home, "from_dlpack", None), index, stream)
 
 
-@lru_cache(maxsize=64)
+@cached(64)
 def _library(from_dlpack: Callable[[Any], Any] | None, index: int, stream: int | None) -> Library:
     if stream is None:
         return DLPack(from_dlpack, None)

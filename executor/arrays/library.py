@@ -4,11 +4,11 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from functools import lru_cache
 from typing import Any, Protocol
 
 import numpy as np
 
+from ...ir.caches import cached
 from ...ir.dtypes import Reduction
 from ...ir.layout.layout import Shape
 from ...ir.numpy_dtypes import numpy_name
@@ -109,6 +109,6 @@ def order_of(arrays: Iterable[Metadata]) -> Order | None:
     return "F" if lead > 0 else "C" if lead else None
 
 
-@lru_cache(maxsize=64)
+@cached(64)
 def dtype_name(dtype: object) -> str:
     return numpy_name(dtype) if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")

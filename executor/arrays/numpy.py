@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from functools import cache
 from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
@@ -12,6 +11,7 @@ from numpy.lib.array_utils import byte_bounds
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
+from ...ir.caches import cached
 from ...ir.dtypes import DTYPES, Reduction
 from ...ir.errors import ShardplanError
 from ...ir.layout.layout import Shape
@@ -40,7 +40,7 @@ class _OnTheHost(StreamContext):
 _ON_THE_HOST = _OnTheHost()
 
 
-@cache
+@cached(256)
 def numpy_dtype(name: str) -> np.dtype[Any]:
     if name not in DTYPES and (only_numpys := read_numpy_dtype(name)) is not None:
         return only_numpys
@@ -52,7 +52,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     return dtype
 
 
-@cache
+@cached(256)
 def carrier_dtype(name: str) -> np.dtype[Any]:
     """Return the dtype that holds a tensor's elements. Pairs of fp4 only move, so bytes will do."""
     dtype = numpy_dtype("uint8" if name == "float4_e2m1fn_x2" else name)

@@ -3,18 +3,19 @@
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ...ir.caches import cached
 from ...ir.dtypes import DTYPES, Reduction
 from ...ir.errors import ShardplanError
 from ...ir.layout.layout import Shape
 from ...ir.steps import Order
 from ..lowering.program import Allocation, IndexedCopy, View
+from ..torch_private import foreach_copy, inference_mode
 from .library import Library, Metadata, StreamContext, dtype_name
 from .numpy import Array, Numpy, carrier_dtype, flat_memory
 from .pages import LARGE_BYTES, prefer_huge_pages
@@ -33,14 +34,13 @@ _SAME_WIDTH = {1: "uint8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}
 
 class _OnTheHost(StreamContext):
     def entered(self) -> AbstractContextManager[object]:
-        # This is what torch.inference_mode() enters, without its four calls in Python.
-        return torch._C._InferenceMode(True)
+        return inference_mode(True)
 
 
 _ON_THE_HOST = _OnTheHost()
 
 
-@cache
+@cached(256)
 def torch_dtype(name: str) -> torch.dtype:
     if not hasattr(torch, name):
         raise ShardplanError(
@@ -137,7 +137,7 @@ class Torch:
 
     def copy_all(self, targets: list[Tensor], sources: list[Tensor]) -> None:
         if targets[0].is_cpu:
-            torch._foreach_copy_(targets, sources)
+            foreach_copy(targets, sources)
         else:
             copy_on_device(targets, sources)
 

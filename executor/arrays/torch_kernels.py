@@ -7,6 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..torch_private import foreach_copy
+
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _WIDEST = max(_INTEGERS)
 # The dtypes between which torch's fused copy casts.
@@ -39,7 +41,7 @@ def copy_on_device(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None
         if len(own_targets) == 1:
             own_targets[0].copy_(own_sources[0])
         else:
-            torch._foreach_copy_(own_targets, own_sources)
+            foreach_copy(own_targets, own_sources)
 
 
 def _as_integers(target: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,18 +6,18 @@ position stands for. Those are one, unless a size is symbolic and the plan is fo
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
+from ...ir.caches import cached
 from ...ir.geometry.index_sets import StridedRange
 from ...ir.layout.layout import Shape
 from ..lowering.functional import Selection
+from ..torch_private import without_dispatch_modes
 from .torch_streams import is_capturing
 
 Units = Sequence[Any]
@@ -115,7 +115,7 @@ def _index_of(runs: tuple[Interval, ...], like: Tensor) -> Tensor:
     if type(like) is not Tensor or like.is_meta:  # a compiler keeps them as a constant
         return torch.tensor(_listed(runs).tolist(), device=like.device)
     # Selective checkpointing must see the same operations whether or not they were cached.
-    with _disable_current_modes():
+    with without_dispatch_modes():
         index = _cached_index(runs, like.device)
         if like.is_cpu:
             return index
@@ -129,7 +129,7 @@ def _listed(runs: Sequence[Interval]) -> NDArray[np.int64]:
     return np.concatenate([np.arange(*run) for run in runs])
 
 
-@lru_cache(maxsize=256)
+@cached(256)
 def _cached_index(runs: tuple[Interval, ...], device: torch.device) -> Tensor:
     """Upload the indices once, since an upload makes the host wait for the stream."""
     with torch.inference_mode(False):

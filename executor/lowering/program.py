@@ -4,9 +4,10 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any, NamedTuple
 
+from ...ir.caches import cached
 from ...ir.dtypes import DType, Reduction
 from ...ir.geometry.index_sets import StridedRange
 from ...ir.kinds import Kind
@@ -72,7 +73,7 @@ Interiors = tuple[tuple[int, View], ...]
 """The inputs that already lie in their places in an output, each with its view of that output."""
 
 
-@lru_cache(maxsize=1024)
+@cached(1024)
 def row_major(shape: Shape) -> Strides:
     return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
 

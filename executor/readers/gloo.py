@@ -22,6 +22,7 @@ from ...ir.protocol import LARGE_PIECE_BYTES
 from ...ir.serialize import Frozen, Whole, Wholes
 from ..arrays.torch import TORCH
 from ..lowering.reads import Read
+from ..torch_private import gloo_options
 from ..transports.transport import Wait
 from .reader import Landing, Reader, Views, as_bytes, box_of
 
@@ -72,9 +73,7 @@ class Link:
 
     def __init__(self, store: Rendezvous, rank: int, size: int, host: str, timeout: float) -> None:
         gloo: Any = dist.ProcessGroupGloo
-        options = gloo._Options()
-        options._devices, options._threads = [gloo.create_device(hostname=host, lazy_init=False)], 1
-        options._timeout = timedelta(seconds=timeout)
+        options = gloo_options(host, timedelta(seconds=timeout))
         self.group, self._store = gloo(store, rank, size, options), store
 
     def abort(self) -> None:

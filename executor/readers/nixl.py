@@ -36,7 +36,7 @@ class Agent:
 
     def __init__(self, *, on_loopback: bool) -> None:
         # The package's own wrapper would fix the idle time at 0, and offers to unpickle.
-        self.nixl: Any = import_module("nixl")._bindings
+        self.nixl: Any = import_module("nixl")._bindings  # noqa: SLF001, RUF100
         config = self.nixl.nixlAgentConfig()
         config.useProgThread, config.pthrDelay = True, _IDLE_MICROSECONDS
         self.agent = self.nixl.nixlAgent(f"shardplan-{uuid.uuid4().hex}", config)

@@ -1,10 +1,10 @@
 """Checks a caller's shards against a plan, whatever array library they come from."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
 from itertools import chain, compress
 from typing import Any
 
+from ...ir.caches import cached
 from ...ir.dtypes import DTYPES
 from ...ir.errors import ShardplanError, brief, suggest
 from ...ir.layout.layout import Shape
@@ -18,7 +18,7 @@ Counts = tuple[int, ...]
 """How many arrays a rank passes on one side, for each tensor of the plan."""
 
 
-@lru_cache(maxsize=64)
+@cached(64)
 def _is_mapping(kind: type) -> bool:
     """Tell whether a class is a mapping. Asking the abstract class each time is slow."""
     return issubclass(kind, Mapping)

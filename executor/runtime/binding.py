@@ -14,9 +14,7 @@ from .aliasing import Extent, check_aliasing
 from .arguments import INPUTS, OUTPUTS, Counts, check_side, in_order, titles
 from .executable import Executable, remember
 from .interiors import find_interiors
-
-# A time step often takes turns over a few arrays.
-ADDRESSES_KEPT = 8
+from .repeats import BUFFERS_KEPT
 
 
 class Binding:
@@ -81,7 +79,7 @@ class Binding:
             for number, _ in interiors:  # whatever meets it meets its output too
                 extents[number] = Extent(0, (0,), (1,), 1)
             check_aliasing(extents, self.inputs, self._names)
-        return remember(self._passed, addresses, interiors, ADDRESSES_KEPT)
+        return remember(self._passed, addresses, interiors, BUFFERS_KEPT)
 
 
 def _device_of_the_run(described: Sequence[Metadata], inputs: int, rank: int) -> Any:

@@ -1,53 +1,73 @@
-"""The communicator owns all the state of a group."""
+"""The communicator, which holds all the state that shardplan keeps for a group of ranks."""
 
 import logging
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
+from ...ir.caches import on_clear
 from ...ir.plan import Plan
 from ...ir.routing import Groups
 from ..arrays.library import Library, StreamContext
-from ..arrays.numpy import NUMPY
 from ..lowering.program import Program
 from ..transports.transport import Transport
 from .executable import Executable, remember
 from .failed_calls import FailedCalls
 from .handles import RunQueue
-from .losses import Losses
 from .pool import Pool
-from .repeats import place_of
+from .repeats import run_again
 
 logger = logging.getLogger("shardplan")
 
-_ON_THE_HOST = NUMPY.context(None)
-# For the host, the side stream and two of the caller's streams.
+# Enough for the host, the side stream and two of the caller's streams.
 _MOST_POOLS = 4
+CHECKED_PLANS_KEPT = 2**14
+"""How many checked plans a group remembers for each set of participants."""
+
+
+class _WorldState:
+    """The state that all groups of one world share, since they may share connections and memory."""
+
+    def __init__(self) -> None:
+        self.runs = RunQueue()
+        self.pools: dict[tuple[Library, Any, Hashable], Pool] = {}
+        self.executables: dict[int, tuple[Executable, weakref.ref[Plan]]] = {}
+        self.side_streams: dict[Any, Any] = {}
+        self.logged_warnings: set[str] = set()
+        self.missing_groups: set[Groups] = set()
+        """The rank groups for which the user has been warned that no process group exists."""
+        _WORLDS.add(self)
+
+
+_WORLDS: weakref.WeakSet[_WorldState] = weakref.WeakSet()
+
+
+@on_clear
+def _drop_scratch_and_programs() -> None:
+    # A run in flight has taken its scratch out of the pool and holds its program, so it goes on.
+    for world in list(_WORLDS):
+        world.pools.clear()
+        world.executables.clear()
 
 
 class Communicator:
-    """A group's transport, its checked plans, its runs in flight and its caches.
+    """Holds a group's transport, its checked plans, its runs in flight and its caches.
 
-    Groups of one world may share connections and memory, so a communicator with a `parent` shares
-    its queue of runs, its scratch and its executables.
+    A communicator with a `parent` shares the parent's queue of runs, scratch and executables.
     """
+
+    run_again = run_again
 
     def __init__(self, transport: Transport, parent: "Communicator | None" = None) -> None:
         self.transport, self.rank, self.size = transport, transport.rank, transport.size
-        self.runs: RunQueue = parent.runs if parent else RunQueue()
-        self._pools: dict[tuple[Library, Any, Hashable], Pool] = parent._pools if parent else {}
-        self._executables: dict[int, tuple[Executable, object]] = (
-            parent._executables if parent else {}
-        )
-        self._side_streams: dict[Any, Any] = parent._side_streams if parent else {}
-        self._advice: set[str] = parent._advice if parent else set()
+        self.world: _WorldState = parent.world if parent else _WorldState()
+        self.runs = self.world.runs
         self.failed_calls = FailedCalls()
         self.on_phase: Callable[[int, int], None] | None = None
-        """Is told the number of each phase that this rank has started, from 1, and the count."""
-        self.checked: set[tuple[str, str]] = set()
-        """The digests of plans and of subgroups that ranks have compared. None is ever dropped."""
-        self.missing_groups: set[Groups] = parent.missing_groups if parent else set()
-        """The groups of steps that it has warned of, as they are no process groups."""
+        """Is called as each phase starts, with its number from 1 and the number of phases."""
+        self.checked: dict[str, dict[tuple[str, str], None]] = {}
+        """For each set of participants, the digests that they have compared, oldest first."""
         self.subgroups: dict[Hashable, Communicator] = {}
         """Communicators for the same group that also use some of its subgroups."""
 
@@ -58,75 +78,84 @@ class Communicator:
         return child
 
     def executable(self, plan: Plan) -> Executable:
-        """Verify a plan once, and keep what is made from it for as long as the plan lives.
+        """Return the verified form of a plan, which is cached for as long as the plan lives.
 
-        Plans are told apart by identity, as hashing one would take longer than a small run.
+        The key is the plan's identity, since hashing a plan would take longer than a small run.
         """
-        executables, number = self._executables, id(plan)
-        if number not in executables:
-            executable = Executable(plan)
-            executables[number] = executable, weakref.ref(plan, lambda _: executables.pop(number))
-        return executables[number][0]
+        executables, key = self.world.executables, id(plan)
+        if (entry := executables.get(key)) is None:
+            entry = Executable(plan), weakref.ref(plan, lambda _: executables.pop(key, None))
+            executables[key] = entry
+        return entry[0]
 
     def pool(self, transport: Transport, context: StreamContext, program: Program) -> Pool:
-        """Return the pool for a run's scratch.
+        """Return the pool from which a run takes its scratch.
 
-        Fresh host memory costs a page fault a page. On a GPU torch's allocator is the better pool,
+        Host memory is pooled to avoid page faults. On a GPU, torch's allocator is the better pool,
         except for messages: it holds their memory back until they have run, so a host that runs
         ahead would take a new block for every run.
         """
         if context.stream is not None and not (context.can_pool and program.message_groups):
             return Pool(transport.library, transport.device)
-        place = transport.library, transport.device, context.stream
-        return self._pools.get(place) or remember(self._pools, place, Pool(*place[:2]), _MOST_POOLS)
+        pools, key = self.world.pools, (transport.library, transport.device, context.stream)
+        return pools.get(key) or remember(pools, key, Pool(*key[:2]), _MOST_POOLS)
 
     def side_stream(self, transport: Transport) -> Any:
-        """Return the stream of a device's asynchronous runs, or None for the host."""
-        if (device := transport.device) not in self._side_streams:
-            self._side_streams[device] = transport.library.new_stream(device)
-        return self._side_streams[device]
+        """Return the stream for a device's asynchronous runs, or None for the host."""
+        if (device := transport.device) not in self.world.side_streams:
+            self.world.side_streams[device] = transport.library.new_stream(device)
+        return self.world.side_streams[device]
 
-    def run_again(self, plan: Plan, local: Any, out: Any, check: bool | None) -> bool:
-        """Run a plan if a run on the same memory has left nothing to check, and tell whether."""
-        executable, transport = self.executable(plan), self.transport
-        if check or not executable.repeats or self.failed_calls.are_open:
-            return False
-        repeat = executable.repeats.get((transport, place_of(local, out)))
-        if not repeat or (check is None and self.digests(executable) not in self.checked):
-            return False
-        ranks = executable.participants
-        self.runs.flush()
-        if executable.communicates:
-            transport.meet(ranks)
-            self.failed_calls.number(executable.ranks_digest)
-        logger.debug("Rank %d starts a run over %s", self.rank, transport.name)
-        try:
-            try:
-                repeat.run(local, out, self.pool(transport, _ON_THE_HOST, repeat.program))
-            except transport.failures as error:
-                losses = Losses(executable.lowering(self.rank, transport.capabilities))
-                losses.note(0, error)
-                raise losses.error(stopped_in=0) from error
-        except BaseException as error:
-            if executable.communicates:
-                self.failed_calls.note(None, set(ranks) - {self.rank}, error)
-            raise
-        return True
+    def has_checked(self, executable: Executable) -> bool:
+        """Tell whether a plan's participants have compared it. They all get the same answer."""
+        digests = executable.digest, self.transport.capabilities.digest
+        return digests in self.checked.get(executable.ranks_digest, ())
 
-    def digests(self, executable: Executable) -> tuple[str, str]:
-        """Return what ranks compare in a check, and what `checked` then holds."""
-        return executable.digest, self.transport.capabilities.digest
+    def mark_checked(self, executable: Executable) -> None:
+        """Record that a plan's participants have compared it, and forget their oldest if need be.
 
-    def advise(self, message: str) -> None:
+        Only plans with exactly the same participants displace each other. Those ranks check them
+        together and in one order, so they all forget the same plan at the same call.
+        """
+        if not self.has_checked(executable):
+            digests = executable.digest, self.transport.capabilities.digest
+            plans = self.checked.setdefault(executable.ranks_digest, {})
+            remember(plans, digests, None, CHECKED_PLANS_KEPT)
+
+    def begin_call(self, executable: Executable) -> int:
+        """Prepare for a call among a plan's participants, and return the call's sequence number.
+
+        This raises if one of them may still be in an earlier call that failed here.
+        """
+        if not executable.communicates:
+            return 0
+        self.failed_calls.settle(executable.participants, self.transport)
+        self.transport.meet(executable.participants)
+        return self.failed_calls.number(executable.ranks_digest)
+
+    def record_failed_call(
+        self, executable: Executable, error: BaseException, number: int | None = None
+    ) -> None:
+        """Record that a plan's call raised here. Pass its `number` only if nothing was sent."""
+        if executable.communicates and not self.transport.is_fake:
+            key = None if number is None else f"{executable.ranks_digest}/{number}"
+            self.failed_calls.record(key, set(executable.participants) - {self.rank}, error)
+
+    def recording_failures(self, ranks: Sequence[int]) -> AbstractContextManager[None]:
+        """Treat an error in the block as a failed call among `ranks` that has sent nothing."""
+        return self.failed_calls.watching(ranks, self.transport)
+
+    def settle_failures(self, ranks: Sequence[int]) -> None:
+        """Raise unless all of `ranks` have left every earlier call that failed on this rank."""
+        self.failed_calls.settle(ranks, self.transport)
+
+    def warn_once(self, message: str) -> None:
         """Log a warning, once for all the groups of a world."""
-        if message not in self._advice:
-            self._advice.add(message)
+        if message not in self.world.logged_warnings:
+            self.world.logged_warnings.add(message)
             logger.warning(message)
 
     def close(self) -> None:
         """Finish this group's runs, and then release what its transport holds."""
         self.runs.finish_all_of(self)
         self.transport.close()
-
-    def release_scratch(self) -> None:
-        self._pools.clear()

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Hashable
 from functools import cached_property
 from itertools import chain
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from ...ir.dtypes import DTYPES
 from ...ir.errors import ShardplanError
@@ -22,7 +22,9 @@ from ..lowering.builder import Lowering
 from ..lowering.capabilities import Capabilities
 from ..lowering.functional import FunctionalStep, emit_functional
 from ..lowering.program import Interiors, Program, Strides
-from .repeats import Repeat
+
+if TYPE_CHECKING:
+    from .repeats import Repeat
 
 logger = logging.getLogger("shardplan")
 

@@ -12,14 +12,14 @@ from ..arrays.numpy import NUMPY
 from ..lowering.program import Program
 from ..transports.transport import Transport
 from .arguments import is_named, result_of
-from .binding import ADDRESSES_KEPT, bind
+from .binding import bind
 from .communicator import Communicator
-from .executable import Executable, remember
+from .executable import Executable
 from .handles import Run
 from .handshake import gathering_groups, handshake
 from .interpreter import interpret
 from .missing_groups import warn_of_missing_groups
-from .repeats import Repeat, can_repeat, place_of
+from .repeats import prepare_repeat
 
 logger = logging.getLogger("shardplan")
 
@@ -75,41 +75,37 @@ def prepare_run(
     if not any(executable.shards(rank)):
         bind(executable, rank, None, arguments()[1])
         return None
-    ranks, failed = executable.participants, communicator.failed_calls
-    number = 0
-    if executable.communicates:
-        failed.settle(ranks, communicator.transport)
-        communicator.transport.meet(ranks)
-        number = failed.number(executable.ranks_digest)
-
-    def note_failure(error: BaseException, has_begun: bool = True) -> None:
-        if number and not communicator.transport.is_fake:
-            name = None if has_begun else f"{executable.ranks_digest}/{number}"
-            failed.note(name, set(ranks) - {rank}, error)
-
-    prepared = None
-    if check or (check is None and communicator.digests(executable) not in communicator.checked):
+    number, prepared = communicator.begin_call(executable), None
+    if check or (check is None and not communicator.has_checked(executable)):
+        ranks = executable.participants
         prepared = check_ranks(plan, arguments, communicator, ranks, loss, is_asked=bool(check))
     try:
         prepared = prepared or _prepare(executable, *arguments(), communicator)
         _connect(plan, executable, prepared, communicator)
     except BaseException as error:
-        note_failure(error, has_begun=False)
+        communicator.record_failed_call(executable, error, number)
         raise
+    if advises and prepared.wants_fortran_order:
+        communicator.warn_once(_FORTRAN_ADVICE)
+    return _new_run(executable, prepared, communicator, number)
+
+
+def _new_run(
+    executable: Executable, prepared: _Prepared, communicator: Communicator, number: int
+) -> Run:
+    on_failure = partial(communicator.record_failed_call, executable)
 
     def begin(in_background: bool) -> tuple[Iterator[bool], StreamContext]:
         try:
             return _begin(executable, prepared, communicator, in_background)
         except BaseException as error:
-            note_failure(error, has_begun=False)
+            on_failure(error, number)
             raise
 
-    if advises and prepared.wants_fortran_order:
-        communicator.advise(_FORTRAN_ADVICE)
     progress = prepared.transport.progress
     if progress == "in a thread" and prepared.program.has_later_collectives:
         progress = "when called"
-    run = Run(begin, note_failure, prepared.result, communicator.runs, progress, communicator)
+    run = Run(begin, on_failure, prepared.result, communicator.runs, progress, communicator)
     if not prepared.overwritten:
         run.library = prepared.caller
     return run
@@ -180,7 +176,7 @@ def check_ranks(
     Unless the check `is_asked` for, ranks that differ in `loss` only get a warning.
     """
     executable, prepared = communicator.executable(plan), []
-    digests = communicator.digests(executable)
+    digests = executable.digest, communicator.transport.capabilities.digest
 
     def check_plan() -> _Check:
         _check_size(executable, communicator)
@@ -201,7 +197,7 @@ def check_ranks(
         if is_asked:
             raise ShardplanError(cause)
         warn(cause)
-    communicator.checked.add(digests)
+    communicator.mark_checked(executable)
     return prepared[0]
 
 
@@ -239,7 +235,7 @@ def can_run(plan: Plan, communicator: Communicator, device: Any) -> bool:
     groups = executable.lowering(communicator.rank, transport.capabilities).message_groups
     if not all(transport.surely_connects(group, ranks) for group in groups):
         return False
-    if communicator.digests(executable) in communicator.checked:
+    if communicator.has_checked(executable):
         return True
     tree = checks.capabilities.among(ranks).smallest(ranks) or 0
     return checks.surely_connects(tree, ranks) or bool(gathering_groups(checks, ranks))
@@ -266,11 +262,7 @@ def _prepare(executable: Executable, local: Any, out: Any, communicator: Communi
         overwritten = shards[binding.inputs :]
         result = out if overwritten else None
         if transport.library is NUMPY and len(shards) == 2 and shards[0] is local:
-            place = place_of(local, out)
-            alike = transport, place
-            if place and alike not in executable.repeats and can_repeat(program, local, out):
-                repeat = Repeat(program, transport)
-                remember(executable.repeats, alike, repeat, ADDRESSES_KEPT)
+            prepare_repeat(executable, program, transport, local, out)
         return _Prepared(transport, caller, program, shards, overwritten, result, is_slow)
     outputs = [caller.empty(shape, dtype, device, order) for shape, dtype in binding.fresh]
     result = result_of(outputs, executable, rank, is_named(executable, local))

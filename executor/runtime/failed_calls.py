@@ -15,8 +15,8 @@ _EARLY = "early/"
 
 @dataclass
 class _Failure:
-    name: str | None
-    """What peers call it if it failed for them too, or None if it can never be made good."""
+    key: str | None
+    """The key under which peers confirm the same failure. None if the group cannot recover."""
     peers: set[int]
     """The ranks that may still be in that call."""
     cause: str
@@ -34,19 +34,15 @@ class FailedCalls:
         self._counts: dict[str, int] = {}
         self._open: list[_Failure] = []
 
-    @property
-    def are_open(self) -> bool:
-        return bool(self._open)
-
     def number(self, ranks_digest: str) -> int:
         """Count a call among some ranks. All of those give it the same number."""
         self._counts[ranks_digest] = number = self._counts.get(ranks_digest, 0) + 1
         return number
 
-    def note(self, name: str | None, peers: set[int], error: BaseException) -> None:
+    def record(self, key: str | None, peers: set[int], error: BaseException) -> None:
         """Record a failure. Only one before anything was sent has a name."""
         if not (isinstance(error, PeerError) and error.ran_to_the_end):
-            self._open.append(_Failure(name, peers, f"{type(error).__name__}: {error}"))
+            self._open.append(_Failure(key, peers, f"{type(error).__name__}: {error}"))
 
     @contextmanager
     def watching(self, ranks: Sequence[int], transport: Transport) -> Iterator[None]:
@@ -56,8 +52,8 @@ class FailedCalls:
         except Exception as error:
             if transport.rank in ranks and not transport.is_fake:
                 digest = hashlib.sha256(repr(sorted(set(ranks))).encode()).hexdigest()[:16]
-                name = f"{_EARLY}{digest}"
-                self.note(f"{name}/{self.number(name)}", set(ranks) - {transport.rank}, error)
+                key = f"{_EARLY}{digest}"
+                self.record(f"{key}/{self.number(key)}", set(ranks) - {transport.rank}, error)
             raise
 
     def settle(self, ranks: Sequence[int], transport: Transport) -> None:
@@ -68,13 +64,13 @@ class FailedCalls:
             peers = sorted(failure.peers.intersection(ranks))
             if not peers:
                 continue
-            if failure.name and failure.name.startswith(_EARLY):
+            if failure.key and failure.key.startswith(_EARLY):
                 transport.meet(ranks)  # that call did not get so far
-            if failure.name and transport.confirm(failure.name, peers, PATIENCE_SECONDS):
+            if failure.key and transport.confirm(failure.key, peers, PATIENCE_SECONDS):
                 failure.peers.difference_update(peers)
                 continue
             # The present call is left out too, so its ranks join those that are out of step.
-            failure.name = None
+            failure.key = None
             failure.peers |= set(ranks) - {transport.rank}
             raise ShardplanError(
                 f"Rank {transport.rank} is out of step with ranks {brief(peers)}, since an earlier "

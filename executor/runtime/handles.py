@@ -4,7 +4,7 @@ import logging
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from ...ir.errors import PeerError
 from ..arrays.library import Library, StreamContext
@@ -12,6 +12,8 @@ from ..transports.transport import Progress
 from .arguments import map_shards
 
 logger = logging.getLogger("shardplan")
+
+Result = TypeVar("Result")
 
 
 class Run:
@@ -69,7 +71,7 @@ class Run:
         self.result, self.library = map_shards(self.library.for_the_caller, result), None
         return self.result
 
-    def start(self, result: Any) -> "Handle":
+    def start(self, result: Result) -> "Handle[Result]":
         """Begin the run, and return a handle whose `wait` gives `result`."""
         self._phases = self._begun(in_background=True)
         self._advance()
@@ -138,14 +140,14 @@ def _followed_by(phases: Iterator[bool], action: Callable[[], object]) -> Iterat
     action()
 
 
-class Handle:
+class Handle(Generic[Result]):
     """A run under way. Leave its input and output alone until `wait` returns."""
 
-    def __init__(self, run: Run | None, queue: "RunQueue", result: Any) -> None:
+    def __init__(self, run: Run | None, queue: "RunQueue", result: Result) -> None:
         self._run, self._queue, self._result = run, queue, result
         self._has_waited = False
 
-    def wait(self) -> Any:
+    def wait(self) -> Result:
         """Finish the run and return its result.
 
         On a GPU it is the current stream that waits, for this run and for no later one.
@@ -165,9 +167,9 @@ class RunQueue:
     """The unfinished runs of the communicators that may share connections, oldest first."""
 
     def __init__(self) -> None:
-        self._runs: list[tuple[Run, weakref.ref[Handle]]] = []
+        self._runs: list[tuple[Run, weakref.ref[Handle[Any]]]] = []
 
-    def add(self, run: Run, handle: Handle) -> None:
+    def add(self, run: Run, handle: Handle[Any]) -> None:
         # Peers depend on a run even if the caller drops its handle.
         self._runs.append((run, weakref.ref(handle)))
 

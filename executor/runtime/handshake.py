@@ -5,13 +5,14 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache, reduce
+from functools import reduce
 from itertools import accumulate
 from operator import attrgetter, or_
 from typing import Any, Generic, TypeVar
 
 from pydantic import TypeAdapter
 
+from ...ir.caches import cached
 from ...ir.errors import PeerError, ShardplanError, brief, on_rank
 from ...ir.limits import MAX_FILE_BYTES
 from ...ir.protocol import PROTOCOL
@@ -105,7 +106,7 @@ def handshake(
     return Reports(zip(ranks, map(reports.__getitem__, texts), strict=True))
 
 
-_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
+_adapter: Callable[[Any], TypeAdapter[Any]] = cached(256)(TypeAdapter)
 
 
 def all_gather(
@@ -137,7 +138,7 @@ def _all_gather(text: str, ranks: Sequence[int], communicator: Communicator) -> 
         else:
             places = _by_messages(text, ranks, transport, tree)
     except BaseException as error:
-        communicator.failed_calls.note(None, set(ranks) - {transport.rank}, error)
+        communicator.failed_calls.record(None, set(ranks) - {transport.rank}, error)
         if not isinstance(error, transport.failures):
             raise
         lost = error.lost if isinstance(error, MessagesFailed) else ()

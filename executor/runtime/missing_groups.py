@@ -18,9 +18,9 @@ def warn_of_missing_groups(plan: Plan, lowering: Lowering, communicator: Communi
     assumed = calls_on_nccl(plan)
     lost = [number for number in forced if assumed[number - 1].collective]
     missing = {plan.steps[number - 1].groups for number in lost}
-    if missing <= communicator.missing_groups:
+    if missing <= communicator.world.missing_groups:
         return
-    communicator.missing_groups |= missing
+    communicator.world.missing_groups |= missing
     ranks = list(plan.steps[lost[0] - 1].groups[0])
     warn(
         f"Step {lost[0]} runs as messages and not as one {assumed[lost[0] - 1].collective}, as no "

@@ -1,24 +1,71 @@
-"""Runs a short program again on NumPy arrays that lie where earlier ones did, as time steps do.
+"""A fast path for running a short program again on the same NumPy buffers, as time steps do.
 
 Checking the arrays and taking views of them would take longer than a small move itself.
 """
 
+import logging
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from numpy import ndarray
 
+from ...ir.plan import Plan
 from ..arrays.numpy import NUMPY, Array, unowned
 from ..lowering.program import Batch, Collective, Copies, Instruction, Program, View
 from ..transports.transport import Transport, Wait
+from .executable import Executable, remember
+from .losses import Losses
 from .pool import Pool, Scratch
 
+if TYPE_CHECKING:
+    from .communicator import Communicator
+
+logger = logging.getLogger("shardplan")
+
+BUFFERS_KEPT = 8
+"""How many sets of buffers a plan remembers. A time step often alternates between a few arrays."""
 # The views of a longer program would take much memory, and save little of its time.
 _MOST_VIEWS = 256
+_ON_THE_HOST = NUMPY.context(None)
 
 
-def place_of(local: Any, out: Any) -> Hashable | None:
+def run_again(
+    communicator: "Communicator", plan: Plan, local: Any, out: Any, check: bool | None
+) -> bool:
+    """Take the fast path if this plan has run on these buffers before. Return False if not."""
+    executable, transport = communicator.executable(plan), communicator.transport
+    if check or not executable.repeats:
+        return False
+    repeat = executable.repeats.get((transport, _buffers_key(local, out)))
+    if not repeat or (check is None and not communicator.has_checked(executable)):
+        return False
+    communicator.runs.flush()
+    communicator.begin_call(executable)
+    logger.debug("Rank %d starts a run over %s", communicator.rank, transport.name)
+    try:
+        try:
+            repeat.run(local, out, communicator.pool(transport, _ON_THE_HOST, repeat.program))
+        except transport.failures as error:
+            lost = Losses(executable.lowering(communicator.rank, transport.capabilities))
+            lost.note(0, error)
+            raise lost.error(stopped_in=0) from error
+    except BaseException as error:
+        communicator.record_failed_call(executable, error)
+        raise
+    return True
+
+
+def prepare_repeat(
+    executable: Executable, program: Program, transport: Transport, local: Any, out: Any
+) -> None:
+    """Enable the fast path for two arrays that have passed all checks, if their program allows."""
+    buffers, repeats = _buffers_key(local, out), executable.repeats
+    if buffers and (transport, buffers) not in repeats and _can_repeat(program, local, out):
+        remember(repeats, (transport, buffers), Repeat(program, transport), BUFFERS_KEPT)
+
+
+def _buffers_key(local: Any, out: Any) -> Hashable | None:
     """Return all that a run depends on in two plain arrays, or None for any other arguments."""
     if type(local) is not ndarray or type(out) is not ndarray or out.dtype.names:
         return None
@@ -26,7 +73,7 @@ def place_of(local: Any, out: Any) -> Hashable | None:
     return held, out.ctypes.data, out.shape, out.strides, out.dtype, out.flags.writeable
 
 
-def can_repeat(program: Program, local: Array, out: Array) -> bool:
+def _can_repeat(program: Program, local: Array, out: Array) -> bool:
     """Tell whether a program is one short phase that only copies and sends."""
     if len(program.phases) != 1 or local.dtype != out.dtype or not (local.size and out.size):
         return False

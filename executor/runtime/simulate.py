@@ -3,11 +3,11 @@
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, overload
 
 from ...ir.errors import ShardplanError, brief
 from ...ir.plan import Plan
-from ..arrays.numpy import NUMPY
+from ..arrays.numpy import NUMPY, Array
 from ..transports.simulator import Mail, Simulated
 from ..transports.transport import Transport
 from .arguments import is_named, listed, result_of
@@ -16,21 +16,41 @@ from .executable import Executable
 from .interpreter import interpret
 from .pool import Pool
 
+Given = Array | Sequence[Array] | None
+"""What one rank passes for a tensor: one shard, one for each of its boxes, or nothing."""
+Received = Array | list[Array]
+ByRank = Mapping[int, Given] | Mapping[int, Mapping[str, Given]]
 
-def simulate(plan: Plan, shards: Mapping[Any, Any]) -> dict[Any, Any]:
+
+@overload
+def simulate(plan: Plan, shards: Mapping[int, Given]) -> dict[int, Received]: ...
+@overload
+def simulate(
+    plan: Plan, shards: Mapping[int, Mapping[str, Given]]
+) -> dict[int, dict[str, Received]]: ...
+@overload
+def simulate(
+    plan: Plan, shards: Mapping[str, Mapping[int, Given]]
+) -> dict[str, dict[int, Received]]: ...
+def simulate(
+    plan: Plan, shards: ByRank | Mapping[str, Mapping[int, Given]]
+) -> dict[int, Received] | dict[int, dict[str, Received]] | dict[str, dict[int, Received]]:
     """Run a plan on {rank: array} for the source's ranks, and return the same for the target's.
 
     A rank with several boxes has a list of arrays. For a plan of many tensors, pass
     {rank: {name: array}} or {name: {rank: array}}; the result is nested alike.
     """
-    executable = Executable(plan)
+    return _simulate(Executable(plan), shards)
+
+
+def _simulate(executable: Executable, shards: Mapping[Any, Any]) -> dict[Any, Any]:
     if not isinstance(shards, Mapping):
         raise ShardplanError(f"The shards {brief(shards)} are no mapping; pass {{rank: array}}.")
     if shards and all(isinstance(k, str) and isinstance(v, Mapping) for k, v in shards.items()):
-        return _transposed(simulate(plan, _transposed(shards)))
+        return _transposed(_simulate(executable, _transposed(shards)))
     for rank in shards.keys() - set(executable.participants):
         if listed(shards[rank]):
-            sources = {rank for tensor in plan.tensors for rank in tensor.source.layout.ranks}
+            sources = {rank for tensor in executable.tensors for rank in tensor.source.layout.ranks}
             raise ShardplanError(
                 f"The shards include rank {brief(rank)}, which is not in the source; "
                 f"pass only ranks {brief(sorted(sources))}."

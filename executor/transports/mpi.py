@@ -73,7 +73,7 @@ class Mpi(Transport):
             nvmath = sys.modules.get("nvmath.distributed.process_group")
             if not (nvmath and isinstance(group, nvmath.MPIProcessGroup)):
                 return None
-            group = group._mpi_comm  # it has no public way to its communicator
+            group = group._mpi_comm  # noqa: SLF001, RUF100 (nvmath has no public accessor)
         if id(group) not in cls._seen:
             if not group:
                 return NOT_A_MEMBER

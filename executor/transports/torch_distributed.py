@@ -3,7 +3,7 @@
 import re
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import cached_property, partial
 from operator import itemgetter
@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import distributed_c10d as c10d
-from torch.distributed.distributed_c10d import _resolve_process_group
 
 from ...ir.errors import ShardplanError, brief
+from .. import torch_private
 from ..arrays.torch import TORCH, uploaded
 from ..lowering.capabilities import Capabilities
 from ..lowering.program import Collective
@@ -122,13 +121,7 @@ class TorchDistributed(Transport):
     @staticmethod
     def backends_of(group: dist.ProcessGroup) -> dict[str, str]:
         """Return the name of the backend for each device type."""
-        if group not in c10d._world.pg_backend_config:  # built outside the registry, as by vLLM
-            return {
-                device.type: group._get_backend(device).name() for device in group._device_types
-            }
-        # It is a string such as "cpu:gloo,cuda:nccl".
-        pairs = (entry.partition(":") for entry in dist.get_backend_config(group).split(","))
-        return {device: name for device, _, name in pairs}
+        return torch_private.backend_names(group)
 
     def _unserved(self) -> ShardplanError:
         return ShardplanError(
@@ -144,7 +137,8 @@ class TorchDistributed(Transport):
             return group
         nvmath = sys.modules.get("nvmath.distributed.process_group")
         if nvmath and isinstance(group, nvmath.TorchProcessGroup):
-            return cls.resolve(group._torch_process_group)  # it has no public way to its group
+            # nvmath has no public accessor.
+            return cls.resolve(group._torch_process_group)  # noqa: SLF001, RUF100
         if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
             return NOT_A_MEMBER
         return None
@@ -186,8 +180,8 @@ class TorchDistributed(Transport):
     @staticmethod
     def groups_named(names: Sequence[Any]) -> tuple[dist.ProcessGroup, list[Axis]]:
         whole, axes = names
-        return _resolve_process_group(whole), [
-            Axis(list(map(tuple, groups)), _resolve_process_group(own) if own else None)
+        return torch_private.group_named(whole), [
+            Axis(list(map(tuple, groups)), torch_private.group_named(own) if own else None)
             for groups, own in axes
         ]
 
@@ -236,7 +230,7 @@ class TorchDistributed(Transport):
         if self._all_take_part(group, participants):
             one = torch.zeros(1, device=self.device)
             self.collective(Collective("all_reduce", group, None, None, "sum"), one, one)()
-        elif not getattr(self.backend_object(own.get()), "_is_initialized", lambda: True)():
+        elif (is_initialized := self._initialization_query(own)) and not is_initialized():
             raise ShardplanError(
                 f"Only ranks {brief(list(participants))} of {self.size} take part, and "
                 "NCCL has no communicator for the group yet; pass device_id= to "
@@ -248,10 +242,7 @@ class TorchDistributed(Transport):
         if own.backend is None:
             return False
         # torch's own flag may differ between ranks, as a lone send sets it too.
-        is_lazy = (
-            hasattr(self.backend_object(own.get()), "_is_initialized")
-            and not own.get().bound_device_id
-        )
+        is_lazy = self._initialization_query(own) and not own.get().bound_device_id
         return (
             not is_lazy or self.device.type in own.state or self._all_take_part(group, participants)
         )
@@ -260,16 +251,19 @@ class TorchDistributed(Transport):
         # A subgroup is chosen only if they do.
         return group in self._groups if group else len(participants) == self.size
 
+    def _initialization_query(self, own: _Group) -> Callable[[], bool] | None:
+        return torch_private.initialization_query(self.backend_object(own.get()))
+
     def backend_object(self, group: dist.ProcessGroup) -> Any:
         """Return torch's backend for this device. Only one that starts lazily has a flag for it."""
-        return group._get_backend(self.device)
+        return torch_private.backend_of(group, self.device)
 
     def confirm(self, name: str, peers: Sequence[int], seconds: float) -> bool:
         """Meet in the group's store, for at most the group's timeout."""
         store = self.group.get_group_store()
-        backend = self.group._get_backend(torch.device(next(iter(self._backends))))
+        backend = torch_private.backend_of(self.group, torch.device(next(iter(self._backends))))
         patience = timedelta(seconds=seconds)
-        timeout = getattr(getattr(backend, "options", None), "_timeout", patience)
+        timeout = torch_private.timeout_of(backend, patience)
         if store is None:
             return False
         try:

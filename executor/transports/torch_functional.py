@@ -20,9 +20,9 @@ from ..arrays.torch_kernels import divide
 from ..arrays.torch_parts import Units, concatenate, in_units, join, select
 from ..lowering.functional import FunctionalStep, Part
 from ..lowering.reduce import scaling
+from ..torch_private import functional_collectives as c10d
 from .torch_distributed import TorchDistributed
 
-_C10D = torch.ops._c10d_functional
 # The dtypes that every backend moves and sums. Any other travels as bytes.
 _COMMON = frozenset(
     {"int8", "uint8", "int32", "int64", "float16", "bfloat16", "float32", "float64"}
@@ -90,15 +90,15 @@ class _Step:
         width = 1 if step.wire.name in _COMMON else step.wire.size
         if step.kind == "all_gather":
             others, flat = list(self.members), self._flat(parts.get(self.rank, []))
-            flat = _C10D.all_gather_into_tensor(self._as_sent(flat), len(others), self.name)
+            flat = c10d.all_gather_into_tensor(self._as_sent(flat), len(others), self.name)
         else:
             flat = self._flat([part for member in others for part in parts.get(member, [])])
             splits = (
                 [self._size(side.get(m, [])) * width if m != self.rank else 0 for m in self.members]
                 for side in (step.receives, step.sends)
             )
-            flat = _C10D.all_to_all_single(self._as_sent(flat), *splits, self.name)
-        self.like = flat = _C10D.wait_tensor(flat)
+            flat = c10d.all_to_all_single(self._as_sent(flat), *splits, self.name)
+        self.like = flat = c10d.wait_tensor(flat)
         if step.wire.name not in _COMMON and any(step.receives.get(member) for member in others):
             flat = flat.view(self.wire)
         each = iter(self._split(flat, [p for m in others for p in step.receives.get(m, [])]))
@@ -119,10 +119,10 @@ class _Step:
         elif flat.is_complex():
             flat = torch.view_as_real(flat).flatten()
         if step.kind == "all_reduce":
-            flat = _C10D.all_reduce(flat, op, self.name)
+            flat = c10d.all_reduce(flat, op, self.name)
         else:
-            flat = _C10D.reduce_scatter_tensor(flat, op, len(self.members), self.name)
-        flat = _C10D.wait_tensor(flat)
+            flat = c10d.reduce_scatter_tensor(flat, op, len(self.members), self.name)
+        flat = c10d.wait_tensor(flat)
         flat = (
             torch.view_as_complex(flat.view(-1, 2)) if self.wire.is_complex else flat.to(self.wire)
         )

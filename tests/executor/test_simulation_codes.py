@@ -110,7 +110,7 @@ def choosing_the_order(place):
         plan = sp.plan(*ends, float, order="CF"[place.rank % 2])
         sp.execute(plan, held, group=place.group, check=True)
 
-    member_of(place.group)._advice.clear()
+    member_of(place.group).world.logged_warnings.clear()
     counts = []
     with patch.object(logging.getLogger("shardplan"), "warning") as warning:
         for array, order in ((held, "F"), (rows, "C"), (held, "C"), (held, "C")):
