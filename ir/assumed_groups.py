@@ -1,4 +1,4 @@
-"""The process groups that prices assume, and how a plan's steps run on them with NCCL."""
+"""The process groups that the cost model assumes, and the NCCL call that each step makes."""
 
 from collections.abc import Hashable, Iterable
 from functools import partial
@@ -16,7 +16,7 @@ from .topology import Topology
 
 
 def assumed_groups(ends: Iterable[Layout], topology: Topology) -> ProcessGroups:
-    """Return the world, and a group for each axis of the meshes of these sources and targets."""
+    """Return the world group, and a group for each axis of these layouts' meshes."""
     ends = list(dict.fromkeys(ends))
     participants = distinct(*(shard_table(end).rank for end in ends))
     world_size = max(int(participants[-1]) + 1, (topology.nccl and topology.nccl.world_size) or 0)
@@ -25,27 +25,28 @@ def assumed_groups(ends: Iterable[Layout], topology: Topology) -> ProcessGroups:
 
 
 def ends_of(plan: Plan) -> list[Layout]:
+    """Return the source and target layouts of all of a plan's tensors."""
     return [end.layout for tensor in plan.tensors for end in (tensor.source, tensor.target)]
 
 
 def calls_on_nccl(plan: Plan) -> list[StepCall]:
-    """Return the call that each step's first move makes, given the assumed groups."""
+    """Return the NCCL call for each step's first move, given the groups of `assumed_groups`."""
     groups, calls = assumed_groups(ends_of(plan), plan.topology), []
     known: dict[Hashable, StepCall] = {}
     for step in plan.steps:
         move = step.moves[0]
         ends = [(buffer.layout, buffer.dtype) for buffer in (move.input, move.output)]
-        alike = (*ends, move.slices, step.kind, step.staging, step.groups)
-        if step.groups and alike not in known:
+        signature = (*ends, move.slices, step.kind, step.staging, step.groups)
+        if step.groups and signature not in known:
             routing = routing_between(step, move.input, move.output, plan.adjoint)
             shards = MoveShards(
                 routing, DTYPES[move.input.dtype], DTYPES[move.output.dtype], plan.adjoint
             )
             misfit = partial(shards.misfit, step.kind, move.slices)
-            known[alike] = call_for(
+            known[signature] = call_for(
                 step.kind, step.staging, groups, groups.covering(routing), misfit
             )
-        calls.append(known.get(alike, StepCall(None)))
+        calls.append(known.get(signature, StepCall(None)))
     return calls
 
 

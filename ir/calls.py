@@ -25,15 +25,17 @@ _REDUCED_NATIVELY = frozenset(
 )
 # An all_to_all is a send and a receive for each member, and NCCL has hung on 24,000 of those.
 WIDEST_ALL_TO_ALL = 2048
-# The kinds in which the input, and the output, is split among the members.
+# The collectives whose input is split among the members, and those whose output is.
 _SPLIT_INPUT, _SPLIT_OUTPUT = ("all_gather", "gather"), ("reduce_scatter", "scatter")
 
 
 class StepCall(NamedTuple):
+    """How a step runs: as a collective, as point-to-point messages, or locally."""
+
     collective: Kind | None
-    """The one call that a step makes in each round, or None."""
+    """The collective that the step calls in each round, or None."""
     obstacle: str | None = None
-    """Why it is messages. A local step has neither this nor a collective."""
+    """Why the step must use messages. A local step has neither this nor a collective."""
 
 
 def call_for(
@@ -44,9 +46,11 @@ def call_for(
     misfit: Callable[[], str | None],
     takes_offsets: bool = False,
 ) -> StepCall:
-    """Choose the collective of a step's kind, or else an all_to_all, or else messages.
+    """Decide how a step runs: as the collective of its kind, as an all_to_all, or as messages.
 
-    `misfit` says why the step's shards do not suit the collective of its kind, if they do not.
+    `cover` has the process groups that contain the step's groups. `misfit()` returns the reason why
+    the shards do not suit the collective of that kind, or None if they do. `takes_offsets` means
+    that the backend's collectives accept uneven counts and offsets, as MPI's do.
     """
     if cover is None:
         return StepCall(None, NO_GROUP)
@@ -66,7 +70,7 @@ def call_for(
 
 
 class MoveShards:
-    """What the members of a step's groups hold before one of its moves, and after it."""
+    """The shards that a step's ranks hold before a move (`held`) and after it (`wanted`)."""
 
     def __init__(
         self, routing: Routing, input_dtype: DType, output_dtype: DType, adjoint: bool = False
@@ -83,7 +87,7 @@ class MoveShards:
         return _Shards(self.routing, self.routing.source if self.adjoint else self.routing.target)
 
     def misfit(self, kind: Kind, chunks: Chunks, takes_offsets: bool = False) -> str | None:
-        """Say why the move cannot be the collective of that kind, if it cannot."""
+        """Return the reason why the move cannot run as the collective `kind`, or None if it can."""
         held, wanted = self.held, self.wanted
         if takes_offsets and kind in IRREGULAR_KINDS:
             return "an all_to_all does the same"
@@ -103,6 +107,7 @@ class MoveShards:
         return self._unfit_reduction() if kind in REDUCING_KINDS else None
 
     def _unfit_reduction(self) -> str | None:
+        """Return the reason why the backend's reduction would give a wrong result, or None."""
         op, dtype = self.routing.reduction(self.adjoint), self.input_dtype
         if op in ("max", "min") and dtype.kind == "float":
             return f"the backend's {op} would lose NaN"
@@ -114,7 +119,7 @@ class MoveShards:
 
 
 class _Shards:
-    """What each rank has of a move's input or output."""
+    """Counts the shards and elements that each rank has in a move's input or output."""
 
     def __init__(self, routing: Routing, table: ShardTable) -> None:
         self.table, self._routing = table, routing

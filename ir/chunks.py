@@ -16,10 +16,10 @@ from .serialize import Positive, Whole
 @with_config(ConfigDict(extra="forbid"))
 @dataclass(frozen=True)
 class Chunking:
-    """Each stretch of `period` indices along `dim` is cut into `parts` even shares.
+    """Cuts one dim of a tensor: every run of `period` indices is divided into `parts` even shares.
 
-    A chunk is one share on every chunked dim. Shares are those of the whole tensor, so what one
-    step delivers in a round is just what the next step passes on in that round.
+    A chunk takes one share on every dim that is cut. The shares are defined on the whole tensor and
+    not on a shard, so the chunk that one step delivers is exactly the chunk that the next forwards.
     """
 
     dim: Whole
@@ -31,13 +31,14 @@ Chunks = tuple[Chunking, ...]
 
 
 def count_chunks(chunks: Sequence[Chunking]) -> int:
+    """Return the number of chunks, and so of rounds, that these cuts make."""
     return math.prod(cut.parts for cut in chunks)
 
 
 def chunk_ranges(
     chunks: Sequence[Chunking], shape: Sequence[int], index: int
 ) -> dict[int, list[StridedRange]]:
-    """Return the indices of one chunk, on each chunked dim."""
+    """Return the index ranges of chunk number `index`, for each dim that is cut."""
     ranges = {}
     for cut in reversed(chunks):
         index, part = divmod(index, cut.parts)
@@ -50,7 +51,7 @@ def chunk_ranges(
 
 
 def largest_chunk(table: ShardTable, chunks: Sequence[Chunking]) -> Ints:
-    """Return, for each row, a bound on its elements in any one chunk."""
+    """Return, for each shard in the table, an upper bound on its elements in any one chunk."""
     sizes = [partition.sizes for partition in table.partitions]
     for cut in chunks:
         owner, _, length, blocks, stride = table.partitions[cut.dim].ranges.T
@@ -65,11 +66,14 @@ def largest_chunk(table: ShardTable, chunks: Sequence[Chunking]) -> Ints:
 
 
 def is_aligned(cut: Chunking, tables: Sequence[ShardTable]) -> bool:
-    """Tell whether shards begin and end between periods, so that chunks cut all pieces alike."""
+    """Tell whether all shard edges are multiples of the period, so that chunks split evenly."""
     return not any(table.partitions[cut.dim].granularity % cut.period for table in tables)
 
 
 def _most_covered(stretch: Ints | int, length: Ints | int, stride: Ints | int) -> Ints:
-    """Return the most indices of a stretch that blocks of `length`, `stride` apart, can cover."""
+    """Return how many of `stretch` consecutive indices a strided range can cover at most.
+
+    The range has blocks of `length` indices that start `stride` apart.
+    """
     covered: Ints = stretch // stride * length + np.minimum(stretch % stride, length)
     return covered

@@ -17,18 +17,24 @@ Reduction = Literal["sum", "max", "min", "product"]
 
 
 class DType(NamedTuple):
+    """An element type: its name, its size in bytes, and whether a reduction supports it."""
+
     name: str
     size: int
     kind: Literal["bool", "int", "uint", "float", "complex", "bytes"]
-    """Elements of the kind "bytes", such as records, are only moved."""
+    """The kind "bytes" is for NumPy's records, strings and dates, which are only moved."""
     reducible: bool = True
 
     @property
     def divisible(self) -> bool:
+        """Whether values can hold fractions, as an average or a split among summands needs."""
         return self.kind in ("float", "complex")
 
     def accumulator(self, output: "DType") -> "DType":
-        """Return the dtype to reduce in on the way to `output`: the wider, and no narrow float."""
+        """Return the dtype to reduce in when the result is cast to `output`.
+
+        It is the wider of the two, and at least float32 for floats.
+        """
         wide = output if widens(self, output) else self
         return DTYPES["float32"] if wide.kind == "float" and wide.size < 4 else wide
 
@@ -48,7 +54,7 @@ class DType(NamedTuple):
 
 
 class _DTypes(dict[str, DType]):
-    """Lists the dtypes that torch has too. Those of NumPy alone can be looked up by name."""
+    """The dtypes that torch and NumPy share, by name. Indexing also finds NumPy-only dtypes."""
 
     def __missing__(self, name: str) -> DType:
         return _named(name)
@@ -86,8 +92,8 @@ _ALIASES = {
     "f4e2m1fnx2": "float4_e2m1fn_x2",
     **{f"f8{form}": f"float8_{form}" for form in _FP8},
     **{
-        f"{name[0]}{8 * one.size}": name
-        for name, one in DTYPES.items()
+        f"{name[0]}{8 * dtype.size}": name
+        for name, dtype in DTYPES.items()
         if name.isalnum() and name[0] != "b"
     },
     **{f"s{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
@@ -104,7 +110,7 @@ DTypeOrPair: TypeAlias = "DTypeLike | Sequence[DTypeLike]"
 
 
 def dtype_of(value: object) -> DType:
-    """Read a name, a torch dtype, or what NumPy takes for a dtype."""
+    """Return the DType for a name, a torch dtype, or anything that NumPy accepts as a dtype."""
     if isinstance(value, str) and value in DTYPES:
         return DTYPES[value]
     if value is float:  # NumPy's meaning, while the name "float" has torch's
@@ -129,6 +135,7 @@ _named = cached(256)(dtype_of)
 
 
 def _from_numpy(dtype: np.dtype[Any]) -> DType:
+    """Convert a NumPy dtype, or raise if its elements cannot be moved as raw bytes."""
     if (name := numpy_name(dtype)) in DTYPES:
         return DTYPES[name]
     if dtype.hasobject:
@@ -146,7 +153,7 @@ def _from_numpy(dtype: np.dtype[Any]) -> DType:
 
 
 def dtypes_of(value: object) -> tuple[DType, DType]:
-    """Read the source's and the target's dtype from one dtype, or from a pair."""
+    """Return the source's and the target's dtype, given one dtype for both or a pair."""
     if isinstance(value, (tuple, list)) and len(value) == 2 and not is_record_list(value):
         return dtype_of(value[0]), dtype_of(value[1])
     dtype = dtype_of(value)
@@ -154,7 +161,7 @@ def dtypes_of(value: object) -> tuple[DType, DType]:
 
 
 def check_partial(dtype: DType, op: str) -> None:
-    """Refuse a pending operation that has no exact meaning for a dtype."""
+    """Raise if a partial layout with the reduction `op` cannot hold this dtype."""
     if dtype.kind == "bytes":
         cause, remedy = "it moves as bytes", "use a plain number in this machine's byte order"
     elif not dtype.reducible:
@@ -169,12 +176,12 @@ def check_partial(dtype: DType, op: str) -> None:
 
 
 def narrower(source: DType, target: DType) -> DType:
-    """Return the dtype that reduced values travel in, on their way from one dtype to another."""
+    """Return the smaller dtype, or `target` on a tie. Values that are cast travel in it."""
     return target if target.size <= source.size else source
 
 
-def check_cast(source: DType, target: DType, stays_pending: bool) -> None:
-    """Refuse a cast that has no meaning."""
+def check_cast(source: DType, target: DType, stays_partial: bool) -> None:
+    """Raise if `source` cannot be cast to `target`. `stays_partial` is for a partial target."""
     if source == target:
         return
     if "bytes" in (source.kind, target.kind):
@@ -183,8 +190,8 @@ def check_cast(source: DType, target: DType, stays_pending: bool) -> None:
         cause = "float4_e2m1fn_x2 holds two values in each element"
     elif source.kind == "complex" and target.kind != "complex":
         cause = "that would drop the imaginary part"
-    elif stays_pending and not (source.divisible and target.divisible):
-        cause = "the target is pending, and only floating summands keep their sum when cast"
+    elif stays_partial and not (source.divisible and target.divisible):
+        cause = "the target is partial, and only floating-point summands keep their sum when cast"
     else:
         return
     raise ShardplanError(
@@ -193,12 +200,12 @@ def check_cast(source: DType, target: DType, stays_pending: bool) -> None:
 
 
 def widens(source: DType, target: DType) -> bool:
-    """Tell whether a cast goes to a wider dtype in which a sum can be formed."""
+    """Tell whether `target` is wider than `source`, and sums of `source` can be formed in it."""
     keeps_fractions = target.divisible or not source.divisible
     is_number = source.kind != "bool"  # a sum of bools is their `or`
     return target.size > source.size and target.reducible and keeps_fractions and is_number
 
 
 def needs_scaling(source: DType, target: DType) -> bool:
-    """Tell whether a cast goes from a wider float to a number of one byte, as quantising does."""
+    """Tell whether a cast quantises a float to one byte, which needs a scale to be accurate."""
     return source.kind == "float" and source.size > target.size == 1 and target.kind != "bool"

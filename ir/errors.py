@@ -15,23 +15,24 @@ class ShardplanError(Exception):
 
 
 class LimitError(ShardplanError):
-    """A problem is beyond a limit in `limits`."""
+    """A problem is larger than one of the limits in ir/limits.py allows."""
 
 
 class PeerError(ShardplanError, RuntimeError):
-    """The transport failed. It is a RuntimeError too, as the transports' own errors are."""
+    """Communication with another rank failed. Like torch's and MPI's, it is a RuntimeError."""
 
     lost: tuple[int, ...] = ()
     """The ranks that could not be reached, where the transport can tell."""
     complete: tuple[str, ...] = ()
     """The tensors whose destinations on this rank were written in full."""
     ran_to_the_end = False
-    """Whether this rank has still made all its calls with the peers that are left."""
+    """Whether this rank still completed all its calls with the surviving peers."""
 
     @classmethod
     def during(
         cls, rank: int, what: str, cause: BaseException, lost: Sequence[int] = (), outcome: str = ""
     ) -> "PeerError":
+        """Build the error for a failure in the operation `what`. `outcome` is an extra sentence."""
         who = f": rank{'s' * (len(lost) > 1)} {brief(list(lost))[1:-1]}" if lost else ""
         error = cls(
             f"Rank {rank} lost a peer in {what}{who} ({cause}).{outcome} Check that every rank is "
@@ -54,7 +55,7 @@ def brief(value: object) -> str:
 
 
 def on_rank(rank: int, fault: str) -> ShardplanError:
-    """Word one rank's error for all ranks to raise."""
+    """Return an error that names the rank on which it arose, for every rank to raise."""
     return ShardplanError(fault if fault.startswith("Rank") else f"On rank {rank}: {fault}")
 
 
@@ -67,9 +68,10 @@ def warn(message: str) -> None:
 
 
 class about:
-    """Prefixes errors with their subject.
+    """A context manager that prefixes any ShardplanError raised inside it with `subject`.
 
-    Each of `quoted` fills a {} in it, but only on an error, as this is entered for every tensor.
+    The `quoted` values fill the {} in `subject`. They are formatted only if there is an error,
+    because this is entered for every tensor.
     """
 
     def __init__(self, subject: str, *quoted: object) -> None:
@@ -93,6 +95,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def whole_number(value: Any, what: str, least: int = 0) -> int:
+    """Return `value` as an int of at least `least`, or raise an error that calls it `what`."""
     try:
         number = operator.index(value)
     except TypeError:
@@ -105,6 +108,7 @@ def whole_number(value: Any, what: str, least: int = 0) -> int:
 
 
 def whole_numbers(values: Any, what: str, least: int = 0) -> tuple[int, ...]:
+    """Return a sequence as a tuple of ints of at least `least`, or raise an error about `what`."""
     try:
         entries = (
             None

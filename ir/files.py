@@ -21,7 +21,7 @@ PathLike = str | os.PathLike[str]
 
 @contextmanager
 def reading(path: PathLike) -> Iterator[bytes]:
-    """Yield a file's bytes. Errors about them are prefixed with its name."""
+    """Yield a file's bytes, and prefix errors raised inside the block with its name."""
     try:
         with Path(path).open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
@@ -37,7 +37,7 @@ def reading(path: PathLike) -> Iterator[bytes]:
 
 
 def write(path: PathLike, text: str) -> None:
-    """Write all of a file or nothing: an earlier one stays until the new one is complete."""
+    """Write a file atomically: an existing one is replaced only once the new one is complete."""
     content = text.encode()
     try:
         if os.path.exists(path) and not os.path.isfile(path):
@@ -60,6 +60,7 @@ def write(path: PathLike, text: str) -> None:
 
 
 def parse_json(content: str | bytes, what: str, remedy: str) -> Any:
+    """Parse JSON, refusing repeated keys. An error names the `what` and suggests the `remedy`."""
     try:
         # From bytes, json reads every Unicode encoding, with or without a byte order mark.
         raw = content.encode() if isinstance(content, str) else content
@@ -82,7 +83,7 @@ def is_json(path: PathLike) -> bool:
 
 @contextmanager
 def unless_yaml(path: PathLike, what: str) -> Iterator[None]:
-    """Where a file named as YAML cannot be parsed, blame its format and not its syntax."""
+    """Replace a syntax error in a .yaml or .yml file by an error that YAML is not supported."""
     try:
         yield
     except ShardplanError:
@@ -97,13 +98,13 @@ def unless_yaml(path: PathLike, what: str) -> Iterator[None]:
 def parse_data(path: PathLike, content: bytes, what: str) -> Any:
     """Parse JSON if the name ends in .json, and TOML otherwise."""
     if is_json(path):
-        return parse_json(content, what, "mend it there")
+        return parse_json(content, what, "correct the file")
     with unless_yaml(path, what):
         try:
             return tomllib.loads(content.decode("utf-8-sig"))
         except (ValueError, RecursionError) as error:
             raise ShardplanError(
-                f"The {what} is not valid TOML in UTF-8 ({error}); mend it there."
+                f"The {what} is not valid TOML in UTF-8 ({error}); correct the file."
             ) from None
 
 
@@ -118,7 +119,10 @@ def check_version(data: Any, what: str, newest: int) -> None:
 
 
 def first_fault(error: ValidationError, what: str, remedy: str, skip: int = 0) -> ShardplanError:
-    """Describe a misspelt field in one sentence, or else the first wrong one."""
+    """Turn pydantic's errors into one sentence, about an unknown field if there is one.
+
+    `skip` is the number of leading parts to drop from the field's path.
+    """
     unknown = ("extra_forbidden", "unexpected_keyword_argument")
     fault = min(error.errors(), key=lambda fault: fault["type"] not in unknown)
     path = fault["loc"][skip:]

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Put off collections during work that makes very many objects, and no garbage in cycles.
+    """Pause Python's cyclic garbage collector while building very many objects.
 
-    With 100,000 boxes or tensors, they would take a third to a half of the time.
+    With 100,000 boxes or tensors, its repeated scans would take a third to a half of the time.
     """
     if not gc.isenabled():
         yield

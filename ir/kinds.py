@@ -1,4 +1,4 @@
-"""The kinds of step, and what each asks of the shards in a group."""
+"""The kinds of step, such as all_gather, and the test of which kinds describe a routing."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -27,11 +27,11 @@ Kind = Literal[
 REGULAR_KINDS: frozenset[Kind] = frozenset(
     {"all_gather", "all_reduce", "broadcast", "gather", "reduce", "reduce_scatter", "scatter"}
 )
-"""The kinds that can be the backend's collective of that name."""
+"""The kinds that can run as the backend's collective of the same name."""
 IRREGULAR_KINDS: frozenset[Kind] = frozenset(
     {"all_to_all", "exchange", "gather", "permute", "scatter"}
 )
-"""The kinds that can be one all_to_all with uneven splits."""
+"""The kinds that can run as one all_to_all with uneven splits."""
 ADJOINT_KINDS: dict[Kind, Kind] = {
     "all_gather": "reduce_scatter",
     "reduce_scatter": "all_gather",
@@ -55,10 +55,11 @@ MEANING: dict[Kind, str] = {
     "all_reduce": "each rank holds a summand of its own and wants the whole result",
     "exchange": "ranks are in groups",
 }
+"""What each kind requires of a group, in the words of the verifier's errors."""
 
 
 class _Side:
-    """Element counts of the input or the output, for each group. Private copies do not count."""
+    """Counts the elements of a step's input or output in each group, without private copies."""
 
     def __init__(self, routing: Routing, table: ShardTable) -> None:
         groups, group_of = len(routing.groups), routing.group_of
@@ -77,7 +78,7 @@ class _Side:
         self.distinct = counted_once(table.region_id)
         self.distinct_summands = counted_once(table.value_id) if table.op else self.distinct
         self.disjoint: Flags = self.elements == self.distinct
-        self.alike: Flags = self.elements == self.distinct * self.ranks
+        self.replicated: Flags = self.elements == self.distinct * self.ranks
 
 
 @cached(16)
@@ -90,14 +91,14 @@ def fitting_kinds(routing: Routing) -> Sequence[Kind]:
     members = np.bincount(group_of)[: len(routing.groups)]
     same_elements = held.distinct == wanted.distinct
     to_one = same_elements & (wanted.ranks == 1)
-    to_each = same_elements & wanted.alike
+    to_each = same_elements & wanted.replicated
     to_all = to_each & (wanted.ranks == members)
     to_just_one = same_elements & wanted.disjoint
 
     conditions: dict[Kind, Flags]
     if routing.reduction():
         terms = held.ranks
-        summands = held.alike & (held.elements == held.distinct_summands)
+        summands = held.replicated & (held.elements == held.distinct_summands)
         conditions = {
             "reduce": summands & to_one,
             "reduce_scatter": summands & to_just_one,
@@ -124,7 +125,7 @@ def fitting_kinds(routing: Routing) -> Sequence[Kind]:
 
 
 def _shards_change_places(routing: Routing, held: _Side, wanted: _Side) -> Flags:
-    """Tell whether each destination is one whole source shard."""
+    """Tell whether the step is a permutation: every target shard is one whole source shard."""
     grouped = routing.group_of[routing.dst_rank] < len(routing.groups)
     if not equal(routing.available[1][grouped], 1):
         return np.array(False)

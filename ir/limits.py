@@ -21,9 +21,11 @@ MAX_FILE_BYTES = 2**28
 
 
 def at_most(count: int, limit: int, what: str, remedy: str) -> None:
+    """Raise a LimitError if `count` is above `limit`. `what` names it, and `remedy` advises."""
     if count > limit:
         raise LimitError(f"{what} is {count:,}, above the limit of {limit:,}; {remedy}.")
 
 
 def check_rank_bytes(count: int) -> None:
+    """Raise if one rank would move so many bytes that 64-bit counts could overflow."""
     at_most(count, MAX_RANK_BYTES, "The number of bytes that one rank moves", "move less at once")

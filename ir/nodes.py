@@ -6,7 +6,7 @@ from .errors import ShardplanError
 from .geometry.columns import Ints, ints, label
 from .limits import MAX_RANK_NUMBER
 
-# So many consecutive ranks to a node, or each rank's node.
+# Either the number of consecutive ranks on each node, or a list of every rank's node.
 NodeMap = int | tuple[int, ...]
 
 

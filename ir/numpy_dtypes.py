@@ -8,18 +8,18 @@ import numpy as np
 from numpy.lib.format import descr_to_dtype, drop_metadata
 
 _LONGEST_NAME = 2**16
-# NumPy counts bytes where torch and XLA count bits, and its int is not torch's.
+# Refused as ambiguous: "i4" is 4 bytes in NumPy but 4 bits in XLA, and torch's int is int32.
 _AMBIGUOUS = ("i1", "i2", "i4", "u1", "u2", "u4", "int")
 _BAD_SPELLING = (TypeError, ValueError, SyntaxError, RecursionError, MemoryError, Warning)
 
 
 def is_record_list(value: object) -> bool:
-    """Tell a list of (name, dtype) fields from a pair of dtypes."""
+    """Tell whether a value is a NumPy record dtype written as a list of (name, dtype) fields."""
     return isinstance(value, list) and bool(value) and all(type(v) is tuple for v in value)
 
 
 def read_numpy_dtype(value: Any) -> np.dtype[Any] | None:
-    """Return the dtype that NumPy takes a value for, or that has this name, or else None."""
+    """Convert a value or a name from `numpy_name` to a NumPy dtype, or return None."""
     if isinstance(value, np.dtype):
         return value
     with suppress(*_BAD_SPELLING):
@@ -35,7 +35,7 @@ def read_numpy_dtype(value: Any) -> np.dtype[Any] | None:
 
 
 def numpy_name(dtype: np.dtype[Any]) -> str:
-    """Name a dtype. A record's name lists its fields, as the header of a .npy file does."""
+    """Return the name under which a dtype is saved. A record's lists its fields, as .npy does."""
     if dtype.names is not None:
         with suppress(ValueError):  # its fields overlap, or are out of order
             return repr(drop_metadata(dtype).descr)

@@ -9,6 +9,7 @@ from pydantic import Field, StrictBool, ValidationError, ValidationInfo, model_v
 
 from .errors import ShardplanError, brief
 from .files import check_version, first_fault, parse_json
+from .garbage import collector_paused
 from .limits import MAX_FILE_BYTES, at_most
 from .records import MAY_BE_DEFERRED, Deferred, distinct
 from .saved_records import read_records, write_records
@@ -26,11 +27,11 @@ _REMEDY = "save it again with 'shardplan plan -o' or Plan.to_json()"
 
 
 class Plan(Frozen):
-    """Steps that take tensors from their sources to their targets, in the order that they run.
+    """The steps that take tensors from their source layouts to their targets, in running order.
 
-    If `named`, callers pass and get {name: shard}. An `adjoint` carries gradients: each step
-    sends pieces back along the routing from its output to its input, and sums them. Pieces travel,
-    and new results come, in C or Fortran `order`.
+    If `named`, callers pass and receive {name: shard} and not a single shard. An `adjoint` plan is
+    the backward pass of another: it sends gradients back along the same routes, and sums them.
+    `order` says whether messages and new results are in C or Fortran order.
     """
 
     migration: ClassVar[Callable[[dict[str, Any], LayoutsOfAFile], dict[str, Any]]]
@@ -53,6 +54,7 @@ class Plan(Frozen):
     @model_validator(mode="before")
     @classmethod
     def _from_other_forms(cls, data: Any, info: ValidationInfo) -> Any:
+        """Convert a version 1 file, or a large plan saved as records, to the fields above."""
         if isinstance(data, dict) and data.get("format_version") == 1:
             return cls.migration(data, LayoutsOfAFile.of(info))
         if isinstance(data, dict) and "records" in data and not {"tensors", "steps"} & data.keys():
@@ -63,11 +65,11 @@ class Plan(Frozen):
     @property
     def participants(self) -> tuple[int, ...]:
         """The ranks of the sources and the targets."""
-        ends = {end.layout for one in distinct(self.tensors) for end in (one.source, one.target)}
+        ends = {end.layout for t in distinct(self.tensors) for end in (t.source, t.target)}
         return tuple(sorted(set().union(*(end.ranks for end in ends))))
 
     def graph(self) -> "nx.DiGraph[str]":
-        """Return the DAG. A node has a `buffer` or a `step` attribute; edges follow the data.
+        """Return the data flow as a DAG, in which each node has a `buffer` or a `step` attribute.
 
         An edge into a step lists the `moves` that read that buffer.
         """
@@ -92,13 +94,13 @@ class Plan(Frozen):
         return graph
 
     def to_json(self) -> str:
-        """Write the plan as text that `from_json` reads. A large one is written as records."""
+        """Return the plan as JSON for `from_json`. A very large plan is written in compact form."""
         records = write_records(self.tensors, self.steps) if self._is_large() else None
         apart = {"tensors", "steps"} if records else None
         data = self.model_dump(mode="json", exclude_none=True, exclude=apart)
         text = json.dumps(data | {"records": records} if records else data, separators=(",", ":"))
         at_most(len(text), MAX_FILE_BYTES, "The plan's size in bytes", "plan fewer tensors at once")
-        layouts = {end.layout for one in distinct(self.tensors) for end in (one.source, one.target)}
+        layouts = {end.layout for t in distinct(self.tensors) for end in (t.source, t.target)}
         layouts.update(step.moves[0].output.layout for step in distinct(self.steps))
         LayoutsOfAFile().count(sum(map(shards_in, layouts)))  # refuses what could not be read
         return text
@@ -107,8 +109,8 @@ class Plan(Frozen):
         """Tell whether writing each tensor and step out would take over `_PLAIN_BYTES`."""
         if len(self.tensors) == 1 or isinstance(self.tensors, Deferred):
             return len(self.tensors) > 1
-        ends = (end for one in self.tensors for end in (one.source, one.target))
-        moved = (end for one in self.steps for m in one.moves for end in (m.input, m.output))
+        ends = (end for t in self.tensors for end in (t.source, t.target))
+        moved = (end for step in self.steps for m in step.moves for end in (m.input, m.output))
         ranks = (6 * len(group) for step in self.steps for group in step.groups)
         sizes = chain((100 + json_size(end.layout) for end in chain(ends, moved)), ranks)
         return any(size > _PLAIN_BYTES for size in accumulate(sizes))
@@ -129,10 +131,12 @@ class Plan(Frozen):
 
 
 def buffer_node(buffer: Buffer) -> str:
+    """Return the name of a buffer's node in `Plan.graph`."""
     return f"buffer {buffer.name}"
 
 
 def step_node(number: int) -> str:
+    """Return the name of a step's node in `Plan.graph`. Steps are numbered from 1."""
     return f"step {number}"
 
 
@@ -143,6 +147,7 @@ def check_is_plan(value: object) -> None:
         )
 
 
+@collector_paused()
 def plan_from_data(data: Any, reprice: bool = True) -> Plan:
     """Build a plan from parsed JSON, as `Plan.from_json` does from text."""
     check_version(data, "plan", PLAN_VERSION)

@@ -15,7 +15,7 @@ _A100_NCCL = {
     "message_launch": 2.7e-6,
     "intra_hop": 8.15e-7,
     "intra_ramp": 2.45e-5,
-    "intra_channel_bandwidth": 2e10,  # NCCL's tuning.cc
+    "intra_channel_bandwidth": 2e10,  # from NCCL's tuning.cc
 }
 
 PRESETS: dict[str, dict[str, Any]] = {

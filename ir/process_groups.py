@@ -13,18 +13,19 @@ from .routing import Routing
 
 
 class Cover(NamedTuple):
-    """Disjoint process groups, of which one holds each of a step's groups."""
+    """Disjoint process groups, chosen so that each of a step's groups lies inside one of them."""
 
     number: Ints
     """Each rank's process group, or -1 if it is in none of them."""
     exact: bool
-    """Whether they are just the step's groups."""
+    """Whether they equal the step's groups, with no extra ranks."""
 
 
 class ProcessGroups:
-    """Numbered groups of ranks. Number 0 is the world. Only those wholly in `participants` count.
+    """The process groups that a plan may use, by number. Number 0 is the world.
 
-    Each row of `labels` gives every rank's group along one axis, or -1. `sizes` are by number.
+    `labels[axis, rank]` is the number of the rank's group along a mesh axis, or -1, and `sizes` has
+    each group's size. A group is usable only if all its ranks are among the `participants`.
     """
 
     def __init__(self, labels: Ints, sizes: Ints, participants: Ints) -> None:
@@ -38,7 +39,7 @@ class ProcessGroups:
     def listed(
         cls, groups: Sequence[Sequence[int]], axes: Iterable[range], participants: Sequence[int]
     ) -> "ProcessGroups":
-        """Take groups as lists of ranks. Each of `axes` has the numbers of some disjoint ones."""
+        """Build from lists of ranks. Each range in `axes` numbers a set of disjoint groups."""
         sizes, rows = ints(list(map(len, groups))), []
         ranks = max(len(groups[0]), max(participants) + 1)
         for axis in axes:
@@ -51,7 +52,7 @@ class ProcessGroups:
     def of_meshes(
         cls, meshes: Iterable[Mesh], participants: Ints, world_size: int
     ) -> "ProcessGroups":
-        """Return a world of that size, and a group for each line along each axis of the meshes."""
+        """Build the world group, and the groups along each axis of the meshes."""
         rows, sizes = [np.zeros(int(participants[-1]) + 1, np.int64)], [world_size]
         for mesh in meshes:
             grid = ints(mesh.ranks).reshape(mesh.shape)
@@ -69,12 +70,12 @@ class ProcessGroups:
         return frozenset(self._labels[self._labels >= 0].tolist())
 
     def smallest(self, ranks: Sequence[int] | Ints) -> int | None:
-        """Return the smallest group that holds these ranks."""
+        """Return the number of the smallest group that contains these ranks, or None."""
         (number,) = self._smallest(ints(ranks), np.zeros(len(ranks), np.int64), 1).tolist()
         return None if number < 0 else int(number)
 
     def covering(self, routing: Routing) -> Cover | None:
-        """Return the smallest process groups for a routing's groups, or None if one has none."""
+        """Return the smallest process groups that contain a routing's groups, or None."""
         count = len(routing.groups)
         members = np.flatnonzero(routing.group_of < count)
         group = routing.group_of[members]
@@ -90,19 +91,22 @@ class ProcessGroups:
         return Cover(np.where(inside, self._labels, -1).max(axis=0), exact)
 
     def _inside(self, numbers: Ints) -> Flags:
-        """Mark, for each axis and rank, whether its group is among these."""
+        """Return, for each axis and rank, whether the rank's group is among `numbers`."""
         chosen = np.zeros(len(self.sizes) + 1, bool)  # the last entry is for -1
         chosen[numbers] = True
         return chosen[self._labels]
 
     def _smallest(self, members: Ints, group: Ints, count: int) -> Ints:
-        """Return the smallest process group that holds each of `count` groups, or -1."""
+        """Return the smallest process group around each of `count` sets of ranks, or -1.
+
+        `members` lists the ranks, and `group` says which set each is in.
+        """
         any_member = np.empty(count, np.int64)
         any_member[group] = members
         holding = self._labels[:, any_member]
         axes, strays = np.nonzero(self._labels[:, members] != holding[:, group])
         holding[axes, group[strays]] = -1
-        # Of two equal groups, a mesh's own is the one that its owner chose for it.
+        # On a tie, prefer a mesh's group to the world: the user may have configured it.
         order = np.where(holding >= 0, 2 * self.sizes[holding] + (holding == 0), np.inf)
         smallest: Ints = holding[order.argmin(axis=0), np.arange(count)]
         return smallest

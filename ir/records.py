@@ -1,8 +1,8 @@
-"""One record for all the tensors, or steps, that differ only in their names and starts.
+"""A compact form for plans of many tensors, in memory and in JSON.
 
-A record is a Tensor, or a Step with one move, for a tensor whose name is empty. A real tensor puts
-its own name before each of the record's buffer names. Plans of many tensors are assembled from
-records.
+Tensors or steps that differ only in name and start phase share a template, called a record. It is
+a Tensor, or a Step with one move, whose tensor name is empty. A real tensor's buffers are named by
+putting the tensor's name before the record's buffer names.
 """
 
 from collections import Counter
@@ -26,7 +26,7 @@ _MOST_AT_ONCE = 2**13
 
 
 class Use(NamedTuple):
-    """A step as its record, its first phase, and the names of the tensors that it moves."""
+    """One step of a plan: its record, its first phase, and the names of the tensors it moves."""
 
     record: Step
     start: int | None
@@ -34,19 +34,22 @@ class Use(NamedTuple):
 
 
 class Records:
-    """A plan's tensors, each as its name and its record, and its steps."""
+    """A plan's tensors and steps in compact form. Each tensor is a pair of name and record."""
 
     def __init__(self, tensors: Sequence[tuple[str, Tensor]], steps: Sequence[Use]) -> None:
         self.tensors, self.steps = tensors, steps
 
     def fields(self) -> dict[str, Any]:
-        """Return a plan's `tensors` and `steps`. Very many are written out only when read."""
+        """Return a plan's `tensors` and `steps`: tuples, or lazy sequences if there are many."""
         if len(self.tensors) <= _MOST_AT_ONCE:
             return dict(self.written)
         return {field: Deferred(self, field) for field in ("tensors", "steps")}
 
     def sample(self) -> tuple["Records", Counter[str]]:
-        """Keep one of each set of tensors with the same record and steps, and count each set."""
+        """Return records with one tensor from each group, and the size of each group.
+
+        A group is the tensors that have the same record and take the same steps.
+        """
         keys = {name: [id(record)] for name, record in self.tensors}
         for number, use in enumerate(self.steps):
             for name in use.names:
@@ -58,12 +61,13 @@ class Records:
 
     @cached_property
     def written(self) -> dict[str, tuple[Any, ...]]:
+        """The plan's `tensors` and `steps`, expanded to tuples."""
         tensors, steps = _expand(self.tensors, self.steps)
         return {"tensors": tensors, "steps": steps}
 
 
 class Deferred(Sequence[Any]):
-    """Stands for the tuple of a plan's tensors or steps, which takes seconds to write out."""
+    """A lazy tuple of a large plan's tensors or steps, expanded when an entry is first read."""
 
     def __init__(self, records: Records, field: str) -> None:
         self.records, self.field = records, field
@@ -88,16 +92,19 @@ class Deferred(Sequence[Any]):
 
 
 def distinct(models: Sequence[Model]) -> Iterable[Model]:
-    """Return a plan's tensors or steps, or just their records if they are not written out."""
+    """Return a plan's tensors or steps, or only their records if they are `Deferred`.
+
+    Use it to look at layouts or dtypes without expanding a large plan.
+    """
     if not isinstance(models, Deferred):
         return models
     records = models.records
-    own = (
+    used = (
         [r for _, r in records.tensors]
         if models.field == "tensors"
         else [u.record for u in records.steps]
     )
-    return cast(Iterable[Model], {id(record): record for record in own}.values())
+    return cast(Iterable[Model], {id(record): record for record in used}.values())
 
 
 def _kept(value: object, validate: ValidatorFunctionWrapHandler) -> Any:
@@ -115,7 +122,7 @@ MAY_BE_DEFERRED = WrapValidator(_kept), WrapSerializer(_as_tuple)
 def _expand(
     tensors: Iterable[tuple[str, Tensor]], steps: Iterable[Use]
 ) -> tuple[tuple[Tensor, ...], tuple[Step, ...]]:
-    """Write out every tensor and step. Each buffer is one object, wherever it is used."""
+    """Build every Tensor and Step from its record. Steps that share a buffer share its object."""
     made: dict[int, _Buffers] = {}
 
     def buffers(record: Buffer) -> _Buffers:
@@ -135,7 +142,7 @@ def _expand(
 
 
 class _Buffers(dict[str, Buffer]):
-    """The buffers that one record stands for, by their tensors' names."""
+    """Maps a tensor's name to its copy of a record's buffer, which is made on first use."""
 
     def __init__(self, record: Buffer) -> None:
         self._record = record
@@ -146,7 +153,7 @@ class _Buffers(dict[str, Buffer]):
 
 
 def changed(model: Model, fields: dict[str, Any]) -> Model:
-    """Do what `model_copy` does, in a third of its time and memory. The model must be frozen."""
+    """Copy a frozen model with some fields replaced, three times as fast as `model_copy`."""
     copy = object.__new__(type(model))
     _set(copy, "__dict__", model.__dict__ | fields)
     _set(copy, "__pydantic_fields_set__", model.__pydantic_fields_set__)

@@ -34,13 +34,13 @@ Groups = tuple[tuple[int, ...], ...]
 class Routing:
     """Matches source shards to destination shards, without listing pairs of ranks.
 
-    It holds two tables as columns. `src_*` has an entry for each source shard that is read, with
-    the target summand that it goes into. `dst_*` has one for each target shard. Only shards with
-    equal keys meet: those of one group and one target summand. A rank in no group is on its own.
+    The `src_*` arrays have an entry for each source shard that is read, and the `dst_*` arrays one
+    for each target shard. Two shards can exchange data only if their keys are equal, which means
+    the same group of ranks and the same target summand. A rank in no group only reads from itself.
 
-    Source shards of the same key, region and summand form a replica set. A destination reads
-    from every replica set that it overlaps. It uses its own rank's replica if there is one. If
-    not, destinations read the replicas round-robin, those on their own node first. A destination's
+    Source shards with the same key, region and summand form a replica set. A destination reads from
+    every replica set that it overlaps, using the replica on its rank if there is one. Otherwise,
+    destinations take the replicas round-robin, preferring those on their node. A destination's
     place in that order is its turn, and `rotation` is the number of the first turn.
     """
 
@@ -58,7 +58,7 @@ class Routing:
         sizes = np.fromiter(map(len, groups), np.int64, len(groups))
         self.ranks = max(source.rank_bound, target.rank_bound, largest(members) + 1)
         self.group_of = np.arange(len(groups), len(groups) + self.ranks)
-        """Each rank's group. Numbers from len(groups) up stand for ranks on their own."""
+        """Each rank's group. A rank in no group has a unique number from len(groups) up."""
         self.group_of[members] = np.arange(len(groups)).repeat(sizes)
         self.rotation, self.nodes, self.node = rotation, nodes, node_of(nodes, self.ranks)
 
@@ -89,9 +89,9 @@ class Routing:
         return self._turns(self.dst_key)
 
     def _turns(self, keys: Ints) -> Ints:
-        """Number the destinations of each key, from the rotation up.
+        """Number the destinations that share a key, starting from `rotation`.
 
-        They are sorted by region first, the source's most finely split dim leading. Those that
+        They are sorted by region, with the source's most finely split dim first. Destinations that
         read the same replica sets then get consecutive numbers, and so different replicas.
         """
         partitions = self.source.partitions
@@ -100,20 +100,20 @@ class Routing:
         return places_in(in_order(key(keys, *sets)), keys) + self.rotation
 
     def sender_anywhere(self, replica_sets: Ints, dsts: Ints) -> Ints:
-        """Return the source shard that each destination reads if none is on its own node."""
+        """Return the source shard that each destination reads round-robin, ignoring locality."""
         place = self._first_sender[replica_sets]
         if self.has_replicas:
             place += self.dst_turn[dsts] % self.sender_counts[replica_sets]
         return ints(self.senders[place])
 
     def sender(self, replica_sets: Ints, dsts: Ints) -> Ints:
-        """Return the source shard that each destination reads if none is on its own rank."""
+        """Return the source shard that each destination reads, preferring those on its node."""
         chosen = self.sender_anywhere(replica_sets, dsts)
         if self.has_replicas and self.spans_nodes:
             senders, keys, turns = self._senders_by_node
-            own = replica_sets * self.ranks + self.node[self.dst_rank[dsts]]
-            start = np.searchsorted(keys, own)
-            count = np.searchsorted(keys, own, "right") - start
+            wanted = replica_sets * self.ranks + self.node[self.dst_rank[dsts]]
+            start = np.searchsorted(keys, wanted)
+            count = np.searchsorted(keys, wanted, "right") - start
             near = count > 0
             chosen[near] = senders[start[near] + turns[dsts[near]] % count[near]]
         return chosen
@@ -129,7 +129,7 @@ class Routing:
 
     @cached_property
     def _senders_by_node(self) -> tuple[Ints, Ints, Ints]:
-        """Senders sorted by replica set and node, those sort keys, and turns within a node."""
+        """The senders sorted by replica set and node, their sort keys, and turns within a node."""
         senders = self.senders
         keys = self.src_replica_set[senders] * self.ranks + self.node[self.src_rank[senders]]
         order = in_order(keys)
@@ -137,12 +137,12 @@ class Routing:
 
     @property
     def local_overlaps(self) -> tuple[Ints, Ints, Ints]:
-        """The pairs of source and destination shards on one rank that meet, with the elements."""
+        """The overlaps within a rank, as arrays of source shard, destination and element count."""
         return self._shards.local_overlaps
 
     @cached_property
     def kept(self) -> Ints:
-        """The elements that each rank takes from its own shards."""
+        """The number of elements that each rank copies from its source shards to its targets."""
         srcs, _, elements = self.local_overlaps
         return total(self.src_rank[srcs], elements, self.ranks)
 
@@ -156,7 +156,7 @@ class Routing:
 
     @cached_property
     def available(self) -> tuple[Ints, Ints]:
-        """For each destination, the elements and the replica sets that its group can send it."""
+        """For each destination, how many elements and replica sets its group can send it."""
         srcs = self.first_replica[self.sender_counts > 0]
         return overlap_totals(
             *(self.target, self.dst_row, self.dst_key),
@@ -165,16 +165,16 @@ class Routing:
 
     @property
     def fan_in(self) -> int:
-        """The most summands of an element that are combined into one."""
+        """The largest number of source summands that are combined into one target element."""
         return self._shards.fan_in
 
     @property
     def fan_out(self) -> int:
-        """The most destination shards that have one element."""
+        """The largest number of destination shards that hold the same element."""
         return self._shards.fan_out
 
     def reduction(self, adjoint: bool = False) -> Reduction | None:
-        """Return the operation that combines values, if any. An adjoint sums what was copied."""
+        """Return the operation that combines values, or None. An adjoint sums over replicas."""
         if adjoint:
             return "sum" if self.fan_out > 1 else None
         return self.source.op if self.fan_in > 1 else None
@@ -185,7 +185,7 @@ routing_of = cached(16)(Routing)
 
 
 class _Shards:
-    """The part of a routing that is the same in any groups."""
+    """The part of a routing that does not depend on its groups, so that it can be shared."""
 
     def __init__(self, source: ShardTable, target: ShardTable, dtype: DType) -> None:
         self.source, self.target = source, target
@@ -224,7 +224,10 @@ _shards_of = cached(16)(_Shards)
 def _contributions(
     source: ShardTable, target: ShardTable, dtype: DType
 ) -> tuple[Ints, Ints, Floats]:
-    """Return the source rows that are read, the target summand each goes into, and its factor."""
+    """Return the source rows that are read, the target summand each goes into, and its factor.
+
+    The factors keep the total right when a value is divided among summands, or averaged.
+    """
     rows = source.live
     weight = source.weights[source.summand[rows]]
     if target.op is None:
@@ -241,7 +244,7 @@ def _contributions(
     in_turn = (source.summand if source.op else source.region_id)[rows] % target.summands
     into = np.where(must_move, in_turn, into)
 
-    # A factor or an integer cannot be divided among summands, so the lowest one takes it all.
+    # An integer, or a factor of a product, cannot be divided, so the lowest summand takes it all.
     if target.op == "product" or (target.op == "sum" and not dtype.divisible):
         lowest = np.full(len(rows), target.summands)
         np.minimum.at(lowest, value[into >= 0], into[into >= 0])

@@ -16,21 +16,21 @@ Entry = TypeVar("Entry")
 
 
 class SavedRecords(Frozen):
-    """What a large plan's file has in place of `tensors` and `steps`. Numbers index its lists."""
+    """The JSON that replaces `tensors` and `steps` in a large plan. Numbers index its lists."""
 
     layouts: tuple[LayoutField, ...]
     groups: tuple[GroupsField, ...]
     tensors: tuple[dict[str, Any], ...]
-    """The records of tensors, with a number for each layout."""
+    """The records of tensors, with an index in place of each layout."""
     steps: tuple[dict[str, Any], ...]
-    """The records of steps, with a number for each layout and for the groups."""
+    """The records of steps, with an index in place of each layout and of the groups."""
     names: Annotated[tuple[str, ...], Field(max_length=MAX_TENSORS)]
     tensor_records: Wholes
     """The record of each tensor in `names`."""
     step_records: Wholes
     starts: tuple[Annotated[StrictInt, Field(ge=0, lt=MAX_PHASES)] | None, ...]
     moved: tuple[Annotated[tuple[Whole, ...], Field(min_length=1)], ...]
-    """The tensors of each step."""
+    """For each step, the indices in `names` of the tensors that it moves."""
 
 
 def read_records(data: Any, layouts: LayoutsOfAFile) -> dict[str, Any]:
@@ -49,7 +49,7 @@ def read_records(data: Any, layouts: LayoutsOfAFile) -> dict[str, Any]:
             raise ShardplanError("A record of a step must have one move; save the plan again.")
         if field not in ("", "move", *_BUFFER_FIELDS) or not isinstance(value, dict):
             return value
-        fields = {name: filled(own, name) for name, own in value.items()}
+        fields = {name: filled(part, name) for name, part in value.items()}
         if field not in _BUFFER_FIELDS:
             return fields
         buffer = Buffer.model_validate(fields)
@@ -78,18 +78,19 @@ def _entry(table: Sequence[Entry], number: object, what: str) -> Entry:
 
 
 class _NoRecord(Exception):
-    """A plan is not of the form that records can say, as one that is made by hand may be."""
+    """Raised when a plan cannot be expressed as records, which may happen if it was edited."""
 
 
 class _Table(list[Any]):
-    """Distinct JSON values in order of first use."""
+    """A list of distinct JSON values, in order of first use."""
 
     def __init__(self) -> None:
         self._by_value: dict[Hashable, int] = {}
         self.known: dict[Hashable, int] = {}
-        """Numbers by any key that is quicker to make than the value."""
+        """Indices by a caller's cheaper key, so that most values need not be built."""
 
     def number(self, value: Hashable, data: Callable[[], Any]) -> int:
+        """Return the index for a key, appending `data()` if the key is new."""
         if value not in self._by_value:
             self._by_value[value] = len(self)
             self.append(data())
@@ -99,7 +100,10 @@ class _Table(list[Any]):
 def write_records(
     tensors: Sequence[Tensor], steps: Sequence[Step], leave_out: Iterable[str] = ()
 ) -> dict[str, Any] | None:
-    """Return the JSON of `SavedRecords`, without some fields, or None if it cannot say these."""
+    """Return the JSON of `SavedRecords`, or None if records cannot express the plan.
+
+    The fields named in `leave_out` are dropped from every record.
+    """
     try:
         return _Writer(frozenset(leave_out)).write(tensors, steps)
     except _NoRecord:
@@ -107,6 +111,8 @@ def write_records(
 
 
 class _Writer:
+    """Collects the distinct layouts, groups, tensors and steps of a plan, and numbers them."""
+
     def __init__(self, left_out: frozenset[str]) -> None:
         self._left_out = left_out
         self._layouts, self._groups, self._tensors, self._steps = (_Table() for _ in range(4))
@@ -114,12 +120,12 @@ class _Writer:
     def write(self, tensors: Sequence[Tensor], steps: Sequence[Step]) -> dict[str, Any]:
         records = tensors.records if isinstance(tensors, Deferred) else None
         if not (records and isinstance(steps, Deferred) and steps.records is records):
-            # Each tensor and step stands as its own record.
+            # The plan is already expanded, so treat each tensor and step as a record.
             uses = [Use(step, step.start, [move.tensor for move in step.moves]) for step in steps]
             records = Records([(tensor.name, tensor) for tensor in tensors], uses)
         place = {name: number for number, (name, _) in enumerate(records.tensors)}
         moved = [[place.get(name, -1) for name in use.names] for use in records.steps]
-        if len(place) < len(tensors) or any(-1 in own for own in moved):
+        if len(place) < len(tensors) or any(-1 in indices for indices in moved):
             raise _NoRecord
         tensor_records = _numbers(self._tensor, [record for _, record in records.tensors])
         step_records = _numbers(self._step, [use.record for use in records.steps])
@@ -137,12 +143,12 @@ class _Writer:
 
     def _tensor(self, tensor: Tensor) -> int:
         name, table = tensor.name, self._tensors
-        alike = _key(tensor.source, name), _key(tensor.target, name), tensor.strategy
-        if alike not in table.known:
+        signature = _key(tensor.source, name), _key(tensor.target, name), tensor.strategy
+        if signature not in table.known:
             data = self._fields(tensor, {"source", "target"}) | {"name": ""}
             data |= {end: self._buffer(getattr(tensor, end), name) for end in ("source", "target")}
-            table.known[alike] = table.number(repr(data), lambda: data)
-        return table.known[alike]
+            table.known[signature] = table.number(repr(data), lambda: data)
+        return table.known[signature]
 
     def _step(self, step: Step) -> int:
         kinds = {
@@ -150,16 +156,16 @@ class _Writer:
             for m in step.moves
         }
         parts = step.groups, step.replicas, step.cost
-        alike = step.kind, step.rounds, step.staging, *map(id, parts), *kinds
+        signature = step.kind, step.rounds, step.staging, *map(id, parts), *kinds
         table = self._steps
-        if alike not in table.known:
+        if signature not in table.known:
             moves = [self._move(move) for move in step.moves[: None if len(kinds) > 1 else 1]]
             if any(move != moves[0] for move in moves):
                 raise _NoRecord
             data = self._fields(step, {"groups", "moves", "start"}) | {"moves": moves[:1]}
             data["groups"] = self._groups.number(step.groups, lambda: step.groups)
-            table.known[alike] = table.number(repr(data), lambda: data)
-        return table.known[alike]
+            table.known[signature] = table.number(repr(data), lambda: data)
+        return table.known[signature]
 
     def _move(self, move: Move) -> dict[str, Any]:
         data = self._fields(move, {"input", "output", "via"}) | {"tensor": ""}
@@ -178,12 +184,14 @@ class _Writer:
 
 
 def _key(buffer: Buffer, tensor: str) -> Hashable:
+    """Return a key that a buffer shares with the same buffer of other tensors."""
     if not buffer.name.startswith(tensor):
         raise _NoRecord
     return buffer.name[len(tensor) :], id(buffer.layout), buffer.dtype
 
 
 def _numbers(number_of: Callable[[Entry], int], records: Sequence[Entry]) -> list[int]:
+    """Apply `number_of` to each record, calling it only once for each distinct object."""
     distinct = {id(record): record for record in records}
     numbers = {identity: number_of(record) for identity, record in distinct.items()}
     return [numbers[id(record)] for record in records]

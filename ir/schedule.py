@@ -20,7 +20,7 @@ class Reshard(NamedTuple):
     step: Step | None
     """None where a tensor needs no step, and every rank copies its own shards."""
     number: int
-    """The step's place in the plan, from 1."""
+    """The step's position in the plan, counting from 1."""
     move: Move
     input: Buffer
     output: Buffer
@@ -35,6 +35,7 @@ class Reshard(NamedTuple):
 
     @property
     def stop(self) -> int:
+        """The phase after the last round."""
         return self.start + self.rounds
 
     def routing(self) -> Routing:
@@ -47,9 +48,9 @@ class Reshard(NamedTuple):
 
 
 class Lifetime(NamedTuple):
-    """The phases in which a buffer in scratch is first written and last read.
+    """The phases in which an intermediate buffer is first written and last read.
 
-    A `pipelined` buffer holds a chunk at a time, as the next phase takes each chunk away.
+    A `pipelined` buffer holds only one chunk at a time, since the next phase consumes each chunk.
     """
 
     first: int
@@ -58,7 +59,7 @@ class Lifetime(NamedTuple):
 
 
 class Phase(NamedTuple):
-    """The reshards that run at one time. If `independent`, none reads the last phase's output."""
+    """The reshards that run concurrently. If `independent`, none needs the previous phase."""
 
     number: int
     reshards: list[Reshard]
@@ -66,7 +67,7 @@ class Phase(NamedTuple):
 
 
 class Schedule:
-    """The phases and buffer lifetimes of a plan whose buffers are each written once."""
+    """Assigns a plan's steps to phases, and finds how long each intermediate buffer lives."""
 
     def __init__(self, plan: Plan) -> None:
         self.graph, self._adjoint = plan.graph(), plan.adjoint
@@ -77,18 +78,18 @@ class Schedule:
             step_node(number): self._reshards_of(step_node(number), number)
             for number in range(1, len(plan.steps) + 1)
         }
-        self.reshards = [reshard for own in self._by_step.values() for reshard in own]
-        """In the order of the plan's steps."""
+        self.reshards = [reshard for group in self._by_step.values() for reshard in group]
+        """The reshards of all steps, in the plan's order."""
         first = min((reshard.start for reshard in self.reshards), default=0)
         self.copies = [
             self._copy(tensor, first)
             for tensor in plan.tensors
             if self.graph.has_edge(buffer_node(tensor.source), buffer_node(tensor.target))
         ]
-        """A reshard for each tensor that no step writes."""
+        """A local copy for each tensor whose target no step writes."""
 
     def _reshards_of(self, node: str, number: int) -> list[Reshard]:
-        """Place a step at its `start`, or else as early as the edges into it allow."""
+        """Return a step's reshards, starting at its `start` or else once its inputs are ready."""
         step = self.graph.nodes[node]["step"]
         start = step.start
         if start is None:
@@ -114,7 +115,8 @@ class Schedule:
     def ready(self, move: Move) -> int:
         """Return the first phase in which a move can read its input.
 
-        A move that cuts the same chunks as the one before may follow it by a single round.
+        If the move that writes the input uses the same chunks, the two are pipelined one phase
+        apart.
         """
         writer = self._writer.get(move.input.name)
         if writer is None:

@@ -28,11 +28,13 @@ Nodes = Positive | Wholes
 
 
 class Frozen(BaseModel):
+    """The base of saved models: immutable, with no unknown fields and no NaN or infinity."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, allow_inf_nan=False)
 
 
 class OnMesh(Frozen):
-    """Placements on a mesh. Without `ranks`, the mesh holds 0, 1, 2 and so on."""
+    """A saved layout of placements on a mesh. Without `ranks`, the mesh holds 0, 1, 2 and so on."""
 
     kind: Literal["mesh"] = "mesh"
     shape: Wholes
@@ -46,7 +48,10 @@ class OnMesh(Frozen):
 
 
 class InBoxes(Frozen):
-    """Each rank's boxes as (lower, upper) corners. Unless `strict`, they need not tile."""
+    """A saved layout of boxes, as (lower, upper) corners by rank.
+
+    With `strict=False`, the boxes may overlap or leave gaps.
+    """
 
     kind: Literal["boxes"] = "boxes"
     shape: Wholes
@@ -58,7 +63,7 @@ class InBoxes(Frozen):
 
 
 class InSubarray(Frozen):
-    """The box of `base` from `lower` to `upper`."""
+    """A saved layout of the part of `base` between the corners `lower` and `upper`."""
 
     kind: Literal["subarray"] = "subarray"
     base: "Described"
@@ -70,7 +75,7 @@ class InSubarray(Frozen):
 
 
 class AtOwners(Frozen):
-    """The owner layout between a source and a target. `dims` says how each region is split."""
+    """A saved `OwnerLayout`. `dims` gives the dim along which each region is split."""
 
     kind: Literal["owners"] = "owners"
     source: "Described"
@@ -82,9 +87,9 @@ class AtOwners(Frozen):
 
 
 class AtRelays(Frozen):
-    """The relay layout of `base`. `nodes` is the ranks to a node, or each rank's node.
+    """A saved `RelayLayout`. `dims` and `parts` say along what and how often regions are split.
 
-    `dims` and `parts` say how each region is split.
+    `nodes` is the number of ranks on each node, or a list of every rank's node.
     """
 
     kind: Literal["relays"] = "relays"
@@ -105,6 +110,7 @@ _DESCRIBED: TypeAdapter[Described] = TypeAdapter(Described, config=ConfigDict(de
 
 @cached(256)
 def _describe(layout: Layout) -> Any:
+    """Return the model under which a layout is saved."""
     if isinstance(layout, OwnerLayout):
         return AtOwners(
             source=_describe(layout.source), target=_describe(layout.target), dims=layout.dims
@@ -128,7 +134,10 @@ def _describe(layout: Layout) -> Any:
 
 
 class LayoutsOfAFile:
-    """Builds each layout once. A few bytes can state many ranks, so their total has a limit."""
+    """Builds each distinct layout in a file once, and limits their total size.
+
+    A few bytes of JSON can describe millions of shards, so the file's size is no protection.
+    """
 
     def __init__(self) -> None:
         self._built: dict[str, Layout] = {}
@@ -136,28 +145,32 @@ class LayoutsOfAFile:
 
     @staticmethod
     def of(info: ValidationInfo) -> "LayoutsOfAFile":
+        """Return the instance that pydantic was given as its context, or else a new one."""
         return info.context if isinstance(info.context, LayoutsOfAFile) else LayoutsOfAFile()
 
     def count(self, shards: int) -> None:
+        """Add to the number of shards, and raise if the total is above the limit."""
         self._shards += shards
         what = "The number of shards in all its layouts"
         at_most(self._shards, MAX_SHARDS_IN_A_FILE, what, "split it into several files")
 
     def get(self, given: object, build: Callable[[], Layout]) -> Layout:
-        if (alike := repr(given)) not in self._built:
-            self._built[alike] = layout = build()
+        """Return the layout for the JSON value `given`, calling `build` the first time."""
+        if (text := repr(given)) not in self._built:
+            self._built[text] = layout = build()
             self.count(shards_in(layout))
-        return self._built[alike]
+        return self._built[text]
 
 
 def shards_in(layout: Layout) -> int:
-    """Count the rows of a layout's table and of its partitions, which is what takes memory."""
+    """Count the rows of a layout's shard table and partitions, as a measure of its memory."""
     table = shard_table(layout)
     return len(table.rank) + sum(cuts.rows for cuts in table.partitions)
 
 
 @cached(256)
 def json_size(layout: Layout) -> int:
+    """Return the length of a layout's JSON."""
     return len(_describe(layout).model_dump_json(exclude_none=True))
 
 

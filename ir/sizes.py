@@ -12,14 +12,17 @@ _MOST_BYTES = 2**70
 
 
 def byte_count(value: object, what: str) -> int:
-    """Read a whole number, or text such as "512MiB" or "1.5 GB". "1G" is 1 GiB, as in Slurm."""
+    """Convert a number, or text such as "512MiB" or "1.5 GB", to bytes.
+
+    As in Slurm, "1G" is 1 GiB. `what` names the value in errors.
+    """
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     elif isinstance(value, str):
         match = _SIZE.fullmatch(value)
         if not match:
             raise ShardplanError(
-                f"{what} {brief(value)} is no size; write bytes, or a unit as in 512MiB or 2GB."
+                f"{what} {brief(value)} is not a size; write bytes, or a unit as in 512MiB or 2GB."
             )
         power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
         value = int(Decimal(match[1]) * (1000 if match[3] in ("b", "B") else 1024) ** power)

@@ -1,4 +1,4 @@
-"""Steps: collectives that turn named buffers into others."""
+"""The parts of a plan: its tensors, buffers and steps, and their costs."""
 
 from functools import cached_property
 from typing import Annotated, Literal
@@ -27,14 +27,18 @@ DTypeName = Annotated[
 
 
 class Floor(Frozen):
-    """What no plan can beat. Both are 0 for a partial target, and for an adjoint."""
+    """Lower bounds on any plan's time and bytes. Both are 0 for a partial target or an adjoint."""
 
     seconds: Seconds
     total_bytes: Bytes
 
 
 class Cost(Frozen):
-    """The predicted time, the bytes that all ranks send, and the most that one rank needs."""
+    """The predicted time of a plan or a step, the bytes that it sends, and its memory.
+
+    `total_bytes` and `inter_node_bytes` are sums over all ranks. The other byte counts are those of
+    the rank with the most. `connection_bytes` is what NCCL allocates for point-to-point messages.
+    """
 
     seconds: Seconds
     total_bytes: Bytes
@@ -54,9 +58,10 @@ class Buffer(Frozen):
 
 
 class Tensor(Frozen):
-    """One tensor's source and target. If no step writes the target, they place elements alike.
+    """One tensor's source and target buffers.
 
-    `strategy` names the search strategy that found its route, where that is known.
+    If no step writes the target, the two layouts place every element on the same ranks. `strategy`
+    names the search strategy that found the tensor's route, where that is known.
     """
 
     name: str
@@ -82,9 +87,10 @@ class Move(Frozen):
 
 
 class Replicas(Frozen):
-    """Receivers take turns over the replicas in their group, starting at `rotation`.
+    """How receivers choose among the replicas in their group: round-robin, from `rotation`.
 
-    With `nodes`, the ranks to a node or each rank's node, those on their own node come first.
+    If `nodes` is given, they prefer replicas on their node. It is the number of ranks on each node,
+    or a list of every rank's node.
     """
 
     rotation: Whole = 0
@@ -92,7 +98,7 @@ class Replicas(Frozen):
 
 
 class SharedGroups(tuple[tuple[int, ...], ...]):
-    """A step's groups. Many steps may share them, so they are checked and hashed only once."""
+    """A step's groups of ranks, as a tuple that is validated and hashed only once."""
 
     @cached_property
     def _hash(self) -> int:
@@ -110,11 +116,11 @@ GroupsField = Annotated[tuple[Wholes, ...], WrapValidator(_shared)]
 
 
 class Step(Frozen):
-    """One collective, run by each group on its own. Ranks in no group only work locally.
+    """One collective, which each group of ranks runs separately. Other ranks only work locally.
 
-    Steps in a row that cut a tensor into the same chunks form a pipeline: each passes one chunk on
-    while the step before it works on the next. `start` is the phase of the first round; without
-    it, a step starts as soon as its inputs allow. Steps in one phase share their messages.
+    Consecutive steps that cut a tensor into the same chunks form a pipeline: each forwards one
+    chunk while the step before it works on the next. `start` is the phase of the first round;
+    without it, a step starts as soon as its inputs allow. Steps in one phase share their messages.
 
     With "full" `staging`, scratch has room for a collective's buffers and for aligning packed
     pieces. With "minimal", it has room only for messages.
@@ -145,14 +151,14 @@ def buffers_of(move: Move) -> list[Buffer]:
 
 
 def wire_dtype(routing: Routing, held: DType, wanted: DType, adjoint: bool = False) -> DType:
-    """Return the dtype that travels. Summands travel as held, and other values the narrower."""
+    """Return the dtype in which data is sent: `held` for summands, else the narrower one."""
     return held if adjoint or routing.source.op or routing.target.op else narrower(held, wanted)
 
 
 def routing_between(step: Step | None, held: Buffer, wanted: Buffer, adjoint: bool) -> Routing:
-    """Return the routing between two buffers under a step, or with every rank on its own.
+    """Return a step's routing between two buffers. With no step, ranks only copy locally.
 
-    An adjoint has the routing of the way there, and uses it backwards.
+    For an adjoint this is the routing of the forward pass, which the caller uses in reverse.
     """
     source, target = (wanted, held) if adjoint else (held, wanted)
     groups, replicas = (step.groups, step.replicas) if step else ((), Replicas())

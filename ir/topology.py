@@ -30,6 +30,7 @@ NCCL_TIMES = (
 
 
 def _set_quantity(owner: object, field: str, unit: str, may_be_zero: bool) -> None:
+    """Check that a frozen dataclass's field is a number in range, and store it as a float."""
     value = getattr(owner, field)
     is_number = isinstance(value, numbers.Real) and math.isfinite(value)
     if (
@@ -46,6 +47,7 @@ def _set_quantity(owner: object, field: str, unit: str, may_be_zero: bool) -> No
 
 
 def _set_count(owner: object, field: str, most: int, may_be_none: bool = False) -> None:
+    """Check that a frozen dataclass's field is a count from 1 to `most`, and store it as an int."""
     if getattr(owner, field) is not None or not may_be_none:
         count = whole_number(getattr(owner, field), field, least=1)
         at_most(count, most, field, "use fewer")
@@ -54,7 +56,11 @@ def _set_count(owner: object, field: str, most: int, may_be_none: bool = False) 
 
 @dataclass(frozen=True)
 class Link:
-    """Bytes per second in each direction, seconds per step, and seconds per message."""
+    """A connection between ranks, inside a node or between nodes.
+
+    `bandwidth` is in bytes per second in each direction. `latency` is the seconds that each step
+    takes to start, and `overhead` the seconds that each message adds.
+    """
 
     bandwidth: float
     latency: float
@@ -68,30 +74,30 @@ class Link:
 
 @dataclass(frozen=True, kw_only=True)
 class Nccl:
-    """How NCCL's calls use the links. Times are in seconds, and the defaults are those of H100s."""
+    """The parameters of NCCL's timing model. Times are in seconds, and the defaults fit H100s."""
 
     launch: float = 5.44e-6
-    """To start any call."""
+    """The time to start any call."""
     message_launch: float = 5.46e-6
-    """What a call of sends and receives, such as an all_to_all, adds to that."""
+    """The extra time to start a call made of sends and receives, such as an all_to_all."""
     post: float = 5.6e-6
     """The host's time for each send and receive that is not part of a collective."""
     intra_hop: float = 9.28e-7
-    """For a ring to reach the next rank of a node."""
+    """The latency of one hop of a ring inside a node."""
     inter_hop: float = 4.8e-6
-    """For a call to reach one more node."""
+    """The latency that each further node adds to a call."""
     intra_ramp: float = 9.97e-6
-    """A call reaches half the bandwidth when its bytes would take this long at the whole."""
+    """Sets how slow small calls are: one that would take this long at full bandwidth gets half."""
     inter_ramp: float = 4.41e-6
-    """The same for a NIC. A ring takes so long for each of its hops."""
+    """The same for a NIC. For a ring, it is multiplied by the number of hops."""
     channels: int = 32
-    """What a communicator has for sends and receives."""
+    """The number of channels that a communicator has for sends and receives."""
     intra_channel_bandwidth: float = 3.67e10
     inter_channel_bandwidth: float = 1.4e10
     connection_bytes: int = 12 * 2**20
     """The memory that a channel to one peer takes."""
     error: float = 0.1
-    """The share of its time by which a route must beat plain collectives to be chosen."""
+    """The model's relative error. A route must beat the plain collectives by this much."""
     world_size: int | None = None
     """The number of ranks in the job, if that is more than a plan uses."""
 
@@ -108,12 +114,15 @@ class Nccl:
 
 @dataclass(frozen=True, kw_only=True)
 class Topology:
-    """Nodes of `ranks_per_node` consecutive ranks, or as `nodes` lists them, or else one node.
+    """A cluster: which ranks share a node, and how fast its links are.
 
-    `inter` describes one NIC, and each rank has its own unless `nics_per_node` is given.
-    `copy_bandwidth` is the bytes that a rank can copy in a second. `note` says where the figures
-    come from. With `nccl`, a mapping of parameters that may be empty, steps are priced as NCCL runs
-    them, and without it as messages.
+    Nodes have `ranks_per_node` consecutive ranks, or `nodes` lists each rank's node; with neither,
+    all ranks share one node. `intra` is the link inside a node. `inter` describes one NIC, and
+    there is one for each rank unless `nics_per_node` is given. `copy_bandwidth` is the bytes that a
+    rank can copy in a second, and `note` says where the figures come from.
+
+    With `nccl`, a mapping of parameters that may be empty, steps are priced as NCCL runs them.
+    Without it they are priced as point-to-point messages.
     """
 
     note: str | None = None
@@ -141,12 +150,12 @@ class Topology:
         for link in (self.intra, self.inter):
             if not isinstance(link, Link):
                 raise ShardplanError(
-                    f"The link {brief(link)} is no Link; build one with Link(bandwidth, latency)."
+                    f"The link {brief(link)} is not a Link; use Link(bandwidth, latency)."
                 )
         if not isinstance(self.nccl, Nccl | None):
             object.__setattr__(self, "nccl", _nccl_of(self.nccl))
         if not isinstance(self.note, str | None):
-            raise ShardplanError(f"The note {brief(self.note)} is no text; give a string or None.")
+            raise ShardplanError(f"The note {brief(self.note)} is not text; give a string.")
         _set_quantity(self, "copy_bandwidth", "bytes per second", may_be_zero=False)
 
     @staticmethod
@@ -161,7 +170,7 @@ class Topology:
 
     @staticmethod
     def load(path: PathLike) -> "Topology":
-        """Read JSON if the name ends in .json, and TOML otherwise."""
+        """Read a topology file: JSON if the name ends in .json, and TOML otherwise."""
         with reading(path) as content:
             return topology_from_data(parse_data(path, content, "topology"))
 
@@ -190,6 +199,7 @@ def _nccl_of(given: object) -> Nccl:
 
 
 def node_map(topology: Topology) -> NodeMap | None:
+    """Return where a topology's ranks are, in the form that `node_of` takes."""
     return topology.ranks_per_node if topology.nodes is None else tuple(topology.nodes)
 
 
@@ -198,7 +208,7 @@ class _File(BaseModel, extra="forbid", defer_build=True, allow_inf_nan=False):
 
 
 def topology_named(name: str, folder: PathLike = "") -> Topology:
-    """Return the preset of that name, or else read the file."""
+    """Return the preset of that name, or else read the file of that name in `folder`."""
     if name.lower() in PRESETS:
         return Topology.preset(name)
     if not os.path.exists(path := os.path.join(folder, name)):
@@ -210,6 +220,7 @@ def topology_named(name: str, folder: PathLike = "") -> Topology:
 
 
 def topology_from_data(data: Any) -> Topology:
+    """Build a topology from parsed TOML or JSON, or raise an error that names the bad field."""
     check_version(data, "topology", TOPOLOGY_VERSION)
     remedy = (
         f"use {', '.join(field.name for field in fields(Topology))}, "

@@ -24,7 +24,7 @@ from .steps import Buffer, Move, Step, Tensor, buffers_of, routing_between
 def verify_values(plan: Plan) -> Schedule:
     """Prove that every target element gets each summand exactly once, or raise ShardplanError.
 
-    An adjoint is right if the plan that it reverses is. Returns the schedule that was checked.
+    An adjoint is checked through the forward plan that it reverses. Returns the plan's schedule.
     """
     check_is_plan(plan)
     where = "its tensors"
@@ -41,9 +41,9 @@ def verify_values(plan: Plan) -> Schedule:
             proven = proofs.setdefault(shared, set())
             for move in step.moves:
                 _check_cast(move, tensors[move.tensor], plan.adjoint)
-                if (alike := _without_names(move)) not in proven:
+                if (signature := _without_names(move)) not in proven:
                     _check_move(step, move, plan.adjoint)
-                    proven.add(alike)
+                    proven.add(signature)
         where = "its end"
         for tensor in plan.tensors:
             if written.get(tensor.target.name) != (tensor.name, tensor.target):
@@ -68,7 +68,7 @@ def verification_error(where: str, cause: str) -> ShardplanError:
 
 
 def _require(condition: object, cause: str | Callable[[], str]) -> None:
-    """Raise unless the condition holds. A cause that is slow to word comes as a function."""
+    """Raise unless the condition holds. Pass a function as `cause` if formatting it is slow."""
     if not condition:
         raise ShardplanError(cause() if callable(cause) else cause)
 
@@ -78,10 +78,10 @@ def _describe(buffer: Buffer) -> str:
 
 
 def _sources(plan: Plan) -> dict[str, tuple[str, Buffer]]:
-    """Return the buffers that exist before any step, with their tensors' names."""
+    """Check the tensors, and return {buffer name: (tensor name, buffer)} for their sources."""
     names = [end.name for tensor in plan.tensors for end in (tensor.source, tensor.target)]
-    _require(len(set(names)) == len(names), "two of their buffers have one name")
-    _require(len({t.name for t in plan.tensors}) == len(plan.tensors), "two have one name")
+    _require(len(set(names)) == len(names), "two of their buffers have the same name")
+    _require(len({t.name for t in plan.tensors}) == len(plan.tensors), "two have the same name")
     sources = {_forwards(t.source, t.target, plan.adjoint)[0].layout for t in plan.tensors}
     _require(all(map(tiles, sources)), "a source's boxes overlap or leave a gap")
     _require(plan.named or len(plan.tensors) == 1, "there are several, but the plan is not named")
@@ -101,7 +101,7 @@ def _check_groups(step: Step, participants: set[int]) -> None:
 def _check_buffers(
     step: Step, written: dict[str, tuple[str, Buffer]], is_inside: Callable[[Layout], bool]
 ) -> None:
-    """Check that a step reads only written buffers and writes only new ones, and note those."""
+    """Check that a step reads only written buffers and writes new ones. Add those to `written`."""
     _require(len({move.via is None for move in step.moves}) == 1, "only some moves have a via")
     for move in step.moves:
         if written.get(move.input.name) != (move.tensor, move.input):
@@ -127,7 +127,7 @@ def _check_cast(move: Move, tensor: Tensor, adjoint: bool) -> None:
     source, target = _forwards(tensor.source, tensor.target, adjoint)
     _require(
         (before.dtype, after.dtype) == (source.dtype, target.dtype),
-        f"it casts {before.dtype} to {after.dtype}, which the tensor's ends do not ask for",
+        f"it casts {before.dtype} to {after.dtype}, but the tensor's dtypes are other ones",
     )
     dtypes, partial = (DTYPES[before.dtype], DTYPES[after.dtype]), shard_table(after.layout).op
     _require(
@@ -138,10 +138,12 @@ def _check_cast(move: Move, tensor: Tensor, adjoint: bool) -> None:
 
 
 def _forwards(held: Buffer, wanted: Buffer, adjoint: bool) -> tuple[Buffer, Buffer]:
+    """Return a pair of buffers in the order of the forward pass."""
     return (wanted, held) if adjoint else (held, wanted)
 
 
 def _without_names(move: Move) -> Hashable:
+    """Return a key that moves share if one proof covers them all."""
     ends = ((end.layout, end.dtype) for end in (move.input, move.output))
     return *ends, move.reduce, move.via, move.slices
 
@@ -181,6 +183,7 @@ def _check_move(step: Step, move: Move, adjoint: bool) -> None:
 
 
 def _checked_routing(step: Step | None, held: Buffer, wanted: Buffer, adjoint: bool) -> Routing:
+    """Return the routing between two buffers, after proving that it delivers the right values."""
     source, target = _forwards(held, wanted, adjoint)
     _require(
         source.layout.shape == target.layout.shape,
@@ -200,7 +203,7 @@ def _checked_routing(step: Step | None, held: Buffer, wanted: Buffer, adjoint: b
 
 
 def _check_shares(routing: Routing) -> None:
-    """Check that over the target's summands, each source summand counts with its own weight."""
+    """Check that each source summand, added over the target's summands, keeps its weight."""
     source, target = routing.source, routing.target
     value = source.value_id
     once = firsts(key(value[routing.src_row], routing.src_summand))
@@ -216,7 +219,7 @@ def _check_shares(routing: Routing) -> None:
 
 
 def _check_delivery(routing: Routing) -> None:
-    """Check that each rank can reach, in its group, all that goes into its target shards."""
+    """Check that each rank's group holds all the data that its target shards need."""
     source, target = routing.source, routing.target
     rows = routing.src_row
     once = firsts(key(routing.src_summand, source.value_id[rows]))

@@ -1,4 +1,4 @@
-"""Finds the cheapest plan for pairs of layouts, with NumPy alone. These names are its front."""
+"""Finds the cheapest plan for pairs of layouts, using only NumPy. The api imports these names."""
 
 from ..ir.plan import Plan
 from .adjoints import adjoint_of

@@ -1,4 +1,4 @@
-"""Makes the plan of a backward pass, within the forward plan's memory limit."""
+"""Builds the adjoint of a plan: its backward pass, within the same memory limit."""
 
 from collections.abc import Iterator
 
@@ -14,9 +14,9 @@ from .passes.chunk import chunkings
 
 
 def adjoint_of(plan: Plan) -> Plan:
-    """Return the verified, priced plan that takes a plan's output gradients to its inputs'.
+    """Return the plan that takes the gradients of a plan's outputs to those of its inputs.
 
-    It sums what the plan copies, so it may need more rounds to keep to the same limit.
+    It sums wherever the forward plan replicates, so it may need more rounds to fit the same limit.
     """
     tried = []
     for variant in _variants(_reversed(plan)):
@@ -32,7 +32,7 @@ def adjoint_of(plan: Plan) -> Plan:
 
 
 def _reversed(plan: Plan) -> Plan:
-    """Reverse a verified plan of one tensor: every piece goes back, and is summed there.
+    """Reverse a verified plan of one tensor: every piece is sent back, and summed on arrival.
 
     The result still has the costs of `plan`, so the caller must price it.
     """
@@ -66,7 +66,7 @@ def _reversed(plan: Plan) -> Plan:
 
 
 def _variants(plan: Plan) -> Iterator[Plan]:
-    """Yield a plan in ever more rounds. It gives up its collectives' buffers last."""
+    """Yield a plan in more and more rounds, first with full staging and then with minimal."""
     moves = [move for step in plan.steps for move in step.moves]
     tables = [shard_table(buffer.layout) for move in moves for buffer in buffers_of(move)]
     rounds = max((step.rounds for step in plan.steps), default=1)

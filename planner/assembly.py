@@ -19,14 +19,15 @@ from .search.stages import Stages, operations_of
 
 
 def assemble(candidate: Candidate, named: bool = False, block: Candidate | None = None) -> Plan:
-    """Return the plan. If it is `named`, each buffer's name starts with its tensor's.
+    """Convert a finished candidate to a Plan, and verify its values.
 
-    If the candidate only repeats a `block` under other names, that is verified in its place.
+    If `named`, each buffer's name starts with its tensor's. If the candidate only repeats a `block`
+    under other names, the block is verified in its place, which is much faster.
     """
     records = _Recorder(candidate, named)
-    alike = by_problem(candidate.tensors)
-    options = next(iter(alike))
-    counts = {problem.ends: len(names) for problem, names in alike.items()}
+    groups = by_problem(candidate.tensors)
+    options = next(iter(groups))
+    counts = {problem.ends: len(names) for problem, names in groups.items()}
     bound = options.bound if len(candidate.tensors) == 1 else lower_bound(counts, options.topology)
     plan = Plan(
         format_version=2,
@@ -44,7 +45,7 @@ def assemble(candidate: Candidate, named: bool = False, block: Candidate | None 
 
 
 class _Recorder:
-    """Makes one record for each problem, and for each stage that buckets take alike."""
+    """Builds the Tensor and Step records of a candidate, each distinct one only once."""
 
     def __init__(self, candidate: Candidate, named: bool) -> None:
         self._model, self._strategies, self._named = candidate.model, candidate.strategies, named
@@ -57,9 +58,9 @@ class _Recorder:
         """Return a plan's `tensors` and `steps`."""
         uses = []
         for problem, names, stages, chunks, start in candidate.buckets:
-            if (alike := (problem, stages, chunks, len(names))) not in self._steps:
-                self._steps[alike] = list(self._stages(*alike))
-            for depth, record in self._steps[alike]:
+            if (signature := (problem, stages, chunks, len(names))) not in self._steps:
+                self._steps[signature] = list(self._stages(*signature))
+            for depth, record in self._steps[signature]:
                 # One tensor's phases follow from the graph. Several are placed in their buckets.
                 first = start + depth if len(candidate.tensors) > 1 else None
                 uses.append(Use(record, first, names))
@@ -73,10 +74,10 @@ class _Recorder:
         return "" if self._named else UNNAMED
 
     def _buffer(self, name: str, layout: Layout, dtype: DType) -> Buffer:
-        if (alike := (name, layout, dtype)) not in self._buffers:
+        if (signature := (name, layout, dtype)) not in self._buffers:
             name = f"/{name}" if self._named else name
-            self._buffers[alike] = Buffer(name=name, layout=layout, dtype=dtype.name)
-        return self._buffers[alike]
+            self._buffers[signature] = Buffer(name=name, layout=layout, dtype=dtype.name)
+        return self._buffers[signature]
 
     def _tensor(self, problem: Problem) -> Tensor:
         if problem not in self._tensors:
@@ -91,7 +92,10 @@ class _Recorder:
     def _stages(
         self, problem: Problem, stages: Stages, chunks: Chunks, count: int
     ) -> Iterator[tuple[int, Step]]:
-        """Yield the record of each stage for so many tensors, with the edges that precede it."""
+        """Yield each stage's first phase, relative to the bucket's, and its Step record.
+
+        The record is priced for `count` tensors.
+        """
         tensor = self._tensor(problem)
         held, depth = tensor.source, 0
         for stage, operations in zip(stages, operations_of(stages, chunks), strict=True):
@@ -108,7 +112,7 @@ class _Recorder:
                 via=first.target if len(stage.edges) > 1 else None,
                 slices=chunks,
             )
-            tasks = [Task(one, phase, count) for phase, one in enumerate(operations)]
+            tasks = [Task(op, phase, count) for phase, op in enumerate(operations)]
             record = Step(
                 kind=stage.kind,
                 groups=self._groups.setdefault(groups, groups),

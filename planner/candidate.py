@@ -34,34 +34,38 @@ class Bucket(NamedTuple):
         return edges_of(self.stages)
 
     def operations(self) -> list[list[Operation]]:
-        """Describe each stage for the cost model. Each edge runs a phase behind the last."""
+        """Return the cost model's operations for each stage."""
         return operations_of(self.stages, self.chunks)
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """The stages of a plan's tensors. Each tensor is in one bucket, or none if it needs no step."""
+    """A plan under construction, which passes transform and the cost model prices.
+
+    Each tensor is in one bucket, or in none if it needs no step.
+    """
 
     tensors: Mapping[str, Problem]
     buckets: tuple[Bucket, ...]
     strategies: Mapping[Problem, str]
     model: CostModel
     phase_bytes: int = 0
-    """The scratch to fill in each phase, if there are several tensors. With 0, each goes alone."""
+    """The scratch that several tensors may fill in one phase. With 0, they run one by one."""
     _memo: dict[Hashable, Any] = field(default_factory=dict)
 
     def with_buckets(self, buckets: Iterable[Bucket]) -> "Candidate":
+        """Return a copy with other buckets, or this candidate if they are the same."""
         changed = tuple(buckets)
         return self if changed == self.buckets else replace(self, buckets=changed)
 
     def cached(self, function: Callable[..., Result], *arguments: Hashable) -> Result:
-        """Call a function once for these arguments, over this candidate and those made from it."""
+        """Call a function, with its result cached for this candidate and all copies of it."""
         if (call := (function, arguments)) not in self._memo:
             self._memo[call] = function(*arguments)
         return cast(Result, self._memo[call])
 
     def interleaved(self) -> Iterator[tuple[str, Bucket]]:
-        """Yield each tensor with its bucket, the tensors of each problem spread evenly."""
+        """Yield each tensor's name and bucket, mixing the problems evenly through the sequence."""
         bucket_of = {name: bucket for bucket in self.buckets for name in bucket.names}
         placed = [
             ((place + 0.5) / len(names), name)
@@ -74,10 +78,11 @@ class Candidate:
 
     @cached_property
     def estimate(self) -> Estimate:
+        """The predicted time, bytes and scratch of all buckets together."""
         tasks: list[Task] = []
         for _, names, stages, chunks, start in self.buckets:
             operations = self.cached(_in_turn, stages, chunks)
-            tasks += (Task(one, phase, len(names)) for phase, one in enumerate(operations, start))
+            tasks += (Task(op, phase, len(names)) for phase, op in enumerate(operations, start))
         return self.model.price(tasks)
 
     @property
@@ -87,14 +92,16 @@ class Candidate:
         for bucket in self.buckets:
             for edge in bucket.edges:
                 routing = edge.volume.routing
-                own = total(routing.src_rank[routing.local_overlaps[0]], 1, routing.ranks)
-                own += edge.volume.traffic[:, PIECES].sum(axis=(0, 1))
-                pieces += self.model.padded(own) * count_chunks(bucket.chunks) * len(bucket.names)
+                by_rank = total(routing.src_rank[routing.local_overlaps[0]], 1, routing.ranks)
+                by_rank += edge.volume.traffic[:, PIECES].sum(axis=(0, 1))
+                pieces += (
+                    self.model.padded(by_rank) * count_chunks(bucket.chunks) * len(bucket.names)
+                )
         return largest(pieces)
 
     @property
     def weight(self) -> int:
-        """An exact number that orders candidates by the objective."""
+        """The sort key under the objective: the candidate with the lowest wins."""
         problem = next(iter(self.tensors.values()))
         return problem.weight(
             self.estimate.seconds * self.estimate.margin, self.estimate.total_bytes
@@ -102,13 +109,14 @@ class Candidate:
 
 
 def _in_turn(stages: Stages, chunks: Chunks) -> list[Operation]:
+    """Return the operations of all stages as one list. Each starts a phase after the last."""
     return list(chain.from_iterable(operations_of(stages, chunks)))
 
 
 def candidate_of(
     tensors: Mapping[str, Problem], routes: Mapping[Problem, tuple[Edges, str]], model: CostModel
 ) -> Candidate:
-    """Start a candidate from each problem's route and strategy, with everything in one round."""
+    """Build the first candidate from each problem's route and strategy, without chunks."""
     buckets = []
     for problem, names in by_problem(tensors).items():
         edges, _ = routes[problem]

@@ -13,8 +13,8 @@ from ..ir.steps import Order
 from ..ir.topology import Topology
 from .assembly import assemble
 from .candidate import candidate_of
-from .passes.balance_replicas import rotated
-from .passes.staging import staging
+from .passes import staging
+from .passes.many_tensors import rotated
 from .pipeline import CACHED_PLANS, solve
 from .problem import UNNAMED, Problem, checked_options, checked_problem, checked_problems
 from .routes import Route, RouteSearch

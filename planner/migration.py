@@ -1,4 +1,4 @@
-"""Upgrades a plan of format version 1, which left some of its meaning to the planner's rules."""
+"""Brings saved plans up to date: predicts their times again, and upgrades format version 1."""
 
 from typing import Any
 
@@ -52,9 +52,9 @@ def _with_cost(step: Step, cost: Cost) -> Step:
 
 
 def from_version_1(data: dict[str, Any], layouts: LayoutsOfAFile) -> dict[str, Any]:
-    """Return the fields of the same plan in version 2, priced anew.
+    """Convert the fields of a version 1 plan to version 2, with all costs computed again.
 
-    A damaged plan keeps its faults, for validation or `verify` to name.
+    A damaged plan is passed on with its faults, so that validation or `verify` can report them.
     """
     data = {**_with_splits(data, layouts, _DEPTH), "format_version": 2}
     try:
@@ -80,12 +80,12 @@ def from_version_1(data: dict[str, Any], layouts: LayoutsOfAFile) -> dict[str, A
 def _summed_narrow(tensor: Tensor) -> bool:
     """Tell whether version 1 left no room for the wide accumulator that a tensor's sum needs."""
     held, wanted = DTYPES[tensor.source.dtype], DTYPES[tensor.target.dtype]
-    is_pending = shard_table(tensor.source.layout).op is not None
-    return is_pending and held.accumulator(wanted) != held.accumulator(held)
+    is_partial = shard_table(tensor.source.layout).op is not None
+    return is_partial and held.accumulator(wanted) != held.accumulator(held)
 
 
 def _with_splits(value: Any, layouts: LayoutsOfAFile, depth: int) -> Any:
-    """Replace each owner or relay layout in parsed JSON by the layout that version 1 meant."""
+    """Rebuild each owner or relay layout in parsed JSON, as version 1 did not save its splits."""
     if isinstance(value, list) and depth:
         return [_with_splits(entry, layouts, depth - 1) for entry in value]
     if not isinstance(value, dict):
@@ -101,6 +101,7 @@ def _with_splits(value: Any, layouts: LayoutsOfAFile, depth: int) -> Any:
 
 
 def _rebuilt(layout: Layout) -> Layout:
+    """Split an owner or relay layout by the rule that version 1 used."""
     if isinstance(layout, OwnerLayout):
         return owners_between(layout.source, layout.target, _VERSION_1_RULE)
     assert isinstance(layout, RelayLayout)

@@ -1,18 +1,18 @@
-"""The planner from end to end: search for routes, run the passes, and write down the cheapest."""
+"""The planner from end to end: search for routes, run the passes, and keep the cheapest result."""
 
 import logging
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from itertools import zip_longest
 
 from ..ir.errors import LimitError, about, brief
 from ..ir.layout.layout import shard_table
-from ..ir.limits import MAX_PHASES, MAX_PIECES
+from ..ir.limits import MAX_PHASES, MAX_PIECES, at_most
 from ..ir.plan import Plan
 from .assembly import assemble
-from .blocks import Blocks
-from .candidate import Candidate, candidate_of
+from .candidate import Bucket, Candidate, candidate_of
 from .cost.model import CostModel, amortized
 from .cost.plans import check_limit
 from .many_routes import routes_of
@@ -25,6 +25,61 @@ from .problem import (
 from .routes import RouteSearch
 from .search.edges import sending_edges
 
+# Up to this many tensors are scheduled individually. More are split into blocks of about _BLOCK.
+_MOST_TO_PLACE = 2**13
+_BLOCK = 2**10
+
+
+class Blocks:
+    """Splits a very large set of tensors into `count` blocks with the same mix of problems.
+
+    Only the block `first` goes through the passes, and the others repeat its schedule. It has at
+    least as many tensors of each problem as any other. A smaller set is a single block.
+    """
+
+    def __init__(self, tensors: Mapping[str, Problem]) -> None:
+        self._tensors, self.first, self.count = tensors, tensors, 1
+        if len(tensors) <= _MOST_TO_PLACE:
+            return
+        self._groups = by_problem(tensors)
+        sizes = list(map(len, self._groups.values()))
+        most = min(len(tensors) // _BLOCK, max(sizes))
+
+        def gaps(count: int) -> int:
+            return sum(-size % count for size in sizes)
+
+        self.count = min(range(most, most * 3 // 4, -1), key=gaps)
+        self.first = {
+            name: problem
+            for problem, names in self._groups.items()
+            for name in names[:: self.count]
+        }
+
+    def phases(self, block: Candidate) -> int:
+        """Return the number of phases that all blocks take, if each is scheduled like `block`."""
+        return self.count * _length(block)
+
+    def repeated(self, block: Candidate) -> Candidate:
+        """Return the candidate for all tensors, in which the blocks run one after another."""
+        at_most(self.phases(block), MAX_PHASES, "The number of phases", "raise the memory limit")
+        length, buckets = _length(block), []
+        in_turn = {
+            names[first]: names[first : first + self.count]
+            for names in self._groups.values()
+            for first in range(0, len(names), self.count)
+        }
+        for problem, names, stages, chunks, start in block.buckets:
+            for number, column in enumerate(zip_longest(*map(in_turn.__getitem__, names))):
+                present = tuple([name for name in column if name is not None])
+                buckets.append(Bucket(problem, present, stages, chunks, start + number * length))
+        return replace(block, tensors=self._tensors, buckets=tuple(buckets))
+
+
+def _length(block: Candidate) -> int:
+    """Return the number of phases that a candidate takes."""
+    return max((interval.stop for interval in block.estimate.intervals), default=0)
+
+
 logger = logging.getLogger("shardplan")
 
 CACHED_PLANS = 1024
@@ -36,7 +91,7 @@ _WORTH_MORE_PHASES = 0.99
 
 
 def solve(tensors: Mapping[str, Problem], named: bool) -> Plan:
-    """Search, run the passes, and write the cheapest candidate down as a verified plan."""
+    """Search for routes, run the passes, and return the cheapest candidate as a verified plan."""
     started = time.perf_counter()
     try:
         candidate, block = _cheapest(tensors, named)
@@ -58,18 +113,20 @@ def _cheapest(tensors: Mapping[str, Problem], named: bool) -> tuple[Candidate, C
     blocks = Blocks(tensors)
     found = finished(blocks.first, named)
     if blocks.count == 1:
-        return min(found, key=lambda one: one.weight), None
-    block = min(found, key=lambda one: (blocks.phases(one) > MAX_PHASES, one.weight))
+        return min(found, key=lambda candidate: candidate.weight), None
+    block = min(
+        found, key=lambda candidate: (blocks.phases(candidate) > MAX_PHASES, candidate.weight)
+    )
     return blocks.repeated(block), block
 
 
 def _least_that_runs(tensors: Mapping[str, Problem], named: bool, limit: int) -> int:
-    """Raise a memory limit until its plan is also within the limits on phases and pieces."""
+    """Find a memory limit to suggest, from `limit` up, whose plan is not too large to run."""
     distinct = set(tensors.values())
     for _ in range(_MOST_TRIALS):
         limited = {problem: replace(problem, memory_limit=limit) for problem in distinct}
         try:
-            found, _ = _cheapest({name: limited[one] for name, one in tensors.items()}, named)
+            found, _ = _cheapest({name: limited[p] for name, p in tensors.items()}, named)
         except OverLimit as refusal:
             limit = max(refusal.least, limit + 1)
             continue
@@ -82,7 +139,7 @@ def _least_that_runs(tensors: Mapping[str, Problem], named: bool, limit: int) ->
 
 
 def finished(tensors: Mapping[str, Problem], named: bool) -> list[Candidate]:
-    """Run the passes on each candidate. Those that cannot keep to the memory limit drop out."""
+    """Run the passes on each candidate, and return those that fit the memory limit."""
     found: list[Candidate] = []
     refusals = []
     for candidate in candidates(tensors, named):
@@ -97,32 +154,34 @@ def finished(tensors: Mapping[str, Problem], named: bool) -> list[Candidate]:
 
 def candidates(tensors: Mapping[str, Problem], named: bool) -> list[Candidate]:
     """Search once for each distinct problem, and return the candidates that its routes make."""
-    alike = by_problem(tensors)
-    topology, limit = next((problem.topology, problem.memory_limit) for problem in alike)
+    groups = by_problem(tensors)
+    topology, limit = next((problem.topology, problem.memory_limit) for problem in groups)
     # Half the limit, so that one phase can be packed while the one before is on the wire.
     phase_bytes = PHASE_BYTES if limit is None else min(limit // 2, PHASE_BYTES)
     if len(tensors) == 1:
-        ((problem, (name,)),) = alike.items()
+        ((problem, (name,)),) = groups.items()
         with about(f"Tensor {brief(name)}") if named else nullcontext():
             search = RouteSearch(problem)
             return [candidate_of(tensors, {problem: search.run()}, search.graph.model)]
 
     # The search sees one tensor at a time, so the memory limit is left to the passes.
-    shared = amortized(topology, _tensors_per_phase(alike, phase_bytes))
-    routes = routes_of(alike, {"topology": shared, "memory_limit": None})
-    ends = (end for problem in alike for end in (problem.source, problem.target))
+    shared = amortized(topology, _tensors_per_phase(groups, phase_bytes))
+    routes = routes_of(groups, {"topology": shared, "memory_limit": None})
+    ends = (end for problem in groups for end in (problem.source, problem.target))
     model = CostModel(topology, ends, limit, several_tensors=True)
     # Alone, a tensor may need a detour to use idle links that other tensors keep busy.
-    direct = {problem: own.direct for problem, own in routes.items()}
-    best = {problem: own.best for problem, own in routes.items()}
-    is_new = any(direct[problem].edges != best[problem].edges for problem in alike)
+    direct = {problem: options.direct for problem, options in routes.items()}
+    best = {problem: options.best for problem, options in routes.items()}
+    is_new = any(direct[problem].edges != best[problem].edges for problem in groups)
     choices = [direct, best] if is_new else [best]
-    found = [replace(candidate_of(tensors, one, model), phase_bytes=phase_bytes) for one in choices]
+    found = [
+        replace(candidate_of(tensors, choice, model), phase_bytes=phase_bytes) for choice in choices
+    ]
     # Tensors that share a collective must be packed, which on NCCL can cost more than it saves.
-    plain = {problem: own.plain for problem, own in routes.items() if own.plain}
+    plain = {problem: options.plain for problem, options in routes.items() if options.plain}
     longest = max((len(route.edges) for route in plain.values()), default=0)
-    if len(plain) == len(alike) and longest * len(tensors) < MAX_PHASES:
-        found.append(candidate_of(tensors, plain, model))  # each in phases of its own
+    if len(plain) == len(groups) and longest * len(tensors) < MAX_PHASES:
+        found.append(candidate_of(tensors, plain, model))  # the tensors run one by one
     return found
 
 
@@ -136,7 +195,7 @@ def _tensors_per_phase(groups: Mapping[Problem, Sequence[str]], phase_bytes: int
 
 
 def _with_smaller_phases(candidate: Candidate) -> Iterator[Candidate]:
-    """Run the passes, and again with half the scratch in each phase while that gains 1% in time.
+    """Yield the result of the passes, then halve the scratch per phase while that gains 1%.
 
     Only a route of several steps can gain: one tensor's first step then overlaps another's second.
     """
@@ -144,7 +203,7 @@ def _with_smaller_phases(candidate: Candidate) -> Iterator[Candidate]:
     yield best
     has_chain = any(sending_edges(bucket.edges) > 1 for bucket in candidate.buckets)
     for _ in range(_MOST_HALVINGS if has_chain and candidate.phase_bytes else 0):
-        peak = max(int(by_rank.max()) for by_rank in best.estimate.own_scratch())
+        peak = max(int(by_rank.max()) for by_rank in best.estimate.scratch_without_overlap())
         other = run_passes(replace(candidate, phase_bytes=min(best.phase_bytes, peak) // 2))
         if other.estimate.seconds >= best.estimate.seconds * _WORTH_MORE_PHASES:
             return

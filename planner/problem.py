@@ -1,4 +1,4 @@
-"""What the planner is asked."""
+"""The planner's input, a Problem for each tensor, and the checks on the caller's arguments."""
 
 import math
 from collections import defaultdict
@@ -62,7 +62,10 @@ class Problem:
 
     @cached_property
     def form(self) -> Hashable:
-        """A key for the problems that differ only in their ranks, and a little in size."""
+        """A key shared by problems so similar that one search can choose the route for all.
+
+        They differ only in which ranks they use, and by less than a factor of two in each dim.
+        """
         sizes = tuple(extent.bit_length() for extent in self.source.shape)
         ends = [(end.mesh and end.mesh.shape, str(end)) for end in (self.source, self.target)]
         overlap = len(self.source.ranks) + len(self.target.ranks) - len(self.ranks)
@@ -70,10 +73,11 @@ class Problem:
 
     @property
     def ends(self) -> tuple[Layout, Layout, DType, DType]:
+        """The source and target layouts, and their dtypes."""
         return self.source, self.target, self.dtype, self.target_dtype
 
     def dtypes(self, source: Layout, target: Layout) -> tuple[DType, DType]:
-        """Return the dtypes at the two ends of an edge."""
+        """Return the input and output dtypes of a reshard between two layouts on the route."""
         if self.dtype == self.target_dtype:
             return self.dtype, self.dtype
         return (
@@ -82,7 +86,11 @@ class Problem:
         )
 
     def _dtype_at(self, layout: Layout) -> DType:
-        """Return a buffer's dtype. Values narrow once reduced, and only sums widen early."""
+        """Return the dtype of an intermediate buffer in this layout.
+
+        A narrowing cast waits until values are reduced. A widening cast comes last, unless it lets
+        a sum or product be formed in the wider dtype.
+        """
         held, table, wanted = map(shard_table, (self.source, layout, self.target))
         if held.op in ("sum", "product") and widens(self.dtype, self.target_dtype):
             untouched = table.summands == held.summands and not wanted.op
@@ -91,6 +99,7 @@ class Problem:
 
     @cached_property
     def ranks(self) -> Ints:
+        """The sorted ranks of the source and the target."""
         return distinct(shard_table(self.source).rank, shard_table(self.target).rank)
 
     @cached_property
@@ -102,7 +111,7 @@ class Problem:
 
     @cached_property
     def goes_direct(self) -> bool:
-        """Whether one exchange is the route to take, whatever the sizes.
+        """Whether a single direct exchange is best whatever the sizes, so no search is needed.
 
         That holds inside a node where each element has one sender and one receiver, unless a second
         step could save many messages. On NCCL, even shards or a mesh's axes may have faster calls.
@@ -121,6 +130,7 @@ class Problem:
 
     @cached_property
     def bound(self) -> Bound:
+        """The lower bound on the time and bytes of any plan."""
         return lower_bound({self.ends: 1}, self.topology)
 
     @cached_property
@@ -132,7 +142,7 @@ class Problem:
         return min(link.latency + link.overhead for link in links)
 
     def weight(self, seconds: float, total_bytes: int) -> int:
-        """Return an exact number that orders by the objective, and ties by the other measure."""
+        """Return an integer sort key: the objective's measure first, the other to break ties."""
         femtoseconds = round(seconds * 1e15)
         if self.objective == "time":
             return (femtoseconds << 80) + total_bytes
@@ -140,21 +150,25 @@ class Problem:
 
 
 def has_given_sizes(layout: Layout) -> bool:
+    """Tell whether a layout lists its shard sizes explicitly, as boxes or with `sizes=`."""
     return not layout.mesh or any(getattr(p, "sizes", None) for p in placements_of(layout))
 
 
 def messages_saved(peers: int) -> float:
-    """Count a rank's messages that two steps save. On a square grid each has far fewer peers."""
+    """Estimate how many messages a rank saves by reaching `peers` in two steps and not one.
+
+    On a square grid of ranks, each step goes only along one row or one column.
+    """
     return peers - 2 * (math.sqrt(peers + 1) - 1)
 
 
 def checked_options(
     topology: Topology | None, memory_limit: int | str | None
 ) -> tuple[Topology | None, int | None]:
-    """Check a topology, and read a memory limit as bytes."""
+    """Check a topology's type, and return it with the memory limit converted to bytes."""
     if topology is not None and not isinstance(topology, Topology):
         raise ShardplanError(
-            f"The topology {brief(topology)} is no Topology; "
+            f"The topology {brief(topology)} is not a Topology; "
             "use Topology(), Topology.preset() or Topology.load()."
         )
     return topology, None if memory_limit is None else byte_count(memory_limit, "The memory limit")
@@ -164,7 +178,7 @@ def _checked_ends(src: Layout, dst: Layout, dtype: object) -> tuple[Layout, Layo
     for name, layout in (("source", src), ("target", dst)):
         if not isinstance(layout, Layout):
             raise ShardplanError(
-                f"The {name} {brief(layout)} is no Layout; "
+                f"The {name} {brief(layout)} is not a Layout; "
                 "build one with Layout(shape, mesh, placements)."
             )
     return src, dst, *dtypes_of(dtype)
@@ -203,7 +217,7 @@ def checked_problems(
     memory_limit: int | str | None,
     order: Order = "C",
 ) -> dict[str, Problem]:
-    """Check the arguments of `plan_many`. Tensors that are alike share one Problem."""
+    """Check the arguments of `plan_many`. Tensors with equal layouts and dtypes share a Problem."""
     if not isinstance(tensors, Mapping) or not tensors:
         raise ShardplanError(
             f"The tensors are {brief(tensors)}; give at least one, as {{name: (source, target)}}."
@@ -217,16 +231,16 @@ def checked_problems(
     for name, ends in tensors.items():
         try:
             if not isinstance(name, str):
-                raise ShardplanError("Its name is no string; convert it with str().")
+                raise ShardplanError("Its name is not a string; convert it with str().")
             if not isinstance(ends, (tuple, list)) or len(ends) != 2:
-                raise ShardplanError(f"{brief(ends)} is no pair; give (source, target) layouts.")
+                raise ShardplanError(f"{brief(ends)} is not a pair; give (source, target) layouts.")
             if by_name is not None and name not in by_name:
                 raise ShardplanError("It has no entry in dtype; give each name one.")
-            own = dtype if by_name is None else by_name[name]
-            if (same := (id(ends[0]), id(ends[1]), id(own))) not in known:
-                stated = pasted_dtypes(*ends) if own is None else own
+            given = dtype if by_name is None else by_name[name]
+            if (same := (id(ends[0]), id(ends[1]), id(given))) not in known:
+                stated = pasted_dtypes(*ends) if given is None else given
                 problem = shared(*_checked_ends(*as_a_pair(*ends), stated), *settings)
-                known[same] = problem, (ends, own)
+                known[same] = problem, (ends, given)
             problems[name] = known[same][0]
         except ShardplanError:
             with about(f"Tensor {brief(name)}"):  # too slow to enter for each
@@ -244,7 +258,7 @@ def problems_of(plan: Plan) -> dict[str, Problem]:
 
 def by_problem(tensors: Mapping[str, Problem]) -> dict[Problem, list[str]]:
     """Group the names of tensors that have the same layouts and dtypes."""
-    alike: dict[Problem, list[str]] = defaultdict(list)
+    groups: dict[Problem, list[str]] = defaultdict(list)
     for name, problem in tensors.items():
-        alike[problem].append(name)
-    return dict(alike)
+        groups[problem].append(name)
+    return dict(groups)

@@ -10,8 +10,7 @@ from ...ir.geometry.columns import Floats, Ints, firsts, key, largest
 from ...ir.kinds import Kind
 from ...ir.topology import Topology
 from .carriers import Carrier, Carriers
-from .copies import copied_elements
-from .memory import Operation, Running, Share, add_up, shares_of
+from .memory import Operation, Running, Share, add_up, copied_elements, shares_of
 from .nccl import (
     RING_KINDS,
     CallSeconds,
@@ -24,7 +23,7 @@ from .traffic import INTER, INTRA, PIECES, SENT
 
 
 class Calls:
-    """Prices operations as the calls that carry them."""
+    """Prices operations by the NCCL calls that they become."""
 
     def __init__(self, topology: Topology, carriers: Carriers, several_tensors: bool) -> None:
         self.topology, self.carriers, self._several = topology, carriers, several_tensors
@@ -32,17 +31,17 @@ class Calls:
         self._exchanges: dict[Hashable, Exchange] = {}
 
     def seconds(self, running: Running) -> Floats:
-        """Return the seconds of a phase: latency, messages, the two links, and copies.
+        """Return a phase's seconds, split into latency, messages, the two links, and copies.
 
-        A rank starts its calls in turn. Those on one process group also run in turn, and others
-        run side by side as far as the links allow.
+        A rank launches its calls one after another. Calls on the same process group also run one
+        after another, and the others run concurrently as far as the links allow.
         """
         calls, copied = [], np.zeros(self._ranks)
         for (collective, *_), parts in self._by_call(running).items():
             shared = self._several and sum(tensors for _, tensors in parts) > 1
             for operation, tensors in parts:
-                own = copied_elements(operation, collective, shared) * operation.volume.wire.size
-                copied[: len(own)] += own * (tensors / count_chunks(operation.chunks))
+                size = copied_elements(operation, collective, shared) * operation.volume.wire.size
+                copied[: len(size)] += size * (tensors / count_chunks(operation.chunks))
             if parts[0][0].volume.total_bytes or collective:
                 carrier = self.carriers.of(parts[0][0])
                 calls.append((carrier, self._call_seconds(collective, carrier, parts)))
@@ -54,7 +53,7 @@ class Calls:
         return np.array([latency, messages, *links, copies])
 
     def inter_node_bytes(self, operation: Operation) -> int:
-        """Count the bytes of an operation that change node. A ring enters each node once."""
+        """Count an operation's bytes that cross between nodes. A ring enters each node once."""
         collective, volume = self.carriers.call(operation).collective, operation.volume
         if collective not in RING_KINDS:
             return int(volume.bytes[INTER, SENT].sum())
@@ -103,29 +102,32 @@ class Calls:
             collective = self.carriers.call(operation).collective
             if collective and operation.kind is None:
                 continue  # the first half has made the whole all_reduce
-            alike: Hashable = number
+            call: Hashable = number
             if self._several and operation.volume.total_bytes:
                 carrier, volume = self.carriers.of(operation), operation.volume
                 reduction = (
                     volume.routing.reduction(volume.adjoint) if collective in RING_KINDS else None
                 )
-                alike = carrier.identity, volume.wire, reduction, operation.input_pipelined
-            by_call[collective, alike].append((operation, tensors))
+                call = carrier.identity, volume.wire, reduction, operation.input_pipelined
+            by_call[collective, call].append((operation, tensors))
         return by_call
 
     def _call_seconds(
         self, collective: Kind | None, carrier: Carrier, parts: Sequence[tuple[Operation, int]]
     ) -> CallSeconds:
+        """Price one call, which carries these operations, each for a number of tensors."""
         if collective and collective in RING_KINDS:
             size = sum(
-                largest(_buffer_elements(one)) * one.volume.wire.size * n / count_chunks(one.chunks)
-                for one, n in parts
+                largest(_buffer_elements(op)) * op.volume.wire.size * n / count_chunks(op.chunks)
+                for op, n in parts
             )
             return ring_seconds(collective, size, carrier.span, carrier.on_node, self.topology)
         rounds, shares = shares_of(tuple(parts), self._several)
-        if (alike := (shares, *(operation.move for operation, _ in parts))) not in self._exchanges:
-            self._exchanges[alike] = self._exchange(parts, shares)
-        load = self._exchanges[alike]
+        if (
+            signature := (shares, *(operation.move for operation, _ in parts))
+        ) not in self._exchanges:
+            self._exchanges[signature] = self._exchange(parts, shares)
+        load = self._exchanges[signature]
         load = load._replace(
             intra_bytes=load.intra_bytes / rounds,
             inter_bytes=load.inter_bytes / rounds,
@@ -154,15 +156,15 @@ class Calls:
         return Exchange(intra, inter, node, min(near, most - 1), far, min(far, nodes - 1), posted)
 
     def _together(self, calls: Sequence[tuple[Carrier, CallSeconds]]) -> CallSeconds:
-        """Add up the calls on each rank, and return the most of each figure."""
+        """Combine the calls of a phase: add them up on each rank, and take the busiest rank."""
         latency, messages, intra, inter = np.zeros((4, self._ranks))
         in_turn: dict[Hashable, Floats] = defaultdict(lambda: np.zeros(2))
-        for carrier, own in calls:
-            latency += own.latency * carrier.members
-            messages += own.messages * carrier.members
-            intra += own.intra * carrier.members
-            inter += own.inter * carrier.sharers
-            in_turn[carrier.identity] += max(own.intra, own.inter), own.inter - own.intra
+        for carrier, call in calls:
+            latency += call.latency * carrier.members
+            messages += call.messages * carrier.members
+            intra += call.intra * carrier.members
+            inter += call.inter * carrier.sharers
+            in_turn[carrier.identity] += max(call.intra, call.inter), call.inter - call.intra
         for carrier, _ in calls:
             seconds, more_between_nodes = in_turn[carrier.identity]
             link = inter if more_between_nodes > 0 else intra
@@ -171,7 +173,7 @@ class Calls:
 
 
 def _buffer_elements(operation: Operation) -> Ints:
-    """Count each member's elements in a ring collective's larger buffer."""
+    """Count each rank's elements in the larger of a ring collective's input and output."""
     move = operation.named_move
     is_member = move.routing.group_of < len(move.routing.groups)
     elements: Ints = np.maximum(move.held.size, move.wanted.size) * is_member

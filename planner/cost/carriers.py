@@ -14,7 +14,7 @@ from .nccl import Span
 
 
 class Carrier(NamedTuple):
-    """The process groups on which a move runs."""
+    """The process groups on which a move runs, and which ranks and NICs it keeps busy."""
 
     identity: Hashable
     cover: Cover | None
@@ -24,16 +24,21 @@ class Carrier(NamedTuple):
     sharers: Flags
     """For each rank, whether the call keeps its NIC busy."""
     on_node: int
-    """The most members on one node."""
+    """The largest number of members on one node."""
 
 
 class _Move(NamedTuple):
+    """A move's process groups, and the span of the step's groups inside them."""
+
     carrier: Carrier
     reach: Span
 
 
 class Carriers:
-    """Finds each operation's call and process groups. `node` has all the ranks of the world."""
+    """Finds the NCCL call and the process groups of each operation.
+
+    `node` gives the node of every rank in the world, of which the plan uses the first `ranks`.
+    """
 
     def __init__(self, groups: ProcessGroups, node: Ints, ranks: int, nics: int | None) -> None:
         self.groups, self._ranks, self._nics = groups, ranks, nics
@@ -43,10 +48,11 @@ class Carriers:
         self._calls: dict[Hashable, StepCall] = {}
 
     def of(self, operation: Operation) -> Carrier:
+        """Return the process groups on which an operation runs."""
         return self._move(operation).carrier
 
     def reach(self, operation: Operation) -> Span:
-        """Return the span of a step's own groups, which may be smaller than its process groups."""
+        """Return how a step's groups span nodes. They may be smaller than its process groups."""
         return self._move(operation).reach
 
     def call(self, operation: Operation) -> StepCall:
@@ -54,14 +60,14 @@ class Carriers:
         move, kind = operation.move, operation.kind or "all_reduce"
         if move is None or kind == "local":
             return StepCall(None)
-        if (alike := (move, kind, operation.chunks, operation.staging)) not in self._calls:
+        if (signature := (move, kind, operation.chunks, operation.staging)) not in self._calls:
             cover = self.of(operation).cover
             misfit = partial(move.misfit, kind, operation.chunks)
-            self._calls[alike] = call_for(kind, operation.staging, self.groups, cover, misfit)
-        return self._calls[alike]
+            self._calls[signature] = call_for(kind, operation.staging, self.groups, cover, misfit)
+        return self._calls[signature]
 
     def is_plain(self, operation: Operation) -> bool:
-        """Tell whether an operation is local, or the collective of its kind on its own groups."""
+        """Tell whether an operation is local, or a native collective on exactly its groups."""
         collective, obstacle = self.call(operation)
         if collective is None:
             return obstacle is None
@@ -85,7 +91,7 @@ class Carriers:
         return self._moves[move]
 
     def _carrier(self, identity: Hashable, cover: Cover | None, group: Ints) -> Carrier:
-        """Describe a cover. With none, the step's own ranks send messages on the world."""
+        """Build the Carrier for a cover. With no cover, messages go over the world group."""
         number = group if cover is None else cover.number
         members = np.zeros(self._ranks, bool)
         members[: len(number)] = number >= 0
@@ -98,7 +104,7 @@ class Carriers:
 
 
 def span_of(group: Ints, node: Ints) -> Span:
-    """Describe how groups lie over nodes, from each rank's group, or -1, and its node."""
+    """Measure how groups are spread over nodes, given each rank's group (or -1) and node."""
     members = np.flatnonzero(group >= 0)
     group = label(group[members])
     part = label(key(group, node[members]))

@@ -17,11 +17,11 @@ _PARAMETERS = ("launch", "message_launch", "intra_hop", "inter_hop", "intra_ramp
 
 # Errors above this count linearly, so that a few odd timings cannot bend the fit.
 _USUAL_ERROR = 0.1
-# Moving a figure by a factor of e costs as much as this error in one timing.
+# Moving a parameter by a factor of e costs as much as this error in one timing.
 _PULL = 0.03
-# A figure is kept unless halving it changes some predicted time by this share.
+# A parameter is fitted only if halving it changes some predicted time by this fraction.
 _LEAST_EFFECT = 0.02
-# Figures are fitted as logarithms, so none can start at zero, and these bounds keep them valid.
+# Values are fitted as logarithms, so none can start at zero, and these bounds keep them valid.
 _LEAST_SECONDS, _MOST_FACTOR = 1e-8, 1e6
 
 
@@ -39,12 +39,15 @@ class Timing(NamedTuple):
 
 
 class Fit(NamedTuple):
-    """A fitted topology, with its figures named as in "nccl.launch" or "intra.bandwidth"."""
+    """The result of a fit: the topology, and the names of the fitted parameters.
+
+    Names are paths such as "nccl.launch" or "intra.bandwidth".
+    """
 
     topology: Topology
     fitted: tuple[str, ...]
     kept: tuple[str, ...]
-    """The figures that the timings could not determine."""
+    """The parameters that the timings could not determine, which keep their starting values."""
     median_error: float
 
     def describe(self) -> str:
@@ -58,7 +61,7 @@ class Fit(NamedTuple):
 
 
 def predicted_seconds(timing: Timing, topology: Topology) -> float:
-    """Predict a timing: NCCL's call, and the copy of the share that stays on its rank."""
+    """Predict a collective's time: the NCCL call, plus the copy of each rank's local part."""
     kind, size, nodes, near, _, groups = timing
     span = Span(nodes * near, nodes, near, near)
     share, far = size / span.ranks, span.ranks - near
@@ -73,7 +76,10 @@ def predicted_seconds(timing: Timing, topology: Topology) -> float:
 
 
 def fit_nccl(timings: Sequence[Timing], start: Topology, links: Collection[str] = ()) -> Fit:
-    """Fit NCCL's parameters, and those figures of the links that `links` names."""
+    """Fit NCCL's parameters to the timings, starting from the topology `start`.
+
+    `links` names link parameters to fit as well, such as "inter.bandwidth".
+    """
     start = replace(start, nccl=start.nccl or Nccl())
     wanted = [*(f"nccl.{name}" for name in _PARAMETERS), *links]
     names = wanted
@@ -90,7 +96,7 @@ def fit_nccl(timings: Sequence[Timing], start: Topology, links: Collection[str] 
 
 
 def _solve(timings: Sequence[Timing], start: Topology, names: Sequence[str]) -> Topology:
-    """Return the topology whose named figures fit best, to three digits."""
+    """Fit the named parameters by robust least squares, and round them to three digits."""
     from scipy.optimize import least_squares
 
     if not names:
@@ -119,18 +125,21 @@ def _solve(timings: Sequence[Timing], start: Topology, names: Sequence[str]) -> 
 
 
 def _matters(name: str, timings: Sequence[Timing], topology: Topology) -> bool:
+    """Tell whether halving a parameter noticeably changes any predicted time."""
     halved = _with_figures(topology, {name: attrgetter(name)(topology) / 2})
     change = _log_ratios(timings, halved) - _log_ratios(timings, topology)
     return bool(np.abs(change).max() >= _LEAST_EFFECT)
 
 
 def _log_ratios(timings: Sequence[Timing], topology: Topology) -> Floats:
+    """Return the logarithm of predicted over measured time, for each timing."""
     ratios = [predicted_seconds(timing, topology) / timing.seconds for timing in timings]
     logs: Floats = np.log(ratios)
     return logs
 
 
 def _with_figures(topology: Topology, figures: dict[str, float]) -> Topology:
+    """Return a topology with some parameters replaced, named as in "nccl.launch"."""
     for name, value in figures.items():
         table, field = name.split(".")
         if field == "bandwidth":

@@ -1,4 +1,4 @@
-"""The floor: the bytes and the time that no plan can beat."""
+"""Computes lower bounds on the bytes and the time of any plan. Users see them as the "floor"."""
 
 import math
 from collections import Counter
@@ -19,12 +19,12 @@ from .nccl import inter_ramped, intra_ramped
 
 
 class Bound(NamedTuple):
-    """The floor as the search uses it, where a pydantic model would be slow."""
+    """The lower bounds as a tuple, which is faster for the search to build than a `Floor`."""
 
     seconds: float
     total_bytes: int
     port_seconds: float
-    """The part of `seconds` that the elements of the busiest rank or node take."""
+    """The part of `seconds` that the busiest rank or NIC spends transferring bytes."""
 
     def floor(self) -> Floor:
         return Floor(seconds=self.seconds, total_bytes=self.total_bytes)
@@ -33,7 +33,10 @@ class Bound(NamedTuple):
 def lower_bound(
     tensors: Mapping[tuple[Layout, Layout, DType, DType], int], topology: Topology
 ) -> Bound:
-    """Bound so many tensors of each source, target and dtypes, which share the same ports."""
+    """Bound the bytes and the time to move some tensors together.
+
+    `tensors` maps (source, target, source dtype, target dtype) to the number of such tensors.
+    """
     members = distinct(*(shard_table(end).rank for ends in tensors for end in ends[:2]))
     node = node_of(node_map(topology), int(members[-1]) + 1)
     one_node = bool((node[members] == node[members[0]]).all())
@@ -72,9 +75,9 @@ def lower_bound(
 
 
 def _with_latency(rank: float, nic: float, one_node: bool, topology: Topology) -> float:
-    """Return the least time of a plan that keeps a rank's links, and a NIC, busy for so long.
+    """Add the least possible latency to the transfer times of the busiest rank and NIC.
 
-    It has at least one step, and splitting bytes over more calls only lengthens their ramps.
+    A plan has at least one step, and splitting its bytes over more calls never makes them faster.
     """
     intra, inter, nccl = topology.intra, topology.inter, topology.nccl
     if nccl is None:
@@ -88,7 +91,7 @@ def _with_latency(rank: float, nic: float, one_node: bool, topology: Topology) -
 
 
 class _Sums:
-    """What reducing a partial layout takes at the least, counted node by node, in elements."""
+    """Lower bounds, in elements, on the traffic of reducing a partial layout across nodes."""
 
     def __init__(self, held: ShardTable, wanted: ShardTable, node: Ints) -> None:
         have, want = held.live, wanted.live
@@ -100,20 +103,21 @@ class _Sums:
         by_rank = want[firsts(key(wanted.rank[want], wanted.region_id[want]))]
         by_nodes, by_ranks = int(wanted.size[once].sum()), int(wanted.size[by_rank].sum())
         self.crossings = (holders - 2) * elements + by_nodes if holders > 1 else 0
-        """Between nodes: the summands must meet on one, and the result reach the others."""
+        """Transfers between nodes: summands must meet on one node, and the result reach others."""
         self.weighted = (held.summands - 2) * by_nodes + by_ranks
-        """All transfers, if one between nodes counts `summands - 1` times. A node that wants an
-        element takes something in, or else sums it all alone."""
+        """All transfers, with each one between nodes counted `summands - 1` times. A node that
+        wants an element either receives from another node or adds up all the summands itself."""
 
 
 def least_transfers(held: ShardTable, wanted: ShardTable) -> int:
-    """Count the fewest times that elements must travel.
+    """Return the least number of elements that any plan must send.
 
-    A reduced value travels once to each rank that wants it and lacks it. For a partial one it is
-    summands - 1 + the ranks that want it, less one if such a rank holds a summand.
+    An element that is not partial travels once to each rank that wants it and lacks it. A partial
+    one takes (summands - 1 + ranks that want it) transfers, less one if such a rank holds a
+    summand.
     """
     have, want = held.live, wanted.live
-    # A rank's own boxes may overlap.
+    # The boxes of one rank may overlap.
     want = want[firsts(key(wanted.rank[want], wanted.region_id[want]))]
     if held.op is None:
         local, _ = overlap_totals(held, have, held.rank[have], wanted, want, wanted.rank[want])
@@ -127,7 +131,10 @@ def least_transfers(held: ShardTable, wanted: ShardTable) -> int:
 
 
 def _least_through(held: ShardTable, wanted: ShardTable, side_of: Ints) -> Ints:
-    """Count, for each rank or node in `side_of`, the elements that must enter and must leave."""
+    """Count the elements that must enter, and those that must leave, each rank or each node.
+
+    `side_of` maps each rank to the unit that is counted: itself, or its node.
+    """
     sides = len(side_of)
     have, want = held.live, wanted.live
     have = have[firsts(key(side_of[held.rank[have]], held.value_id[have]))]

@@ -1,4 +1,4 @@
-"""Bounds the scratch that one round of a reshard needs, for any strides."""
+"""Describes a reshard to the cost model, and counts its traffic, copies and scratch memory."""
 
 import math
 from collections.abc import Sequence
@@ -8,17 +8,18 @@ import numpy as np
 
 from ...ir.calls import MoveShards
 from ...ir.chunks import Chunks, count_chunks, is_aligned
-from ...ir.geometry.columns import Floats, Ints, total
+from ...ir.geometry.columns import Floats, Ints, ints, total
 from ...ir.geometry.dim_overlap import dim_overlap
 from ...ir.kinds import IRREGULAR_KINDS, REGULAR_KINDS, Kind
 from ...ir.protocol import ALIGNMENT, LARGE_PIECE_BYTES
 from ...ir.steps import Staging
+from .nccl import RING_KINDS
 from .traffic import INTER, PIECES, SENT
 from .volume import Volume
 
 
 class Operation(NamedTuple):
-    """A reshard as the cost model sees it, apart from when it runs."""
+    """A reshard with its chunks and staging, which is the unit that the cost model prices."""
 
     volume: Volume
     chunks: Chunks = ()
@@ -30,10 +31,11 @@ class Operation(NamedTuple):
     """The step's kind, or None for the second half of a move with a via."""
     second_half: "Operation | None" = None
     move: MoveShards | None = None
-    """The whole move within its step's groups, once those are known."""
+    """The whole move's shards within the step's groups, or None until those are chosen."""
 
     @property
     def named_move(self) -> MoveShards:
+        """The `move`, for callers that need the step's groups to have been chosen."""
         assert self.move is not None, "NCCL's prices need the step's groups"
         return self.move
 
@@ -91,7 +93,10 @@ def add_up(shares: Sequence[Share], node: Ints) -> tuple[Floats, Floats, float]:
 
 
 def scratch_bytes(operation: Operation, several_tensors: bool) -> Ints:
-    """Return a bound for each rank. With `several_tensors`, their pieces may be packed together."""
+    """Return an upper bound on each rank's scratch for one round, whatever the strides.
+
+    With `several_tensors`, it allows for packing the pieces of different tensors together.
+    """
     volume, chunks = operation.volume, operation.chunks
     held, wanted = (volume.elements(table, chunks) for table in (volume.input, volume.output))
     staged = _staged_elements(operation, held, wanted, several_tensors) * volume.wire.size
@@ -105,14 +110,14 @@ def scratch_bytes(operation: Operation, several_tensors: bool) -> Ints:
             scratch[: len(early)] += early[: len(scratch)]
         if not _is_aligned(operation):
             scratch += _allocations(volume, staged) * ALIGNMENT * (scratch > 0)
-    # Where dtypes differ, each allocation must start on a multiple of its own.
+    # Where dtypes differ, each allocation must start on a multiple of its element size.
     scratch += 2 * ALIGNMENT * (volume.input_dtype != volume.output_dtype)
     scratch += 2 * ALIGNMENT * several_tensors * (scratch > 0)
     return scratch
 
 
 def _staged_elements(operation: Operation, held: Ints, wanted: Ints, several_tensors: bool) -> Ints:
-    """Count what a rank may pack to send, and receive to unpack."""
+    """Bound the elements in each rank's send and receive buffers, for one round."""
     volume, chunks = operation.volume, operation.chunks
     sent, received = volume.sent, volume.received
     aligned = [cut for cut in chunks if is_aligned(cut, (volume.input, volume.output))]
@@ -130,16 +135,17 @@ def _staged_elements(operation: Operation, held: Ints, wanted: Ints, several_ten
     if kind in IRREGULAR_KINDS and (packs or volume.fan_out > 1 or not _is_aligned(operation)):
         copies = volume.fan_out
     staged: Ints = received + np.minimum(sent, held * copies)
-    # Where both sides are packed anyway, a rank's own part joins the rest, to save two launches.
+    # Where both sides are packed anyway, a rank's local part joins the rest, to save two launches.
     if kind == "all_to_all" and volume.packs_both_sides:
         staged += 2 * np.minimum(np.minimum(volume.routing.kept, sent), held)
-    # Any other collective works in one buffer, which also has the rank's own part.
+    # Any other collective works in one buffer, which also has the rank's local part.
     if kind in REGULAR_KINDS:
         staged = np.maximum(staged, np.maximum(held, wanted) * (sent + received > 0))
     return staged
 
 
 def _sends_whole_shards(volume: Volume) -> bool:
+    """Tell whether every piece is a rank's entire input shard, which needs no packing."""
     one_shard_each = np.bincount(volume.input.rank).max(initial=0) <= 1
     pairs = zip(volume.input.partitions, volume.output.partitions, strict=True)
     return bool(one_shard_each and volume.input_dtype == volume.wire) and not any(
@@ -148,7 +154,7 @@ def _sends_whole_shards(volume: Volume) -> bool:
 
 
 def _accumulator_bytes(volume: Volume, wanted: Ints) -> Ints | int:
-    """Count the room for sums that cannot be formed in the output itself."""
+    """Return the scratch needed for sums that cannot be formed in the output itself."""
     wire, reduces = volume.wire, volume.fan_in > 1
     casts = volume.input_dtype != volume.output_dtype
     accumulator = wire.accumulator(volume.output_dtype)
@@ -173,7 +179,39 @@ def _is_aligned(operation: Operation) -> bool:
 
 
 def _allocations(volume: Volume, staged_bytes: Ints) -> Ints:
-    """Bound the allocations to pad: messages, shards, a collective's buffer and an accumulator."""
+    """Bound the number of scratch allocations on each rank, each of which may need padding."""
     peers: Ints = volume.traffic[:, PIECES].sum(axis=(0, 1))
     shards = sum(total(t.rank, 1, len(peers)) for t in (volume.input, volume.output))
     return peers + staged_bytes // LARGE_PIECE_BYTES + shards + 2
+
+
+def copied_elements(operation: Operation, collective: Kind | None, shared: bool) -> Ints:
+    """Count the elements that each rank copies to pack and unpack, over all rounds.
+
+    `collective` is the call that carries the operation, or None for messages. `shared` means that
+    other tensors travel in the same call.
+    """
+    volume, last = operation.volume, operation.second_half or operation
+    input_chunks = () if operation.input_pipelined else operation.chunks
+    output_chunks = () if last.output_pipelined else operation.chunks
+    kept = volume.routing.kept
+    if collective is None:
+        if shared and has_small_pieces(operation):
+            return ints(kept + volume.sent + volume.received)
+        written_chunks = () if operation.output_pipelined else operation.chunks
+        return volume.copied_bytes(input_chunks, written_chunks) // volume.wire.size
+    # A collective has one flat buffer on each side, which a chunk of a whole shard is not.
+    move = operation.named_move
+    casts = move.output_dtype != volume.wire
+    if collective == "all_reduce":
+        # It works in place, on a copy of the input.
+        return move.held.size * (1 + (shared or casts or volume.scales or bool(output_chunks)))
+    packs = shared or bool(input_chunks) or volume.packs(())
+    unpacks = shared or bool(output_chunks) or casts or volume.scales or volume.unpacks(())
+    if collective in RING_KINDS:
+        packs = packs and collective != "all_gather"  # it copies the local shard in any case
+        return kept + move.held.size * packs + move.wanted.size * unpacks
+    # An all_to_all needs a separate copy for each peer, even where several want the same data.
+    packs = packs or bool((kept + volume.sent > volume.elements(volume.input)).any())
+    unpacks = unpacks or volume.fan_in > 1
+    return ints(kept + volume.sent * packs + volume.received * unpacks)

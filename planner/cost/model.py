@@ -19,8 +19,7 @@ from ...ir.steps import Bottleneck, Cost
 from ...ir.topology import NCCL_TIMES, Topology, node_map
 from .calls import Calls
 from .carriers import Carriers
-from .copies import copied_elements
-from .memory import Operation, Running, add_up, scratch_bytes, shares_of
+from .memory import Operation, Running, add_up, copied_elements, scratch_bytes, shares_of
 from .traffic import INTER, SENT
 from .volume import Volume
 
@@ -38,7 +37,10 @@ class Task(NamedTuple):
 
 
 class Resident(NamedTuple):
-    """The bytes on each rank of a buffer that holds whole shards from phase `start` to `stop`."""
+    """An intermediate buffer that holds whole shards from phase `start` up to `stop`.
+
+    `size` is its bytes on each rank.
+    """
 
     size: Ints
     start: int
@@ -46,7 +48,7 @@ class Resident(NamedTuple):
 
 
 class Load(NamedTuple):
-    """The most that any one rank, or all the ranks of one node, must do in a phase."""
+    """The bytes, messages and copies of the busiest rank, or node, in one phase."""
 
     intra_bytes: float
     inter_bytes: float
@@ -57,7 +59,7 @@ class Load(NamedTuple):
 
 
 def phase_seconds(load: Load, topology: Topology) -> tuple[float, ...]:
-    """Return the seconds that each of PARTS adds to a phase. Only the busiest link counts."""
+    """Return the time of a phase of messages, split into PARTS. Only the slower link counts."""
     intra, inter = topology.intra, topology.inter
     latency = max(intra.latency * bool(load.intra_bytes), inter.latency * bool(load.inter_bytes))
     if not (load.intra_bytes or load.inter_bytes):
@@ -86,11 +88,11 @@ def amortized(topology: Topology, tensors: float) -> Topology:
 
 
 class CostModel:
-    """Prices tasks on one topology, and remembers what it has worked out.
+    """Predicts the time, bytes and scratch of tasks on one topology, and caches its results.
 
-    `ends` are the sources and targets. On NCCL, each axis of their meshes is a process group.
-    With `several_tensors`, small pieces share messages, and a phase is packed while the one before
-    it is on the wire wherever `memory_limit` leaves room.
+    `ends` are the source and target layouts. On NCCL, each axis of their meshes is taken to be a
+    process group. With `several_tensors`, small pieces share messages, and a phase is packed while
+    the one before it is in flight wherever `memory_limit` leaves room.
     """
 
     def __init__(
@@ -106,7 +108,7 @@ class CostModel:
         self.memory_limit, self.several_tensors = memory_limit, several_tensors
         self._node = node_of(node_map(topology), ranks)
         self.calls = _calls(topology, ends, ranks, several_tensors) if topology.nccl else None
-        """What prices phases as NCCL runs them. Without it, every step is priced as messages."""
+        """Prices phases as NCCL calls. If it is None, every step is priced as messages."""
         self._scratch: dict[Operation, Ints] = {}
         self._phase_scratch: dict[Running, Ints] = {}
         self._copied: dict[Hashable, Ints] = {}
@@ -115,16 +117,16 @@ class CostModel:
         self._routes: dict[tuple[Task, ...], Estimate] = {}
 
     def price(self, tasks: Sequence[Task], residents: Sequence[Resident] = ()) -> "Estimate":
-        """Return the time, bytes and scratch of tasks that run beside these resident buffers."""
+        """Return the time, bytes and scratch of tasks. `residents` add to the scratch."""
         if residents or len(tasks) > _FEW_TASKS:
             return Estimate(self, tasks, residents)
         # The search, the passes and the assembly price one tensor's route in turn.
-        if (alike := tuple(tasks)) not in self._routes:
-            self._routes[alike] = Estimate(self, tasks, ())
-        return self._routes[alike]
+        if (cache_key := tuple(tasks)) not in self._routes:
+            self._routes[cache_key] = Estimate(self, tasks, ())
+        return self._routes[cache_key]
 
     def padded(self, array: Ints) -> Ints:
-        """Extend an array whose last axis is the rank to all the ranks."""
+        """Pad an array's last axis, which is indexed by rank, with zeros to cover all ranks."""
         if array.shape[-1] == self.ranks:
             return array
         result = np.zeros((*array.shape[:-1], self.ranks), np.int64)
@@ -132,34 +134,36 @@ class CostModel:
         return result
 
     def scratch(self, operation: Operation) -> Ints:
-        """Return each rank's bound for one round of one tensor."""
+        """Return an upper bound on each rank's scratch for one round of one tensor."""
         if operation not in self._scratch:
             self._scratch[operation] = self.padded(scratch_bytes(operation, self.several_tensors))
         return self._scratch[operation]
 
     def scratch_of_a_phase(self, running: Running) -> Ints:
+        """Return an upper bound on each rank's scratch for all the operations of a phase."""
         if running not in self._phase_scratch:
-            own = np.zeros(self.ranks, np.int64)
+            scratch = np.zeros(self.ranks, np.int64)
             for operation, tensors in running:
-                own += self.scratch(operation) * tensors
+                scratch += self.scratch(operation) * tensors
             if len(running) <= _FEW_TASKS:
-                return own
-            self._phase_scratch[running] = own
+                return scratch
+            self._phase_scratch[running] = scratch
         return self._phase_scratch[running]
 
     def seconds(self, running: Running) -> Floats:
-        """Return the seconds that each of PARTS adds to one phase."""
+        """Return the time of one phase, split into PARTS."""
         # Messages cost the same, whatever a step is named and however it is staged.
-        alike = running if self.calls else tuple([(one[:4], n) for one, n in running])
-        if alike not in self._seconds:
-            self._seconds[alike] = (
+        cache_key = running if self.calls else tuple([(op[:4], n) for op, n in running])
+        if cache_key not in self._seconds:
+            self._seconds[cache_key] = (
                 self.calls.seconds(running)
                 if self.calls
                 else np.array(phase_seconds(self._load(running), self.topology))
             )
-        return self._seconds[alike]
+        return self._seconds[cache_key]
 
     def _load(self, running: Running) -> Load:
+        """Add up the operations of a phase, when they run as messages."""
         rounds, shares = shares_of(running, self.several_tensors)
         copied = np.zeros(self.ranks)
         for (operation, _), share in zip(running, shares, strict=True):
@@ -181,6 +185,7 @@ class CostModel:
 
 
 def _calls(topology: Topology, ends: Sequence[Layout], ranks: int, several_tensors: bool) -> Calls:
+    """Set up NCCL's prices for the process groups that these layouts' meshes would have."""
     groups = assumed_groups(ends, topology)
     world_size = int(groups.sizes[0])
     # A list of nodes need not go beyond the plan's own ranks.
@@ -198,7 +203,7 @@ class Interval(NamedTuple):
 
 
 class Estimate:
-    """The price of some tasks, phase by phase. Each figure is worked out when first asked for."""
+    """The predicted cost of some tasks. Each figure is computed when it is first read."""
 
     def __init__(
         self, model: CostModel, tasks: Sequence[Task], residents: Sequence[Resident]
@@ -208,7 +213,7 @@ class Estimate:
 
     @cached_property
     def parts(self) -> Floats:
-        """The seconds that each of PARTS adds in all."""
+        """The total time, split into PARTS."""
         parts = np.zeros(len(PARTS))
         for start, stop, running in self.intervals:
             parts += (stop - start) * self.model.seconds(running)
@@ -228,7 +233,10 @@ class Estimate:
 
     @property
     def margin(self) -> float:
-        """How many times as fast as plain collectives this must be predicted, to be preferred."""
+        """The factor by which the time is raised when routes are compared.
+
+        On NCCL, anything but native collectives must win by more than the model's error.
+        """
         calls, nccl = self.model.calls, self.model.topology.nccl
         if not (calls and nccl) or all(
             calls.carriers.is_plain(task.operation) for task in self.tasks
@@ -236,36 +244,42 @@ class Estimate:
             return 1
         return 1 + nccl.error
 
-    def own_scratch(self) -> Iterator[Ints]:
-        """Yield what each rank needs for a phase of each interval on its own."""
+    def scratch_without_overlap(self) -> Iterator[Ints]:
+        """Yield each rank's scratch for one phase of each interval, if phases do not overlap."""
         for start, stop, running in self.intervals:
-            own = self.model.scratch_of_a_phase(running)
+            scratch = self.model.scratch_of_a_phase(running)
             for resident in self._residents:
                 if resident.start < stop and start < resident.stop:
-                    own = own + resident.size
-            yield own
+                    scratch = scratch + resident.size
+            yield scratch
 
     def scratch(self) -> Iterator[tuple[Ints, Ints]]:
-        """Yield each rank's scratch with overlap: in an interval's first phase, and in the rest."""
-        before = None
-        for (start, stop, running), own in zip(self.intervals, self.own_scratch(), strict=True):
-            # A phase that reads what the one before it wrote cannot overlap it.
-            if self.model.several_tensors and not any(one.input_pipelined for one, _ in running):
-                again = own if stop - start > 1 else None
-                yield self._overlapped(own, before), self._overlapped(own, again)
-            else:
-                yield own, own
-            before = own
+        """Yield each rank's scratch in an interval's first phase, and in its later phases.
 
-    def _overlapped(self, own: Ints, before: Ints | None) -> Ints:
+        This includes the previous phase's scratch, where the executor would overlap the two.
+        """
+        before = None
+        for (start, stop, running), scratch in zip(
+            self.intervals, self.scratch_without_overlap(), strict=True
+        ):
+            # A phase that reads what the one before it wrote cannot overlap it.
+            if self.model.several_tensors and not any(op.input_pipelined for op, _ in running):
+                again = scratch if stop - start > 1 else None
+                yield self._overlapped(scratch, before), self._overlapped(scratch, again)
+            else:
+                yield scratch, scratch
+            before = scratch
+
+    def _overlapped(self, scratch: Ints, before: Ints | None) -> Ints:
+        """Add the previous phase's scratch, unless the sum would break the memory limit."""
         if before is None:
-            return own
-        both, limit = own + before, self.model.memory_limit
-        return both if limit is None or int(both.max()) <= limit else own
+            return scratch
+        both, limit = scratch + before, self.model.memory_limit
+        return both if limit is None or int(both.max()) <= limit else scratch
 
     @cached_property
     def scratch_bytes(self) -> int:
-        return max((int(own.max()) for pair in self.scratch() for own in pair), default=0)
+        return max((int(scratch.max()) for pair in self.scratch() for scratch in pair), default=0)
 
     @property
     def fits(self) -> bool:
@@ -275,6 +289,7 @@ class Estimate:
 
     @cached_property
     def cost(self) -> Cost:
+        """All the figures, in the form that a plan stores."""
         tensors: Counter[Volume] = Counter()
         for task in self.tasks:
             tensors[task.operation.volume] += task.tensors
@@ -287,7 +302,7 @@ class Estimate:
             operations: Counter[Operation] = Counter()
             for task in self.tasks:
                 operations[task.operation] += task.tensors
-            crossing = sum(calls.inter_node_bytes(one) * n for one, n in operations.items())
+            crossing = sum(calls.inter_node_bytes(op) * n for op, n in operations.items())
             connections = calls.connection_bytes(operations)
         return Cost(
             seconds=self.seconds,
@@ -301,7 +316,10 @@ class Estimate:
 
 
 def _intervals(tasks: Sequence[Task]) -> list[Interval]:
-    """Cut time wherever a task starts or stops, so that a long pipeline is only a few intervals."""
+    """Group the phases into intervals in which the same operations run.
+
+    A pipeline of many rounds is then only a few intervals to price.
+    """
     changes: dict[int, list[tuple[Operation, int]]] = defaultdict(list)
     for operation, start, tensors in tasks:
         changes[start].append((operation, tensors))

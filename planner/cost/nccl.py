@@ -16,17 +16,17 @@ _PEERS_PER_BATCH = 8
 
 
 class Span(NamedTuple):
-    """How a group of ranks lies over nodes. Of several groups, each figure is the worst."""
+    """How a group of ranks is spread over nodes. For several groups, each figure is the worst."""
 
     ranks: int
     nodes: int
     fewest: int
-    """The fewest ranks that it has on one of its nodes."""
+    """The fewest ranks that the group has on any of its nodes. `most` is the opposite."""
     most: int
 
 
 class CallSeconds(NamedTuple):
-    """What one call costs. The links work at the same time, and the rest comes before them."""
+    """The time of one call. The `intra` and `inter` links work concurrently, after the rest."""
 
     latency: float
     messages: float
@@ -39,7 +39,7 @@ class CallSeconds(NamedTuple):
 
 
 class Exchange(NamedTuple):
-    """The most that any rank, or any node, sends or receives in a call of sends and receives."""
+    """The bytes and peers of the busiest rank, or node, in a call of sends and receives."""
 
     intra_bytes: float
     inter_bytes: float
@@ -54,9 +54,10 @@ class Exchange(NamedTuple):
 def ring_seconds(
     kind: Kind, buffer_bytes: float, span: Span, on_node: int, topology: Topology
 ) -> CallSeconds:
-    """Price a ring collective on its larger buffer, while `on_node` ranks share a node's NICs.
+    """Price a ring collective whose larger buffer has `buffer_bytes`.
 
-    NCCL runs a ring through each of a node's ranks' NICs, so the data enters each node once.
+    `on_node` ranks share each node's NICs. NCCL runs one ring through each rank's NIC, so the data
+    enters each node once.
     """
     nccl, (ranks, nodes, fewest, most) = _parameters(topology), span
     hops = (ranks - nodes) * nccl.intra_hop + (nodes - 1) * nccl.inter_hop
@@ -86,7 +87,7 @@ def ring_seconds(
 def exchange_seconds(
     load: Exchange, span: Span, is_all_to_all: bool, topology: Topology
 ) -> CallSeconds:
-    """Price sends and receives on a communicator of that span.
+    """Price a call of sends and receives, on a communicator that is spread as `span`.
 
     torch's all_to_all sends to every member, even where it has no bytes for it.
     """
@@ -126,16 +127,17 @@ def channels_per_peer(span: Span, topology: Topology) -> int:
 
 
 def intra_seconds(size: float, topology: Topology) -> float:
+    """Return the time to send `size` bytes inside a node."""
     return intra_ramped(size / topology.intra.bandwidth, _parameters(topology))
 
 
 def intra_ramped(seconds: float, nccl: Nccl) -> float:
-    """Return the time of bytes that take `seconds` at full speed. Few get half of that speed."""
+    """Convert a time at full bandwidth inside a node to the real time. Small calls take double."""
     return seconds + min(seconds, math.sqrt(seconds * nccl.intra_ramp))
 
 
 def inter_ramped(seconds: float, nccl: Nccl, hops: int = 1) -> float:
-    """Return the time of bytes that take `seconds` at a NIC's full speed, over so many hops."""
+    """Convert a time at a NIC's full bandwidth to the real time, for a ring of `hops` hops."""
     return seconds + math.sqrt(seconds * nccl.inter_ramp * hops)
 
 

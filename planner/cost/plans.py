@@ -1,4 +1,4 @@
-"""Prices a plan from its steps alone, as saved plans, adjoints, `verify` and the views need."""
+"""Prices a finished Plan from its steps, and verifies the costs that it states."""
 
 import math
 from collections import Counter
@@ -41,27 +41,28 @@ class PricedPlan:
             self._tasks[reshard.number - 1][later, reshard.start] += self._counts[
                 reshard.move.tensor
             ]
-        tasks = [Task(*task, count) for own in self._tasks for task, count in own.items()]
+        tasks = [Task(*task, count) for of_step in self._tasks for task, count in of_step.items()]
         self.estimate = self.model.price(tasks, list(self._residents()))
 
     def volume(self, reshard: Reshard) -> Volume:
-        if (alike := reshard.signature()) not in self._volumes:
+        """Return what each rank sends, receives and copies in a reshard."""
+        if (signature := reshard.signature()) not in self._volumes:
             dtypes = DTYPES[reshard.input.dtype], DTYPES[reshard.output.dtype]
-            self._volumes[alike] = Volume(
+            self._volumes[signature] = Volume(
                 reshard.routing(), *dtypes, reshard.adjoint, self.plan.order
             )
-        return self._volumes[alike]
+        return self._volumes[signature]
 
     def _move(self, reshard: Reshard) -> MoveShards:
-        """Describe the whole move of which a reshard may be half."""
+        """Return the shards of a reshard's whole move. A move with a via is two reshards."""
         whole = reshard._replace(input=reshard.move.input, output=reshard.move.output)
-        if (alike := whole.signature()) not in self._moves:
+        if (signature := whole.signature()) not in self._moves:
             dtypes = DTYPES[whole.input.dtype], DTYPES[whole.output.dtype]
-            self._moves[alike] = MoveShards(whole.routing(), *dtypes, whole.adjoint)
-        return self._moves[alike]
+            self._moves[signature] = MoveShards(whole.routing(), *dtypes, whole.adjoint)
+        return self._moves[signature]
 
     def _operation(self, reshard: Reshard, later: Operation | None) -> Operation:
-        """Describe a reshard. `later` is the operation that is listed after it."""
+        """Convert a reshard to an Operation. `later` is the Operation of the next reshard."""
         assert reshard.step is not None
         move, lifetimes = reshard.move, self.schedule.lifetimes
         pipelined = (
@@ -80,6 +81,7 @@ class PricedPlan:
         )
 
     def _residents(self) -> Iterator[Resident]:
+        """Yield the intermediate buffers that hold whole shards and not a chunk at a time."""
         for reshard in self.schedule.reshards:
             lifetime = self.schedule.lifetimes.get(reshard.output.name)
             if lifetime and not lifetime.pipelined:
@@ -93,14 +95,15 @@ class PricedPlan:
     def step_estimates(self) -> Iterator[Estimate]:
         """Price each step alone. Steps that differ only in when they start are priced once."""
         known: dict[tuple[Task, ...], Estimate] = {}
-        for own in self._tasks:
-            first = min(start for _, start in own)
-            tasks = tuple(Task(op, start - first, count) for (op, start), count in own.items())
+        for of_step in self._tasks:
+            first = min(start for _, start in of_step)
+            tasks = tuple(Task(op, start - first, count) for (op, start), count in of_step.items())
             if tasks not in known:
                 known[tasks] = self.model.price(tasks)
             yield known[tasks]
 
     def floor(self) -> Floor:
+        """Return the lower bounds on the time and bytes of any plan for these tensors."""
         if self.plan.adjoint:
             return Floor(seconds=0, total_bytes=0)
         tensors: Counter[tuple[Layout, Layout, DType, DType]] = Counter()
@@ -112,19 +115,19 @@ class PricedPlan:
         return lower_bound(tensors, self.plan.topology).floor()
 
     def with_costs(self) -> Plan:
-        """Return the plan with these costs in place of the ones that it states."""
+        """Return the plan with all its stated costs replaced by the computed ones."""
         pairs = zip(self.plan.steps, self.step_estimates(), strict=True)
-        steps = tuple(step.model_copy(update={"cost": own.cost}) for step, own in pairs)
+        steps = tuple(step.model_copy(update={"cost": estimate.cost}) for step, estimate in pairs)
         figures = {"steps": steps, "cost": self.estimate.cost, "floor": self.floor()}
         return self.plan.model_copy(update=figures)
 
     def check_costs(self) -> None:
-        """Refuse a plan that states other costs than these, or breaks its memory limit."""
+        """Raise if the plan's stated costs differ from the computed ones, or break its limit."""
         plan = self.plan
-        for number, (step, own) in enumerate(
+        for number, (step, estimate) in enumerate(
             zip(plan.steps, self.step_estimates(), strict=True), 1
         ):
-            _check_cost(step.cost, own, f"the cost of step {number}")
+            _check_cost(step.cost, estimate, f"the cost of step {number}")
         _check_cost(plan.cost, self.estimate, "its cost")
         _check_figures(plan.floor, self.floor(), "its floor")
         check_limit(plan)

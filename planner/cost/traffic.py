@@ -24,11 +24,11 @@ _ROWS_AT_ONCE = 2**15
 
 
 def traffic(routing: Routing) -> Ints:
-    """Count elements and pieces by link, direction and rank. The constants above name the axes.
+    """Count the elements and pieces that each rank sends and receives, on each kind of link.
 
-    First every destination is charged as if it read from any replica in its group, which can be
-    summed dim by dim. The few that read from their own rank or node instead are then listed one by
-    one, and their charge is corrected.
+    The result is indexed by link, measure, direction and rank, with the constants above. First,
+    every destination is counted as if it read round-robin from its whole group, which can be summed
+    dim by dim. The few that read from their rank or node are then listed, and the counts corrected.
     """
     flow = np.zeros((2, 2, 2, routing.ranks), np.int64)
     anywhere = flow[INTER if routing.spans_nodes else INTRA]
@@ -43,7 +43,10 @@ def traffic(routing: Routing) -> Ints:
 
 
 def traffic_between(routing: Routing, side_of: Ints, sides: int) -> Ints:
-    """Count the elements that the ranks of each side send to those of each side."""
+    """Return a matrix of the elements sent between sets of ranks, such as nodes.
+
+    `side_of` gives each rank's set, as a number below `sides`.
+    """
     matrix, receiving = np.zeros((sides, sides), np.int64), side_of[routing.dst_rank]
     for srcs, src_keys, dst_keys in _by_replica_count(routing):
         sending = side_of[routing.src_rank[srcs]]
@@ -52,13 +55,13 @@ def traffic_between(routing: Routing, side_of: Ints, sides: int) -> Ints:
             senders, -(-len(senders) * len(receiving) // _ROWS_AT_ONCE) or 1
         ):
             side, dst = some.repeat(len(receiving)), np.tile(np.arange(len(receiving)), len(some))
-            own = np.isin(sending, some)
+            chosen = np.isin(sending, some)
             elements, _ = overlap_totals(
                 *(routing.target, routing.dst_row[dst], dst_keys[dst] * sides + side),
                 *(
                     routing.source,
-                    routing.src_row[srcs[own]],
-                    (src_keys * sides + sending)[own],
+                    routing.src_row[srcs[chosen]],
+                    (src_keys * sides + sending)[chosen],
                 ),
             )
             np.add.at(matrix, (side, receiving[dst]), elements)
@@ -69,9 +72,10 @@ def traffic_between(routing: Routing, side_of: Ints, sides: int) -> Ints:
 
 
 def _served_nearby(routing: Routing) -> tuple[Ints, tuple[Ints, Ints], tuple[Ints, Ints]]:
-    """List the destinations that read from their own rank or node.
+    """List the reads that stay on the destination's rank or node.
 
-    With them come the source shards and elements that they were charged, and those that travel.
+    Returns the destinations, the (senders, elements) that round-robin counted for them, and the
+    (senders, elements) that are really sent.
     """
     if not routing.spans_nodes:
         srcs, dsts, elements = routing.local_overlaps
@@ -90,7 +94,11 @@ def _served_nearby(routing: Routing) -> tuple[Ints, tuple[Ints, Ints], tuple[Int
 
 
 def _by_replica_count(routing: Routing) -> Iterator[tuple[Ints, Ints, Ints]]:
-    """Yield the senders with equally many replicas, and keys that match them to destinations."""
+    """Group the senders by their number of replicas.
+
+    Yields each group with keys for it and for the destinations. A destination reads the senders
+    whose key equals its key.
+    """
     if not routing.has_replicas:
         yield routing.senders, routing.src_key[routing.senders], routing.dst_key
         return
@@ -106,7 +114,7 @@ def _by_replica_count(routing: Routing) -> Iterator[tuple[Ints, Ints, Ints]]:
 
 
 def _add_served_anywhere(flow: Ints, routing: Routing) -> None:
-    """Add the traffic as if no destination preferred its own rank or node."""
+    """Add the traffic to `flow` as if no destination preferred replicas on its rank or node."""
     for measure, amounts in enumerate(routing.available):
         np.add.at(flow[measure, RECEIVED], routing.dst_rank, amounts)
     for srcs, src_keys, dst_keys in _by_replica_count(routing):

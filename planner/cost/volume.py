@@ -1,4 +1,4 @@
-"""What one reshard makes each rank send, receive and copy."""
+"""Counts what each rank sends, receives and copies in one reshard, without listing pairs."""
 
 from functools import cached_property
 
@@ -16,9 +16,9 @@ from .traffic import ELEMENTS, INTER, INTRA, traffic
 
 
 class Volume:
-    """The work of one reshard, with an array entry for each rank.
+    """The elements and bytes that each rank sends, receives and copies in one reshard.
 
-    `wire` is the dtype that travels. An `adjoint` uses its routing backwards.
+    `wire` is the dtype in which data is sent. An `adjoint` uses its routing in reverse.
     """
 
     def __init__(
@@ -60,18 +60,19 @@ class Volume:
 
     @property
     def is_identity(self) -> bool:
+        """Whether every rank already holds exactly what it should, so nothing need be done."""
         return not self.total_bytes and self.routing.is_identity
 
     def elements(self, table: ShardTable, chunks: Chunks = ()) -> Ints:
-        """Count what each rank has of the input or the output, at most, in one chunk."""
+        """Count each rank's elements of the input or the output, or bound them for one chunk."""
         size = largest_chunk(table, chunks) if chunks else table.size
         return total(table.rank, size, self.routing.ranks)
 
     @cached_property
     def packings(self) -> int:
-        """How often an element may be packed. Peers that want the same pieces share one copy."""
+        """The most times that an element is packed. Peers that want the same data share a copy."""
         ranks = self.routing.dst_rank, self.routing.src_rank
-        one_shard_each = all(largest(np.bincount(own)) <= 1 for own in ranks)
+        one_shard_each = all(largest(np.bincount(side)) <= 1 for side in ranks)
         return 1 if one_shard_each and not self.adjoint else self.fan_out
 
     @cached_property
@@ -92,7 +93,7 @@ class Volume:
 
     @cached_property
     def _packed(self) -> Ints:
-        """The elements that each rank packs, if it must."""
+        """The elements that each rank copies into send buffers, if packing is needed."""
         return ints(np.minimum(self.sent, self.elements(self.input) * self.packings))
 
     def packs(self, chunks: Chunks) -> bool:
@@ -100,13 +101,13 @@ class Volume:
         return self.input_dtype != self.wire or not self._cuts[0].is_contiguous(chunks)
 
     def unpacks(self, chunks: Chunks) -> bool:
-        """Tell whether pieces cannot arrive in their places in a contiguous output."""
+        """Tell whether pieces must be received into scratch, even for a contiguous output."""
         return not self._cuts[1].is_contiguous(chunks)
 
     def copied_bytes(self, input_chunks: Chunks, output_chunks: Chunks) -> Ints:
         """Count the bytes that each rank copies: what it keeps, packs, unpacks and sums.
 
-        The chunks are those that cut a buffer of whole shards. A pipelined buffer has none.
+        The arguments say how the input and the output are chunked. Pass () for a pipelined buffer.
         """
         copied = self.routing.kept
         if self.packs(input_chunks):
@@ -120,7 +121,10 @@ class Volume:
 
 
 class _Cuts:
-    """How `other` cuts shards into pieces. `splits` tells, for each dim, whether it cuts there."""
+    """Describes how the layout `other` cuts `shards` into pieces, to tell if those are contiguous.
+
+    `splits` says, for each dim, whether any shard is cut along it.
+    """
 
     def __init__(
         self,
@@ -141,7 +145,7 @@ class _Cuts:
         )
 
     def is_contiguous(self, chunks: Chunks) -> bool:
-        """Tell whether pieces and chunks cut shards only along their leading dim, in intervals."""
+        """Tell whether each piece of each chunk is contiguous in a contiguous shard."""
         return not self._scattered and all(
             cut.dim not in self._inner and self._matrices[cut.dim].longest <= cut.period
             for cut in chunks

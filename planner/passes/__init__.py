@@ -1,23 +1,55 @@
-"""The passes, in order. The pass NAME is the function NAME in the module NAME of this folder."""
+"""The list of passes, and the last two of them, which decide how each step is called."""
 
-import sys
-from collections.abc import Iterable
-from importlib import import_module
+from collections.abc import Callable, Iterable
 
-from ..candidate import Candidate
+from ..candidate import Bucket, Candidate
+from ..cost.model import CostModel
+from ..search.stages import named_stages, with_staging
+from .chunk import chunk
+from .many_tensors import balance_replicas, bucket
 
-PASSES = (
-    "balance_replicas",
-    "chunk",
-    "bucket",
-    "collectives",
-    "staging",
-)
+Pass = Callable[[Candidate], Candidate]
 
 
-def run_passes(candidate: Candidate, names: Iterable[str] = PASSES) -> Candidate:
-    """Apply the named passes in turn. Each takes a valid candidate and returns another."""
-    for name in names:
-        module = sys.modules.get(f"{__name__}.{name}") or import_module(f".{name}", __name__)
-        candidate = getattr(module, name)(candidate)
+def collectives(candidate: Candidate) -> Candidate:
+    """Give each stage its groups and most specific kind, and fuse pairs into an all_reduce."""
+    return candidate.with_buckets(
+        bucket._replace(stages=with_staging(named_stages(bucket.edges), bucket.stages[0].staging))
+        for bucket in candidate.buckets
+    )
+
+
+def staging(candidate: Candidate) -> Candidate:
+    """Reserve scratch for native collectives and aligned packing, if the memory limit allows.
+
+    If it does not, only the stages that need no extra memory for it get full staging.
+    """
+    full = candidate.with_buckets(map(_with_full_staging, candidate.buckets))
+    if full.estimate.fits:
+        return full
+    return candidate.with_buckets(
+        _where_free(bucket, candidate.model) for bucket in candidate.buckets
+    )
+
+
+def _with_full_staging(bucket: Bucket) -> Bucket:
+    return bucket._replace(stages=with_staging(bucket.stages, "full"))
+
+
+def _where_free(minimal: Bucket, model: CostModel) -> Bucket:
+    """Give full staging to those stages of a bucket for which it takes no extra scratch."""
+    full, stages = _with_full_staging(minimal), list(minimal.stages)
+    for number, pair in enumerate(zip(minimal.operations(), full.operations(), strict=True)):
+        if all((model.scratch(b) <= model.scratch(a)).all() for a, b in zip(*pair, strict=True)):
+            stages[number] = full.stages[number]
+    return minimal._replace(stages=tuple(stages))
+
+
+PASSES: tuple[Pass, ...] = (balance_replicas, chunk, bucket, collectives, staging)
+
+
+def run_passes(candidate: Candidate, passes: Iterable[Pass | str] = PASSES) -> Candidate:
+    """Apply passes in order. Each takes a valid candidate and returns another."""
+    for apply in passes:
+        candidate = (globals()[apply] if isinstance(apply, str) else apply)(candidate)
     return candidate

@@ -32,6 +32,7 @@ class OverLimit(ShardplanError):
 
     @classmethod
     def of(cls, limit: int | None, least: int) -> "OverLimit":
+        """Build the error for a memory limit that is too low."""
         error = cls(
             f"No plan keeps scratch within {limit:,} bytes a rank, even in many "
             f"rounds; raise the memory limit to at least {least:,}."
@@ -43,8 +44,8 @@ class OverLimit(ShardplanError):
 def chunk(candidate: Candidate) -> Candidate:
     """Choose each bucket's chunks, or raise OverLimit.
 
-    A tensor on its own needs rounds for its steps to overlap, so it gets the fastest chunks.
-    Several tensors overlap each other, so each gets the fewest that fit in a bucket.
+    A single tensor needs rounds for its steps to overlap, so it gets the fastest chunks. Several
+    tensors already overlap each other, so each gets the fewest chunks that fit in a phase.
     """
     model, buckets = candidate.model, []
     for bucket in candidate.buckets:
@@ -57,9 +58,9 @@ def chunk(candidate: Candidate) -> Candidate:
 
 
 def chunked(stages: Stages, model: CostModel, phase_bytes: int = 0) -> tuple[Stages, Chunks] | None:
-    """Return a route's stages and chunks, or None if none keep to the memory limit.
+    """Return a route's stages and chunks, or None if nothing fits the memory limit.
 
-    Stages give up their collectives' buffers only if no chunking leaves room for them.
+    The stages fall back to minimal staging only if no chunking leaves room for full staging.
     """
     for tried in dict.fromkeys([stages, with_staging(stages, "minimal")]):
         if model.several_tensors:
@@ -93,7 +94,7 @@ def _fastest_chunks(stages: Stages, model: CostModel) -> Chunks | None:
 
 
 def _fewest_chunks(stages: Stages, model: CostModel, phase_bytes: int) -> Chunks | None:
-    """Return the fewest chunks that fit in a bucket, or failing that in the memory limit."""
+    """Return the fewest chunks that fit in `phase_bytes`, or failing that in the memory limit."""
     within_limit = None
     for chunks in chain([()], _chunkings(stages, finely=True)):
         peak = _peak_scratch(stages, chunks, model)
@@ -106,10 +107,14 @@ def _fewest_chunks(stages: Stages, model: CostModel, phase_bytes: int) -> Chunks
 
 def _peak_scratch(stages: Stages, chunks: Chunks, model: CostModel) -> int:
     """Return the most scratch that one tensor needs in any phase."""
-    return max(int(own.max()) for own in price_route(stages, chunks, model).own_scratch())
+    return max(
+        int(scratch.max())
+        for scratch in price_route(stages, chunks, model).scratch_without_overlap()
+    )
 
 
 def least_scratch(stages: Stages, model: CostModel) -> int:
+    """Return the lowest memory limit that any chunking of these stages can meet."""
     stages = with_staging(stages, "minimal")
     return min(_peak_scratch(stages, chunks, model) for chunks in [(), *_chunkings(stages, True)])
 
@@ -121,9 +126,9 @@ def _chunkings(stages: Stages, finely: bool) -> Iterator[Chunks]:
 
 
 def chunkings(tables: Sequence[ShardTable], order: Order, finely: bool) -> Iterator[Chunks]:
-    """Yield chunkings for 2, 4, 8 and more rounds, and if `finely`, three counts between each.
+    """Yield chunkings for 2, 4, 8 and more rounds. `finely` adds three counts between each two.
 
-    Leading dims are cut first, as their shares are contiguous.
+    Leading dims are cut first, as that keeps chunks contiguous.
     """
     # With the period of the finest layout, every round gets its share of every shard.
     by_dim = zip(*(table.partitions for table in tables), strict=True)

@@ -148,12 +148,12 @@ def test_a_step_that_starts_too_early_fails_verification():
     ("tensors", "dtype", "message"),
     [
         ({}, "float32", "give at least one"),
-        ({"w": pair((4,), "R", "R")[0]}, "float32", "Tensor 'w': .* is no pair"),
-        ({3: pair((4,), "R", "R")}, "float32", "no string"),
+        ({"w": pair((4,), "R", "R")[0]}, "float32", "Tensor 'w': .* is not a pair"),
+        ({3: pair((4,), "R", "R")}, "float32", "not a string"),
         ({"w": (pair((4,), "R", "R")[0], pair((5,), "R", "R")[0])}, "float32", "'w': .* shape"),
         ({"w": pair((4,), "R", "R")}, {"v": "float32"}, "'w': It has no entry in dtype"),
         ({"w": pair((4,), "R", "R")}, ("complex64", "float32"), "imaginary"),
-        ({"w": pair((4,), "R", "P")}, ("float32", "int32"), "the target is pending"),
+        ({"w": pair((4,), "R", "P")}, ("float32", "int32"), "the target is partial"),
     ],
 )
 def test_bad_arguments(tensors, dtype, message):

@@ -136,7 +136,7 @@ def test_a_mixture_of_140_544_tensors_is_saved_and_opened():
 def test_repeated_blocks_are_right_and_priced_right(memory_limit, most_at_once):
     tensors = experts(37, 3) | {"embed": experts(1, 1, rows=40)["layers.0.experts.0.up"]}
     with (
-        patch.multiple("shardplan.planner.blocks", _MOST_TO_PLACE=50, _BLOCK=20),
+        patch.multiple("shardplan.planner.pipeline", _MOST_TO_PLACE=50, _BLOCK=20),
         patch("shardplan.ir.records._MOST_AT_ONCE", most_at_once),
         patch("shardplan.ir.plan._PLAIN_BYTES", 0),
     ):

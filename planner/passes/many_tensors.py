@@ -1,17 +1,59 @@
-"""The pass that makes replicas take turns over a model's tensors."""
+"""The passes for plans of many tensors, which choose each tensor's replica and its start phase."""
 
 from collections import defaultdict
 
 import numpy as np
 
-from ...ir.geometry.columns import Floats
+from ...ir.geometry.columns import Floats, Ints
+from ...ir.limits import MAX_PHASES, at_most
 from ...ir.routing import routing_of
-from ..candidate import Candidate
+from ..candidate import Bucket, Candidate
 from ..cost.model import CostModel
 from ..cost.traffic import SENT
 from ..cost.volume import Volume
 from ..search.edges import Edge, Edges
-from ..search.stages import stages_of
+from ..search.stages import price_route, stages_of
+
+
+def bucket(candidate: Candidate) -> Candidate:
+    """Give each tensor its start phase, filling each phase up to `phase_bytes` of scratch.
+
+    Tensors of different problems are interleaved, so that the ranks of each are busy throughout.
+    """
+    if len(candidate.tensors) == 1:
+        return candidate
+    model = candidate.model
+    demands = {id(old): _scratch_by_phase(old, model) for old in candidate.buckets}
+    used: dict[int, Ints] = defaultdict(lambda: np.zeros(model.ranks, np.int64))
+    filled: dict[tuple[int, int], tuple[Bucket, list[str]]] = {}
+    start = 0
+    for name, old in candidate.interleaved():
+        demand, peak = demands[id(old)]
+        room = max(candidate.phase_bytes, peak)
+        while any(
+            (used[phase] + scratch).max() > room for phase, scratch in enumerate(demand, start)
+        ):
+            used.pop(start)
+            start += 1
+        at_most(start + len(demand), MAX_PHASES, "The number of phases", "raise the memory limit")
+        for phase, scratch in enumerate(demand, start):
+            used[phase] += scratch
+        filled.setdefault((start, id(old)), (old, []))[1].append(name)
+    return candidate.with_buckets(
+        old._replace(names=tuple(names), start=start) for (start, _), (old, names) in filled.items()
+    )
+
+
+def _scratch_by_phase(bucket: Bucket, model: CostModel) -> tuple[list[Ints], int]:
+    """Return one tensor's scratch on each rank in each of its phases, and the peak."""
+    estimate = price_route(bucket.stages, bucket.chunks, model)
+    each = list(estimate.scratch_without_overlap())
+    pairs = zip(estimate.intervals, each, strict=True)
+    by_phase = [
+        scratch for interval, scratch in pairs for _ in range(interval.start, interval.stop)
+    ]
+    return by_phase, max(int(scratch.max()) for scratch in each)
+
 
 # Pricing a rotation takes time in proportion to the ranks.
 _RANKS_TO_PRICE = 50_000
@@ -19,7 +61,7 @@ _FEWEST_ROTATIONS, _MOST_ROTATIONS = 4, 32
 
 
 def balance_replicas(candidate: Candidate) -> Candidate:
-    """Start each tensor at the replica that evens out the bytes sent so far."""
+    """Choose which replica each tensor is read from first, so that all send equally much."""
     if len(candidate.tensors) == 1:
         return candidate
     model = candidate.model
@@ -41,7 +83,7 @@ def balance_replicas(candidate: Candidate) -> Candidate:
 
 
 def _rotations(edges: Edges, model: CostModel) -> tuple[list[Edges], Floats]:
-    """Return a route from several starting replicas, and what each makes every rank send."""
+    """Return variants of a route that start at different replicas, and each rank's sent bytes."""
     replicas = max(int(edge.volume.routing.sender_counts.max(initial=1)) for edge in edges)
     most = min(max(_RANKS_TO_PRICE // model.ranks, _FEWEST_ROTATIONS), _MOST_ROTATIONS)
     routes = [edges]
@@ -59,7 +101,7 @@ def _rotations(edges: Edges, model: CostModel) -> tuple[list[Edges], Floats]:
 
 
 def rotated(edge: Edge, rotation: int) -> Edge:
-    """Return the edge whose receivers start at another replica."""
+    """Return a copy of an edge whose receivers start their round-robin at replica `rotation`."""
     volume, old = edge.volume, edge.volume.routing
     if old.sender_counts.max(initial=1) < 2:
         return edge
