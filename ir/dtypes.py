@@ -180,8 +180,8 @@ def narrower(source: DType, target: DType) -> DType:
     return target if target.size <= source.size else source
 
 
-def check_cast(source: DType, target: DType, stays_partial: bool) -> None:
-    """Raise if `source` cannot be cast to `target`. `stays_partial` is for a partial target."""
+def check_cast(source: DType, target: DType, stays_pending: bool) -> None:
+    """Raise if `source` cannot be cast to `target`. `stays_pending` is for a partial target."""
     if source == target:
         return
     if "bytes" in (source.kind, target.kind):
@@ -190,7 +190,7 @@ def check_cast(source: DType, target: DType, stays_partial: bool) -> None:
         cause = "float4_e2m1fn_x2 holds two values in each element"
     elif source.kind == "complex" and target.kind != "complex":
         cause = "that would drop the imaginary part"
-    elif stays_partial and not (source.divisible and target.divisible):
+    elif stays_pending and not (source.divisible and target.divisible):
         cause = "the target is partial, and only floating-point summands keep their sum when cast"
     else:
         return

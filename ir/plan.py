@@ -141,7 +141,7 @@ def step_node(number: int) -> str:
 
 
 def check_is_plan(value: object) -> None:
-    if Plan not in type(value).__mro__:  # isinstance would read a resized plan
+    if not isinstance(value, Plan):
         raise ShardplanError(
             f"{brief(value)} is no Plan; make one with shardplan.plan() or Plan.from_json()."
         )
