@@ -6,15 +6,16 @@ tracked; run backward from it too. `replicated_loss` is as for `shardplan.execut
 """
 
 from collections.abc import Sequence
-from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from .compiling import never_compiled
 from .executor import Reports, agreed, handshake, member_of
 from .executor.arrays.torch import torch_dtype
+from .ir.caches import cached
 from .ir.errors import ShardplanError, brief, whole_number, whole_numbers
 from .ir.layout.layout import Layout
 from .ir.layout.mesh import Mesh
@@ -44,78 +45,78 @@ Sizes = Sequence[int] | None
 
 @never_compiled
 def all_reduce(
-    tensor: torch.Tensor, op: str = "sum", group: Group = None, *, replicated_loss: bool = False
-) -> Any:
-    """Every rank gets the sum, avg, max, min or product of all ranks' tensors."""
+    tensor: Tensor, op: str = "sum", group: Group = None, *, replicated_loss: bool = False
+) -> Tensor:
+    """Return the sum, avg, max, min or product of all ranks' tensors, on every rank."""
     call = _Call(tensor, group, collective="all_reduce", op=op, replicated_loss=replicated_loss)
     return call.run(call.summands(op), call.on_all(Replicate()), replicated_loss)
 
 
 @never_compiled
-def reduce(tensor: torch.Tensor, dst: int = 0, op: str = "sum", group: Group = None) -> Any:
-    """Rank `dst` gets the reduction of all ranks' tensors."""
+def reduce(tensor: Tensor, dst: int = 0, op: str = "sum", group: Group = None) -> Tensor | None:
+    """Return the reduction of all ranks' tensors on rank `dst`."""
     call = _Call(tensor, group, collective="reduce", op=op, dst=dst)
-    return call.run(call.summands(op), call.on_one(dst))
+    return call.run_or_none(call.summands(op), call.on_one(dst))
 
 
 @never_compiled
 def reduce_scatter(
-    tensor: torch.Tensor, dim: int = 0, sizes: Sizes = None, op: str = "sum", group: Group = None
-) -> Any:
-    """Each rank gets its part of the reduction along `dim`: as `sizes` say, or as torch.chunk."""
+    tensor: Tensor, dim: int = 0, sizes: Sizes = None, op: str = "sum", group: Group = None
+) -> Tensor:
+    """Reduce all ranks' tensors, and split the result along `dim` by `sizes` or as torch.chunk."""
     call = _Call(tensor, group, collective="reduce_scatter", op=op, dim=dim, sizes=sizes)
     return call.run(call.summands(op), call.split(dim))
 
 
 @never_compiled
 def broadcast(
-    tensor: torch.Tensor | None, src: int = 0, group: Group = None, *, replicated_loss: bool = False
-) -> Any:
-    """Every rank gets the tensor of rank `src`. What the others pass only sets their device."""
+    tensor: Tensor | None, src: int = 0, group: Group = None, *, replicated_loss: bool = False
+) -> Tensor:
+    """Return the tensor of rank `src` on every rank. Another rank's tensor sets only its device."""
     call = _Call(tensor, group, collective="broadcast", src=src, replicated_loss=replicated_loss)
     return call.run(call.from_one(src), call.on_all(Replicate()), replicated_loss)
 
 
 @never_compiled
 def scatter(
-    tensor: torch.Tensor | None,
+    tensor: Tensor | None,
     src: int = 0,
     dim: int = 0,
     sizes: Sizes = None,
     group: Group = None,
-) -> Any:
-    """Each rank gets its part of the tensor of rank `src`. Only `src` needs to give `sizes`."""
+) -> Tensor:
+    """Split the tensor of rank `src` along `dim` among the ranks. Only `src` must give `sizes`."""
     call = _Call(tensor, group, collective="scatter", src=src, dim=dim, sizes=sizes)
     return call.run(call.from_one(src), call.split(dim))
 
 
 @never_compiled
 def all_gather(
-    tensor: torch.Tensor, dim: int = 0, group: Group = None, *, replicated_loss: bool = False
-) -> Any:
-    """Every rank gets all ranks' tensors joined along `dim`, where their sizes may differ."""
+    tensor: Tensor, dim: int = 0, group: Group = None, *, replicated_loss: bool = False
+) -> Tensor:
+    """Concatenate all ranks' tensors along `dim`, on every rank. Their sizes there may differ."""
     call = _Call(tensor, group, collective="all_gather", dim=dim, replicated_loss=replicated_loss)
     return call.run(call.joined(dim), call.on_all(Replicate()), replicated_loss)
 
 
 @never_compiled
-def gather(tensor: torch.Tensor, dst: int = 0, dim: int = 0, group: Group = None) -> Any:
-    """Rank `dst` gets all ranks' tensors joined along `dim`."""
+def gather(tensor: Tensor, dst: int = 0, dim: int = 0, group: Group = None) -> Tensor | None:
+    """Concatenate all ranks' tensors along `dim`, on rank `dst`."""
     call = _Call(tensor, group, collective="gather", dst=dst, dim=dim)
-    return call.run(call.joined(dim), call.on_one(dst))
+    return call.run_or_none(call.joined(dim), call.on_one(dst))
 
 
 @never_compiled
 def all_to_all(
-    tensor: torch.Tensor,
+    tensor: Tensor,
     split_dim: int = 0,
     concat_dim: int = 0,
     sizes: Sizes = None,
     group: Group = None,
-) -> Any:
-    """Each rank splits its tensor along `split_dim`, and joins the parts it gets on `concat_dim`.
+) -> Tensor:
+    """Split each rank's tensor along `split_dim`, and join the parts received along `concat_dim`.
 
-    If the two are one dim, `sizes` may differ from rank to rank: they are what each one sends.
+    If both are the same dim, `sizes` may differ between ranks, and say how much each rank sends.
     """
     call = _Call(
         tensor,
@@ -137,43 +138,43 @@ def all_to_all(
             lower = [start * (d == dim) for d in range(len(call.shape))]
             boxes[rank].append((lower, (*call.shape[:dim], stop, *call.shape[dim + 1 :])))
             start = stop
-    received = call.run(source, Layout.from_boxes(call.shape, boxes))
-    return torch.cat(received, dim) if isinstance(received, list) else received
+    received = call.run_or_none(source, Layout.from_boxes(call.shape, boxes))
+    return torch.cat(received, dim) if isinstance(received, list) else cast(Tensor, received)
 
 
 @never_compiled
-def send(tensor: torch.Tensor, dst: int, group: Group = None) -> Any:
-    """Send to a rank that calls `recv`. Backward from the empty result takes its gradient in."""
+def send(tensor: Tensor, dst: int, group: Group = None) -> Tensor | None:
+    """Send to a rank that calls `recv`. Run backward from the result to receive the gradient."""
     return _pair(tensor, member_of(group).rank, dst, group)
 
 
 @never_compiled
-def recv(src: int, group: Group = None, *, device: torch.device | str | None = None) -> Any:
-    """The tensor that rank `src` sends, whatever its shape and dtype."""
+def recv(src: int, group: Group = None, *, device: torch.device | str | None = None) -> Tensor:
+    """Return the tensor that rank `src` sends, whatever its shape and dtype."""
     placeholder = None if device is None else torch.empty(0, device=device)
-    return _pair(placeholder, src, member_of(group).rank, group)
+    return cast(Tensor, _pair(placeholder, src, member_of(group).rank, group))
 
 
-def _pair(tensor: torch.Tensor | None, src: int, dst: int, group: Group) -> Any:
+def _pair(tensor: Tensor | None, src: int, dst: int, group: Group) -> Tensor | None:
     ranks = sorted({whole_number(src, "The src"), whole_number(dst, "The dst")})
     if len(ranks) < 2 or ranks[1] >= member_of(group).size:
         raise ShardplanError(
             f"Rank {src} cannot send to rank {dst}; name another rank of the group."
         )
     call = _Call(tensor, group, ranks, collective="send and recv", src=src, dst=dst)
-    return call.run(call.from_one(src), call.on_one(dst))
+    return call.run_or_none(call.from_one(src), call.on_one(dst))
 
 
-@lru_cache(maxsize=1024)
+@cached(1024)
 def _layout(shape: tuple[int, ...], ranks: tuple[int, ...], placement: Placement) -> Layout:
     return Layout(shape, Mesh([len(ranks)], ranks=ranks), [placement])
 
 
-_layout_of_shapes = lru_cache(maxsize=1024)(layout_of_shapes)
+_layout_of_shapes = cached(1024)(layout_of_shapes)
 
 
 class _Report(NamedTuple):
-    """One rank's call. All its `arguments` must be the same on every rank."""
+    """What a rank tells the others about its call. The `arguments` must be equal on all ranks."""
 
     tensor: ShardMetadata
     arguments: dict[str, bool | int | str]
@@ -182,13 +183,16 @@ class _Report(NamedTuple):
 
 
 class _Call:
-    """One collective. A method that gives the source also sets the whole tensor's shape."""
+    """One call of a collective. It compares the ranks' arguments, builds layouts and runs a plan.
+
+    Build the source first, with `summands`, `from_one` or `joined`, as those set `shape`.
+    """
 
     shape: tuple[int, ...]
 
     def __init__(
         self,
-        tensor: torch.Tensor | None,
+        tensor: Tensor | None,
         group: Group,
         ranks: Sequence[int] | None = None,
         **arguments: Any,
@@ -201,8 +205,10 @@ class _Call:
 
         self.reports = handshake(_Report, describe_call, self.ranks, self.group)
         for field in sorted(arguments.keys() - {"sizes"}, key=lambda field: field != "collective"):
-            agreed({rank: one.arguments.get(field) for rank, one in self.reports.items()}, field)
-        self.holders = Reports({rank: one.tensor for rank, one in self.reports.items()})
+            agreed(
+                {rank: report.arguments.get(field) for rank, report in self.reports.items()}, field
+            )
+        self.holders = Reports({rank: report.tensor for rank, report in self.reports.items()})
 
     def _describe(self, arguments: dict[str, Any]) -> _Report:
         tensor = shard_metadata(
@@ -259,7 +265,7 @@ class _Call:
         return layout
 
     def split(self, dim: int) -> Layout:
-        sizes = self.reports.agreed(lambda one: one.sizes, "sizes")
+        sizes = self.reports.agreed(lambda report: report.sizes, "sizes")
         return self.on_all(Shard(self.dim(dim), sizes))
 
     def on_all(self, placement: Placement) -> Layout:
@@ -275,9 +281,18 @@ class _Call:
             )
         return int(rank)
 
-    def run(self, source: Layout, target: Layout, replicated_loss: bool = False) -> Any:
-        dtype = str(self.holders.agreed(lambda one: one.dtype, "dtype"))
-        device_type = str(self.reports.agreed(lambda one: one.tensor.device_type, "device type"))
+    def run(self, source: Layout, target: Layout, replicated_loss: bool = False) -> Tensor:
+        """Run a collective that gives every rank one tensor."""
+        return cast(Tensor, self.run_or_none(source, target, replicated_loss))
+
+    def run_or_none(
+        self, source: Layout, target: Layout, replicated_loss: bool = False
+    ) -> Tensor | None:
+        """Plan the move between two layouts, and run it on this rank's tensor."""
+        dtype = str(self.holders.agreed(lambda report: report.dtype, "dtype"))
+        device_type = str(
+            self.reports.agreed(lambda report: report.tensor.device_type, "device type")
+        )
         local = self.tensor
         if self.group.rank not in self.holders:
             usual = (
@@ -297,10 +312,11 @@ class _Call:
         hosts = [getattr(self.reports.get(rank), "host", None) for rank in range(self.group.size)]
         topology = job_topology(self.group, on_nccl, hosts=hosts)
         with torch.set_grad_enabled(tracked):
-            return execute(
+            result = execute(
                 plan(source, target, dtype, topology),
                 local,
                 group=self.group,
                 check=False,
                 replicated_loss=replicated_loss,
             )
+        return cast(Tensor | None, result)

@@ -10,7 +10,7 @@ Result = TypeVar("Result")
 
 
 def never_compiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Break the graph at this function. torch's own decorator would load the compiler."""
+    """Make a function always run eagerly, like `torch.compiler.disable` but importing nothing."""
 
     @wraps(function)
     def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:

@@ -9,13 +9,16 @@ from .ir.errors import ShardplanError
 
 
 def is_device_mesh(group: Any) -> bool:
-    """Tell without loading torch: whoever has a DeviceMesh has loaded it already."""
+    """Tell whether a value is a DeviceMesh, without importing torch."""
     module = sys.modules.get("torch.distributed.device_mesh")
     return module is not None and isinstance(group, module.DeviceMesh)
 
 
 def communicator_of(group: Any) -> Communicator | None:
-    """Return None if this process is not in the group. A mesh stands for the world."""
+    """Return a group's communicator, or None if this process is not in the group.
+
+    A DeviceMesh gives a communicator of all ranks that also uses the mesh's process groups.
+    """
     if group is None or not is_device_mesh(group):
         return communicator_for(group)
     from .pytorch.dtensor.mesh_groups import communicator_with
@@ -24,7 +27,7 @@ def communicator_of(group: Any) -> Communicator | None:
 
 
 def watching(group: Any) -> AbstractContextManager[None]:
-    """Record a failure that comes before it is known which of a group's ranks take part."""
+    """Record an error in the block as a failed call that all the group's ranks may have begun."""
     try:
         communicator = communicator_of(group)
     except ShardplanError:

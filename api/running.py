@@ -1,24 +1,73 @@
-"""Runs plans on plain arrays. torch loads only if the caller has loaded it."""
+"""`execute`, which runs a plan on plain arrays. It uses torch only if the caller has loaded it."""
 
 import sys
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple, TypeAlias, overload
 
-from .executor import Communicator, listed, prepare_run
+from .executor import Communicator, Handle, listed, prepare_run
 from .groups import communicator_of, is_device_mesh, watching
+from .ir.caches import cached
 from .ir.errors import ShardplanError, brief
 from .ir.plan import Plan, check_is_plan
+from .types import Group, Shards
+
+Local: TypeAlias = "Shards | Mapping[str, Shards]"
+"""A rank's shards of one tensor, or of each tensor by name for a plan of many."""
 
 
+class _Call(NamedTuple):
+    """The arguments of `execute` besides the arrays."""
+
+    plan: Plan
+    group: Any
+    async_op: bool
+    check: bool | None
+    replicated_loss: bool
+
+
+@overload
 def execute(
     plan: Plan,
-    local: Any,
-    out: Any = None,
-    group: Any = None,
+    local: Local,
+    out: Local = None,
+    group: Group = None,
+    async_op: Literal[False] = False,
+    check: bool | None = None,
+    *,
+    replicated_loss: bool = False,
+) -> Local: ...
+@overload
+def execute(
+    plan: Plan,
+    local: Local,
+    out: Local = None,
+    group: Group = None,
+    *,
+    async_op: Literal[True],
+    check: bool | None = None,
+    replicated_loss: bool = False,
+) -> "Handle[Local] | None": ...
+@overload
+def execute(
+    plan: Plan,
+    local: Local,
+    out: Local = None,
+    group: Group = None,
     async_op: bool = False,
     check: bool | None = None,
     *,
     replicated_loss: bool = False,
-) -> Any:
+) -> "Local | Handle[Local]": ...
+def execute(
+    plan: Plan,
+    local: Local,
+    out: Local = None,
+    group: Group = None,
+    async_op: bool = False,
+    check: bool | None = None,
+    *,
+    replicated_loss: bool = False,
+) -> object:
     """Run a plan on this rank's tensor or NumPy array, and return its shard of the target.
 
     Mesh ranks are ranks of `group`: a torch process group or an MPI communicator, by default the
@@ -36,29 +85,26 @@ def execute(
     of None.
     """
     torch = sys.modules.get("torch")
-    if torch and torch.compiler.is_dynamo_compiling():
-        from .execute_in_graph import execute_in_graph
+    call = _Call(plan, group, async_op, check, replicated_loss)
+    if not (torch and torch.compiler.is_dynamo_compiling()):
+        return _execute(local, out, call)
+    from .pytorch.in_graph import can_compile, execute_in_graph
 
-        return execute_in_graph(_execute, local, plan, out, group, async_op, check, replicated_loss)
-    return _execute(local, plan, out, group, async_op, check, replicated_loss)
+    if async_op or not can_compile(local, group):
+        return torch.compiler.disable(_execute)(local, out, call)
+    unchecked = _Call(plan, group, False, False, replicated_loss)
+    return execute_in_graph(_output_shards, _output_names, local, out, unchecked)
 
 
-def _execute(
-    local: Any,
-    plan: Plan,
-    out: Any,
-    group: Any,
-    async_op: bool,
-    check: bool | None,
-    replicated_loss: bool,
-) -> Any:
+def _execute(local: Any, out: Any, call: _Call) -> Any:
+    plan, group, async_op, check, replicated_loss = call
     if Plan not in type(plan).__mro__:
         with watching(group):
             check_is_plan(plan)
     communicator = communicator_of(group)
     if communicator is None:
         if not isinstance(group, int):  # torch's mark of a rank outside a group
-            _check_nothing_is_due(out)
+            _check_out_is_empty(out)
         return None
     if group is not None and local is not None and is_device_mesh(group):
         _check_mesh_takes_part(group, plan, communicator)
@@ -72,7 +118,21 @@ def _execute(
     return run and (run.start(run.result) if async_op else run.complete())
 
 
-def _check_nothing_is_due(out: Any) -> None:
+def _output_shards(local: Any, call: _Call) -> list[Any]:
+    return listed(_execute(local, None, call))
+
+
+def _output_names(plan: Plan, group: Any) -> tuple[str, ...]:
+    """Return the name of the tensor that each of this rank's output shards belongs to."""
+    communicator = communicator_of(group)
+    if communicator is None:
+        return ()
+    by_tensor = communicator.executable(plan).shards_by_tensor(communicator.rank)
+    pairs = zip(plan.tensors, by_tensor, strict=True)
+    return tuple(tensor.name for tensor, shards in pairs for _ in shards.outputs)
+
+
+def _check_out_is_empty(out: Any) -> None:
     """Refuse to leave `out` unwritten, since COMM_NULL may be a communicator that was freed."""
     if any(0 not in getattr(shard, "shape", ()) for shard in listed(out)):
         raise ShardplanError(
@@ -83,24 +143,30 @@ def _check_nothing_is_due(out: Any) -> None:
 
 def _is_tracked(local: Any) -> bool:
     """Tell whether autograd or a dispatch mode may have to follow a run."""
-    torch = sys.modules.get("torch")
-    if torch is None:
+    if sys.modules.get("torch") is None:
         return False
     for shard in listed(local):
         if getattr(shard, "requires_grad", False):
             return True
-    return bool(torch._C._len_torch_dispatch_stack())
+    return _dispatch_mode_test()()
+
+
+@cached(1)
+def _dispatch_mode_test() -> Callable[[], bool]:
+    """Import `has_dispatch_mode` once, as an import statement in every run would be slow."""
+    from .pytorch.private.dispatch import has_dispatch_mode
+
+    return has_dispatch_mode
 
 
 def _check_mesh_takes_part(mesh: Any, plan: Plan, communicator: Communicator) -> None:
-    """Refuse a plan that numbers a slice's ranks from 0, as it would pass the other slices by."""
+    """Raise if a plan has none of a DeviceMesh's ranks, as when it numbers a submesh from 0."""
     executable = communicator.executable(plan)
     if any(executable.shards(communicator.rank)) or mesh.get_coordinate() is None:
         return
-    from .pytorch.traced import unwatched
+    from .pytorch.dtensor.specs import mesh_of
 
-    with unwatched():
-        ranks = mesh.mesh.flatten().tolist()
+    ranks = list(mesh_of(mesh).ranks)
     if set(ranks).isdisjoint(executable.participants):
         raise ShardplanError(
             f"The plan has no rank of the mesh {brief(ranks)}, and with a DeviceMesh ranks are "

@@ -1,1 +1,1 @@
-"""What is particular to PyTorch: autograd, torch.compile and its distributed tensors."""
+"""Support for PyTorch: autograd, torch.compile and its distributed tensor classes."""

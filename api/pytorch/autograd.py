@@ -1,4 +1,4 @@
-"""Gradients of a run on plain tensors."""
+"""Runs `execute` under autograd or a dispatch mode, and computes its gradients."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, cast
@@ -21,21 +21,23 @@ from ..ir.layout.layout import Layout, placements_of, shard_table, tiles, with_p
 from ..ir.layout.placements import Partial, Placement, Replicate
 from ..ir.plan import Plan
 from ..planner import adjoint_of, plan
-from .traced import can_trace, is_fake, is_watched, run_traced, unwatched
+from .private.dispatch import without_modes
+from .traced import can_trace, is_fake, must_trace, run_traced
 
 
 class Tracked(NamedTuple):
-    """A plan to run on tensors that may require grad."""
+    """A call of `execute` that autograd or a dispatch mode may have to follow."""
 
     plan: Plan
     communicator: Communicator
     replicated_loss: bool
     backward_plan: Plan | None = None
-    """With a replicated loss, if this run carries a gradient: the plan for its own gradient."""
+    """The plan for double backward, if this call moves the gradient of a replicated loss."""
 
     def run(
         self, local: Any, out: Any = None, async_op: bool = False, check: bool | None = False
     ) -> Any:
+        """Run the plan as `execute` does, and record it for autograd if an input requires grad."""
         inputs = listed(local)
         tracks = torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in inputs)
         fault = None
@@ -55,7 +57,7 @@ class Tracked(NamedTuple):
                 raise ShardplanError(fault)
             return local, out
 
-        if is_watched(None) and can_trace(self.communicator, inputs + listed(out)):
+        if must_trace(None) and can_trace(self.communicator, inputs + listed(out)):
             result = self._run_traced(arguments, check and not any(map(is_fake, inputs)), tracks)
             return Handle(None, self.communicator.runs, result) if async_op else result
         run = prepare_run(self.plan, arguments, self.communicator, check, self._loss(tracks))
@@ -63,7 +65,7 @@ class Tracked(NamedTuple):
             return None
         result = run.result
         if tracks:
-            # The node is made now, so that all ranks order their backward passes alike.
+            # The node is made before the run, so that backward has the same order on all ranks.
             result = as_result(list(_track(self, lambda: listed(run.result), *inputs)))
         if async_op:
             return run.start(result)
@@ -73,11 +75,11 @@ class Tracked(NamedTuple):
     def _run_traced(
         self, arguments: Callable[[], tuple[Any, Any]], check: bool | None, tracks: bool
     ) -> Any:
-        """Run as functional collectives. Ranks check each other only if asked, and unseen."""
+        """Run as functional collectives. Ranks check each other, untraced, only if asked."""
         plan, communicator = self.plan, self.communicator
         executable, rank = communicator.executable(plan), communicator.rank
         if check:
-            with unwatched():
+            with without_modes():
                 prepare_run(plan, arguments, communicator, check, self._loss(tracks))
         peers = executable.participants if executable.communicates else ()
         communicator.failed_calls.settle(peers, communicator.transport)
@@ -123,11 +125,11 @@ class Tracked(NamedTuple):
 
     @property
     def reduction(self) -> str | None:
-        """The operation that the run carries out, if any."""
+        """The reduction that the plan carries out, such as "sum", or None."""
         return next((m.reduce for step in self.plan.steps for m in step.moves if m.reduce), None)
 
     def plan_between(self, source: Layout, target: Layout, dtype: object) -> Plan:
-        """Plan another move with the same options."""
+        """Plan between two other layouts, with the topology and options of this call's plan."""
         like = self.plan
         options = like.topology, like.objective, like.memory_limit
         return plan(source, target, dtype, *options, order=like.order)
@@ -139,7 +141,7 @@ def _in_fortran_order(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class _Execute(torch.autograd.Function):
-    """Joins a run's outputs, which it may fill only later, to its inputs."""
+    """The autograd node of `execute`. An asynchronous run fills its outputs after `forward`."""
 
     @staticmethod
     def forward(ctx: Any, call: Tracked, outputs: Callable[[], Any], *inputs: torch.Tensor) -> Any:
@@ -159,7 +161,8 @@ class _Execute(torch.autograd.Function):
         ):
             raise ShardplanError(
                 f"Going from {source} to {target} has no gradient; "
-                "only a sum, an average, and a whole max or min have one, so detach the input."
+                "only a sum, an average, and a fully reduced max or min have one, so "
+                "detach the input."
             )
         back = _from_one_loss if call.replicated_loss else _from_all_losses
         shards = listed(back(call, list(gradients)))
@@ -176,7 +179,10 @@ _track: Callable[..., Any] = _Execute.apply
 
 
 def _from_all_losses(call: Tracked, gradients: list[torch.Tensor]) -> Any:
-    """Run the adjoint. A max or min sends its gradient to every summand, as a sum would."""
+    """Return the gradient of the sum of all ranks' losses, by running the plan's adjoint.
+
+    A max or min is treated as a sum here, and the caller masks the result.
+    """
     linear, (source, target) = call.plan, call.ends
     if call.reduction in ("max", "min"):
         linear = call.plan_between(_summed(source), target, call.dtypes)
@@ -186,7 +192,7 @@ def _from_all_losses(call: Tracked, gradients: list[torch.Tensor]) -> Any:
 
 
 def _from_one_loss(call: Tracked, gradients: list[torch.Tensor]) -> Any:
-    """Move the gradient as any other tensor, since with one loss it is one whole tensor."""
+    """Return the gradient of a replicated loss, by redistributing it to the source's layout."""
     if call.backward_plan:
         return call.with_plan(call.backward_plan, call.plan).run(gradients)
     source, target = call.ends
@@ -195,7 +201,7 @@ def _from_one_loss(call: Tracked, gradients: list[torch.Tensor]) -> Any:
             "A target whose boxes overlap or leave gaps has no replicas of one gradient; "
             "leave out replicated_loss, and each overlap's gradient is summed."
         )
-    # Each summand of a mean gets its weight's part of the gradient, and the parts add up.
+    # Each summand of a mean holds a weighted share of the gradient, so the shares are summed.
     held = with_partial(
         target, tuple(Partial() if _is_mean(p) else Replicate() for p in placements_of(target))
     )

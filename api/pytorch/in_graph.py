@@ -1,54 +1,106 @@
-"""Puts a call of ours into a graph of torch.compile, which then traces its tensor operations.
+"""Lets torch.compile trace `execute` and `redistribute`. It is imported only under Dynamo.
 
-Dynamo cannot follow the planner. So it gets a function of tensors and a number, and the number
-stands for the other arguments. This module is imported only while Dynamo is tracing.
+Dynamo cannot follow the planner. So the graph gets an opaque call with the tensors and a number,
+which stands for the other arguments. AOTAutograd then traces the tensor operations in that call.
 """
 
 import ctypes
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
 
+from ..executor import as_result, remember
+from ..ir.errors import ShardplanError
 from ..ir.plan import Plan
 from ..ir.topology import Topology
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _constant_result: Callable[[Function], Function] = torch.compiler.assume_constant_result
 _opaque_to_dynamo: Callable[[Function], Function] = torch.compiler.allow_in_graph
-_calls: list[Callable[[Any], Any]] = []
+
+# Graphs of backend="eager" look their calls up on every run, so `clear_caches` leaves these alone.
+_calls: dict[int, tuple[Callable[..., Any], Any]] = {}
+_numbers = itertools.count()
+_MAX_CALLS = 2**16
 
 
-def in_graph(function: Callable[..., Any], tensors: Any, *constants: Any) -> Any:
-    """Return `function(tensors, *constants)`."""
-    return _call(while_tracing(_numbered, function, *constants), tensors)
+def in_graph(function: Callable[..., Any], tensors: Any, options: tuple[Any, ...]) -> Any:
+    """Add `function(tensors, options)` to the graph. `options` is a named tuple of constants."""
+    return _call(_while_tracing(_register, function, type(options), *options), tensors)
 
 
-def while_tracing(function: Callable[..., Any], *constants: Any) -> Any:
-    """Return `function(*constants)`, which runs once and is a constant of the graph.
+def _while_tracing(function: Callable[..., Any], *constants: Any) -> Any:
+    """Call a function once, now, and make its result a constant of the graph.
 
-    torch 2.11 takes no plan or topology as a constant, but it takes an id. It then also traces
-    again for another object.
+    torch 2.11 does not accept a plan or a topology as a constant, so those are passed by id.
+    Dynamo then also guards on the id, and traces again for another object.
     """
-    by_id = tuple(isinstance(one, (Plan, Topology)) for one in constants)
-    passed = [id(one) if is_id else one for one, is_id in zip(constants, by_id, strict=True)]
-    return _evaluated(function, by_id, *passed)
+    by_id = tuple(isinstance(constant, (Plan, Topology)) for constant in constants)
+    passed = [id(value) if is_id else value for value, is_id in zip(constants, by_id, strict=True)]
+    return _evaluate(function, by_id, *passed)
 
 
 @_constant_result
-def _evaluated(function: Callable[..., Any], by_id: tuple[bool, ...], *passed: Any) -> Any:
+def _evaluate(function: Callable[..., Any], by_id: tuple[bool, ...], *passed: Any) -> Any:
     # The frame that is being traced keeps each object alive.
     pairs = zip(passed, by_id, strict=True)
     return function(
-        *(ctypes.cast(one, ctypes.py_object).value if is_id else one for one, is_id in pairs)
+        *(ctypes.cast(value, ctypes.py_object).value if is_id else value for value, is_id in pairs)
     )
 
 
-def _numbered(function: Callable[..., Any], *constants: Any) -> int:
-    _calls.append(lambda tensors: function(tensors, *constants))
-    return len(_calls) - 1
+def _register(function: Callable[..., Any], options_class: type, *fields: Any) -> int:
+    number = next(_numbers)
+    remember(_calls, number, (function, options_class(*fields)), _MAX_CALLS)
+    return number
 
 
 @_opaque_to_dynamo
 def _call(number: int, tensors: Any) -> Any:
-    return _calls[number](tensors)
+    if number not in _calls:
+        raise ShardplanError(
+            f"This graph is older than the last {_MAX_CALLS} compiled calls of shardplan, which "
+            "are all that is kept; call torch.compiler.reset() to compile it again."
+        )
+    function, options = _calls[number]
+    return function(tensors, options)
+
+
+def can_compile(local: Any, group: Any) -> bool:
+    """Tell whether `execute` has only torch's tensors and groups, which a graph can hold."""
+    # Dynamo answers False if it is asked about both classes at once.
+    is_torch = group is None or isinstance(group, ProcessGroup) or isinstance(group, DeviceMesh)  # noqa: SIM101
+    return is_torch and all(isinstance(shard, torch.Tensor) for shard in _flattened(local))
+
+
+def execute_in_graph(
+    run: Callable[..., Any], output_names: Callable[..., Any], local: Any, out: Any, call: Any
+) -> Any:
+    """Add `run(local, call)` to the graph, and arrange its list of shards as `execute` would.
+
+    `output_names(plan, group)` gives the name of the tensor that each of those shards belongs to.
+    """
+    results = in_graph(run, local, call)
+    names = _while_tracing(output_names, call.plan, call.group)
+    if out is not None:
+        for target, result in zip(_flattened(out, names), results, strict=True):
+            target.copy_(result)
+        return out if results else None
+    if not (isinstance(local, dict) or call.plan.named):
+        return as_result(results)
+    by_name: dict[str, list[Any]] = {}
+    for name, result in zip(names, results, strict=True):
+        by_name.setdefault(name, []).append(result)
+    return {name: as_result(shards) for name, shards in by_name.items()} or None
+
+
+def _flattened(shards: Any, names: Any = None) -> list[Any]:
+    """List the shards in an argument of `execute`. Those of a dict follow `names`, if given."""
+    if isinstance(shards, dict):
+        keys = dict.fromkeys(names or shards)
+        return [shard for name in keys for shard in _flattened(shards[name])]
+    return list(shards) if isinstance(shards, (list, tuple)) else [] if shards is None else [shards]

@@ -2,11 +2,19 @@
 
 import torch
 
-from .private import dtensor as private
+from .private import dispatch
 
 
 def is_wrapper(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and not private.is_plain_data(value)
+    """Tell whether a value is a tensor subclass whose data can be reached only by its operators.
+
+    A compiler's tensors and asynchronous results do not count, as they stand for plain tensors.
+    """
+    if not isinstance(value, torch.Tensor) or isinstance(value, dispatch.TRACING_TENSORS):
+        return False
+    if type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+        return False
+    return not hasattr(value, "trigger_wait") or is_wrapper(getattr(value, "elem", None))
 
 
 @torch.no_grad()

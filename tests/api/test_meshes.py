@@ -4,12 +4,15 @@ Functions that take `place` run on each of four ranks. gloo itself gets messages
 counted only on other backends.
 """
 
+import gc
+import weakref
 from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, _redistribute, debug
 
 import shardplan as sp
 
@@ -17,6 +20,7 @@ from backend_calls import recording
 from cases import plan_of, problem_of
 from oracle import check_values
 from strategies import sides_of
+from workers import Job
 
 FULL = torch.arange(8 * 4 * 6.0).view(8, 4, 6) % 13
 
@@ -55,7 +59,7 @@ def along_one_axis(place, saved, inputs, name, axis):
     ],
 )
 @pytest.mark.parametrize("shape", [(4, 6, 8), (64, 128, 96)])
-def test_an_ordinary_move_is_one_collective(torch_ranks, shape, src, dst, name, axis, other):
+def test_a_usual_move_is_one_collective(torch_ranks, shape, src, dst, name, axis, other):
     texts = (f"{other},{word}" if axis else f"{word},{other}" for word in (src, dst))
     problem = problem_of(shape, [2, 2], *texts, "bfloat16")
 
@@ -150,3 +154,32 @@ def sums_in_narrow_floats(place):
 )
 def test_on_every_rank(torch_ranks, scenario):
     assert torch_ranks.run(scenario) == [None] * 4
+
+
+def drop_a_used_mesh(rank):
+    mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("dp", "tp"))
+    other = DeviceMesh("cpu", [[0], [1]])
+    x = sp.distribute(torch.ones(4, 4), mesh, "R,S(0)").requires_grad_()
+    sp.redistribute(x, mesh, "R,S(1)").to_local().sum().backward()
+    sp.redistribute(x.detach(), other, "S(1),R")
+    sp.redistribute(sp.distribute(torch.ones(4), mesh["tp"], "S(0)"), mesh["dp"], "R")
+    with sp.patch_dtensor() as patch:
+        x.detach().full_tensor()
+    groups = {group for one in (mesh, other) for group in one.get_all_groups()} - {dist.group.WORLD}
+    references = [weakref.ref(value) for value in (mesh, other, *groups)]
+    dist.barrier()
+    while groups:
+        dist.destroy_process_group(groups.pop())
+    del mesh, other, x
+    # DTensor's caches hold meshes too.
+    debug._clear_sharding_prop_cache()
+    _redistribute._gen_transform_infos.cache_clear()
+    _redistribute.clear_redistribute_planner_cache()
+    gc.collect()
+    assert [reference() for reference in references] == [None] * len(references)
+    assert patch.records
+
+
+def test_no_cache_keeps_a_mesh_or_its_groups_alive():
+    with Job(2) as ranks:
+        ranks.run(drop_a_used_mesh)

@@ -311,3 +311,25 @@ def checkpointed_under_any_policy(rank):
 @pytest.mark.parametrize("scenario", [seen_by_modes, checkpointed_under_any_policy])
 def test_dispatch_modes(workers, scenario):
     workers.run(scenario)
+
+
+def outlive_the_table_of_calls(rank):
+    from shardplan.pytorch import in_graph
+
+    plan = sp.plan(*(sp.Layout((4,), sp.Mesh((1,)), text) for text in ("S(0)", "R")), "float32")
+    first = torch.compile(lambda x: sp.execute(plan, x), backend="eager", fullgraph=True)
+    second = torch.compile(lambda x: sp.execute(plan, x) + 1, backend="eager", fullgraph=True)
+    x, in_graph._MAX_CALLS = torch.ones(4), 1
+    assert first(x).tolist() == [1] * 4
+    sp.clear_caches()
+    assert first(x).tolist() == [1] * 4
+    assert second(x).tolist() == [2] * 4
+    with pytest.raises(sp.ShardplanError, match=r"torch\.compiler\.reset"):
+        first(x)
+    torch.compiler.reset()
+    assert first(x).tolist() == [1] * 4
+
+
+def test_a_graph_whose_call_was_dropped_says_how_to_recover():
+    with Job(1) as alone:
+        alone.run(outlive_the_table_of_calls)

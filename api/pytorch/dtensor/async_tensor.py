@@ -6,17 +6,17 @@ from typing import Any
 import torch
 
 from ...executor import Handle
-from ..private import dtensor as private
+from ..private import dispatch
 
 
 class AsyncTensor(torch.Tensor):
-    """A result still on its way. Any operation on it waits first."""
+    """The local tensor of an asynchronous redistribute. Any operation on it waits for the data."""
 
     handle: Handle
-    __torch_function__ = private.no_torch_function
+    __torch_function__ = dispatch.NO_TORCH_FUNCTION
 
     def __new__(cls, handle: Handle, like: torch.Tensor) -> "AsyncTensor":
-        wrapper: AsyncTensor = private.make_wrapper(cls, like)
+        wrapper: AsyncTensor = dispatch.make_wrapper(cls, like)
         wrapper.handle = handle
         return wrapper
 
@@ -45,5 +45,5 @@ class AsyncTensor(torch.Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        args, kwargs = private.tree_map_only(cls, cls.trigger_wait, (args, kwargs or {}))
+        args, kwargs = dispatch.tree_map_only(cls, cls.trigger_wait, (args, kwargs or {}))
         return function(*args, **kwargs)

@@ -1,33 +1,69 @@
-"""Finds the process groups that a DeviceMesh already has. None is ever created."""
+"""Finds the process groups that a DeviceMesh has, and caches values for as long as it lives."""
 
-from collections.abc import Iterable, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from ...executor import Communicator, member_of
+from ...executor import Communicator, member_of, remember
 from ...executor.transports.torch_distributed import Axis, TorchDistributed
+from ...ir.caches import on_clear
 from ...ir.errors import ShardplanError
 from ...ir.layout.mesh import groups_by_axis
 from ...ir.routing import Groups
 from ..private import dtensor as private
-from ..traced import unwatched
+from ..private.dispatch import without_modes
+
+Value = TypeVar("Value")
+
+_MAX_VALUES, _MAX_COMMUNICATORS = 8192, 1024
+# By the id of a root mesh. A WeakKeyDictionary would confuse equal meshes with different groups.
+_caches: dict[int, dict[Hashable, Any]] = {}
+
+
+def cached_with(mesh: DeviceMesh, key: Hashable, compute: Callable[[], Value]) -> Value:
+    """Return `compute()`, cached for this mesh and key until the mesh's root is freed.
+
+    Neither the key nor the value may refer to the mesh. Dispatch modes do not see `compute`.
+    """
+    root, key = private.root_of(mesh), (private.identity_of_groups(mesh), key)
+    if (cache := _caches.get(id(root))) is None:
+        cache = _caches[id(root)] = {}
+        weakref.finalize(root, _caches.pop, id(root), None)
+    try:
+        value: Value | None = cache.get(key)
+    except TypeError:  # a symbolic size has no hash
+        value, cache, key = None, {}, None
+    if value is None:
+        with without_modes():
+            value = compute()
+        remember(cache, key, value, _MAX_VALUES)
+    return value
+
+
+@on_clear
+def _clear_caches() -> None:
+    for cache in list(_caches.values()):
+        cache.clear()
 
 
 def communicator_with(*meshes: DeviceMesh) -> Communicator:
-    """Return the communicator of the world that also uses these meshes' groups."""
+    """Return a communicator for all ranks that also uses these meshes' process groups."""
     world, key = member_of(None), tuple(map(private.identity_of_groups, meshes))
     if key not in world.subgroups:
-        with unwatched():
+        with without_modes():
             axes = list(axes_of(meshes).values())
         on_host = bool(axes) and all(mesh.device_type == "cpu" for mesh in meshes)
-        world.subgroups[key] = with_axes(world, axes, on_host)
+        remember(world.subgroups, key, with_axes(world, axes, on_host), _MAX_COMMUNICATORS)
     return world.subgroups[key]
 
 
 def with_axes(
     communicator: Communicator, axes: Sequence[Axis], on_host: bool = False
 ) -> Communicator:
+    """Return a communicator for the same ranks that also uses the process groups in `axes`."""
     transport = communicator.transport
     if not isinstance(transport, TorchDistributed):
         raise ShardplanError("A DeviceMesh needs torch's world; call init_process_group() first.")
@@ -45,19 +81,20 @@ def axes_of(meshes: Iterable[DeviceMesh]) -> dict[Groups, Axis]:
 
 
 def axes_along(mesh: DeviceMesh) -> dict[Groups, Axis]:
-    """Key a mesh's axes by their groups of global ranks, sorted, which every rank does alike."""
+    """Return a mesh's axes, keyed by their sorted groups of global ranks, as on every rank."""
     grid, axes = private.all_slices(mesh), {}
     _, *by_axis = groups_by_axis(grid.shape, grid.flatten().tolist())
     for number, lines in enumerate(by_axis):
         groups = tuple(sorted(tuple(sorted(line)) for line in lines))
         if len(groups[0]) > 1:
-            axes[groups] = _axis(groups, private.group_along(mesh, number))
+            group = mesh.get_group(number) if private.has_groups(mesh) else None
+            axes[groups] = _axis(groups, group)
     return axes
 
 
-def _axis(groups: Groups, own: dist.ProcessGroup | None) -> Axis:
-    """List this rank's group in its own order, which need not be sorted or that of the mesh."""
-    members = tuple(dist.get_process_group_ranks(own)) if own else ()
+def _axis(groups: Groups, process_group: dist.ProcessGroup | None) -> Axis:
+    """Describe an axis, listing this rank's group in the order of the process group's ranks."""
+    members = tuple(dist.get_process_group_ranks(process_group)) if process_group else ()
     if tuple(sorted(members)) not in groups:
         return Axis(groups, None)
-    return Axis([members if members[0] in group else group for group in groups], own)
+    return Axis([members if members[0] in group else group for group in groups], process_group)

@@ -1,10 +1,11 @@
-"""Sends DTensor's own redistributions through shardplan, and keeps account of them."""
+"""`patch_dtensor`, which sends DTensor's redistributions through shardplan and counts them."""
 
 from collections import Counter
 from collections.abc import Hashable
 from typing import Any
 
 import torch
+from torch.compiler import config as compiler_config
 
 from ...ir.protocol import PROTOCOL
 from ...ir.topology import Topology
@@ -12,27 +13,37 @@ from ...job_topology import launcher_variables
 from ...planner import checked_options
 from ...views.units import counted
 from ..private import dtensor as private
-from ..traced import unwatched
-from .mesh_moves import MeshMove, move_for
-from .moves import Options
-from .savings import Saving, record_of, saving_of, table_of_records, table_of_savings, users_line
+from ..private.dispatch import without_modes
+from ..private.dtensor import DTensorSpec
+from .moves import MeshMove, Options, UnsupportedMove, move_by_dtensor, move_within_mesh
+from .savings import (
+    Record,
+    Saving,
+    record_of,
+    saving_of,
+    table_of_records,
+    table_of_savings,
+    users_line,
+)
 
 _active: list["Patch"] = []
 _TAG = "+shardplan"
 
 
 class Patch:
-    """In force from when it is made until `undo`, or the end of a `with` block."""
+    """The result of `patch_dtensor`. It is active until `undo` or the end of its `with` block."""
 
     def __init__(self, options: Options, observe: bool = False) -> None:
-        self._options, self._observes = options, observe
-        self._served: Counter[tuple[MeshMove, str]] = Counter()
+        self.options, self.observes = options, observe
+        self.calls: Counter[tuple[MeshMove, str]] = Counter()
+        """How often each move was made. An observing patch counts each line of code apart."""
         self.left_to_dtensor: Counter[str] = Counter()
         """How many calls stayed with DTensor, by reason."""
         _active.append(self)
         _install()
 
     def undo(self) -> None:
+        """Deactivate this patch. Its records remain."""
         if self in _active:
             _active.remove(self)
         _install()
@@ -44,18 +55,18 @@ class Patch:
         self.undo()
 
     @property
-    def records(self) -> list[Any]:
-        """What was served, the most bytes first, or what was observed, the largest saving first."""
-        # One kind of move has an object for traced tensors, and one for each symbolic call.
-        alike: dict[Hashable, tuple[MeshMove, str, int]] = {}
-        for (move, line), calls in self._served.items():
-            first, _, before = alike.get(kind := (move.ends, move.dtype, line), (move, line, 0))
-            alike[kind] = first, line, before + calls
-        with unwatched():
-            if self._observes:
-                savings = [saving_of(move, calls, line) for move, line, calls in alike.values()]
-                return sorted(savings, key=_by_saving)
-            records = [record_of(move, calls) for move, _, calls in alike.values()]
+    def records(self) -> list[Record] | list[Saving]:
+        """A record for each distinct move, sorted by bytes, or by time saved when observing."""
+        # The same layouts have separate moves for traced tensors and for each symbolic call.
+        merged: dict[Hashable, tuple[MeshMove, str, int]] = {}
+        for (move, line), calls in self.calls.items():
+            first, _, before = merged.get(key := (move.ends, move.dtype, line), (move, line, 0))
+            merged[key] = first, line, before + calls
+        with without_modes():
+            if self.observes:
+                savings = [saving_of(move, calls, line) for move, line, calls in merged.values()]
+                return sorted(savings, key=lambda s: (-s.saved_seconds, -s.total_bytes))
+            records = [record_of(move, calls) for move, _, calls in merged.values()]
         return sorted(records, key=lambda record: -record.total_bytes)
 
     def report(self) -> str:
@@ -64,12 +75,8 @@ class Patch:
             f"Left to DTensor: {counted(n, 'call')}, for {why}.\n"
             for why, n in self.left_to_dtensor.items()
         )
-        tabulate = table_of_savings if self._observes else table_of_records
-        return tabulate(self.records) + "".join(left)
-
-
-def _by_saving(one: Saving) -> tuple[float, int]:
-    return -one.saved_seconds, -one.total_bytes
+        tabulate: Any = table_of_savings if self.observes else table_of_records
+        return "".join([tabulate(self.records), *left])
 
 
 def patch_dtensor(
@@ -87,34 +94,36 @@ def patch_dtensor(
 
 
 def _install() -> None:
-    """Put the right function in DTensor's place, and keep compiled graphs of the two apart."""
-    private.replace_redistribute_local(
-        _redistribute_local if _active else private.dtensor_redistribute_local
-    )
-    tag = private.compiler_config.cache_key_tag.partition(_TAG)[0]
+    """Install or remove our function, and tag torch's compile cache with the patch's settings."""
+    private.replace_redistribute_local(_redistribute_local if _active else move_by_dtensor)
+    tag = compiler_config.cache_key_tag.partition(_TAG)[0]
     if _active:
-        patch = _in_charge()
-        tag += f"{_TAG} {PROTOCOL} {patch._observes} {patch._options} {launcher_variables()}"
-    private.compiler_config.cache_key_tag = tag
+        patch = _deciding_patch()
+        tag += f"{_TAG} {PROTOCOL} {patch.observes} {patch.options} {launcher_variables()}"
+    compiler_config.cache_key_tag = tag
 
 
-def _in_charge() -> Patch:
-    """Return the innermost patch that changes anything, or else the innermost."""
-    return next((patch for patch in reversed(_active) if not patch._observes), _active[-1])
+def _deciding_patch() -> Patch:
+    """Return the innermost patch that does more than observe, or else the innermost."""
+    return next((patch for patch in reversed(_active) if not patch.observes), _active[-1])
 
 
-def _redistribute_local(local: torch.Tensor, current: Any, wanted: Any, **told: Any) -> Any:
-    # A module that was first imported under the patch keeps this function.
+def _redistribute_local(
+    local: torch.Tensor, current: DTensorSpec, wanted: DTensorSpec, **options: Any
+) -> Any:
+    """Stand in for DTensor's function while a patch is active."""
+    # A module that was first imported under the patch keeps this function afterwards.
     if not _active:
-        return private.dtensor_redistribute_local(local, current, wanted, **told)
-    in_charge = _active[0] if len(_active) == 1 else _in_charge()
-    move = move_for(local, current, wanted, in_charge._options)
-    if isinstance(move, str):
+        return move_by_dtensor(local, current, wanted, **options)
+    deciding = _active[0] if len(_active) == 1 else _deciding_patch()
+    try:
+        move = move_within_mesh(local, current, wanted, deciding.options)
+    except UnsupportedMove as reason:
         for patch in _active:
-            patch.left_to_dtensor[move] += 1
-        return private.dtensor_redistribute_local(local, current, wanted, **told)
-    for patch in _active:
-        patch._served[move, users_line() if patch._observes else ""] += 1
-    if move.is_dtensors or in_charge._observes:
-        return private.dtensor_redistribute_local(local, current, wanted, **told)
-    return move(local, current, wanted, **told)
+            patch.left_to_dtensor[str(reason)] += 1
+    else:
+        for patch in _active:
+            patch.calls[move, users_line() if patch.observes else ""] += 1
+        if not (move.delegates or deciding.observes):
+            return move(local, current, wanted, **options)
+    return move_by_dtensor(local, current, wanted, **options)

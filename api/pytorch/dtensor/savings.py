@@ -1,10 +1,9 @@
-"""What a program's moves cost as DTensor makes them, and what they would cost under the patch."""
+"""The report of `patch_dtensor`: what each move costs with DTensor and with the patch."""
 
+import inspect
 import os
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from types import FrameType
 from typing import NamedTuple
 
 import torch
@@ -16,7 +15,7 @@ from ...planner import Problem
 from ...views.terminal import table
 from ...views.units import duration, size
 from .dtensor_plans import dtensor_plan
-from .mesh_moves import MeshMove
+from .moves import MeshMove
 
 _NOT_THE_USERS = (
     os.path.dirname(torch.__file__) + os.sep,
@@ -27,7 +26,7 @@ _NOT_THE_USERS = (
 
 
 class Record(NamedTuple):
-    """One kind of redistribution. Bytes are what all ranks send in all its calls."""
+    """The totals for all calls of one redistribution. Bytes are summed over all ranks."""
 
     shape: tuple[int, ...]
     dtype: str
@@ -40,7 +39,7 @@ class Record(NamedTuple):
 
 
 class Saving(NamedTuple):
-    """A record of one line of the user's code, with the predicted time of all its calls."""
+    """A Record for the calls from one line of the user's code, with their predicted time."""
 
     shape: tuple[int, ...]
     dtype: str
@@ -60,7 +59,7 @@ class Saving(NamedTuple):
 
 def users_line() -> str:
     """Return the innermost line on the stack that is neither torch's nor ours."""
-    frame: FrameType | None = sys._getframe(1)
+    frame = inspect.currentframe()
     while frame and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
         frame = frame.f_back
     # On a GPU, autograd runs in a thread of its own.
@@ -69,28 +68,28 @@ def users_line() -> str:
 
 def record_of(move: MeshMove, calls: int) -> Record:
     problem = move.problem(on_nccl=False)
-    theirs = _dtensors(problem)
+    theirs = _dtensor_plan(problem)
     their_bytes = theirs.cost.total_bytes * calls if theirs else None
-    if move.is_dtensors and theirs:
+    if move.delegates and theirs:
         sent = theirs.cost.total_bytes
     else:
-        sent = sum(plan.cost.total_bytes * count for plan, count in move.plans_of_all_slices())
+        sent = sum(plan.cost.total_bytes * count for plan, count in move.plans_of_all_submeshes())
     source, target = problem.source, problem.target
     names = problem.dtype.name, str(source), str(target)
     return Record(source.shape, *names, calls, sent * calls, their_bytes)
 
 
 def saving_of(move: MeshMove, calls: int, line: str) -> Saving:
-    theirs = _dtensors(move.problem(move.on_nccl))
+    theirs = _dtensor_plan(move.problem(move.on_nccl))
     their_seconds = theirs.cost.seconds * calls if theirs else None
-    if theirs and (move.is_dtensors or move.is_ordinary):
+    if theirs and move.can_delegate:
         seconds = theirs.cost.seconds
     else:
-        seconds = max(plan.cost.seconds for plan, _ in move.plans_of_all_slices())
+        seconds = max(plan.cost.seconds for plan, _ in move.plans_of_all_submeshes())
     return Saving(*record_of(move, calls), line, seconds * calls, their_seconds)
 
 
-def _dtensors(problem: Problem) -> Plan | None:
+def _dtensor_plan(problem: Problem) -> Plan | None:
     return dtensor_plan(replace(problem, memory_limit=None), min_cost=False)
 
 
@@ -102,12 +101,12 @@ def table_of_records(records: Sequence[Record]) -> str:
 
 def table_of_savings(savings: Sequence[Saving]) -> str:
     rows = []
-    for one in savings:
-        theirs = "n/a" if one.dtensor_seconds is None else duration(one.dtensor_seconds)
-        line = os.path.basename(one.line)
-        rows.append([line, *_about(one), *_bytes(one), duration(one.seconds), theirs])
-    seconds = sum(one.seconds for one in savings)
-    saved = sum(one.saved_seconds for one in savings)
+    for saving in savings:
+        theirs = "n/a" if saving.dtensor_seconds is None else duration(saving.dtensor_seconds)
+        line = os.path.basename(saving.line)
+        rows.append([line, *_about(saving), *_bytes(saving), duration(saving.seconds), theirs])
+    seconds = sum(saving.seconds for saving in savings)
+    saved = sum(saving.saved_seconds for saving in savings)
     rows.append(
         ["total", "", "", "", *_totals(savings), *map(duration, (seconds, seconds + saved))]
     )

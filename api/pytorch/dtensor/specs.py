@@ -1,9 +1,7 @@
-"""Between our layouts and torch's meshes and placements."""
+"""Converts between our layouts and torch's meshes, placements and DTensorSpecs."""
 
-import itertools
 import math
 from collections.abc import Iterable
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -11,40 +9,23 @@ from torch.distributed import tensor as dt
 from torch.distributed.device_mesh import DeviceMesh
 
 from ...executor.lowering.program import row_major
+from ...ir.caches import cached
 from ...ir.errors import ShardplanError, brief
 from ...ir.layout.layout import Layout, Shape, nesting_of, placements_of
 from ...ir.layout.mesh import Mesh
 from ...ir.layout.placements import PARTIAL_OPS, Partial, Placement, Replicate, Shard, Strided
-from ..private.dtensor import (
-    DTensorSpec,
-    StridedShard,
-    TensorMeta,
-    make_spec,
-    mesh_in,
-    nesting_in,
-    respecified,
-    root_of,
-    size_hints,
-)
+from ..private import dtensor as private
+from ..private.dtensor import DTensorSpec, StridedShard, TensorMeta
+from .mesh_groups import cached_with
 
 
-def mesh_of(device_mesh: DeviceMesh) -> Mesh:
-    """Convert a mesh, in global ranks. A rank's place is its coordinate, even on a permuted one."""
-    if not isinstance(device_mesh, DeviceMesh):
-        raise ShardplanError(
-            f"{brief(device_mesh)} is no DeviceMesh; build one with init_device_mesh()."
-        )
-    return _mesh_of(device_mesh)
-
-
-@lru_cache(maxsize=256)
-def _mesh_of(device_mesh: DeviceMesh) -> Mesh:
-    return Mesh(device_mesh.shape, device_mesh.mesh_dim_names, device_mesh.mesh.flatten().tolist())
-
-
-def whole_mesh(device_mesh: DeviceMesh) -> DeviceMesh:
-    """Return the mesh that this one is a slice of, or itself."""
-    return root_of(device_mesh) if isinstance(device_mesh, DeviceMesh) else device_mesh
+def mesh_of(mesh: DeviceMesh) -> Mesh:
+    """Convert a DeviceMesh to a Mesh of global ranks, each at the coordinate that it has there."""
+    if not isinstance(mesh, DeviceMesh):
+        raise ShardplanError(f"{brief(mesh)} is no DeviceMesh; build one with init_device_mesh().")
+    return cached_with(
+        mesh, "mesh", lambda: Mesh(mesh.shape, mesh.mesh_dim_names, mesh.mesh.flatten().tolist())
+    )
 
 
 def is_plain(placement: dt.Placement) -> bool:
@@ -55,7 +36,7 @@ def is_plain(placement: dt.Placement) -> bool:
 
 
 def word_for(placement: Any) -> str:
-    """Spell one of torch's placements in our notation. Text passes through."""
+    """Write one of torch's placements in our notation. A string is returned as it is."""
     if isinstance(placement, str):
         return placement
     if type(placement) is dt.Shard:  # the usual case, and isinstance is slow on torch's placements
@@ -81,7 +62,7 @@ def layout_of_spec(spec: DTensorSpec) -> Layout:
 def layouts_of_specs(
     current: DTensorSpec, wanted: DTensorSpec, shape: Shape
 ) -> tuple[Layout, Layout]:
-    """Return both ends of a move. A partial of DTensor's own that is only kept counts as a sum."""
+    """Convert a move's two specs. A masked, norm or bitwise partial that stays becomes a sum."""
     pairs = zip(current.placements, wanted.placements, strict=True)
     kept = [old == new and not is_plain(old) for old, new in pairs]
     source, target = (
@@ -95,41 +76,54 @@ def _word_or_sum(placement: Any, is_sum: bool) -> str:
 
 
 def _layout(spec: DTensorSpec, words: Iterable[str], shape: Shape) -> Layout:
-    depths = nesting_in(spec) or {}
+    depths = private.nesting_in(spec) or {}
     nested = (word + (f"[{depths[a]}]" if a in depths else "") for a, word in enumerate(words))
-    return cached_layout(shape, _mesh_of(mesh_in(spec)), ",".join(nested))
+    return cached_layout(shape, mesh_of(private.mesh_in(spec)), ",".join(nested))
 
 
 def target_spec(current: DTensorSpec, placements: Any, dtype: torch.dtype) -> DTensorSpec:
-    """Return a tensor's spec with other placements. As in DTensor, it keeps its strides."""
-    mesh, shape = mesh_in(current), size_hints(current.shape) or (1,) * current.ndim
-    given = [] if isinstance(placements, str) else placements
-    own = [isinstance(p, dt.Placement) and not is_plain(p) for p in given]
-    text = placements if isinstance(placements, str) else ",".join(map(_word_or_sum, given, own))
-    spec = checked_spec(cached_layout(shape, _mesh_of(mesh), text), mesh, dtype)
-    listed = list(spec.placements)
-    for axis in itertools.compress(range(len(own)), own):
-        listed[axis] = given[axis]
-    assert current.tensor_meta is not None
-    return respecified(spec, listed, shape=current.shape, stride=current.tensor_meta.stride)
+    """Return a tensor's spec with other placements and dtype. As in DTensor, strides are kept."""
+    mesh, meta = private.mesh_in(current), private.meta_in(current)
+
+    def new_spec() -> dict[str, Any]:
+        given = [] if isinstance(placements, str) else placements
+        # Our notation has no masked, norm or bitwise partial, so a sum stands in for each.
+        special = [isinstance(p, dt.Placement) and not is_plain(p) for p in given]
+        words = [placements] if isinstance(placements, str) else map(_word_or_sum, given, special)
+        shape = private.size_hints(meta.shape) or (1,) * current.ndim
+        spec = checked_spec(cached_layout(shape, mesh_of(mesh), ",".join(words)), mesh, dtype)
+        restored = list(spec.placements)
+        for axis, is_special in enumerate(special):
+            if is_special:
+                restored[axis] = given[axis]
+        spec = private.respecified(spec, restored, shape=meta.shape, stride=meta.stride)
+        return private.without_mesh(spec)
+
+    return private.with_mesh(cached_with(mesh, (placements, meta, dtype), new_spec), mesh)
 
 
-def checked_spec(layout: Layout, device_mesh: DeviceMesh, dtype: torch.dtype) -> DTensorSpec:
-    spec = spec_of_layout(layout, device_mesh, dtype)
-    if spec is None:
-        raise ShardplanError(
-            f"A DTensor cannot describe {brief(str(layout))}; "
-            "use shardplan.plan and shardplan.execute on the local tensors."
-        )
-    return spec
+def checked_spec(layout: Layout, mesh: DeviceMesh, dtype: torch.dtype) -> DTensorSpec:
+    """Convert a layout to the spec of a contiguous DTensor, or raise if there is none."""
+
+    def new_spec() -> dict[str, Any]:
+        spec = spec_of_layout(layout, mesh, dtype)
+        if spec is None:
+            raise ShardplanError(
+                f"A DTensor cannot describe {brief(str(layout))}; "
+                "use shardplan.plan and shardplan.execute on the local tensors."
+            )
+        return private.without_mesh(spec)
+
+    return private.with_mesh(cached_with(mesh, (layout, dtype), new_spec), mesh)
 
 
-@lru_cache(maxsize=4096)
+@cached(4096)
 def cached_layout(shape: tuple[int, ...], mesh: Mesh, text: str) -> Layout:
     return Layout(shape, mesh, text)
 
 
 def in_torch(placement: Placement) -> dt.Placement | None:
+    """Convert one of our placements to torch's, or return None if torch has no such one."""
     match placement:
         case Replicate():
             return dt.Replicate()
@@ -152,7 +146,7 @@ def spec_of_layout(
 ) -> DTensorSpec | None:
     """Convert a layout, or return None if DTensor cannot describe it.
 
-    A nesting is spelt in split factors where it can be, as FSDP2 does.
+    Where possible, the order of nested splits is written as split factors, as FSDP2 does.
     """
     placements = [p for p in map(in_torch, placements_of(layout)) if p is not None]
     if layout.mesh is None or len(placements) < len(layout.mesh.shape):
@@ -164,14 +158,14 @@ def spec_of_layout(
             factor = math.prod(sizes[outer] for outer in axes[:depth] if outer > axis)
             if factor > 1 and not isinstance(spelt[axis], StridedShard):
                 spelt[axis] = StridedShard(dim, split_factor=factor)
-    spec = make_spec(device_mesh, spelt, meta, None)
+    spec = private.make_spec(device_mesh, spelt, meta, None)
     if _same_meaning(layout_of_spec(spec), layout):
         return spec
-    return make_spec(device_mesh, placements, meta, nesting)
+    return private.make_spec(device_mesh, placements, meta, nesting)
 
 
 def _same_meaning(a: Layout, b: Layout) -> bool:
-    """Tell whether two layouts are equal but for axes of one rank, which may nest anywhere."""
+    """Tell whether two layouts are equal, ignoring where mesh axes of size 1 are nested."""
     assert a.mesh is not None
     sizes = a.mesh.shape
     first, second = ([[n for n in axes if sizes[n] > 1] for axes in nesting_of(x)] for x in (a, b))

@@ -1,1 +1,1 @@
-"""The private names of torch that the API needs. No other folder of it may use one."""
+"""The only modules of `api` that may use torch's private names. A lint rule enforces that."""

@@ -1,14 +1,24 @@
-"""The private names of torch's dispatcher and compiler that shardplan uses."""
+"""The private names of torch's dispatcher and compiler that shardplan uses.
 
+Names that only compiling needs are imported where they are used, so that loading and transferring
+weights keep working if a release of torch renames them.
+"""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
+TRACING_TENSORS = FakeTensor, FunctionalTensor
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 COPYING_OPERATORS = (torch.ops.aten._to_copy.default, torch.ops.aten.clone.default)
 VIEWS_THAT_CHANGE_VALUES = (torch.ops.aten._conj.default, torch.ops.aten._neg_view.default)
 
@@ -24,3 +34,47 @@ def tensors_written(operator: Any, args: Any, kwargs: Any) -> list[Tensor]:
         if argument.alias_info and argument.alias_info.is_write:
             written += tree_leaves(args[place] if place < len(args) else kwargs.get(argument.name))
     return [tensor for tensor in written if isinstance(tensor, Tensor)]
+
+
+def has_dispatch_mode() -> bool:
+    """Tell whether a dispatch mode is active, as one is while a compiler traces."""
+    return bool(torch._C._len_torch_dispatch_stack())
+
+
+def without_modes() -> AbstractContextManager[None]:
+    """Hide operations from all dispatch modes, such as those that only read a mesh's ranks."""
+    return _disable_current_modes() if has_dispatch_mode() else nullcontext()
+
+
+def is_tracing_a_checkpoint() -> bool:
+    """Tell whether a compiler is tracing a region of activation checkpointing."""
+    from torch.fx.traceback import get_current_meta
+    from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+    from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
+
+    # torch 2.11 tags the region's nodes beforehand. Later releases trace it under these modes.
+    modes = _CachingTorchDispatchMode, _CachedTorchDispatchMode
+    under_mode = any(isinstance(mode, modes) for mode in _get_current_dispatch_mode_stack())
+    return under_mode or "recompute" in get_current_meta()
+
+
+def mark_as_ordered(operator: Any) -> None:
+    """Forbid compilers to drop or reorder the calls of a custom operator."""
+    from torch._library.effects import EffectType
+
+    operator.register_effect(EffectType.ORDERED)
+
+
+def wait_for(tensor: Tensor) -> None:
+    """Wait for a tensor as for the result of a functional collective."""
+    torch.ops._c10d_functional.wait_tensor(tensor)
+
+
+def untracked_view(tensor: Tensor, shape: Sequence[Any]) -> Any:
+    """Reshape a contiguous tensor without autograd treating the result as a view."""
+    return torch.ops.aten._unsafe_view(tensor, shape)
+
+
+def make_wrapper(cls: type[Tensor], like: Tensor) -> Any:
+    """Create an instance of a tensor subclass with no storage, and the metadata of `like`."""
+    return Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)

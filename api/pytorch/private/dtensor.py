@@ -1,26 +1,22 @@
-"""Every private name of DTensor, DeviceMesh and ShardedTensor that shardplan uses."""
+"""The private names of DTensor, DeviceMesh and ShardedTensor that shardplan uses.
+
+The names of DTensor's planner and of debugging are imported where they are used, so that loading
+and transferring weights keep working if a release of torch renames them.
+"""
 
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
-from unittest.mock import patch
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.compiler import config as compiler_config
-from torch.distributed import ProcessGroup
 from torch.distributed._shard.sharded_tensor import Shard as LocalShard
 from torch.distributed._shard.sharded_tensor import ShardedTensor, TensorProperties
 from torch.distributed._shard.sharding_spec import ShardingSpec
-from torch.distributed.device_mesh import DeviceMesh, _mesh_resources
-from torch.distributed.tensor import DTensor, Placement, _redistribute
-from torch.distributed.tensor._collective_utils import MeshTopoInfo
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, ShardOrderEntry, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
-from torch.utils._debug_mode import get_active_debug_mode
-from torch.utils._pytree import tree_map_only
 
 __all__ = [
     "DTensorSpec",
@@ -29,16 +25,16 @@ __all__ = [
     "StridedShard",
     "TensorMeta",
     "TensorProperties",
-    "compiler_config",
-    "tree_map_only",
 ]
 
 Nesting = Sequence[tuple[int, ...]]
-dtensor_redistribute_local = _redistribute.redistribute_local_tensor
+Route = list[tuple[int, Placement, Placement]]
+"""The mesh axes that DTensor changes in turn, each with its old and its new placement."""
 
 
-def spec_of(tensor: Any) -> Any:
-    return tensor._spec
+def spec_of(tensor: Any) -> DTensorSpec:
+    spec: DTensorSpec = tensor._spec
+    return spec
 
 
 def local_of(tensor: Any) -> torch.Tensor:
@@ -52,43 +48,49 @@ def mesh_in(spec: DTensorSpec) -> DeviceMesh:
     return mesh
 
 
-def is_plain_data(tensor: torch.Tensor) -> bool:
-    """Tell whether a tensor is no wrapper, but for those of tracing and of a pending result."""
-    wraps = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    if isinstance(tensor, FakeTensor | FunctionalTensor) or not wraps:
-        return True
-    return hasattr(tensor, "trigger_wait") and (
-        not hasattr(tensor, "elem") or is_plain_data(tensor.elem)
-    )
+def meta_in(spec: DTensorSpec) -> TensorMeta:
+    """Return the shape, the strides and the dtype of the whole tensor."""
+    assert spec.tensor_meta is not None
+    return spec.tensor_meta
 
 
 def size_hints(shape: Sequence[Any]) -> tuple[int, ...] | None:
-    """Return the sizes that are being traced, with no guard on them, or None if one is unknown."""
+    """Return the example values of symbolic sizes, adding no guard. None if one has no value."""
     hints = tuple(size if type(size) is int else size.node.hint for size in shape)
     return None if any(hint is None for hint in hints) else tuple(map(int, hints))
 
 
 def move_key(current: DTensorSpec, wanted: DTensorSpec) -> Hashable:
-    """Return what a move depends on besides its mesh. It is quicker to compare than the specs."""
-    assert current.tensor_meta is not None
-    return (
-        current.tensor_meta.shape,
-        current.placements,
-        current.shard_order,
-        wanted.placements,
-        wanted.shard_order,
-        len(root_of(mesh_in(current))._flatten_mapping),
-    )
+    """Return all that a move depends on besides its mesh and dtype, as a cache key."""
+    shape = meta_in(current).shape
+    return shape, current.placements, current.shard_order, wanted.placements, wanted.shard_order
+
+
+def same_sharding(a: DTensorSpec, b: DTensorSpec) -> bool:
+    return a.placements == b.placements and a.shard_order == b.shard_order
+
+
+def without_mesh(spec: DTensorSpec) -> dict[str, Any]:
+    """Return a spec's other attributes, which a cache can hold without keeping the mesh alive."""
+    with suppress(TypeError):  # a symbolic size has no hash
+        hash(spec)  # the spec stores it, which saves DTensor the time for each copy
+    return {name: value for name, value in vars(spec).items() if name != "mesh"}
+
+
+def with_mesh(attributes: dict[str, Any], mesh: DeviceMesh) -> DTensorSpec:
+    """Rebuild a spec from the result of `without_mesh`. It is much faster than the constructor."""
+    spec = object.__new__(DTensorSpec)
+    vars(spec).update(attributes, mesh=mesh)
+    return spec
 
 
 def respecified(spec: DTensorSpec, placements: Any = None, **meta: Any) -> DTensorSpec:
-    """Return a spec with other fields of its metadata, or placements that split alike."""
-    assert spec.tensor_meta is not None
+    """Copy a spec with a new shape, stride or dtype, or new placements with the same splits."""
     as_order = spec.use_strided_shard_as_shard_order
     return DTensorSpec(
         spec.mesh,
         tuple(placements or spec.placements),
-        TensorMeta(*spec.tensor_meta[:3])._replace(**meta),
+        TensorMeta(*meta_in(spec)[:3])._replace(**meta),
         None if as_order else spec.shard_order,  # type: ignore[arg-type]
         use_strided_shard_as_shard_order=as_order,
     )
@@ -97,7 +99,9 @@ def respecified(spec: DTensorSpec, placements: Any = None, **meta: Any) -> DTens
 def recorded_for_debugging(
     local: torch.Tensor, current: DTensorSpec, wanted: DTensorSpec, route: str, explicit: bool
 ) -> AbstractContextManager[object]:
-    """Have an active DebugMode list a move's operations under it, as it does DTensor's."""
+    """If a DebugMode is active, have it list the enclosed operations as one redistribution."""
+    from torch.utils._debug_mode import get_active_debug_mode
+
     if (mode := get_active_debug_mode()) is None:
         return nullcontext()
     recording: AbstractContextManager[object] = mode.record_redistribute_calls(
@@ -107,7 +111,7 @@ def recorded_for_debugging(
 
 
 def nesting_in(spec: DTensorSpec) -> dict[int, int] | None:
-    """Return how deep each splitting axis nests, or None where split factors spell that."""
+    """Return each sharding axis's depth within its dim, or None if split factors encode that."""
     if spec.use_strided_shard_as_shard_order:
         return None
     return {axis: n for entry in spec.shard_order for n, axis in enumerate(entry.mesh_dims)}
@@ -126,13 +130,16 @@ def make_dtensor(local: torch.Tensor, spec: DTensorSpec) -> DTensor:
     return DTensor(local, spec, requires_grad=False)
 
 
-def make_wrapper(cls: type[torch.Tensor], like: torch.Tensor) -> Any:
-    return torch.Tensor._make_wrapper_subclass(
-        cls, like.shape, dtype=like.dtype, device=like.device
+def make_shard_tensor(
+    local: torch.Tensor, mesh: DeviceMesh, placements: Any, meta: TensorMeta, shapes: Any
+) -> Any:
+    """Build PhysicsNeMo's ShardTensor. `shapes` has the local shapes along each sharding axis."""
+    from physicsnemo.domain_parallel import ShardTensor, ShardTensorSpec
+
+    spec = ShardTensorSpec(
+        mesh, placements, meta, _local_shape=local.shape, _sharding_shapes=shapes
     )
-
-
-no_torch_function: Any = torch._C._disabled_torch_function_impl
+    return ShardTensor(local, spec, requires_grad=False)
 
 
 def make_sharded_tensor(
@@ -156,54 +163,61 @@ def all_slices(mesh: DeviceMesh) -> torch.Tensor:
     return mesh._layout.remap_to_tensor(mesh._rank_map).reshape(-1, *mesh.shape)
 
 
-def group_along(mesh: DeviceMesh, axis: int) -> ProcessGroup | None:
-    """Return this rank's group along an axis, or None if the mesh has none for it."""
-    return mesh.get_group(axis) if has_groups(mesh) else None
-
-
 def has_groups(mesh: DeviceMesh) -> bool:
     return len(getattr(mesh, "_dim_group_names", ())) == mesh.ndim
 
 
 def identity_of_groups(mesh: DeviceMesh) -> Hashable:
-    """Return a key that changes with a mesh's groups. Equal meshes may have different ones."""
+    """Return a key for a mesh and its process groups, since equal meshes may differ in those."""
     names = tuple(getattr(mesh, "_dim_group_names", ()))
     return hash(mesh), names, len(mesh._get_root_mesh()._flatten_mapping)
 
 
+def local_redistribute_function() -> Callable[..., torch.Tensor]:
+    """Return the function that DTensor now calls to redistribute a local tensor."""
+    from torch.distributed.tensor._redistribute import redistribute_local_tensor
+
+    return redistribute_local_tensor
+
+
 def replace_redistribute_local(function: Callable[..., torch.Tensor]) -> None:
-    """Replace DTensor's function in each module that has imported it by name."""
-    current = _redistribute.redistribute_local_tensor
+    """Replace that function in each of torch's modules that has imported it by name."""
+    current = local_redistribute_function()
     for name, module in list(sys.modules.items()):
         if name.startswith("torch.") and vars(module).get("redistribute_local_tensor") is current:
             vars(module)["redistribute_local_tensor"] = function
 
 
-def transforms(
-    source: DTensorSpec, target: DTensorSpec, min_cost: bool
-) -> list[tuple[int, Placement]]:
-    """List each axis that DTensor's planner would change in turn, with its new placement."""
+def transforms(source: DTensorSpec, target: DTensorSpec, min_cost: bool) -> Route:
+    """Return the route that DTensor's default or min-cost planner picks."""
+    from torch.distributed.tensor import _redistribute
+
     with _redistribute.use_min_cost_redistribution_plan(min_cost):
         found = _redistribute._gen_transform_infos_non_cached(source, target)
-    return [(one.mesh_dim, one.src_dst_placements[1]) for one in found]
+    return [(step.mesh_dim, *step.src_dst_placements) for step in found]
 
 
-def route_between(
-    source: DTensorSpec, target: DTensorSpec
-) -> tuple[list[tuple[int, Placement, Placement]], int]:
-    """Return each axis that DTensor would change, from what to what, and its number of calls."""
-    found = _redistribute._gen_transform_infos_non_cached(source, target)
-    mesh = mesh_in(source)
+def route_between(source: DTensorSpec, target: DTensorSpec) -> tuple[Route, int]:
+    """Return the route that DTensor would take in this job, and its number of collectives."""
+    from torch.distributed.tensor import _redistribute
+
+    found, mesh = _redistribute._gen_transform_infos_non_cached(source, target), mesh_in(source)
     ends = source.placements, target.placements
     merged = _redistribute._optimize_transform_infos(found, mesh, *ends)
-    sending = (one for one in merged if not one.src_dst_placements[0].is_replicate())
-    calls = sum(getattr(one, "mesh", mesh).size(one.mesh_dim) > 1 for one in sending)
-    return [(one.mesh_dim, *one.src_dst_placements) for one in found], calls
+    sending = (step for step in merged if not step.src_dst_placements[0].is_replicate())
+    calls = sum(getattr(step, "mesh", mesh).size(step.mesh_dim) > 1 for step in sending)
+    return [(step.mesh_dim, *step.src_dst_placements) for step in found], calls
 
 
 @contextmanager
 def offline_mesh(shape: Sequence[int], ranks_per_host: int) -> Iterator[DeviceMesh]:
     """Yield a mesh for DTensor to plan on, with no process group."""
+    from unittest.mock import patch
+
+    from torch.distributed.device_mesh import _mesh_resources
+    from torch.distributed.tensor import _redistribute
+    from torch.distributed.tensor._collective_utils import MeshTopoInfo
+
     ranks = torch.arange(torch.Size(shape).numel(), device="cpu").view(*shape)
     mesh = DeviceMesh("cpu", ranks, _init_backend=False, _rank=0)
     mesh._coordinate_on_dim = (0,) * len(shape)
