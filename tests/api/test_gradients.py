@@ -295,7 +295,7 @@ def test_mistakes_raise_the_same_error_on_every_rank(workers):
         "'meta' on rank 5",
         "True on rank 5",
         "Rank 5's tensor is sparse",
-        "[16, 4] on rank 5",
+        "(16, 4) on rank 5",
         "Rank 5 holds shape (2, 1)",
         "No rank holds [11:12, 0:3]",
         "ranks 5 and 6 overlap",
