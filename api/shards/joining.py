@@ -4,6 +4,7 @@ import bisect
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import astuple
 from typing import NamedTuple
 
 from ..executor import agreed
@@ -48,13 +49,15 @@ def whole_shape(described: Described, group_size: int, side: str) -> Shape | Non
         return agreed(stated, "shape")
     if isinstance(first, InBoxes):
         return _span({r: one.boxes for r, one in described.items() if isinstance(one, InBoxes)})
-    shapes = {r: shape for r, one in described.items() for shape in getattr(one, "shapes", ())}
+    splits = [(r, one) for r, one in described.items() if isinstance(one, InSlab | InDistribution)]
+    forms = {r: one.dim if isinstance(one, InSlab) else astuple(one)[:3] for r, one in splits}
+    agreed(forms, first.kind)
+    shapes = {rank: shape for rank, one in splits for shape in one.shapes}
     if not shapes:
         return None
     if isinstance(first, InDistribution):
         return _distribution(first, group_size).whole_shape(shapes)
     dim = first.dim
-    agreed({r: one.dim for r, one in described.items() if isinstance(one, InSlab)}, "slab")
     rests = {rank: shape[:dim] + shape[dim + 1 :] for rank, shape in shapes.items()}
     rest = agreed(rests, f"shape outside dim {dim}") or ()
     return (*rest[:dim], sum(shape[dim] for shape in shapes.values()), *rest[dim:])
