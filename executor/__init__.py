@@ -1,4 +1,4 @@
-"""Lowers a plan to one rank's program and runs it. These names are its front, and load no torch."""
+"""Lowers a plan to one rank's program and runs it. Importing these names does not load torch."""
 
 from .arrays import library_of
 from .arrays.library import dtype_name, order_of

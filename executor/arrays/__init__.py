@@ -1,4 +1,4 @@
-"""The array libraries. torch loads only for a torch group, or for arrays that are not NumPy's."""
+"""Adapters for array libraries. torch is loaded only for a torch group or non-NumPy arrays."""
 
 import sys
 from functools import cache
@@ -19,7 +19,7 @@ def _torch() -> Library:
 
 
 def library_of(value: Any, what: str) -> Library:
-    """Return the library of a caller's array, or raise an error that begins with `what`."""
+    """Return the adapter for a caller's array. `what` names the array in an error message."""
     if isinstance(value, (np.ndarray, np.generic)):
         return NUMPY
     if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):

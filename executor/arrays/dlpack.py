@@ -1,4 +1,4 @@
-"""Arrays that speak DLPack, such as CuPy's. They run as torch tensors over the same memory."""
+"""Adapts arrays that support DLPack, such as CuPy's, by viewing them as torch tensors."""
 
 import ctypes
 import sys
@@ -14,20 +14,19 @@ from ...ir.errors import ShardplanError
 from ...ir.layout.layout import Shape
 from ...ir.steps import Order
 from .library import Library, StreamContext
-from .torch import Torch
-from .torch_streams import DeviceStream
+from .torch import DeviceStream, Torch
 
 # DLPack's device types.
 _CUDA, _ROCM = 2, 10
 # The CUDA array interface's numbers for the default streams. The first is torch's.
 _LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
 _READ_ONLY, _IS_COPIED = 1, 2
-# Their arrays must not change, which their capsules do not say.
+# These libraries' arrays are immutable, but their capsules are not marked read-only.
 _IMMUTABLE = ("jax", "jaxlib", "tensorflow")
 
 
 class DLPack(Torch):
-    """Serves one library's arrays, on the GPU and stream that the caller is using, if known."""
+    """Adapts the arrays of one DLPack library, and uses that library's GPU stream if known."""
 
     def __init__(self, from_dlpack: Callable[[Any], Any] | None, stream: Any) -> None:
         self._from_dlpack, self._stream = from_dlpack, stream
@@ -60,10 +59,10 @@ class DLPack(Torch):
         # torch exports only from its current device.
         with torch.cuda.device_of(array), self._on_the_stream():
             is_per_thread = getattr(self._stream, "cuda_stream", None) == _PER_THREAD_STREAM
-            theirs = self._from_dlpack(_Unordered(array) if is_per_thread else array)
-        # JAX cuts 64 bits down to 32 without a word, unless it is told otherwise.
-        width = getattr(getattr(theirs, "dtype", None), "itemsize", array.itemsize)
-        return theirs if width == array.itemsize else array
+            converted = self._from_dlpack(_Unordered(array) if is_per_thread else array)
+        # By default, JAX silently narrows 64-bit dtypes to 32 bits.
+        width = getattr(getattr(converted, "dtype", None), "itemsize", array.itemsize)
+        return converted if width == array.itemsize else array
 
     def context(
         self, device: Any, inputs: Sequence[Any] = (), outputs: Sequence[Any] = (), side: Any = None
@@ -77,27 +76,27 @@ class DLPack(Torch):
 
 
 class _Unordered:
-    """Exports a tensor to the stream that wrote it, which torch cannot name if it is per thread."""
+    """Exports a tensor with no stream synchronization, as torch cannot name per-thread streams."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor, self.__dlpack_device__ = tensor, tensor.__dlpack_device__
 
     def __dlpack__(self, **options: Any) -> Any:
-        options["stream"] = -1  # DLPack's word for no ordering
+        options["stream"] = -1  # DLPack's value for "do not synchronize"
         return self._tensor.__dlpack__(**options)
 
 
 def library_for(value: Any) -> Library:
-    """Return the library for an array's kind, and for the stream that its own library is on."""
+    """Return the adapter for an array's library and that library's current stream."""
     if hasattr(value, "__array_namespace__"):
-        home = value.__array_namespace__()
+        namespace = value.__array_namespace__()
     else:
-        home = sys.modules.get(_package_of(value))
+        namespace = sys.modules.get(_package_of(value))
     kind, index = value.__dlpack_device__()
     stream = None
     if kind in (_CUDA, _ROCM):
         stream = getattr(value, "__cuda_array_interface__", {}).get("stream")
-    return _library(getattr(home, "from_dlpack", None), index, stream)
+    return _library(getattr(namespace, "from_dlpack", None), index, stream)
 
 
 @cached(64)
@@ -144,7 +143,10 @@ _pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, *_CAPSULE)(("PyCapsule_GetPointer"
 
 
 class _Checked:
-    """Reads a capsule before torch does, which aborts on a negative stride and ignores flags."""
+    """Checks a DLPack capsule before torch reads it.
+
+    torch would abort on a negative stride, and ignore the read-only flag.
+    """
 
     def __init__(self, value: Any, what: str, is_written: bool) -> None:
         self._value, self._what, self._is_written = value, what, is_written

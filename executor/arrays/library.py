@@ -1,4 +1,4 @@
-"""What an array library must do: take a caller's arrays in, and do a program's local work."""
+"""The interface of an array library, which accepts callers' arrays and does the local work."""
 
 import math
 from abc import ABC, abstractmethod
@@ -20,27 +20,29 @@ Metadata = tuple[Shape, Strides, Any, Any]
 
 
 class StreamContext(ABC):
-    """Where a run's work goes, whichever call or thread happens to advance it."""
+    """The stream and the mode in which a run works, whichever call or thread advances it."""
 
     stream: Hashable = None
-    """None on the host."""
+    """The run's stream on a device, or None on the host."""
     can_pool = True
-    """Whether scratch may outlive the run."""
+    """Whether the run's scratch may be kept for later runs."""
 
     @abstractmethod
     def entered(self) -> AbstractContextManager[object]:
-        """Enter a mode in which any of the caller's arrays can be written, with no warning."""
+        """Make the run's stream current, and turn off autograd and floating-point warnings."""
 
     def mark_end(self) -> None:  # noqa: B027
         """Note that all of the run's work has been enqueued."""
 
     def hand_over(self) -> None:  # noqa: B027
-        """Order the caller after the work up to `mark_end`, and after no later run."""
+        """Make the caller's stream wait for the work up to `mark_end`, but not for later runs."""
 
 
 class Library(Protocol):
+    """The operations on arrays that a run needs. NumPy and torch each implement them."""
+
     def accept_input(self, value: Any, what: str) -> Any:
-        """Return the value as a plain array, or raise an error that begins with `what`."""
+        """Return the value as a plain array. `what` names it in an error message."""
 
     def accept_output(self, value: Any, what: str) -> Any: ...
 
@@ -52,26 +54,26 @@ class Library(Protocol):
     def empty(self, shape: Shape, dtype: str, device: Any, order: Order = "C") -> Any: ...
 
     def for_the_caller(self, array: Any) -> Any:
-        """Return an array that has been filled as the kind that the caller gave."""
+        """Convert a filled output to the array type that the caller passed in."""
 
     def mark_written(self, arrays: Sequence[Any]) -> None:
-        """Record that a run will change a caller's arrays."""
+        """Tell autograd, if the library has one, that a run will change these arrays."""
 
     def to_numpy(self, array: Any) -> Any:
-        """View an array in host memory as NumPy's."""
+        """Return a NumPy view of an array in host memory."""
 
     def cast_numpy(self, target: Any, source: Any) -> None:
-        """Copy between NumPy arrays of two dtypes, by this library's rules."""
+        """Copy between NumPy arrays of different dtypes, rounding as this library does."""
 
     def from_bytes(self, data: bytes, device: Any) -> Any: ...
 
     def to_bytes(self, array: Any) -> bytes: ...
 
     def serving(self, caller: "Library") -> "Library":
-        """Return the library that runs a program on the arrays of `caller`."""
+        """Return a variant of this library that can run a program on the arrays of `caller`."""
 
     def adopt(self, shards: list[Any], caller: "Library") -> list[Any]:
-        """View a caller's arrays as a program's memories, without a copy."""
+        """Return the arrays of `caller` in the form that `view` takes, without copying them."""
 
     def new_stream(self, device: Any) -> Any:
         """Return a new stream on a device, or None on the host."""
@@ -90,7 +92,7 @@ class Library(Protocol):
     def copy_all(self, targets: list[Any], sources: list[Any]) -> None: ...
 
     def copy_by_index(self, target: Any, source: Any, copy: IndexedCopy) -> bool:
-        """Do a copy between two memories if that beats strided copies, and tell whether it did."""
+        """Copy by index and return True, or return False if strided copies would be better."""
 
     def fill(self, target: Any, value: float) -> None: ...
 
@@ -100,7 +102,7 @@ class Library(Protocol):
 
 
 def order_of(arrays: Iterable[Metadata]) -> Order | None:
-    """Return the order in which most elements of some arrays lie, or None if neither leads."""
+    """Return "C" or "F", whichever order most of these arrays' elements are in. A tie is None."""
     lead = 0
     for shape, strides, *_ in arrays:
         steps = [abs(step) for step, n in zip(strides, shape, strict=True) if step and n > 1]

@@ -1,4 +1,4 @@
-"""NumPy as an array library."""
+"""The implementation of the array library interface for NumPy."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -18,9 +18,8 @@ from ...ir.layout.layout import Shape
 from ...ir.numpy_dtypes import read_numpy_dtype
 from ...ir.steps import Order
 from ..lowering.program import Allocation, IndexedCopy, View
-from .bands import FEW_STRIPS, in_bands
-from .indexing import copy_by_index
 from .library import Library, Metadata, StreamContext
+from .numpy_kernels import FEW_STRIPS, copy_by_index, in_bands
 
 Array = NDArray[Any]
 
@@ -42,25 +41,25 @@ _ON_THE_HOST = _OnTheHost()
 
 @cached(256)
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    if name not in DTYPES and (only_numpys := read_numpy_dtype(name)) is not None:
-        return only_numpys
+    if name not in DTYPES and (numpy_only := read_numpy_dtype(name)) is not None:
+        return numpy_only
     # ml_dtypes is slow to load, and only narrow floats need it.
-    home = np if hasattr(np, name) else import_module("ml_dtypes")
-    if not hasattr(home, name):
+    module = np if hasattr(np, name) else import_module("ml_dtypes")
+    if not hasattr(module, name):
         raise ShardplanError(f"NumPy has no {name}; use an integer type of the same width.")
-    dtype: np.dtype[Any] = np.dtype(getattr(home, name))
+    dtype: np.dtype[Any] = np.dtype(getattr(module, name))
     return dtype
 
 
 @cached(256)
 def carrier_dtype(name: str) -> np.dtype[Any]:
-    """Return the dtype that holds a tensor's elements. Pairs of fp4 only move, so bytes will do."""
+    """Return the NumPy dtype in which a run handles elements. Records and fp4 are raw bytes."""
     dtype = numpy_dtype("uint8" if name == "float4_e2m1fn_x2" else name)
     return dtype if dtype.names is None else np.dtype(f"V{dtype.itemsize}")
 
 
 class Numpy:
-    """Casts round and overflow by the rules of `caller`, if that is another library."""
+    """Does a run's local work with NumPy. Casts follow the rules of `caller`, if it is given."""
 
     def __init__(self, caller: Library | None = None) -> None:
         self._cast = (caller or self).cast_numpy
@@ -99,7 +98,7 @@ class Numpy:
         return array
 
     def mark_written(self, arrays: Sequence[Array]) -> None:
-        """Do nothing, as NumPy keeps no count of changes."""
+        """Do nothing, as NumPy has no version counters."""
 
     def to_numpy(self, array: Array) -> Array:
         return array
@@ -182,7 +181,7 @@ def _plain(value: Any, what: str) -> Array:
 
 
 def _hides_fields(array: Array) -> bool:
-    """Tell whether the gaps between a view's fields may be other fields, and no mere padding."""
+    """Tell whether an array views only some fields of a record, so that its gaps hold data."""
     dtype, owner = array.dtype, array
     while isinstance(owner.base, np.ndarray):
         owner = owner.base
@@ -198,14 +197,14 @@ def _has_plain_strides(array: Array) -> bool:
 
 
 def unowned(flat: Array) -> Array:
-    """View flat memory without keeping it alive. Use that only while an array is known there."""
+    """View a flat array without keeping it alive. Use the view only while the memory is valid."""
     interface = {"version": 3, "data": (flat.ctypes.data, False), "shape": (flat.nbytes,)}
     raw = np.asarray(SimpleNamespace(__array_interface__=interface | {"typestr": "|u1"}))
     return raw.view(flat.dtype)
 
 
 def flat_memory(array: Array) -> Array:
-    """View the memory from a shard's lowest address to its highest."""
+    """Return a flat view of the memory from an array's lowest address to its highest."""
     if array.dtype.names:  # NumPy would copy a record field by field
         array = array.view(f"V{array.itemsize}")
     if array.flags.forc:

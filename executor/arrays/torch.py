@@ -1,8 +1,11 @@
-"""torch as an array library, on any device."""
+"""The implementation of the array library interface for torch, on any device."""
 
+import ctypes
+import mmap
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -18,9 +21,7 @@ from ..lowering.program import Allocation, IndexedCopy, View
 from ..torch_private import foreach_copy, inference_mode
 from .library import Library, Metadata, StreamContext, dtype_name
 from .numpy import Array, Numpy, carrier_dtype, flat_memory
-from .pages import LARGE_BYTES, prefer_huge_pages
 from .torch_kernels import copy_on_device, divide
-from .torch_streams import DeviceStream
 
 TORCH_OPS: dict[Reduction, Callable[..., Tensor]] = {
     "sum": torch.add,
@@ -28,8 +29,76 @@ TORCH_OPS: dict[Reduction, Callable[..., Tensor]] = {
     "max": torch.maximum,
     "min": torch.minimum,
 }
-# NumPy and torch share no narrow floats, so those cross over as integers of their width.
+# NumPy lacks torch's narrow floats, so arrays are converted as integers of the same width.
 _SAME_WIDTH = {1: "uint8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}
+_LARGE_BYTES = 2**22
+_HUGE_PAGE_ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Tell whether the current stream of a device is being captured into a graph."""
+    ask = getattr(torch.get_device_module(device), "is_current_stream_capturing", None)
+    return bool(ask and ask())
+
+
+class DeviceStream(StreamContext):
+    """Keeps a run on one stream of a device, and orders it with the caller's streams.
+
+    The run uses the `side` stream if one is given, and otherwise the current one. For arrays of a
+    library other than torch, `as_the_caller` makes that library's stream current.
+    """
+
+    stream: Any
+
+    def __init__(
+        self,
+        device: torch.device,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        side: Any = None,
+        as_the_caller: Callable[[], AbstractContextManager[object]] = nullcontext,
+    ) -> None:
+        self._device, self._streams = device, torch.get_device_module(device)
+        self._outputs, self._as_the_caller = outputs, as_the_caller
+        self._reads_the_host = any(shard.is_cpu for shard in inputs)
+        self._is_on_the_side = side is not None
+        self._end: Any = None
+        self._waiting: set[Any] = set()
+        with as_the_caller():
+            self.stream = self._streams.current_stream(device)
+            # A captured graph replays its addresses, so its scratch must come from its own pool.
+            self.can_pool = not is_capturing(device)
+        if side is not None:
+            side.wait_stream(self.stream)
+            self.stream = side
+            for shard in (*inputs, *outputs):
+                if not shard.is_cpu:
+                    shard.record_stream(side)  # the caller may drop it before the run has ended
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        streams = self._streams
+        with streams.device(self._device), streams.stream(self.stream), torch.inference_mode():
+            yield
+
+    def mark_end(self) -> None:
+        if self._is_on_the_side:
+            self._end = self.stream.record_event()
+
+    def hand_over(self) -> None:
+        if self._reads_the_host:
+            # Uploads from pinned memory are asynchronous, and the caller may now change it.
+            (self._end if self._is_on_the_side else self.stream).synchronize()
+            self._reads_the_host = False
+        if not self._is_on_the_side:
+            return
+        with self._as_the_caller():
+            current = self._streams.current_stream(self._device)
+        if current not in self._waiting:
+            self._waiting.add(current)
+            current.wait_event(self._end)
+            for shard in self._outputs:
+                shard.record_stream(current)
 
 
 class _OnTheHost(StreamContext):
@@ -51,6 +120,8 @@ def torch_dtype(name: str) -> torch.dtype:
 
 
 class Torch:
+    """Does a run's local work with torch."""
+
     def accept_input(self, value: Any, what: str) -> Tensor:
         tensor = _plain(value, what)
         return (
@@ -78,15 +149,15 @@ class Torch:
         else:
             dims = tuple(reversed(range(len(shape))))
             tensor = torch.empty_permuted(shape, dims, dtype=torch_dtype(dtype), device=device)
-        if tensor.nbytes >= LARGE_BYTES and tensor.is_cpu:
-            prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
+        if tensor.nbytes >= _LARGE_BYTES and tensor.is_cpu:
+            _prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
         return tensor
 
     def for_the_caller(self, array: Tensor) -> Any:
         return array
 
     def mark_written(self, arrays: Sequence[Tensor]) -> None:
-        """Bump the version counters, which bytes that arrive straight from a peer would not."""
+        """Increment the tensors' version counters, which a receive into them would not do."""
         torch.autograd.graph.increment_version(arrays)
 
     def to_numpy(self, array: Tensor) -> Array:
@@ -97,7 +168,7 @@ class Torch:
         if min(target.strides + source.strides, default=0) >= 0:
             _from_numpy(target).copy_(_from_numpy(source))
             return
-        # torch cannot view what runs backwards, so NumPy passes it through a small buffer.
+        # torch has no negative strides, so NumPy passes the data through a small buffer.
         flags: Any = [["writeonly", "contig"], ["readonly", "contig"]]
         with np.nditer([target, source], ["external_loop", "buffered"], flags) as parts:
             for to, part in parts:
@@ -142,7 +213,7 @@ class Torch:
             copy_on_device(targets, sources)
 
     def copy_by_index(self, target: Tensor, source: Tensor, copy: IndexedCopy) -> bool:
-        """On a GPU, torch's indexing would make indices as large as the data."""
+        """Decline, since on a GPU torch's indexing would need indices as large as the data."""
         return False
 
     def fill(self, target: Tensor, value: float) -> None:
@@ -162,14 +233,15 @@ class Torch:
 
 
 def uploaded(piece: Tensor, device: torch.device) -> Tensor:
-    """Return a piece of an input on the run's device, as inputs may be in host memory."""
+    """Copy a piece to the run's device if it is in host memory, as inputs may be."""
     return piece.to(device, non_blocking=True) if piece.is_cpu else piece
 
 
 class _OnNumpyArrays(Torch):
-    """Runs on a caller's NumPy arrays. torch has no negative strides, so NumPy serves those.
+    """Runs a program on NumPy arrays, for a transport that moves torch tensors.
 
-    The memory of a dtype that torch lacks has a row of bytes for each element.
+    Views with negative strides, which torch lacks, are handled by NumPy. An array whose dtype torch
+    lacks becomes a 2-D tensor with a row of bytes for each element.
     """
 
     def __init__(self) -> None:
@@ -194,7 +266,7 @@ class _OnNumpyArrays(Torch):
         return super().view(memory, view)
 
     def _as_numpy(self, *views: Any) -> list[Array] | None:
-        """Return all the views as NumPy's if one is."""
+        """Convert all views to NumPy if any is a NumPy array, and otherwise return None."""
         if all(isinstance(view, Tensor) for view in views):
             return None
         return [self.to_numpy(view) if isinstance(view, Tensor) else view for view in views]
@@ -263,6 +335,20 @@ def _plain(value: Any, what: str) -> Tensor:
         )
     plain: Tensor = value if is_bare and not value.requires_grad else value.detach()
     return plain
+
+
+def _prefer_huge_pages(address: int, size: int) -> None:
+    """Ask Linux for huge pages, as NumPy does. Filling new memory then takes a quarter as long."""
+    if _HUGE_PAGE_ADVICE is not None:
+        skipped = -address % mmap.PAGESIZE
+        _libc().madvise(
+            ctypes.c_void_p(address + skipped), ctypes.c_size_t(size - skipped), _HUGE_PAGE_ADVICE
+        )
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 def _in_a_dtype_of_torch(flat: Array) -> Array:

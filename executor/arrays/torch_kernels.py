@@ -1,4 +1,4 @@
-"""Copies and divides on a GPU in few launches, with the very bits that the host would give."""
+"""Copies and divides on a GPU in few kernel launches, with results identical to the host's."""
 
 import math
 from collections import defaultdict
@@ -20,7 +20,8 @@ _FUSED_CASTS = frozenset(
 def copy_on_device(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """Copy each source to its target on a device. A source may be in host memory.
 
-    Contiguous pairs share launches. One strided pair would make torch unfuse a whole list.
+    Contiguous pairs go into fused copies. Strided pairs are copied separately, since a single one
+    would make torch give up fusing the whole list.
     """
     fused: dict[object, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
     for target, source in zip(targets, sources, strict=True):
@@ -37,18 +38,19 @@ def copy_on_device(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None
             group[1].append(source)
         else:
             target.copy_(source)
-    for own_targets, own_sources in fused.values():
-        if len(own_targets) == 1:
-            own_targets[0].copy_(own_sources[0])
+    for fused_targets, fused_sources in fused.values():
+        if len(fused_targets) == 1:
+            fused_targets[0].copy_(fused_sources[0])
         else:
-            foreach_copy(own_targets, own_sources)
+            foreach_copy(fused_targets, fused_sources)
 
 
 def _as_integers(target: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
-    """View a copy's two sides in the widest integers that fit every inner run of both.
+    """View both sides of a copy as the widest integers that their alignment allows.
 
-    CUDA does not vectorise a strided copy, and a fused launch takes a fixed number of elements.
-    Its fused copy would also pass 16-bit floats through float32, which changes their NaNs.
+    Wider elements are faster, as CUDA does not vectorise a strided copy and a fused launch takes a
+    fixed number of elements. The fused copy would also pass 16-bit floats through float32, which
+    changes their NaNs.
     """
     width = _WIDEST
     for view in (target, source):

@@ -18,10 +18,13 @@ from ...ir.geometry.index_sets import StridedRange
 from ...ir.layout.layout import Shape
 from ..lowering.functional import Selection
 from ..torch_private import without_dispatch_modes
-from .torch_streams import is_capturing
+from .torch import is_capturing
 
 Units = Sequence[Any]
-"""For each dim, how many indices a position stands for. Each may be symbolic."""
+"""For each dim, how many of a tensor's indices one index of the plan stands for.
+
+That is 1, unless a size is symbolic and the plan was made for a smaller shape.
+"""
 Interval = tuple[int, int]
 Placed = tuple[Tensor, Sequence[list[Interval]]]
 
@@ -30,10 +33,15 @@ _FEW_RUNS = 16
 
 
 def in_units(shape: Shape, units: Units) -> list[Any]:
+    """Return a shape in which each dim of the plan is followed by a dim for its unit.
+
+    The functions here take shards of that shape, so dim `d` of the plan is dim `2 * d` of a tensor.
+    """
     return [size for pair in zip(shape, units, strict=True) for size in pair]
 
 
 def select(shard: Tensor, selection: Selection) -> Tensor:
+    """Return the selected elements of a shard."""
     for dim, ranges in enumerate(selection):
         shard = _take(shard, 2 * dim, _intervals(ranges))
     return shard
@@ -42,7 +50,7 @@ def select(shard: Tensor, selection: Selection) -> Tensor:
 def join(
     parts: Sequence[tuple[Tensor, Selection]], shape: Shape, fill: Callable[[Shape], Tensor]
 ) -> Tensor:
-    """Return the shard that disjoint parts make up. `fill` makes what none of them covers."""
+    """Assemble a shard from disjoint parts. `fill` makes the blocks that no part covers."""
     placed = [(part, list(map(_intervals, selection))) for part, selection in parts]
     return _join(placed, shape, 0, fill)
 
@@ -56,21 +64,23 @@ def _join(
     if dim == len(shape):
         return parts[0][0]
     # Cut the dim wherever a part starts or stops. Runs that the same parts cover go together.
-    edges = sorted({0, shape[dim], *(end for _, own in parts for run in own[dim] for end in run)})
+    edges = sorted(
+        {0, shape[dim], *(end for _, intervals in parts for run in intervals[dim] for end in run)}
+    )
     number = {edge: n for n, edge in enumerate(edges)}
     covering: list[dict[int, int]] = [{} for _ in edges[1:]]
-    for index, (_, own) in enumerate(parts):
+    for index, (_, intervals) in enumerate(parts):
         offset = 0
-        for start, stop in own[dim]:
+        for start, stop in intervals[dim]:
             for run in range(number[start], number[stop]):
                 covering[run][index] = offset + edges[run] - start
             offset += stop - start
-    alike: dict[tuple[int, ...], list[int]] = defaultdict(list)
+    runs_by_parts: dict[tuple[int, ...], list[int]] = defaultdict(list)
     for run, offsets in enumerate(covering):
-        alike[tuple(offsets)].append(run)
+        runs_by_parts[tuple(offsets)].append(run)
 
     blocks, places, length = [], {}, 0
-    for indices, runs in alike.items():
+    for indices, runs in runs_by_parts.items():
         sizes = [edges[run + 1] - edges[run] for run in runs]
         inner = []
         for index in indices:
@@ -96,7 +106,7 @@ def _intervals(ranges: Sequence[StridedRange]) -> list[Interval]:
 
 
 def _take(tensor: Tensor, dim: int, intervals: Sequence[Interval]) -> Tensor:
-    """Return these intervals of a dim, one after another."""
+    """Return the concatenation of these intervals of a dim."""
     runs = list(intervals[:1])
     for start, stop in intervals[1:]:
         if start == runs[-1][1]:
@@ -111,7 +121,7 @@ def _take(tensor: Tensor, dim: int, intervals: Sequence[Interval]) -> Tensor:
 
 
 def _index_of(runs: tuple[Interval, ...], like: Tensor) -> Tensor:
-    """Return the indices in some intervals, on the device of `like`."""
+    """Return a tensor of the indices in some intervals, on the device of `like`."""
     if type(like) is not Tensor or like.is_meta:  # a compiler keeps them as a constant
         return torch.tensor(_listed(runs).tolist(), device=like.device)
     # Selective checkpointing must see the same operations whether or not they were cached.
@@ -136,5 +146,5 @@ def _cached_index(runs: tuple[Interval, ...], device: torch.device) -> Tensor:
         return torch.from_numpy(_listed(runs)).to(device)
 
 
-# A captured graph reads an index by its address, and nothing tells when the graph has gone.
+# Never cleared: a captured CUDA graph reads an index by address, and may be replayed at any time.
 _captured: dict[tuple[tuple[Interval, ...], torch.device], Tensor] = {}

@@ -10,13 +10,11 @@ from ...ir.layout.layout import shard_table
 from ...ir.protocol import ALIGNMENT
 from ...ir.schedule import Phase, Reshard, Schedule
 from ...ir.steps import Buffer, Order
-from .all_to_all import emit_all_to_all
 from .capabilities import Capabilities
-from .collectives import emit_collective
+from .collectives import emit_all_to_all, emit_collective
 from .emitter import Emitter, PhaseWork
 from .memory_plan import MemoryPlan, Temporary
 from .messages import emit_messages, in_batches
-from .pieces import BufferChunk, Round, check_pieces
 from .program import (
     Batch,
     Collective,
@@ -29,12 +27,16 @@ from .program import (
     View,
     whole_view,
 )
-from .selection import Call, Selector
-from .transfers import TransferList, transfer_list
+from .selection import BackendCall, Selector
+from .transfers import BufferChunk, Round, TransferList, check_pieces, transfer_list
 
 
 class Lowering:
-    """Lowers one verified plan for one rank and transport, for any strides of its shards."""
+    """Turns a verified plan into programs for one rank and one transport.
+
+    It holds what does not depend on the strides of the rank's shards: each step's call and
+    transfers.
+    """
 
     def __init__(
         self,
@@ -53,9 +55,9 @@ class Lowering:
         choices = {number: selector.choose(number, rank) for number in numbers}
         self.calls = {number: choice.call for number, choice in choices.items()}
         self.obstacles = {number: why for number, (_, why) in choices.items() if why}
-        """Why steps are messages, by their numbers."""
-        self.unexplained = dict(self.obstacles)
-        """The same, until the caller has had any warning that those call for."""
+        """For each step that runs as messages, by number, the reason why it is not a collective."""
+        self.unreported = dict(self.obstacles)
+        """The obstacles that have not yet been considered for a warning to the user."""
         groups = {call.group for call in self.calls.values() if call and call.kind is None}
         self.message_groups = {
             group: {
@@ -64,22 +66,25 @@ class Lowering:
             }
             for group in sorted(groups)
         }
-        """This rank's groups on which any member sends messages, each with its ranks numbered."""
+        """For each of this rank's groups that carries messages, each member's index in it."""
         self._transfers: dict[Hashable, TransferList] = {}
 
     def transfers(self, reshard: Reshard) -> TransferList:
-        found = self._transfers.get(alike := reshard.signature())
-        return found or self._transfers.setdefault(alike, transfer_list(reshard, self.rank))
+        found = self._transfers.get(key := reshard.signature())
+        return found or self._transfers.setdefault(key, transfer_list(reshard, self.rank))
 
-    def own_targets(self) -> list[str]:
-        """Name the tensors of which this rank gets a shard."""
+    def received_tensors(self) -> list[str]:
+        """Return the names of the tensors of which this rank receives a shard."""
         moves = (reshard.move for reshard in (*self.schedule.reshards, *self.schedule.copies))
         targets = {end.name for end in self.ends[len(self.ends) // 2 :]}
         last = {move.tensor: move.output.layout for move in moves if move.output.name in targets}
         return [name for name, layout in last.items() if shard_table(layout).rows_of(self.rank)]
 
     def as_run(self, reshard: Reshard) -> Reshard | None:
-        """Return what runs in a reshard's place. One all_reduce does both halves of a via."""
+        """Return the reshard that is executed for this one, or None if another covers it.
+
+        A move with a `via` layout is two reshards, but a native all_reduce does both in one call.
+        """
         call, move = self.calls.get(reshard.number), reshard.move
         if move.via is None or call is None or call.kind is None:
             return reshard
@@ -90,13 +95,18 @@ class Lowering:
     ) -> Program:
         """Build the fastest program whose scratch is within `budget`, or else the smallest.
 
-        `strides` has an entry, in elements, for each shard that the rank has of the ends. The
-        budget assumes the worst strides, so the first try usually fits. If not, we give up in turn
-        overlapping phases, packing a rank's own part with the rest, and alignment.
+        `strides` has an entry, in elements, for each of this rank's input and output shards. The
+        budget assumes the worst strides, so the first try usually fits. If not, we give up in turn:
+        overlapping phases, packing the data that a rank keeps with the rest, and alignment.
         """
         running = filter(None, map(self.as_run, self.schedule.reshards))
         lists = ((self.transfers(reshard), reshard.rounds) for reshard in running)
-        check_pieces(sum((len(own.receives) + len(own.sends)) * rounds for own, rounds in lists))
+        check_pieces(
+            sum(
+                (len(transfers.receives) + len(transfers.sends)) * rounds
+                for transfers, rounds in lists
+            )
+        )
         build = partial(_Builder, self, strides, interiors)
         builder = build(ALIGNMENT, least_scratch=False)
         program = builder.finish(budget)
@@ -129,14 +139,16 @@ class _Builder:
         first, interior_of = 0, dict(interiors)
         for end in lowering.ends:
             table = shard_table(end.layout)
-            own = [
+            shards = [
                 interior_of.get(n) or whole_view(n, shape, strides[n])
                 for n, shape in enumerate(table.shapes_of(self.rank), first)
             ]
-            first += len(own)
+            first += len(shards)
             views = self._shards[end.name, None] = {}
             for row, shard, offsets in table.places_of(self.rank):
-                view = own[shard].part(offsets, table.shape(row)) if table.cells else own[shard]
+                view = (
+                    shards[shard].part(offsets, table.shape(row)) if table.cells else shards[shard]
+                )
                 views[row] = view.in_order(lowering.order)
         self.phases: list[ProgramPhase] = []
         for phase in self.schedule.phases:
@@ -167,13 +179,13 @@ class _Builder:
         reshards = list(filter(None, map(lowering.as_run, phase.reshards)))
         # Outputs outlive the phase, so they are placed before any staging.
         outputs: dict[tuple[DType, int], Temporary] = {}
-        by_call: dict[tuple[Call, int, DType], list[Round]] = defaultdict(list)
+        by_call: dict[tuple[BackendCall, int, DType], list[Round]] = defaultdict(list)
         fills: list[Fill] = []
         for reshard in reshards:
-            one = self._round(reshard, phase.number - reshard.start, outputs)
-            call = lowering.calls.get(reshard.number) or Call()
-            by_call[call, reshard.depth, one.transfers.wire].append(one)
-            fills += one.gaps()
+            round_ = self._round(reshard, phase.number - reshard.start, outputs)
+            call = lowering.calls.get(reshard.number) or BackendCall()
+            by_call[call, reshard.depth, round_.transfers.wire].append(round_)
+            fills += round_.gaps()
 
         # All ranks make their calls in one order: collectives by step, then messages by group.
         calls: list[Collective | Batch] = []
@@ -183,12 +195,14 @@ class _Builder:
                 collective := self._collective(call, self._emitter(rounds, wire, work))
             ):
                 calls.append(collective)
-        for alike in sorted((k for k in by_call if k[0].kind is None), key=lambda k: k[1:]):
-            call, _, wire = alike
-            messages[call.group] += emit_messages(self._emitter(by_call[alike], wire, work))
-        for group, own in sorted(messages.items()):
+        for key in sorted((k for k in by_call if k[0].kind is None), key=lambda k: k[1:]):
+            call, _, wire = key
+            messages[call.group] += emit_messages(self._emitter(by_call[key], wire, work))
+        for group, posted in sorted(messages.items()):
             calls += (
-                in_batches(own, group, self.rank, lowering.message_groups[group]) if own else ()
+                in_batches(posted, group, self.rank, lowering.message_groups[group])
+                if posted
+                else ()
             )
         return ProgramPhase(
             before=(*fills, *work.before.instructions()),
@@ -197,7 +211,7 @@ class _Builder:
             after=(*work.rescaling, *work.after.instructions()),
         )
 
-    def _collective(self, call: Call, emitter: Emitter) -> Collective | None:
+    def _collective(self, call: BackendCall, emitter: Emitter) -> Collective | None:
         capabilities = self.lowering.capabilities
         if call.kind == "all_to_all":
             return emit_all_to_all(
@@ -209,14 +223,14 @@ class _Builder:
         now = len(self.phases)
         # A wider dtype goes at the low end of the scratch, which is aligned whatever its size.
         staging = self.memory.new(wire, now, now, high=now % 2 == 0)
-        wide = dict.fromkeys(wire.accumulator(one.output.dtype) for one in rounds)
+        wide = dict.fromkeys(wire.accumulator(round_.output.dtype) for round_ in rounds)
         accumulators = {dtype: self.memory.new(dtype, now, now, high=False) for dtype in wide}
         return Emitter(rounds, self.rank, work, staging, accumulators)
 
     def _round(
         self, reshard: Reshard, index: int, outputs: dict[tuple[DType, int], Temporary]
     ) -> Round:
-        """Find a round's input, and give its output memory if it has none yet."""
+        """Set up a round of a reshard: find its input views, and allocate its output if needed."""
         lifetimes, now = self.schedule.lifetimes, len(self.phases)
         ranges = chunk_ranges(reshard.move.slices, reshard.input.layout.shape, index)
         held, wanted = (

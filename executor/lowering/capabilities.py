@@ -11,12 +11,15 @@ from ...ir.process_groups import ProcessGroups
 
 @dataclass(frozen=True, eq=False)
 class Capabilities:
-    """The default offers only messages. Every rank must list the same groups."""
+    """The process groups and collectives that a transport offers.
+
+    The default offers only point-to-point messages. Every rank must list the same groups.
+    """
 
     groups: Sequence[Sequence[int]] = ((),)
-    """The whole group, and then any subgroups. A rank's own list their members in order."""
+    """The whole group and then any subgroups. Those that hold this rank are in group-rank order."""
     axes: Sequence[range] = (range(1),)
-    """The indices of groups that are disjoint and of one size, as those of a mesh axis are."""
+    """Ranges of indices into `groups`. Each has disjoint groups of one size, like a mesh axis."""
     native: Container[int] = frozenset()
     """The indices of the groups that have collectives."""
     kinds: frozenset[Kind] = REGULAR_KINDS | IRREGULAR_KINDS
@@ -24,7 +27,7 @@ class Capabilities:
     takes_offsets: bool = False
     """Whether the collectives take counts and offsets, as MPI's do."""
     simple_only: bool = False
-    """Whether a collective is worth it only for one tensor, in one round and plain blocks."""
+    """Whether to use a collective only for a single tensor, in one round, with unstrided shards."""
     most_bytes: int | None = None
     """The largest count or offset that a collective takes, if there is a limit."""
 
@@ -34,11 +37,11 @@ class Capabilities:
 
     @cached_property
     def prefers_collectives(self) -> bool:
-        """Whether every step that can be a collective is better as one, as on NCCL."""
+        """Whether collectives beat messages for every step that they fit, as on NCCL."""
         return bool(self.native and self.kinds and not self.simple_only)
 
     def among(self, participants: Sequence[int]) -> ProcessGroups:
-        """Return the groups that a call of these ranks can use."""
+        """Return the process groups that can be used when only these ranks make a call."""
         return ProcessGroups.listed(self.groups, self.axes, participants)
 
     @cached_property

@@ -1,4 +1,4 @@
-"""What all emitters share: the pieces of a call by peer, packing them, and combining them."""
+"""The work that all emitters share: listing a call's pieces by peer, packing and reducing them."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,12 +6,10 @@ from itertools import groupby
 from typing import NamedTuple
 
 from ...ir.dtypes import DType
-from .copies import copy_instructions
+from .local_work import copy_instructions, reduce_terms
 from .memory_plan import Temporary
-from .pieces import Round
 from .program import Instruction, View
-from .reduce import reduce_terms
-from .transfers import ShardPair
+from .transfers import Round, ShardPair
 
 
 class LocalWork:
@@ -31,19 +29,19 @@ class PhaseWork:
     def __init__(self) -> None:
         self.before, self.during, self.after = LocalWork(), LocalWork(), LocalWork()
         self.rescaling: list[Instruction] = []
-        """What must happen to the calls' results before anything in `after`."""
+        """Instructions that scale the calls' results. They run before those in `after`."""
 
 
 class Outgoing(NamedTuple):
-    """A piece to send. If it `narrows`, packing casts it."""
+    """A piece to send. `narrows` says that packing must cast it to the wire dtype."""
 
     view: View
     narrows: bool
     factor: float
 
 
-class Result(NamedTuple):
-    """A piece of the output, with the view in which each summand (each term) will be found."""
+class OutputPiece(NamedTuple):
+    """A piece of the output, with the view and the factor of each of its summands (terms)."""
 
     round: Round
     target: View
@@ -52,9 +50,9 @@ class Result(NamedTuple):
 
 
 class Incoming(NamedTuple):
-    """A term on its way here. If `direct`, it may be received where its result goes."""
+    """A term to receive. If `direct`, it may be received straight into the output."""
 
-    result: Result
+    result: OutputPiece
     term: int
     direct: bool
 
@@ -77,79 +75,80 @@ class Emitter:
         self.rank, self.work, self.staging, self.accumulators = rank, work, staging, accumulators
         self.sends: dict[int, list[Outgoing]] = defaultdict(list)
         self.receives: dict[int, list[Incoming]] = defaultdict(list)
-        self.results: list[Result] = []
-        for one in rounds:
-            narrows = one.input.dtype != staging.dtype
-            for pair in one.transfers.sends:
-                for piece in one.pieces(pair):
+        self.results: list[OutputPiece] = []
+        for round_ in rounds:
+            narrows = round_.input.dtype != staging.dtype
+            for pair in round_.transfers.sends:
+                for piece in round_.pieces(pair):
                     self.sends[pair.peer].append(
-                        Outgoing(one.source(pair, piece), narrows, pair.factor)
+                        Outgoing(round_.source(pair, piece), narrows, pair.factor)
                     )
-            for _, terms in groupby(one.transfers.receives, lambda p: (p.output_row, p.region)):
-                self._add_results(one, list(terms), narrows)
+            for _, terms in groupby(round_.transfers.receives, lambda p: (p.output_row, p.region)):
+                self._add_results(round_, list(terms), narrows)
 
-    def _add_results(self, one: Round, pairs: Sequence[ShardPair], narrows: bool) -> None:
-        """Add what the terms of one region give one output shard."""
+    def _add_results(self, round_: Round, pairs: Sequence[ShardPair], narrows: bool) -> None:
+        """Add the output pieces that the summands of one input region give one output shard."""
         factors = [pair.factor for pair in pairs]
         peers = [pair.peer for pair in pairs]
         # The first combination reads two terms before it overwrites the result.
         early = peers[: 2 if len(set(factors)) == 1 else 1]
         direct = next((peer for peer in early if peer != self.rank), None)
-        casts = one.output.dtype != self.staging.dtype
-        for piece in one.pieces(pairs[0]):
-            target = one.target(pairs[0], piece)
-            result = Result(one, target, [target] * len(pairs), factors)
+        casts = round_.output.dtype != self.staging.dtype
+        for piece in round_.pieces(pairs[0]):
+            target = round_.target(pairs[0], piece)
+            result = OutputPiece(round_, target, [target] * len(pairs), factors)
             self.results.append(result)
             for term, pair in enumerate(pairs):
                 if pair.peer == self.rank:
-                    result.terms[term] = own = one.source(pair, piece)
-                    self.sends[self.rank].append(Outgoing(own, narrows, pair.factor))
-                lands = len(pairs) == 1 or (pair.peer == direct and term == peers.index(direct))
-                self.receives[pair.peer].append(Incoming(result, term, lands and not casts))
+                    result.terms[term] = source = round_.source(pair, piece)
+                    self.sends[self.rank].append(Outgoing(source, narrows, pair.factor))
+                is_direct = len(pairs) == 1 or (pair.peer == direct and term == peers.index(direct))
+                self.receives[pair.peer].append(Incoming(result, term, is_direct and not casts))
 
     def pack(self, pieces: Sequence[Outgoing], flat: View) -> None:
         """Copy pieces into a flat view, one after another."""
         views = [piece.view for piece in pieces]
         self.work.before.copies += zip(slots_in(flat, views), views, strict=True)
 
-    def land(self, pieces: Sequence[Incoming], flat: View) -> None:
-        """Note that pieces arrive in a flat view, one after another."""
+    def receive_into(self, pieces: Sequence[Incoming], flat: View) -> None:
+        """Record that these pieces will be received into a flat view, one after another."""
         slots = slots_in(flat, [piece.result.target for piece in pieces])
         for piece, slot in zip(pieces, slots, strict=True):
             piece.result.terms[piece.term] = slot
 
     def packed(self, pieces: Sequence[Outgoing]) -> View:
-        """Return pieces as one flat view, straight from the input if they lie there so."""
+        """Return the pieces as a flat view: of the input if possible, or else of a packed copy."""
         flat = in_the_input(pieces)
         if flat is None:
             flat = self.staging.take((sum(piece.view.size for piece in pieces),))
             self.pack(pieces, flat)
         return flat
 
-    def landing(self, pieces: Sequence[Incoming]) -> View:
-        """Return a flat view to receive pieces in, straight in the output if they fit there."""
+    def receive_buffer(self, pieces: Sequence[Incoming]) -> View:
+        """Return a flat view to receive pieces in: of the output if possible, else of staging."""
         flat = in_the_output(pieces) or self.staging.take((incoming_size(pieces),))
-        self.land(pieces, flat)
+        self.receive_into(pieces, flat)
         return flat
 
-    def combine(self, own_travels: bool = False) -> None:
-        """Turn each result's terms into its value, once every term has been given its view.
+    def combine(self, sends_to_self: bool = False) -> None:
+        """Emit the copies and reductions that write the output. Call it once all terms have views.
 
-        What needs only this rank's own shards is done during the calls, unless that travels too.
+        Pieces that need only this rank's shards are copied while the calls are under way, unless
+        `sends_to_self` says that they too go through the call.
         """
         wire = self.staging.dtype
-        local = {id(own.result) for own in self.receives[self.rank] if not own_travels}
+        local = {id(piece.result) for piece in self.receives[self.rank] if not sends_to_self}
         for result in self.results:
-            one, target, terms, factors = result
+            round_, target, terms, factors = result
             work = self.work.during if len(terms) == 1 and id(result) in local else self.work.after
             if factors != [1]:
-                accumulator = self.accumulators[wire.accumulator(one.output.dtype)]
-                narrow, casts = accumulator.dtype != wire, one.output.dtype != wire
+                accumulator = self.accumulators[wire.accumulator(round_.output.dtype)]
+                narrow, casts = accumulator.dtype != wire, round_.output.dtype != wire
                 work.then += reduce_terms(
                     target,
                     terms,
                     factors,
-                    one.transfers.op,
+                    round_.transfers.op,
                     accumulator,
                     narrow=narrow,
                     casts=casts,
@@ -163,7 +162,10 @@ def incoming_size(pieces: Iterable[Incoming]) -> int:
 
 
 def slots_in(flat: View, parts: Iterable[View]) -> list[View]:
-    """Cut a flat view into one of each part's shape. A part that lies there already is its own."""
+    """Split a flat view into consecutive views with the shapes of `parts`.
+
+    A part that already occupies its slot is returned as it is, so that it is not copied.
+    """
     slots, offset = [], 0
     for part in parts:
         in_place = part[:2] == (flat.memory, flat.offset + offset) and part.is_contiguous
@@ -173,17 +175,17 @@ def slots_in(flat: View, parts: Iterable[View]) -> list[View]:
 
 
 def in_the_input(pieces: Sequence[Outgoing]) -> View | None:
-    """Return the flat view that pieces make up, if they can be sent from where they lie."""
+    """Return the pieces as one flat view of the input, or None if they need packing."""
     return None if any(p.narrows for p in pieces) else as_flat([p.view for p in pieces])
 
 
 def in_the_output(pieces: Sequence[Incoming]) -> View | None:
-    """Return the flat view that pieces make up, if they can be received where they belong."""
+    """Return the pieces as one flat view of the output, or None if they need unpacking."""
     return as_flat([p.result.target for p in pieces]) if all(p.direct for p in pieces) else None
 
 
 def as_flat(views: Sequence[View]) -> View | None:
-    """Return the flat view that these make up, if they follow each other in memory."""
+    """Return these views as one flat view, or None unless they are contiguous and consecutive."""
     if not views:
         return None
     first, size = views[0], 0

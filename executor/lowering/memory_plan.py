@@ -1,4 +1,4 @@
-"""Places a program's temporary memories in one block of scratch."""
+"""Lays out a program's temporary buffers in one block of scratch memory."""
 
 import math
 from collections.abc import Container, Sequence
@@ -12,7 +12,7 @@ from .program import Allocation, View, row_major
 
 @dataclass
 class Temporary:
-    """A memory that grows as views are taken, and is needed from phase `first` to `last`."""
+    """A buffer that grows as views of it are taken, and is live from phase `first` to `last`."""
 
     memory: int
     dtype: DType
@@ -25,21 +25,22 @@ class Temporary:
     is_padded: bool = False
 
     def take(self, shape: Shape) -> View:
-        """Return a view of its own."""
+        """Append room for a view that overlaps no other, and return the view."""
         start = round_up(self.elements, self.unit)
         self.is_padded |= start != self.elements
         return self.borrow(shape, start)
 
     def borrow(self, shape: Shape, offset: int = 0) -> View:
-        """Return a view that later ones may overwrite."""
+        """Return a view at `offset`, which other borrowed views may overlap."""
         self.elements = max(self.elements, offset + math.prod(shape))
         return View(self.memory, offset, shape, row_major(shape))
 
 
 class MemoryPlan:
-    """Two stacks that grow towards each other, in which memories start on `alignment` bytes.
+    """Allocates temporary buffers from two stacks that grow towards each other.
 
-    Phases write to the two in turn, so a chain of them needs no more than its largest.
+    Consecutive phases write to opposite stacks, so a chain of phases needs only as much scratch as
+    its largest one. Buffers start on multiples of `alignment` bytes.
     """
 
     def __init__(self, first_memory: int, alignment: int) -> None:
@@ -47,7 +48,7 @@ class MemoryPlan:
         self._temporaries: list[Temporary] = []
 
     def new(self, dtype: DType, first: int, last: int, *, high: bool) -> Temporary:
-        """Add a memory. Memories must be added in order of their first phase."""
+        """Add a buffer to the high or the low stack. Add buffers in order of their first phase."""
         memory = self._first_memory + len(self._temporaries)
         unit = 1 if self._alignment % dtype.size else self._alignment // dtype.size
         self._temporaries.append(Temporary(memory, dtype, first, last, high, unit))
@@ -55,13 +56,13 @@ class MemoryPlan:
 
     @property
     def is_padded(self) -> bool:
-        """Whether the alignment takes any room."""
+        """Whether aligning the buffers has added any padding."""
         return any(t.is_padded or t.elements % t.unit for t in self._temporaries)
 
     def place(self, deferred: Container[int] = ()) -> tuple[tuple[Allocation, ...], int]:
-        """Return an allocation for each memory, and the bytes that they need in all.
+        """Return each buffer's byte range, and the total size of the scratch.
 
-        The memories of `deferred` phases stay in use through the phase after.
+        The buffers of `deferred` phases stay live through the next phase.
         """
         extents: list[tuple[int, int]] = []  # measured from the end at which each stack starts
         live: list[tuple[Temporary, tuple[int, int]]] = []

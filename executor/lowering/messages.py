@@ -1,4 +1,4 @@
-"""The emitter of messages between pairs of ranks. It can run any step."""
+"""Emits steps as point-to-point messages, which can carry any step."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -14,12 +14,12 @@ _PEERS_PER_BATCH, _MESSAGES_PER_PEER = 256, 8
 
 
 def emit_messages(emitter: Emitter) -> list[Message]:
-    """Send each large piece alone, and a peer's small ones packed into one message."""
+    """Emit a message for each large piece, and one packed message for each peer's small pieces."""
     messages, rank, size = [], emitter.rank, emitter.staging.dtype.size
     for peer, incoming in sorted(emitter.receives.items()):
         if peer != rank:
             for numbers in _by_message([piece.result.target for piece in incoming], size):
-                flat = emitter.landing([incoming[n] for n in numbers])
+                flat = emitter.receive_buffer([incoming[n] for n in numbers])
                 messages.append(Message(peer, flat, sends=False))
     emitter.combine()
     packed = cache(emitter.packed)  # peers that get the same pieces share one copy
@@ -42,9 +42,10 @@ def _by_message(views: Sequence[View], element_bytes: int) -> list[list[int]]:
 def in_batches(
     messages: Sequence[Message], group: int, rank: int, place: Mapping[int, int]
 ) -> list[Batch]:
-    """Batch messages so that both ends of each agree, and all ranks post batches in one order.
+    """Split messages into batches, so that a send and its receive are in matching batches.
 
-    `place` numbers the ranks that may send messages on the group.
+    All ranks post their batches in the same order. `place` gives the index of each rank that may
+    send messages on the group.
     """
     posted: Counter[tuple[int, bool]] = Counter()
     placed = []

@@ -1,4 +1,4 @@
-"""One rank's program: offsets, strides and peers, with no array library or transport."""
+"""The instructions of one rank's program. They depend on no array library or transport."""
 
 import math
 import operator
@@ -18,14 +18,18 @@ Strides = tuple[int, ...]
 
 
 class View(NamedTuple):
-    """Strided elements of one memory. A run's memories are its inputs, outputs, then scratch."""
+    """A strided view of one of a run's buffers.
+
+    `memory` is the buffer's index among the run's inputs, then its outputs, then its scratch
+    allocations. The offset and the strides count elements.
+    """
 
     memory: int
     offset: int
     shape: Shape
     strides: Strides
     ranges: tuple[tuple[StridedRange, ...], ...] = ()
-    """If given, the indices that it takes of each dim. Only an `IndexedCopy` can use it then."""
+    """The indices that the view selects on each dim. Only an `IndexedCopy` uses them."""
 
     @property
     def size(self) -> int:
@@ -41,12 +45,15 @@ class View(NamedTuple):
         return not self.ranges
 
     def part(self, offsets: Sequence[int], shape: Shape) -> "View":
-        """Return a box of this view, from `offsets` on."""
+        """Return the box of this view that starts at `offsets` and has the given shape."""
         skip = sum(map(operator.mul, offsets, self.strides))
         return View(self.memory, self.offset + skip, shape, self.strides)
 
     def at(self, ranges: Sequence[StridedRange]) -> "View":
-        """Return one range of each dim. A range of several blocks becomes two dims."""
+        """Return the view of one strided range on each dim.
+
+        A range of several blocks adds a dim.
+        """
         offset, shape, strides = self.offset, [], []
         for (start, length, blocks, step), stride in zip(ranges, self.strides, strict=True):
             offset += start * stride
@@ -59,18 +66,18 @@ class View(NamedTuple):
         return View(self.memory, offset, tuple(shape) or (1,), tuple(strides) or (1,))
 
     def in_order(self, order: Order) -> "View":
-        """Return the same elements, with the dim that is to vary fastest last."""
+        """Return the view with its dims reversed for Fortran order, and unchanged for C order."""
         if order == "C":
             return self
         return View(self.memory, self.offset, self.shape[::-1], self.strides[::-1])
 
     def reshaped(self, shape: Shape, skip: int = 0) -> "View":
-        """Return contiguous elements of a new shape, `skip` past this view's first."""
+        """Return a contiguous view of a new shape that starts `skip` elements after this one."""
         return View(self.memory, self.offset + skip, shape, row_major(shape))
 
 
 Interiors = tuple[tuple[int, View], ...]
-"""The inputs that already lie in their places in an output, each with its view of that output."""
+"""The inputs that are views into an output, as in a halo exchange: (input's index, that view)."""
 
 
 @cached(1024)
@@ -84,20 +91,20 @@ def strides_in(order: Order, shape: Shape) -> Strides:
 
 
 def whole_view(memory: int, shape: Shape, strides: Strides) -> View:
-    """View a whole array. A memory starts at its lowest address, even if strides run backwards."""
+    """Return the view of a whole array. Its offset counts from the array's lowest address."""
     backwards = zip(shape, strides, strict=True) if min(strides, default=0) < 0 else ()
     return View(memory, sum((1 - n) * step for n, step in backwards if step < 0), shape, strides)
 
 
 class Copy(NamedTuple):
-    """A copy, which casts if its views differ in dtype. No other instruction does."""
+    """Copies a view, and casts it if the dtypes differ."""
 
     target: View
     source: View
 
 
 class Copies(NamedTuple):
-    """Copies that may run in any order, or as one."""
+    """Several independent copies, which may run in any order or as one fused kernel."""
 
     targets: tuple[View, ...]
     sources: tuple[View, ...]
@@ -124,22 +131,22 @@ class Combine(NamedTuple):
 
 @dataclass(eq=False)
 class IndexedCopy:
-    """A copy between views of one dtype, whose `ranges` have the same form, one by one.
+    """Copies between two views of one dtype whose `ranges` match in length and block count.
 
-    A library does it by index, or as a strided copy for each choice of one range on every dim.
+    A library does it by index, or as a strided copy for each combination of one range per dim.
     """
 
     target: View
     source: View
     prepared: dict[object, Any] = field(default_factory=dict)
-    """What has been worked out for the next run, by whoever did."""
+    """A cache in which libraries keep the indices or the strided copies for later runs."""
 
 
 Instruction = Copy | Copies | IndexedCopy | Fill | Scale | Combine
 
 
 class Message(NamedTuple):
-    """A flat view, never empty. Messages between two ranks match in the order of posting."""
+    """A send or a receive of a flat, non-empty view. Messages match in the order of posting."""
 
     peer: int
     view: View
@@ -154,10 +161,11 @@ class Batch(NamedTuple):
 
 
 class Collective(NamedTuple):
-    """A backend's own collective on flat views. `root` is a place among the group's members.
+    """A call to one of the backend's collectives. `root` is an index among the group's members.
 
-    A view is None on a rank that has no such side, as for the target of a gather off its root.
-    An all_to_all has counts and offsets for each member, and an all_gather has target counts.
+    A view is None on a rank that does not use it, such as the target of a gather on a rank other
+    than the root. An all_to_all has counts and offsets for each member, and an all_gather has
+    target counts.
     """
 
     kind: Kind
@@ -180,7 +188,7 @@ class ProgramPhase(NamedTuple):
     during: tuple[Instruction, ...] = ()
     after: tuple[Instruction, ...] = ()
     deferred: bool = False
-    """Whether it is waited for only once the next phase has made its calls."""
+    """Whether the phase overlaps the next: its calls are waited for after that one's have begun."""
 
     @property
     def is_idle(self) -> bool:
@@ -188,7 +196,7 @@ class ProgramPhase(NamedTuple):
 
 
 class Allocation(NamedTuple):
-    """Bytes of the run's scratch, read as one dtype."""
+    """A range of bytes in the run's scratch, and the dtype in which it is viewed."""
 
     start: int
     stop: int
@@ -197,6 +205,8 @@ class Allocation(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Program:
+    """All that one rank does to run a plan, for shards with given strides."""
+
     rank: int
     phases: tuple[ProgramPhase, ...]
     allocations: tuple[Allocation, ...]
@@ -207,4 +217,6 @@ class Program:
     @cached_property
     def has_later_collectives(self) -> bool:
         """Whether any phase after the first calls a collective."""
-        return any(isinstance(call, Collective) for one in self.phases[1:] for call in one.calls)
+        return any(
+            isinstance(call, Collective) for phase in self.phases[1:] for call in phase.calls
+        )

@@ -1,6 +1,7 @@
-"""The emitter of one-sided reads, for a source that runs no program: another job, or files.
+"""Emits one-sided reads, for a source that runs no program, such as another job or files.
 
-Tensors that are alike share their pieces, so the work here does not grow with their number.
+Tensors with the same layouts and dtype share one list of pieces, so the work here does not grow
+with the number of tensors.
 """
 
 import math
@@ -16,18 +17,17 @@ from ...ir.geometry.index_sets import IndexSet, shared_ranges
 from ...ir.layout.layout import shard_table
 from ...ir.plan import Plan
 from ...ir.verify import verify_values
-from .pieces import check_pieces
-from .transfers import transfer_list
+from .transfers import check_pieces, transfer_list
 
 _PEERS_AT_ONCE = 16
 
 
 class Pieces(NamedTuple):
-    """Boxes to read, as columns. Corners and sizes have a row for each piece."""
+    """A table of boxes to read. Each field is an array with a row for each piece."""
 
     peer: Ints
     shard: Ints
-    """Which of that rank's shards the piece lies in."""
+    """Which of the peer's shards the piece lies in."""
     shard_shape: Ints
     source_corner: Ints
     box: Ints
@@ -45,13 +45,13 @@ class Pieces(NamedTuple):
 
 
 class Read(NamedTuple):
-    """The same pieces of some tensors, by their numbers. Pieces are in order of peer."""
+    """A batch that fetches the same pieces of several tensors. The pieces are sorted by peer."""
 
     tensors: Ints
     pieces: Pieces
     dtype: DType
     is_packed: bool
-    """Whether the pieces are so small that a peer's should travel together."""
+    """Whether the pieces are so small that those from one peer should share a message."""
 
     @property
     def total_bytes(self) -> int:
@@ -59,7 +59,7 @@ class Read(NamedTuple):
 
 
 def pieces_of(plan: Plan, rank: int) -> Pieces:
-    """List what a rank gets in a plan of one step, from a source that is not partial."""
+    """List the pieces that a rank gets in a one-step plan whose source is not partial."""
     (reshard,) = verify_values(plan).reshards
     source, target = (shard_table(end.layout) for end in (reshard.input, reshard.output))
     shard_of, shapes = places(source.rank).tolist(), target.shapes_of(rank)
@@ -78,7 +78,7 @@ def pieces_of(plan: Plan, rank: int) -> Pieces:
 
 
 def _runs(held: IndexSet, wanted: IndexSet) -> list[tuple[int, int, int]]:
-    """List where each shared interval starts in the two shards, and its length."""
+    """List the intervals that two index sets share, as (start in held, start in wanted, length)."""
     return [
         (a.start + block * a.stride, b.start + block * b.stride, a.length)
         for a, b in shared_ranges(held, wanted)
@@ -89,12 +89,12 @@ def _runs(held: IndexSet, wanted: IndexSet) -> list[tuple[int, int, int]]:
 def emit_reads(
     pieces: Pieces, tensors: Ints, dtype: DType, most_bytes: int, packs_below: int
 ) -> Iterator[Read]:
-    """Yield reads of at most `most_bytes` each, which must have room for one element."""
+    """Yield reads of at most `most_bytes` each. Pieces under `packs_below` bytes are packed."""
     pieces = _no_larger_than(pieces, most_bytes // dtype.size)
     is_small = pieces.elements * dtype.size < packs_below
     for is_packed in (True, False):
-        own = pieces.take(is_small == is_packed)
-        stops, first = own.elements.cumsum() * dtype.size, 0
+        selected = pieces.take(is_small == is_packed)
+        stops, first = selected.elements.cumsum() * dtype.size, 0
         while first < len(stops):
             start = stops[first - 1] if first else 0
             # Few pieces of many tensors come from few peers, and so take few messages.
@@ -102,15 +102,15 @@ def emit_reads(
                 start + most_bytes // np.array([1, len(tensors)]), "right"
             )
             last = min(last, max(for_all, first + _PEERS_AT_ONCE))
-            some = own.take(first + own.peer[first:last].argsort(kind="stable"))
+            batch = selected.take(first + selected.peer[first:last].argsort(kind="stable"))
             at_once = most_bytes // int(stops[last - 1] - start)
             for number in range(0, len(tensors), at_once):
-                yield Read(tensors[number : number + at_once], some, dtype, is_packed)
+                yield Read(tensors[number : number + at_once], batch, dtype, is_packed)
             first = last
 
 
 def _no_larger_than(pieces: Pieces, most: int) -> Pieces:
-    """Cut larger pieces evenly along their leading dims."""
+    """Split pieces of more than `most` elements evenly along their leading dims."""
     for dim in range(pieces.size.shape[1]):
         extent = pieces.size[:, dim]
         parts = -(-extent // np.maximum(most // (pieces.elements // extent), 1))
@@ -132,7 +132,7 @@ def strides_of(shapes: Ints) -> Ints:
 
 
 def run_lengths(size: Ints, shapes: Ints) -> Ints:
-    """Count the elements of each piece that follow each other in a row-major array."""
+    """Return the length of each piece's contiguous runs in a row-major array of `shapes`."""
     is_whole_after = np.ones(size.shape, bool)
     is_whole_after[:, :-1] = (size == shapes)[:, :0:-1].cumprod(axis=1)[:, ::-1]
     return ints(np.where(is_whole_after, size, 1).prod(axis=1))

@@ -1,6 +1,7 @@
-"""Decides how each step travels: as one collective or as messages, and on which process group.
+"""Chooses whether each step runs as a collective or as messages, and on which process group.
 
-Only the plan and the capabilities decide, so the members of a group always agree.
+The choice depends only on the plan and the transport's capabilities, so all members of a group make
+the same one.
 """
 
 from collections import defaultdict
@@ -18,8 +19,8 @@ from ...ir.steps import Order, Step, slowest_first
 from .capabilities import Capabilities
 
 
-class Call(NamedTuple):
-    """How one rank runs a step. Steps of one phase with equal calls share them."""
+class BackendCall(NamedTuple):
+    """The call by which a rank runs a step. Steps of one phase with equal calls are merged."""
 
     group: int = 0
     kind: Kind | None = None
@@ -30,15 +31,15 @@ class Call(NamedTuple):
     """Whether an average's factors are applied before the sum, and not after it."""
 
 
-class Choice(NamedTuple):
-    call: Call | None
+class _Decision(NamedTuple):
+    call: BackendCall | None
     """None if the rank is in no process group that the step uses."""
     obstacle: str | None = None
-    """Why the step is messages."""
+    """The reason why the step runs as messages, or None if it is a collective."""
 
 
 class Selector:
-    """Chooses the calls of one plan."""
+    """Chooses the call for each step of a plan."""
 
     def __init__(
         self,
@@ -54,32 +55,32 @@ class Selector:
         for reshard in schedule.reshards:
             if reshard.input is reshard.move.input:
                 self._reshards[reshard.number].append(reshard._replace(output=reshard.move.output))
-        self._known: dict[Hashable, Choice] = {}
+        self._known: dict[Hashable, _Decision] = {}
 
-    def choose(self, number: int, rank: int) -> Choice:
-        """Choose for the step of that number."""
+    def choose(self, number: int, rank: int) -> _Decision:
+        """Return the call that a rank makes for the step with this number."""
         reshards = {(r.signature(), r.move.slices): r for r in self._reshards[number]}
         step = self._reshards[number][0].step
         assert step is not None
-        if (alike := (rank, step.kind, step.staging, *reshards)) not in self._known:
-            self._known[alike] = self._choose(step, list(reshards.values()), rank)
-        return self._known[alike]
+        if (key := (rank, step.kind, step.staging, *reshards)) not in self._known:
+            self._known[key] = self._choose(step, list(reshards.values()), rank)
+        return self._known[key]
 
-    def _choose(self, step: Step, reshards: Sequence[Reshard], rank: int) -> Choice:
+    def _choose(self, step: Step, reshards: Sequence[Reshard], rank: int) -> _Decision:
         if not step.groups:
-            return Choice(None)
+            return _Decision(None)
         capabilities, cover = self.capabilities, self._groups.covering(reshards[0].routing())
         if cover is None:
-            return Choice(Call(), NO_GROUP)
+            return _Decision(BackendCall(), NO_GROUP)
         if (group := int(cover.number[rank]) if rank < len(cover.number) else -1) < 0:
-            return Choice(None)
-        messages, offsets = Call(group), capabilities.takes_offsets
+            return _Decision(None)
+        messages, offsets = BackendCall(group), capabilities.takes_offsets
         if group not in capabilities.native or step.kind not in capabilities.kinds:
-            return Choice(messages, "messages are as fast on this backend")
+            return _Decision(messages, "messages are as fast on this backend")
         if capabilities.simple_only and not (cover.exact and self._is_simple(step, reshards[0])):
-            return Choice(messages, "messages are as fast on this backend")
+            return _Decision(messages, "messages are as fast on this backend")
 
-        calls: set[Call] = set()
+        calls: set[BackendCall] = set()
 
         def misfit() -> str | None:
             for reshard in reshards:
@@ -91,10 +92,15 @@ class Selector:
             return "its tensors need different collectives" if len(calls) > 1 else None
 
         kind, obstacle = call_for(step.kind, step.staging, self._groups, cover, misfit, offsets)
-        return Choice(calls.pop() if kind in REGULAR_KINDS else Call(group, kind), obstacle)
+        return _Decision(
+            calls.pop() if kind in REGULAR_KINDS else BackendCall(group, kind), obstacle
+        )
 
     def _is_simple(self, step: Step, reshard: Reshard) -> bool:
-        """Tell whether each pair of ranks shares one block, which a message would pack no less."""
+        """Tell whether a step moves one tensor in one round, with one block per pair of ranks.
+
+        A collective then needs no more packing than messages would.
+        """
         tables = [shard_table(end.layout) for end in (reshard.input, reshard.output)]
         if self._several or step.rounds > 1 or any(np.bincount(t.rank).max() > 1 for t in tables):
             return False
@@ -104,18 +110,18 @@ class Selector:
             return False
         return not any(p.is_strided for table in tables for p in table.partitions)
 
-    def _regular(self, kind: Kind, shards: MoveShards, group: int) -> Call:
-        """Return the call to the collective of that kind, with its root and its operation."""
+    def _regular(self, kind: Kind, shards: MoveShards, group: int) -> BackendCall:
+        """Return the call for a regular collective, with its root and its reduction."""
         root = None
         if kind in ("broadcast", "scatter", "gather", "reduce"):
             side = shards.held if kind in ("broadcast", "scatter") else shards.wanted
             (root,) = (member for member in self.capabilities.groups[group] if side.size[member])
         if kind not in REDUCING_KINDS:
-            return Call(group, kind, root=root)
+            return BackendCall(group, kind, root=root)
         op, factors = shards.routing.reduction(shards.adjoint), shards.routing.src_factor
         if np.ptp(factors):
             # Weights belong to the summands, which an adjoint has at its receiving end.
-            return Call(group, kind, op, root, scales_first=not shards.adjoint)
+            return BackendCall(group, kind, op, root, scales_first=not shards.adjoint)
         # A float16 sum can overflow where the average does not.
         overflows = shards.input_dtype.name == "float16" and factors[0] < 1
-        return Call(group, kind, op, root, scales_first=bool(overflows))
+        return BackendCall(group, kind, op, root, scales_first=bool(overflows))

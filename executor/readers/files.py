@@ -17,7 +17,10 @@ _LARGE_PAGE_BYTES = 2**21
 
 
 class FileReader(Reader):
-    """`tensors` has each tensor's file and name. About `most_bytes` are mapped at once."""
+    """Reads pieces from safetensors files, and keeps about `most_bytes` mapped at a time.
+
+    `tensors` has each tensor's file, and its name in that file.
+    """
 
     stages = False
 
@@ -26,26 +29,26 @@ class FileReader(Reader):
         self._files: dict[Path, Any] = {}
         self._mapped = 0
 
-    def start(self, number: int, landing: Landing) -> Wait:
-        pieces, width = landing.read.pieces, landing.read.dtype.size
+    def start(self, number: int, buffer: Landing) -> Wait:
+        pieces, width = buffer.read.pieces, buffer.read.dtype.size
         strides = (strides_of(pieces.shard_shape) * width).tolist()
         for piece, corner in enumerate(pieces.source_corner.tolist()):
             parts = list(_parts(pieces.size[piece].tolist(), strides[piece], self._most_bytes))
-            for place, tensor in enumerate(landing.read.tensors.tolist()):
-                target = landing.target(piece, place)
+            for place, tensor in enumerate(buffer.read.tensors.tolist()):
+                target = buffer.target(piece, place)
                 for start, size in parts:
                     lower = [at + skip for at, skip in zip(corner, start, strict=True)]
-                    own = box_of(target, start, size) if len(parts) > 1 else target
+                    part = box_of(target, start, size) if len(parts) > 1 else target
                     stored = self._stored(tensor, _span(size, strides[piece]))
                     # On a default device, safetensors would upload the whole tensor to slice it.
                     with torch.device("cpu"):
                         sliced = box_of(stored, lower, size)
-                    own.copy_(sliced)
+                    part.copy_(sliced)
                     del stored, sliced  # or they would keep a closed file mapped
         return lambda: None
 
     def _stored(self, tensor: int, span: int) -> Any:
-        """Return a tensor that is read as it is sliced. Opening anew lets go of the pages read."""
+        """Return a lazy slice of a stored tensor. Files are reopened to unmap the pages read."""
         path, name = self._tensors[tensor]
         span += min(_LARGE_PAGE_BYTES, self._most_bytes // 4)
         if self._mapped + span > self._most_bytes:
@@ -70,13 +73,13 @@ def _span(size: Sequence[int], strides: Sequence[int]) -> int:
 
 
 def _parts(size: list[int], strides: list[int], most: int) -> Iterator[tuple[list[int], list[int]]]:
-    """Halve a box until each part spans at most so many bytes. Yields corners and sizes."""
+    """Halve a box until each part spans at most `most` bytes, and yield (corner, size) of each."""
     if _span(size, strides) <= most:
         yield [0] * len(size), size
         return
     dim = next(dim for dim, n in enumerate(size) if n > 1)
     half = size[dim] // 2
     for skip, extent in ((0, half), (half, size[dim] - half)):
-        for corner, own in _parts([*size[:dim], extent, *size[dim + 1 :]], strides, most):
+        for corner, part in _parts([*size[:dim], extent, *size[dim + 1 :]], strides, most):
             corner[dim] += skip
-            yield corner, own
+            yield corner, part

@@ -1,6 +1,7 @@
-"""Reads over gloo. Threads of the publisher pack and send what each subscribing rank has listed.
+"""Reads from a publisher over gloo. The publisher's threads pack and send what is requested.
 
-Each subscriber has a process group of its own: the publisher's ranks, and then its own.
+Each subscriber gets a separate process group, of the publisher's ranks followed by the
+subscriber's.
 """
 
 import logging
@@ -36,19 +37,19 @@ _FOR_EVER = timedelta(days=3650)
 _CONNECTING_SECONDS = 0.5
 
 
-class _Order(Frozen):
-    """One peer's part of a read. Each piece is a shard's number, a corner and a size."""
+class _SendOrder(Frozen):
+    """Asks one peer for its part of a read. Each piece is (shard's index, corner, size)."""
 
     tensors: Wholes
     pieces: tuple[tuple[Whole, Wholes, Wholes], ...]
     is_packed: bool
 
 
-_ORDERS = TypeAdapter(list[_Order])
+_ORDERS = TypeAdapter(list[_SendOrder])
 
 
 class Rendezvous(dist.Store):
-    """The store through which a group's ranks find each other, on the caller's two functions."""
+    """A torch store built on two functions, through which a group's ranks find each other."""
 
     def __init__(self, put: Callable[[str, bytes], object], get: Callable[[str], bytes]) -> None:
         super().__init__()
@@ -69,7 +70,7 @@ class Rendezvous(dist.Store):
 
 
 class Link:
-    """One rank's end of a subscriber's process group. It listens on the address `host` alone."""
+    """One rank's connection to a subscriber's process group. It listens only on `host`."""
 
     def __init__(self, store: Rendezvous, rank: int, size: int, host: str, timeout: float) -> None:
         gloo: Any = dist.ProcessGroupGloo
@@ -77,7 +78,7 @@ class Link:
         self.group, self._store = gloo(store, rank, size, options), store
 
     def abort(self) -> None:
-        """End every wait on the group. gloo has no call for that, but a timeout does it."""
+        """Interrupt all waits on the group. gloo has no call for that, so this forces a timeout."""
         for peer in set(range(self.group.size())) - {self.group.rank()}:
             with suppress(RuntimeError):
                 unused = [torch.empty(1, device="cpu")]
@@ -85,6 +86,8 @@ class Link:
 
 
 class GlooReader(Reader):
+    """The subscriber's side of reads over gloo. Set `slot` before each run."""
+
     packs_below = LARGE_PIECE_BYTES
 
     def __init__(self, link: Link, reads: Sequence[Read]) -> None:
@@ -95,14 +98,16 @@ class GlooReader(Reader):
             columns = pieces.shard.tolist(), pieces.source_corner.tolist(), pieces.size.tolist()
             listed = tuple(zip(*columns, strict=True))
             for peer, first, stop in _by_peer(read):
-                own = listed[first:stop]
-                orders[peer].append(_Order(tensors=tensors, pieces=own, is_packed=read.is_packed))
-        self._unsent = {peer: _ORDERS.dump_json(own) for peer, own in orders.items()}
+                of_peer = listed[first:stop]
+                orders[peer].append(
+                    _SendOrder(tensors=tensors, pieces=of_peer, is_packed=read.is_packed)
+                )
+        self._unsent = {peer: _ORDERS.dump_json(of_peer) for peer, of_peer in orders.items()}
         # gloo writes into a receive's memory for as long as its handle lives.
         self._works: dict[int, list[Any]] = {}
 
     def begin(self, views: Views, staging: Sequence[Tensor]) -> None:
-        """Tell each peer the slot, and the first time also what to send."""
+        """Tell each peer which slot to send from, and in the first run also which pieces."""
         works: list[Any] = []
         for peer, text in self._unsent.items():
             request = [torch.tensor([self.slot, len(text)], device="cpu")]
@@ -112,22 +117,22 @@ class GlooReader(Reader):
             work.wait()
         self._unsent = dict.fromkeys(self._unsent, b"")
 
-    def start(self, number: int, landing: Landing) -> Wait:
-        read, count = landing.read, len(landing.read.tensors)
+    def start(self, number: int, buffer: Landing) -> Wait:
+        read, count = buffer.read, len(buffer.read.tensors)
         works = self._works[number] = []
         for peer, first, stop in _by_peer(read):
             if read.is_packed:
-                size = int(landing.sizes[first:stop].sum()) * count
-                flats = [landing.staging.narrow(0, int(landing.starts[first]), size)]
+                size = int(buffer.sizes[first:stop].sum()) * count
+                flats = [buffer.staging.narrow(0, int(buffer.starts[first]), size)]
             else:
-                flats = [landing.flat(p, t) for p in range(first, stop) for t in range(count)]
+                flats = [buffer.flat(p, t) for p in range(first, stop) for t in range(count)]
             works += (self._link.group.recv([flat], peer, _DATA_TAG) for flat in flats)
 
         def wait() -> None:
             for work in works:
                 work.wait()
             del self._works[number]
-            landing.unpack()
+            buffer.unpack()
 
         return wait
 
@@ -139,8 +144,8 @@ class GlooReader(Reader):
 def _by_peer(read: Read) -> Iterator[tuple[int, int, int]]:
     """Yield each peer with the start and the stop of its pieces."""
     first = 0
-    for peer, own in groupby(read.pieces.peer.tolist()):
-        yield peer, first, (first := first + len(list(own)))
+    for peer, pieces in groupby(read.pieces.peer.tolist()):
+        yield peer, first, (first := first + len(list(pieces)))
 
 
 class Serving:
@@ -153,14 +158,14 @@ class Serving:
         self.thread = _started(self._serve_all, connect, ranks)
 
     def stop(self) -> None:
-        """Have the threads end. One that is still connecting does so when gloo gives up."""
+        """Tell the threads to end. A thread that is still connecting ends when gloo times out."""
         with self._lock:
             self._is_stopped = True
             if self._link:
                 self._link.abort()
 
     def join(self) -> None:
-        """Wait, after `stop`, until no thread reads a slot."""
+        """Wait until no thread reads a snapshot any more. Call `stop` first."""
         self.thread.join(None if self._link else _CONNECTING_SECONDS)
 
     def _serve_all(self, connect: Callable[[], Link], ranks: range) -> None:
@@ -191,11 +196,11 @@ class Serving:
 
 
 def _send(
-    group: Any, peer: int, orders: list[_Order], shards: Views, buffers: list[Tensor]
+    group: Any, peer: int, orders: list[_SendOrder], shards: Views, buffers: list[Tensor]
 ) -> None:
-    """Send each order while the next is packed.
+    """Send the requested pieces, and pack each order while the previous one is in flight.
 
-    The subscriber may read long from other ranks first, so only `stop` ends these waits.
+    The waits have no timeout, as the subscriber may first read from other ranks for a long time.
     """
     earlier: list[Any] = []
     for number, order in enumerate(orders):
@@ -208,8 +213,8 @@ def _send(
         work.wait(_FOR_EVER)
 
 
-def _messages(order: _Order, shards: Views, buffer: Tensor) -> Iterator[Tensor]:
-    """Yield an order's messages, from the shards themselves where they lie flat in host memory."""
+def _messages(order: _SendOrder, shards: Views, buffer: Tensor) -> Iterator[Tensor]:
+    """Yield an order's messages. Pieces are copied to `buffer` unless they can be sent in place."""
     views = [box_of(shards[t][shard], *box) for shard, *box in order.pieces for t in order.tensors]
     copied = [order.is_packed or not (view.is_cpu and view.is_contiguous()) for view in views]
     size, start = sum(view.nbytes for view, copies in zip(views, copied, strict=True) if copies), 0

@@ -32,7 +32,7 @@ class Remote(NamedTuple):
 
 
 class Agent:
-    """This process's end of NIXL. With `on_loopback`, it opens no port on another interface."""
+    """This process's NIXL agent. With `on_loopback`, it listens only on the loopback interface."""
 
     def __init__(self, *, on_loopback: bool) -> None:
         # The package's own wrapper would fix the idle time at 0, and offers to unpickle.
@@ -42,13 +42,13 @@ class Agent:
         self.agent = self.nixl.nixlAgent(f"shardplan-{uuid.uuid4().hex}", config)
         self.agent.createBackend("UCX", {"engine_config": "NET_DEVICES=lo"} if on_loopback else {})
         self._registered: dict[tuple[int, int, int], tuple[Any, weakref.ref[Any]]] = {}
-        """By address, size and device, NIXL's list of a region and the storage that it is."""
+        """For each (address, size, device), NIXL's descriptor list and the registered storage."""
 
     def register(self, tensors: Iterable[Tensor]) -> bool:
-        """Register the storage of just these tensors. Tell whether that has changed anything."""
+        """Register these tensors' storages and drop all others. Return True if anything changed."""
         storages = ((tensor.untyped_storage(), tensor.get_device()) for tensor in tensors)
         wanted = {(s.data_ptr(), s.nbytes(), device): s for s, device in storages if s.nbytes()}
-        # New memory at an old address has other pages.
+        # A new storage at a freed one's address has other pages, so it is registered again.
         gone = [key for key, (_, old) in self._registered.items() if old() is None]
         gone += self._registered.keys() - wanted.keys() - set(gone)
         for region in gone:
@@ -75,7 +75,10 @@ class Agent:
 
 
 class NixlReader(Reader):
-    """Set `slot` before each run, and call `locate` whenever the publisher's memory has changed."""
+    """The subscriber's side of reads over NIXL.
+
+    Set `slot` before each run, and call `locate` whenever the publisher's memory has changed.
+    """
 
     packs_below = 2**12
 
@@ -91,9 +94,10 @@ class NixlReader(Reader):
     def locate(
         self, remotes: Sequence[Remote], addresses: Callable[[int, Read], Ints], is_one_block: bool
     ) -> None:
-        """Take note of the publisher's memory, which on each rank may be one block for each slot.
+        """Record how to reach the publisher's memory, and drop all prepared requests.
 
-        `addresses` gives, for a slot, the address of the shard of each piece and tensor.
+        `addresses(slot, read)` gives the address of the source shard for each piece and tensor.
+        `is_one_block` says that each rank keeps a slot in a single allocation.
         """
         self._is_one_block = is_one_block
         self._release()
@@ -106,69 +110,69 @@ class NixlReader(Reader):
         return next(iter(views.values()))[0].device
 
     def begin(self, views: Views, staging: Sequence[Tensor]) -> None:
-        own = [
+        on_device = [
             view for boxes in views.values() for view in boxes if view.device == staging[0].device
         ]
-        places = [(view.data_ptr(), view.stride(), view.dtype) for view in (*own, *staging)]
+        places = [(view.data_ptr(), view.stride(), view.dtype) for view in (*on_device, *staging)]
         with _as_runtime_error():
-            is_new = self._agent.register([*own, *staging])
+            is_new = self._agent.register([*on_device, *staging])
         if is_new or places != self._places:
             self._release()
             self._places = places
         _synchronize(staging[0])
 
-    def start(self, number: int, landing: Landing) -> Wait:
+    def start(self, number: int, buffer: Landing) -> Wait:
         agent, done, is_kept = self._agent.agent, self._agent.nixl.NIXL_SUCCESS, True
         with _as_runtime_error():
             if (key := (self.slot, number)) not in self._requests:
-                self._requests[key], regions = self._prepared(landing)
+                self._requests[key], regions = self._prepared(buffer)
                 self._regions += regions
                 is_kept = self._regions <= _MOST_KEPT_REGIONS
             requests = self._requests[key]
-            pending = [request for request in requests if agent.postXferReq(request, "") != done]
+            unfinished = [request for request in requests if agent.postXferReq(request, "") != done]
 
         def wait() -> None:
             deadline = time.monotonic() + self._timeout
-            for request in pending:
+            for request in unfinished:
                 with _as_runtime_error():
                     while self._agent.agent.getXferStatus(request) != done:
                         if time.monotonic() > deadline:
                             raise RuntimeError(f"no data came for {self._timeout:g} s")
                         time.sleep(0)
             if not is_kept:
-                self._let_go(self._requests.pop(key))
-            landing.unpack()
-            _synchronize(landing.staging)
+                self._release_requests(self._requests.pop(key))
+            buffer.unpack()
+            _synchronize(buffer.staging)
 
         return wait
 
-    def _prepared(self, landing: Landing) -> tuple[list[int], int]:
-        """Make a request for each peer, and count their regions: the runs flat on both sides."""
-        may_merge = self._is_one_block and landing.read.is_packed
-        peer, theirs, ours, sizes = _runs(
-            landing, self._addresses(self.slot, landing.read), may_merge
+    def _prepared(self, buffer: Landing) -> tuple[list[int], int]:
+        """Create a NIXL request for each peer. Return the requests and their number of regions."""
+        may_merge = self._is_one_block and buffer.read.is_packed
+        peer, remote_addresses, local_addresses, sizes = _runs(
+            buffer, self._addresses(self.slot, buffer.read), may_merge
         )
         agent, requests = self._agent, []
         for rows in np.split(np.arange(len(peer)), np.flatnonzero(np.diff(peer)) + 1):
             remote = self._remotes[rank := int(peer[rows[0]])]
             if rank not in self._names:
                 self._names[rank] = agent.agent.loadRemoteMD(remote.metadata)
-            local = agent.regions(ours[rows], sizes[rows], landing.staging.get_device())
-            far = agent.regions(theirs[rows], sizes[rows], remote.device)
+            local = agent.regions(local_addresses[rows], sizes[rows], buffer.staging.get_device())
+            far = agent.regions(remote_addresses[rows], sizes[rows], remote.device)
             operation = agent.nixl.NIXL_READ
             requests.append(
                 agent.agent.createXferReq(operation, local, far, self._names[rank], "", [])
             )
         return requests, len(peer)
 
-    def _let_go(self, requests: Iterable[int]) -> None:
+    def _release_requests(self, requests: Iterable[int]) -> None:
         for request in requests:
             with suppress(RuntimeError), _as_runtime_error():
                 self._agent.agent.releaseXferReq(request)
 
     def _release(self) -> None:
         for requests in self._requests.values():
-            self._let_go(requests)
+            self._release_requests(requests)
         self._requests, self._regions = {}, 0
 
     def close(self) -> None:
@@ -176,28 +180,42 @@ class NixlReader(Reader):
         self._agent = None
 
 
-def _runs(landing: Landing, shards: Ints, may_merge: bool) -> tuple[Ints, Ints, Ints, Ints]:
-    """List the peer, the two addresses and the bytes of each run of a read."""
-    pieces, width = landing.read.pieces, landing.read.dtype.size
+def _runs(buffer: Landing, shards: Ints, may_merge: bool) -> tuple[Ints, Ints, Ints, Ints]:
+    """List a read's contiguous runs as columns: peer, remote address, local address and bytes."""
+    pieces, width = buffer.read.pieces, buffer.read.dtype.size
     length = run_lengths(pieces.size, pieces.shard_shape)
-    runs, count = pieces.elements // length, len(landing.read.tensors)
+    runs, count = pieces.elements // length, len(buffer.read.tensors)
     piece, number = spread(np.zeros_like(runs), runs * count)
     tensor, run = np.divmod(number, runs[piece])
     first = run * length[piece]
     index = first[:, None] // strides_of(pieces.size)[piece] % pieces.size[piece]
     index += pieces.source_corner[piece]
-    theirs = shards[piece, tensor] + (index * strides_of(pieces.shard_shape)[piece]).sum(1) * width
-    ours, sizes = landing.addresses()[piece, tensor] + first * width, length[piece] * width
+    remote_addresses = (
+        shards[piece, tensor] + (index * strides_of(pieces.shard_shape)[piece]).sum(1) * width
+    )
+    local_addresses, sizes = (
+        buffer.addresses()[piece, tensor] + first * width,
+        length[piece] * width,
+    )
     peer = pieces.peer[piece]
-    follows = (np.diff(theirs) == sizes[:-1]) & (np.diff(ours) == sizes[:-1]) & (np.diff(peer) == 0)
+    follows = (
+        (np.diff(remote_addresses) == sizes[:-1])
+        & (np.diff(local_addresses) == sizes[:-1])
+        & (np.diff(peer) == 0)
+    )
     # A region must lie in one registered storage on each side.
     starts = np.flatnonzero(np.concatenate([[True], ~(follows & may_merge)]))
-    return peer[starts], theirs[starts], ours[starts], ints(np.add.reduceat(sizes, starts))
+    return (
+        peer[starts],
+        remote_addresses[starts],
+        local_addresses[starts],
+        ints(np.add.reduceat(sizes, starts)),
+    )
 
 
 @contextmanager
 def _as_runtime_error() -> Iterator[None]:
-    """Raise NIXL's errors, which have no base class of their own, as a reader's are."""
+    """Convert NIXL's errors, which share no base class, to the RuntimeError that readers raise."""
     try:
         yield
     except Exception as error:
@@ -207,6 +225,6 @@ def _as_runtime_error() -> Iterator[None]:
 
 
 def _synchronize(like: Tensor) -> None:
-    """Wait for a GPU's stream, as NIXL is not ordered with it."""
+    """Wait for the current stream of a tensor's GPU, since NIXL knows nothing of streams."""
     if not like.is_cpu:
         torch.get_device_module(like.device).current_stream(like.device).synchronize()

@@ -1,4 +1,4 @@
-"""What a reader must do, and the loop that runs reads on any of them."""
+"""The interface of a reader, and the loop that runs a rank's reads on any reader."""
 
 from abc import ABC, abstractmethod
 from collections import deque
@@ -15,13 +15,13 @@ from ..lowering.reads import Read, run_lengths, strides_of
 from ..transports.transport import Wait
 
 Views = Mapping[int, Sequence[Tensor]]
-"""For each tensor, by its number, where this rank keeps each of its boxes."""
+"""For each tensor's index, the destination of each box that this rank holds of it."""
 
 
 class Landing:
-    """Where one read's pieces arrive: in their places, or else in staging memory.
+    """The memory that receives one read: the destination itself where possible, or else staging.
 
-    Staging has room for all of them, piece by piece, and within a piece tensor by tensor.
+    Staging has room for all of the read, ordered by piece and then by tensor.
     """
 
     def __init__(self, read: Read, views: Views, staging: Tensor) -> None:
@@ -34,22 +34,24 @@ class Landing:
 
     @cached_property
     def is_direct(self) -> Flags:
-        """For each piece and tensor, whether the bytes can arrive in their place."""
+        """For each piece and tensor, whether it can be received straight into the destination."""
         pieces, like = self.read.pieces, (self._dtype, self.staging.device)
         fits = [
-            [v.is_contiguous() and (v.dtype, v.device) == like for v in own] for own in self._views
+            [v.is_contiguous() and (v.dtype, v.device) == like for v in views]
+            for views in self._views
         ]
         is_flat = run_lengths(pieces.size, pieces.box_shape) == pieces.elements
         direct: Flags = np.array(fits).T[pieces.box] & is_flat[:, None] & (not self.read.is_packed)
         return direct
 
     def target(self, piece: int, tensor: int) -> Tensor:
+        """Return the view of the destination that a piece of a tensor belongs in."""
         pieces = self.read.pieces
         view = self._views[tensor][pieces.box[piece]]
         return box_of(view, pieces.corner[piece].tolist(), pieces.size[piece].tolist())
 
     def flat(self, piece: int, tensor: int) -> Tensor:
-        """Return the bytes in which a piece arrives."""
+        """Return the flat bytes into which a piece of a tensor is received."""
         if self.is_direct[piece, tensor]:
             return as_bytes(self.target(piece, tensor))
         size = int(self.sizes[piece])
@@ -58,12 +60,13 @@ class Landing:
     def addresses(self) -> Ints:
         """Return the address of `flat`, for each piece and tensor."""
         pieces = self.read.pieces
-        boxes = ints([[view.data_ptr() for view in own] for own in self._views]).T[pieces.box]
+        boxes = ints([[view.data_ptr() for view in views] for views in self._views]).T[pieces.box]
         skip = (pieces.corner * strides_of(pieces.box_shape)).sum(axis=1) * self.read.dtype.size
         staged = self.starts[:, None] + self.sizes[:, None] * np.arange(len(self._views))
         return np.where(self.is_direct, boxes + skip[:, None], self.staging.data_ptr() + staged)
 
     def unpack(self) -> None:
+        """Copy the staged pieces to their destinations."""
         for piece, tensor in np.argwhere(~self.is_direct).tolist():
             target = self.target(piece, tensor)
             target.copy_(self.flat(piece, tensor).view(self._dtype).view(target.shape))
@@ -81,7 +84,7 @@ class Reader(ABC):
     """Fetches one rank's reads. A reader that loses its source raises RuntimeError."""
 
     packs_below = 0
-    """The bytes below which a piece should travel together with others."""
+    """Pieces of fewer bytes than this are packed together with others."""
     stages = True
     """Whether it needs staging memory."""
 
@@ -92,15 +95,15 @@ class Reader(ABC):
         """Prepare for all the reads of one run."""
 
     @abstractmethod
-    def start(self, number: int, landing: Landing) -> Wait:
-        """Start the read of that number. Once the wait returns, its pieces are in their places."""
+    def start(self, number: int, buffer: Landing) -> Wait:
+        """Start the read with this index, and return a function that waits until it is unpacked."""
 
     def close(self) -> None:  # noqa: B027
-        """Let go of the source. Nothing is written after this."""
+        """Release the source. The reader writes nothing after this."""
 
 
 class Reading:
-    """A rank's reads, and the memory that stages two of them at a time."""
+    """Runs a rank's reads with double buffering, and keeps the staging memory between runs."""
 
     def __init__(self, reads: Sequence[Read]) -> None:
         self.reads = reads
@@ -109,14 +112,14 @@ class Reading:
         self._staging: list[Tensor] = []
 
     def run(self, reader: Reader, views: Views, on_progress: Callable[[], object]) -> None:
-        """Make every read. One is unpacked while the next is under way."""
+        """Perform all reads, unpacking each while the next is in flight."""
         if not self.reads:
             return
         device, size = reader.staging_device(views), self._largest * reader.stages
         with torch.inference_mode():
             if not self._staging or self._staging[0].device != device:
                 self._staging = [TORCH.empty((size,), "uint8", device) for _ in range(2)]
-            TORCH.mark_written([view for own in views.values() for view in own])
+            TORCH.mark_written([view for boxes in views.values() for view in boxes])
             reader.begin(views, self._staging)
             waits: deque[Wait] = deque()
             for number, read in enumerate(self.reads):

@@ -1,4 +1,4 @@
-"""Checks a caller's shards against a plan, whatever array library they come from."""
+"""Checks a caller's arrays against a plan, and caches the outcome by their metadata."""
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain, compress
@@ -9,27 +9,32 @@ from ...ir.dtypes import DTYPES
 from ...ir.errors import ShardplanError, brief, suggest
 from ...ir.layout.layout import Shape
 from ...ir.steps import Buffer
-from ..arrays.library import Metadata, dtype_name
-from .executable import Executable
+from ..arrays import library_of
+from ..arrays.library import Library, Metadata, dtype_name, order_of
+from ..arrays.numpy import NUMPY
+from ..lowering.program import Interiors, strides_in
+from .aliasing import Extent, check_aliasing, find_interiors
+from .executable import Executable, remember
+from .repeats import BUFFERS_KEPT
 
 INPUTS, OUTPUTS = 0, 1
 
 Counts = tuple[int, ...]
-"""How many arrays a rank passes on one side, for each tensor of the plan."""
+"""For each tensor of the plan, how many input (or output) arrays a rank passes."""
 
 
 @cached(64)
 def _is_mapping(kind: type) -> bool:
-    """Tell whether a class is a mapping. Asking the abstract class each time is slow."""
+    """Tell whether a class is a Mapping. It is cached, since checks against an ABC are slow."""
     return issubclass(kind, Mapping)
 
 
 def listed(shards: Any) -> list[Any]:
-    """Return None, one shard, several, or any of those for each name, as a list."""
+    """Flatten None, a shard, a sequence of shards or a mapping of those into a list of shards."""
     if isinstance(shards, (list, tuple)):
         return list(shards)
     if _is_mapping(shards.__class__):
-        return [shard for own in shards.values() for shard in listed(own)]
+        return [shard for value in shards.values() for shard in listed(value)]
     return [] if shards is None else [shards]
 
 
@@ -38,16 +43,17 @@ def map_shards(function: Callable[[Any], Any], result: Any) -> Any:
     if type(result) is list:
         return list(map(function, result))
     if type(result) is dict:
-        return {name: map_shards(function, own) for name, own in result.items()}
+        return {name: map_shards(function, value) for name, value in result.items()}
     return None if result is None else function(result)
 
 
 def is_named(executable: Executable, given: Any) -> bool:
+    """Tell whether shards are passed and returned as {name: shard}."""
     return executable.named or _is_mapping(given.__class__)
 
 
-def in_order(given: Any, executable: Executable, rank: int) -> tuple[list[Any], Counts]:
-    """List all of a rank's inputs or outputs in the order of the plan's tensors, with counts."""
+def _in_order(given: Any, executable: Executable, rank: int) -> tuple[list[Any], Counts]:
+    """List a rank's inputs or outputs in the order of the plan's tensors, with a count for each."""
     if not is_named(executable, given):
         values = listed(given)
         return values, (len(values),)
@@ -74,7 +80,7 @@ def _title(executable: Executable, rank: int, side: int, tensor: int) -> str:
 
 
 def titles(executable: Executable, rank: int, side: int, counts: Counts) -> tuple[str, ...]:
-    """Return how an error speaks of each array of one side."""
+    """Return the name by which error messages refer to each of a rank's inputs or outputs."""
     return tuple(
         _title(executable, rank, side, tensor)
         for tensor, count in enumerate(counts)
@@ -82,18 +88,22 @@ def titles(executable: Executable, rank: int, side: int, counts: Counts) -> tupl
     )
 
 
-def check_side(
+def _check_side(
     described: Sequence[Metadata], counts: Counts, executable: Executable, rank: int, side: int
 ) -> list[bool]:
-    """Check one side's arrays, and tell which are shards. An empty one stands for None."""
+    """Check the shapes and dtypes of a rank's inputs or outputs, and flag those that are shards.
+
+    A rank that holds nothing of a tensor may pass an empty array in place of None. That is not a
+    shard.
+    """
     is_shard: list[bool] = []
     for number, (tensor, shards) in enumerate(
         zip(executable.tensors, executable.shards_by_tensor(rank), strict=True)
     ):
-        own = described[len(is_shard) : len(is_shard) + counts[number]]
+        arrays = described[len(is_shard) : len(is_shard) + counts[number]]
         buffer = tensor.target if side else tensor.source
-        _check_shards(own, shards[side], buffer, side, _title(executable, rank, side, number))
-        is_shard += [bool(shards[side])] * len(own)
+        _check_shards(arrays, shards[side], buffer, side, _title(executable, rank, side, number))
+        is_shard += [bool(shards[side])] * len(arrays)
     return is_shard
 
 
@@ -130,12 +140,12 @@ def _check_shards(
 
 
 def as_result(outputs: list[Any]) -> Any:
-    """Return one shard as itself, several as a list, and none as None."""
+    """Return a single shard bare, several as a list, and no shard as None."""
     return outputs[0] if len(outputs) == 1 else outputs or None
 
 
 def result_of(outputs: list[Any], executable: Executable, rank: int, named: bool) -> Any:
-    """Arrange a rank's fresh outputs as its caller gets them."""
+    """Arrange a rank's new outputs in the form that `execute` returns."""
     if not named:
         return as_result(outputs)
     each = iter(outputs)
@@ -147,7 +157,119 @@ def result_of(outputs: list[Any], executable: Executable, rank: int, named: bool
 
 
 def checked_shards(given: Any, executable: Executable, rank: int, side: int = INPUTS) -> list[Any]:
-    """List a rank's shards of one side, after checking just their shapes and dtypes."""
-    shards, counts = in_order(given, executable, rank)
-    described = [(tuple(one.shape), (), one.dtype, one.device) for one in shards]
-    return list(compress(shards, check_side(described, counts, executable, rank, side)))
+    """Check the shapes and dtypes of a rank's inputs or outputs, and return them as a list."""
+    shards, counts = _in_order(given, executable, rank)
+    described = [(tuple(shard.shape), (), shard.dtype, shard.device) for shard in shards]
+    return list(compress(shards, _check_side(described, counts, executable, rank, side)))
+
+
+class Binding:
+    """The result of checking a rank's arrays against a plan.
+
+    It is valid for any arrays with the same shapes, strides, dtypes and devices, and keeps no array
+    alive.
+    """
+
+    def __init__(
+        self,
+        executable: Executable,
+        rank: int,
+        library: Library | None,
+        input_counts: Counts,
+        output_counts: Counts | None,
+        described: tuple[Metadata, ...],
+    ) -> None:
+        """Check the arrays. `described` has the metadata of the inputs, and then of any `out`."""
+        self.library, self.device = library, _device_of_the_run(described, sum(input_counts), rank)
+        self.is_shard = _check_side(described, input_counts, executable, rank, INPUTS)
+        self.inputs, names = sum(self.is_shard), titles(executable, rank, INPUTS, input_counts)
+        self.new_outputs = [
+            (shape, tensor.target.dtype)
+            for tensor, shards in zip(
+                executable.tensors, executable.shards_by_tensor(rank), strict=True
+            )
+            for shape in shards.outputs
+        ]
+        """The shape and dtype of each output that a run must allocate."""
+        if output_counts is not None:
+            self.is_shard += _check_side(
+                described[len(names) :], output_counts, executable, rank, OUTPUTS
+            )
+            names += titles(executable, rank, OUTPUTS, output_counts)
+            self.new_outputs = []
+        self._described = list(compress(described, self.is_shard))
+        self._names = list(compress(names, self.is_shard))
+        self._passed: dict[tuple[int, ...], Interiors] = {}
+        if library is None and any(dtype not in DTYPES for _, dtype in self.new_outputs):
+            self.library, self.device = NUMPY, "cpu"  # torch has no such dtype
+        self.is_in_fortran_order = order_of(self._described) == "F"
+        self.strides = (
+            *(strides for _, strides, _, _ in self._described),
+            *(strides_in(executable.order, shape) for shape, _ in self.new_outputs),
+        )
+
+    def check_aliasing(self, shards: list[Any], executable: Executable, rank: int) -> Interiors:
+        """Raise if an output overlaps another array, except as in a halo exchange.
+
+        Return the inputs that are the interior of an output. The result is cached by the arrays'
+        addresses.
+        """
+        addresses = tuple(map(self.library.address, shards)) if self.library else ()
+        if (interiors := self._passed.get(addresses)) is not None:
+            return interiors
+        extents = [
+            Extent.of(address, shape, strides, dtype.itemsize)
+            for address, (shape, strides, dtype, _) in zip(addresses, self._described, strict=True)
+        ]
+        try:
+            check_aliasing(extents, self.inputs, self._names)
+            interiors = ()
+        except ShardplanError:
+            interiors = tuple(find_interiors(executable, rank, self._described, addresses))
+            if not interiors:
+                raise
+        if interiors:
+            for number, _ in interiors:  # what overlaps an interior also overlaps its output
+                extents[number] = Extent(0, (0,), (1,), 1)
+            check_aliasing(extents, self.inputs, self._names)
+        return remember(self._passed, addresses, interiors, BUFFERS_KEPT)
+
+
+def _device_of_the_run(described: Sequence[Metadata], inputs: int, rank: int) -> Any:
+    """Return the device that a rank's arrays are on. Host inputs may go to `out` on a GPU."""
+    devices = [device for *_, device in described]
+    if len(devices) > inputs:
+        devices = [device for device in devices[:inputs] if str(device) != "cpu"] + devices[inputs:]
+    if len(set(devices)) > 1:
+        raise ShardplanError(
+            f"Rank {rank}'s tensors are on {' and '.join(sorted(set(map(str, devices))))}, "
+            "but a run uses one device; move them together."
+        )
+    return next(iter(devices), None)
+
+
+def bind(
+    executable: Executable, rank: int, local: Any, out: Any, library: Library | None = None
+) -> tuple[Binding, list[Any]]:
+    """Check a rank's arguments. Return their binding, and the shards of `local` and then `out`."""
+    inputs, input_counts = _in_order(local, executable, rank)
+    outputs, output_counts = ([], None) if out is None else _in_order(out, executable, rank)
+    arrays: list[Any] = []
+    described: tuple[Metadata, ...] = ()
+    if inputs or outputs:
+        library = library or library_of((inputs or outputs)[0], f"Rank {rank}'s shard")
+        arrays += map(library.accept_input, inputs, _titles(executable, rank, INPUTS, input_counts))
+        if output_counts:
+            arrays += map(
+                library.accept_output, outputs, _titles(executable, rank, OUTPUTS, output_counts)
+            )
+        described = tuple(map(library.metadata, arrays))
+    key = rank, library, input_counts, output_counts, described
+    binding = executable.bindings.get(key)
+    binding = binding or remember(executable.bindings, key, Binding(executable, *key))
+    return binding, list(compress(arrays, binding.is_shard))
+
+
+def _titles(executable: Executable, rank: int, side: int, counts: Counts) -> tuple[str, ...]:
+    found = executable.titles.get(key := (rank, side, counts))
+    return found or remember(executable.titles, key, titles(executable, *key))

@@ -13,7 +13,7 @@ from ..arrays.library import Library, StreamContext
 from ..lowering.program import Program
 from ..transports.transport import Transport
 from .executable import Executable, remember
-from .failed_calls import FailedCalls
+from .failures import FailedCalls
 from .handles import RunQueue
 from .pool import Pool
 from .repeats import run_again

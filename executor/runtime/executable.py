@@ -1,4 +1,4 @@
-"""A verified plan with what has been worked out to run it, so that a run does no geometry."""
+"""A verified plan with its lowered programs, cached so that a run computes no geometry."""
 
 import hashlib
 import json
@@ -33,15 +33,19 @@ Value = TypeVar("Value")
 _CACHED = 64
 
 
-class Shards(NamedTuple):
-    """The shapes that one rank holds before a plan, and after it."""
+class ShardShapes(NamedTuple):
+    """The shapes of the shards that one rank holds before a plan and after it."""
 
     inputs: tuple[Shape, ...]
     outputs: tuple[Shape, ...]
 
 
 class Executable:
-    """It does not hold the Plan itself, so a cache can drop it when the caller drops that."""
+    """A verified plan, with caches of all that runs derive from it.
+
+    It holds no reference to the Plan itself, so that it can be freed when the caller drops the
+    plan.
+    """
 
     def __init__(self, plan: Plan) -> None:
         self._schedule = verify_values(plan)
@@ -57,17 +61,17 @@ class Executable:
         """The plan of the backward pass, once autograd has made it."""
         self.bindings: dict[Any, Any] = {}
         self.repeats: dict[Hashable, Repeat] = {}
-        self._shards: dict[int, tuple[Shards, list[Shards]]] = {}
+        self._shards: dict[int, tuple[ShardShapes, list[ShardShapes]]] = {}
         self._lowerings: dict[tuple[int, Capabilities], Lowering] = {}
         self._functional: dict[Hashable, list[FunctionalStep] | None] = {}
         self._programs: dict[Hashable, Program] = {}
 
     @cached_property
     def digest(self) -> str:
-        """A hash of what moves where. Prices stay out, as machines may round them differently."""
+        """A hash of what moves where. It omits costs, as machines may round them differently."""
         parts: Any = write_records(self.tensors, self.steps, leave_out=("strategy", "cost"))
         if parts is None:
-            parts = [one.model_dump_json(exclude={"strategy"}) for one in self.tensors]
+            parts = [tensor.model_dump_json(exclude={"strategy"}) for tensor in self.tensors]
             parts += (step.model_dump_json(exclude={"cost"}) for step in self.steps)
         text = json.dumps([PROTOCOL, self.is_adjoint, self.order, parts])
         return hashlib.sha256(text.encode()).hexdigest()[:32]
@@ -77,14 +81,14 @@ class Executable:
         """A hash of the participants."""
         return hashlib.sha256(repr(self.participants).encode()).hexdigest()[:16]
 
-    def shards(self, rank: int) -> Shards:
-        """Return a rank's shapes over all tensors."""
+    def shards(self, rank: int) -> ShardShapes:
+        """Return the shapes of a rank's input and output shards, for all tensors together."""
         return (self._shards.get(rank) or self._shapes_of(rank))[0]
 
-    def shards_by_tensor(self, rank: int) -> list[Shards]:
+    def shards_by_tensor(self, rank: int) -> list[ShardShapes]:
         return (self._shards.get(rank) or self._shapes_of(rank))[1]
 
-    def _shapes_of(self, rank: int) -> tuple[Shards, list[Shards]]:
+    def _shapes_of(self, rank: int) -> tuple[ShardShapes, list[ShardShapes]]:
         known: dict[int, tuple[Shape, ...]] = {}
 
         def shapes(layout: Layout) -> tuple[Shape, ...]:
@@ -92,22 +96,24 @@ class Executable:
                 known[id(table)] = tuple(table.shapes_of(rank))
             return known[id(table)]
 
-        each = [Shards(shapes(t.source.layout), shapes(t.target.layout)) for t in self.tensors]
+        each = [ShardShapes(shapes(t.source.layout), shapes(t.target.layout)) for t in self.tensors]
         sides = (tuple(chain.from_iterable(side)) for side in zip(*each, strict=True))
-        self._shards[rank] = Shards(*sides), each
+        self._shards[rank] = ShardShapes(*sides), each
         return self._shards[rank]
 
     def _usable(self, capabilities: Capabilities) -> Capabilities:
-        """Give up collectives if any rank's shard is too large for their counts."""
+        """Return the capabilities, without collectives if a shard exceeds their largest count."""
         most = capabilities.most_bytes
         return capabilities.without_collectives if most and self._largest > most else capabilities
 
     @cached_property
     def _largest(self) -> int:
-        """The bytes of the largest shard that a step reads or writes."""
+        """The size in bytes of the largest shard that any step reads or writes."""
         moves = (step.moves[0] for step in distinct(self.steps))
         buffers = {(b.layout, b.dtype) for move in moves for b in buffers_of(move)}
-        sizes = (largest(shard_table(own).size) * DTYPES[dtype].size for own, dtype in buffers)
+        sizes = (
+            largest(shard_table(layout).size) * DTYPES[dtype].size for layout, dtype in buffers
+        )
         return max(sizes, default=0)
 
     def lowering(self, rank: int, capabilities: Capabilities) -> Lowering:
@@ -122,9 +128,9 @@ class Executable:
 
     def functional(self, rank: int, capabilities: Capabilities) -> list[FunctionalStep] | None:
         """Return a rank's steps as functional collectives, or None if one has no process group."""
-        if (alike := (rank, capabilities)) not in self._functional:
-            remember(self._functional, alike, emit_functional(self.lowering(*alike)))
-        return self._functional[alike]
+        if (key := (rank, capabilities)) not in self._functional:
+            remember(self._functional, key, emit_functional(self.lowering(*key)))
+        return self._functional[key]
 
     def program(
         self,
@@ -134,7 +140,7 @@ class Executable:
         interiors: Interiors = (),
     ) -> Program:
         """Return a rank's program. `strides` are in elements, for each input and then output."""
-        if program := self._programs.get(alike := (rank, strides, capabilities, interiors)):
+        if program := self._programs.get(key := (rank, strides, capabilities, interiors)):
             return program
         limit = self._memory_limit
         program = self.lowering(rank, capabilities).program(strides, self._budget, interiors)
@@ -147,11 +153,11 @@ class Executable:
             "Lowered a plan for rank %d: %d phase(s), %d bytes of scratch",
             *(rank, len(program.phases), program.scratch_bytes),
         )
-        return remember(self._programs, alike, program)
+        return remember(self._programs, key, program)
 
 
 def remember(cached: dict[Key, Value], key: Key, value: Value, most: int = _CACHED) -> Value:
-    """Add to a bounded cache, in place of its oldest entry if it is full."""
+    """Store a value in a dict of at most `most` entries, evicting the oldest, and return it."""
     if len(cached) >= most:
         cached.pop(next(iter(cached)), None)
     cached[key] = value

@@ -1,24 +1,25 @@
-"""Takes a caller's arguments in, has ranks check each other, and prepares the run."""
+"""Prepares a run: checks the caller's arguments, and has the ranks compare their plans."""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from ...ir.assumed_groups import calls_on_nccl
+from ...ir.calls import NO_GROUP, OTHER_GROUPS
 from ...ir.errors import PeerError, ShardplanError, brief, warn
 from ...ir.plan import Plan
 from ..arrays.library import Library, StreamContext
 from ..arrays.numpy import NUMPY
+from ..lowering.builder import Lowering
 from ..lowering.program import Program
 from ..transports.transport import Transport
-from .arguments import is_named, result_of
-from .binding import bind
+from .arguments import bind, is_named, result_of
 from .communicator import Communicator
 from .executable import Executable
 from .handles import Run
 from .handshake import gathering_groups, handshake
 from .interpreter import interpret
-from .missing_groups import warn_of_missing_groups
 from .repeats import prepare_repeat
 
 logger = logging.getLogger("shardplan")
@@ -31,6 +32,8 @@ _FORTRAN_ADVICE = (
 
 
 class _Prepared(NamedTuple):
+    """What a run needs, once this rank's arguments have been checked."""
+
     transport: Transport
     caller: Library
     program: Program
@@ -51,7 +54,7 @@ class _Check(NamedTuple):
 
 
 Arguments = Callable[[], tuple[Any, Any]]
-"""Returns a rank's `local` and `out`. What it raises is treated as a fault in those."""
+"""Returns a rank's `local` and `out`. An error that it raises is handled like a bad argument."""
 
 
 def prepare_run(
@@ -63,10 +66,11 @@ def prepare_run(
     *,
     advises: bool = False,
 ) -> Run | None:
-    """Return a run that has not begun, or None if this rank has no part in the plan.
+    """Return a run that is ready to start, or None if this rank has no part in the plan.
 
-    `loss` is the kind that autograd follows it for, if any. Ranks that check each other must agree.
-    It `advises` on the order only if the plan is the user's own.
+    `check` is as for `execute`. If autograd tracks the run, `loss` names the kind of loss, which a
+    check compares between ranks. Set `advises` if the user made the plan, to warn if its order is
+    slow for the arrays.
     """
     executable, rank = communicator.executable(plan), communicator.rank
     # Also on a rank with no part in this run, as its peers may wait for an earlier one.
@@ -114,13 +118,14 @@ def _new_run(
 def _connect(
     plan: Plan, executable: Executable, prepared: _Prepared, communicator: Communicator
 ) -> None:
+    """Set up the process groups on which the program sends messages."""
     transport, groups = prepared.transport, prepared.program.message_groups
     if not groups:
         return
     rank = communicator.rank
     if transport.capabilities.prefers_collectives:
         lowering = executable.lowering(rank, transport.capabilities)
-        warn_of_missing_groups(plan, lowering, communicator)
+        _warn_of_missing_groups(plan, lowering, communicator)
     try:
         for group in groups:
             transport.connect(group, executable.participants)
@@ -128,10 +133,34 @@ def _connect(
         raise PeerError.during(rank, "the set-up before step 1", error) from error
 
 
+def _warn_of_missing_groups(plan: Plan, lowering: Lowering, communicator: Communicator) -> None:
+    """Warn if a step runs as messages only because the caller has no process group for it.
+
+    The warning names the plan's first such step, and is given once for each set of groups.
+    """
+    obstacles = lowering.unreported
+    forced = [n for n, why in obstacles.items() if why in (NO_GROUP, OTHER_GROUPS)]
+    obstacles.clear()
+    if not forced:
+        return
+    assumed = calls_on_nccl(plan)
+    lost = [number for number in forced if assumed[number - 1].collective]
+    missing = {plan.steps[number - 1].groups for number in lost}
+    if missing <= communicator.world.missing_groups:
+        return
+    communicator.world.missing_groups |= missing
+    ranks = list(plan.steps[lost[0] - 1].groups[0])
+    warn(
+        f"Step {lost[0]} runs as messages and not as one {assumed[lost[0] - 1].collective}, as no "
+        f"process group has just the ranks {brief(ranks)}. On NCCL that is slower, and takes "
+        "memory for connections; pass a DeviceMesh with that group as group=."
+    )
+
+
 def _begin(
     executable: Executable, prepared: _Prepared, communicator: Communicator, in_background: bool
 ) -> tuple[Iterator[bool], StreamContext]:
-    """Take a run's scratch, and return its phases and the context to advance them in."""
+    """Take a run's scratch. Return a generator of its phases, and the context to run them in."""
     transport, caller, program, shards, overwritten, _, _ = prepared
     if overwritten:
         caller.mark_written(overwritten)
@@ -171,9 +200,10 @@ def check_ranks(
     loss: str | None = None,
     is_asked: bool = True,
 ) -> _Prepared:
-    """Prepare, but raise the same error on all of `ranks` if one has a fault or another plan.
+    """Check the arguments on all of `ranks`, and that they have the same plan and groups.
 
-    Unless the check `is_asked` for, ranks that differ in `loss` only get a warning.
+    Any fault raises the same error on all of them. Ranks that differ only in `loss` get a warning
+    instead, unless the user asked for the check (`is_asked`).
     """
     executable, prepared = communicator.executable(plan), []
     digests = executable.digest, communicator.transport.capabilities.digest
@@ -187,13 +217,13 @@ def check_ranks(
 
     reports = handshake(_Check, check_plan, ranks, communicator)
     for field, message in _MISMATCHES.items():
-        theirs = getattr(reports[ranks[0]], field)
+        expected = getattr(reports[ranks[0]], field)
         for rank, report in reports.items():
-            if (own := getattr(report, field)) != theirs:
+            if (found := getattr(report, field)) != expected:
                 raise ShardplanError(
-                    message.format(rank=rank, first=ranks[0], own=own, theirs=theirs)
+                    message.format(rank=rank, first=ranks[0], found=found, expected=expected)
                 )
-    if cause := _unlike_losses(reports):
+    if cause := _gradient_mismatch(reports):
         if is_asked:
             raise ShardplanError(cause)
         warn(cause)
@@ -201,16 +231,16 @@ def check_ranks(
     return prepared[0]
 
 
-def _unlike_losses(reports: Mapping[int, _Check]) -> str | None:
-    """Say why a backward pass would hang, if it would."""
-    tracking = [rank for rank, own in reports.items() if own.loss]
+def _gradient_mismatch(reports: Mapping[int, _Check]) -> str | None:
+    """Return an error message if ranks differ in a way that would hang the backward pass."""
+    tracking = [rank for rank, report in reports.items() if report.loss]
     if 0 < len(tracking) < len(reports):
         return (
             f"The input requires grad on ranks {brief(tracking)} but not on "
             f"{brief(sorted(reports.keys() - tracking))}, so a backward pass would hang; make "
             "it the same, with an empty tensor that requires grad in place of None."
         )
-    if len({own.loss for own in reports.values()}) > 1:
+    if len({report.loss for report in reports.values()}) > 1:
         return "Ranks differ in replicated_loss, so a backward pass would hang; make it the same."
     return None
 
@@ -220,13 +250,16 @@ _MISMATCHES = {
     "give every rank the same layouts, dtype and options.",
     "groups": "Rank {rank} has other process groups than rank {first}; "
     "pass the same mesh or group on every rank.",
-    "backend": "Rank {rank}'s tensors would travel over {own} and rank {first}'s over {theirs}; "
-    "put them on the same kind of device.",
+    "backend": "Rank {rank}'s tensors would travel over {found} and rank {first}'s over "
+    "{expected}; put them on the same kind of device.",
 }
 
 
 def can_run(plan: Plan, communicator: Communicator, device: Any) -> bool:
-    """Tell whether a plan and its check surely reach their ranks. All of those answer alike."""
+    """Tell whether a plan and its check are sure to connect.
+
+    All participants get the same answer.
+    """
     executable, transport = communicator.executable(plan), communicator.transport.on(device)
     ranks = executable.participants
     if not executable.communicates or transport.surely_connects(0, ranks):
@@ -264,6 +297,6 @@ def _prepare(executable: Executable, local: Any, out: Any, communicator: Communi
         if transport.library is NUMPY and len(shards) == 2 and shards[0] is local:
             prepare_repeat(executable, program, transport, local, out)
         return _Prepared(transport, caller, program, shards, overwritten, result, is_slow)
-    outputs = [caller.empty(shape, dtype, device, order) for shape, dtype in binding.fresh]
+    outputs = [caller.empty(shape, dtype, device, order) for shape, dtype in binding.new_outputs]
     result = result_of(outputs, executable, rank, is_named(executable, local))
     return _Prepared(transport, caller, program, shards + outputs, [], result, is_slow)

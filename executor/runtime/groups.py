@@ -10,13 +10,16 @@ from .communicator import Communicator
 
 
 def communicator_for(group: Any) -> Communicator | None:
-    """Return a group's communicator, or None if this process is not in it. None is the world."""
+    """Return a group's communicator, or None if this process is not a member.
+
+    If `group` is None, it stands for the world.
+    """
     if isinstance(group, Communicator):
         return group
     for library, module in TRANSPORTS.items():
         kind = sys.modules.get(library) and load_transport(module)
         if kind and (resolved := kind.resolve(group)) is not None:
-            return None if resolved is NOT_A_MEMBER else _kept_with(resolved, kind)
+            return None if resolved is NOT_A_MEMBER else _stored_communicator(resolved, kind)
     if group is None:
         raise ShardplanError(
             "No process group exists, so no rank can be reached; call "
@@ -30,20 +33,21 @@ def communicator_for(group: Any) -> Communicator | None:
 
 
 def member_of(group: Any) -> Communicator:
-    """Return the communicator of a group that this process must be in."""
+    """Return a group's communicator, and raise if this process is not a member."""
     communicator = communicator_for(group)
     if communicator is None:
         raise ShardplanError("This rank is not in the group; call only on its members.")
     return communicator
 
 
-def _kept_with(group: Any, kind: type[Transport]) -> Communicator:
+def _stored_communicator(group: Any, kind: type[Transport]) -> Communicator:
+    """Return the communicator that is stored with a library's group, creating it on first use."""
     state = kind.state_of(group)
     if "communicator" not in state:
         world = kind.resolve(None)
         is_root = world is None or kind.state_of(world) is state
         state["communicator"] = Communicator(
-            kind(group), None if is_root else _kept_with(world, kind)
+            kind(group), None if is_root else _stored_communicator(world, kind)
         )
     communicator: Communicator = state["communicator"]
     return communicator

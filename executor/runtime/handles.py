@@ -1,4 +1,4 @@
-"""Runs in flight, and the order that keeps their calls matched."""
+"""Blocking and asynchronous runs, and the queue that keeps their messages in order."""
 
 import logging
 import threading
@@ -17,16 +17,16 @@ Result = TypeVar("Result")
 
 
 class Run:
-    """A run whose arguments have passed, with nothing sent or written yet.
+    """One execution of a plan. It starts with checked arguments, and nothing sent or written.
 
-    `result` is what the caller will get. Its arrays exist, but are filled only by the run.
-    `begin` takes the run's scratch, and is told whether the caller will go on meanwhile.
-    `on_failure` hears of an error after that.
+    Call `complete` to run it to the end, or `start` to get a handle. `result` is what the caller
+    will get: its arrays exist, but only the run fills them. `begin(in_background)` takes the
+    scratch and returns the phases. `on_failure` is called with any error that a phase raises.
     """
 
     context: StreamContext
     library: Library | None = None
-    """The library that has made the arrays of `result`, unless they are the caller's own."""
+    """The library that allocated the arrays of `result`, or None if the caller passed `out`."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class Run:
         self._all_posted = self.done = False
         self.failure: BaseException | None = None
         self.last_action: Callable[[], object] | None = None
-        """One more thing to do at the end of the run, on its stream, even if it lost a peer."""
+        """A function to call at the end of the run, on its stream, even if a peer was lost."""
 
     def _begun(self, in_background: bool) -> Iterator[bool]:
         phases, self.context = self._begin(in_background)
@@ -65,7 +65,7 @@ class Run:
         return self.for_the_caller(self.result)
 
     def for_the_caller(self, result: Any) -> Any:
-        """Convert new arrays once they are filled, as another library may copy them."""
+        """Convert new outputs to the caller's array type. That may copy, so they must be filled."""
         if self.library is None or result is not self.result:
             return result
         self.result, self.library = map_shards(self.library.for_the_caller, result), None
@@ -80,7 +80,7 @@ class Run:
         elif self._progress == "at once":
             self.post_all()
         elif self._progress == "in a thread" and not self._all_posted:
-            # No daemon, as peers depend on this run even if the program ends.
+            # The thread is not a daemon, as peers depend on this run even if the program ends.
             posted = threading.Event()
             thread = threading.Thread(target=self._in_background, args=[posted], name="shardplan")
             self._thread = thread, posted
@@ -111,7 +111,7 @@ class Run:
                 posted.set()
 
     def _advance(self) -> None:
-        """Finish the phase under way and post the next. A failure is kept for `wait` to raise."""
+        """Finish the phase in flight and post the next. An error is stored for `wait` to raise."""
         try:
             with self.context.entered():
                 is_last = next(self._phases, None)
@@ -141,7 +141,7 @@ def _followed_by(phases: Iterator[bool], action: Callable[[], object]) -> Iterat
 
 
 class Handle(Generic[Result]):
-    """A run under way. Leave its input and output alone until `wait` returns."""
+    """An asynchronous run. Do not touch its input or output until `wait` returns."""
 
     def __init__(self, run: Run | None, queue: "RunQueue", result: Result) -> None:
         self._run, self._queue, self._result = run, queue, result
@@ -150,7 +150,8 @@ class Handle(Generic[Result]):
     def wait(self) -> Result:
         """Finish the run and return its result.
 
-        On a GPU it is the current stream that waits, for this run and for no later one.
+        On a GPU the host does not block. The current stream waits for this run, but not for later
+        ones.
         """
         if run := self._run:
             if not self._has_waited:
@@ -164,7 +165,7 @@ class Handle(Generic[Result]):
 
 
 class RunQueue:
-    """The unfinished runs of the communicators that may share connections, oldest first."""
+    """The unfinished runs on all groups of a world, oldest first."""
 
     def __init__(self) -> None:
         self._runs: list[tuple[Run, weakref.ref[Handle[Any]]]] = []
@@ -174,10 +175,10 @@ class RunQueue:
         self._runs.append((run, weakref.ref(handle)))
 
     def flush(self) -> None:
-        """Post all that is left of earlier runs, and finish those whose handles were dropped.
+        """Post the remaining phases of earlier runs, and finish runs whose handles were dropped.
 
-        Messages match by order, so this precedes every new run. It spans groups, so that ranks
-        may wait for their handles in different orders.
+        Messages match by order, so this must precede every new run. It covers all groups, so that
+        ranks may wait for their handles in different orders.
         """
         if not self._runs:
             return

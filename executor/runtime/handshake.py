@@ -24,7 +24,7 @@ Report = TypeVar("Report")
 Value = TypeVar("Value")
 
 _FAN_OUT = 16
-# The key of the ranks that have died. No report is empty.
+# The key under which dead ranks are listed among the texts. No real text is empty.
 _LOST = ""
 _LENGTH_BYTES, _PLACE_BYTES, _HASH_BYTES = 8, 4, 16
 # Most values fit in a first message, whose size both ends know beforehand.
@@ -32,7 +32,7 @@ _TREE_FRAME, _GATHERED_FRAME = 1024, 256
 
 
 class Reports(dict[int, Report], Generic[Report]):
-    """Each rank's report of a step. Equal reports are one object."""
+    """Maps each rank to its report from a handshake. Equal reports are the same object."""
 
     def distinct(self) -> list[tuple[Report, list[int]]]:
         """Return each distinct report, with the ranks that made it."""
@@ -42,7 +42,7 @@ class Reports(dict[int, Report], Generic[Report]):
         return list(found.values())
 
     def agreed(self, value_of: Callable[[Report], Value | None], what: str) -> Value | None:
-        """Return the one value that the reports have, as the function `agreed` does."""
+        """Return the value that all reports give, ignoring None. Raise if they differ."""
         return agreed({rank: value_of(report) for rank, report in self.items()}, what)
 
     def check_same(self, *fields: str) -> None:
@@ -53,7 +53,7 @@ class Reports(dict[int, Report], Generic[Report]):
 
 
 def agreed(values: Mapping[int, Value | None], what: str) -> Value | None:
-    """Return the one value that ranks have, apart from None. If they differ, say so of `what`."""
+    """Return the value that all ranks give, ignoring None. If they differ, raise about `what`."""
     ranks_with: dict[Value, list[int]] = {}
     for rank, value in values.items():
         if value is not None:
@@ -72,37 +72,37 @@ def agreed(values: Mapping[int, Value | None], what: str) -> Value | None:
 def handshake(
     kind: type[Report], step: Callable[[], Report], ranks: Sequence[int], communicator: Communicator
 ) -> Reports[Report]:
-    """Take a step on each of `ranks`, and return all their reports. If one raises, all do.
+    """Call `step` on each of `ranks` and return all their results. If it raises on one, all raise.
 
-    `kind` is any type that pydantic can write as JSON, and is usually a NamedTuple. The step's
-    name travels with the report, which shows up a rank that has left an earlier call early.
+    `kind` is the type of the result: any that pydantic can write as JSON, usually a NamedTuple. The
+    name of `step` is sent too, to detect a rank that has left an earlier call early.
     """
-    adapter, unforeseen = _adapter(kind), None
+    adapter, unexpected = _adapter(kind), None
     try:
         outcome = "report", adapter.dump_json(step()).decode()
     except ShardplanError as fault:
         outcome = "fault", str(fault)
     except Exception as error:  # such as a lack of memory, which the peers must hear of too
-        outcome, unforeseen = ("fault", f"{type(error).__name__}: {error}"), error
+        outcome, unexpected = ("fault", f"{type(error).__name__}: {error}"), error
     texts = _all_gather("\n".join([PROTOCOL, step.__name__, *outcome]), ranks, communicator)
-    if unforeseen:
-        raise unforeseen
+    if unexpected:
+        raise unexpected
     first_rank = dict(reversed(list(zip(texts, ranks, strict=True))))
-    told = {text: text.split("\n", 3) for text in sorted(first_rank, key=first_rank.__getitem__)}
-    protocol, name, *_ = told[texts[0]]
-    for text, fields in told.items():
+    parsed = {text: text.split("\n", 3) for text in sorted(first_rank, key=first_rank.__getitem__)}
+    protocol, name, *_ = parsed[texts[0]]
+    for text, fields in parsed.items():
         if fields[0] != protocol:
             raise ShardplanError(
                 f"Rank {first_rank[text]} speaks protocol {fields[0][:32]} and rank {ranks[0]} "
                 f"{protocol[:32]}; install the same release of shardplan on every rank."
             )
     # This comes before the faults, as it may be their cause.
-    if any(fields[1] != name for fields in told.values()):
+    if any(fields[1] != name for fields in parsed.values()):
         raise ShardplanError("A rank has left the call early and begun another; call again on all.")
-    for text, (_, _, result, body) in told.items():
+    for text, (_, _, result, body) in parsed.items():
         if result == "fault":
             raise on_rank(first_rank[text], body)
-    reports = {text: adapter.validate_json(fields[3]) for text, fields in told.items()}
+    reports = {text: adapter.validate_json(fields[3]) for text, fields in parsed.items()}
     return Reports(zip(ranks, map(reports.__getitem__, texts), strict=True))
 
 
@@ -112,7 +112,7 @@ _adapter: Callable[[Any], TypeAdapter[Any]] = cached(256)(TypeAdapter)
 def all_gather(
     kind: type[Value], value: Value, ranks: Sequence[int], communicator: Communicator
 ) -> list[Value]:
-    """Return the value of each of `ranks`, all of which call this."""
+    """Return the value that each of `ranks` passes. All of them must call this."""
 
     def gather() -> Value:
         return value
@@ -143,7 +143,7 @@ def _all_gather(text: str, ranks: Sequence[int], communicator: Communicator) -> 
             raise
         lost = error.lost if isinstance(error, MessagesFailed) else ()
         raise PeerError.during(transport.rank, "the check before any step", error, lost) from error
-    value_at = {place: told for told, theirs in places.items() for place in theirs}
+    value_at = {place: told for told, indices in places.items() for place in indices}
     if value_at.keys() != set(range(len(ranks))):
         raise ShardplanError(
             "Ranks disagree on which of them take part; give every rank the same plan."
@@ -152,9 +152,10 @@ def _all_gather(text: str, ranks: Sequence[int], communicator: Communicator) -> 
 
 
 def gathering_groups(transport: Transport, ranks: Sequence[int]) -> list[int]:
-    """Return this rank's groups in which all_gathers, in turn, reach just `ranks`, if any do.
+    """Return this rank's groups on which successive all_gathers reach exactly `ranks`.
 
-    A first message makes NCCL set up buffers for that peer which a collective does not need.
+    Return an empty list if there are none. Collectives are preferred because a first message makes
+    NCCL allocate large buffers for that peer.
     """
     capabilities = transport.capabilities
     if capabilities.simple_only or not capabilities.native:
@@ -179,12 +180,16 @@ def gathering_groups(transport: Transport, ranks: Sequence[int]) -> list[int]:
 def _by_collectives(
     text: str, ranks: Sequence[int], transport: Transport, groups: Sequence[int]
 ) -> dict[str, list[int]]:
-    """Gather a frame from each rank. Values too long for it follow, each distinct one once."""
-    library, device, own = transport.library, transport.device, text.encode(errors="replace")
-    name = hashlib.sha256(own).digest()[:_HASH_BYTES]
-    header = len(own).to_bytes(_LENGTH_BYTES) + name
+    """Exchange texts by collectives, and return each distinct text with its ranks' indices.
+
+    Each rank contributes a frame of fixed size. Longer texts follow in an all_reduce, each distinct
+    one once.
+    """
+    library, device, encoded = transport.library, transport.device, text.encode(errors="replace")
+    name = hashlib.sha256(encoded).digest()[:_HASH_BYTES]
+    header = len(encoded).to_bytes(_LENGTH_BYTES) + name
     room = _GATHERED_FRAME - _PLACE_BYTES - len(header)
-    frame = ranks.index(transport.rank).to_bytes(_PLACE_BYTES) + header + own[:room]
+    frame = ranks.index(transport.rank).to_bytes(_PLACE_BYTES) + header + encoded[:room]
     frames = library.from_bytes(frame.ljust(_GATHERED_FRAME), device)
     for group in groups:
         more = library.empty(
@@ -200,20 +205,22 @@ def _by_collectives(
     lengths = {body: _length(body, "A rank") for body in sorted(places)}
     values = {body: body[len(header) :][:length] for body, length in lengths.items()}
     if long := {body: length for body, length in lengths.items() if length > room}:
-        parts = (own if body.startswith(header) else bytes(length) for body, length in long.items())
+        parts = (
+            encoded if body.startswith(header) else bytes(length) for body, length in long.items()
+        )
         whole = library.from_bytes(b"".join(parts), device)
         for group in groups:
             transport.collective(Collective("all_reduce", group, None, None, "max"), whole, whole)()
         data = library.to_bytes(whole)
         for (body, length), stop in zip(long.items(), accumulate(long.values()), strict=True):
             values[body] = data[stop - length : stop]
-    return {values[body].decode(): theirs for body, theirs in places.items()}
+    return {values[body].decode(): indices for body, indices in places.items()}
 
 
 def _by_messages(
     text: str, ranks: Sequence[int], transport: Transport, group: int
 ) -> dict[str, list[int]]:
-    """Send values up a tree and down again, each distinct one once."""
+    """Exchange texts up and down a tree, and return each distinct text with its ranks' indices."""
     library, device = transport.library, transport.device
     transport.connect(group, ranks)
 
@@ -234,13 +241,13 @@ def _by_messages(
         data = receive_bytes(peer, _TREE_FRAME)
         if (rest := _LENGTH_BYTES + _length(data, f"Rank {peer}") - _TREE_FRAME) > 0:
             data += receive_bytes(peer, rest)
-        theirs: dict[str, list[int]] = json.loads(data[_LENGTH_BYTES:])
-        return theirs
+        received: dict[str, list[int]] = json.loads(data[_LENGTH_BYTES:])
+        return received
 
     lost: list[int] = []
 
     @contextmanager
-    def despite_losses() -> Iterator[None]:
+    def tolerating_dead_peers() -> Iterator[None]:
         try:
             yield
         except MessagesFailed as error:
@@ -252,18 +259,18 @@ def _by_messages(
     children = ranks[place * _FAN_OUT + 1 : (place + 1) * _FAN_OUT + 1]
     places = {text: [place]}
     for child in children:
-        with despite_losses():
-            for value, theirs in receive(child).items():
-                places.setdefault(value, []).extend(theirs)
-    # Word of a dead rank goes round too, or the others would wait for the timeout.
+        with tolerating_dead_peers():
+            for value, received in receive(child).items():
+                places.setdefault(value, []).extend(received)
+    # The list of dead ranks is passed on too, or the others would wait for the timeout.
     lost += places.pop(_LOST, [])
     if place:
         parent = ranks[(place - 1) // _FAN_OUT]
-        with despite_losses():
+        with tolerating_dead_peers():
             send([parent], places | {_LOST: lost})
             places = receive(parent)
             lost = places.pop(_LOST, [])
-    with despite_losses():
+    with tolerating_dead_peers():
         send(children, places | {_LOST: lost})
     if lost:
         cause = ConnectionError("its connection closed")

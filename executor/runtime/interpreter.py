@@ -1,4 +1,4 @@
-"""Runs a program on any array library and transport."""
+"""Runs a program on any array library and transport, and pools its scratch between runs."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -6,7 +6,7 @@ from typing import Any
 
 from ..arrays.library import Library
 from ..lowering.builder import Lowering
-from ..lowering.copies import as_strided_copies
+from ..lowering.local_work import as_strided_copies
 from ..lowering.program import (
     Batch,
     Collective,
@@ -22,7 +22,7 @@ from ..lowering.program import (
     View,
 )
 from ..transports.transport import Transport, Wait
-from .losses import Losses
+from .failures import LostPeers
 from .pool import Scratch
 
 
@@ -35,10 +35,11 @@ def interpret(
     lowering: Callable[[], Lowering],
     inline: bool = False,
 ) -> Iterator[bool]:
-    """Run on the inputs and then the outputs in `shards`. `lowering` explains a lost peer.
+    """Run a program as a generator. `shards` has the rank's inputs and then its outputs.
 
-    Pauses in each phase while its calls are under way, and yields whether that is the last.
-    If `inline`, a collective that overlaps no other work runs on the current stream.
+    It pauses in each phase while the calls are in flight, and yields whether that phase is the
+    last. If `inline`, a collective that overlaps no other work runs on the current stream.
+    `lowering` is called only to word the error for a lost peer.
     """
     kept = scratch.views.get(program) or scratch.views.setdefault(program, {})
     first_allocation, view_of = len(shards), library.view
@@ -95,16 +96,16 @@ def interpret(
                 return []
         return list(map(start, phase.calls))
 
-    losses: Losses | None = None
+    lost: LostPeers | None = None
     unfinished: deque[tuple[int, list[Wait]]] = deque()
     for index, phase in enumerate(program.phases):
         perform(phase.before)
         try:
             unfinished.append((index, start_all(phase)))
         except transport.failures as error:
-            losses = losses or Losses(lowering())
-            losses.note(index, error)
-            raise losses.error(stopped_in=unfinished[0][0] if unfinished else index) from error
+            lost = lost or LostPeers(lowering())
+            lost.record(index, error)
+            raise lost.error(stopped_in=unfinished[0][0] if unfinished else index) from error
         perform(phase.during)
         yield index + 1 == len(program.phases)
         still_in_flight = 1 if phase.deferred else 0
@@ -114,11 +115,11 @@ def interpret(
                 try:
                     wait()
                 except transport.failures as error:
-                    losses = losses or Losses(lowering())
-                    if not losses.note(oldest, error):
-                        raise losses.error(stopped_in=oldest) from error
+                    lost = lost or LostPeers(lowering())
+                    if not lost.record(oldest, error):
+                        raise lost.error(stopped_in=oldest) from error
             perform(program.phases[oldest].after)
-    if losses:
-        raise losses.error()
+    if lost:
+        raise lost.error()
     # After a failure the transport may still write to the scratch, so it is not reused then.
     scratch.give_back()

@@ -9,7 +9,10 @@ _MOST_IDLE_BLOCKS = 2
 
 
 class Scratch:
-    """A block of bytes. It keeps the views that each program took of it, for its next run."""
+    """A block of scratch memory.
+
+    It caches each program's views of it for that program's next run.
+    """
 
     def __init__(self, memory: Any, size: int, pool: "Pool") -> None:
         self.memory, self.size, self._pool = memory, size, ref(pool)
@@ -21,7 +24,7 @@ class Scratch:
 
 
 class Pool:
-    """The idle blocks of one device and stream."""
+    """Keeps the unused scratch blocks of one device and stream."""
 
     def __init__(self, library: Library, device: Any) -> None:
         self._library, self._device = library, device
@@ -29,9 +32,9 @@ class Pool:
 
     def take(self, size: int) -> Scratch:
         """Return a block of at least `size` bytes."""
-        # A run's thread may give a block back meanwhile, so the block is taken before it is sized.
+        # A run's thread may give a block back meanwhile, so pop one first and then check its size.
         block = self.idle.pop() if self.idle else None
         if block and block.size >= size:
             return block
-        del block  # too small, so it makes room for the one that replaces it
+        del block  # it is too small, so free it before allocating its replacement
         return Scratch(self._library.empty((size,), "uint8", self._device), size, self)

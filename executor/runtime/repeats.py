@@ -15,7 +15,7 @@ from ..arrays.numpy import NUMPY, Array, unowned
 from ..lowering.program import Batch, Collective, Copies, Instruction, Program, View
 from ..transports.transport import Transport, Wait
 from .executable import Executable, remember
-from .losses import Losses
+from .failures import LostPeers
 from .pool import Pool, Scratch
 
 if TYPE_CHECKING:
@@ -47,8 +47,8 @@ def run_again(
         try:
             repeat.run(local, out, communicator.pool(transport, _ON_THE_HOST, repeat.program))
         except transport.failures as error:
-            lost = Losses(executable.lowering(communicator.rank, transport.capabilities))
-            lost.note(0, error)
+            lost = LostPeers(executable.lowering(communicator.rank, transport.capabilities))
+            lost.record(0, error)
             raise lost.error(stopped_in=0) from error
     except BaseException as error:
         communicator.record_failed_call(executable, error)
@@ -66,7 +66,7 @@ def prepare_repeat(
 
 
 def _buffers_key(local: Any, out: Any) -> Hashable | None:
-    """Return all that a run depends on in two plain arrays, or None for any other arguments."""
+    """Return the addresses and metadata of two plain NumPy arrays, or None for other arguments."""
     if type(local) is not ndarray or type(out) is not ndarray or out.dtype.names:
         return None
     held = local.ctypes.data, local.shape, local.strides, local.dtype
@@ -74,18 +74,20 @@ def _buffers_key(local: Any, out: Any) -> Hashable | None:
 
 
 def _can_repeat(program: Program, local: Array, out: Array) -> bool:
-    """Tell whether a program is one short phase that only copies and sends."""
+    """Tell whether a program is a single short phase with only copies and communication."""
     if len(program.phases) != 1 or local.dtype != out.dtype or not (local.size and out.size):
         return False
     before, calls, during, after, _ = program.phases[0]
-    copies = [one for one in (*before, *during, *after) if isinstance(one, Copies)]
-    views = sum(2 * len(one.targets) for one in copies)
+    copies = [
+        instruction for instruction in (*before, *during, *after) if isinstance(instruction, Copies)
+    ]
+    views = sum(2 * len(instruction.targets) for instruction in copies)
     views += sum(len(call.messages) for call in calls if isinstance(call, Batch))
     return len(copies) == len(before + during + after) and views <= _MOST_VIEWS
 
 
 class Repeat:
-    """A program with views of its two arrays. It keeps neither array alive."""
+    """A program bound to the memory of one input and one output. It keeps neither array alive."""
 
     def __init__(self, program: Program, transport: Transport) -> None:
         self.program, self._transport = program, transport
@@ -102,15 +104,21 @@ class Repeat:
         scratch.give_back()
 
     def _bind(self, shards: list[Array], scratch: Scratch) -> Any:
-        own = (NUMPY.allocation(scratch.memory, one) for one in self.program.allocations)
-        memories, transport = [*map(unowned, NUMPY.adopt(shards, NUMPY)), *own], self._transport
+        allocations = (NUMPY.allocation(scratch.memory, part) for part in self.program.allocations)
+        memories, transport = (
+            [*map(unowned, NUMPY.adopt(shards, NUMPY)), *allocations],
+            self._transport,
+        )
 
         def at(view: View) -> Any:
             return NUMPY.view(memories[view.memory], view)
 
         def views(work: tuple[Instruction, ...]) -> list[list[Array]]:
-            copies = [one for one in work if isinstance(one, Copies)]
-            return [[at(view) for one in copies for view in one[side]] for side in (0, 1)]
+            copies = [instruction for instruction in work if isinstance(instruction, Copies)]
+            return [
+                [at(view) for instruction in copies for view in instruction[side]]
+                for side in (0, 1)
+            ]
 
         def bound(call: Batch | Collective) -> Callable[[], Wait]:
             if isinstance(call, Batch):

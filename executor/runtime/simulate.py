@@ -1,4 +1,4 @@
-"""Runs every rank's program in one process, on NumPy."""
+"""The simulator, which runs every rank's program in one process, on NumPy."""
 
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
@@ -10,8 +10,7 @@ from ...ir.plan import Plan
 from ..arrays.numpy import NUMPY, Array
 from ..transports.simulator import Mail, Simulated
 from ..transports.transport import Transport
-from .arguments import is_named, listed, result_of
-from .binding import bind
+from .arguments import bind, is_named, listed, result_of
 from .executable import Executable
 from .interpreter import interpret
 from .pool import Pool
@@ -35,10 +34,10 @@ def simulate(
 def simulate(
     plan: Plan, shards: ByRank | Mapping[str, Mapping[int, Given]]
 ) -> dict[int, Received] | dict[int, dict[str, Received]] | dict[str, dict[int, Received]]:
-    """Run a plan on {rank: array} for the source's ranks, and return the same for the target's.
+    """Run a plan in this process. Pass {rank: array} for the source, and get it for the target.
 
-    A rank with several boxes has a list of arrays. For a plan of many tensors, pass
-    {rank: {name: array}} or {name: {rank: array}}; the result is nested alike.
+    A rank with several boxes has a list of arrays. For a plan of many tensors, pass {rank: {name:
+    array}} or {name: {rank: array}}; the result is nested in the same way.
     """
     return _simulate(Executable(plan), shards)
 
@@ -64,13 +63,14 @@ def _simulate(executable: Executable, shards: Mapping[Any, Any]) -> dict[Any, An
 def run_in_lockstep(
     executable: Executable, shards: Mapping[int, Any], transports: Sequence[Transport]
 ) -> dict[int, Any]:
-    """Run each transport's rank, so that all post a phase before any waits for it."""
-    named, runs, results = any(is_named(executable, own) for own in shards.values()), [], {}
+    """Run each transport's rank in turn, so that all post a phase before any waits for it."""
+    named, runs, results = any(is_named(executable, given) for given in shards.values()), [], {}
     for transport in transports:
         rank = transport.rank
         binding, inputs = bind(executable, rank, shards.get(rank), None, NUMPY)
         outputs = [
-            NUMPY.empty(shape, dtype, None, executable.order) for shape, dtype in binding.fresh
+            NUMPY.empty(shape, dtype, None, executable.order)
+            for shape, dtype in binding.new_outputs
         ]
         results[rank] = result_of(outputs, executable, rank, named)
         program = executable.program(rank, binding.strides, transport.capabilities)
@@ -79,7 +79,7 @@ def run_in_lockstep(
         lowering = partial(executable.lowering, rank, transport.capabilities)
         runs.append(interpret(program, memories, NUMPY, transport, scratch, lowering))
     with NUMPY.context(None).entered():
-        while runs := [one for one in runs if next(one, None) is not None]:
+        while runs := [run for run in runs if next(run, None) is not None]:
             pass
     return {rank: result for rank, result in results.items() if result is not None}
 

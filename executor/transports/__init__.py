@@ -1,11 +1,11 @@
-"""The table of transports. One is loaded only once the caller has loaded its library."""
+"""The registry of transports. Each is imported only once the caller has imported its library."""
 
 from functools import cache
 from importlib import import_module
 
 from .transport import Transport
 
-# A library's module, and the module here whose TRANSPORT serves it. The first has priority.
+# Maps a library's module to the module here that defines its TRANSPORT, in order of priority.
 TRANSPORTS = {
     "torch.distributed": "torch_distributed",
     "mpi4py.MPI": "mpi",

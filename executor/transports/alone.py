@@ -4,6 +4,8 @@ from .transport import Posting, Transport, Wait
 
 
 class Alone(Transport):
+    """The transport of a single process that is in no group."""
+
     name, rank, size = "no group", 0, 1
 
     def post(self, group: int, messages: Posting, *, check: bool = False) -> Wait:

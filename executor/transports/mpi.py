@@ -1,9 +1,12 @@
-"""The transport on mpi4py. This class moves host memory, and `mpi_device.py` a GPU's."""
+"""The transport on mpi4py, for host memory. `mpi_device.py` extends it to GPUs."""
 
+import ctypes
 import hashlib
+import os
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any, ClassVar
 from weakref import WeakValueDictionary
@@ -15,11 +18,16 @@ from ...ir.errors import ShardplanError
 from ...ir.kinds import Kind
 from ..lowering.capabilities import Capabilities
 from ..lowering.program import Collective
-from .mpi_private import PrivateComms, freed
-from .mpi_support import collectives_are_safe
 from .transport import NOT_A_MEMBER, Posting, Transport, Wait
 
-# MPI's own sums measured slower, need memory of their own, and add in another order.
+# Open MPI and MPICH have these extensions, which mpi4py does not wrap.
+_QUERIES = {
+    "cuda": ["MPIX_Query_cuda_support"],
+    "rocm": ["MPIX_Query_rocm_support", "MPIX_Query_hip_support"],
+}
+# The highest tag that every MPI accepts.
+_CREATION_TAG = 32767
+# MPI's reductions are left out: they measured slower, need extra memory, and add in another order.
 _NATIVE_KINDS: frozenset[Kind] = frozenset(
     {"all_gather", "all_to_all", "broadcast", "gather", "scatter"}
 )
@@ -39,12 +47,14 @@ def _on_free(comm: MPI.Comm, keyval: int, state: dict[str, Any]) -> None:
 
 
 class Mpi(Transport):
+    """Moves NumPy arrays over an mpi4py communicator."""
+
     name = "MPI"
     failures = (MPI.Exception,)
     most_bytes = 2**30
-    """The size of the longest message."""
+    """The most bytes in one message. Longer ones are split."""
 
-    # Free() turns a communicator into COMM_NULL, as which it looks like that of a non-member.
+    # A freed communicator equals COMM_NULL, as a non-member's does. This tells the two apart.
     _seen: ClassVar[WeakValueDictionary[int, MPI.Comm]] = WeakValueDictionary()
 
     def __init__(self, group: MPI.Comm) -> None:
@@ -52,7 +62,7 @@ class Mpi(Transport):
         self.comms = PrivateComms(group)
         self.rank, self.size = group.Get_rank(), group.Get_size()
         self._unanswered: list[MPI.Request] = []
-        """Sends that no peer may ever take. They keep their buffers alive."""
+        """Sends that may never be received. They are kept so that their buffers stay alive."""
         self._by_device: dict[Any, Transport] = {}
         self.capabilities = Capabilities(
             [range(self.size)],
@@ -83,12 +93,12 @@ class Mpi(Transport):
                 )
             cls._seen[id(group)] = group
         elif not group:
-            raise freed()
+            raise _freed()
         return group
 
     @classmethod
     def state_of(cls, group: MPI.Comm) -> dict[str, Any]:
-        """Keep the state inside MPI, since Python may wrap one communicator many times."""
+        """Keep the state in an MPI attribute, since Python may wrap one communicator many times."""
         state = group.Get_attr(_keyval())
         if not isinstance(state, dict):
             state = {}
@@ -99,7 +109,7 @@ class Mpi(Transport):
         if device is None or str(device) == "cpu":
             return self
         if device not in self._by_device:
-            from .mpi_device import MpiOnDevice, reads_memory_of  # loads torch
+            from .mpi_device import MpiOnDevice  # loads torch
 
             self._by_device[device] = MpiOnDevice(self, device, direct=reads_memory_of(device))
         return self._by_device[device]
@@ -109,7 +119,7 @@ class Mpi(Transport):
             return
         self.comms.cover(participants)
         # Collectives need all ranks, so none has been made before this.
-        if self.comms.whole is not None and not collectives_are_safe(self.comms.whole):
+        if self.comms.whole is not None and not _collectives_are_safe(self.comms.whole):
             self.capabilities = self.capabilities.without_collectives
 
     def connect(self, group: int, participants: Sequence[int]) -> None:
@@ -121,12 +131,12 @@ class Mpi(Transport):
     def confirm(self, name: str, peers: Sequence[int], seconds: float) -> bool:
         """Send each peer a hash of the name. MPI has no timeouts, so the answers are polled."""
         if not self.comms.to_peer:
-            raise freed()
-        own = np.frombuffer(hashlib.sha256(name.encode()).digest(), np.uint8)
-        theirs = np.zeros((len(peers), len(own)), np.uint8)
-        ways = [self.comms.to_peer[peer] for peer in peers]
-        sends = [comm.Isend(own, place, _CONFIRM_TAG) for comm, place in ways]
-        pairs = zip(theirs, ways, strict=True)
+            raise _freed()
+        digest = np.frombuffer(hashlib.sha256(name.encode()).digest(), np.uint8)
+        answers = np.zeros((len(peers), len(digest)), np.uint8)
+        routes = [self.comms.to_peer[peer] for peer in peers]
+        sends = [comm.Isend(digest, place, _CONFIRM_TAG) for comm, place in routes]
+        pairs = zip(answers, routes, strict=True)
         receives = [comm.Irecv(row, place, _CONFIRM_TAG) for row, (comm, place) in pairs]
         deadline = time.monotonic() + seconds
         while not MPI.Request.Testall(sends + receives):
@@ -137,7 +147,7 @@ class Mpi(Transport):
                 self._unanswered += sends
                 return False
             time.sleep(0.001)
-        return bool((theirs == own).all())
+        return bool((answers == digest).all())
 
     def post(self, group: int, messages: Posting, *, check: bool = False) -> Wait:
         requests, tag, most = [], _CHECK_TAG if check else _DATA_TAG, self.most_bytes
@@ -160,15 +170,15 @@ class Mpi(Transport):
         """Start a collective whose elements have `width` bytes."""
 
         def in_bytes(*lists: Sequence[int]) -> tuple[list[int], ...]:
-            return tuple([number * width for number in own] for own in lists)
+            return tuple([number * width for number in numbers] for numbers in lists)
 
         if call.kind == "broadcast":
             return self._call("Ibcast", [received, MPI.BYTE], call.root)
         if call.kind == "all_gather":
             is_in_place = 0 <= sent.address - received.address < len(received)
-            own = MPI.IN_PLACE if is_in_place and len(sent) else [sent, MPI.BYTE]
+            source = MPI.IN_PLACE if is_in_place and len(sent) else [sent, MPI.BYTE]
             return self._call(
-                "Iallgatherv", own, [received, *in_bytes(call.target_counts), MPI.BYTE]
+                "Iallgatherv", source, [received, *in_bytes(call.target_counts), MPI.BYTE]
             )
         return self._call(
             "Ialltoallv",
@@ -184,6 +194,108 @@ class Mpi(Transport):
 
 def _cut(raw: MPI.buffer, most: int) -> list[MPI.buffer]:
     return [raw[offset : offset + most] for offset in range(0, len(raw), most)]
+
+
+def _freed() -> ShardplanError:
+    """Return the error for a call on a communicator that has been freed."""
+    return ShardplanError("The communicator has been freed; free it only after its last use.")
+
+
+class PrivateComms:
+    """The communicators on which shardplan talks, so that its messages never match the caller's.
+
+    Each is created by only the ranks of a call. Two ranks always use the first communicator that
+    held them both. They make their calls in the same order, so they agree on which that is, and
+    their messages stay in order.
+    """
+
+    def __init__(self, comm: MPI.Comm) -> None:
+        self._parent = MPI.Intracomm(comm)
+        self._size = comm.Get_size()
+        self._made: list[tuple[MPI.Comm, frozenset[int]]] = []
+        self._covered: set[tuple[int, ...]] = set()
+        self.whole: MPI.Comm | None = None
+        """The communicator of all ranks, or None until a call has involved them all."""
+        self.to_peer: dict[int, tuple[MPI.Comm, int]] = {}
+        """For each peer, the communicator to use and the peer's rank in it."""
+
+    def cover(self, ranks: Sequence[int]) -> None:
+        """Create a communicator for these sorted ranks unless one holds them all. All must call."""
+        if self.whole is not None or tuple(ranks) in self._covered:
+            return
+        if not self._parent:
+            raise _freed()
+        if not any(members.issuperset(ranks) for _, members in self._made):
+            comm = self._create(ranks)
+            comm.Set_errhandler(MPI.ERRORS_RETURN)
+            comm.Set_name("shardplan")
+            self._made.append((comm, frozenset(ranks)))
+            for place, rank in enumerate(ranks):
+                self.to_peer.setdefault(rank, (comm, place))
+            if len(ranks) == self._size:
+                self.whole = comm
+        self._covered.add(tuple(ranks))
+
+    def _create(self, ranks: Sequence[int]) -> MPI.Comm:
+        everyone = self._parent.Get_group()
+        group = everyone.Incl(ranks)
+        try:
+            if len(ranks) == self._size:
+                return self._parent.Create(group)  # Dup would copy the caller's attributes
+            vendor, version = MPI.get_vendor()
+            # Open MPI's Create_group sends messages that a wildcard receive can catch.
+            if vendor == "Open MPI" and version >= (5,) and (name := _name_in_the_world(group)):
+                with suppress(MPI.Exception, NotImplementedError):  # the launcher must support it
+                    return MPI.Intracomm.Create_from_group(group, name)
+            return self._parent.Create_group(group, _CREATION_TAG)
+        finally:
+            group.Free()
+            everyone.Free()
+
+    def free(self) -> None:
+        for comm, _ in self._made:
+            comm.Free()
+        self._parent, self.whole = MPI.Intracomm(), None
+        for kept in (self._made, self._covered, self.to_peer):
+            kept.clear()
+
+
+def _name_in_the_world(group: MPI.Group) -> str | None:
+    """Return a name made of a group's world ranks, or None if it spans several jobs."""
+    world = MPI.COMM_WORLD.Get_group()
+    ranks = group.Translate_ranks(None, world)
+    world.Free()
+    if MPI.UNDEFINED in ranks:
+        return None
+    return f"shardplan-{hashlib.sha256(repr(ranks).encode()).hexdigest()[:32]}"
+
+
+def _takes_pointers_of(platform: str) -> bool:
+    """Tell whether MPI supports "cuda" or "rocm" memory, unless the user has forced staging."""
+    if os.environ.get("SHARDPLAN_MPI_STAGING", "0") not in ("", "0"):
+        return False
+    library = ctypes.CDLL(MPI.__file__)
+    queries = (getattr(library, name, None) for name in _QUERIES[platform])
+    return any(query and query() == 1 for query in queries)
+
+
+def reads_memory_of(device: Any) -> bool:
+    """Tell whether MPI may be given pointers to the memory of a torch device."""
+    import torch
+
+    return device.type == "cuda" and _takes_pointers_of("rocm" if torch.version.hip else "cuda")
+
+
+def _collectives_are_safe(comm: MPI.Comm) -> bool:
+    """Tell whether nonblocking collectives can take every rank's arrays. All ranks call this.
+
+    Open MPI supports GPU memory in messages, but not in those collectives.
+    """
+    if MPI.get_vendor()[0] != "Open MPI":
+        return True
+    any_direct = np.array([any(map(_takes_pointers_of, _QUERIES))], np.intc)
+    comm.Allreduce(MPI.IN_PLACE, any_direct, MPI.MAX)
+    return not any_direct[0]
 
 
 TRANSPORT = Mpi

@@ -6,11 +6,11 @@ from ..arrays.numpy import Array
 from .transport import Posting, Transport, Wait
 
 Mail = defaultdict[tuple[int, int], deque[Array]]
-"""The messages in flight from one rank to another."""
+"""The queue of messages in flight for each (sender, receiver)."""
 
 
 class Simulated(Transport):
-    """Every rank must post a phase before any rank waits for it."""
+    """A transport between ranks of one process. All must post a phase before any waits for it."""
 
     name = "the simulator"
 

@@ -1,4 +1,7 @@
-"""The transport on torch.distributed. gloo gets messages, and every other backend NCCL's path."""
+"""The transport on torch.distributed.
+
+On gloo, steps run as messages. Every other backend is treated like NCCL, and uses collectives.
+"""
 
 import re
 import sys
@@ -20,7 +23,7 @@ from ..lowering.capabilities import Capabilities
 from ..lowering.program import Collective
 from .transport import NOT_A_MEMBER, MessagesFailed, Posting, Transport, Wait
 
-# Keeps our messages from matching the caller's own on gloo. Among ours, order alone decides.
+# On gloo these keep our messages from matching the caller's. Ours match each other by order.
 _DATA_TAG, _CHECK_TAG = 0x53504C4E, 0x53504C4F
 _LITTLE_DATA = 2**19
 _SENDS = itemgetter(2)
@@ -29,9 +32,10 @@ _HOST = torch.device("cpu")
 
 
 class Axis(NamedTuple):
-    """Disjoint process groups, as their members' ranks in the whole group.
+    """Disjoint process groups, such as those along one axis of a DeviceMesh.
 
-    `own` is the one that this rank is in, if any, and its members are listed in its own order.
+    `groups` lists their members by rank in the whole group. `own` is the process group that this
+    rank is in, if any, and its entry in `groups` is in group-rank order.
     """
 
     groups: Sequence[tuple[int, ...]]
@@ -56,7 +60,7 @@ class _Group:
 
 
 class _Operation(dist.P2POp):
-    """A send or receive that needs no global rank, which only c10d's registry could give."""
+    """A P2POp that addresses its peer by group rank, so it works outside c10d's registry too."""
 
     def __init__(self, op: Any, tensor: Tensor, group: dist.ProcessGroup, group_peer: int) -> None:
         self.op, self.tensor, self.group, self.tag = op, tensor, group, 0
@@ -64,9 +68,9 @@ class _Operation(dist.P2POp):
 
 
 class TorchDistributed(Transport):
-    """Serves one device of a process group, and of the subgroups in `axes`.
+    """Moves the tensors of one device over a process group and the subgroups in `axes`.
 
-    If `axes_on_host`, the subgroups serve the CPU even if the whole group does not.
+    `axes_on_host` says that the subgroups support CPU tensors even if the whole group does not.
     """
 
     failures = (RuntimeError,)
@@ -83,7 +87,10 @@ class TorchDistributed(Transport):
         super().__init__(group)
         self.rank, self.size = group.rank(), group.size()
         self._backends = self.backends_of(group)
-        self._axes = [(groups, None if own is None else weakref.ref(own)) for groups, own in axes]
+        self._axes = [
+            (groups, None if subgroup is None else weakref.ref(subgroup))
+            for groups, subgroup in axes
+        ]
         self._checks_on_host = axes_on_host or "cpu" in self._backends
         self._by_device: dict[Any, TorchDistributed] = {}
         self.device = device or torch.device(next(iter(self._backends)))
@@ -92,22 +99,22 @@ class TorchDistributed(Transport):
         self._groups, self.is_fake = {0: whole}, whole.backend == "fake"
         groups, ranges = [whole.members], [range(1)]
         native = set() if whole.backend in (None, "gloo") else {0}
-        for members, own in axes:
+        for members, subgroup in axes:
             ranges.append(range(len(groups), len(groups) + len(members)))
             groups += members
-            backend = None if own is None else self.backends_of(own).get(self.device.type)
+            backend = None if subgroup is None else self.backends_of(subgroup).get(self.device.type)
             # A mesh may have a fake group for an axis that it never communicates on.
-            if own is None or backend is None or (backend == "fake" and not self.is_fake):
+            if subgroup is None or backend is None or (backend == "fake" and not self.is_fake):
                 continue
             # gloo gains nothing from a subgroup, which would not have the whole group's timeout.
             if backend == whole.backend == "gloo":
                 continue
             number = next(number for number in ranges[-1] if self.rank in groups[number])
-            self._groups[number] = _Group(own, groups[number], backend)
+            self._groups[number] = _Group(subgroup, groups[number], backend)
             # With no whole group to send on, a check needs even gloo's collectives.
             if backend != "gloo" or whole.backend is None:
                 native.update(ranges[-1])
-        names = [own.backend for own in self._groups.values() if own.backend]
+        names = [usable.backend for usable in self._groups.values() if usable.backend]
         if not names:
             raise self._unserved()
         self.name = names[0]
@@ -146,7 +153,9 @@ class TorchDistributed(Transport):
     def on(self, device: Any) -> "TorchDistributed":
         device = device or self._usual_device()
         if device not in self._by_device:
-            axes = [Axis(groups, own() if own else None) for groups, own in self._axes]
+            axes = [
+                Axis(groups, subgroup() if subgroup else None) for groups, subgroup in self._axes
+            ]
             served = type(self)(self.group, axes, torch.device(device))
             served.calls = self.calls
             self._by_device[device] = served
@@ -158,31 +167,34 @@ class TorchDistributed(Transport):
 
     @cached_property
     def as_collectives(self) -> Capabilities:
-        """The groups with a collective for every step, as functional collectives use them."""
+        """The capabilities for functional collectives, which use collectives on every group."""
         groups, axes = self.capabilities.groups, [range(1)]
-        for numbers, (_, own) in zip(self.capabilities.axes[1:], self._axes, strict=True):
-            group = own() if own else None
+        for numbers, (_, reference) in zip(self.capabilities.axes[1:], self._axes, strict=True):
+            group = reference() if reference else None
             if self.is_fake or group is None or "fake" not in self.backends_of(group).values():
                 axes.append(numbers)
         return Capabilities(groups, axes, native=range(len(groups)))
 
     def process_group(self, number: int) -> dist.ProcessGroup:
-        """Return this rank's group of that index in the capabilities."""
+        """Return this rank's process group with this index in the capabilities."""
         pairs = zip(self.capabilities.axes[1:], self._axes, strict=True)
-        own = next((own for numbers, (_, own) in pairs if number in numbers), None)
-        return (own and own()) or self.group
+        subgroup = next((subgroup for numbers, (_, subgroup) in pairs if number in numbers), None)
+        return (subgroup and subgroup()) or self.group
 
     def names_of_groups(self) -> list[Any]:
-        """Describe the groups in JSON, for `groups_named`."""
-        axes = [(groups, own and own()) for groups, own in self._axes]
-        return [self.group.group_name, [(groups, own and own.group_name) for groups, own in axes]]
+        """Describe the groups as a JSON value, which `groups_named` turns back into groups."""
+        axes = [(groups, subgroup and subgroup()) for groups, subgroup in self._axes]
+        return [
+            self.group.group_name,
+            [(groups, subgroup and subgroup.group_name) for groups, subgroup in axes],
+        ]
 
     @staticmethod
     def groups_named(names: Sequence[Any]) -> tuple[dist.ProcessGroup, list[Axis]]:
         whole, axes = names
         return torch_private.group_named(whole), [
-            Axis(list(map(tuple, groups)), torch_private.group_named(own) if own else None)
-            for groups, own in axes
+            Axis(list(map(tuple, groups)), torch_private.group_named(name) if name else None)
+            for groups, name in axes
         ]
 
     def is_like_nccl(self, device_type: str) -> bool:
@@ -190,16 +202,18 @@ class TorchDistributed(Transport):
 
     @cached_property
     def _devices_on_nccl(self) -> set[str]:
-        subgroups = (own for _, held in self._axes if held and (own := held()))
+        subgroups = (
+            subgroup for _, reference in self._axes if reference and (subgroup := reference())
+        )
         backends = (self._backends, *map(self.backends_of, subgroups))
-        return {device for own in backends for device, name in own.items() if name != "gloo"}
+        return {device for names in backends for device, name in names.items() if name != "gloo"}
 
     @property
     def group(self) -> dist.ProcessGroup:
         return self._groups[0].get()
 
     def _usual_device(self) -> torch.device:
-        """Return where a rank that passes no tensor receives: on the accelerator, if any."""
+        """Return the device for a rank that passes no tensor: the accelerator if there is one."""
         for kind, backend in self._backends.items():
             if kind != "cpu" and backend != "gloo":
                 if bound := self.group.bound_device_id:
@@ -210,27 +224,29 @@ class TorchDistributed(Transport):
         return _HOST
 
     def for_checks(self) -> "TorchDistributed":
-        """Use the host if the groups can, and else the device that this rank's tensors are on."""
+        """Return the host's transport if the groups have one, or else that of the device in use."""
         if self._checks_on_host:
             return self.on(_HOST)
-        used = (own for own in reversed(self._by_device.values()) if own.device != _HOST)
+        used = (
+            used_on for used_on in reversed(self._by_device.values()) if used_on.device != _HOST
+        )
         return next(used, None) or self.on(None)
 
     def _group(self, number: int) -> _Group:
-        """Return a group by index. The whole group stands in for one that cannot be used."""
+        """Return the group with this index, or the whole group if that one cannot be used."""
         return self._groups.get(number) or self._groups[0]
 
     def connect(self, group: int, participants: Sequence[int]) -> None:
-        """Run a collective first, as NCCL sets a group up in a call that all must join."""
-        own = self._group(group)
-        if own.backend is None:
+        """Run a tiny all_reduce before a group's first messages, as NCCL needs all to set up."""
+        chosen = self._group(group)
+        if chosen.backend is None:
             raise self._unserved()
-        if own.backend == "gloo" or own.state.get(self.device.type):
+        if chosen.backend == "gloo" or chosen.state.get(self.device.type):
             return
         if self._all_take_part(group, participants):
-            one = torch.zeros(1, device=self.device)
-            self.collective(Collective("all_reduce", group, None, None, "sum"), one, one)()
-        elif (is_initialized := self._initialization_query(own)) and not is_initialized():
+            token = torch.zeros(1, device=self.device)
+            self.collective(Collective("all_reduce", group, None, None, "sum"), token, token)()
+        elif (is_initialized := self._initialization_query(chosen)) and not is_initialized():
             raise ShardplanError(
                 f"Only ranks {brief(list(participants))} of {self.size} take part, and "
                 "NCCL has no communicator for the group yet; pass device_id= to "
@@ -238,28 +254,30 @@ class TorchDistributed(Transport):
             )
 
     def surely_connects(self, group: int, participants: Sequence[int]) -> bool:
-        own = self._group(group)
-        if own.backend is None:
+        chosen = self._group(group)
+        if chosen.backend is None:
             return False
-        # torch's own flag may differ between ranks, as a lone send sets it too.
-        is_lazy = self._initialization_query(own) and not own.get().bound_device_id
+        # Whether the backend is initialized may differ between ranks, as a single send does it.
+        is_lazy = self._initialization_query(chosen) and not chosen.get().bound_device_id
         return (
-            not is_lazy or self.device.type in own.state or self._all_take_part(group, participants)
+            not is_lazy
+            or self.device.type in chosen.state
+            or self._all_take_part(group, participants)
         )
 
     def _all_take_part(self, group: int, participants: Sequence[int]) -> bool:
-        # A subgroup is chosen only if they do.
+        # The lowering chooses a subgroup only if all its members take part.
         return group in self._groups if group else len(participants) == self.size
 
-    def _initialization_query(self, own: _Group) -> Callable[[], bool] | None:
-        return torch_private.initialization_query(self.backend_object(own.get()))
+    def _initialization_query(self, group: _Group) -> Callable[[], bool] | None:
+        return torch_private.initialization_query(self.backend_object(group.get()))
 
     def backend_object(self, group: dist.ProcessGroup) -> Any:
-        """Return torch's backend for this device. Only one that starts lazily has a flag for it."""
+        """Return the backend object that serves this transport's device in a group."""
         return torch_private.backend_of(group, self.device)
 
     def confirm(self, name: str, peers: Sequence[int], seconds: float) -> bool:
-        """Meet in the group's store, for at most the group's timeout."""
+        """Exchange keys in the group's store, and wait no longer than the group's timeout."""
         store = self.group.get_group_store()
         backend = torch_private.backend_of(self.group, torch.device(next(iter(self._backends))))
         patience = timedelta(seconds=seconds)
@@ -274,34 +292,36 @@ class TorchDistributed(Transport):
         return True
 
     def post(self, group: int, messages: Posting, *, check: bool = False) -> Wait:
-        own = self._group(group)
-        if own.backend == "gloo":
-            return self._post_on_gloo(own, messages, _CHECK_TAG if check else _DATA_TAG)
+        chosen = self._group(group)
+        if chosen.backend == "gloo":
+            return self._post_on_gloo(chosen, messages, _CHECK_TAG if check else _DATA_TAG)
         if self._is_on_a_device:
             messages = [(p, uploaded(flat, self.device), sends) for p, flat, sends in messages]
-        operation = partial(_Operation, group=own.get())
+        operation = partial(_Operation, group=chosen.get())
         operations: list[dist.P2POp] = [
-            operation(dist.isend if sends else dist.irecv, _bytes(flat), group_peer=own.place[peer])
+            operation(
+                dist.isend if sends else dist.irecv, _bytes(flat), group_peer=chosen.place[peer]
+            )
             for peer, flat, sends in messages
         ]
         self.calls["batch_isend_irecv"] += 1
         return partial(_wait_for, dist.batch_isend_irecv(operations))
 
-    def _post_on_gloo(self, own: _Group, messages: Posting, tag: int) -> Wait:
+    def _post_on_gloo(self, chosen: _Group, messages: Posting, tag: int) -> Wait:
         """Post one by one, since on gloo a batch is only a slower loop over the same calls."""
-        landings = []
+        uploads = []
         if self.stages_through_host:
             staged = []
             for peer, on_device, sends in messages:
                 on_host = torch.empty_like(on_device, device=_HOST)
                 staged.append((peer, on_host.copy_(on_device) if sends else on_host, sends))
-                landings += [] if sends else [(on_device, on_host)]
+                uploads += [] if sends else [(on_device, on_host)]
             messages = staged
-        # Receives lead, so that word of them is not stuck behind bulk data. With little data,
-        # leading with sends measured up to twice as fast.
+        # Receives go first, so that gloo's notices of them do not queue behind bulk data. With
+        # little data, sending first measured up to twice as fast.
         if sum([flat.nbytes for _, flat, _ in messages]) <= _LITTLE_DATA:
             messages = sorted(messages, key=_SENDS, reverse=True)
-        group, place = own.get(), own.place
+        group, place = chosen.get(), chosen.place
         send, receive = group.send, group.recv
         works: list[Any] = []
         for peer, flat, sends in messages:
@@ -312,7 +332,7 @@ class TorchDistributed(Transport):
         sent = sum(map(_SENDS, messages))
         self.calls["send"] += sent
         self.calls["recv"] += len(works) - sent
-        return partial(_wait_on_gloo, works, messages, landings)
+        return partial(_wait_on_gloo, works, messages, uploads)
 
     @cached_property
     def stages_through_host(self) -> bool:
@@ -328,15 +348,15 @@ class TorchDistributed(Transport):
         self._call(call, source, target, async_op=False)
 
     def _call(self, call: Collective, source: Any, target: Any, *, async_op: bool) -> Any:
-        own = self._groups[call.group]
+        group = self._groups[call.group]
         if self.is_fake and call.kind == "all_to_all" and not source.numel():
             return None  # it would fill the output from the input, and so raises
         if self._is_on_a_device and source is not None and source.is_cpu:
             source = uploaded(source, self.device)
             target = source if call.kind == "broadcast" else target
-        name, arguments, options = _as_torch_call(call, source, target, len(own.members))
-        work = getattr(dist, name)(*arguments, group=own.get(), async_op=async_op, **options)
-        own.state[self.device.type] = True  # the group is now set up on all its ranks
+        name, arguments, options = _as_torch_call(call, source, target, len(group.members))
+        work = getattr(dist, name)(*arguments, group=group.get(), async_op=async_op, **options)
+        group.state[self.device.type] = True  # the group is now set up on all its ranks
         self.calls[name] += 1
         return work
 
@@ -354,7 +374,10 @@ _ALL_GATHER, _REDUCE_SCATTER = (
 def _as_torch_call(
     call: Collective, source: Any, target: Any, ranks: int
 ) -> tuple[str, tuple[Any, ...], dict[str, Any]]:
-    """Return torch's function by name, and its arguments. Data that only moves goes as bytes."""
+    """Return the name, arguments and keywords of torch's function for a collective.
+
+    Data that is not reduced is sent as bytes.
+    """
     if call.op:
         op = call.op
         if source.dtype == torch.bool:  # a backend's sum of bools may leave bytes above 1
@@ -384,7 +407,9 @@ def _as_torch_call(
         parts = None if source is None else list(_bytes(source).chunk(ranks))
         return "scatter", (_bytes(target), parts), {"group_src": call.root}
     size = source.element_size()
-    splits = ([count * size for count in own] for own in (call.target_counts, call.source_counts))
+    splits = (
+        [count * size for count in counts] for counts in (call.target_counts, call.source_counts)
+    )
     return "all_to_all_single", (_bytes(target), _bytes(source), *splits), {}
 
 
@@ -398,7 +423,7 @@ def _wait_for(works: Sequence[Any]) -> None:
 
 
 def _wait_on_gloo(
-    works: Sequence[Any], messages: Posting, landings: Sequence[tuple[Tensor, Tensor]]
+    works: Sequence[Any], messages: Posting, uploads: Sequence[tuple[Tensor, Tensor]]
 ) -> None:
     """Wait for every message, and only then raise for those that failed."""
     errors: dict[int, RuntimeError] = {}
@@ -411,10 +436,10 @@ def _wait_on_gloo(
         except RuntimeError as error:
             errors.setdefault(peer, error)
             senders.update(() if sends else [peer])
-    for on_device, on_host in landings:
+    for on_device, on_host in uploads:
         on_device.copy_(on_host)
     if errors:
-        # After one timeout gloo fails all other messages alike, though their peers may be well.
+        # After one timeout gloo fails all other messages too, though their peers may be alive.
         gone = [peer for peer, error in errors.items() if not _TIMEOUT.search(str(error))]
         lost = gone or list(errors)[:1]
         raise MessagesFailed(errors[lost[0]], lost, senders, timed_out=len(gone) < len(errors))

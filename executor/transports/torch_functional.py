@@ -1,8 +1,8 @@
 """Runs a plan as torch's functional collectives, which compilers and dispatch modes can see.
 
-A compiler places and recomputes a collective by what it reads and what reads it, and decides on
-each rank alone. So on every member, even one that sends or receives nothing, a collective reads the
-step's input, and the step's output reads the collective.
+A compiler schedules and recomputes a collective from its data dependencies, on each rank
+separately. To keep ranks in step, every member's collective depends on the step's input and the
+step's output depends on the collective, even if that member sends or receives nothing.
 """
 
 import math
@@ -18,8 +18,8 @@ from ...ir.layout.layout import Shape
 from ..arrays.torch import TORCH_OPS, torch_dtype
 from ..arrays.torch_kernels import divide
 from ..arrays.torch_parts import Units, concatenate, in_units, join, select
-from ..lowering.functional import FunctionalStep, Part
-from ..lowering.reduce import scaling
+from ..lowering.functional import FunctionalStep, ShardSlice
+from ..lowering.local_work import scaling
 from ..torch_private import functional_collectives as c10d
 from .torch_distributed import TorchDistributed
 
@@ -36,10 +36,13 @@ def run_steps(
     like: Tensor,
     units: Units | None = None,
 ) -> None:
-    """Add each step's output to `buffers`, which has this rank's shards by name and by row."""
+    """Run the steps and add their outputs to `buffers`, which maps names and rows to shards.
+
+    New tensors go on the device of `like`.
+    """
     for step in steps:
-        own = units or [1] * len(next(iter(step.shapes.values()), ()))
-        running = _Step(step, transport, like, own)
+        step_units = units or [1] * len(next(iter(step.shapes.values()), ()))
+        running = _Step(step, transport, like, step_units)
         buffers[step.output], like = running.run(buffers[step.input]), running.like
 
 
@@ -56,9 +59,9 @@ class _Step:
     def run(self, shards: dict[int, Tensor]) -> dict[int, Tensor]:
         step = self.step
         parts = {
-            peer: [select(shards[part.row], part.selection).to(self.wire) for part in own]
-            for peer, own in step.sends.items()
-            # The other members of these two all get what this rank does.
+            peer: [select(shards[part.row], part.selection).to(self.wire) for part in sent]
+            for peer, sent in step.sends.items()
+            # In these two collectives every member gets the same data, so it is selected once.
             if step.kind not in ("all_gather", "all_reduce") or peer == self.rank
         }
         if step.kind in ("reduce_scatter", "all_reduce"):
@@ -68,12 +71,12 @@ class _Step:
             terms = [
                 pair for p in arrived for pair in zip(step.receives[p], arrived[p], strict=True)
             ]
-        by_result: dict[tuple[int, int], list[tuple[Part, Tensor]]] = defaultdict(list)
+        by_result: dict[tuple[int, int], list[tuple[ShardSlice, Tensor]]] = defaultdict(list)
         for part, tensor in sorted(terms, key=lambda term: term[0].term):
             by_result[part.result].append((part, tensor))
         placed: dict[int, list[Any]] = defaultdict(list)
-        for (row, _), own in by_result.items():
-            placed[row].append((self._combined(own), own[0][0].selection))
+        for (row, _), summands in by_result.items():
+            placed[row].append((self._combined(summands), summands[0][0].selection))
         outputs = {row: join(placed[row], shape, self._fill) for row, shape in step.shapes.items()}
         if step.kind == "all_to_all" and not step.receives.keys() - {self.rank}:
             return {row: _after(self.like, shard) for row, shard in outputs.items()}
@@ -85,7 +88,7 @@ class _Step:
         return outputs
 
     def _exchanged(self, parts: dict[int, list[Tensor]]) -> dict[int, list[Tensor]]:
-        """Make an all_gather or an all_to_all, and return what each peer has sent."""
+        """Run an all_gather or an all_to_all, and return the tensors received from each peer."""
         step, others = self.step, [member for member in self.members if member != self.rank]
         width = 1 if step.wire.name in _COMMON else step.wire.size
         if step.kind == "all_gather":
@@ -105,8 +108,8 @@ class _Step:
         arrived = {m: [next(each) for _ in step.receives[m]] for m in others if m in step.receives}
         return {self.rank: parts[self.rank]} | arrived if self.rank in parts else arrived
 
-    def _reduced(self, parts: dict[int, list[Tensor]]) -> list[tuple[Part, Tensor]]:
-        """Make a reduce_scatter or an all_reduce, and return each result with its part."""
+    def _reduced(self, parts: dict[int, list[Tensor]]) -> list[tuple[ShardSlice, Tensor]]:
+        """Run a reduce_scatter or an all_reduce, and return each reduced tensor with its slice."""
         step, tensors = self.step, []
         for member in self.members:
             for part, tensor in zip(
@@ -131,7 +134,7 @@ class _Step:
             results = [part._replace(factor=1) for part in results]
         return list(zip(results, self._split(flat, results), strict=True))
 
-    def _combined(self, terms: Sequence[tuple[Part, Tensor]]) -> Tensor:
+    def _combined(self, terms: Sequence[tuple[ShardSlice, Tensor]]) -> Tensor:
         """Scale and combine the terms of one result, in the wide dtype, and then cast it."""
         step, factors = self.step, {part.factor for part, _ in terms}
         value = terms[0][1]
@@ -139,7 +142,7 @@ class _Step:
             accumulator = torch_dtype(step.wire.accumulator(step.dtype).name)
             wide = [tensor.to(accumulator) for _, tensor in terms]
             if len(factors) > 1:
-                wide = [one * part.factor for one, (part, _) in zip(wide, terms, strict=True)]
+                wide = [term * part.factor for term, (part, _) in zip(wide, terms, strict=True)]
             value = reduce(TORCH_OPS[step.op or "sum"], wide)
             if len(factors) == 1 and factors != {1}:
                 by, divides = scaling(factors.pop())
@@ -161,10 +164,10 @@ class _Step:
         # Only a fresh tensor is sure to have the stride of 1 that a view of bytes needs.
         return flat.clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
-    def _size(self, parts: Sequence[Part]) -> Any:
+    def _size(self, parts: Sequence[ShardSlice]) -> Any:
         return sum(math.prod(part.shape) for part in parts) * math.prod(self.units)
 
-    def _split(self, flat: Tensor, parts: Sequence[Part]) -> list[Tensor]:
+    def _split(self, flat: Tensor, parts: Sequence[ShardSlice]) -> list[Tensor]:
         if not parts:
             return []
         pieces = flat.split_with_sizes([self._size([part]) for part in parts])
@@ -173,11 +176,11 @@ class _Step:
 
 
 def _none_of(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Return an empty flat tensor that a compiler takes to be computed from this one."""
+    """Return an empty flat tensor that has a data dependency on `tensor`."""
     return tensor.unsqueeze(0)[:0].reshape(0).to(dtype)
 
 
 def _after(earlier: Tensor, tensor: Tensor) -> Tensor:
-    """Return a copy of a tensor that a compiler takes to be computed from `earlier` too."""
+    """Return a copy of `tensor` that also has a data dependency on `earlier`."""
     flat = tensor.reshape(-1).slice_scatter(_none_of(earlier, tensor.dtype), 0, 0, 0)
     return flat.view(tensor.shape)

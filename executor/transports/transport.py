@@ -1,4 +1,4 @@
-"""What a transport must do. A new one needs `resolve`, a constructor and `post`."""
+"""The interface of a transport. A new one needs `resolve`, a constructor and `post`."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -22,12 +22,15 @@ NOT_A_MEMBER = object()
 
 
 class MessagesFailed(RuntimeError):
-    """A wait's error from a transport that can tell peers apart. All other messages have ended."""
+    """Raised by a wait when messages with known peers failed. All other messages have ended."""
 
     def __init__(
         self, cause: Exception, lost: Sequence[int], senders: set[int], *, timed_out: bool
     ) -> None:
-        """`senders` are the peers whose data did not arrive. A timeout ends every connection."""
+        """Record the `lost` peers, and as `senders` those whose data did not arrive.
+
+        `timed_out` means that all connections have ended.
+        """
         super().__init__(str(cause))
         self.lost, self.senders, self.timed_out = lost, senders, timed_out
 
@@ -39,39 +42,40 @@ class Transport(ABC):
     rank: int
     size: int
     library: Library = NUMPY
-    """The kind of array that it moves, which is also what a rank gets that passes none."""
+    """The library of the arrays that it moves, and of the result on a rank that passes no array."""
     device: Any = "cpu"
     capabilities: Capabilities = MESSAGES_ONLY
     failures: tuple[type[Exception], ...] = ()
-    """What it raises when it loses a peer."""
+    """The exceptions that its backend raises when a peer is lost."""
     progress: Progress = "when called"
     """When an asynchronous run posts its later phases. A thread never posts a collective."""
     is_fake = False
     """Whether there are no real peers, so that checks between ranks are skipped."""
 
-    # Python offers no other way to keep something with an object of another library.
+    # The groups of other libraries may take no attributes, so their state is kept by weak key.
     _states: ClassVar[WeakKeyDictionary[Any, dict[str, Any]]] = WeakKeyDictionary()
 
     def __init__(self, group: Any) -> None:
-        """Hold the group weakly if at all, as its communicator would otherwise keep it alive."""
+        """Set up the transport. Hold `group` only weakly, or it could never be freed."""
         self.calls: Counter[str] = Counter()
         """How often it has called each function of its backend, if it counts them."""
 
     @classmethod
     def resolve(cls, group: Any) -> Any:
-        """Return the library's own group, NOT_A_MEMBER, or None if the value is not for it.
+        """Return this library's group for a caller's value, or None if it is another library's.
 
-        For the value None, return the library's world if it has one.
+        Return NOT_A_MEMBER if this process is outside the group. For the value None, return the
+        library's world if it has one.
         """
         return None
 
     @classmethod
     def state_of(cls, group: Any) -> dict[str, Any]:
-        """Return a dict that lives as long as a resolved group does."""
+        """Return a dict for shardplan's state, which lives as long as the group does."""
         return cls._states.get(group) or cls._states.setdefault(group, {})
 
     def on(self, device: Any) -> "Transport":
-        """Return the transport for arrays on a device, or for None on the group's usual one."""
+        """Return the transport for arrays on a device. None means the group's default device."""
         if device is not None and str(device) != "cpu":
             raise ShardplanError(
                 f"The tensor is on {device}, but {self.name} is used for host memory only; "
@@ -80,7 +84,7 @@ class Transport(ABC):
         return self
 
     def is_like_nccl(self, device_type: str) -> bool:
-        """Tell whether arrays on such a device would travel by NCCL's path."""
+        """Tell whether this device type uses NCCL, or a backend that is treated like it."""
         return False
 
     def for_checks(self) -> "Transport":
@@ -88,22 +92,23 @@ class Transport(ABC):
         return self
 
     def meet(self, participants: Sequence[int]) -> None:  # noqa: B027
-        """Prepare for a call among some ranks. All of them call this before anything can fail."""
+        """Prepare for a call among some ranks. They all call this before anything that can fail."""
 
     def close(self) -> None:  # noqa: B027
-        """Release what it holds, as its group is ending. No run is under way."""
+        """Release the transport's resources as its group ends. No run is in flight."""
 
     def connect(self, group: int, participants: Sequence[int]) -> None:  # noqa: B027
-        """Prepare a group for messages. Those of `participants` that are in it all call this."""
+        """Prepare a group for messages. All of its members among `participants` call this."""
 
     def surely_connects(self, group: int, participants: Sequence[int]) -> bool:
         """Tell whether `connect` will succeed. Every rank gives the same answer."""
         return True
 
     def confirm(self, name: str, peers: Sequence[int], seconds: float) -> bool:
-        """Tell whether each peer calls this with the same name, within so many seconds.
+        """Wait up to `seconds` for each peer to call this with the same name. Return True if so.
 
-        They may be in the middle of a run instead, so it must not use the channels of one.
+        A peer may be in the middle of a run instead, so this must not use the channels that runs
+        use.
         """
         return False
 
@@ -120,5 +125,8 @@ class Transport(ABC):
         raise NotImplementedError(f"{self.name} offers no collectives")
 
     def run_collective(self, call: Collective, source: Any, target: Any) -> None:
-        """Make a collective and wait for it, which a backend may do with less overhead."""
+        """Run a collective to its end.
+
+        A backend may do that faster than by starting and waiting.
+        """
         self.collective(call, source, target)()

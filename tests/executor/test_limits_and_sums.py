@@ -109,7 +109,7 @@ def test_the_advised_limit_can_be_run(count):
     plan = partial(sp.plan_many, dict.fromkeys(map(str, range(count)), ends))
     with (
         patch("shardplan.planner.pipeline.MAX_PIECES", 2000),
-        patch("shardplan.executor.lowering.pieces.MAX_PIECES", 2000),
+        patch("shardplan.executor.lowering.transfers.MAX_PIECES", 2000),
     ):
         with pytest.raises(sp.ShardplanError) as caught:
             plan(memory_limit=1)

@@ -152,8 +152,8 @@ def test_collectives_are_used_only_where_every_ranks_counts_fit(four):
 
 def as_if_on_a_device(place, saved, inputs, direct):
     """The code for GPUs, on host tensors. Rank 3 has the host's transport."""
-    from shardplan.executor.transports.mpi import Mpi
-    from shardplan.executor.transports.mpi_device import MpiOnDevice, reads_memory_of
+    from shardplan.executor.transports.mpi import Mpi, reads_memory_of
+    from shardplan.executor.transports.mpi_device import MpiOnDevice
 
     assert not reads_memory_of(torch.device("cuda"))  # neither MPI's wheel is CUDA-aware
     host = Mpi(place.group)

@@ -18,7 +18,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 import shardplan as sp
 from shardplan.executor import member_of
 from shardplan.executor.arrays.dlpack import DLPack
-from shardplan.executor.arrays.indexing import copy_by_index
+from shardplan.executor.arrays.numpy_kernels import copy_by_index
 from shardplan.executor.lowering.capabilities import MESSAGES_ONLY
 from shardplan.executor.lowering.program import IndexedCopy, strides_in
 from shardplan.executor.runtime.executable import Executable

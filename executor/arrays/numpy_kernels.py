@@ -1,7 +1,8 @@
-"""Copies many small pieces at once, with NumPy's indexing."""
+"""Fast ways to do many small copies with NumPy: by index, or band by band."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,15 +12,15 @@ from ...ir.geometry.columns import Ints, spread
 from ...ir.geometry.index_sets import StridedRange
 from ..lowering.program import IndexedCopy, View
 
-# The indices and values of one turn stay in the cache.
+# The indices and values that are copied at once should fit in the cache.
 _BYTES_AT_ONCE = 2**17
 _SHORT_ROW = 256
-# From here on, a strided copy for each piece is as fast.
+# From these sizes up, a strided copy for each piece is as fast.
 _LONG_RUN_BYTES, _LARGE_PIECE_BYTES = 2**10, 2**16
 
 
 class _Offsets(NamedTuple):
-    """A view's elements lie at each of `rows` plus each of `columns`."""
+    """The offsets of a view's elements, which are all sums of a row and a column offset."""
 
     rows: Ints
     columns: Ints
@@ -28,13 +29,16 @@ class _Offsets(NamedTuple):
 
 class _Indices(NamedTuple):
     unit: np.dtype[Any]
-    """Several elements, where all runs start and stop on a multiple of that many."""
+    """A dtype that spans as many elements as the alignment of all contiguous runs allows."""
     target: _Offsets
     source: _Offsets
 
 
 def copy_by_index(target: NDArray[Any], source: NDArray[Any], copy: IndexedCopy) -> bool:
-    """Do a copy between two flat memories, unless strided copies are faster. Tell which."""
+    """Copy many small pieces between two flat arrays at once, with NumPy's indexing.
+
+    Return False, with nothing copied, if a strided copy for each piece would be faster.
+    """
     if _Indices not in copy.prepared:
         copy.prepared[_Indices] = _indices_of(copy, target.itemsize)
     if (indices := copy.prepared[_Indices]) is None:
@@ -67,7 +71,7 @@ def copy_by_index(target: NDArray[Any], source: NDArray[Any], copy: IndexedCopy)
 def _indices_of(copy: IndexedCopy, width: int) -> _Indices | None:
     views = copy.target, copy.source
     shape, ranges = copy.target.shape, copy.target.ranges
-    run = shape[-1] * width // sum(one.blocks for one in ranges[-1])
+    run = shape[-1] * width // sum(span.blocks for span in ranges[-1])
     piece = math.prod(shape) * width // math.prod(map(len, ranges))
     if run >= _LONG_RUN_BYTES and piece >= _LARGE_PIECE_BYTES:
         return None
@@ -81,15 +85,17 @@ def _indices_of(copy: IndexedCopy, width: int) -> _Indices | None:
 
 
 def _granularity(view: View) -> int:
-    """Return a number of elements that divides every run, and the offset of each."""
+    """Return the largest element count that divides each contiguous run's length and offset."""
     if view.strides[-1] != 1:
         return 1
-    edges = (n for one in view.ranges[-1] for n in (one.start, one.length, one.stride))
+    edges = (n for span in view.ranges[-1] for n in (span.start, span.length, span.stride))
     return math.gcd(view.offset, *view.strides[:-1], *edges)
 
 
 def _offsets(view: View, split: int, together: int) -> _Offsets:
-    by_dim = [_positions(own) * step for own, step in zip(view.ranges, view.strides, strict=True)]
+    by_dim = [
+        _positions(ranges) * step for ranges, step in zip(view.ranges, view.strides, strict=True)
+    ]
     by_dim[-1] = by_dim[-1][::together]
     rows = (sum(np.ix_(*by_dim[:split]), np.int64(view.offset)) // together).ravel()
     columns = (sum(np.ix_(*by_dim[split:]), np.int64(0)) // together).ravel()
@@ -102,3 +108,37 @@ def _positions(ranges: Sequence[StridedRange]) -> Ints:
     number, block = spread(np.zeros_like(blocks), blocks)
     first = start[number] + block * stride[number]
     return spread(first, first + length[number])[1]
+
+
+Pair = tuple[NDArray[Any], NDArray[Any]]
+
+FEW_STRIPS = 3
+# A CPU's prefetcher follows only about this many rows at once.
+_ROWS_IN_A_BAND = 32
+_NARROW_BYTES, _LONG_ROW_BYTES, _CACHED_BYTES = 2**11, 2**11, 2**20
+
+
+def in_bands(pairs: Iterable[Pair]) -> Iterator[Pair]:
+    """Split narrow (target, source) copies into bands of rows, and interleave the bands.
+
+    Memory is then read in order. Copying one narrow strip after another would miss the cache on
+    every row, and take up to three times as long.
+    """
+    strips: dict[int, list[Pair]] = defaultdict(list)
+    for pair in pairs:
+        # A piece of several blocks has an extra dim for the blocks, before its rows.
+        leading = pair[0].shape[:-1] or (1,)
+        dim = leading.index(rows := max(leading))
+        target, source = (view.swapaxes(0, dim) for view in pair) if dim else pair
+        if rows > 2 * _ROWS_IN_A_BAND and target.nbytes <= rows * _NARROW_BYTES:
+            step = max(abs(target.strides[0]), abs(source.strides[0]))
+            if step >= _LONG_ROW_BYTES and step * rows > _CACHED_BYTES:
+                strips[rows].append((target, source))
+                continue
+        yield pair
+    for rows, same_height in strips.items():
+        height = _ROWS_IN_A_BAND if len(same_height) > FEW_STRIPS else rows
+        for top in range(0, rows, height):
+            band = slice(top, top + height)
+            for target, source in same_height:
+                yield target[band], source[band]
