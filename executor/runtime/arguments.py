@@ -14,8 +14,7 @@ from ..arrays.library import Library, Metadata, dtype_name, order_of
 from ..arrays.numpy import NUMPY
 from ..lowering.program import Interiors, strides_in
 from .aliasing import Extent, check_aliasing, find_interiors
-from .executable import Executable, remember
-from .repeats import BUFFERS_KEPT
+from .executable import BUFFERS_KEPT, Executable, remember
 
 INPUTS, OUTPUTS = 0, 1
 

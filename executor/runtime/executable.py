@@ -31,6 +31,8 @@ logger = logging.getLogger("shardplan")
 Key = TypeVar("Key")
 Value = TypeVar("Value")
 _CACHED = 64
+BUFFERS_KEPT = 8
+"""How many sets of buffers a plan remembers. A time step often alternates between a few arrays."""
 
 
 class ShardShapes(NamedTuple):

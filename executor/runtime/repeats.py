@@ -14,7 +14,7 @@ from ...ir.plan import Plan
 from ..arrays.numpy import NUMPY, Array, unowned
 from ..lowering.program import Batch, Collective, Copies, Instruction, Program, View
 from ..transports.transport import Transport, Wait
-from .executable import Executable, remember
+from .executable import BUFFERS_KEPT, Executable, remember
 from .failures import LostPeers
 from .pool import Pool, Scratch
 
@@ -23,8 +23,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("shardplan")
 
-BUFFERS_KEPT = 8
-"""How many sets of buffers a plan remembers. A time step often alternates between a few arrays."""
 # The views of a longer program would take much memory, and save little of its time.
 _MOST_VIEWS = 256
 _ON_THE_HOST = NUMPY.context(None)

@@ -203,6 +203,7 @@ class Accelerator(TorchDispatchMode):
     def new_stream(self):
         stream = Stream()
         stream.wait_stream = lambda other: self.waits.append((stream, other))
+        stream.record_event, stream.wait_event = lambda: stream, stream.wait_stream
         return stream
 
     def Stream(self, device):
