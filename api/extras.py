@@ -11,6 +11,7 @@ class MissingExtra(ShardplanError, ImportError):
 
 
 def require(module: str, extra: str, purpose: str) -> Any:
+    """Import an optional module, or raise an error that names the extra which installs it."""
     try:
         return import_module(module)
     except ImportError as error:

@@ -1,13 +1,13 @@
-"""Job files: the meshes, topology and tensors of a whole transfer."""
+"""Reads job files, which list the meshes, topology and tensors of a whole transfer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeAlias, TypedDict, Unpack
 
 from pydantic import BeforeValidator, Field, StrictInt, ValidationError
 
-from .ir.dtypes import dtype_of
+from .ir.dtypes import DTypeLike, dtype_of
 from .ir.errors import ShardplanError, about, brief, suggest
 from .ir.files import PathLike, check_version, first_fault, parse_data, reading
 from .ir.layout.ends import End, pasted_dtypes, read_ends
@@ -17,16 +17,36 @@ from .ir.limits import MAX_TENSORS, at_most
 from .ir.plan import Objective, Plan
 from .ir.serialize import Frozen, LayoutsOfAFile, shards_in
 from .ir.sizes import byte_count
-from .ir.steps import DTypeName
+from .ir.steps import DTypeName, Order
 from .ir.topology import Topology, topology_from_data, topology_named
 from .planner import checked_problems, plan_many
 
 _REMEDY = "see docs/jobs.md for the keys"
 INDEX = "{i}"
+"""In the name of a repeated tensor, this stands for the number of the repeat."""
+
+DTypes: TypeAlias = "DTypeLike | tuple[DTypeLike, DTypeLike]"
+"""One dtype, or the source's and the target's."""
 
 
-def _or_just(field: str) -> BeforeValidator:
-    """Let text stand for a table with that one field."""
+class PlanOptions(TypedDict, total=False):
+    """The options of `plan_many`. The topology may also be a preset's name or a path."""
+
+    dtype: "DTypes | Mapping[str, DTypes] | None"
+    topology: Topology | str | None
+    objective: Objective
+    memory_limit: int | str | None
+    order: Order
+
+
+def with_topology(options: Mapping[str, object]) -> dict[str, Any]:
+    """Return planning options, with the topology loaded if it is given by name."""
+    name = options.get("topology")
+    return {**options, "topology": topology_named(name)} if isinstance(name, str) else {**options}
+
+
+def _text_as(field: str) -> BeforeValidator:
+    """Return a validator that reads a bare string as a table with only this field."""
     return BeforeValidator(lambda value: {field: value} if isinstance(value, str) else value)
 
 
@@ -45,15 +65,15 @@ class _Side(Frozen):
 class _Tensor(Frozen):
     name: Annotated[str, Field(min_length=1)]
     shape: Any = None
-    src: Annotated[_Side, _or_just("placements")]
-    dst: Annotated[_Side, _or_just("placements")]
+    src: Annotated[_Side, _text_as("placements")]
+    dst: Annotated[_Side, _text_as("placements")]
     dtype: DTypeName | None = None
     repeat: Annotated[StrictInt, Field(ge=1)] | None = None
 
 
 class _File(Frozen):
     format_version: Literal[1, "1"] = 1
-    meshes: dict[str, Annotated[_Mesh, _or_just("shape")]] = Field(default_factory=dict)
+    meshes: dict[str, Annotated[_Mesh, _text_as("shape")]] = Field(default_factory=dict)
     tensors: Annotated[tuple[_Tensor, ...], Field(min_length=1)]
     dtype: DTypeName | None = None
     topology: Any = None
@@ -63,7 +83,10 @@ class _File(Frozen):
 
 @dataclass(frozen=True, repr=False)
 class Job:
-    """The arguments of `plan_many`. Vary them with `dataclasses.replace`, or in `plan`."""
+    """The tensors and options of a transfer, as `plan_many` takes them.
+
+    To try other options, pass them to `plan`, or use `dataclasses.replace`.
+    """
 
     tensors: dict[str, tuple[Layout, Layout]]
     dtype: dict[str, tuple[str, str]]
@@ -73,21 +96,20 @@ class Job:
 
     @staticmethod
     def load(path: PathLike) -> "Job":
-        """Read JSON if the name ends in .json, and TOML otherwise."""
+        """Read a job file: as JSON if its name ends in .json, and otherwise as TOML."""
         with reading(path) as content:
             return job_from_data(parse_data(path, content, "job"), Path(path).parent)
 
-    def plan(self, **options: Any) -> Plan:
-        """`options` are those of `plan_many`, and replace the job's. A topology may be a name."""
-        if isinstance(options.get("topology"), str):
-            options["topology"] = topology_named(options["topology"])
-        return plan_many(**vars(self) | options)
+    def plan(self, **options: Unpack[PlanOptions]) -> Plan:
+        """Plan the job. `options` are those of `plan_many`, and override the job's."""
+        return plan_many(**with_topology({**vars(self), **options}))
 
     def __repr__(self) -> str:
         return f"Job({brief(list(self.tensors))})"
 
 
-def job_from_data(data: Any, folder: Path) -> Job:
+def job_from_data(data: object, folder: Path) -> Job:
+    """Validate a parsed job file and build its job. A topology path is relative to `folder`."""
     check_version(data, "job", newest=1)
     try:
         file = _File.model_validate(data)
@@ -95,6 +117,19 @@ def job_from_data(data: Any, folder: Path) -> Job:
         raise first_fault(error, "job", _REMEDY) from None
     count = sum(tensor.repeat or 1 for tensor in file.tensors)
     at_most(count, MAX_TENSORS, "The number of tensors", "move them in several jobs")
+    tensors, dtypes = _tensors_of(file)
+    topology = file.topology
+    if topology is not None:
+        is_named = isinstance(topology, str)
+        topology = topology_named(topology, folder) if is_named else topology_from_data(topology)
+    limit = None if file.memory_limit is None else byte_count(file.memory_limit, "The memory limit")
+    job = Job(tensors, dtypes, topology, file.objective, limit)
+    checked_problems(**vars(job))
+    return job
+
+
+def _tensors_of(file: _File) -> tuple[dict[str, tuple[Layout, Layout]], dict[str, tuple[str, str]]]:
+    """Return each tensor's two layouts and two dtypes, by name, with repeats expanded."""
     seen, meshes = LayoutsOfAFile(), {}
     for name, mesh in file.meshes.items():
         meshes[name] = _mesh(name, mesh)
@@ -104,28 +139,21 @@ def job_from_data(data: Any, folder: Path) -> Job:
     counted: set[Layout] = set()
     for tensor in file.tensors:
         with about(f"Tensor {brief(tensor.name)}"):
-            if (alike := repr((tensor.shape, tensor.src, tensor.dst))) not in built:
+            if (key := repr((tensor.shape, tensor.src, tensor.dst))) not in built:
                 ends = (_end(side, meshes) for side in (tensor.src, tensor.dst))
-                built[alike] = read_ends(tensor.shape, *ends)
-                seen.count(sum(map(shards_in, set(built[alike]) - counted)))
-                counted.update(built[alike])
-            src, dst = built[alike]
+                built[key] = read_ends(tensor.shape, *ends)
+                seen.count(sum(map(shards_in, set(built[key]) - counted)))
+                counted.update(built[key])
+            src, dst = built[key]
             before, after = (
-                dtype_of(side.dtype or tensor.dtype or file.dtype or pasted_dtypes(*own)[0]).name
-                for side, own in ((tensor.src, (src, dst)), (tensor.dst, (dst, src)))
+                dtype_of(side.dtype or tensor.dtype or file.dtype or pasted_dtypes(*pair)[0]).name
+                for side, pair in ((tensor.src, (src, dst)), (tensor.dst, (dst, src)))
             )
             for name in _names(tensor):
                 if name in tensors:
-                    raise ShardplanError(f"The name {brief(name)} is taken; give each its own.")
+                    raise ShardplanError(f"The name {brief(name)} is taken; rename one tensor.")
                 tensors[name], dtypes[name] = (src, dst), (before, after)
-    topology = file.topology
-    if topology is not None:
-        is_named = isinstance(topology, str)
-        topology = topology_named(topology, folder) if is_named else topology_from_data(topology)
-    limit = None if file.memory_limit is None else byte_count(file.memory_limit, "The memory limit")
-    job = Job(tensors, dtypes, topology, file.objective, limit)
-    checked_problems(**vars(job))
-    return job
+    return tensors, dtypes
 
 
 def _mesh(name: str, given: _Mesh) -> Mesh:

@@ -1,12 +1,11 @@
-"""Study costs offline: comparisons, frames, sweeps and plots. All seconds are predicted."""
+"""Studies plans without running them: comparisons, frames, sweeps, plots. Times are predicted."""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Unpack
 
 import numpy as np
 
-from .extras import require
 from .ir.errors import ShardplanError, about, brief
 from .ir.files import PathLike, write
 from .ir.layout.ends import End, read_ends
@@ -14,15 +13,15 @@ from .ir.layout.layout import Layout, pasted_of
 from .ir.layout.mesh import Mesh
 from .ir.layout.pasted import read_pasted
 from .ir.limits import at_most
-from .ir.plan import Plan
-from .ir.topology import Topology, topology_named
+from .ir.plan import Objective, Plan
+from .ir.topology import Topology
+from .job import DTypes, PlanOptions, with_topology
 from .planner import plan as make_plan
 from .planner import verify
-from .views import comparison, documents, notebook  # noqa: F401 (notebook displays comparisons)
-from .views.comparison import Comparison
-from .views.model import PlanView
+from .views import comparison, documents
+from .views.comparison import Comparison, data_frame
+from .views.model import PlanView, RankBins
 from .views.plots import plot_steps, plot_sweep, plot_traffic
-from .views.sides import Sides
 from .views.trace import plan_trace
 from .views.units import mesh_text, ranks_text, shape_text
 
@@ -43,11 +42,21 @@ __all__ = [
     "sweep",
     "trace",
 ]
-_MOST_SIDES = 2048
+_MOST_ENDPOINTS = 2048
+
+Label = TypeVar("Label", bound=Hashable)
+T = TypeVar("T")
+Choices: TypeAlias = T | list[T] | Mapping[str, T] | Mapping[int, T]
+"""One value, a list of values to try, or a mapping from labels to such values."""
+MeshLike: TypeAlias = Mesh | tuple[int, ...] | str | None
+Placements: TypeAlias = str | tuple[object, ...]
 
 
 def compare(plan: Plan, dtensor: bool = False) -> Comparison:
-    """The plan beside the usual routes and the floor. `dtensor` adds DTensor's, and loads torch."""
+    """Compare a plan's cost with the usual routes for its move, and with the lower bound.
+
+    `dtensor=True` adds the routes of DTensor's planners, which imports torch.
+    """
     verify(plan)
     if not dtensor:
         return comparison.compare(plan)
@@ -57,7 +66,7 @@ def compare(plan: Plan, dtensor: bool = False) -> Comparison:
 
 
 def draw(shown: Plan | Layout, path: PathLike) -> None:
-    """Write a page, a picture or a graph, as the name ends in .html, .svg or .dot."""
+    """Draw a plan or a layout to a file, whose suffix picks the format: .html, .svg or .dot."""
     kind = documents.format_of(path)
     if isinstance(shown, Layout):
         write(path, documents.layout_document(shown, kind, pasted_of(shown).dtype))
@@ -71,7 +80,7 @@ def trace(plan: Plan, path: PathLike) -> None:
 
 
 def per_step(plan: Plan) -> "pd.DataFrame":
-    """A row for each step, priced alone."""
+    """Return a frame with a row for each step, and its cost if it ran alone."""
     verify(plan)
     rows = [
         {
@@ -87,11 +96,14 @@ def per_step(plan: Plan) -> "pd.DataFrame":
         for number, step in enumerate(plan.steps, 1)
     ]
     columns = ["step", "kind", "tensor", "tensors", "result", "groups", "rounds"]
-    return _frame(rows, [*columns, *plan.cost.model_dump()])
+    return data_frame(rows, columns=[*columns, *plan.cost.model_dump()])
 
 
 def per_rank(plan: Plan) -> "pd.DataFrame":
-    """A row for each rank. Scratch is a bound, for the phase that needs the most."""
+    """Return a frame with the bytes that each rank holds, sends and receives.
+
+    `scratch_bytes` is an upper bound on the rank's peak scratch memory.
+    """
     view = PlanView(plan)
     scratch = np.zeros(view.ranks, np.int64)
     for phase in view.timeline:
@@ -108,73 +120,77 @@ def per_rank(plan: Plan) -> "pd.DataFrame":
         "inter_node_received_bytes": received_far,
         "scratch_bytes": scratch,
     }
-    return _frame({name: values[view.participants] for name, values in columns.items()})
+    return data_frame({name: values[view.participants] for name, values in columns.items()})
 
 
 def per_link(plan: Plan, by: str = "rank") -> "pd.DataFrame":
-    """A row for each sender and receiver with traffic. `by` is "rank" or "node"."""
+    """Return a frame with the bytes from each sender to each receiver, by "rank" or by "node"."""
     if by not in ("rank", "node"):
         raise ShardplanError(f"by={brief(by)} is unknown; use 'rank' or 'node'.")
     view = PlanView(plan)
-    sides = Sides(view.participants, view.node, view.ranks, by_node=by == "node")
+    bins = RankBins(view.participants, view.node, view.ranks, by_node=by == "node")
     remedy = "use by='node'" if by == "rank" else "use per_rank"
-    at_most(sides.count, _MOST_SIDES, f"The number of {by}s to list in pairs", remedy)
-    matrix, first = view.traffic(view.volumes, sides), np.array([own[0] for own in sides.members])
+    at_most(bins.count, _MOST_ENDPOINTS, f"The number of {by}s to list in pairs", remedy)
+    matrix, first = bins.traffic(view.volumes), np.array([members[0] for members in bins.members])
     names, (senders, receivers) = view.node[first] if by == "node" else first, matrix.nonzero()
     near = view.node[first[senders]] == view.node[first[receivers]]
     ends = {"sender": names[senders], "receiver": names[receivers]}
-    return _frame(
+    return data_frame(
         ends | {"link": np.where(near, "intra", "inter"), "bytes": matrix[senders, receivers]}
     )
 
 
-def costs(plans: Mapping[Any, Plan], name: str = "plan") -> "pd.DataFrame":
-    """A row for each of {label: plan}, with the labels in the column `name`."""
+def costs(plans: Mapping[Label, Plan], name: str = "plan") -> "pd.DataFrame":
+    """Return a frame with the cost of each of {label: plan}. Labels go in the column `name`."""
     if not isinstance(plans, Mapping):
-        raise ShardplanError(f"The plans {brief(plans)} are no mapping; pass {{label: plan}}.")
-    return _frame([{name: label, **_figures(plan)} for label, plan in plans.items()])
+        raise ShardplanError(f"The plans {brief(plans)} are not a mapping; pass {{label: plan}}.")
+    return data_frame([{name: label, **_figures(plan)} for label, plan in plans.items()])
 
 
-def rank_targets(src: Layout, targets: Iterable[Any], **options: Any) -> "pd.DataFrame":
-    """Acceptable targets, the cheapest first, each indexed by its place in `targets`.
+def rank_targets(
+    src: Layout, targets: Iterable[Layout | Placements], **options: Unpack[PlanOptions]
+) -> "pd.DataFrame":
+    """Plan a move from `src` to each target, and return a frame of costs, the cheapest first.
 
-    Text means placements on the source's mesh. `options` are those of `plan`.
+    A target is a layout, or placements on the source's mesh. The frame's index is its position in
+    `targets`. `options` are those of `plan`.
     """
     if isinstance(targets, str | Layout) or not (listed := list(targets)):
         raise ShardplanError(f"The targets are {brief(targets)}; give a list of at least one.")
     plans = []
     for target in listed:
         with about(f"Target {brief(target)}"):
-            dst = target
+            dst: Any = target
             if not isinstance(target, Layout) and isinstance(src, Layout) and src.mesh:
                 dst = Layout(src.shape, src.mesh, read_pasted(target).beside(pasted_of(src)))
-            plans.append(make_plan(src, dst, **options))
-    frame = _frame([{"target": p.tensors[0].target.layout, **_figures(p)} for p in plans])
+            plans.append(make_plan(src, dst, **with_topology(options)))
+    frame = data_frame([{"target": p.tensors[0].target.layout, **_figures(p)} for p in plans])
     measures = ["seconds", "total_bytes"]
     return frame.sort_values(measures[:: 1 if plans[0].objective == "time" else -1], kind="stable")
 
 
 def sweep(
     *,
-    shape: Any = None,
-    mesh: Any = None,
-    src: Any,
-    dst: Any,
-    dst_mesh: Any = None,
-    dtype: Any = None,
-    topology: Any = None,
-    objective: Any = "time",
-    memory_limit: Any = None,
+    shape: Choices[tuple[int, ...] | str | None] = None,
+    mesh: Choices[MeshLike] = None,
+    src: Choices[Placements],
+    dst: Choices[Placements],
+    dst_mesh: Choices[MeshLike] = None,
+    dtype: "Choices[DTypes | None]" = None,
+    topology: Choices[Topology | str | None] = None,
+    objective: Choices[Objective] = "time",
+    memory_limit: Choices[int | str | None] = None,
     baselines: bool = False,
 ) -> "pd.DataFrame":
-    """A row for each combination of the arguments, and with `baselines` for each route too.
+    """Plan every combination of the arguments, and return a frame with the cost of each.
 
-    Give a list, or {label: value}, of the values to try; anything else is one value. A mesh may be
-    its shape, and a topology a preset's name.
+    Pass a list, or {label: value}, of the values to try. Anything else counts as one value. A mesh
+    may be given by its shape, and a topology by a preset's name. `baselines=True` adds a row for
+    each of the usual routes.
     """
-    given = {"shape": shape, "mesh": mesh, "src": src, "dst": dst, "dst_mesh": dst_mesh}
-    given |= {"dtype": dtype, "topology": topology, "objective": objective}
-    given["memory_limit"] = memory_limit
+    given: dict[str, object] = {"shape": shape, "mesh": mesh, "src": src, "dst": dst}
+    given |= {"dst_mesh": dst_mesh, "dtype": dtype, "topology": topology}
+    given |= {"objective": objective, "memory_limit": memory_limit}
     rows = []
     for chosen in itertools.product(*map(_choices, given.values())):
         labels, values = (
@@ -191,11 +207,11 @@ def sweep(
         for name, route in routes.items():
             if route or name == comparison.OURS:
                 rows.append({**labels, "route": name, **_figures(plan, route)})
-    return _frame(rows)
+    return data_frame(rows)
 
 
 def _choices(given: Any) -> Sequence[tuple[Any, Any]]:
-    """Each value to try, after its label."""
+    """Return the (label, value) pairs to try for one argument of `sweep`."""
     if isinstance(given, Mapping):
         return list(given.items())
     return [(_label(value), value) for value in (given if isinstance(given, list) else [given])]
@@ -206,33 +222,22 @@ def _label(value: Any) -> Any:
         moved = value.ranks != tuple(range(len(value.ranks)))
         return mesh_text(value) + f" on {ranks_text(value.ranks)}" * moved
     if isinstance(value, tuple):
-        return (
-            shape_text(value)
-            if all(isinstance(n, int) for n in value)
-            else ",".join(map(str, value))
-        )
-    return (
-        value if isinstance(value, str | int | None) else getattr(value, "note", None) or str(value)
-    )
+        is_shape = all(isinstance(n, int) for n in value)
+        return shape_text(value) if is_shape else ",".join(map(str, value))
+    if isinstance(value, str | int | None):
+        return value
+    return getattr(value, "note", None) or str(value)
 
 
-def _plan_for(
-    shape: Any, mesh: Any, src: Any, dst: Any, dst_mesh: Any, topology: Any, **options: Any
-) -> Plan:
+def _plan_for(shape: Any, mesh: Any, src: Any, dst: Any, dst_mesh: Any, **options: Any) -> Plan:
     held, wanted = (m if isinstance(m, Mesh | None) else Mesh(m) for m in (mesh, dst_mesh))
-    cluster: Topology = topology_named(topology) if isinstance(topology, str) else topology
-    ends = read_ends(shape, End(src, held), End(dst, wanted))
-    return make_plan(*ends, topology=cluster, **options)
+    return make_plan(*read_ends(shape, End(src, held), End(dst, wanted)), **with_topology(options))
 
 
-def _figures(plan: Plan, route: comparison.Priced | None = None) -> dict[str, Any]:
+def _figures(plan: Plan, route: comparison.RouteCost | None = None) -> dict[str, Any]:
+    """Return a frame's cost columns for a plan, or for one of its baselines."""
     if not isinstance(plan, Plan):
-        raise ShardplanError(f"{brief(plan)} is no Plan; make one with shardplan.plan().")
+        raise ShardplanError(f"{brief(plan)} is not a Plan; make one with shardplan.plan().")
     steps, cost = route or (len(plan.steps), plan.cost)
     floor = {"floor_seconds": plan.floor.seconds, "floor_bytes": plan.floor.total_bytes}
     return {"steps": steps, **cost.model_dump(), **floor}
-
-
-def _frame(data: Any, columns: Sequence[str] | None = None) -> "pd.DataFrame":
-    frame: pd.DataFrame = require("pandas", "notebook", "A frame").DataFrame(data, columns=columns)
-    return frame

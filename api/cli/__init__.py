@@ -9,13 +9,14 @@ from .commands import app
 
 
 def main() -> None:
+    """Run the command, printing each distinct warning and any user error as a single line."""
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    said: set[str] = set()
+    shown: set[str] = set()
 
     def show_warning(message: Warning | str, *_: object, **__: object) -> None:
         line = " ".join(printable(str(message)).split())
-        if line not in said:
-            said.add(line)
+        if line not in shown:
+            shown.add(line)
             print(f"Warning: {line}", file=sys.stderr)
 
     try:

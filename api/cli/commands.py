@@ -1,4 +1,4 @@
-"""The subcommands."""
+"""Defines the subcommands of `shardplan`. Their docstrings are the text of `--help`."""
 
 import importlib.metadata
 import importlib.util
@@ -17,21 +17,20 @@ from ..ir.errors import ShardplanError, warn
 from ..ir.files import write
 from ..ir.layout.layout import pasted_of
 from ..views import documents, facts, terminal
-from ..views.comparison import Comparison
+from ..views.comparison import Comparison, rejected_routes
 from ..views.model import PlanView
-from ..views.reasons import rejected_routes
 from ..views.trace import plan_trace
 from ..views.units import counted
 from . import launch, options
 from .job_command import job
-from .log_calibration import fit_logs
+from .nccl_tests import fit_logs
 
 _MOVE = "--shape 64,64 --mesh 2,2 --src 'S(0),S(1)' --dst 'S(1),R'"
 _POOR_FIT = 0.25
 
 
 def _examples(*lines: str) -> str:
-    """The mark keeps the help formatter from wrapping the lines."""
+    """Return the examples for a help page. The leading backspace stops click from wrapping them."""
     return "\b\nExamples:\n" + "\n".join(f"  {line}" for line in lines)
 
 
@@ -55,19 +54,18 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
+_VERSION = typer.Option(
+    "--version", help="Print the version.", callback=_print_version, is_eager=True
+)
+
+
 @app.callback()
-def _common_options(
-    version: Annotated[
-        bool,
-        typer.Option(
-            "--version", help="Print the version.", callback=_print_version, is_eager=True
-        ),
-    ] = False,
-) -> None:
+def _common_options(version: Annotated[bool, _VERSION] = False) -> None:
     pass
 
 
-def _progress(doing: str) -> AbstractContextManager[object]:
+def _spinner(doing: str) -> AbstractContextManager[object]:
+    """Show a spinner on standard error, if that is a terminal and this is rank 0."""
     console = Console(stderr=True)
     return console.status(doing) if console.file.isatty() and launch.is_leader() else nullcontext()
 
@@ -79,8 +77,9 @@ def _save(
     query: str | None = None,
     rank: int | None = None,
 ) -> None:
+    """Write the plan to `output`, if given: as a picture if the suffix names one, else as JSON."""
     if output:
-        kind = documents.PICTURES.get(output.suffix.lower())
+        kind = documents.FORMATS.get(output.suffix.lower())
         text = documents.plan_document(view, kind, query, comparison, rank) if kind else None
         write(output, text or view.plan.to_json() + "\n")
         if not kind and output.suffix.lower() not in ("", ".json"):
@@ -99,7 +98,7 @@ def _save(
 )
 @options.with_problem
 def plan(
-    stated: options.Stated,
+    problem: options.ProblemOptions,
     file: options.File = None,
     explain: Annotated[bool, typer.Option("--explain", help="Add the routes that lost.")] = False,
     tensor: options.Query = None,
@@ -112,11 +111,12 @@ def plan(
     """Print the cheapest plan, with the floor beside its cost."""
     options.check_distinct(file, output, trace)
     added = {"--explain": explain, "--tensor": tensor is not None, "--rank": rank is not None}
-    for option in (option for option, is_given in added.items() if is_given and as_json):
-        raise ShardplanError(f"{option} adds to the tables, which --json replaces; drop one.")
+    for option, is_given in added.items():
+        if is_given and as_json:
+            raise ShardplanError(f"{option} adds to the tables, which --json replaces; drop one.")
     parts: list[RenderableType] = []
-    with _progress("Planning"):
-        view = PlanView(stated.plan(file), in_full)
+    with _spinner("Planning"):
+        view = PlanView(problem.plan(file), in_full)
         comparison = None if as_json else study.compare(view.plan)
         if comparison:
             parts.append(terminal.describe(view, comparison, tensor))
@@ -144,7 +144,7 @@ def plan(
 )
 @options.with_problem
 def show(
-    stated: options.Stated,
+    problem: options.ProblemOptions,
     file: options.File = None,
     tensor: options.Query = None,
     rank: options.Rank = None,
@@ -157,14 +157,14 @@ def show(
     """Draw a plan's layouts, or with no --dst one layout, as tiles with their ranks."""
     options.check_distinct(file, output, trace)
     kind = documents.format_of(output) if output else None
-    if file is None and stated.dst is None:
+    if file is None and problem.dst is None:
         if trace:
             raise ShardplanError("A layout has no schedule to trace; add --dst, or name a plan.")
-        _show_layout(stated, rank, in_full, output, kind)
+        _show_layout(problem, rank, in_full, output, kind)
         return
     parts: list[RenderableType] = []
-    with _progress("Drawing"):
-        view = PlanView(stated.plan(file), in_full)
+    with _spinner("Drawing"):
+        view = PlanView(problem.plan(file), in_full)
         groups = view.select(tensor)
         if rank is not None:
             parts.append(terminal.describe_rank(view, rank, tensor))
@@ -176,20 +176,21 @@ def show(
         written = " and ".join(str(path) for path in (output, trace) if path)
         parts.append(Text(f"Wrote {written}.", no_wrap=True, overflow="ignore"))
     if not parts:
-        parts += (terminal.draw_group(view, tensors) for tensors in groups[: view.most(1)])
-        if rest := groups[len(parts) :]:
-            parts += terminal.lines(
-                [f"Not drawn: {facts.left_out(rest)}. Use --all, or --tensor NAME."]
-            )
+        parts += (terminal.draw_group(view, tensors) for tensors in groups[: view.limit(1)])
+        parts += terminal.lines(facts.left_out(groups[len(parts) :], "drawn"))
     for part in parts:
         Console().print(part, crop=False)
 
 
 def _show_layout(
-    stated: options.Stated, rank: int | None, in_full: bool, output: Path | None, kind: str | None
+    problem: options.ProblemOptions,
+    rank: int | None,
+    in_full: bool,
+    output: Path | None,
+    kind: str | None,
 ) -> None:
-    layout = stated.layout()
-    given = stated.dtype or pasted_of(layout).dtype
+    layout = problem.layout()
+    given = problem.dtype or pasted_of(layout).dtype
     dtype = dtype_of(given).name if given else None
     if rank is not None:
         Console().print(terminal.describe_rank_in(layout, rank, dtype, in_full))
@@ -211,8 +212,8 @@ app.command(
 @app.command(epilog=_examples("shardplan verify plan.json"))
 def verify(file: Annotated[Path, typer.Argument(help="A saved plan.")]) -> None:
     """Prove that a saved plan gives every target element its value, at the stated cost."""
-    with _progress("Verifying"):
-        steps = counted(len(options.Stated().plan(file).steps), "step")
+    with _spinner("Verifying"):
+        steps = counted(len(options.ProblemOptions().plan(file).steps), "step")
     print(f"Verified: after {steps}, every target element has each of its summands exactly once.")
     print("Its costs are those of the cost model.")
 
@@ -227,7 +228,7 @@ def verify(file: Annotated[Path, typer.Argument(help="A saved plan.")]) -> None:
 )
 @options.with_problem
 def run(
-    stated: options.Stated,
+    problem: options.ProblemOptions,
     file: options.File = None,
     device: DeviceOption = launch.Device.cpu,
     nccl_path: Annotated[
@@ -241,8 +242,8 @@ def run(
     Starts a local process for each rank, or joins the ranks that torchrun or mpiexec started.
     """
     options.check_distinct(file, output)
-    with _progress("Planning"):
-        view = PlanView(stated.plan(file))
+    with _spinner("Planning"):
+        view = PlanView(problem.plan(file))
     launch.check_fits(view.plan)
 
     def announce() -> None:
@@ -251,20 +252,20 @@ def run(
             Console().print(terminal.describe(view), "")
 
     launch.on_leader(announce)
-    with nullcontext() if view.plan.named else _progress("Running"):  # a job prints its own
-        outcome = launch.run_plan(view.plan, device, nccl_path)
+    with nullcontext() if view.plan.named else _spinner("Running"):  # a job prints progress lines
+        report = launch.run_plan(view.plan, device, nccl_path)
     if launch.is_leader():
         if as_json:
-            print(json.dumps(outcome._asdict()))
+            print(json.dumps(report._asdict()))
         else:
-            Console().print(outcome.describe())
-    raise typer.Exit(1 if outcome.wrong_values else 0)
+            Console().print(report.describe())
+    raise typer.Exit(1 if report.wrong_values else 0)
 
 
 @app.command(epilog=_examples(f"shardplan compare {_MOVE}", "shardplan compare job.toml"))
 @options.with_problem
 def compare(
-    stated: options.Stated,
+    problem: options.ProblemOptions,
     file: options.File = None,
     dtensor: Annotated[
         bool, typer.Option(help="Ask DTensor's planners, which loads torch.")
@@ -272,8 +273,8 @@ def compare(
     as_json: options.AsJson = False,
 ) -> None:
     """Price our plan beside the usual routes, DTensor's and the floor."""
-    with _progress("Pricing routes"):
-        ours = stated.plan(file)
+    with _spinner("Pricing routes"):
+        ours = problem.plan(file)
         found = study.compare(ours, dtensor and bool(importlib.util.find_spec("torch")))
     if as_json:
         costs = {name: route and route.cost.model_dump() for name, route in found.routes.items()}
@@ -325,14 +326,14 @@ def calibrate(
     logs = [*(files or ()), *(nccl_tests or ())]
     if logs and (ranks is not None or device != launch.Device.cpu or nccl_path):
         raise ShardplanError(
-            "--ranks, --device and --nccl-path are for measuring, which files replace; drop them."
+            "--ranks, --device and --nccl-path are for measuring, not for fitting files; drop them."
         )
     if start is not None and not logs:
-        raise ShardplanError("--topology starts a fit to nccl-tests; name its output, or drop it.")
+        raise ShardplanError("--topology needs output files of nccl-tests; name some, or drop it.")
     for log in logs:
         options.check_distinct(log, output)
     launch.on_leader(lambda: options.check_new(output, force))
-    with _progress("Fitting" if logs else "Measuring"):
+    with _spinner("Fitting" if logs else "Measuring"):
         if logs:
             topology, skipped = fit_logs(logs, start)
         else:

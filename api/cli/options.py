@@ -1,4 +1,4 @@
-"""The options that state a problem, and the files that hold a plan."""
+"""Defines the options that the subcommands share, and turns them or a file into a plan."""
 
 import functools
 import inspect
@@ -77,8 +77,8 @@ Output = Annotated[
 _OVERRIDES = ("--dtype", "--objective", "--topology", "--memory-limit")
 
 
-class Stated(NamedTuple):
-    """A problem as the command line gives it."""
+class ProblemOptions(NamedTuple):
+    """The options that state what to plan, as the command line gave them."""
 
     shape: Shape = None
     mesh: MeshShape = None
@@ -93,10 +93,14 @@ class Stated(NamedTuple):
     memory_limit: Limit = None
 
     def given(self) -> list[str]:
+        """Return the flags of the options that were given, such as "--dst-mesh"."""
         return [f"--{k.replace('_', '-')}" for k, v in self._asdict().items() if v is not None]
 
     def plan(self, file: Path | None) -> Plan:
-        """For the options, or for a job with some of them replacing its own, or as saved."""
+        """Return the plan for these options, or for `file`, which is a job or a saved plan.
+
+        The options in `_OVERRIDES` may override a job's. No option applies to a saved plan.
+        """
         if file is None:
             return self._from_options()
         found = load(file)
@@ -109,30 +113,31 @@ class Stated(NamedTuple):
         if not isinstance(found, Job):
             return found
         chosen: dict[str, Any] = {k: v for k, v in self._asdict().items() if v is not None}
-        if self.topology is not None:
-            chosen["topology"] = topology_named(self.topology)
         return found.plan(**chosen)
 
     def layout(self) -> Layout:
-        """Return the source alone."""
+        """Return the source's layout, for a command that has no target."""
         self._check_complete("--src")
         source = End(self.src, self.mesh, _ranks("--src-ranks", self.src_ranks))
         return read_ends(self.shape, source, End(self.src))[0]
 
     def _check_complete(self, *ends: str) -> None:
-        """Refuse options that, with all that their placements state, leave something open."""
+        """Raise an error if the shape, the mesh or one of the flags `ends` is missing.
+
+        Placements that were pasted from torch or JAX may supply the shape and the mesh.
+        """
         pasted = [read_pasted(text) for text in (self.src, self.dst) if text is not None]
         known = self.given()
-        if any(one.shape is not None for one in pasted):
+        if any(end.shape is not None for end in pasted):
             known.append("--shape")
-        if any(one.mesh or isinstance(one.placements, Tiles) for one in pasted):
+        if any(end.mesh or isinstance(end.placements, Tiles) for end in pasted):
             known.append("--mesh")
         if lacking := [option for option in ("--shape", "--mesh", *ends) if option not in known]:
             raise ShardplanError(
                 f"The problem lacks {', '.join(lacking)}; state it like --shape 4096,4096 "
                 "--mesh 4,2 --src 'S(0),S(1)' --dst 'S(1),S(0)', or name a file."
             )
-        # Read here first, so that an error names its option.
+        # Parse these now, so that an error message can name the option.
         if self.shape is not None:
             parse_shape("--shape", self.shape)
         for option, mesh in (("--mesh", self.mesh), ("--dst-mesh", self.dst_mesh)):
@@ -153,14 +158,14 @@ class Stated(NamedTuple):
 
 
 def with_problem(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command an option for each field of Stated, in place of its first parameter."""
+    """Replace a command's first parameter with an option for each field of `ProblemOptions`."""
 
     @functools.wraps(command)
     def wrapper(**arguments: Any) -> None:
-        command(Stated(*map(arguments.pop, Stated._fields)), **arguments)
+        command(ProblemOptions(*map(arguments.pop, ProblemOptions._fields)), **arguments)
 
-    _, *own = inspect.signature(command).parameters.values()
-    parameters = [*inspect.signature(Stated).parameters.values(), *own]
+    _, *rest = inspect.signature(command).parameters.values()
+    parameters = [*inspect.signature(ProblemOptions).parameters.values(), *rest]
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return wrapper
@@ -171,15 +176,17 @@ def _ranks(option: str, text: str | None) -> list[int] | None:
 
 
 def check_distinct(*paths: Path | None) -> None:
+    """Raise an error if two of a command's input and output paths are the same file."""
     named = [path.resolve() for path in paths if path]
-    for twice in (path for number, path in enumerate(named) if path in named[:number]):
-        raise ShardplanError(
-            f"{str(twice)!r} is named twice and would be overwritten; use another name."
-        )
+    for path in named:
+        if named.count(path) > 1:
+            raise ShardplanError(
+                f"{str(path)!r} is named twice and would be overwritten; use another name."
+            )
 
 
 def check_new(output: Path, force: bool) -> None:
-    """Refuse to write over a file that people edit, or into a folder that is missing."""
+    """Raise an error if `output` exists and `force` is not set, or if its folder is missing."""
     if output.exists() and not force:
         raise ShardplanError(
             f"{str(output)!r} exists and may hold your edits; add --force, or name another with -o."
@@ -191,7 +198,7 @@ def check_new(output: Path, force: bool) -> None:
 
 
 def load(path: Path) -> Plan | Job:
-    """A job, or a saved plan, verified."""
+    """Read a job file or a saved plan, whichever the file holds. A plan is verified."""
     with reading(path) as content:
         if path.suffix.lower() == ".toml":
             return job_from_data(parse_data(path, content, "job"), path.parent)

@@ -1,6 +1,6 @@
-"""Runs a job as one rank of a torch process group."""
+"""Runs a task as one rank of a torch process group."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -14,29 +14,31 @@ from ..ir.dtypes import Reduction
 from ..ir.errors import ShardplanError
 from ..ir.routing import Groups
 from ..pytorch.dtensor.mesh_groups import with_axes
-from .world import GLOO_AS_NCCL, World
+from .world import GLOO_AS_NCCL, Task, World
 
 _TIMEOUT = timedelta(minutes=5)
 # The type of device for each backend that does not run on the host.
 _ACCELERATORS = {"nccl": "cuda"}
 
 
-class TorchWorld:
+class TorchWorld(World):
+    """The ranks of torch's default process group."""
+
     def __init__(self, device: torch.device) -> None:
         self.group = member_of(None)
-        self.device: Any = device
+        self.device = device
 
     def with_groups(self, axes: Sequence[Groups]) -> Communicator:
         if dist.get_backend() == "gloo":
             return self.group
         created = []
         for axis in axes:
-            groups, own = [tuple(sorted(group)) for group in axis], None
+            groups, mine = [tuple(sorted(group)) for group in axis], None
             if len(groups[0]) < self.group.size:
                 for members in groups:
                     group = dist.new_group(members, _TIMEOUT)
-                    own = group if self.group.rank in members else own
-                created.append(Axis(groups, own))
+                    mine = group if self.group.rank in members else mine
+                created.append(Axis(groups, mine))
         return with_axes(self.group, created)
 
     def barrier(self) -> None:
@@ -51,19 +53,15 @@ class TorchWorld:
         return tensor.cpu().numpy()
 
 
-def as_rank(
-    job: Callable[[World], Any],
-    backend: str,
-    rendezvous: str,
-    rank: int,
-    ranks: int,
-    local_rank: int,
+def run_as_rank(
+    task: Task, backend: str, rendezvous: str, rank: int, ranks: int, local_rank: int
 ) -> Any:
+    """Join the default process group, run a task in it, and destroy the group."""
     gpu = _claim_gpu(_ACCELERATORS[backend], local_rank) if backend in _ACCELERATORS else None
     if backend == GLOO_AS_NCCL:
         dist.Backend.register_backend(backend, dist.ProcessGroupGloo, devices=["cpu"])
     dist.init_process_group(backend, rendezvous, _TIMEOUT, ranks, rank, device_id=gpu)
-    result = job(TorchWorld(gpu or torch.device("cpu")))
+    result = task(TorchWorld(gpu or torch.device("cpu")))
     dist.barrier()
     dist.destroy_process_group()
     return result

@@ -1,40 +1,124 @@
-"""One rank's share of `shardplan run`."""
+"""Runs a plan on test values for `shardplan run`, and reports the progress and the results."""
 
+import sys
 import time
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+from rich.console import Group, RenderableType
 
 from ..executor import all_gather
 from ..ir.assumed_groups import mesh_axes
 from ..ir.plan import Plan
 from ..running import execute
-from .outcome import Outcome
-from .progress import Progress
-from .values import Values
+from ..views.terminal import table
+from ..views.units import counted, duration
 from .world import GLOO_AS_NCCL, World
+
+
+class RunReport(NamedTuple):
+    """The results of `shardplan run`. Its fields are the keys of `run --json`."""
+
+    ranks: int
+    backend: str
+    checked_values: int
+    wrong_values: int
+    predicted_bytes: int
+    measured_bytes: int | None
+    measured_seconds: float
+    calls: dict[str, list[int]]
+    """For each function of the backend, how often each rank called it in one run."""
+
+    def describe(self) -> RenderableType:
+        values = counted(self.checked_values, "value")
+        verdict = f"Checked {values}: all are right."
+        if self.wrong_values:
+            verdict = f"FAILED: {self.wrong_values:,} of {values} are wrong."
+        measured = "not counted" if self.measured_bytes is None else f"{self.measured_bytes:,}"
+        note = "Bytes are counted only for gloo on Linux."
+        if self.measured_bytes is not None:
+            note = "Measured bytes are the kernel's count, and include gloo's message headers."
+        if self.measured_bytes is not None and self.backend != "gloo":
+            note += "\ngloo's own collectives may send other amounts than NCCL's."
+        sent = "bytes sent", f"{self.predicted_bytes:,}", measured
+        return Group(
+            f"Ran on {counted(self.ranks, 'rank')} over {self.backend} "
+            f"in {duration(self.measured_seconds)}.",
+            verdict,
+            "",
+            table(("", "predicted", "measured"), [sent]),
+            "",
+            note,
+            "",
+            self._describe_calls(),
+        )
+
+    def _describe_calls(self) -> RenderableType:
+        if not self.calls:
+            return "No rank called the backend."
+        rows = [
+            (name, f"{sum(map(bool, counts)):,}", f"{max(counts):,}", f"{sum(counts):,}")
+            for name, counts in self.calls.items()
+        ]
+        return table(("call", "ranks", "most on one", "in all"), rows)
+
+
+T = TypeVar("T")
+
+_SECONDS_BETWEEN_LINES = 2.0
+
+
+class Progress:
+    """Reports progress on standard error, in whole lines so that launchers and logs keep them."""
+
+    def __init__(self, is_shown: bool, clock: Callable[[], float] = time.monotonic) -> None:
+        self._is_shown, self._clock, self._printed_at = is_shown, clock, 0.0
+        self.bytes_printed = 0
+
+    def say(self, line: str) -> None:
+        if self._is_shown:
+            self.bytes_printed += sys.stderr.write(line + "\n")
+            sys.stderr.flush()
+            self._printed_at = self._clock()
+
+    def count(self, what: str, number: int, total: int) -> None:
+        """Print "`what` `number` of `total`" for the first number, and then every few seconds."""
+        if number == 1 or self._clock() - self._printed_at >= _SECONDS_BETWEEN_LINES:
+            self.say(f"{what} {number:,} of {total:,}")
+
+    def over(self, what: str, items: Collection[T]) -> Iterator[T]:
+        """Yield the items, and report how many have been reached."""
+        for number, item in enumerate(items, 1):
+            self.count(what, number, len(items))
+            yield item
+
 
 _IO_COUNTERS = Path("/proc/self/io")
 
 
-def trial(plan: Plan, world: World) -> Outcome:
+def run_and_check(plan: Plan, world: World) -> RunReport:
+    """Run a plan twice: once to check every value, and once to time it. Every rank calls this."""
+    from .values import Values  # loads torch, which only the ranks need
+
     group = world.with_groups(mesh_axes(plan))
     transport = group.transport.on(world.device)
     backend = transport.name
     progress = Progress(plan.named and group.rank == plan.participants[0])
     values = {t.name: Values(t, group.rank, world.device, n) for n, t in enumerate(plan.tensors)}
     inputs = {
-        name: own.inputs() or [own.nothing()]
-        for name, own in progress.over("Making test values: tensor", values.items())
+        name: tensor_values.inputs() or [tensor_values.placeholder()]
+        for name, tensor_values in progress.over("Making test values: tensor", values.items())
     }
     # The first run lowers the plan, and is the one that is checked.
     progress.say("Run 1 of 2: preparing")
     group.on_phase = partial(progress.count, "Run 1 of 2: phase")
     results = execute(plan, inputs, group=group, check=True) or {}
     tallies = [
-        own.check(results.pop(name, None), world)
-        for name, own in progress.over("Checking values: tensor", values.items())
+        tensor_values.check(results.pop(name, None), world)
+        for name, tensor_values in progress.over("Checking values: tensor", values.items())
     ]
     countable = backend in ("gloo", GLOO_AS_NCCL) and _IO_COUNTERS.exists()
 
@@ -51,11 +135,13 @@ def trial(plan: Plan, world: World) -> Outcome:
     sent = bytes_sent() - sent
 
     made = all_gather(dict[str, int], dict(+transport.calls), range(group.size), group)
-    calls = {name: [own.get(name, 0) for own in made] for name in sorted(set().union(*made))}
+    calls = {
+        name: [of_rank.get(name, 0) for of_rank in made] for name in sorted(set().union(*made))
+    }
 
     counts = np.array([*np.sum(tallies, axis=0), sent])
     checked, wrong, sent = world.all_reduce(counts, "sum").tolist()
-    return Outcome(
+    return RunReport(
         ranks=group.size,
         backend=backend,
         checked_values=checked,
@@ -68,6 +154,6 @@ def trial(plan: Plan, world: World) -> Outcome:
 
 
 def bytes_written() -> int:
-    """What the kernel has seen this process write, to sockets too."""
+    """Return the bytes that this process has written, to sockets too, by the kernel's count."""
     counters = dict(line.split(": ") for line in _IO_COUNTERS.read_text().splitlines())
     return int(counters["wchar"])

@@ -1,4 +1,7 @@
-"""Test values for `shardplan run`. Each follows from its index, so no rank needs another's."""
+"""Makes and checks the test values of `shardplan run`.
+
+Each value is a hash of its index in the whole tensor, so a rank can work out any of them alone.
+"""
 
 import math
 from typing import Any
@@ -19,21 +22,24 @@ _ODD_MULTIPLIER = 0x2545F4914F6CDD1D
 
 
 class Values:
-    """Values that only move are arbitrary bits. Those that are computed with are small numbers."""
+    """One rank's test values for one tensor.
+
+    Values that are only moved are arbitrary bits. Those that are reduced or cast are small whole
+    numbers, which every dtype holds exactly.
+    """
 
     def __init__(self, tensor: Tensor, rank: int, device: Any, salt: int = 0) -> None:
         """`salt` makes the values differ from those of other tensors."""
         self.salt = salt
-        self.source, self.target = (
-            shard_table(tensor.source.layout),
-            shard_table(tensor.target.layout),
-        )
+        self.source = shard_table(tensor.source.layout)
+        self.target = shard_table(tensor.target.layout)
         self.shape, self.rank, self.device = tensor.source.layout.shape, rank, device
         self.dtype, self.result_dtype = DTYPES[tensor.source.dtype], DTYPES[tensor.target.dtype]
         casts = self.dtype != self.result_dtype
         self.computes = bool(self.source.op or self.target.op or casts)
 
     def inputs(self) -> list[torch.Tensor]:
+        """Return this rank's source shards."""
         shards = []
         for row in self.source.rows_of(self.rank):
             indices = self._indices(self.source, row)
@@ -44,12 +50,12 @@ class Values:
                 shards.append(numbers.to(torch_dtype(self.dtype.name)))
         return shards
 
-    def nothing(self) -> torch.Tensor:
-        """What a rank outside the source passes, so that it gets tensors on its device."""
+    def placeholder(self) -> torch.Tensor:
+        """Return the input of a rank with no source shard. It only sets the results' device."""
         return torch.empty(0, device=self.device)
 
     def check(self, result: Any, world: World | None = None) -> tuple[int, int]:
-        """How many values this rank holds, and how many are wrong. Every rank calls this."""
+        """Return how many values this rank got, and how many are wrong. Every rank calls this."""
         shards = [result] if isinstance(result, torch.Tensor) else result or []
         rows = self._by_row(shards)
         reduced = self._reduced(rows, world) if self.target.op and world else None
@@ -64,7 +70,10 @@ class Values:
         return sum(shard.numel() for shard in rows.values()), wrong
 
     def _by_row(self, shards: list[torch.Tensor]) -> dict[int, torch.Tensor]:
-        """The rows that are read, as views of the shards. A box that overlaps has several."""
+        """Return a view of the results for each row of the target's shard table to check.
+
+        A box that overlaps others has several rows.
+        """
         target, rows = self.target, {}
         shapes = [tuple(shard.shape) for shard in shards]
         if shapes != (due := target.shapes_of(self.rank)):
@@ -76,7 +85,7 @@ class Values:
         return rows
 
     def _indices(self, table: ShardTable, row: int) -> torch.Tensor:
-        """The position, in the flattened whole, of each element of a shard."""
+        """Return each element's index in the flattened whole tensor, for one shard."""
         flat = torch.zeros((), dtype=torch.int64, device=self.device)
         for extent, spans in zip(self.shape, table.region(row), strict=True):
             along = np.empty(sum(span.local.size for span in spans), np.int64)
@@ -92,6 +101,7 @@ class Values:
         return flat
 
     def _mix(self, indices: torch.Tensor, stream: int) -> torch.Tensor:
+        """Hash indices to 64-bit integers. Each `stream` gives different values."""
         mixed = (indices + ((stream + 2) << 44)) * _ODD_MULTIPLIER + self.salt
         mixed ^= mixed >> 29
         mixed *= _ODD_MULTIPLIER
@@ -99,6 +109,7 @@ class Values:
         return mixed
 
     def _bits(self, indices: torch.Tensor) -> torch.Tensor:
+        """Return arbitrary bit patterns in the source's dtype, one for each index."""
         size = self.dtype.size
         words = torch.stack([self._mix(indices, word) for word in range(-(-size // 8))], dim=-1)
         raw = _bytes(words).view(-1, max(size, 8))[:, :size]
@@ -108,11 +119,12 @@ class Values:
         return bits
 
     def _summand(self, indices: torch.Tensor, summand: int) -> torch.Tensor:
+        """Return one summand's values at these indices, or NaN for a shard that is never read."""
         if summand < 0:
             return torch.full_like(indices, math.nan, dtype=torch.float64)
         mixed, summands = self._mix(indices, summand), self.source.summands
         if self.source.op == "product":
-            # One summand carries the number, and the rest at most a sign, so nothing overflows.
+            # All factors but one are 1 or -1, so the product cannot overflow.
             carries = self._mix(indices, -1) % summands == summand
             signs = 1 - 2 * (mixed % 2) * (self.dtype.kind not in ("uint", "bool"))
             numbers = torch.where(carries, mixed % 97, signs)
@@ -121,6 +133,7 @@ class Values:
         return (numbers % 2 if self.dtype.kind == "bool" else numbers).double()
 
     def _count_wrong(self, found: torch.Tensor, indices: torch.Tensor) -> int:
+        """Count the values that differ from the source's summands, reduced and cast."""
         source = self.source
         due = self._summand(indices, 0) * float(source.weights[0])
         for summand in range(1, source.summands):
@@ -140,21 +153,21 @@ class Values:
         return int((~(error <= tolerance * due.abs())).sum())
 
     def _reduced(self, rows: dict[int, torch.Tensor], world: World) -> torch.Tensor:
-        """The flat tensor that a pending target stands for, as this rank's replica has it."""
+        """Reduce a partial target over all ranks, and return the flat result for this replica."""
         target, op = self.target, self.target.op
         assert op is not None
         replica = places(key(target.region_id, target.summand + 1))
         size, identity = math.prod(self.shape), DTYPES["float64"].identity(op)
-        own = None
-        for turn in range(int(replica[target.summand >= 0].max()) + 1):
+        result = None
+        for number in range(int(replica[target.summand >= 0].max()) + 1):
             whole = torch.full((size,), identity, dtype=torch.float64, device=self.device)
             for row, shard in rows.items():
-                if replica[row] == turn:
+                if replica[row] == number:
                     weight = target.weights[target.summand[row]] / target.denominator
                     whole[self._indices(target, row)] = shard.real.double() * float(weight)
-                    own = whole
+                    result = whole
             whole.copy_(torch.from_numpy(world.all_reduce(whole.cpu().numpy(), op)))
-        return whole if own is None else own
+        return whole if result is None else result
 
 
 def _rounded(values: torch.Tensor, dtype: str) -> torch.Tensor:
@@ -162,10 +175,10 @@ def _rounded(values: torch.Tensor, dtype: str) -> torch.Tensor:
 
 
 def _contiguous(tensor: torch.Tensor) -> torch.Tensor:
-    """Copy as integers, as torch has no strided copy for some narrow dtypes."""
+    """Return a contiguous tensor. One-byte dtypes go as uint8, since some lack a strided copy."""
     return (tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor).contiguous()
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """A contiguous tensor's bytes. One of under two elements may have any strides."""
+    """View a contiguous tensor as flat bytes. `view` alone may refuse one of 0 or 1 elements."""
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)

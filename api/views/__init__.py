@@ -1,1 +1,1 @@
-"""Ways to look at a plan."""
+"""Shows plans and layouts: in the terminal, as a page, as pictures and as plots."""

@@ -1,26 +1,70 @@
-"""A plan beside other routes for the same move."""
+"""Compares a plan with other routes for the same move, and says why it wins or loses."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
 from ..extras import require
 from ..ir.assumed_groups import calls_on_nccl
 from ..ir.errors import LimitError
+from ..ir.geometry.columns import Floats
 from ..ir.layout.layout import shard_table
 from ..ir.plan import Plan
 from ..ir.steps import Cost
 from ..planner import (
+    PricedPlan,
     Problem,
     by_problem,
+    find_alternatives,
     one_after_another,
     plan_baselines,
     plan_natively,
     problems_of,
 )
-from .gains import reason_for_gain
-from .units import duration, ratio, size
+from .units import BOTTLENECKS, counted, duration, ratio, size
+
+# A byte count explains a gain only if it is below this fraction of the other route's.
+_NOTABLY_LESS = 0.95
+# Fewer steps explain a gain only if the other route's latency per step is within this factor.
+_SIMILAR_LATENCY = 1.5
+
+
+def _time_by_cause(plan: Plan) -> Floats:
+    """Return a plan's predicted seconds in three parts: latency, links and local copies."""
+    latency, messages, intra, inter, copies = PricedPlan(plan).estimate.parts
+    return np.array([latency + messages, intra + inter, copies])
+
+
+def _reason_for_gain(plan: Plan, others: Sequence[tuple[Plan, int]], other_cost: Cost) -> str:
+    """Say where a plan saves most time over another route, given as (plan, tensor count) pairs."""
+    before = np.sum([_time_by_cause(other) * count for other, count in others], axis=0)
+    after, ours = _time_by_cause(plan), plan.cost
+    part = int((before - after).argmax())
+    times = f"{duration(after[part])}, not {duration(before[part])}"
+    steps = sum(len(other.steps) * count for other, count in others)
+    if part == 2:
+        return f"its local copies take {times}"
+    if part == 0:
+        if len(plan.tensors) > 1:
+            return f"its tensors share calls and messages, whose latency is then {times}"
+        count = len(plan.steps)
+        if count < steps and before[0] / steps <= _SIMILAR_LATENCY * after[0] / count:
+            return f"it takes {counted(count, 'step')}, not {steps:,}"
+        return f"its hops and messages take {times}"
+    for figure, words in (
+        ("inter_node_bytes", "it sends {} between nodes, not {}"),
+        ("total_bytes", "it sends {}, not {}"),
+        ("busiest_rank_bytes", "its busiest rank moves {}, not {}"),
+    ):
+        if getattr(ours, figure) < _NOTABLY_LESS * getattr(other_cost, figure):
+            return words.format(size(getattr(ours, figure)), size(getattr(other_cost, figure)))
+    if len(plan.tensors) == 1 and len(plan.steps) > 1 and plan.steps[0].rounds > 1:
+        return f"its steps overlap in {plan.steps[0].rounds:,} rounds, so the links take {times}"
+    return f"it keeps more links busy at once, so they take {times}"
+
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -32,46 +76,59 @@ HEADER = ("route", "steps", "bytes", "off node", "scratch", "predicted", "/ floo
 Baselines = Callable[[Problem], Mapping[str, Plan | None]]
 
 
-class Priced(NamedTuple):
+class RouteCost(NamedTuple):
     steps: int
     cost: Cost
 
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """`routes` starts with the plan itself. One that cannot join the layouts is None."""
+    """The cost of a plan beside those of the baselines, which are the usual ways to do its move.
+
+    `routes` maps each name to its steps and cost, starting with the plan itself. A baseline that
+    cannot do the move maps to None.
+    """
 
     plan: Plan
-    routes: dict[str, Priced | None]
+    routes: dict[str, RouteCost | None]
     _plans: dict[str, list[tuple[Plan, int]]] = field(default_factory=dict, compare=False)
-    """For each other route, its plans and how many tensors take each."""
+    """For each baseline, its plans, each with the number of tensors that use it."""
 
     def to_frame(self) -> "pd.DataFrame":
-        """A row for each route that applies. Seconds are predicted."""
+        """Return a frame with a row for each route that can do the move. Times are predicted."""
         rows = {n: {"steps": r.steps, **r.cost.model_dump()} for n, r in self.routes.items() if r}
-        pandas = require("pandas", "notebook", "A frame")
-        frame: pd.DataFrame = pandas.DataFrame.from_dict(rows, orient="index").rename_axis("route")
-        return frame
+        return data_frame(list(rows.values()), index=list(rows)).rename_axis("route")
+
+
+def data_frame(data: object, **options: object) -> "pd.DataFrame":
+    """Build a pandas frame, or say how to install pandas."""
+    frame: pd.DataFrame = require("pandas", "notebook", "A frame").DataFrame(data, **options)
+    return frame
 
 
 def compare(plan: Plan, more: Sequence[Baselines] = ()) -> Comparison:
-    """The other routes take many tensors one at a time, as hand-written loops do."""
+    """Price the baselines for a plan's tensors, and any that the functions in `more` propose.
+
+    A baseline moves the tensors one after another, as a hand-written loop does.
+    """
     found: dict[str, list[tuple[Plan | None, int]]] = {}
-    alike = by_problem(problems_of(plan))
-    for problem, names in alike.items():
-        for planner in (plan_baselines, _padded, *more):
+    names_by_problem = by_problem(problems_of(plan))
+    for problem, names in names_by_problem.items():
+        for planner in (plan_baselines, _native_baseline, *more):
             try:
                 others = planner(problem)
             except LimitError:
                 continue
             for route, other in others.items():
                 found.setdefault(route, []).append((other, len(names)))
-    routes: dict[str, Priced | None] = {OURS: Priced(len(plan.steps), plan.cost)}
-    made = {route: [(one, n) for one, n in parts if one] for route, parts in found.items()}
+    routes: dict[str, RouteCost | None] = {OURS: RouteCost(len(plan.steps), plan.cost)}
+    made = {route: [(other, n) for other, n in parts if other] for route, parts in found.items()}
     for route, plans in made.items():
         steps = sum(len(other.steps) * count for other, count in plans)
         routes[route] = (
-            Priced(steps, one_after_another(plans)) if len(plans) == len(alike) else None
+            RouteCost(steps, one_after_another(plans))
+            if len(plans) == len(names_by_problem)
+            else None
         )
     plain, padded = routes.get(PLAIN), routes.get(PADDED)
     if not (plain and padded) or padded.cost.seconds >= plain.cost.seconds:
@@ -79,11 +136,12 @@ def compare(plan: Plan, more: Sequence[Baselines] = ()) -> Comparison:
     return Comparison(plan, routes, made)
 
 
-def _padded(problem: Problem) -> dict[str, Plan | None]:
+def _native_baseline(problem: Problem) -> dict[str, Plan | None]:
     return {PADDED: plan_natively(problem)} if problem.topology.nccl else {}
 
 
 def rows_of(comparison: Comparison) -> list[list[str]]:
+    """Return the rows of the comparison table, whose columns are `HEADER`."""
     floor, rows = comparison.plan.floor, []
     for name, route in comparison.routes.items():
         if route is None:
@@ -110,11 +168,12 @@ def notes_on(comparison: Comparison) -> list[str]:
 
 
 def has_floor(plan: Plan) -> bool:
+    """Tell whether the plan has a lower bound on its cost. A partial target has none."""
     return not any(shard_table(tensor.target.layout).op for tensor in plan.tensors)
 
 
 def verdict(comparison: Comparison) -> list[str]:
-    """Say how the plan stands against the plain route, then the floor, then each other route."""
+    """Return sentences that compare the plan with the plain route, the floor and each baseline."""
     plan, cost = comparison.plan, comparison.plan.cost
     if not cost.total_bytes:
         return ["No rank needs anything from another.", "Verified. Nothing is sent."]
@@ -126,70 +185,105 @@ def verdict(comparison: Comparison) -> list[str]:
     else:
         sends += ", the least possible."
     others = ((name, route) for name, route in comparison.routes.items() if name != OURS)
-    standings = [_standing(plan, name, route.cost) for name, route in others if route]
-    first, *_ = _against_nccl(comparison) or [_against_the_plain_route(comparison)]
-    return [first, sends, *standings]
+    speeds = [_speed_against(plan, name, route.cost) for name, route in others if route]
+    first = _against_nccl(comparison) or _against_the_plain_route(comparison)
+    return [first, sends, *speeds]
 
 
 def _against_the_plain_route(comparison: Comparison) -> str:
-    """Compare with one collective for each mesh axis, or between meshes with a direct exchange."""
+    """Compare the plan with one collective per mesh axis, or else with a direct exchange."""
     plan, routes = comparison.plan, comparison.routes
-    found = ((name, own) for name in (PADDED, PLAIN, _DIRECT) if (own := routes.get(name)))
+    found = ((name, route) for name in (PADDED, PLAIN, _DIRECT) if (route := routes.get(name)))
     name, plain = next(found, (None, None))
     if name is None or plain is None:
         return "No plain route could be priced for these layouts."
-    theirs = f"the plain route ({name}{', tensor by tensor' * (len(plan.tensors) > 1)})"
+    baseline = f"the plain route ({name}{', tensor by tensor' * (len(plan.tensors) > 1)})"
     gain = plain.cost.seconds / (plan.cost.seconds or 1)
-    if _is_level(gain):
-        return f"No gain here: this only equals {theirs}."
+    if _is_tie(gain):
+        return f"No gain here: this only equals {baseline}."
     if gain < 1:
-        excuse = _excuse(plan, plain.cost)
-        return f"No gain in time: this has {gain:.2f}x the speed of {theirs}{excuse}."
-    reason = reason_for_gain(plan, comparison._plans[name], plain.cost)
-    return f"{gain:,.2f}x as fast as {theirs}, because {reason}."
+        why = _why_not_chosen(plan, plain.cost)
+        return f"No gain in time: this has {gain:.2f}x the speed of {baseline}{why}."
+    reason = _reason_for_gain(plan, comparison._plans[name], plain.cost)
+    return f"{gain:,.2f}x as fast as {baseline}, because {reason}."
 
 
-def _against_nccl(comparison: Comparison) -> list[str]:
-    """Say so where the plan gains nothing that can be trusted over NCCL's own collectives."""
+def _against_nccl(comparison: Comparison) -> str | None:
+    """Return a sentence if the plan has no reliable gain over NCCL's collectives, else None."""
     plan, routes = comparison.plan, comparison.routes
     plain, nccl = routes.get(PADDED) or routes.get(PLAIN), plan.topology.nccl
     if not nccl:
-        return []
+        return None
     calls = [pair for pair in zip(plan.steps, calls_on_nccl(plan), strict=True) if pair[0].groups]
     is_native = all(call.collective == step.kind for step, call in calls)
     gain = plain.cost.seconds / plan.cost.seconds if plain else math.inf
     if is_native and len(calls) == 1 and calls[0][0].rounds == len(plan.tensors) == 1:
         kind = calls[0][0].kind
-        # People write an all_to_all along one axis, but not the packing for one across several.
-        if _is_level(gain) or (kind != "all_to_all" and len(plan.steps) == 1):
-            return [f"No gain here: this only equals NCCL's own {kind}."]
-    if is_native and _is_level(gain):
-        return ["No gain here: this only equals NCCL's own collectives."]
+        # An all_to_all over several axes needs packing, so users would not call it by hand.
+        if _is_tie(gain) or (kind != "all_to_all" and len(plan.steps) == 1):
+            return f"No gain here: this only equals NCCL's own {kind}."
+    if is_native and _is_tie(gain):
+        return "No gain here: this only equals NCCL's own collectives."
     if gain < 1 and PADDED in routes:
-        return [f"No gain here: {PADDED} are faster, but they pad shards or lose NaN."]
+        return f"No gain here: {PADDED} are faster, but they pad shards or lose NaN."
     if 1 <= gain <= 1 + nccl.error:
-        return ["No gain to count on: the plain route is within the model's error of this."]
-    return []
+        return "No gain to count on: the plain route is within the model's error of this."
+    return None
 
 
-def _is_level(gain: float) -> bool:
+def _is_tie(gain: float) -> bool:
     return abs(gain - 1) < 0.005
 
 
-def _standing(plan: Plan, name: str, other: Cost) -> str:
+def _speed_against(plan: Plan, name: str, other: Cost) -> str:
     gain = other.seconds / (plan.cost.seconds or 1)
-    if _is_level(gain):
+    if _is_tie(gain):
         return f"Predicted: as fast as '{name}'."
     if gain > 1:
         return f"Predicted: {gain:,.2f}x as fast as '{name}'."
-    return f"Predicted: {gain:.2f}x the speed of '{name}'{_excuse(plan, other)}."
+    return f"Predicted: {gain:.2f}x the speed of '{name}'{_why_not_chosen(plan, other)}."
 
 
-def _excuse(plan: Plan, other: Cost) -> str:
-    """Say why a faster route was not taken."""
+def _why_not_chosen(plan: Plan, other: Cost) -> str:
+    """Return a clause that says why the planner did not choose a faster route, or ""."""
     nccl = plan.topology.nccl
     if plan.memory_limit is not None and other.scratch_bytes > plan.memory_limit:
         return ", which needs more memory"
     if nccl and plan.objective == "time" and other.seconds * (1 + nccl.error) >= plan.cost.seconds:
         return ", within the model's error"
     return ", which sends more" * (other.total_bytes > plan.cost.total_bytes)
+
+
+class Rejected(NamedTuple):
+    route: str
+    cost: Cost
+    reason: str
+
+
+def rejected_routes(plan: Plan) -> list[Rejected]:
+    """List the routes that the planner priced and did not choose, the closest first."""
+    rejected: dict[str, Rejected] = {}
+    for cost, through, phase_bytes, all_direct in find_alternatives(plan):
+        if phase_bytes == 0:
+            name = "one tensor after another, one axis at a time"
+        elif phase_bytes is not None:
+            name = "each tensor directly" if all_direct else "each tensor's own best route"
+            name += f", in buckets of {size(phase_bytes)}"
+        else:
+            name = f"by {' > '.join(map(str, through))}" if through else "directly"
+        if cost != plan.cost:
+            rejected.setdefault(name, Rejected(name, cost, _reason_for_loss(plan, cost)))
+    return list(rejected.values())
+
+
+def _reason_for_loss(plan: Plan, cost: Cost) -> str:
+    ours = plan.cost
+    if plan.memory_limit is not None and cost.scratch_bytes > plan.memory_limit:
+        return "cannot keep to the memory limit"
+    more = cost.total_bytes - ours.total_bytes
+    if more > 0 and (plan.objective == "bytes" or cost.seconds <= ours.seconds):
+        return f"sends {counted(more, 'byte')} more"
+    if abs(cost.seconds - ours.seconds) <= 0.005 * ours.seconds:
+        return "no faster"
+    slower = f"{ratio(cost.seconds, ours.seconds)} the time"
+    return f"{slower}, bound by {BOTTLENECKS[cost.bottleneck]}" if cost.bottleneck else slower

@@ -1,19 +1,24 @@
-"""Rows of text that the terminal and the page both show."""
+"""Builds the sentences and table rows that the terminal, the page and the pictures share."""
 
-from collections.abc import Iterable
-from itertools import pairwise
+import math
+from collections.abc import Iterable, Sequence
 
+import numpy as np
+
+from ..ir.geometry.columns import total
 from ..ir.layout.layout import Layout
-from ..ir.layout.mesh import same_grid
 from ..ir.topology import Link, Topology
-from .comparison import has_floor
+from .comparison import Comparison, has_floor, verdict
 from .model import PlanView, TensorGroup
+from .one_rank import peers_of
 from .units import (
+    BOTTLENECKS,
     counted,
     duration,
     mesh_text,
     printable,
     ranks_text,
+    ranks_title,
     rate,
     ratio,
     size,
@@ -21,18 +26,19 @@ from .units import (
 )
 
 STEP_HEADER = ("", "step", "groups\nx ranks", "result", "busiest\nrank", "scratch", "predicted")
-_RULES = {
+_LAYOUT_TERMS = {
     "owners": "each element is on just one of the ranks that want it",
     "relays": "each element is on one rank of every node that has it",
 }
 ON_NCCL = "That is on NCCL, given a process group for each mesh axis. gloo uses messages."
 _NEAR_THE_FLOOR = 1.5
-IDLE = "No step is needed: both layouts place every element alike."
+NO_STEP = "No step is needed: both layouts place every element alike."
 
 
-def placed(layout: Layout, most: int | None = 16) -> str:
+def layout_text(layout: Layout, most: int | None = 16) -> str:
+    """Format a layout with its mesh and ranks. `most` limits the entries in the list of ranks."""
     where = f" on mesh {mesh_text(layout.mesh)}" if layout.mesh else ""
-    return f"{layout}{where}, rank{'s' * (len(layout.ranks) > 1)} {ranks_text(layout.ranks, most)}"
+    return f"{layout}{where}, {ranks_title(layout.ranks, most)}"
 
 
 def rank_title(view: PlanView, rank: int) -> str:
@@ -40,50 +46,33 @@ def rank_title(view: PlanView, rank: int) -> str:
 
 
 def heading(view: PlanView) -> list[str]:
+    """Return three lines: what is moved, where from and where to."""
     whole = size(sum(tensors.size_bytes * len(tensors.names) for tensors in view.tensor_groups))
-    lines = [f"{view.title}, {whole}"]
+    count = counted(len(view.plan.tensors), "tensor")
+    lines = [f"{count if view.has_many else view.tensor_groups[0].form}, {whole}"]
     for word, end in (("from", 0), ("to  ", -1)):
         layouts = [tensors.buffers[end].layout for tensors in view.tensor_groups]
         if not view.has_many:
-            lines.append(f"{word} {placed(layouts[0], view.most(16))}")
+            lines.append(f"{word} {layout_text(layouts[0], view.limit(16))}")
             continue
         mesh, *others = dict.fromkeys(layout.mesh for layout in layouts)
         where = f"mesh {mesh_text(mesh)}, " if mesh and not others else ""
         ranks = sorted(set().union(*(layout.ranks for layout in layouts)))
-        lines.append(f"{word} {where}ranks {ranks_text(ranks, view.most(16))}")
+        lines.append(f"{word} {where}ranks {ranks_text(ranks, view.limit(16))}")
     return lines
 
 
-def spelt(tensors: TensorGroup) -> list[str]:
-    """Each layout in turn, with its mesh wherever that is not the one before."""
-    layouts = [buffer.layout for buffer in tensors.buffers]
-    texts = [str(layouts[0])]
-    for before, layout in pairwise(layouts):
-        mesh, where = layout.mesh, ""
-        if mesh and not same_grid(mesh, before.mesh):
-            where = f" on mesh {mesh_text(mesh)}"
-            if before.mesh and before.mesh.shape == mesh.shape:
-                where = f" on ranks {ranks_text(mesh.ranks)}"
-        texts.append(f"{layout}{where}")
-    return texts
-
-
 def step_rows(tensors: TensorGroup) -> list[list[str]]:
+    """Return the rows of the table of steps, whose columns are `STEP_HEADER`."""
     rows = []
-    for number, (step_view, result) in enumerate(
-        zip(tensors.step_views, spelt(tensors)[1:], strict=False), 1
-    ):
-        figures = (
-            size(step_view.busiest_rank_bytes),
-            size(step_view.scratch_bytes),
-            duration(step_view.seconds),
-        )
-        rows.append([str(number), step_view.title, step_view.groups, result, *figures])
+    for number, step in enumerate(tensors.step_views, 1):
+        figures = size(step.busiest_rank_bytes), size(step.scratch_bytes), duration(step.seconds)
+        rows.append([str(number), step.title, step.groups, tensors.layout_texts[number], *figures])
     return rows
 
 
 def how_steps_run(tensors: TensorGroup) -> list[str]:
-    """Say of each step that sends anything whether NCCL runs it as one collective."""
+    """Say for each step that communicates whether NCCL runs it as a collective or as messages."""
     lines = []
     for number, view in enumerate(tensors.step_views, 1):
         each = " a round" * (view.rounds > 1)
@@ -102,26 +91,27 @@ def found_by(view: PlanView) -> list[str]:
     return [f"Found by: {printable(', '.join(strategies))}."] if strategies else []
 
 
-def left_out(groups: Iterable[TensorGroup]) -> str:
-    """Count tensors that a view has no room for, with their bytes."""
-    rest = list(groups)
-    count, sent = sum(len(one.names) for one in rest), sum(one.total_bytes for one in rest)
-    return f"{counted(count, 'more tensor')}, with {size(sent)} sent in all"
+def left_out(
+    groups: Sequence[TensorGroup], verb: str, options: str = "--all, or --tensor NAME"
+) -> list[str]:
+    """Return a line that counts the tensors which were not listed or drawn, if there are any."""
+    count = counted(sum(len(tensors.names) for tensors in groups), "more tensor")
+    sent = size(sum(tensors.total_bytes for tensors in groups))
+    return [f"Not {verb}: {count}, with {sent} sent in all. Use {options}."] if groups else []
 
 
-def memory(view: PlanView) -> str:
+def memory_note(view: PlanView) -> str:
     limit = view.plan.memory_limit
     within = "there is no memory limit" if limit is None else f"the memory limit is {size(limit)}"
     return f"Scratch is at most {size(view.plan.cost.scratch_bytes)} a rank; {within}."
 
 
-def pace(view: PlanView) -> list[str]:
-    """How steps overlap, which is why their times need not add up."""
+def overlap_notes(view: PlanView) -> list[str]:
+    """Return a note if steps overlap in time, in which case their times do not add up."""
     if view.has_many:
         phases = max(((s.start or 0) + s.rounds for s in view.plan.steps), default=0)
-        return [
-            f"Tensors share {counted(phases, 'phase')}, and are timed here as if alone."
-        ] * bool(phases)
+        note = f"Tensors share {counted(phases, 'phase')}, and are timed here as if alone."
+        return [note] if phases else []
     step_views = view.tensor_groups[0].step_views
     rounds = max((step_view.rounds for step_view in step_views), default=1)
     overlap = " The steps overlap, each a round behind the one before." * (len(step_views) > 1)
@@ -129,11 +119,13 @@ def pace(view: PlanView) -> list[str]:
 
 
 def glossary(texts: Iterable[str]) -> list[str]:
+    """Define the planner's intermediate layouts that `texts` mention."""
     used = {word for text in texts for word in text.split()}
-    return [f"{word}: {meaning}." for word, meaning in _RULES.items() if word in used]
+    return [f"{word}: {meaning}." for word, meaning in _LAYOUT_TERMS.items() if word in used]
 
 
-def on_the_floor(view: PlanView) -> list[str]:
+def floor_notes(view: PlanView) -> list[str]:
+    """Explain why a latency-bound plan is far above the floor, if it is."""
     plan, start = view.plan, "The floor counts bytes and one step's latency"
     if plan.cost.bottleneck not in ("latency", "messages") or not plan.floor.seconds:
         return []
@@ -145,7 +137,7 @@ def on_the_floor(view: PlanView) -> list[str]:
 
 
 def totals(view: PlanView) -> list[list[str]]:
-    """With the header as the first row."""
+    """Return the table of the plan's totals beside the floor. The first row is the header."""
     plan, cost, floor = view.plan, view.plan.cost, view.plan.floor
     rows = [
         ["", "plan", "floor"],
@@ -169,6 +161,7 @@ def totals(view: PlanView) -> list[list[str]]:
 
 
 def assumptions(topology: Topology) -> list[list[str]]:
+    """Return a table of what the predictions assume: nodes, link speeds and the backend."""
     nccl = topology.nccl
 
     def speed(link: Link, hop: float) -> str:
@@ -196,3 +189,66 @@ def assumptions(topology: Topology) -> list[list[str]]:
     if topology.note:
         rows.append(["note", printable(topology.note)])
     return rows
+
+
+def answer(view: PlanView, comparison: Comparison | None) -> list[str]:
+    """Return the sentences that open every view: the time, the bottleneck and the gain."""
+    plan, cost = view.plan, view.plan.cost
+    first = f"Takes {duration(cost.seconds)}, predicted"
+    if has_floor(plan) and plan.floor.seconds:
+        times = ratio(cost.seconds, plan.floor.seconds).replace(">1x", "just above")
+        first += f" ({times} the floor)"
+    if cost.bottleneck:
+        first += f", limited by {BOTTLENECKS[cost.bottleneck]}"
+    lines = [f"{first}."]
+    if comparison:
+        lines.append(verdict(comparison)[0])
+    if len(plan.tensors) > 1 and cost.total_bytes:
+        lines += [_costliest(view), _busiest_link(view)]
+    return lines
+
+
+def _costliest(view: PlanView) -> str:
+    """Return a sentence that names the tensors which send the most bytes."""
+
+    def share(tensors: TensorGroup) -> str:
+        sent = tensors.total_bytes
+        count = f"{counted(len(tensors.names), 'tensor')}, " * (len(tensors.names) > 1)
+        part = sent / view.plan.cost.total_bytes
+        return f"{view.title_of(tensors)} ({count}{size(sent)}, {part:.0%})"
+
+    groups = [tensors for tensors in view.tensor_groups if tensors.total_bytes]
+    line = f"Costliest tensors, by bytes sent: {'; then '.join(map(share, groups[:2]))}."
+    costliest = max(groups, key=lambda tensors: tensors.total_bytes / len(tensors.names))
+    if costliest is groups[0] or (costliest is groups[1] and len(costliest.names) == 1):
+        return line
+    each = size(costliest.total_bytes / len(costliest.names))
+    return f"{line} The costliest single one is {printable(costliest.names[0])} ({each})."
+
+
+def _busiest_link(view: PlanView) -> str:
+    """Return a sentence on the link that is busy the longest, and the largest peer on it."""
+    topology, (near, far) = view.plan.topology, view.flow
+    by_node = np.array([total(view.node, per_rank, int(view.node.max()) + 1) for per_rank in far])
+    nics = topology.nics_per_node or math.inf
+    times = [near.max() / topology.intra.bandwidth, far.max() / topology.inter.bandwidth]
+    link = int(np.argmax([*times, by_node.max() / nics / topology.inter.bandwidth]))
+    sent, received = (near, far, by_node)[link]
+    receives = received.max() >= sent.max()
+    loads, way = (received, "into") if receives else (sent, "out of")
+    busiest, is_far, is_shared = int(loads.argmax()), link > 0, link == 2
+    others = int((loads == loads[busiest]).sum()) - 1
+    ties = f", as for {counted(others, 'other node' if is_shared else 'other rank')}"
+    amount = f"{size(int(loads[busiest]))} {'between nodes' if is_far else 'inside its node'}"
+    if is_shared:
+        shared = f"node {busiest}, whose ranks share {counted(int(nics), 'NIC')}"
+        return f"Busiest link: {way} {shared}, with {amount}{ties * bool(others)}."
+    steps = (step for tensors in view.tensor_groups for step in tensors.step_views)
+    peers = sorted(peers_of(steps, busiest)[int(receives)].items())
+    on_it = [pair for pair in peers if (view.node[pair[0]] != view.node[busiest]) == is_far]
+    peer, most = max(on_it or peers, key=lambda pair: pair[1])
+    return (
+        f"Busiest link: {way} {rank_title(view, busiest)}, with {amount}"
+        f"{ties * bool(others)}. "
+        f"Its largest share is {size(most)} {'from' if receives else 'to'} rank {peer}."
+    )

@@ -1,4 +1,4 @@
-"""A tensor of any rank as cells to draw, and who holds each cell."""
+"""Divides a tensor into a grid of cells for drawing, and finds the ranks that hold each cell."""
 
 import itertools
 import math
@@ -24,32 +24,36 @@ _MOST_FLAGS = 2**25
 
 
 class Owners(NamedTuple):
-    """The ranks and the regions that meet a cell. `marks` are keys of MARKS.
+    """The ranks and regions that overlap one cell.
 
-    Of a few ranks with both summands and copies, `teams` says which are which.
+    `marks` holds keys of `MARKS`. If a few ranks hold both summands and replicas, `summands` says
+    which hold which, like "0=1 + 2=3".
     """
 
     marks: str
     ranks: tuple[int, ...]
     regions: tuple[int, ...]
-    teams: str = ""
+    summands: str = ""
 
     def text(self, most: int | None) -> str:
-        return self.teams or f"{self.marks}{ranks_text(self.ranks, most) or 'empty'}"
+        return self.summands or f"{self.marks}{ranks_text(self.ranks, most) or 'empty'}"
 
     def short(self, room: int = 13) -> str:
         """List the ranks if that takes at most `room` characters, and else count them."""
         text = self.text(room // 2 + 1)
-        is_whole = len(text) <= max(room, len(self.teams)) and "more" not in text
+        is_whole = len(text) <= max(room, len(self.summands)) and "more" not in text
         return text if is_whole or len(self.ranks) < 2 else f"{self.marks}{len(self.ranks)} ranks"
 
 
 class Grid:
-    """Two dims run down and across, and any others that are split make facets.
+    """A grid over a tensor, cut wherever a shard of one of the layouts starts or stops.
 
-    Cells are numbered by facet, row and column. Where there are too many to draw, bands are
-    merged evenly, or if `elide` only those in the middle. A strided dim keeps its first bands
-    either way, as they show its pattern.
+    A band is the interval between two cuts of a dim. The two dims with the most bands run down and
+    across. The other dims select a facet, which is a small grid of its own. Cells are numbered by
+    facet, row and column.
+
+    Bands beyond `rows` or `columns` are merged evenly, or with `elide` only in the middle. A
+    strided dim always keeps its first bands, which show its pattern.
     """
 
     def __init__(self, layouts: Sequence[Layout], rows: int, columns: int, *, elide: bool) -> None:
@@ -83,14 +87,14 @@ class Grid:
         return [(0, 1)] if dim is None else list(itertools.pairwise(self.edges[dim]))
 
     def box(self, first: int, last: int) -> list[tuple[int, int]]:
-        """Return the start and stop on each dim of the cells from one corner to the other."""
+        """Return each dim's start and stop for the rectangle from cell `first` to cell `last`."""
         counts = [len(self.edges[dim]) - 1 for dim in self.order]
         corners = (map(int, np.unravel_index(cell, counts or [1])) for cell in (first, last))
         ends = sorted(zip(self.order, *corners, strict=False))
         return [(self.edges[dim][low], self.edges[dim][high + 1]) for dim, low, high in ends]
 
     def facets(self) -> Iterator[str]:
-        """Each facet as an index, such as [0:2, :, :]. A lone facet needs none."""
+        """Yield each facet's title, such as "[0:2, :, :]", or "" if there is only one facet."""
         places = list(itertools.product(*map(self.bands, self.facet_dims)))
         for place in places:
             cut = {dim: f"{a}:{b}" for dim, (a, b) in zip(self.facet_dims, place, strict=True)}
@@ -98,7 +102,10 @@ class Grid:
             yield f"[{index}]" if len(places) > 1 else ""
 
     def held(self, layout: Layout, wholly: bool = False) -> Flags:
-        """Say of each live row of the layout whether it meets each cell, or holds it wholly."""
+        """Return a (shard, cell) matrix of whether they overlap, for the nonempty shards.
+
+        With `wholly`, the shard must contain the cell.
+        """
         table = shard_table(layout)
         meets = np.ones((len(table.live), 1), bool)
         for dim in self.order:
@@ -111,34 +118,36 @@ class Grid:
         return meets
 
     def owners(self, layout: Layout) -> list[Owners]:
+        """Return the owners of each cell in a layout."""
         table, known = shard_table(layout), dict[tuple[bytes, bool], Owners]()
         held, owners = self.held(layout), []
-        # A cell that meets just one region may still reach into a gap between boxes.
+        # A cell may overlap only one region and still be split, if it covers a gap between boxes.
         in_parts = np.asarray(held.any(axis=0) & ~self.held(layout, wholly=True).any(axis=0))
         for column, is_split in zip(np.ascontiguousarray(held.T), in_parts.tolist(), strict=True):
-            if (alike := (column.tobytes(), is_split)) not in known:
+            if (holders := (column.tobytes(), is_split)) not in known:
                 rows = table.live[column]
-                tiles, values = (
-                    distinct(table.region_id[rows]),
-                    key(table.region_id[rows], table.summand[rows]),
-                )
+                tiles = distinct(table.region_id[rows])
+                values = key(table.region_id[rows], table.summand[rows])
                 marks = "~" * is_split + "+" * bool(table.op and len(rows))
                 marks += "=" * (len(distinct(values)) < len(rows))
                 ranks = distinct(table.rank[rows]).tolist()
                 text = ""
                 if marks == "+=" and len(ranks) <= _MOST_TO_SPELL_OUT:
                     copies = (table.rank[rows][values == value] for value in distinct(values))
-                    teams = sorted(sorted(own.tolist()) for own in copies)
-                    text = " + ".join("=".join(map(str, team)) for team in teams)
-                known[alike] = Owners(marks, tuple(ranks), tuple(tiles.tolist()), text)
-            owners.append(known[alike])
+                    summands = sorted(sorted(replicas.tolist()) for replicas in copies)
+                    text = " + ".join("=".join(map(str, group)) for group in summands)
+                known[holders] = Owners(marks, tuple(ranks), tuple(tiles.tolist()), text)
+            owners.append(known[holders])
         return owners
 
 
 def _edges(extent: int, cuts: Sequence[Partition], enough: int) -> Ints:
-    """Where any shard starts or stops. Of a long strided run, only the ends are listed."""
+    """Return the indices of a dim at which any shard starts or stops.
+
+    Of a strided range, only the first and the last `enough` blocks count.
+    """
     found = [np.array([0, extent])]
-    for _, start, length, blocks, stride in (own.ranges.T for own in cuts):
+    for _, start, length, blocks, stride in (partition.ranges.T for partition in cuts):
         few = np.minimum(blocks, enough)
         for first, stop in ((np.zeros_like(few), few), (blocks - few, blocks)):
             run, block = spread(first, stop)
@@ -147,6 +156,7 @@ def _edges(extent: int, cuts: Sequence[Partition], enough: int) -> Ints:
 
 
 def _thinned(edges: Ints, bands: int, elide: bool, is_strided: bool = False) -> list[int]:
+    """Drop edges until at most `bands` bands are left, in the way that `Grid` describes."""
     if len(edges) - 1 <= bands:
         kept = edges
     elif elide and bands > 2:
@@ -154,7 +164,7 @@ def _thinned(edges: Ints, bands: int, elide: bool, is_strided: bool = False) -> 
     elif is_strided and bands > 4:
         kept = distinct(edges[: bands // 3 + 1], np.array(_thinned(edges, bands // 2, False)))
     else:
-        # A power of two tends to fall on every layout's edges at once.
+        # A power-of-two number of bands tends to line up with the shards of every layout.
         even = np.linspace(0, edges[-1], 2 ** int(math.log2(bands)) + 1).astype(np.int64)
         nearest = edges[edges.searchsorted(even)]
         kept = distinct(np.where(nearest - even < even[1] / 2, nearest, even))
@@ -166,8 +176,9 @@ def index_text(box: Sequence[tuple[int, int]]) -> str:
 
 
 def legend(owners: Sequence[Owners]) -> list[str]:
-    used = {mark for one in owners for mark in one.marks}
+    """Return lines that explain the marks and abbreviations that these cells use."""
+    used = {mark for cell in owners for mark in cell.marks}
     lines = [f"{mark} {meaning}" for mark, meaning in MARKS.items() if mark in used]
-    if teams := next((one.teams for one in owners if one.teams), None):
-        lines.append(f"{teams}: ranks joined by = hold copies of one summand")
-    return lines + ranks_legend(one.text(6) for one in owners)
+    if summands := next((cell.summands for cell in owners if cell.summands), None):
+        lines.append(f"{summands}: ranks joined by = hold copies of one summand")
+    return lines + ranks_legend(cell.text(6) for cell in owners)

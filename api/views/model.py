@@ -1,10 +1,11 @@
-"""What every view says of a plan. All numbers come from here, so the views agree."""
+"""Summarises a plan for the views. They all take their numbers from here, so they agree."""
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -13,40 +14,84 @@ from ..ir.assumed_groups import calls_on_nccl
 from ..ir.calls import StepCall
 from ..ir.chunks import count_chunks
 from ..ir.dtypes import DTYPES
-from ..ir.geometry.columns import Ints, ints, total
+from ..ir.geometry.columns import Ints, ints, key, label, total
+from ..ir.geometry.index_sets import interval, packed
+from ..ir.geometry.shard_table import ShardTable
+from ..ir.layout.layout import BoxLayout, Layout, shard_table
+from ..ir.layout.mesh import same_grid
 from ..ir.nodes import node_of
 from ..ir.plan import Plan
+from ..ir.routing import Routing
 from ..ir.schedule import Reshard
 from ..ir.steps import Buffer, Step, Tensor
 from ..ir.topology import node_map
 from ..planner import PricedPlan, Volume, traffic_between
-from .holdings import whole_shards
-from .names import by_form, matching, patterns_of
-from .sides import Sides
-from .units import counted, printable, shape_text
+from .names import group_by_form, matching, patterns_of
+from .units import mesh_text, printable, ranks_text, shape_text
+
+_MOST_BINS = 64
+
+
+class RankBins:
+    """Groups ranks into at most about `most` bins, the rows and columns of a traffic matrix.
+
+    On a small mesh each rank is a bin. Bins are ordered by node, and each is either a part of one
+    node or a set of whole nodes. `of[rank]` is a rank's bin, and `members[bin]` its ranks.
+    """
+
+    def __init__(
+        self, ranks: Ints, node: Ints, most: int = _MOST_BINS, by_node: bool = False
+    ) -> None:
+        nodes = label(node[ranks])
+        if by_node or (len(ranks) > most and nodes.max() + 1 >= most // 8):
+            bin_of = nodes // -(-(int(nodes.max()) + 1) // most)
+        else:
+            place = label(key(nodes, ranks))
+            bin_of = label(key(nodes, place // -(-len(ranks) // most)))
+        self.count = int(bin_of.max()) + 1
+        self.of = np.zeros(len(node), np.int64)
+        self.of[ranks] = bin_of
+        self.members = np.split(
+            ranks[bin_of.argsort(kind="stable")], np.bincount(bin_of).cumsum()[:-1]
+        )
+        self.nodes = [np.unique(node[members]).tolist() for members in self.members]
+        self.are_ranks = self.count == len(ranks)
+        self._matrices: dict[Routing, Ints] = {}
+
+    def traffic(self, volumes: Mapping[Volume, float]) -> Ints:
+        """Return the bytes sent from each bin to each bin, given how often each volume is sent."""
+        matrix = np.zeros((self.count, self.count), np.int64)
+        for volume, count in volumes.items():
+            routing = volume.routing
+            if routing not in self._matrices:
+                self._matrices[routing] = traffic_between(routing, self.of, self.count)
+            elements = self._matrices[routing].T if volume.adjoint else self._matrices[routing]
+            matrix += ints(elements * (volume.wire.size * count))
+        return matrix
+
 
 _MOST_PATTERNS = 3
 
 
 @dataclass
 class StepView:
-    """One step of a group of tensors, over all of them. Per-rank arrays count bytes."""
+    """One step of a `TensorGroup`, with its figures summed over the group's tensors."""
 
     result: Buffer
     ranks: int
     steps: dict[int, Step] = field(default_factory=dict)
-    """By their numbers in the plan."""
+    """The plan's steps that carry these tensors, by step number."""
     reduce: str | None = None
     calls: dict[StepCall, None] = field(default_factory=dict)
-    """The distinct ways in which its steps run on NCCL."""
+    """The distinct NCCL calls of those steps, as an ordered set."""
     seconds: float = 0.0
     volumes: Counter[Volume] = field(default_factory=Counter)
     reshards: dict[Volume, Reshard] = field(default_factory=dict)
-    """One reshard of each volume."""
+    """An example reshard for each volume."""
 
     @cached_property
     def title(self) -> str:
-        """The kind, and the names of the mesh axes that the groups span, if they have any."""
+        """The step's kind and the named mesh axes that it runs over, like "all_gather over tp"."""
         first = next(iter(self.reshards.values()))
         groups, mesh = first.step.groups if first.step else (), first.move.input.layout.mesh
         if not groups or not mesh or not mesh.names:
@@ -56,8 +101,10 @@ class StepView:
             return self.kind
         leaders = [place[group[0]] for group in groups for _ in group]
         members = [place[rank] for group in groups for rank in group]
-        theirs, own = (np.array(np.unravel_index(n, mesh.shape)) for n in (leaders, members))
-        axes = np.flatnonzero((theirs != own).any(axis=1)).tolist()
+        of_leaders, of_members = (
+            np.array(np.unravel_index(n, mesh.shape)) for n in (leaders, members)
+        )
+        axes = np.flatnonzero((of_leaders != of_members).any(axis=1)).tolist()
         return f"{self.kind} over {printable(', '.join(mesh.names[axis] for axis in axes))}"
 
     @property
@@ -67,6 +114,7 @@ class StepView:
 
     @property
     def groups(self) -> str:
+        """The number and size of the step's process groups, like "4 x 8"."""
         groups = next(iter(self.steps.values())).groups
         sizes = sorted(set(map(len, groups)))
         fewest = f"{sizes[0]}-" if len(sizes) > 1 else ""
@@ -82,7 +130,7 @@ class StepView:
 
     @cached_property
     def flow(self) -> Ints:
-        """By link (inside a node, between nodes), direction (sent, received) and rank."""
+        """The step's bytes for each rank, indexed as `flow_of` describes."""
         return flow_of(self.volumes, self.ranks)
 
     @property
@@ -104,10 +152,27 @@ class TensorGroup:
 
     @property
     def buffers(self) -> list[Buffer]:
-        return [
-            self.first.source,
-            *([step_view.result for step_view in self.step_views] or [self.first.target]),
-        ]
+        """The first tensor's source, intermediate results and target."""
+        results = [step_view.result for step_view in self.step_views]
+        return [self.first.source, *(results or [self.first.target])]
+
+    @property
+    def buffer_titles(self) -> list[str]:
+        return ["source", *(f"after step {n}" for n in range(1, len(self.step_views))), "target"]
+
+    @property
+    def layout_texts(self) -> list[str]:
+        """Each buffer's layout as text, with its mesh if that differs from the previous one."""
+        layouts = [buffer.layout for buffer in self.buffers]
+        texts = [str(layouts[0])]
+        for before, layout in pairwise(layouts):
+            mesh, where = layout.mesh, ""
+            if mesh and not same_grid(mesh, before.mesh):
+                where = f" on mesh {mesh_text(mesh)}"
+                if before.mesh and before.mesh.shape == mesh.shape:
+                    where = f" on ranks {ranks_text(mesh.ranks)}"
+            texts.append(f"{layout}{where}")
+        return texts
 
     @property
     def total_bytes(self) -> int:
@@ -115,29 +180,30 @@ class TensorGroup:
 
     @property
     def size_bytes(self) -> int:
-        """Of one whole tensor, at the source."""
+        """The size of one whole tensor in the source's dtype."""
         return math.prod(self.first.source.layout.shape) * DTYPES[self.first.source.dtype].size
 
     @property
     def form(self) -> str:
+        """The shape and dtype as text, like "64x64 float32 to bfloat16"."""
         source, target = self.first.source, self.first.target
         cast = f" to {target.dtype}" * (source.dtype != target.dtype)
         return f"{shape_text(source.layout.shape)} {source.dtype}{cast}"
 
 
 class PhaseView(NamedTuple):
-    """One phase. `flow` is as for a step, and `scratch` a bound for each rank."""
+    """One phase of the schedule. `scratch` bounds each rank's bytes, and `flow` is `flow_of`'s."""
 
     seconds: float
     steps: tuple[int, ...]
     flow: Ints
     scratch: Ints
     volumes: dict[Volume, float]
-    """How much of each transfer this phase carries, counting all tensors."""
+    """How often the phase sends each volume. One chunk of a tensor counts as a fraction."""
 
 
 class PlanView:
-    """A plan as the views show it. With `in_full`, they cut no list short."""
+    """A verified plan with the figures that the views show. `in_full` turns off truncation."""
 
     def __init__(self, plan: Plan, in_full: bool = False) -> None:
         self.in_full = in_full
@@ -148,11 +214,11 @@ class PlanView:
         given = plan.topology.nodes
         self.node = node_of(node_map(plan.topology), self.ranks)
         if given:
-            self.node = ints(given[: self.ranks])  # as the user numbers them
+            self.node = ints(given[: self.ranks])  # keep the user's node numbers
         self.has_many, self.has_nodes = plan.named, node_map(plan.topology) is not None
 
-    def most(self, count: int) -> int | None:
-        """Return the length at which to cut a list, or None."""
+    def limit(self, count: int) -> int | None:
+        """Return `count` as the limit on the length of a list, or None if nothing is truncated."""
         return None if self.in_full else count
 
     @cached_property
@@ -170,15 +236,15 @@ class PlanView:
 
     @cached_property
     def tensor_groups(self) -> list[TensorGroup]:
-        """The groups of tensors that travel alike, those that send the most first."""
+        """All tensors, grouped by their layouts and dtypes. Groups that send most come first."""
         return self._grouped(self.plan.tensors)
 
     def select(self, query: str | None) -> list[TensorGroup]:
-        """Group just the tensors that a name or a pattern finds."""
+        """Return the tensors that match a name or pattern, in groups. None selects all."""
         if query is None:
             return self.tensor_groups
-        if cut_short := [own for own in self.tensor_groups if self.title_of(own) == query]:
-            return cut_short
+        if by_title := [group for group in self.tensor_groups if self.title_of(group) == query]:
+            return by_title
         found = matching([tensor.name for tensor in self.plan.tensors], query)
         return self._grouped(tensor for tensor in self.plan.tensors if tensor.name in found)
 
@@ -187,43 +253,49 @@ class PlanView:
         groups: dict[object, TensorGroup] = {}
         for tensor in tensors:
             by_step = self.reshards[tensor.name]
-            results = [own[-1].output for own in by_step.values()]
-            alike = tuple((b.layout, b.dtype) for b in (tensor.source, *results, tensor.target))
-            if alike not in groups:
-                groups[alike] = TensorGroup(tensor, [StepView(one, self.ranks) for one in results])
-            groups[alike].names.append(tensor.name)
-            for view, (number, own) in zip(groups[alike].step_views, by_step.items(), strict=True):
+            results = [reshards[-1].output for reshards in by_step.values()]
+            route = tuple((b.layout, b.dtype) for b in (tensor.source, *results, tensor.target))
+            if route not in groups:
+                groups[route] = TensorGroup(
+                    tensor, [StepView(result, self.ranks) for result in results]
+                )
+            groups[route].names.append(tensor.name)
+            for view, (number, reshards) in zip(
+                groups[route].step_views, by_step.items(), strict=True
+            ):
                 view.steps[number] = self.plan.steps[number - 1]
-                view.reduce = own[0].move.reduce
+                view.reduce = reshards[0].move.reduce
                 view.calls[calls[number - 1]] = None
                 view.seconds += self.seconds_of_a_move(number)
-                for reshard in own:
+                for reshard in reshards:
                     view.volumes[volume := self.priced.volume(reshard)] += 1
                     view.reshards.setdefault(volume, reshard)
         return sorted(groups.values(), key=lambda group: -group.total_bytes)
 
     @cached_property
     def _names_by_form(self) -> dict[str, list[str]]:
-        return by_form(tensor.name for tensor in self.plan.tensors)
+        return group_by_form(tensor.name for tensor in self.plan.tensors)
 
     def title_of(self, tensors: TensorGroup) -> str:
-        """Name a group by patterns that `select` takes back."""
+        """Return name patterns for a group's tensors. `select` accepts them as a query."""
         patterns = patterns_of(tensors.names, self._names_by_form)
-        shown = patterns[: self.most(_MOST_PATTERNS)]
+        shown = patterns[: self.limit(_MOST_PATTERNS)]
         return ", ".join(shown + ["..."] * (len(shown) < len(patterns)))
+
+    def caption_of(self, tensors: TensorGroup) -> str:
+        return f"{self.title_of(tensors)}: {len(tensors.names):,} x {tensors.form}"
 
     @cached_property
     def volumes(self) -> Counter[Volume]:
-        return sum(
-            (s.volumes for tensors in self.tensor_groups for s in tensors.step_views), Counter()
-        )
+        steps = (step for tensors in self.tensor_groups for step in tensors.step_views)
+        return sum((step.volumes for step in steps), Counter())
 
     @cached_property
     def flow(self) -> Ints:
         return flow_of(self.volumes, self.ranks)
 
     def held(self, place: int) -> Ints:
-        """Count each rank's bytes of all sources if `place` is 0, or of all targets if it is -1."""
+        """Return the bytes that each rank holds of all sources (`place` 0) or targets (-1)."""
         held = np.zeros(self.ranks, np.int64)
         for tensors in self.tensor_groups:
             buffer = tensors.buffers[place]
@@ -233,55 +305,52 @@ class PlanView:
         return held
 
     @cached_property
-    def sides(self) -> Sides:
-        return Sides(self.participants, self.node)
-
-    def traffic(self, volumes: Mapping[Volume, float], sides: Sides) -> Ints:
-        """Count the bytes from each side to each."""
-        matrix = np.zeros((sides.count, sides.count), np.int64)
-        for volume, count in volumes.items():
-            matrix += ints(_between(volume, sides) * (volume.wire.size * count))
-        return matrix
+    def bins(self) -> RankBins:
+        return RankBins(self.participants, self.node)
 
     @cached_property
     def timeline(self) -> list[PhaseView]:
-        """Each phase as the cost model prices it."""
+        """The phases in order, each with its predicted time, traffic and scratch."""
         estimate, phases = self.priced.estimate, []
         steps = {
-            phase.number: tuple(dict.fromkeys(one.number for one in phase.reshards if one.step))
+            phase.number: tuple(
+                dict.fromkeys(reshard.number for reshard in phase.reshards if reshard.step)
+            )
             for phase in self.priced.schedule.phases
         }
         for (start, stop, running), scratch in zip(
             estimate.intervals, estimate.scratch(), strict=True
         ):
-            seconds, shares = (
-                float(estimate.model.seconds(running).sum()),
-                defaultdict[Volume, float](float),
-            )
+            seconds = float(estimate.model.seconds(running).sum())
+            shares: dict[Volume, float] = defaultdict(float)
             for operation, tensors in running:
                 shares[operation.volume] += tensors / count_chunks(operation.chunks)
             flow = flow_of(shares, self.ranks)
             for number in range(start, stop):
-                own = scratch[0] if number == start else scratch[1]
-                phases.append(PhaseView(seconds, steps[number], flow, own, dict(shares)))
+                rank_scratch = scratch[0] if number == start else scratch[1]
+                phases.append(PhaseView(seconds, steps[number], flow, rank_scratch, dict(shares)))
         return phases
 
-    @property
-    def title(self) -> str:
-        if not self.has_many:
-            return self.tensor_groups[0].form
-        return counted(len(self.plan.tensors), "tensor")
 
+def whole_shards(layout: Layout) -> ShardTable:
+    """Return a shard table with one row for each local tensor.
 
-def _between(volume: Volume, sides: Sides) -> Ints:
-    routing = volume.routing
-    if routing not in sides.matrices:
-        sides.matrices[routing] = traffic_between(routing, sides.of, sides.count)
-    return sides.matrices[routing].T if volume.adjoint else sides.matrices[routing]
+    `shard_table` differs where boxes overlap, which it cuts into several rows.
+    """
+    table = shard_table(layout)
+    if table.cells is None or not isinstance(layout, BoxLayout):
+        return table
+    held = [(rank, box) for rank, boxes in layout.boxes.items() for box in boxes]
+    regions = [tuple(packed(interval(*ends)) for ends in zip(*box, strict=True)) for _, box in held]
+    ranks = [rank for rank, _ in held]
+    return ShardTable.of_regions(len(layout.shape), ranks, regions, [True] * len(held))
 
 
 def flow_of(volumes: Mapping[Volume, float], ranks: int) -> Ints:
-    """Add up the bytes of so many of each volume, by link, direction and rank."""
+    """Return the bytes that each rank moves, given how often each volume is sent.
+
+    The result is indexed by link (inside a node, between nodes), direction (sent, received), rank.
+    """
     flow = np.zeros((2, 2, ranks), np.int64)
     for volume, count in volumes.items():
         flow[..., : volume.routing.ranks] += ints((volume.bytes * count).round())

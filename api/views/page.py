@@ -1,4 +1,4 @@
-"""A plan as one HTML page that needs nothing else."""
+"""Renders a plan or a layout as one self-contained HTML page."""
 
 from collections.abc import Iterable, Sequence
 from html import escape
@@ -9,7 +9,6 @@ import numpy as np
 
 from ..ir.layout.layout import Layout
 from . import facts
-from .answer import answer
 from .comparison import HEADER, OURS, Comparison, has_floor, notes_on, rows_of, verdict
 from .model import PlanView, TensorGroup
 from .page_data import layout_data, plan_data
@@ -21,6 +20,8 @@ _MOST_BARS = 120
 
 
 def html_table(header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> str:
+    """Return a table whose first `text_columns` columns align left, and the others right."""
+
     def row(cells: Sequence[str], tag: str) -> str:
         padded = [*cells, *[""] * (len(header) - len(cells))]
         sides = ["left"] * text_columns + ["right"] * len(header)
@@ -39,11 +40,12 @@ def paragraphs(lines: Iterable[str]) -> str:
 
 
 def _scrolling(label: str, table: str) -> str:
-    """Let a wide table scroll on its own, by the keyboard too."""
+    """Wrap a table so that it scrolls sideways, also with the keyboard."""
     return f'<div class="scroll" tabindex="0" role="group" aria-label="{label}">{table}</div>'
 
 
 def _page(title: str, ends: Sequence[str], data: str, **parts: str) -> str:
+    """Fill in the page's template. `ends` describe the source and target, and `parts` are HTML."""
     assets = files(__package__) / "assets"
     page, style, *scripts = (
         (assets / name).read_text("utf-8")
@@ -63,7 +65,7 @@ def _page(title: str, ends: Sequence[str], data: str, **parts: str) -> str:
 def layout_page(layout: Layout, dtype: str | None, rank: int | None) -> str:
     title = f"{shape_text(layout.shape)} {dtype or 'tensor'}"
     data = layout_data(layout, dtype, rank)
-    return _page(title, [facts.placed(layout)], data, for_plans="hidden", for_models="hidden")
+    return _page(title, [facts.layout_text(layout)], data, for_plans="hidden", for_models="hidden")
 
 
 def plan_page(view: PlanView, comparison: Comparison, query: str | None, rank: int | None) -> str:
@@ -75,10 +77,10 @@ def plan_page(view: PlanView, comparison: Comparison, query: str | None, rank: i
         plan_data(view, list(map(_steps, view.tensor_groups)), query, rank),
         for_plans="",
         for_models="" if view.has_many else "hidden",
-        answer=paragraphs(answer(view, comparison)),
+        answer=paragraphs(facts.answer(view, comparison)),
         totals=_scrolling("Totals", html_table(("cost", *header[1:]), totals))
-        + paragraphs([*verdict(comparison)[1:2], *facts.on_the_floor(view)]),
-        pace=paragraphs(facts.pace(view)),
+        + paragraphs([*verdict(comparison)[1:2], *facts.floor_notes(view)]),
+        pace=paragraphs(facts.overlap_notes(view)),
         memory=_memory(view),
         routes=_route_bars(comparison)
         + _scrolling("Other routes", html_table(HEADER, rows_of(comparison)))
@@ -89,7 +91,7 @@ def plan_page(view: PlanView, comparison: Comparison, query: str | None, rank: i
 
 def _steps(tensors: TensorGroup) -> str:
     if not (rows := facts.step_rows(tensors)):
-        return paragraphs([facts.IDLE])
+        return paragraphs([facts.NO_STEP])
     calls, table = facts.how_steps_run(tensors), html_table(("#", *facts.STEP_HEADER[1:]), rows, 4)
     return _scrolling("Steps", table) + paragraphs(calls and [*calls, facts.ON_NCCL])
 
@@ -113,6 +115,7 @@ def _route_bars(comparison: Comparison) -> str:
 
 
 def _memory(view: PlanView) -> str:
+    """Return bars of the scratch memory against its limit, for the plan and for each phase."""
     limit, stated = view.plan.memory_limit, view.plan.cost.scratch_bytes
     peaks = [int(phase.scratch.max()) for phase in view.timeline]
     most = max(limit or 0, stated, *peaks, 1)

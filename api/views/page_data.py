@@ -1,6 +1,6 @@
-"""What the page's script draws from: pictures, shard tables and routings.
+"""Builds the data that the page's script draws from: pictures, shard tables and routings.
 
-Pairs of ranks are too many to list, so the script works a rank's peers out from the routings.
+There are too many pairs of ranks to list, so the script computes a rank's peers from the routings.
 """
 
 import base64
@@ -17,54 +17,53 @@ from ..ir.geometry.shard_table import ShardTable
 from ..ir.layout.layout import Layout, shard_table
 from ..planner import Volume
 from . import facts
-from .holdings import whole_shards
-from .model import PlanView, TensorGroup
-from .sides import Sides
-from .svg import SIDE, Picture, titles_of
-from .units import printable
+from .model import PlanView, RankBins, TensorGroup, whole_shards
+from .svg import SIDE, Picture
+from .units import printable, ranks_title
 
 Data = dict[str, Any]
-# Kinds of tensor are drawn until their ranks add up to this, within the two counts.
+# Tensor groups get pictures until their ranks add up to the first number. The other two bound how
+# many groups that is.
 _RANKS_DRAWN, _FEWEST_DRAWN, _MOST_DRAWN = 2**16, 8, 48
 
 
 class PageData:
-    """Collects the data. Columns, tables and routes are each stored once, and used by number."""
+    """Collects the page's data. Each array, table and route is stored once and used by index."""
 
-    def __init__(self, sides: Sides) -> None:
-        self.sides = sides
+    def __init__(self, bins: RankBins) -> None:
+        self.bins = bins
         self._lists: dict[str, list[Any]] = {"columns": [], "tables": [], "routes": []}
         self._numbers: dict[tuple[str, Hashable], int] = {}
         self._shards: dict[Layout, ShardTable] = {}
 
-    def _store(self, name: str, alike: Hashable, entry: Any) -> int:
-        self._numbers[name, alike] = len(self._lists[name])
+    def _store(self, name: str, identity: Hashable, entry: Any) -> int:
+        self._numbers[name, identity] = len(self._lists[name])
         self._lists[name].append(entry)
-        return self._numbers[name, alike]
+        return self._numbers[name, identity]
 
     def column(self, values: Ints) -> int:
-        """Store each entry's difference from the one before, which on a mesh compresses well."""
-        own = ints(values).ravel()
-        known = self._numbers.get(("columns", alike := own.tobytes()))
-        return (
-            self._store("columns", alike, np.diff(own, prepend=0).tolist())
-            if known is None
-            else known
-        )
+        """Store an array and return its index. It is delta-encoded, which compresses well."""
+        flat = ints(values).ravel()
+        known = self._numbers.get(("columns", content := flat.tobytes()))
+        if known is not None:
+            return known
+        return self._store("columns", content, np.diff(flat, prepend=0).tolist())
 
     def table(self, table: ShardTable) -> int:
+        """Store a shard table and return its index."""
         if (known := self._numbers.get(("tables", table))) is not None:
             return known
         entry = {
             "rank": self.column(table.rank),
             "live": self.column(table.live),
-            "sets": [self.column(own) for own in table.sets.T],
-            "ranges": [list(map(self.column, own.ranges.T)) for own in table.partitions],
+            "sets": list(map(self.column, table.sets.T)),
+            "ranges": [list(map(self.column, dim.ranges.T)) for dim in table.partitions],
             "op": table.op,
         }
         return self._store("tables", table, entry)
 
-    def route(self, view: PlanView, volume: Volume, is_drawn: bool) -> int:
+    def route(self, volume: Volume, is_drawn: bool) -> int:
+        """Store what the script needs to find a reshard's senders, and return its index."""
         if (known := self._numbers.get(("routes", (volume, is_drawn)))) is not None:
             return known
         routing = volume.routing
@@ -89,21 +88,22 @@ class PageData:
             "adjoint": volume.adjoint,
             "width": volume.wire.size,
             "bytes": volume.total_bytes,
-            "matrix": self.column(view.traffic({volume: 1}, self.sides)) if is_drawn else None,
+            "matrix": self.column(self.bins.traffic({volume: 1})) if is_drawn else None,
         }
         return self._store("routes", (volume, is_drawn), entry)
 
-    def state(self, title: str, spelt: str, layout: Layout, dtype: str | None) -> Data:
+    def state(self, title: str, text: str, layout: Layout, dtype: str | None) -> Data:
+        """Describe one layout that a tensor passes through. `text` is how the page shows it."""
         mesh = layout.mesh
         if layout not in self._shards:
             self._shards[layout] = whole_shards(layout)
         return {
             "title": title,
             "layout": str(layout),
-            "spelt": spelt,
-            "placed": facts.placed(layout, None),
+            "spelt": text,
+            "placed": facts.layout_text(layout, None),
             "table": self.table(self._shards[layout]),
-            # Where boxes overlap, this cuts them into parts that do not.
+            # The same shards, but with overlapping boxes cut into disjoint parts.
             "parts": self.table(shard_table(layout)),
             "width": dtype and DTYPES[dtype].size,
             "axes": mesh
@@ -112,19 +112,17 @@ class PageData:
         }
 
     def packed(self, kinds: Sequence[Data], ranks: Ints, **more: Any) -> str:
-        """Return all the data as JSON, deflated, in base64."""
-        sides = self.sides
+        """Return all the data as JSON, compressed with zlib and encoded in base64."""
+        bins = self.bins
         data = more | {
             "kinds": kinds,
             "width": SIDE,
             "ranks": self.column(ranks),
-            "sideOf": self.column(sides.of),
-            "areRanks": sides.are_ranks,
+            "sideOf": self.column(bins.of),
+            "areRanks": bins.are_ranks,
             "sides": [
-                {"name": name, "first": int(members[0]), "nodes": nodes[:2]}
-                for name, members, nodes in zip(
-                    sides.names, sides.members, sides.nodes, strict=True
-                )
+                {"name": ranks_title(group.tolist()), "first": int(group[0]), "nodes": nodes[:2]}
+                for group, nodes in zip(bins.members, bins.nodes, strict=True)
             ],
         }
         text = json.dumps(data | self._lists, separators=(",", ":"))
@@ -148,7 +146,7 @@ def _picture(layouts: Sequence[Layout], titles: Sequence[str], bands: int) -> Da
 
 def layout_data(layout: Layout, dtype: str | None, rank: int | None) -> str:
     ranks = np.sort(ints(layout.ranks))
-    data = PageData(Sides(ranks, np.zeros(ranks[-1] + 1, np.int64)))
+    data = PageData(RankBins(ranks, np.zeros(ranks[-1] + 1, np.int64)))
     kind = {
         "names": [""],
         "variantOf": [0],
@@ -161,8 +159,8 @@ def layout_data(layout: Layout, dtype: str | None, rank: int | None) -> str:
 
 
 def plan_data(view: PlanView, tables: Sequence[str], query: str | None, rank: int | None) -> str:
-    """Pack a plan. `tables` has the HTML of the steps of each of its groups of tensors."""
-    data, groups = PageData(view.sides), view.tensor_groups
+    """Return a plan's packed data. `tables` has the HTML table of steps of each tensor group."""
+    data, groups = PageData(view.bins), view.tensor_groups
     asked = {tensors.names[0] for tensors in view.select(query)} if query else set()
     first = sorted(groups, key=lambda tensors: asked.isdisjoint(tensors.names))
     most = min(max(_RANKS_DRAWN // len(view.participants), _FEWEST_DRAWN), _MOST_DRAWN)
@@ -178,30 +176,32 @@ def plan_data(view: PlanView, tables: Sequence[str], query: str | None, rank: in
         query=printable(query or ""),
         isModel=view.has_many,
         node=data.column(view.node) if view.has_nodes else None,
-        whole=data.column(view.traffic(view.volumes, view.sides)),
+        whole=data.column(view.bins.traffic(view.volumes)),
     )
 
 
 def _kind(view: PlanView, data: PageData, tensors: TensorGroup, is_drawn: bool) -> Data:
-    """Describe tensors that travel alike. A variant is the routes and the time of each step."""
-    titles, spelt = titles_of(tensors), facts.spelt(tensors)
+    """Describe a tensor group, which the script calls a kind.
+
+    Its tensors can still differ in their senders and step times. Each combination is a variant.
+    """
+    titles, texts = tensors.buffer_titles, tensors.layout_texts
     variants: dict[Hashable, int] = {}
     variant_of = []
     for name in tensors.names:
         variant = tuple(
             (
-                tuple(data.route(view, view.priced.volume(one), is_drawn) for one in own),
+                tuple(data.route(view.priced.volume(reshard), is_drawn) for reshard in reshards),
                 view.seconds_of_a_move(number),
             )
-            for number, own in view.reshards[name].items()
+            for number, reshards in view.reshards[name].items()
         )
         variant_of.append(variants.setdefault(variant, len(variants)))
     picture = None
     if is_drawn:
-        picture = _picture(
-            [one.layout for one in tensors.buffers], titles, 16 if view.has_many else 24
-        )
-        picture["notes"] += facts.glossary(spelt)
+        layouts = [buffer.layout for buffer in tensors.buffers]
+        picture = _picture(layouts, titles, 16 if view.has_many else 24)
+        picture["notes"] += facts.glossary(texts)
     return {
         "title": view.title_of(tensors),
         "form": tensors.form,
@@ -211,7 +211,7 @@ def _kind(view: PlanView, data: PageData, tensors: TensorGroup, is_drawn: bool) 
         "steps": [step.title for step in tensors.step_views],
         "states": [
             data.state(title, text, buffer.layout, buffer.dtype)
-            for title, text, buffer in zip(titles, spelt, tensors.buffers, strict=True)
+            for title, text, buffer in zip(titles, texts, tensors.buffers, strict=True)
         ],
         "picture": picture,
     }

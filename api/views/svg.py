@@ -1,4 +1,4 @@
-"""Layouts as pictures. A block of the tensor has the same colour in all of them."""
+"""Draws layouts and plans as SVG. A block of the tensor keeps its colour from step to step."""
 
 import colorsys
 import itertools
@@ -21,7 +21,7 @@ SIDE = 220
 _GAP, _MARGIN, _CAPTION, _LINE = 140, 18, 14, 17
 _PANELS_IN_A_ROW, _MOST_GROUPS = 3, 4
 _FONT = 'font-family="system-ui,sans-serif"'
-# A picture has its own paper, so it reads the same on a light page and a dark one.
+# A picture paints its background, so it looks the same on light and dark pages.
 _INK, _FAINT, _PAPER, _NOBODY = "#1c2128", "#57606a", "#ffffff", "#e8eaed"
 HATCH = (
     '<defs><pattern id="pending" width="7" height="7" patternUnits="userSpaceOnUse" '
@@ -32,7 +32,7 @@ Rect = tuple[float, float, float, float]
 
 
 class Tile(NamedTuple):
-    """Neighbouring cells with the same owners: their indices, and where they are drawn."""
+    """A rectangle of cells with the same owners. `box` is in tensor indices, `rect` in pixels."""
 
     owners: Owners
     box: list[tuple[int, int]]
@@ -40,18 +40,18 @@ class Tile(NamedTuple):
 
 
 class Picture:
-    """The cells of one tensor, in a square of SIDE, through a sequence of layouts."""
+    """Draws one tensor in each of several layouts, on a shared grid that is `SIDE` pixels wide."""
 
     def __init__(self, layouts: Sequence[Layout], bands: int = 24) -> None:
         self.grid = grid = Grid(layouts, bands, bands, elide=False)
         self.owners = [grid.owners(layout) for layout in layouts]
-        # The source gives the colours, unless it is all of a piece.
+        # Colour by the source's shards. If it has only one, use a layout that has several.
         varied = (n for n in (0, -1, *range(len(layouts))) if len(_blocks(self.owners[n])) > 1)
         self.coloured_by = next(varied, 0) % len(layouts)
         blocks = _blocks(self.owners[self.coloured_by])
         self.colours = [
-            _colour(blocks[one.regions], len(blocks)) if one.regions else _NOBODY
-            for one in self.owners[self.coloured_by]
+            _colour(blocks[cell.regions], len(blocks)) if cell.regions else _NOBODY
+            for cell in self.owners[self.coloured_by]
         ]
 
         facets = list(grid.facets())
@@ -73,6 +73,7 @@ class Picture:
             ]
 
     def draw(self, index: int, most_ranks: int | None = 64) -> str:
+        """Return the SVG elements for layout number `index`."""
         paths: dict[str, str] = {}
         for colour, (x, y, w, h) in zip(self.colours, self.cells, strict=True):
             paths[colour] = f"{paths.get(colour, '')}M{x:.1f} {y:.1f}h{w:.2f}v{h:.2f}h-{w:.2f}z"
@@ -95,42 +96,35 @@ class Picture:
         return "".join(parts)
 
     def tiles(self, index: int) -> Iterator[Tile]:
-        """Join the cells of one layout into rectangles."""
+        """Merge neighbouring cells with the same owners into tiles, for layout number `index`."""
         owners = self.owners[index]
         rows, columns = self.size
         numbers: dict[Owners, int] = {}
-        left = np.array([numbers.setdefault(o, len(numbers)) for o in owners]).reshape(
-            -1, rows, columns
-        )
-        for cell, (facet, row, column) in enumerate(np.ndindex(left.shape)):
-            if (own := left[facet, row, column]) < 0:
+        labels = [numbers.setdefault(cell, len(numbers)) for cell in owners]
+        unjoined = np.array(labels).reshape(-1, rows, columns)
+        for cell, (facet, row, column) in enumerate(np.ndindex(unjoined.shape)):
+            if (label := unjoined[facet, row, column]) < 0:
                 continue
-            wide = int((left[facet, row, column:] == own).cumprod().sum())
-            high = int(
-                (left[facet, row:, column : column + wide] == own).all(axis=1).cumprod().sum()
-            )
-            left[facet, row : row + high, column : column + wide] = -1
+            wide = int((unjoined[facet, row, column:] == label).cumprod().sum())
+            below = unjoined[facet, row:, column : column + wide]
+            high = int((below == label).all(axis=1).cumprod().sum())
+            unjoined[facet, row : row + high, column : column + wide] = -1
             x, y, _, _ = self.cells[cell]
             last = self.cells[corner := cell + (high - 1) * columns + wide - 1]
             rect = x, y, last[0] + last[2] - x, last[1] + last[3] - y
             yield Tile(owners[cell], self.grid.box(cell, corner), rect)
 
     def notes(self, titles: Sequence[str]) -> list[str]:
+        """Return the lines that explain how to read the picture. `titles` name its layouts."""
         grid = self.grid
-        ways = [
-            f"dim {d} runs {w}"
-            for d, w in ((grid.down, "down"), (grid.across, "across"))
-            if d is not None
-        ]
+        axes = {grid.down: "down", grid.across: "across"}
+        ways = [f"dim {dim} runs {way}" for dim, way in axes.items() if dim is not None]
         first = "; ".join(["Each tile lists its ranks, on hover if it is small", *ways]) + "."
         if len(self.owners) > 1 and len(set(self.colours)) > 1:
             first += f" Blocks keep the colours of their tiles {_when(titles[self.coloured_by])}."
-        if any(
-            _widths(grid, d).tolist() != [b - a for a, b in grid.bands(d)]
-            for d in (grid.down, grid.across)
-        ):
+        if any(_widths(grid, d).tolist() != [b - a for a, b in grid.bands(d)] for d in axes):
             first += " Thin bands are drawn wider than they are."
-        return [first, *legend([one for owners in self.owners for one in owners])]
+        return [first, *legend([cell for owners in self.owners for cell in owners])]
 
 
 def _when(title: str) -> str:
@@ -138,18 +132,19 @@ def _when(title: str) -> str:
 
 
 def _blocks(owners: Sequence[Owners]) -> dict[tuple[int, ...], int]:
-    """Number the sets of regions, so that a cell of several never has the colour of one of them."""
-    return {regions: n for n, regions in enumerate(sorted({one.regions for one in owners}))}
+    """Give a colour number to each distinct set of regions that a cell overlaps."""
+    return {regions: n for n, regions in enumerate(sorted({cell.regions for cell in owners}))}
 
 
 def _widths(grid: Grid, dim: int | None) -> Floats:
-    """Return the bands nearly to scale, so that even one of a single index can be seen."""
+    """Return the relative widths of a dim's bands, with thin ones widened to be visible."""
     sizes = np.array([stop - start for start, stop in grid.bands(dim)], float)
     shows_a_pattern = dim is not None and grid.is_strided[dim] and len(sizes) > 8
     return sizes.clip(min=max(float(sizes.mean()) * (0.9 if shows_a_pattern else 1 / 3), 1))
 
 
 def _spans(grid: Grid, dim: int | None, length: float) -> list[tuple[float, float]]:
+    """Return the offset and width in pixels of each band of a dim."""
     sizes = _widths(grid, dim)
     sizes *= length / sizes.sum()
     return list(zip((sizes.cumsum() - sizes).tolist(), sizes.tolist(), strict=True))
@@ -162,15 +157,14 @@ def _colour(number: int, count: int) -> str:
 
 
 def _label(words: str, x: float, y: float, width: float, height: float) -> str:
-    """Upright, or turned if it fits better so. Too small to read, it is left to the tooltip."""
+    """Return text centred in a tile, rotated if that fits better, or "" if too small to read."""
     upright, turned = (
         min(14, a / (0.62 * len(words)), b * 0.9) for a, b in ((width, height), (height, width))
     )
     font = max(upright, turned) if upright < 9 and height > width else upright
     turn = f' transform="rotate(-90 {x:.1f} {y:.1f})"' * (font != upright)
-    return _text(x, y + font * 0.35, words, font, _INK, f' text-anchor="middle"{turn}') * (
-        font >= 6.5
-    )
+    text = _text(x, y + font * 0.35, words, font, _INK, f' text-anchor="middle"{turn}')
+    return text if font >= 6.5 else ""
 
 
 def _text(x: float, y: float, words: str, font: float, fill: str = _INK, more: str = "") -> str:
@@ -178,12 +172,8 @@ def _text(x: float, y: float, words: str, font: float, fill: str = _INK, more: s
     return f'<text {place} font-size="{font:.1f}" fill="{fill}"{more}>{escape(words)}</text>'
 
 
-def titles_of(tensors: TensorGroup) -> list[str]:
-    return ["source", *(f"after step {n}" for n in range(1, len(tensors.step_views))), "target"]
-
-
 class _Sheet:
-    """Lines and rows of panels, from the top down."""
+    """An SVG document to which text and rows of pictures are added from the top down."""
 
     def __init__(self, panels: int) -> None:
         panels = max(2, min(panels, _PANELS_IN_A_ROW))
@@ -196,10 +186,10 @@ class _Sheet:
             self.parts.append(_text(_MARGIN, self.top + 12, line, *style))
             self.top += _LINE
 
-    def film(
+    def add_panels(
         self, picture: Picture, titles: Sequence[str], arrows: Sequence[Sequence[str]]
     ) -> None:
-        """A row that continues the one above repeats its last panel."""
+        """Add a picture's layouts with arrows between them. Each new row repeats the last panel."""
         high = max(picture.height, 104 * bool(arrows))  # room for the words on an arrow
         for first in range(0, max(len(titles) - 1, 1), _PANELS_IN_A_ROW - 1):
             self.top += 26
@@ -237,28 +227,27 @@ class _Sheet:
 
 def layout_svg(layout: Layout) -> str:
     sheet, picture = _Sheet(1), Picture([layout])
-    sheet.write(f"{shape_text(layout.shape)} as {facts.placed(layout)}", bold=True)
+    sheet.write(f"{shape_text(layout.shape)} as {facts.layout_text(layout)}", bold=True)
     sheet.top -= _LINE
-    sheet.film(picture, [""], [])
+    sheet.add_panels(picture, [""], [])
     for note in picture.notes([""]):
         sheet.write(note)
     return sheet.svg()
 
 
-def plan_svg(view: PlanView, tensor_groups: Sequence[TensorGroup], answer: Sequence[str]) -> str:
-    shown = tensor_groups[: view.most(_MOST_GROUPS)]
+def plan_svg(view: PlanView, tensor_groups: Sequence[TensorGroup], summary: Sequence[str]) -> str:
+    """Draw the layouts that each group of tensors passes through, below the `summary` lines."""
+    shown = tensor_groups[: view.limit(_MOST_GROUPS)]
     sheet, notes = _Sheet(max(len(tensors.buffers) for tensors in shown)), []
     title, *ends = facts.heading(view)
     sheet.write(title, bold=True)
-    for line in (" ".join(ends), *answer, *facts.pace(view), facts.memory(view)):
+    for line in (" ".join(ends), *summary, *facts.overlap_notes(view), facts.memory_note(view)):
         sheet.write(line)
     for tensors in shown:
-        layouts, titles = [buffer.layout for buffer in tensors.buffers], titles_of(tensors)
+        layouts, titles = [buffer.layout for buffer in tensors.buffers], tensors.buffer_titles
         if view.has_many:
             sheet.top += 10
-            sheet.write(
-                f"{view.title_of(tensors)}: {len(tensors.names):,} x {tensors.form}", bold=True
-            )
+            sheet.write(view.caption_of(tensors), bold=True)
         arrows = [
             (
                 *(("", s.kind) if s.title == s.kind else (s.kind, s.title[len(s.kind) + 1 :])),
@@ -269,13 +258,10 @@ def plan_svg(view: PlanView, tensor_groups: Sequence[TensorGroup], answer: Seque
             for s in tensors.step_views
         ]
         picture = Picture(layouts)
-        named = [
-            f"{title}: {layout}" for title, layout in zip(titles, facts.spelt(tensors), strict=True)
-        ]
-        sheet.film(picture, named, arrows or [("", "no step")])
+        named = list(map("{}: {}".format, titles, tensors.layout_texts))
+        sheet.add_panels(picture, named, arrows or [("", "no step")])
         notes += picture.notes(titles)
-    if rest := tensor_groups[len(shown) :]:
-        notes.append(f"Not drawn: {facts.left_out(rest)}. Use --all, or --tensor NAME.")
+    notes += facts.left_out(tensor_groups[len(shown) :], "drawn")
     for note in dict.fromkeys(notes):
         sheet.write(note)
     return sheet.svg()

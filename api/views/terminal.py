@@ -1,10 +1,10 @@
-"""Plans and layouts as text. Nothing depends on colour, and all of it fits 80 columns."""
+"""Renders plans and layouts for the terminal. The output needs no colour and fits 80 columns."""
 
 import math
 from collections.abc import Iterable, Sequence
 
 from rich import box
-from rich.console import Group, RenderableType
+from rich.console import Group, JustifyMethod, RenderableType
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
@@ -12,11 +12,9 @@ from rich.text import Text
 from ..ir.layout.layout import Layout
 from ..ir.topology import Topology
 from . import facts, one_rank
-from .answer import answer
-from .comparison import HEADER, Comparison, notes_on, rows_of, verdict
+from .comparison import HEADER, Comparison, Rejected, notes_on, rows_of, verdict
 from .grid import Grid, index_text, legend
 from .model import PlanView, TensorGroup
-from .reasons import Rejected
 from .units import counted, duration, ranks_legend, shape_text, size
 
 _MOST_GROUPS, _MOST_ROUTES, _LONGEST_LINE = 12, 8, 300
@@ -25,48 +23,48 @@ _ROWS, _COLUMNS, _NARROW_COLUMNS = 8, 4, 8
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> Table:
-    """Columns past the first `text_columns` hold numbers. Cells are never read as markup."""
+    """Return a table whose first `text_columns` columns align left. Cells are never markup."""
     result = Table(box=None, pad_edge=False, show_header=any(header))
     for number, title in enumerate(header):
         is_text = number < text_columns
-        result.add_column(
-            Text(title),
-            justify="left" if is_text else "right",
-            overflow="fold",
-            no_wrap=not is_text,
-        )
+        justify: JustifyMethod = "left" if is_text else "right"
+        result.add_column(Text(title), justify=justify, overflow="fold", no_wrap=not is_text)
     for row in rows:
         result.add_row(*map(Text, row))
     return result
 
 
 def lines(texts: Iterable[str], style: str = "") -> list[Text]:
+    """Wrap strings so that rich prints them literally, and not as markup."""
     return [Text(text, style, overflow="fold") for text in texts]
 
 
 def describe(
     view: PlanView, comparison: Comparison | None = None, query: str | None = None
 ) -> RenderableType:
-    """Describe a plan, with the steps of all tensors or of those that `query` finds."""
-    first, *more = answer(view, comparison)
+    """Describe a plan, with the steps of all tensors or of those that match `query`."""
+    first, *more = facts.answer(view, comparison)
     heading, groups = facts.heading(view), view.select(query)
     parts: list[RenderableType] = [*lines([first], "bold"), *lines(more), ""]
     parts += [*lines(heading + ranks_legend(heading)), ""]
-    shown = groups[: view.most(_MOST_GROUPS)]
+    shown = groups[: view.limit(_MOST_GROUPS)]
     for tensors in shown:
         if view.has_many:
             parts += _group_heading(view, tensors)
         parts += [_steps(tensors), *lines(facts.how_steps_run(tensors))]
         if view.has_many:
             parts.append("")
-    if rest := groups[len(shown) :]:
-        parts += lines([f"Not listed: {facts.left_out(rest)}. Use --all, or --tensor NAME."])
+    parts += lines(facts.left_out(groups[len(shown) :], "listed"))
     if view.plan.cost.total_bytes:
         parts += lines([facts.ON_NCCL])
     header, *totals = facts.totals(view)
-    results = (text for tensors in shown for text in facts.spelt(tensors))
-    parts += [*lines(facts.pace(view) + facts.glossary(results)), "", table(header, totals)]
-    parts += [*lines(facts.on_the_floor(view)), ""]
+    results = (text for tensors in shown for text in tensors.layout_texts)
+    parts += [
+        *lines(facts.overlap_notes(view) + facts.glossary(results)),
+        "",
+        table(header, totals),
+    ]
+    parts += [*lines(facts.floor_notes(view)), ""]
     if comparison:
         parts += [*lines(verdict(comparison)[1:]), ""]
     return Group(*parts, _ASSUMING, describe_topology(view.plan.topology))
@@ -75,38 +73,39 @@ def describe(
 def _group_heading(view: PlanView, tensors: TensorGroup) -> list[Text]:
     count = f"{len(tensors.names):,} x " * (len(tensors.names) > 1)
     start = f"{count}{tensors.form} from {tensors.first.source.layout}"
-    return [
-        *lines([view.title_of(tensors)], "bold"),
-        *lines([f"{start}; sends {size(tensors.total_bytes)}"]),
-    ]
+    sends = f"{start}; sends {size(tensors.total_bytes)}"
+    return lines([view.title_of(tensors)], "bold") + lines([sends])
 
 
 def describe_rank(view: PlanView, rank: int, query: str | None = None) -> RenderableType:
-    """Describe one rank: step by step, or for a whole model in all."""
+    """Describe what one rank does: step by step, or in total if no tensor of many is selected."""
     one_rank.check_rank(rank, view.plan.participants)
     groups, texts = view.select(query), []
     if query is None and len(view.plan.tensors) > 1:
-        texts = one_rank.in_all(view, groups, rank)
+        texts = one_rank.describe_totals(view, groups, rank)
         texts.append("Add --tensor NAME for its shards of a tensor, step by step.")
         groups = []
-    shown = groups[: view.most(_MOST_GROUPS)]
+    shown = groups[: view.limit(_MOST_GROUPS)]
     for tensors in shown:
         if view.has_many:
-            texts += ["", f"{view.title_of(tensors)}: {len(tensors.names):,} x {tensors.form}"]
-        texts += one_rank.through_the_steps(tensors, rank)
+            texts += ["", view.caption_of(tensors)]
+        texts += one_rank.describe_steps(tensors, rank)
         if len(tensors.names) > 1:
             texts.append(f"Shards are of one tensor, and traffic of all {len(tensors.names):,}.")
-    if rest := groups[len(shown) :]:
-        texts.append(f"Not listed: {facts.left_out(rest)}. Use --all.")
+    texts += facts.left_out(groups[len(shown) :], "listed", "--all")
     return _rank_lines(facts.rank_title(view, rank), texts, view.in_full)
 
 
 def describe_rank_in(layout: Layout, rank: int, dtype: str | None, in_full: bool) -> RenderableType:
+    """Describe what one rank holds of a layout."""
     one_rank.check_rank(rank, layout.ranks)
-    return _rank_lines(f"rank {rank}", one_rank.in_a_layout("Layout", layout, rank, dtype), in_full)
+    return _rank_lines(
+        f"rank {rank}", one_rank.describe_shards("Layout", layout, rank, dtype), in_full
+    )
 
 
 def _rank_lines(title: str, texts: Sequence[str], in_full: bool) -> RenderableType:
+    """Render indented lines under a title, truncating long ones unless `in_full` is set."""
     parts: list[RenderableType] = [*lines([title.capitalize()], "bold")]
     for text in texts:
         if len(text) > _LONGEST_LINE and not in_full:
@@ -119,25 +118,25 @@ def _rank_lines(title: str, texts: Sequence[str], in_full: bool) -> RenderableTy
 
 def _steps(tensors: TensorGroup) -> RenderableType:
     rows = facts.step_rows(tensors)
-    return table(facts.STEP_HEADER, rows, 4) if rows else facts.IDLE
+    return table(facts.STEP_HEADER, rows, 4) if rows else facts.NO_STEP
 
 
 def describe_rejected(view: PlanView, rejected_routes: Sequence[Rejected]) -> RenderableType:
     if not rejected_routes:
         return "No other route could win, so none was priced."
     parts: list[RenderableType] = ["Routes that lost:"]
-    shown = rejected_routes[: view.most(_MOST_ROUTES)]
+    shown = rejected_routes[: view.limit(_MOST_ROUTES)]
     for route, cost, reason in shown:
         figures = f"{size(cost.total_bytes)}, {duration(cost.seconds)}"
         parts += lines([f"- {route}", f"  {figures}: {reason}"])
     if rest := len(rejected_routes) - len(shown):
         parts.append(f"Not listed: {counted(rest, 'more route')}. Use --all.")
-    return Group(*parts, *lines(facts.glossary(one.route for one in shown)))
+    return Group(*parts, *lines(facts.glossary(rejected.route for rejected in shown)))
 
 
 def describe_comparison(view: PlanView, comparison: Comparison) -> RenderableType:
     routes, notes = table(HEADER, rows_of(comparison)), lines(notes_on(comparison))
-    start = lines([*answer(view, comparison)[:2], "", *facts.heading(view), ""])
+    start = lines([*facts.answer(view, comparison)[:2], "", *facts.heading(view), ""])
     return Group(*start, routes, "", *notes, _ASSUMING, describe_topology(view.plan.topology))
 
 
@@ -147,36 +146,33 @@ def describe_topology(topology: Topology) -> RenderableType:
 
 def draw_layout(layout: Layout, in_full: bool = False) -> RenderableType:
     tiles, marks = _tiles(layout, in_full)
-    title = f"{shape_text(layout.shape)} as {facts.placed(layout, None if in_full else 16)}"
+    title = f"{shape_text(layout.shape)} as {facts.layout_text(layout, None if in_full else 16)}"
     return Group(*lines([title], "bold"), *tiles, *lines(["Each tile lists its ranks.", *marks]))
 
 
 def draw_group(view: PlanView, tensors: TensorGroup) -> RenderableType:
+    """Draw each layout that a group of tensors passes through."""
     parts: list[RenderableType] = list(
         _group_heading(view, tensors) if view.has_many else lines([tensors.form])
     )
-    titles = [
-        f"After step {n}, {step_view.title}" for n, step_view in enumerate(tensors.step_views, 1)
-    ]
+    titles = [f"After step {n}, {step.title}" for n, step in enumerate(tensors.step_views, 1)]
     marks = []
     for title, buffer in zip(["Source", *(titles or ["Target"])], tensors.buffers, strict=True):
         tiles, used = _tiles(buffer.layout, view.in_full)
-        parts += [
-            "",
-            *lines([f"{title}: {facts.placed(buffer.layout, view.most(16))}"], "bold"),
-            *tiles,
-        ]
+        where = facts.layout_text(buffer.layout, view.limit(16))
+        parts += ["", *lines([f"{title}: {where}"], "bold"), *tiles]
         marks += used
     return Group(*parts, "", *lines(["Each tile lists its ranks.", *dict.fromkeys(marks)]))
 
 
 def _tiles(layout: Layout, in_full: bool) -> tuple[list[RenderableType], list[str]]:
+    """Draw a layout as tables of cells with their ranks. Return the tables and their legend."""
     if not math.prod(layout.shape):
         return ["It has no elements."], []
     for columns in (_NARROW_COLUMNS, _COLUMNS):
         grid = Grid([layout], _ROWS, columns, elide=True)
         owners = grid.owners(layout)
-        widest = max(len(one.short()) for one in owners)
+        widest = max(len(cell.short()) for cell in owners)
         if 18 + sum(3 + max(widest, len(f"{a}:{b}")) for a, b in grid.bands(grid.across)) <= 80:
             break
     cells, tables = iter(owners), list[RenderableType]()
@@ -194,8 +190,10 @@ def _tiles(layout: Layout, in_full: bool) -> tuple[list[RenderableType], list[st
         for name in names(grid.down):
             tiles.add_row(name, *(Text(next(cells).short(), "bold") for _ in names(grid.across)))
         tables += [*lines([facet] * bool(facet)), tiles]
-    counted_only = [(n, one) for n, one in enumerate(owners) if one.short().endswith("ranks")]
+    counted_only = [(n, cell) for n, cell in enumerate(owners) if cell.short().endswith("ranks")]
     if in_full:
-        tables += lines(f"{index_text(grid.box(n, n))} {one.text(None)}" for n, one in counted_only)
+        tables += lines(
+            f"{index_text(grid.box(n, n))} {cell.text(None)}" for n, cell in counted_only
+        )
     hint = ["Where a tile only counts its ranks, --all lists them."]
     return tables, legend(owners) + hint * bool(counted_only and not in_full)

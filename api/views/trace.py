@@ -1,4 +1,4 @@
-"""The predicted schedule in Chrome's trace format, which Perfetto opens."""
+"""Writes a plan's predicted schedule in Chrome's trace format, which Perfetto opens."""
 
 import itertools
 import json
@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ..ir.limits import at_most
-from .holdings import places_on
 from .model import PhaseView, PlanView
+from .one_rank import mesh_coordinates
 
 _MOST_EVENTS = 2**21
 _MOST_ARROWS = 2**12
@@ -18,12 +18,12 @@ _MOST_NAMES = 8
 
 
 def plan_trace(view: PlanView) -> str:
-    """A process for each node and a track for each rank. Times are in microseconds."""
+    """Return the trace as JSON, with a process for each node and a thread for each rank."""
     ranks, node = view.participants.tolist(), view.node.tolist()
-    # A long pipeline is one slice, unless there is room to show its rounds.
+    # Each phase is a slice. If those are too many, successive phases of the same steps are merged.
     spans = [[phase] for phase in view.timeline]
     if len(spans) * len(ranks) > _MOST_EVENTS // 16:
-        spans = [list(alike) for _, alike in itertools.groupby(view.timeline, lambda m: m.steps)]
+        spans = [list(same) for _, same in itertools.groupby(view.timeline, lambda m: m.steps)]
     at_most(
         len(spans) * len(ranks), _MOST_EVENTS, "The number of trace events", "trace fewer tensors"
     )
@@ -33,17 +33,11 @@ def plan_trace(view: PlanView) -> str:
     ]
     tracks = {rank: {"pid": node[rank], "tid": rank} for rank in ranks}
     ends = [view.tensor_groups[0].buffers[end].layout for end in (-1, 0)]
-    places = {rank: place for layout in ends for rank, place in places_on(layout).items()}
-    events += (
-        {
-            "ph": "M",
-            "name": "thread_name",
-            **track,
-            "args": {"name": f"rank {rank}{places.get(rank, '')}"},
-        }
-        for rank, track in tracks.items()
-    )
-    with_arrows = view.sides.are_ranks and len(spans) * len(ranks) ** 2 <= _MOST_ARROWS
+    places = {rank: place for layout in ends for rank, place in mesh_coordinates(layout).items()}
+    for rank, track in tracks.items():
+        title = f"rank {rank}{places.get(rank, '')}"
+        events.append({"ph": "M", "name": "thread_name", **track, "args": {"name": title}})
+    with_arrows = view.bins.are_ranks and len(spans) * len(ranks) ** 2 <= _MOST_ARROWS
     # Perfetto counts whole nanoseconds, and drops a slice that overlaps its neighbour by one.
     seconds = itertools.accumulate(sum(phase.seconds for phase in span) for span in spans)
     edges, arrow = [0, *(round(edge * 1e9) for edge in seconds)], itertools.count()
@@ -60,15 +54,10 @@ def plan_trace(view: PlanView) -> str:
             about["tensors"] += f" and {len(names) - _MOST_NAMES:,} more, listed in 'all tensors'"
             marker = {"ph": "i", "s": "g", "name": "all tensors", "ts": now, **tracks[ranks[0]]}
             events.append(marker | {"args": {"tensors": ", ".join(names)}})
-        events += (
-            {
-                **shared,
-                **track,
-                "args": {"bytes sent": sent[r], "bytes received": received[r], **about},
-            }
-            for r, track in tracks.items()
-            if sent[r] or received[r] or is_local
-        )
+        for rank, track in tracks.items():
+            if sent[rank] or received[rank] or is_local:
+                traffic = {"bytes sent": sent[rank], "bytes received": received[rank]}
+                events.append({**shared, **track, "args": traffic | about})
         for pair in _pairs(view, span[0]) if with_arrows else ():
             number = next(arrow)
             events += (
@@ -82,14 +71,15 @@ def plan_trace(view: PlanView) -> str:
 
 
 def _microseconds(nanoseconds: int) -> float:
-    """Return a number that gives these nanoseconds back, whether a reader rounds or truncates."""
+    """Convert to microseconds so that both rounding and truncating give the nanoseconds back."""
     value = nanoseconds / 1000
     return value if int(value * 1000) >= nanoseconds else math.nextafter(value, math.inf)
 
 
 def _pairs(view: PlanView, phase: PhaseView) -> Iterator[list[int]]:
-    for sides in np.argwhere(view.traffic(phase.volumes, view.sides)).tolist():
-        yield [int(view.sides.members[side][0]) for side in sides]
+    """Yield the [sender, receiver] pairs of ranks that exchange bytes in a phase."""
+    for pair in np.argwhere(view.bins.traffic(phase.volumes)).tolist():
+        yield [int(view.bins.members[index][0]) for index in pair]
 
 
 def _counter(now: float, pid: int, scratch: int) -> dict[str, Any]:

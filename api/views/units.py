@@ -1,4 +1,4 @@
-"""Quantities as people read them."""
+"""Formats sizes, times, shapes and lists of ranks as text."""
 
 import math
 import re
@@ -16,6 +16,7 @@ BOTTLENECKS = {
 
 
 def size(count: float) -> str:
+    """Format a number of bytes in binary units, such as "1.5 MiB"."""
     for power, unit in ((50, "PiB"), (40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
         if count >= 2**power:
             return f"{count / 2**power:.4g} {unit}"
@@ -23,7 +24,7 @@ def size(count: float) -> str:
 
 
 def size_in_both(count: int) -> str:
-    """Models and links are quoted in powers of ten, which from a gigabyte on differ by 7%."""
+    """Format bytes in binary units, and from 1 GB on in decimal units too, as vendors do."""
     for power, unit in ((15, "PB"), (12, "TB"), (9, "GB")):
         if count >= 10**power and count % 2**30:
             return f"{size(count)} ({count / 10**power:.4g} {unit})"
@@ -45,7 +46,7 @@ def rate(bytes_per_second: float) -> str:
 
 
 def ratio(value: float, base: float) -> str:
-    """Give a ratio with enough digits that only equal values show as 1.00x."""
+    """Format `value / base`, with enough digits that only equal values show as 1.00x."""
     if not base:
         return "-"
     if math.isclose(value, base, rel_tol=0 if isinstance(value, int) else 1e-9):
@@ -57,11 +58,15 @@ def ratio(value: float, base: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
+    """Return a count with its noun, such as "1 rank" or "2,048 ranks"."""
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def ranks_text(ranks: Sequence[int], most: int | None = 6) -> str:
-    """List ranks in their own order: 0-3,8 for stretches, and 0,4..28 for equal steps."""
+    """Format ranks in the given order, with runs as 0-3 and equal steps as 0,4..28.
+
+    After `most` entries, the remaining ranks are only counted.
+    """
     words: list[str] = []
     first = 0
     while first < len(ranks):
@@ -79,8 +84,12 @@ def ranks_text(ranks: Sequence[int], most: int | None = 6) -> str:
     return ",".join(words)
 
 
+def ranks_title(ranks: Sequence[int], most: int | None = 6) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {ranks_text(ranks, most)}"
+
+
 def ranks_legend(texts: Iterable[str]) -> list[str]:
-    """Explain the first use of each short form in lists of ranks and of indices."""
+    """Return lines that explain the ".." abbreviations of ranks and indices in `texts`."""
     joined, lines = "\n".join(texts), []
     if found := re.search(r"(\d+),(\d+)\.\.(\d+)", joined):
         step = int(found[2]) - int(found[1])
@@ -99,5 +108,5 @@ def mesh_text(mesh: Mesh) -> str:
 
 
 def printable(text: str) -> str:
-    """Control characters would command a terminal, and XML forbids them."""
+    """Replace control characters with spaces, as a terminal obeys them and XML forbids them."""
     return "".join(character if character.isprintable() else " " for character in text)

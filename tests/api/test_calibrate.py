@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import shardplan as sp
-from shardplan.cli import calibration, collective_times
+from shardplan.cli import calibration
 from shardplan.cli.nccl_tests import read_runs
 from shardplan.cli.torch_world import TorchWorld
 from shardplan.planner import TIMED_KINDS, Timing
@@ -216,10 +216,10 @@ def test_bad_input_writes_nothing(command, text, line, message):
 
 
 def calibrated(rank, nodes):
-    timings = []
+    timings, measure = [], calibration.time_collectives
 
     def time_collectives(*arguments):
-        timings.extend(collective_times.time_collectives(*arguments))
+        timings.extend(measure(*arguments))
         return timings
 
     with (

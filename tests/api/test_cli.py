@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import shardplan as sp
-from shardplan.cli.progress import Progress
+from shardplan.cli.trial import Progress
 from shardplan.cli.values import Values
 
 from cases import plan_of, problem_of

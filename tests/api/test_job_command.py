@@ -129,8 +129,8 @@ def test_repeats_lose_and_invent_no_tensor(command, is_wide, layers):
         ("--dst-mesh 2 --dst-ranks 3", "--dst-mesh: "),
         ("--topology h10", "did you mean h100"),
         ("-o m.safetensors --force", "would be overwritten"),
-        ("-o other.safetensors --force", "no name for a job"),
-        ("-o m.safetensors.index.json --force", "no name for a job"),
+        ("-o other.safetensors --force", "cannot be a job file"),
+        ("-o m.safetensors.index.json --force", "cannot be a job file"),
         ("-o kept.toml", "add --force"),
     ],
 )

@@ -16,12 +16,10 @@ import pytest
 from hypothesis import example, given
 
 import shardplan as sp
-from shardplan.views.answer import answer
 from shardplan.views.comparison import compare, verdict
-from shardplan.views.documents import plan_document
-from shardplan.views.facts import totals
+from shardplan.views.documents import as_text, plan_document
+from shardplan.views.facts import answer, totals
 from shardplan.views.model import PlanView
-from shardplan.views.notebook import as_text
 from shardplan.views.svg import layout_svg
 from shardplan.views.trace import plan_trace
 
