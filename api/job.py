@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeAlias, TypedDict, Unpack
+from typing import Annotated, Any, Literal, TypedDict, Unpack
 
 from pydantic import BeforeValidator, Field, StrictInt, ValidationError
 
-from .ir.dtypes import DTypeLike, dtype_of
+from .ir.dtypes import DTypeOrPair, dtype_of
 from .ir.errors import ShardplanError, about, brief, suggest
 from .ir.files import PathLike, check_version, first_fault, parse_data, reading
 from .ir.layout.ends import End, pasted_dtypes, read_ends
@@ -25,14 +25,11 @@ _REMEDY = "see docs/jobs.md for the keys"
 INDEX = "{i}"
 """In the name of a repeated tensor, this stands for the number of the repeat."""
 
-DTypes: TypeAlias = "DTypeLike | tuple[DTypeLike, DTypeLike]"
-"""One dtype, or the source's and the target's."""
-
 
 class PlanOptions(TypedDict, total=False):
     """The options of `plan_many`. The topology may also be a preset's name or a path."""
 
-    dtype: "DTypes | Mapping[str, DTypes] | None"
+    dtype: "DTypeOrPair | Mapping[str, DTypeOrPair] | None"
     topology: Topology | str | None
     objective: Objective
     memory_limit: int | str | None

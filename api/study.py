@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Unpack
 
 import numpy as np
 
+from .ir.dtypes import DTypeOrPair
 from .ir.errors import ShardplanError, about, brief
 from .ir.files import PathLike, write
 from .ir.layout.ends import End, read_ends
@@ -15,7 +16,7 @@ from .ir.layout.pasted import read_pasted
 from .ir.limits import at_most
 from .ir.plan import Objective, Plan
 from .ir.topology import Topology
-from .job import DTypes, PlanOptions, with_topology
+from .job import PlanOptions, with_topology
 from .planner import plan as make_plan
 from .planner import verify
 from .views import comparison, documents
@@ -176,7 +177,7 @@ def sweep(
     src: Choices[Placements],
     dst: Choices[Placements],
     dst_mesh: Choices[MeshLike] = None,
-    dtype: "Choices[DTypes | None]" = None,
+    dtype: "Choices[DTypeOrPair | None]" = None,
     topology: Choices[Topology | str | None] = None,
     objective: Choices[Objective] = "time",
     memory_limit: Choices[int | str | None] = None,
