@@ -129,7 +129,8 @@ class Communicator:
         """
         if not executable.communicates:
             return 0
-        self.failed_calls.settle(executable.participants, self.transport)
+        if self.failed_calls.unsettled:
+            self.failed_calls.settle(executable.participants, self.transport)
         self.transport.meet(executable.participants)
         return self.failed_calls.number(executable.ranks_digest)
 

@@ -35,7 +35,7 @@ class FailedCalls:
 
     def __init__(self) -> None:
         self._counts: dict[str, int] = {}
-        self._open: list[_Failure] = []
+        self.unsettled: list[_Failure] = []
 
     def number(self, ranks_digest: str) -> int:
         """Return the sequence number of a new call among some ranks. They all get the same."""
@@ -48,7 +48,7 @@ class FailedCalls:
         `key` is None if it may have sent data, which rules out recovery.
         """
         if not (isinstance(error, PeerError) and error.ran_to_the_end):
-            self._open.append(_Failure(key, peers, f"{type(error).__name__}: {error}"))
+            self.unsettled.append(_Failure(key, peers, f"{type(error).__name__}: {error}"))
 
     @contextmanager
     def watching(self, ranks: Sequence[int], transport: Transport) -> Iterator[None]:
@@ -64,9 +64,9 @@ class FailedCalls:
 
     def settle(self, ranks: Sequence[int], transport: Transport) -> None:
         """Wait for `ranks` to confirm each call that failed here, and raise if they do not."""
-        if not self._open:
+        if not self.unsettled:
             return
-        for failure in self._open:
+        for failure in self.unsettled:
             peers = sorted(failure.peers.intersection(ranks))
             if not peers:
                 continue
@@ -83,7 +83,7 @@ class FailedCalls:
                 f"call failed here and perhaps not there ({failure.cause}). Start a new process "
                 "group; with check=True, a bad argument raises on every rank and does no harm."
             )
-        self._open = [failure for failure in self._open if failure.peers]
+        self.unsettled = [failure for failure in self.unsettled if failure.peers]
 
 
 class LostPeers:
