@@ -26,6 +26,13 @@ _ENOUGH_QUEUED_SECONDS = 0.02
 Nodes = Sequence[Sequence[int]]
 """The ranks of each node."""
 
+_SMALL_BYTES = 64
+_MANY_MESSAGES = 33
+_FIRST_BYTES, _MOST_BYTES = 2**20, 2**26
+_ENOUGH_PROBE_SECONDS = 0.1
+
+Ring = Sequence[int]
+
 
 def time_collectives(world: World, nodes: Nodes, most_bytes: int) -> list[Timing]:
     """Time each collective on several sizes and groups. All ranks call this and get one result."""
@@ -104,14 +111,6 @@ def _queued_seconds(world: World, call: Callable[[], object]) -> float:
     alone = slowest_seconds(world, call, 1)
     queued = min(max(round(_ENOUGH_QUEUED_SECONDS / alone), 1), _MOST_QUEUED)
     return slowest_seconds(world, lambda: [call() for _ in range(queued)], 3) / queued
-
-
-_SMALL_BYTES = 64
-_MANY_MESSAGES = 33
-_FIRST_BYTES, _MOST_BYTES = 2**20, 2**26
-_ENOUGH_PROBE_SECONDS = 0.1
-
-Ring = Sequence[int]
 
 
 def calibrate(world: World) -> Topology:

@@ -30,6 +30,8 @@ _RULE_SYNTAX = re.compile(
     r"(?:(?P<pattern>(?:(?!\son\s)[^=({])*)=)?(?P<placements>.*?)(?:\son\s(?P<mesh>.*))?", re.DOTALL
 )
 
+_RULE = "[PATTERN=]PLACEMENTS"
+
 
 class Placed(NamedTuple):
     mesh: Mesh
@@ -161,9 +163,6 @@ def _inline(value: Any) -> str:
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_inline, value))}]"
     return tomli_w.dumps({"key": value}).removeprefix("key = ").rstrip("\n")
-
-
-_RULE = "[PATTERN=]PLACEMENTS"
 
 
 def job(

@@ -27,6 +27,13 @@ from . import calibration
 from .trial import Progress, RunReport, run_and_check
 from .world import GLOO_AS_NCCL, MpiWorld, Task, World, load_mpi
 
+MAX_LOCAL_RANKS = 64
+_BYTES_PER_PROCESS = 2**26
+_CHECKING_BYTES_PER_ELEMENT = 48
+# The variables for a process's rank and the number of ranks: in MPICH's family, and in Open MPI.
+_MPI_VARIABLES = ("PMI_RANK", "PMI_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")
+_PMIX_RANK = "PMIX_RANK"
+
 
 def _run_locally(task: Task, ranks: int, backend: str) -> Any:
     """Run a task in a new local process for each rank, and kill them all afterwards."""
@@ -95,14 +102,6 @@ def _end_with_parent() -> None:
     assert parent is not None
     parent.join()
     os._exit(1)
-
-
-MAX_LOCAL_RANKS = 64
-_BYTES_PER_PROCESS = 2**26
-_CHECKING_BYTES_PER_ELEMENT = 48
-# The variables for a process's rank and the number of ranks: in MPICH's family, and in Open MPI.
-_MPI_VARIABLES = ("PMI_RANK", "PMI_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")
-_PMIX_RANK = "PMIX_RANK"
 
 
 class Device(StrEnum):

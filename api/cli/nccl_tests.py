@@ -43,6 +43,14 @@ _ENTRY = re.compile(
     rf"|{_RANK}|{_ROW}|\b(?P<command>[a-z_]{{1,20}})_perf\b"
 )
 
+_EXPECTED = (
+    "give the text that nccl-tests' all_gather_perf, reduce_scatter_perf, all_reduce_perf or "
+    "alltoall_perf prints on 2 or more ranks, with its '# Rank' lines and its rows of "
+    "size, count, type, time, algbw and busbw"
+)
+# A node with more GPUs than this is an NVLink domain that spans several hosts.
+_MOST_GPUS_IN_A_HOST = 16
+
 
 class _Program(NamedTuple):
     """The traits by which the output of an nccl-tests program can be recognised."""
@@ -212,15 +220,6 @@ def _without_logs(text: str) -> str:
 def _letters(name: str) -> str:
     """Normalise a name, so that "AllToAll", "all-to-all" and "all2all" are equal."""
     return re.sub("[^a-z]", "", name.lower().replace("l2a", "ltoa"))
-
-
-_EXPECTED = (
-    "give the text that nccl-tests' all_gather_perf, reduce_scatter_perf, all_reduce_perf or "
-    "alltoall_perf prints on 2 or more ranks, with its '# Rank' lines and its rows of "
-    "size, count, type, time, algbw and busbw"
-)
-# A node with more GPUs than this is an NVLink domain that spans several hosts.
-_MOST_GPUS_IN_A_HOST = 16
 
 
 def fit_logs(paths: Sequence[Path], start_name: str | None) -> tuple[Topology, list[str]]:

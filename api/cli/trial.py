@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from rich.console import Group, RenderableType
@@ -17,6 +17,12 @@ from ..running import execute
 from ..views.terminal import table
 from ..views.units import counted, duration
 from .world import GLOO_AS_NCCL, World
+
+T = TypeVar("T")
+
+_SECONDS_BETWEEN_LINES = 2.0
+
+_IO_COUNTERS = Path("/proc/self/io")
 
 
 class RunReport(NamedTuple):
@@ -66,11 +72,6 @@ class RunReport(NamedTuple):
         return table(("call", "ranks", "most on one", "in all"), rows)
 
 
-T = TypeVar("T")
-
-_SECONDS_BETWEEN_LINES = 2.0
-
-
 class Progress:
     """Reports progress on standard error, in whole lines so that launchers and logs keep them."""
 
@@ -96,9 +97,6 @@ class Progress:
             yield item
 
 
-_IO_COUNTERS = Path("/proc/self/io")
-
-
 def run_and_check(plan: Plan, world: World) -> RunReport:
     """Run a plan twice: once to check every value, and once to time it. Every rank calls this."""
     from .values import Values  # loads torch, which only the ranks need
@@ -115,7 +113,7 @@ def run_and_check(plan: Plan, world: World) -> RunReport:
     # The first run lowers the plan, and is the one that is checked.
     progress.say("Run 1 of 2: preparing")
     group.on_phase = partial(progress.count, "Run 1 of 2: phase")
-    results = execute(plan, inputs, group=group, check=True) or {}
+    results: Any = execute(plan, inputs, group=group, check=True) or {}
     tallies = [
         tensor_values.check(results.pop(name, None), world)
         for name, tensor_values in progress.over("Checking values: tensor", values.items())

@@ -26,10 +26,19 @@ from ..planner import (
 )
 from .units import BOTTLENECKS, counted, duration, ratio, size
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 # A byte count explains a gain only if it is below this fraction of the other route's.
 _NOTABLY_LESS = 0.95
 # Fewer steps explain a gain only if the other route's latency per step is within this factor.
 _SIMILAR_LATENCY = 1.5
+
+OURS, PLAIN, PADDED = "shardplan", "one axis at a time", "NCCL's own calls"
+_DIRECT = "direct exchange"
+_ON_PADDING = f"{PADDED} pad uneven shards, and their max and min lose NaN."
+HEADER = ("route", "steps", "bytes", "off node", "scratch", "predicted", "/ floor")
+Baselines = Callable[[Problem], Mapping[str, Plan | None]]
 
 
 def _time_by_cause(plan: Plan) -> Floats:
@@ -64,16 +73,6 @@ def _reason_for_gain(plan: Plan, others: Sequence[tuple[Plan, int]], other_cost:
     if len(plan.tensors) == 1 and len(plan.steps) > 1 and plan.steps[0].rounds > 1:
         return f"its steps overlap in {plan.steps[0].rounds:,} rounds, so the links take {times}"
     return f"it keeps more links busy at once, so they take {times}"
-
-
-if TYPE_CHECKING:
-    import pandas as pd
-
-OURS, PLAIN, PADDED = "shardplan", "one axis at a time", "NCCL's own calls"
-_DIRECT = "direct exchange"
-_ON_PADDING = f"{PADDED} pad uneven shards, and their max and min lose NaN."
-HEADER = ("route", "steps", "bytes", "off node", "scratch", "predicted", "/ floor")
-Baselines = Callable[[Problem], Mapping[str, Plan | None]]
 
 
 class RouteCost(NamedTuple):

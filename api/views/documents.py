@@ -20,6 +20,8 @@ from .terminal import describe, describe_comparison, draw_layout
 
 FORMATS = {".html": "html", ".htm": "html", ".svg": "svg", ".dot": "dot", ".gv": "dot"}
 
+Shown = Layout | Plan | Comparison
+
 
 def format_of(path: PathLike) -> str:
     """Return "html", "svg" or "dot" from a file name's suffix."""
@@ -58,9 +60,6 @@ def layout_document(
     if kind == "svg":
         return layout_svg(layout)
     return layout_page(layout, dtype and dtype_of(dtype).name, rank)
-
-
-Shown = Layout | Plan | Comparison
 
 
 def as_text(shown: Shown) -> str:

@@ -31,6 +31,8 @@ from .units import mesh_text, printable, ranks_text, shape_text
 
 _MOST_BINS = 64
 
+_MOST_PATTERNS = 3
+
 
 class RankBins:
     """Groups ranks into at most about `most` bins, the rows and columns of a traffic matrix.
@@ -68,9 +70,6 @@ class RankBins:
             elements = self._matrices[routing].T if volume.adjoint else self._matrices[routing]
             matrix += ints(elements * (volume.wire.size * count))
         return matrix
-
-
-_MOST_PATTERNS = 3
 
 
 @dataclass

@@ -14,6 +14,8 @@ from ..ir.layout.layout import Layout
 from .model import PlanView, StepView, TensorGroup, whole_shards
 from .units import counted, printable, ranks_text, shape_text, size
 
+Peers = tuple[Counter[int], Counter[int]]
+
 
 def _shards_text(layout: Layout, rank: int, dtype: str | None) -> str:
     """Describe a rank's shards: their total size, and the shape and global indices of each."""
@@ -50,9 +52,6 @@ def mesh_coordinates(layout: Layout) -> dict[int, str]:
     axes = zip(map(printable, mesh.names), mesh.shape, strict=True)
     places = itertools.product(*([f"{name}={at}" for at in range(size)] for name, size in axes))
     return {rank: f" ({', '.join(place)})" for rank, place in zip(mesh.ranks, places, strict=True)}
-
-
-Peers = tuple[Counter[int], Counter[int]]
 
 
 def check_rank(rank: int, ranks: Iterable[int]) -> None:

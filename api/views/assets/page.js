@@ -1,5 +1,5 @@
-// Users' text goes in by textContent only. The markup in `svgs` and `table` comes escaped.
-// A control is never rebuilt by its own use, so the focus stays where it is.
+// Text from users is inserted only through textContent. The markup in `svgs` and `table` is already escaped.
+// Using a control never rebuilds that control, so it keeps the keyboard focus.
 const byId = (id) => document.getElementById(id);
 const { sides } = data;
 const [allRanks, sideOf] = [column(data.ranks), column(data.sideOf)];
@@ -20,7 +20,7 @@ function cleared(id) {
   return byId(id);
 }
 
-// A long line shows its start, and opens to show all.
+// A long line is truncated, and expands on request.
 function addLine(parent, text, attributes = {}) {
   if (text.length <= LONGEST_LINE) return add(parent, "p", attributes, text);
   const details = add(parent, "details", attributes);
@@ -37,7 +37,7 @@ const nodeOf = (side) => (sides[side].nodes.length === 1 ? sides[side].nodes[0] 
 const sharedNodes = new Set(sides.map((_, side) => nodeOf(side))).size;
 const groupsByNode = sharedNodes > 1 && sharedNodes < sides.length;
 
-// Some tensors of one kind, with the routes and the time of each step over all of them.
+// Selects tensors of one group (a `kind`), and sums each step's routes and time over them.
 function tensorsOf(kind, fits = () => true) {
   const places = [...kind.names.keys()].filter((place) => fits(kind.names[place]));
   const names = places.map((place) => kind.names[place]);
@@ -172,7 +172,7 @@ function drawSides(picture, advanced) {
   }
 }
 
-// A block sets out from a side that held it and that sends to its new holder.
+// A block's animation starts at a side (a rank, or a bin of ranks) that held it and sends to its new holder.
 function fly(arrivals, places, traffic, before) {
   for (const { block, side, cell } of arrivals) {
     const from = sides.findIndex((_, other) => before[other][cell] && traffic[other * sides.length + side]);

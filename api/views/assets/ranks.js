@@ -1,5 +1,5 @@
-// What any rank holds, and its peers. Senders are chosen by the rules of ir/routing.py, which the
-// plan's format version fixes.
+// Computes what a rank holds, and its peers. Senders are chosen by the rules of ir/routing.py, which
+// the plan's format version fixes.
 const packed = Uint8Array.from(atob(document.getElementById("data").textContent), (c) => c.charCodeAt(0));
 const data = await new Response(new Blob([packed]).stream().pipeThrough(new DecompressionStream("deflate"))).json();
 
@@ -39,7 +39,7 @@ function indicesBelow([start, length, blocks, stride], stop) {
 
 const gcd = (a, b) => (b ? gcd(b, a % b) : a);
 
-// The blocks of one run that lie inside the other's extent repeat their overlap in a cycle.
+// The overlap of two strided runs is periodic, so one period is counted and multiplied.
 function sharedByRuns(a, b) {
   if (a[2] > b[2]) return sharedByRuns(b, a);
   const [start, length, blocks, stride] = a;

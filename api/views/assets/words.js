@@ -1,4 +1,4 @@
-// Quantities and lists in words, as units.py and names.py have them.
+// Formats quantities and matches names in the same way as units.py and names.py.
 const fourDigits = new Intl.NumberFormat("en", { maximumSignificantDigits: 4, useGrouping: false, roundingMode: "halfEven" });
 const inUnits = (value, units) => {
   const [scale, unit] = units.find(([scale]) => value >= scale) ?? units.at(-1);
@@ -50,7 +50,7 @@ function regexOf(pattern, names) {
   return parts.join("") + (/[\d}]$/.test(pattern) ? "(?!\\d)" : "");
 }
 
-// Finds a name, or else a list of patterns. One that fits no whole name may fit parts.
+// The query is a name, or patterns separated by commas. A pattern that matches no whole name may match a part.
 function matching(names, query) {
   const parts = names.includes(query) ? [query] : query.trim().split(/,\s*(?![-,\d]*\})/).filter(Boolean);
   const found = parts.flatMap((part) => {
