@@ -128,7 +128,7 @@ class Tracked(NamedTuple):
         """The reduction that the plan carries out, such as "sum", or None."""
         return next((m.reduce for step in self.plan.steps for m in step.moves if m.reduce), None)
 
-    def plan_between(self, source: Layout, target: Layout, dtype: object) -> Plan:
+    def plan_between(self, source: Layout, target: Layout, dtype: Any) -> Plan:
         """Plan between two other layouts, with the topology and options of this call's plan."""
         like = self.plan
         options = like.topology, like.objective, like.memory_limit

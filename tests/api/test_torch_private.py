@@ -120,7 +120,7 @@ def use_the_names_of_specs(rank):
     assert dtensor.StridedShard(0, split_factor=2).split_factor == 2
 
     whole, gather = dtensor.make_spec(mesh, [Replicate()], meta, None), (0, Shard(0), Replicate())
-    assert dtensor.move_key(sharded, whole) != dtensor.move_key(whole, sharded)
+    assert dtensor.move_key(mesh, sharded, whole) != dtensor.move_key(mesh, whole, sharded)
     assert dtensor.route_between(sharded, whole) == ([gather], 1)
     with dtensor.offline_mesh((2,), 2) as offline:
         ends = [dtensor.make_spec(offline, [placement], meta, None) for placement in gather[1:]]

@@ -12,10 +12,10 @@ from ..private import dispatch
 class AsyncTensor(torch.Tensor):
     """The local tensor of an asynchronous redistribute. Any operation on it waits for the data."""
 
-    handle: Handle
+    handle: Handle[Any]
     __torch_function__ = dispatch.NO_TORCH_FUNCTION
 
-    def __new__(cls, handle: Handle, like: torch.Tensor) -> "AsyncTensor":
+    def __new__(cls, handle: Handle[Any], like: torch.Tensor) -> "AsyncTensor":
         wrapper: AsyncTensor = dispatch.make_wrapper(cls, like)
         wrapper.handle = handle
         return wrapper

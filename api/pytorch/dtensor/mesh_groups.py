@@ -18,20 +18,19 @@ from ..private.dispatch import without_modes
 
 Value = TypeVar("Value")
 
-_MAX_VALUES, _MAX_COMMUNICATORS = 8192, 1024
-# By the id of a root mesh. A WeakKeyDictionary would confuse equal meshes with different groups.
+_MAX_VALUES, _MAX_COMMUNICATORS = 4096, 1024
+# By the id of a mesh. A WeakKeyDictionary would confuse equal meshes with different groups.
 _caches: dict[int, dict[Hashable, Any]] = {}
 
 
 def cached_with(mesh: DeviceMesh, key: Hashable, compute: Callable[[], Value]) -> Value:
-    """Return `compute()`, cached for this mesh and key until the mesh's root is freed.
+    """Return `compute()`, cached for this mesh and key until the mesh is freed.
 
     Neither the key nor the value may refer to the mesh. Dispatch modes do not see `compute`.
     """
-    root, key = private.root_of(mesh), (private.identity_of_groups(mesh), key)
-    if (cache := _caches.get(id(root))) is None:
-        cache = _caches[id(root)] = {}
-        weakref.finalize(root, _caches.pop, id(root), None)
+    if (cache := _caches.get(id(mesh))) is None:
+        cache = _caches[id(mesh)] = {}
+        weakref.finalize(mesh, _caches.pop, id(mesh), None)
     try:
         value: Value | None = cache.get(key)
     except TypeError:  # a symbolic size has no hash

@@ -152,7 +152,7 @@ def move_within_mesh(
         ends = _supported_layouts(mesh, current, wanted)
         return MeshMove(ends, (current, wanted), local, options, is_traced)
 
-    key = private.move_key(current, wanted), local.dtype, is_traced, options
+    key = private.move_key(mesh, current, wanted), local.dtype, is_traced, options
     return cached_with(mesh, key, new_move)
 
 

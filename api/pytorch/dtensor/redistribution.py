@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -94,7 +94,7 @@ def _redistribute(tensor: Any, given: _Arguments) -> Tensor:
         if chosen is not None and not isinstance(chosen, torch.dtype):
             raise ShardplanError(f"The dtype {brief(chosen)} is no torch dtype; pass one, or None.")
     placements = given.placements
-    if isinstance(placements, list | Iterator):
+    if isinstance(placements, (list, Iterator)):
         placements = tuple(placements)
     if _stays_on_its_mesh(tensor, given.device_mesh, placements, given.into):
         spec, dtype = private.spec_of(tensor), given.forward_dtype or tensor.dtype
@@ -130,7 +130,7 @@ def _stays_on_its_mesh(tensor: Any, device_mesh: Any, placements: Any, into: typ
         not isinstance(tensor, DTensor) or is_shard_tensor(type(tensor))
     ):
         return False
-    if into not in (None, DTensor) or not isinstance(placements, tuple | str):
+    if into not in (None, DTensor) or not isinstance(placements, (tuple, str)):
         return False
     return device_mesh is None or device_mesh == private.mesh_in(private.spec_of(tensor))
 
@@ -278,7 +278,8 @@ class _Call(NamedTuple):
             moved = _cast(self._within_mesh(local, source.spec, target.spec), self.result_dtype)
         else:
             moved = self._between_meshes(local)
-        return cast(Tensor, target.wrap(moved))
+        result: Tensor = target.wrap(moved)
+        return result
 
     def _within_mesh(self, local: Tensor, current: DTensorSpec, wanted: DTensorSpec) -> Any:
         """Move a DTensor's local tensor. The result has DTensor's strides and aliasing."""

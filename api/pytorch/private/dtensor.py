@@ -60,10 +60,15 @@ def size_hints(shape: Sequence[Any]) -> tuple[int, ...] | None:
     return None if any(hint is None for hint in hints) else tuple(map(int, hints))
 
 
-def move_key(current: DTensorSpec, wanted: DTensorSpec) -> Hashable:
-    """Return all that a move depends on besides its mesh and dtype, as a cache key."""
-    shape = meta_in(current).shape
-    return shape, current.placements, current.shard_order, wanted.placements, wanted.shard_order
+def move_key(mesh: DeviceMesh, current: DTensorSpec, wanted: DTensorSpec) -> Hashable:
+    """Return what a move on this mesh depends on besides its dtype, as a cache key."""
+    assert current.tensor_meta is not None
+    before, after = (
+        (current.placements, current.shard_order),
+        (wanted.placements, wanted.shard_order),
+    )
+    # Flattening the mesh adds process groups, which may change the best move.
+    return current.tensor_meta.shape, before, after, len(mesh._get_root_mesh()._flatten_mapping)
 
 
 def same_sharding(a: DTensorSpec, b: DTensorSpec) -> bool:
@@ -80,7 +85,8 @@ def without_mesh(spec: DTensorSpec) -> dict[str, Any]:
 def with_mesh(attributes: dict[str, Any], mesh: DeviceMesh) -> DTensorSpec:
     """Rebuild a spec from the result of `without_mesh`. It is much faster than the constructor."""
     spec = object.__new__(DTensorSpec)
-    vars(spec).update(attributes, mesh=mesh)
+    vars(spec).update(attributes)
+    vars(spec)["mesh"] = mesh
     return spec
 
 
