@@ -15,7 +15,7 @@ from .routes import RouteSearch
 
 
 class Alternative(NamedTuple):
-    """For one tensor, the layouts on its way. For several, the bucket size."""
+    """The cost of a candidate plan, with its route for one tensor or its bucket size for many."""
 
     cost: Cost
     through: tuple[Layout, ...] = ()
@@ -24,7 +24,7 @@ class Alternative(NamedTuple):
 
 
 def find_alternatives(plan: Plan) -> list[Alternative]:
-    """Search again, as a plan records only the winner. The cheapest comes first."""
+    """List the candidates for a plan's problem, cheapest first, by searching again."""
     tensors, found = problems_of(plan), []
     problem = next(iter(tensors.values()))
     if len(tensors) > 1:
@@ -40,4 +40,4 @@ def find_alternatives(plan: Plan) -> list[Alternative]:
                 candidate = run_passes(candidate)
             through = tuple(edge.target for edge in edges[:-1])
             found.append(Alternative(candidate.estimate.cost, through))
-    return sorted(found, key=lambda one: problem.weight(one.cost.seconds, one.cost.total_bytes))
+    return sorted(found, key=lambda a: problem.weight(a.cost.seconds, a.cost.total_bytes))

@@ -1,4 +1,4 @@
-"""The routes that people take by hand, priced and verified as ours are."""
+"""Plans the routes that hand-written code takes, so that a plan can be compared with them."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -13,10 +13,9 @@ from .assembly import assemble
 from .candidate import candidate_of
 from .passes import run_passes
 from .problem import UNNAMED, Problem
-from .search.by_axis import after_collective, axis_by_axis, by_way_of_a_replica
 from .search.edges import Edges
 from .search.graph import Graph
-from .search.specs import Spec
+from .search.specs import Spec, after_collective, axis_by_axis, by_way_of_a_replica
 
 
 def plan_baselines(problem: Problem) -> dict[str, Plan | None]:
@@ -41,10 +40,10 @@ def plan_by_axis(problem: Problem, changes: Iterable[tuple[int, Placement]]) -> 
 
 
 def plan_natively(problem: Problem) -> Plan | None:
-    """Plan one axis at a time as people run it on NCCL, where every step is a collective.
+    """Plan the plain route as hand-written code runs it on NCCL, with only native collectives.
 
-    They pad uneven shards, and let max and min lose NaN. So this is the plan of the padded tensor,
-    with a sum for those operations.
+    Such code pads uneven shards, and accepts that NCCL's max and min lose NaN. So this plans the
+    padded tensor, and prices max and min as a sum.
     """
     if not same_grid(problem.source.mesh, problem.target.mesh):
         return None
@@ -57,7 +56,7 @@ def _plan_natively(problem: Problem, through: Sequence[Spec]) -> Plan | None:
         first, *padded, last = _as_native(
             [Spec.of(problem.source), *through, Spec.of(problem.target)]
         )
-        # Chosen sizes do not fit the padded shape.
+        # A split with explicit sizes does not fit the padded shape, and stays unpadded.
         if (source := first.layout()) and (target := last.layout()):
             problem, through = replace(problem, source=source, target=target), padded
     return _plan_through(Graph(problem), through)
@@ -82,6 +81,7 @@ def _as_native(specs: Sequence[Spec]) -> list[Spec]:
 
 
 def plan_in_one_round(graph: Graph, edges: Edges) -> Plan:
+    """Return the verified plan of a given route, without chunking."""
     problem = graph.problem
     candidate = candidate_of({UNNAMED: problem}, {problem: (edges, "baseline")}, graph.model)
     return assemble(run_passes(candidate, ["collectives", "staging"]))
@@ -95,13 +95,13 @@ def _plan_each_axis(graph: Graph) -> Plan | None:
 
 
 def _plan_through(graph: Graph, through: Sequence[Spec | Layout]) -> Plan | None:
-    layouts = (one.layout() if isinstance(one, Spec) else one for one in through)
+    layouts = (stop.layout() if isinstance(stop, Spec) else stop for stop in through)
     edges = graph.route([layout for layout in layouts if layout])
     return plan_in_one_round(graph, edges) if edges else None
 
 
 def one_after_another(plans: Sequence[tuple[Plan, int]]) -> Cost:
-    """Add up the cost of running each plan so many times. The busiest ranks' bytes add too."""
+    """Return the cost of running plans in sequence, given as (plan, number of runs)."""
     added = ("seconds", "total_bytes", "inter_node_bytes", "busiest_rank_bytes")
     longest = max(plans, key=lambda entry: entry[0].cost.seconds * entry[1])[0].cost
     totals = {name: sum(getattr(p.cost, name) * count for p, count in plans) for name in added}

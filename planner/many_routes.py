@@ -9,7 +9,7 @@ from ..ir.errors import about, brief
 from ..ir.layout.mesh import same_grid
 from .problem import Problem
 from .routes import Choice, Route, RouteSearch
-from .search.by_axis import axis_by_axis
+from .search.specs import axis_by_axis
 
 # An edge takes time and memory in proportion to its ranks, so work is counted as edges times ranks.
 _SEARCH_ALL_BELOW = 2**17
@@ -17,6 +17,8 @@ _MOST_WORK = 3_000_000
 
 
 class Routes(NamedTuple):
+    """The routes of one problem from which a plan of many tensors may choose."""
+
     direct: Route
     best: Route
     plain: Route | None
@@ -24,19 +26,19 @@ class Routes(NamedTuple):
 
 
 def routes_of(
-    alike: Mapping[Problem, Sequence[str]], changes: Mapping[str, Any]
+    names: Mapping[Problem, Sequence[str]], changes: Mapping[str, Any]
 ) -> dict[Problem, Routes]:
-    """Search each problem, with some `changes` to its options.
+    """Search each problem, after replacing the fields in `changes`. `names` lists its tensors.
 
-    Where that would be slow, a problem takes the route that was chosen for one of its form. Where
-    even that would be, the problems with the fewest bytes go direct.
+    To save time in a large job, a problem reuses the choice made for one of the same `form`.
+    In a very large job, the problems with the fewest bytes take the direct exchange.
     """
-    work = sum(len(problem.ranks) for problem in alike)
+    work = sum(len(problem.ranks) for problem in names)
     searches_all = work <= _SEARCH_ALL_BELOW
     chosen: dict[Hashable, Choice | None] = {}
     found = {}
-    for problem in sorted(alike, key=lambda p: -math.prod(p.source.shape) * len(alike[p])):
-        with about(f"Tensor {brief(alike[problem][0])}"):
+    for problem in sorted(names, key=lambda p: -math.prod(p.source.shape) * len(names[p])):
+        with about(f"Tensor {brief(names[problem][0])}"):
             search = RouteSearch(replace(problem, **changes))
             edges = search.through([])
             direct = edges and Route(edges, "direct")
@@ -48,7 +50,7 @@ def routes_of(
                 chosen[problem.form] = search.choice
             found[problem] = Routes(direct or best, best, _plain(search))
         work += (len(search.graph.priced) - 1) * len(problem.ranks)
-    return {problem: found[problem] for problem in alike}
+    return {problem: found[problem] for problem in names}
 
 
 def _plain(search: RouteSearch) -> Route | None:

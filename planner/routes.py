@@ -1,7 +1,7 @@
-"""Finds one tensor's best route, by pricing what the strategies propose."""
+"""Finds the best route of a problem, by pricing what the strategies propose."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache, cached_property
 from itertools import islice
 from typing import NamedTuple
@@ -11,31 +11,33 @@ from .passes.chunk import OverLimit, chunked, least_scratch
 from .problem import Problem
 from .search.context import Context, Proposal
 from .search.edges import Edges, sending_edges
-from .search.mesh_routes import on_the_mesh, plain_route
 from .search.specs import Spec
 from .search.stages import price_route, stages_of
-from .search.strategies import STRATEGIES, Strategy, direct
+from .search.strategies import DIRECT, STRATEGIES, Strategy
 
 # Pricing an edge takes time in proportion to its ranks. This keeps planning within a second.
 _RANKS_TO_PRICE = 100_000
-# These come before the direct exchange, which the reasons to stop early assume.
-_FIRST = (on_the_mesh.__name__, plain_route.__name__)
 
 
 class Route(NamedTuple):
+    """The edges from a source to a target, and the name of the strategy that proposed them."""
+
     edges: Edges
     strategy: str
 
 
 class Choice(NamedTuple):
-    """Which proposal of which strategy won a search."""
+    """Identifies the winner of a search: a strategy, and the index among its proposals."""
 
     strategy: Strategy
     number: int
 
 
 class RouteSearch:
-    """Runs the strategies in turn. Chunks make cost non-additive, so a route is judged chunked."""
+    """Runs the strategies in turn, and keeps the best route.
+
+    Routes are compared after chunking, as a pipeline takes less than the sum of its edges.
+    """
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.context = problem, Context(problem)
@@ -43,15 +45,12 @@ class RouteSearch:
         self.routes: dict[Edges, str] = {}
         """Every route that was priced, with the strategy that first proposed it."""
         self.choice: Choice | None = None
-        self._proposing: Choice | None = None
         self._best: Route | None = None
         self._best_weight: float = math.inf
 
     def run(self) -> Route:
-        for route in self._proposed():
-            self._consider(route)
-            if self._is_finished(route):
-                break
+        """Return the best route, or raise OverLimit if none keeps to the memory limit."""
+        self._try_strategies()
         if self._best is None:
             model = self.graph.model
             least = min(least_scratch(stages_of(edges, model), model) for edges in self.routes)
@@ -59,10 +58,10 @@ class RouteSearch:
         return self._best
 
     def follow(self, choice: Choice) -> Route | None:
-        """Return what a strategy proposes here in the place that won for another problem."""
-        for proposal in islice(choice.strategy(self.context), choice.number, None):
+        """Return this problem's version of the route that won for a similar problem, if any."""
+        for proposal in islice(choice.strategy.propose(self.context), choice.number, None):
             edges = self.through(proposal)
-            return Route(edges, choice.strategy.__name__) if edges else None
+            return Route(edges, choice.strategy.name) if edges else None
         return None
 
     @cached_property
@@ -71,50 +70,55 @@ class RouteSearch:
 
     def through(self, proposal: Proposal, too_heavy: float = math.inf) -> Edges | None:
         """Return the edges of a proposed route, or None if one is missing or too heavy."""
-        built = (self._layout(one) if isinstance(one, Spec) else one for one in proposal)
+        built = (self._layout(stop) if isinstance(stop, Spec) else stop for stop in proposal)
         return self.graph.route(list(dict.fromkeys(filter(None, built))), too_heavy)
 
-    def _proposed(self) -> Iterator[Route]:
-        for strategy in (direct,) if self.problem.goes_direct else STRATEGIES:
-            for number, proposal in enumerate(strategy(self.context)):
-                self._proposing = Choice(strategy, number)
+    def _try_strategies(self) -> None:
+        context = self.context
+        strategies = [DIRECT] if self.problem.goes_direct else STRATEGIES
+        leading = [strategy for strategy in strategies if strategy.leads(context)]
+        for strategy in dict.fromkeys([*leading, *strategies]):
+            leads = strategy in leading
+            is_default = leads and strategy.is_default
+            for number, proposal in enumerate(strategy.propose(context)):
                 edges = self.through(proposal, self._too_heavy)
-                if edges and (strategy is plain_route or edges not in self.routes):
-                    yield Route(edges, strategy.__name__)
-            if self.context.is_settled:
+                if not edges or (edges in self.routes and not is_default):
+                    continue
+                self._consider(edges, Choice(strategy, number), is_default)
+                if len(edges) == 1 and not sending_edges(edges):
+                    return
+                # The reasons to stop early assume that the direct exchange has been priced.
+                if not leads and self._can_stop():
+                    return
+            if strategy.ends_search(context):
                 return
 
     @property
     def _too_heavy(self) -> float:
-        """The weight of an edge that rules its route out. A pipeline is no faster than any edge."""
+        """The weight at which one edge rules out a route, as no pipeline beats its slowest edge."""
         # NCCL's all_reduce may be faster than either of its halves alone.
         may_fuse = self.problem.topology.nccl and self.context.held.op
         return math.inf if may_fuse else self._best_weight
 
-    def _consider(self, route: Route) -> None:
-        problem, context, edges, model = self.problem, self.context, route.edges, self.graph.model
-        self.routes.setdefault(*route)
-        context.shortest = min(context.shortest, self.graph.weight(*edges))
+    def _consider(self, edges: Edges, choice: Choice, is_default: bool) -> None:
+        """Price a route in its best chunks, and keep it if it is the best so far."""
+        problem, context, model = self.problem, self.context, self.graph.model
+        self.routes.setdefault(edges, choice.strategy.name)
+        context.least_weight = min(context.least_weight, self.graph.weight(*edges))
         total_bytes = sum(edge.volume.total_bytes for edge in edges)
         if problem.weight(max(map(self.graph.seconds, edges)), total_bytes) >= self._too_heavy:
             return
         if (found := chunked(stages_of(edges, model), model)) is None:
             return
         estimate = price_route(*found, model)
-        # The plain route needs no margin, even where it is not all collectives, and wins a tie.
-        is_plain = route.strategy == plain_route.__name__
-        weight = problem.weight(estimate.seconds * (is_plain or estimate.margin), total_bytes)
-        if weight < self._best_weight or (is_plain and weight == self._best_weight):
-            self._best, self._best_weight, context.best = route, weight, estimate
-            self.choice = self._proposing
+        weight = problem.weight(estimate.seconds * (is_default or estimate.margin), total_bytes)
+        if weight < self._best_weight or (is_default and weight == self._best_weight):
+            self._best, self.choice = Route(edges, choice.strategy.name), choice
+            self._best_weight, context.best = weight, estimate
 
-    def _is_finished(self, last: Route) -> bool:
-        """Tell whether no further route could win, or there is no time to price one."""
+    def _can_stop(self) -> bool:
+        """Tell whether no detour could win any more, or the search has used up its budget."""
         problem = self.problem
-        if len(last.edges) == 1 and not sending_edges(last.edges):
-            return True
-        if last.strategy in _FIRST:
-            return False
         two_steps = problem.bound.port_seconds + 2 * problem.least_step_seconds
         if self._best_weight <= problem.weight(two_steps, problem.bound.total_bytes):
             return True

@@ -1,4 +1,4 @@
-"""What every strategy is told about a search."""
+"""The facts about a problem that strategies share, and the state of its search."""
 
 import math
 from collections.abc import Sequence
@@ -14,32 +14,30 @@ from ..cost.volume import Volume
 from ..problem import Problem, messages_saved
 from .derived import owners_between
 from .graph import Graph
-from .mesh_graph import MeshGraph, mesh_graph
+from .mesh_search import MeshSearch, mesh_search
 from .specs import Spec, factors_of
 
-# Owners are worked out region by region in Python, so on more ranks an even spread stands in.
+# The owner layout is built region by region in Python. On more ranks an even split replaces it.
 FEW_RANKS = 64
 _MOST_PRIVATE_COPIES = 2**12
-# An axis is factored down to this size where messages cost more than bytes.
+# Where messages cost more than bytes, axes above this size are factored.
 NARROW_AXIS = 8
 _NEGLIGIBLE = 0.01
 
 Proposal = Sequence[Spec | Layout | None]
-"""The layouts between the source and the target. None and repeats are passed over."""
+"""The layouts between the source and the target. None and repeated layouts are skipped."""
 
 
 class Context:
-    """A problem, its direct edge, and how good the routes are that have been found so far."""
+    """What a strategy gets: the problem, facts derived from it, and the best price so far."""
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.graph = problem, Graph(problem)
         self.held, self.wanted = shard_table(problem.source), shard_table(problem.target)
-        self.shortest = math.inf
-        """The least weight of any route in one round."""
+        self.least_weight = math.inf
+        """The least weight of any route so far, when run in one round."""
         self.best: Estimate | None = None
-        """The price of the best route, in its best chunks."""
-        self.is_settled = False
-        """Whether a strategy has found that no later one need run."""
+        """The price of the best route so far, after chunking."""
         self._ends: dict[int, tuple[Spec | None, Spec | None]] = {}
 
     @cached_property
@@ -49,19 +47,25 @@ class Context:
         return edge.volume if edge else None
 
     @cached_property
-    def mesh_graph(self) -> MeshGraph | None:
-        return mesh_graph(self.problem)
+    def mesh_search(self) -> MeshSearch | None:
+        return mesh_search(self.problem, self.ends)
 
     @property
-    def best_seconds(self) -> float:
-        return self.best.seconds if self.best else math.inf
+    def seconds_to_beat(self) -> float:
+        """The time of the best route so far, plus the model's error if it needs that margin."""
+        return self.best.seconds * self.best.margin if self.best else math.inf
 
     @property
     def detours_can_help(self) -> bool:
-        """On one node, reduced values gain from a detour only if it saves messages."""
+        """Whether a detour could pay off: for a reduction, between nodes, or to save messages."""
         if self.direct is None:
             return False
         return bool(self.held.op) or self.problem.nodes is not None or self.is_message_bound
+
+    @property
+    def peers_matter(self) -> bool:
+        """Whether it matters whom ranks talk to: between nodes, or where messages dominate."""
+        return bool(self.direct and (self.problem.nodes or self.is_message_bound))
 
     @cached_property
     def is_message_bound(self) -> bool:
@@ -76,30 +80,25 @@ class Context:
         return saved > max(problem.least_step_seconds, _NEGLIGIBLE * problem.bound.port_seconds)
 
     def ends(self, narrow: bool = False) -> tuple[Spec | None, Spec | None]:
-        """Return the source and target with their axes factored at node edges, or None for boxes.
+        """Return the source and target, with mesh axes factored at the node boundary.
 
-        If `narrow`, wide axes are factored too.
+        A layout without a mesh gives None. If `narrow`, wide axes are factored too.
         """
         widest = NARROW_AXIS if narrow else MAX_RANKS
         if widest not in self._ends:
             problem = self.problem
             specs = [Spec.of(end) if end.mesh else None for end in (problem.source, problem.target)]
-            together = same_grid(problem.source.mesh, problem.target.mesh)
-            source, target = (
-                spec
-                and spec.factored(
-                    factors_of(
-                        [s for s in specs if s] if together else [spec], problem.nodes, widest
-                    )
-                )
-                for spec in specs
-            )
-            self._ends[widest] = source, target
+            same_mesh = same_grid(problem.source.mesh, problem.target.mesh)
+            both = [spec for spec in specs if spec and same_mesh]
+            for side, spec in enumerate(specs[:]):
+                if spec:
+                    specs[side] = spec.factored(factors_of(both or [spec], problem.nodes, widest))
+            self._ends[widest] = specs[0], specs[1]
         return self._ends[widest]
 
     @cached_property
     def owners(self) -> Layout | None:
-        """The owner layout, unless the target has no replicas or it would be slow to build."""
+        """The owner layout, or None if the target has no replicas or building it would be slow."""
         problem, wanted = self.problem, self.wanted
         if wanted.op or self.direct is None or self.direct.fan_out < 2:
             return None

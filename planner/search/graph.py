@@ -13,12 +13,13 @@ from ..cost.model import CostModel
 from ..cost.traffic import INTER
 from ..cost.volume import Volume
 from ..problem import Problem
-from .edges import Edge, Edges, grouped
+from .edges import Edge, Edges
+from .naming import grouped
 from .stages import price_route, stages_of
 
 
 class Graph:
-    """The best edge between any two layouts, priced when it is first asked for."""
+    """Finds and caches the cheapest edge between any two layouts of a problem."""
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
@@ -27,7 +28,7 @@ class Graph:
         self.priced: dict[tuple[Layout, Layout], Edge | None] = {}
 
     def edge(self, source: Layout, target: Layout) -> Edge | None:
-        """Return None where no single reshard joins the two."""
+        """Return the cheapest edge, or None if no single reshard joins the two layouts."""
         if (source, target) not in self.priced:
             try:
                 edges = list(self._edges(source, target))
@@ -41,13 +42,13 @@ class Graph:
         return self.priced[source, target]
 
     def route(self, through: Sequence[Layout], too_heavy: float = math.inf) -> Edges | None:
-        """Return the edges from the source by these layouts to the target, less any no-ops.
+        """Return the edges from the source through these layouts to the target, without no-ops.
 
-        Returns None if an edge is missing, or weighs `too_heavy` alone.
+        Return None if an edge is missing, or if a single edge weighs `too_heavy` or more.
         """
         source, target = self.problem.source, self.problem.target
         if self.problem.dtype != self.problem.target_dtype:
-            # An end's layout has that end's dtype, so a route that casts cannot pass through one.
+            # The source's and the target's layout fix a dtype, so neither can be a stop on the way.
             through = [layout for layout in through if layout not in (source, target)]
         route: list[Edge] = []
         for layout in (*through, target):
@@ -64,7 +65,8 @@ class Graph:
         return None if None in edges else tuple(edge for edge in edges if edge)
 
     def weight(self, *edges: Edge) -> int:
-        return sum(self.problem.weight(self.seconds(one), one.volume.total_bytes) for one in edges)
+        """Add up the edges' costs by the problem's objective, each in one round."""
+        return sum(self.problem.weight(self.seconds(e), e.volume.total_bytes) for e in edges)
 
     def seconds(self, edge: Edge) -> float:
         """Return an edge's predicted time alone, in one round."""
@@ -87,15 +89,15 @@ class Graph:
             # On NCCL a replica's own group also has more channels than a larger one.
             is_local = problem.topology.nccl or not volume.traffic[INTER].any()
             if is_local and volume.sent.max() <= volume.received.max():
-                return  # no choice of replicas spares the receivers
+                return  # the receivers are the bottleneck, whichever replicas send
 
 
 def _groupings(source: Layout, target: Layout) -> Iterator[Groups]:
-    """Yield each whole replica of the source as a group, as mesh axes do, and then all ranks."""
+    """Yield the ways to group ranks: a group for each replica of the source, then one for all."""
     held, wanted = shard_table(source), shard_table(target)
     everyone = distinct(held.rank, wanted.rank)
     has_replicas = source.mesh and len(distinct(held.value_id)) < len(held.rank)
-    # Towards a partial target, a replica serves only summands that it takes part in.
+    # Towards a partial target, a replica can supply only the summands of its own ranks.
     serves = has_replicas and (not wanted.op or same_grid(source.mesh, target.mesh))
     if serves and len(everyone) == len(held.rank) and (held.summand >= 0).all():
         yield grouped(held.rank, places(held.value_id))

@@ -13,43 +13,41 @@ from ...ir.layout.layout import Layout, shard_table
 from ...ir.layout.mesh import same_grid
 from ...ir.layout.placements import Partial, Replicate, Shard, Split
 from ...ir.nodes import node_of
-from .context import Context, Proposal
+from .context import FEW_RANKS, Context, Proposal
 from .derived import relays_of
-from .specs import Spec, cut_evenly, replicated
+from .specs import Spec, by_way_of_a_replica, cut_evenly, replicated
 
 
 class Levels(NamedTuple):
-    """An end's layout as more and more of its partial or replicated axes split it instead.
+    """The intermediate layouts of a hierarchical reduce-scatter or all-gather.
 
-    A level that adds no axis is None.
+    Each level splits the shards by more mesh axes. A level that would add no axis is None.
     """
 
     in_node: Spec | Layout | None = None
     """Split by the axes inside a node."""
     halfway: Spec | None = None
-    """Also by half of the others, where they would be too wide for one step."""
+    """Also split by half of the other axes, if one step over all would have too many peers."""
     fully: Spec | None = None
-
-
-def reduce_to_owners(context: Context) -> Iterator[Proposal]:
-    """Reduce each element on a rank that wants it. Only this is sure to reach the byte floor."""
-    if context.direct and context.problem.objective == "bytes" and context.held.op:
-        yield [context.owners]
-
-
-def scatter_then_gather(context: Context) -> Iterator[Proposal]:
-    """Where a few ranks hold what many want, let the receivers pass it on among themselves."""
-    direct = context.direct
-    if direct and not context.detours_can_help and direct.sent.max() > direct.received.max():
-        yield [context.owners or gathering(context, context.ends()[1]).fully]
+    """Split by all the axes that are reduced or gathered."""
 
 
 def hierarchical(context: Context) -> Iterator[Proposal]:
-    """Reduce inside nodes, cross between them once, and gather inside them."""
+    """Propose routes that reduce or scatter first and gather last, level by level."""
+    problem, direct = context.problem, context.direct
+    if direct is None:
+        return
+    if problem.objective == "bytes" and context.held.op:
+        yield [context.owners]  # the only route that is sure to reach the byte floor
     if context.is_message_bound:
         yield next(_by_levels(context, narrow=True))
     if context.detours_can_help:
         yield from _by_levels(context, narrow=False)
+    elif direct.sent.max() > direct.received.max():
+        # A few ranks hold what many want, so the receivers pass it on among themselves.
+        yield [context.owners or gathering(context, context.ends()[1]).fully]
+    if context.peers_matter and len(problem.ranks) <= FEW_RANKS and not context.wanted.op:
+        yield by_way_of_a_replica(problem)  # which can win where only latency counts
 
 
 def _by_levels(context: Context, narrow: bool) -> Iterator[Proposal]:
@@ -74,7 +72,7 @@ def _by_levels(context: Context, narrow: bool) -> Iterator[Proposal]:
 
 
 def change_of_operation(context: Context) -> Iterator[Proposal]:
-    """Finish one reduction before another becomes pending, as no single step can do both."""
+    """Propose routes between partial layouts of different operations, which must reduce first."""
     if context.direct:
         return
     source, _ = context.ends()
@@ -110,17 +108,17 @@ def reducing(
         return Levels()
     same_mesh = target is not None and same_grid(source.mesh, target.mesh)
     goals = target.placements if target and same_mesh else [None] * len(source.placements)
-    # A sum that stays pending is not reduced, and the last step alone makes an axis partial.
+    # Axes that are partial in the target are left alone until the last step.
     free = [axis for axis, goal in enumerate(goals) if not isinstance(goal, Partial)]
     axes = [axis for axis in source.axes(Partial) if axis in free]
     if not axes or (target and context.wanted.op and not same_mesh):
         return Levels()
-    # Replicas share the work, each on the part that its own ranks will want if it can.
+    # Replicas share the work. Where possible, each reduces the part that its ranks will want.
     for axis in source.axes(Replicate):
         if isinstance(goal := goals[axis], Split):
             source = source.placed(axis, Shard(goal.dim))
         elif axis in free:
-            source = source.spread([axis])
+            source = source.split_further([axis])
     return _levels(context, source, axes, narrow)
 
 
@@ -138,14 +136,14 @@ def _levels(context: Context, end: Spec, axes: list[int], narrow: bool) -> Level
     inter = [axis for axis in axes if axis not in local]
     cuts = cut_evenly(end.mesh, inter[::-1], 2) if narrow else []
     middle = len(inter) - (cuts[0] if cuts else 0)
-    in_node = end.spread(intra)
-    halfway = in_node.spread(inter[middle:])
-    fully = halfway.spread(inter[:middle])
+    in_node = end.split_further(intra)
+    halfway = in_node.split_further(inter[middle:])
+    fully = halfway.split_further(inter[:middle])
     return Levels(in_node if intra else None, halfway if cuts else None, fully if axes else None)
 
 
 def _relays(context: Context, end: Layout, spec: Spec | None, levels: Levels) -> Layout | None:
-    """Return an end's relay layout, if nodes hold more replicas than its mesh axes span."""
+    """Return the relay layout of `end`, if no mesh axis joins all its replicas inside a node."""
     nodes, table = context.problem.nodes, shard_table(end)
     if nodes is None or not end.shape:
         return None

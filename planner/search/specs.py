@@ -1,22 +1,23 @@
-"""Sharding specs: layouts on a mesh, in a form that is cheap to vary."""
+"""Builds the intermediate layouts that routes pass through."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ...ir.errors import ShardplanError
 from ...ir.geometry.columns import Ints, ints
-from ...ir.layout.layout import Layout, Nesting, layout_on, nesting_of, placements_of
+from ...ir.layout.layout import Layout, Nesting, layout_on, nesting_of, placements_of, shard_table
 from ...ir.layout.mesh import Mesh
 from ...ir.layout.placements import Balanced, Partial, Placement, Replicate, Shard, Split
 from ...ir.nodes import NodeMap, node_of
+from ..problem import Problem
 from .derived import dim_to_split
 
 
 class Spec(NamedTuple):
-    """A mesh layout without its shard table."""
+    """A mesh layout without its shard table, which makes it cheap to vary."""
 
     shape: tuple[int, ...]
     mesh: Mesh
@@ -29,14 +30,20 @@ class Spec(NamedTuple):
         return Spec(layout.shape, layout.mesh, placements_of(layout), nesting_of(layout))
 
     def layout(self) -> Layout | None:
-        """Build the layout, or return None where chosen sizes no longer fit their nesting."""
+        """Build the layout. Return None if a split's explicit sizes do not fit its new place."""
         try:
             return layout_on(self.shape, self.mesh, self.placements, self.nesting)
         except ShardplanError:
             return None
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether every axis is R, P, or S(dim) without explicit sizes."""
+        splits = (p for p in self.placements if isinstance(p, Split))
+        return all(isinstance(p, Shard) and p.sizes is None for p in splits)
+
     def axes(self, kind: type[Placement]) -> list[int]:
-        """List the axes of more than one rank that have a kind of placement."""
+        """List the axes of more than one rank that have a placement of this class."""
         placed = enumerate(self.placements)
         return [axis for axis, p in placed if isinstance(p, kind) and self.mesh.shape[axis] > 1]
 
@@ -53,8 +60,8 @@ class Spec(NamedTuple):
         placements = (*self.placements[:axis], placement, *self.placements[axis + 1 :])
         return self._replace(placements=placements, nesting=tuple(nesting))
 
-    def spread(self, axes: Iterable[int]) -> "Spec":
-        """Return the spec with each of `axes` splitting the shards further."""
+    def split_further(self, axes: Iterable[int]) -> "Spec":
+        """Return the spec in which each of `axes` also splits the shards, as evenly as it can."""
         spec = self
         for axis in axes if self.shape else ():
             dim = dim_to_split(spec.extents(), self.mesh.shape[axis])
@@ -62,7 +69,7 @@ class Spec(NamedTuple):
         return spec
 
     def factored(self, factors: Sequence[tuple[int, ...]]) -> "Spec":
-        """Return the spec on the same ranks, with each axis as several of these sizes."""
+        """Return the same layout on a mesh whose axis `a` is replaced by axes of `factors[a]`."""
         origin = [axis for axis, sizes in enumerate(factors) for _ in sizes]
         if len(origin) == len(factors):
             return self
@@ -81,12 +88,12 @@ class Spec(NamedTuple):
 
 
 def replicated(layout: Layout) -> Layout:
-    """Return the whole tensor on each of a layout's ranks."""
+    """Return the layout in which each of a layout's ranks holds the whole tensor."""
     return Layout(layout.shape, Mesh([len(layout.ranks)], ranks=layout.ranks), "R")
 
 
 def factors_of(specs: Sequence[Spec], nodes: NodeMap | None, widest: int) -> list[tuple[int, ...]]:
-    """Choose how to factor each axis of a mesh: at the edge of a node, and if above `widest`."""
+    """Choose factors for each mesh axis: at the node boundary, and again if above `widest`."""
     mesh = specs[0].mesh
     if nodes is None and max(mesh.shape) <= widest:
         return [(size,) for size in mesh.shape]
@@ -94,7 +101,9 @@ def factors_of(specs: Sequence[Spec], nodes: NodeMap | None, widest: int) -> lis
     for axis, size in enumerate(mesh.shape):
         sizes: tuple[int, ...] = (size,)
         if all(_can_factor(spec.placements[axis]) for spec in specs):
-            sizes = tuple(f for part in _at_node_edge(node, axis) for f in _halved(part, widest))
+            sizes = tuple(
+                f for part in _at_node_boundary(node, axis) for f in _halved(part, widest)
+            )
         factors.append(sizes)
     return factors
 
@@ -122,7 +131,7 @@ def _divisors(size: int) -> list[int]:
     return sorted({*small, *(size // n for n in small)})
 
 
-def _at_node_edge(node: Ints, axis: int) -> tuple[int, ...]:
+def _at_node_boundary(node: Ints, axis: int) -> tuple[int, ...]:
     """Factor an axis into one that stays inside nodes and one that crosses them, if it can be."""
     size = node.shape[axis]
     if not _is_local(node, axis):
@@ -149,3 +158,79 @@ def cut_evenly(mesh: Mesh, axes: Sequence[int], parts: int) -> list[int]:
     width = np.log([mesh.shape[axis] for axis in axes]).cumsum()
     nearest = (np.abs(width[:-1] - width[-1] * n / parts).argmin() for n in range(1, parts))
     return sorted({int(cut) + 1 for cut in nearest})
+
+
+def after_collective(spec: Spec, axis: int, placement: Placement) -> list[Spec]:
+    """List the layout after a collective on one axis, and for an all-reduce also its midpoint."""
+    if isinstance(spec.placements[axis], Partial) and placement == Replicate():
+        return [spec.split_further([axis]), spec.placed(axis, placement)]
+    return [spec.placed(axis, placement)]
+
+
+def by_way_of_a_replica(problem: Problem) -> Sequence[Spec | Layout]:
+    """List the layouts that gather the whole tensor on the source's ranks.
+
+    On NCCL this takes one collective for each mesh axis, as hand-written code does.
+    """
+    source = problem.source
+    if problem.topology.nccl and source.mesh:
+        whole = Layout(source.shape, source.mesh, ["R"] * len(source.mesh.shape))
+        return axis_by_axis(source, whole)
+    if shard_table(source).op is None or source.mesh is None:
+        return [replicated(source)]
+    spec = Spec.of(source)
+    return [spec.split_further(spec.axes(Partial)), replicated(source)]
+
+
+def axis_by_axis(source: Layout, target: Layout) -> list[Spec]:
+    """List the layouts of the plain route, which has a collective for each axis that changes."""
+    steps = [Spec.of(source)]
+    for axis, placement in _changes(steps, Spec.of(target)):
+        steps += after_collective(steps[-1], axis, placement)
+    return steps[1:]
+
+
+def _changes(steps: list[Spec], goal: Spec) -> Iterator[tuple[int, Placement]]:
+    """Yield the next axis to change and its new placement, until the last of `steps` is the goal.
+
+    Only a dim's innermost split can be undone, and a new split must come next in the goal's order.
+    An axis that cannot go straight to its goal is replicated first.
+    """
+    while True:
+        now = steps[-1]
+        matching = [_matching_splits(now, goal, dim) for dim in range(len(goal.shape))]
+        misplaced = {a for axes, n in zip(now.nesting, matching, strict=True) for a in axes[n:]}
+        movable = [axes[-1] for axes in now.nesting if axes and axes[-1] in misplaced]
+        movable += [
+            axis
+            for axis, p in enumerate(now.placements)
+            if not isinstance(p, Split) and p != goal.placements[axis]
+        ]
+        for axis in movable:
+            wanted = goal.placements[axis]
+            if isinstance(wanted, Split):
+                before = goal.nesting[wanted.dim][: goal.nesting[wanted.dim].index(axis)]
+                if now.nesting[wanted.dim] == before and matching[wanted.dim] == len(before):
+                    yield axis, wanted
+                    break
+        else:
+            # Only the last step may make an axis partial.
+            ready = [axis for axis in movable if now.placements[axis] != Replicate()]
+            if not ready:
+                return
+            yield (
+                min(
+                    ready, key=lambda a: (isinstance(goal.placements[a], Split), a not in misplaced)
+                ),
+                Replicate(),
+            )
+
+
+def _matching_splits(now: Spec, goal: Spec, dim: int) -> int:
+    """Count how many of a dim's outermost splits already match the goal."""
+    count = 0
+    for axis, wanted in zip(now.nesting[dim], goal.nesting[dim], strict=False):
+        if axis != wanted or now.placements[axis] != goal.placements[axis]:
+            break
+        count += 1
+    return count

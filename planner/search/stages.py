@@ -14,12 +14,12 @@ from .edges import Edges
 
 
 class Stage(NamedTuple):
-    """What becomes one step: an edge, or two for an all_reduce with a via."""
+    """The edges that become one step of the plan: a single edge, or two for an all_reduce."""
 
     edges: Edges
     kind: Kind
     move: MoveShards | None = None
-    """None until the stage is named."""
+    """None until `named_stages` has found the stage's kind and groups."""
     staging: Staging = "minimal"
 
     @property
@@ -32,9 +32,9 @@ Stages = tuple[Stage, ...]
 
 
 def stages_of(edges: Edges, model: CostModel) -> Stages:
-    """Return a route's stages, as far as their price needs them.
+    """Return a route's stages, in just enough detail to price them.
 
-    NCCL's prices depend on each step's call. Messages cost the same whatever the step is named.
+    On NCCL a price depends on the kind of collective. With messages it does not.
     """
     if model.topology.nccl:
         return with_staging(named_stages(edges), "full")
@@ -77,6 +77,6 @@ def operations_of(stages: Stages, chunks: Chunks) -> list[list[Operation]]:
 
 
 def price_route(stages: Stages, chunks: Chunks, model: CostModel) -> Estimate:
-    """Price one tensor on a route, each edge a phase behind the one before."""
+    """Price one tensor on a route. Each edge starts one phase after the edge before it."""
     operations = chain.from_iterable(operations_of(stages, chunks))
-    return model.price([Task(one, phase) for phase, one in enumerate(operations)])
+    return model.price([Task(operation, phase) for phase, operation in enumerate(operations)])

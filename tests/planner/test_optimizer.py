@@ -1,9 +1,12 @@
 """Which route the planner picks."""
 
 import itertools
+import math
 import subprocess
 import sys
 import weakref
+from collections import Counter
+from typing import NamedTuple
 
 import networkx as nx
 import pytest
@@ -11,29 +14,83 @@ import torch
 
 import shardplan as sp
 from shardplan.planner.pipeline import CACHED_PLANS
-from shardplan.planner.problem import checked_problem
-from shardplan.planner.search.derived import owners_between
-from shardplan.planner.search.graph import Graph
 
 from cases import plan_of, problem_of
 from tiers import full
 
 
-def every_layout(shape, mesh):
-    """R, P and S on every axis, in every nesting order."""
-    words = ["R", "P", *(f"S({dim})" for dim in range(len(shape)))]
-    for choice in itertools.product(words, repeat=len(mesh.shape)):
-        orders = itertools.permutations(range(len(choice)))
-        spellings = {
-            ",".join(
-                f"{word}[{[a for a in order if choice[a] == word].index(axis)}]"
-                if "S" in word
-                else word
-                for axis, word in enumerate(choice)
-            )
-            for order in orders
-        }
-        yield from (sp.Layout(shape, mesh, text) for text in sorted(spellings))
+class Plain(NamedTuple):
+    """A layout of R, P and S, with each rank's box worked out by splitting ranges."""
+
+    words: tuple[str, ...]
+    boxes: tuple[tuple[range, ...], ...]
+
+
+def every_layout(shape, grid):
+    """Map R, P and S on every axis, in every nesting order, to its spelling."""
+    found = {}
+    choices = itertools.product(
+        ["R", "P", *(f"S({d})" for d in range(len(shape)))], repeat=len(grid)
+    )
+    for words, order in itertools.product(choices, itertools.permutations(range(len(grid)))):
+        boxes, text = [], list(words)
+        for position in itertools.product(*map(range, grid)):
+            box = list(map(range, shape))
+            for axis in (axis for axis in order if "S" in words[axis]):
+                dim = int(words[axis][2])
+                size = -(-len(box[dim]) // grid[axis])
+                box[dim] = box[dim][position[axis] * size :][:size]
+                depth = [a for a in order if words[a] == words[axis]].index(axis)
+                text[axis] = f"{words[axis]}[{depth}]"
+            boxes.append(tuple(box))
+        found[Plain(words, tuple(boxes))] = ",".join(text)
+    return found
+
+
+def exchange_cost(before, after, grid, topology):
+    """Price a float32 exchange piece by piece, by the rules for messages in docs/planning.md.
+
+    Each rank reads from the replica that it belongs to.
+    """
+    positions, per_node = [*itertools.product(*map(range, grid))], topology.ranks_per_node or 99
+    fixed = [a for a, word in enumerate(before.words) if word == "R" or after.words[a] == "P"]
+    size, pieces, kept = Counter(), Counter(), Counter()
+    packs, unpacks = False, before.words.count("P") > after.words.count("P")
+    for (i, held), (j, wanted) in itertools.product(
+        enumerate(before.boxes), enumerate(after.boxes)
+    ):
+        piece = [
+            len(range(max(a.start, b.start), min(a.stop, b.stop)))
+            for a, b in zip(held, wanted, strict=True)
+        ]
+        if 0 in piece or any(positions[i][axis] != positions[j][axis] for axis in fixed):
+            continue
+        packs |= piece[1:] != [*map(len, held[1:])]
+        unpacks |= piece[1:] != [*map(len, wanted[1:])]
+        link = topology.intra if i // per_node == j // per_node else topology.inter
+        if i == j:
+            kept[i] = 4 * math.prod(piece)
+        for port in () if i == j else ((i, "out"), (j, "in")):
+            size[*port, link] += 4 * math.prod(piece)
+            pieces[port] += link.overhead
+    nics, moved = Counter(), Counter()
+    for (rank, way, link), count in size.items():
+        moved[rank, way] += count
+        if link == topology.inter and topology.nics_per_node:
+            nics[rank // per_node, way] += count / topology.nics_per_node / link.bandwidth
+    copied = max(
+        kept[rank]
+        + packs * min(moved[rank, "out"], 4 * math.prod(map(len, box)))
+        + unpacks * moved[rank, "in"]
+        for rank, box in enumerate(before.boxes)
+    )
+    seconds = (
+        max((link.latency for *_, link in size), default=topology.intra.overhead)
+        + max(pieces.values(), default=0)
+        + max([0, *(count / link.bandwidth for (*_, link), count in size.items()), *nics.values()])
+        + copied / topology.copy_bandwidth
+    )
+    return {"time": seconds, "bytes": sum(size.values()) // 2}
 
 
 @pytest.mark.parametrize(
@@ -46,37 +103,29 @@ def every_layout(shape, mesh):
         full((4096, 4096), (2, 2), None, "bytes"),
         full((1001, 515), (3, 2), None, "time"),
         full((64, 64), (4, 4), None, "time"),
+        full((1001, 515), (3, 2), sp.Topology(ranks_per_node=4, nics_per_node=1), "time"),
         full((4096, 4096), (2, 2), sp.Topology(ranks_per_node=2), "time"),
         full((4096, 4096), (2, 4), sp.Topology(ranks_per_node=4, nics_per_node=1), "time"),
     ],
 )
 def test_no_route_over_plain_layouts_beats_the_plan(shape, grid, topology, objective):
     """networkx searches the whole graph. The plan may do better, by chunks or other layouts."""
-    layouts, costs = list(every_layout(shape, sp.Mesh(grid))), {}
-    for src, dst in itertools.permutations(layouts, 2):
-        if "P" in str(dst):
-            continue
-        edges = Graph(checked_problem(src, dst, "float32", topology, objective, None))
-        graph = nx.DiGraph()
-        for a, b in itertools.permutations([*layouts, owners_between(src, dst)], 2):
-            if not turns_pending(a, b):
-                if (a, b) not in costs:
-                    edge = edges.edge(a, b)
-                    costs[a, b] = (
-                        edges.seconds(edge) if objective == "time" else edge.volume.total_bytes
-                    )
-                graph.add_edge(a, b, weight=costs[a, b])
+    layouts, graph, ties = every_layout(shape, grid), nx.DiGraph(), 0
+    for a, b in itertools.permutations(layouts, 2):
+        if all(old == "P" for old, new in zip(a.words, b.words, strict=True) if new == "P"):
+            graph.add_edge(a, b, **exchange_cost(a, b, grid, topology or sp.Topology()))
+    pairs = [(a, b) for a, b in itertools.permutations(layouts, 2) if "P" not in b.words]
+    for a, b in pairs:
+        src, dst = (sp.Layout(shape, sp.Mesh(grid), layouts[end]) for end in (a, b))
         cost = sp.plan(src, dst, "float32", topology, objective).cost
         found = cost.seconds if objective == "time" else cost.total_bytes
+        shortest = nx.dijkstra_path_length(graph, a, b, objective)
         # On one node, no detour is tried that could save only copies.
-        only_copies = topology is None and "P" not in str(src) and objective == "time"
-        slack = 1.05 if only_copies else 1 + 1e-9
-        assert found <= nx.dijkstra_path_length(graph, src, dst) * slack, (src, dst)
-
-
-def turns_pending(before, after):
-    pairs = itertools.zip_longest(str(before).split(","), str(after).split(","), fillvalue="")
-    return any("P" in b and a != b for a, b in pairs)
+        only_copies = topology is None and "P" not in a.words and objective == "time"
+        assert found <= shortest * (1.05 if only_copies else 1 + 1e-9), (src, dst)
+        ties += found == pytest.approx(shortest, rel=1e-9)
+    # Reference prices that were too high would pass the comparison above.
+    assert ties > len(pairs) / 3
 
 
 @pytest.mark.parametrize(
