@@ -3,7 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .display import attach_display
 from .executor import simulate
 from .ir.caches import clear_caches
 from .ir.errors import ShardplanError
@@ -12,12 +11,13 @@ from .ir.layout.mesh import Mesh
 from .ir.plan import Plan
 from .ir.topology import Link, Topology
 from .job import Job
-from .planner import from_version_1, plan, plan_many, verify
+from .planner import plan, plan_many, verify
 from .running import execute
 from .shards.layouts import layout_from_local, layouts_from_boxes
 from .transfer.quantizing import BlockScaled
 from .transfer.transfer import Transfer
 from .types import Group
+from .views import attach_display
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -86,7 +86,6 @@ def _layout_of(tensor: "Tensor", group: Group = None) -> Layout:
 
 # The IR imports nothing above it, so what its classes need from there is attached here.
 Layout.of = staticmethod(_layout_of)
-Plan.migration = staticmethod(from_version_1)
 attach_display(Layout)
 attach_display(Plan)
 

@@ -13,10 +13,9 @@ from .ir.files import PathLike, check_version, first_fault, parse_data, reading
 from .ir.layout.ends import End, pasted_dtypes, read_ends
 from .ir.layout.layout import Layout
 from .ir.layout.mesh import Mesh, parse_ranks
-from .ir.limits import MAX_TENSORS, at_most
+from .ir.limits import MAX_TENSORS, at_most, byte_count
 from .ir.plan import Objective, Plan
 from .ir.serialize import Frozen, LayoutsOfAFile, shards_in
-from .ir.sizes import byte_count
 from .ir.steps import DTypeName, Order
 from .ir.topology import Topology, topology_from_data, topology_named
 from .planner import checked_problems, plan_many

@@ -1,11 +1,11 @@
-"""`execute`, which runs a plan on plain arrays. It uses torch only if the caller has loaded it."""
+"""`execute`, and the lookup of its `group`. Both use torch only if the caller has loaded it."""
 
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal, NamedTuple, TypeAlias, overload
 
-from .executor import Communicator, Handle, listed, prepare_run
-from .groups import communicator_of, is_device_mesh, watching
+from .executor import Communicator, Handle, communicator_for, listed, prepare_run, run_again
 from .ir.caches import cached
 from .ir.errors import ShardplanError, brief
 from .ir.plan import Plan, check_is_plan
@@ -112,7 +112,7 @@ def _execute(local: Any, out: Any, call: _Call) -> Any:
         from .pytorch.autograd import Tracked
 
         return Tracked(plan, communicator, replicated_loss).run(local, out, async_op, check)
-    if out is not None and not async_op and communicator.run_again(plan, local, out, check):
+    if out is not None and not async_op and run_again(communicator, plan, local, out, check):
         return out
     run = prepare_run(plan, lambda: (local, out), communicator, check, advises=True)
     return run and (run.start(run.result) if async_op else run.complete())
@@ -172,3 +172,33 @@ def _check_mesh_takes_part(mesh: Any, plan: Plan, communicator: Communicator) ->
             f"The plan has no rank of the mesh {brief(ranks)}, and with a DeviceMesh ranks are "
             "global; plan on Mesh(shape, ranks=...), or pass the mesh's get_group()."
         )
+
+
+def is_device_mesh(group: Any) -> bool:
+    """Tell whether a value is a DeviceMesh, without importing torch."""
+    module = sys.modules.get("torch.distributed.device_mesh")
+    return module is not None and isinstance(group, module.DeviceMesh)
+
+
+def communicator_of(group: Any) -> Communicator | None:
+    """Return a group's communicator, or None if this process is not in the group.
+
+    A DeviceMesh gives a communicator of all ranks that also uses the mesh's process groups.
+    """
+    if group is None or not is_device_mesh(group):
+        return communicator_for(group)
+    from .pytorch.dtensor.mesh_groups import communicator_with
+
+    return communicator_with(group)
+
+
+def watching(group: Any) -> AbstractContextManager[None]:
+    """Record an error in the block as a failed call that all the group's ranks may have begun."""
+    try:
+        communicator = communicator_of(group)
+    except ShardplanError:
+        communicator = None
+    if communicator is None:
+        return nullcontext()
+    ranks = group.mesh.flatten().tolist() if is_device_mesh(group) else range(communicator.size)
+    return communicator.recording_failures(ranks)

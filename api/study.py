@@ -12,7 +12,7 @@ from .ir.files import PathLike, write
 from .ir.layout.ends import End, read_ends
 from .ir.layout.layout import Layout, pasted_of
 from .ir.layout.mesh import Mesh
-from .ir.layout.pasted import read_pasted
+from .ir.layout.notation import read_pasted
 from .ir.limits import at_most
 from .ir.plan import Objective, Plan
 from .ir.topology import Topology

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
     from .executor import Communicator
     from .ir.layout.layout import Layout
+    from .ir.layout.notation.nvmath import NvmathDistribution
 
 
 class SupportsDLPack(Protocol):
@@ -29,13 +30,6 @@ class Corners(Protocol):
 
     @property
     def upper(self) -> Sequence[int]: ...
-
-
-class NvmathDistribution(Protocol):
-    """One of nvmath's distributions, such as Slab or BlockCyclic."""
-
-    @property
-    def ndim(self) -> int | None: ...
 
 
 Group: TypeAlias = "ProcessGroup | DeviceMesh | MPI.Comm | Communicator | None"

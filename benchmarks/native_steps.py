@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import shardplan as sp
-from shardplan.ir.assumed_groups import calls_on_nccl
+from shardplan.ir.calls import calls_on_nccl
 from shardplan.pytorch.dtensor.mesh_groups import communicator_with
 
 CASES = Path(__file__).parents[1] / "tests" / "cases"

@@ -8,11 +8,10 @@ import torch
 
 import shardplan as sp
 from shardplan.executor.arrays.torch import TORCH
-from shardplan.executor.lowering.capabilities import MESSAGES_ONLY
 from shardplan.executor.lowering.program import Copies, row_major
+from shardplan.executor.lowering.selection import MESSAGES_ONLY
 from shardplan.executor.runtime.executable import Executable
-from shardplan.executor.runtime.interpreter import interpret
-from shardplan.executor.runtime.pool import Pool
+from shardplan.executor.runtime.interpreter import Pool, interpret
 from shardplan.executor.transports.transport import Transport
 
 RANKS = 8

@@ -12,8 +12,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pairs import layouts, random_pair
 
 import shardplan as sp
-from shardplan.executor.lowering.capabilities import MESSAGES_ONLY
 from shardplan.executor.lowering.program import row_major
+from shardplan.executor.lowering.selection import MESSAGES_ONLY
 from shardplan.executor.runtime.executable import Executable
 from shardplan.planner.problem import checked_problem
 

@@ -2,7 +2,7 @@
 
 from .arrays import library_of
 from .arrays.library import dtype_name, order_of
-from .lowering.capabilities import Capabilities
+from .lowering.selection import Capabilities
 from .runtime.aliasing import Extent, check_aliasing, overlapping_pairs
 from .runtime.arguments import (
     INPUTS,
@@ -13,12 +13,12 @@ from .runtime.arguments import (
     listed,
     result_of,
 )
-from .runtime.communicator import Communicator
+from .runtime.communicator import Communicator, communicator_for, member_of
 from .runtime.executable import remember
 from .runtime.execute import can_run, check_ranks, prepare_run
-from .runtime.groups import communicator_for, member_of
 from .runtime.handles import Handle, Run
 from .runtime.handshake import Reports, agreed, all_gather, handshake
+from .runtime.repeats import run_again
 from .runtime.simulate import simulate
 
 __all__ = [
@@ -49,5 +49,6 @@ __all__ = [
     "prepare_run",
     "remember",
     "result_of",
+    "run_again",
     "simulate",
 ]

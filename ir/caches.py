@@ -1,6 +1,8 @@
-"""Keeps every cache that outlives a call bounded, and empties them all at once."""
+"""Manages this process's memory: bounded caches that are emptied together, and GC pauses."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import TypeVar, cast
 
@@ -33,3 +35,19 @@ def clear_caches() -> None:
     """
     for clear in _CLEARERS:
         clear()
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Pause Python's cyclic garbage collector while building very many objects.
+
+    With 100,000 boxes or tensors, its repeated scans would take a third to a half of the time.
+    """
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()

@@ -119,7 +119,7 @@ def whole_numbers(values: Any, what: str, least: int = 0) -> tuple[int, ...]:
         entries = None
     if entries is None:
         raise ShardplanError(
-            f"{what} is {brief(values)}, which is no sequence; write it like (4,) or (4, 2)."
+            f"{what} is {brief(values)}, which is not a sequence; write it like (4,) or (4, 2)."
         )
     if len(entries) > _MOST_ENTRIES:
         raise LimitError(f"{what} has entries above the limit of {_MOST_ENTRIES:,}; list fewer.")

@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, StrictBool, ValidationError, ValidationInfo, model_validator
 
+from .caches import collector_paused
 from .errors import ShardplanError, brief
 from .files import check_version, first_fault, parse_json
-from .garbage import collector_paused
 from .limits import MAX_FILE_BYTES, at_most
-from .records import MAY_BE_DEFERRED, Deferred, distinct
-from .saved_records import read_records, write_records
+from .records import MAY_BE_DEFERRED, Deferred, distinct, read_records, write_records
 from .serialize import Frozen, LayoutsOfAFile, json_size, shards_in
 from .steps import Buffer, Bytes, Cost, Floor, Order, Step, Tensor
 from .topology import Topology
@@ -143,7 +142,7 @@ def step_node(number: int) -> str:
 def check_is_plan(value: object) -> None:
     if not isinstance(value, Plan):
         raise ShardplanError(
-            f"{brief(value)} is no Plan; make one with shardplan.plan() or Plan.from_json()."
+            f"{brief(value)} is not a Plan; make one with shardplan.plan() or Plan.from_json()."
         )
 
 

@@ -6,20 +6,26 @@ putting the tensor's name before the record's buffer names.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import starmap
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Annotated, Any, NamedTuple, TypeVar, cast
 
 from pydantic import (
     BaseModel,
+    Field,
     SerializerFunctionWrapHandler,
+    StrictInt,
     ValidatorFunctionWrapHandler,
     WrapSerializer,
     WrapValidator,
 )
 
-from .steps import Buffer, Step, Tensor
+from .errors import ShardplanError, brief
+from .layout.layout import Layout
+from .limits import MAX_MOVES, MAX_PHASES, MAX_TENSORS, at_most
+from .serialize import Frozen, LayoutField, LayoutsOfAFile, Whole, Wholes, layout_to_data
+from .steps import Buffer, GroupsField, Move, Step, Tensor
 
 Model = TypeVar("Model", bound=BaseModel)
 _MOST_AT_ONCE = 2**13
@@ -163,3 +169,188 @@ def changed(model: Model, fields: dict[str, Any]) -> Model:
 
 
 _set = object.__setattr__
+
+
+Entry = TypeVar("Entry")
+
+
+class SavedRecords(Frozen):
+    """The JSON that replaces `tensors` and `steps` in a large plan. Numbers index its lists."""
+
+    layouts: tuple[LayoutField, ...]
+    groups: tuple[GroupsField, ...]
+    tensors: tuple[dict[str, Any], ...]
+    """The records of tensors, with an index in place of each layout."""
+    steps: tuple[dict[str, Any], ...]
+    """The records of steps, with an index in place of each layout and of the groups."""
+    names: Annotated[tuple[str, ...], Field(max_length=MAX_TENSORS)]
+    tensor_records: Wholes
+    """The record of each tensor in `names`."""
+    step_records: Wholes
+    starts: tuple[Annotated[StrictInt, Field(ge=0, lt=MAX_PHASES)] | None, ...]
+    moved: tuple[Annotated[tuple[Whole, ...], Field(min_length=1)], ...]
+    """For each step, the indices in `names` of the tensors that it moves."""
+
+
+def read_records(data: Any, layouts: LayoutsOfAFile) -> dict[str, Any]:
+    """Return the `tensors` and `steps` of a plan that was saved as records."""
+    saved = SavedRecords.model_validate(data, context=layouts)
+    at_most(sum(map(len, saved.moved)), MAX_MOVES, "The number of moves", "split the plan")
+    tables = {"layout": saved.layouts, "via": saved.layouts, "groups": saved.groups}
+    buffers: dict[Buffer, Buffer] = {}
+
+    def filled(value: Any, field: str = "") -> Any:
+        if field in tables:
+            return _entry(tables[field], value, field)
+        if field == "moves" and isinstance(value, list) and len(value) == 1:
+            return [filled(value[0], "move")]
+        if field == "moves":
+            raise ShardplanError("A record of a step must have one move; save the plan again.")
+        if field not in ("", "move", *_BUFFER_FIELDS) or not isinstance(value, dict):
+            return value
+        fields = {name: filled(part, name) for name, part in value.items()}
+        if field not in _BUFFER_FIELDS:
+            return fields
+        buffer = Buffer.model_validate(fields)
+        return buffers.setdefault(buffer, buffer)
+
+    tensors = [Tensor.model_validate(filled(record)) for record in saved.tensors]
+    steps = [Step.model_validate(filled(record)) for record in saved.steps]
+    per_step = saved.step_records, saved.starts, saved.moved
+    if len(saved.names) != len(saved.tensor_records) or len(set(map(len, per_step))) > 1:
+        raise ShardplanError("The plan's records have lists of unequal length; save it again.")
+    pairs = zip(saved.names, saved.tensor_records, strict=True)
+    uses = [
+        Use(_entry(steps, n, "step"), start, [_entry(saved.names, t, "tensor") for t in moved])
+        for n, start, moved in zip(*per_step, strict=True)
+    ]
+    return Records([(name, _entry(tensors, n, "tensor")) for name, n in pairs], uses).fields()
+
+
+_BUFFER_FIELDS = ("source", "target", "input", "output")
+
+
+def _entry(table: Sequence[Entry], number: object, what: str) -> Entry:
+    if type(number) is not int or not 0 <= number < len(table):
+        raise ShardplanError(f"The plan's records have no {what} {brief(number)}; save it again.")
+    return table[number]
+
+
+class _NoRecord(Exception):
+    """Raised when a plan cannot be expressed as records, which may happen if it was edited."""
+
+
+class _Table(list[Any]):
+    """A list of distinct JSON values, in order of first use."""
+
+    def __init__(self) -> None:
+        self._by_value: dict[Hashable, int] = {}
+        self.known: dict[Hashable, int] = {}
+        """Indices by a caller's cheaper key, so that most values need not be built."""
+
+    def number(self, value: Hashable, data: Callable[[], Any]) -> int:
+        """Return the index for a key, appending `data()` if the key is new."""
+        if value not in self._by_value:
+            self._by_value[value] = len(self)
+            self.append(data())
+        return self._by_value[value]
+
+
+def write_records(
+    tensors: Sequence[Tensor], steps: Sequence[Step], leave_out: Iterable[str] = ()
+) -> dict[str, Any] | None:
+    """Return the JSON of `SavedRecords`, or None if records cannot express the plan.
+
+    The fields named in `leave_out` are dropped from every record.
+    """
+    try:
+        return _Writer(frozenset(leave_out)).write(tensors, steps)
+    except _NoRecord:
+        return None
+
+
+class _Writer:
+    """Collects the distinct layouts, groups, tensors and steps of a plan, and numbers them."""
+
+    def __init__(self, left_out: frozenset[str]) -> None:
+        self._left_out = left_out
+        self._layouts, self._groups, self._tensors, self._steps = (_Table() for _ in range(4))
+
+    def write(self, tensors: Sequence[Tensor], steps: Sequence[Step]) -> dict[str, Any]:
+        records = tensors.records if isinstance(tensors, Deferred) else None
+        if not (records and isinstance(steps, Deferred) and steps.records is records):
+            # The plan is already expanded, so treat each tensor and step as a record.
+            uses = [Use(step, step.start, [move.tensor for move in step.moves]) for step in steps]
+            records = Records([(tensor.name, tensor) for tensor in tensors], uses)
+        place = {name: number for number, (name, _) in enumerate(records.tensors)}
+        moved = [[place.get(name, -1) for name in use.names] for use in records.steps]
+        if len(place) < len(tensors) or any(-1 in indices for indices in moved):
+            raise _NoRecord
+        tensor_records = _numbers(self._tensor, [record for _, record in records.tensors])
+        step_records = _numbers(self._step, [use.record for use in records.steps])
+        return {
+            "layouts": self._layouts,
+            "groups": self._groups,
+            "tensors": self._tensors,
+            "steps": self._steps,
+            "names": list(place),
+            "tensor_records": tensor_records,
+            "step_records": step_records,
+            "starts": [use.start for use in records.steps],
+            "moved": moved,
+        }
+
+    def _tensor(self, tensor: Tensor) -> int:
+        name, table = tensor.name, self._tensors
+        signature = _key(tensor.source, name), _key(tensor.target, name), tensor.strategy
+        if signature not in table.known:
+            data = self._fields(tensor, {"source", "target"}) | {"name": ""}
+            data |= {end: self._buffer(getattr(tensor, end), name) for end in ("source", "target")}
+            table.known[signature] = table.number(repr(data), lambda: data)
+        return table.known[signature]
+
+    def _step(self, step: Step) -> int:
+        kinds = {
+            (_key(m.input, m.tensor), _key(m.output, m.tensor), m.reduce, id(m.via), id(m.slices))
+            for m in step.moves
+        }
+        parts = step.groups, step.replicas, step.cost
+        signature = step.kind, step.rounds, step.staging, *map(id, parts), *kinds
+        table = self._steps
+        if signature not in table.known:
+            moves = [self._move(move) for move in step.moves[: None if len(kinds) > 1 else 1]]
+            if any(move != moves[0] for move in moves):
+                raise _NoRecord
+            data = self._fields(step, {"groups", "moves", "start"}) | {"moves": moves[:1]}
+            data["groups"] = self._groups.number(step.groups, lambda: step.groups)
+            table.known[signature] = table.number(repr(data), lambda: data)
+        return table.known[signature]
+
+    def _move(self, move: Move) -> dict[str, Any]:
+        data = self._fields(move, {"input", "output", "via"}) | {"tensor": ""}
+        data |= {end: self._buffer(getattr(move, end), move.tensor) for end in ("input", "output")}
+        return data if move.via is None else data | {"via": self._layout(move.via)}
+
+    def _buffer(self, buffer: Buffer, tensor: str) -> dict[str, Any]:
+        name = buffer.name[len(tensor) :]
+        return {"name": name, "layout": self._layout(buffer.layout), "dtype": buffer.dtype}
+
+    def _layout(self, layout: Layout) -> int:
+        return self._layouts.number(layout, lambda: layout_to_data(layout))
+
+    def _fields(self, model: BaseModel, apart: set[str]) -> dict[str, Any]:
+        return model.model_dump(mode="json", exclude_none=True, exclude=apart | self._left_out)
+
+
+def _key(buffer: Buffer, tensor: str) -> Hashable:
+    """Return a key that a buffer shares with the same buffer of other tensors."""
+    if not buffer.name.startswith(tensor):
+        raise _NoRecord
+    return buffer.name[len(tensor) :], id(buffer.layout), buffer.dtype
+
+
+def _numbers(number_of: Callable[[Entry], int], records: Sequence[Entry]) -> list[int]:
+    """Apply `number_of` to each record, calling it only once for each distinct object."""
+    distinct = {id(record): record for record in records}
+    numbers = {identity: number_of(record) for identity, record in distinct.items()}
+    return [numbers[id(record)] for record in records]

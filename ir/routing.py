@@ -26,7 +26,7 @@ from .geometry.columns import (
 )
 from .geometry.overlap import overlap_totals, overlapping_pairs
 from .geometry.shard_table import ShardTable
-from .nodes import NodeMap, node_of
+from .topology import NodeMap, node_of
 
 Groups = tuple[tuple[int, ...], ...]
 

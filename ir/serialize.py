@@ -15,10 +15,9 @@ from pydantic import (
 )
 
 from .caches import cached
+from .layout.intermediate import OwnerLayout, RelayLayout
 from .layout.layout import BoxLayout, Layout, SubarrayLayout, shard_table
 from .layout.mesh import Mesh
-from .layout.owners import OwnerLayout
-from .layout.relays import RelayLayout
 from .limits import MAX_SHARDS_IN_A_FILE, at_most
 
 Whole = Annotated[StrictInt, Field(ge=0, lt=2**62)]

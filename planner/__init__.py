@@ -2,12 +2,16 @@
 
 from ..ir.plan import Plan
 from .adjoints import adjoint_of
-from .alternatives import find_alternatives
-from .baselines import one_after_another, plan_baselines, plan_by_axis, plan_natively
+from .baselines import (
+    find_alternatives,
+    one_after_another,
+    plan_baselines,
+    plan_by_axis,
+    plan_natively,
+)
 from .cost.fit import TIMED_KINDS, Fit, Timing, fit_nccl
 from .cost.plans import PricedPlan, verify
-from .cost.traffic import traffic_between
-from .cost.volume import Volume
+from .cost.volume import Volume, traffic_between
 from .entry_points import plan, plan_many, plan_reads, warn_of_unscaled_cast
 from .migration import from_version_1, with_current_times
 from .problem import (
@@ -33,7 +37,6 @@ __all__ = [
     "checked_problems",
     "find_alternatives",
     "fit_nccl",
-    "from_version_1",
     "one_after_another",
     "plan",
     "plan_baselines",
@@ -48,4 +51,5 @@ __all__ = [
 ]
 
 # Reading a saved plan needs the cost model, which the IR may not import.
+Plan.migration = staticmethod(from_version_1)
 Plan.repricing = staticmethod(with_current_times)

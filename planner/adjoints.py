@@ -10,7 +10,7 @@ from ..ir.plan import Plan, buffer_node
 from ..ir.schedule import Schedule
 from ..ir.steps import Staging, buffers_of, routing_between
 from .cost.plans import PricedPlan
-from .passes.chunk import chunkings
+from .passes.chunking import chunkings
 
 
 def adjoint_of(plan: Plan) -> Plan:

@@ -1,20 +1,23 @@
-"""Plans the routes that hand-written code takes, so that a plan can be compared with them."""
+"""The routes that a plan is compared with: hand-written ones, and those that lost the search."""
 
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 from ..ir.layout.layout import Layout, pieces_along
 from ..ir.layout.mesh import same_grid
 from ..ir.layout.placements import Partial, Placement
 from ..ir.plan import Plan
 from ..ir.steps import Cost
-from .assembly import assemble
-from .candidate import candidate_of
-from .passes import run_passes
-from .problem import UNNAMED, Problem
-from .search.edges import Edges
-from .search.graph import Graph
+from .candidate import assemble, candidate_of
+from .passes import collectives, run_passes, staging
+from .passes.chunking import OverLimit
+from .pipeline import finished
+from .problem import UNNAMED, Problem, problems_of
+from .routes import RouteSearch
+from .search.edges import Edges, Graph
 from .search.specs import Spec, after_collective, axis_by_axis, by_way_of_a_replica
 
 
@@ -84,7 +87,7 @@ def plan_in_one_round(graph: Graph, edges: Edges) -> Plan:
     """Return the verified plan of a given route, without chunking."""
     problem = graph.problem
     candidate = candidate_of({UNNAMED: problem}, {problem: (edges, "baseline")}, graph.model)
-    return assemble(run_passes(candidate, ["collectives", "staging"]))
+    return assemble(run_passes(candidate, [collectives, staging]))
 
 
 def _plan_each_axis(graph: Graph) -> Plan | None:
@@ -108,3 +111,32 @@ def one_after_another(plans: Sequence[tuple[Plan, int]]) -> Cost:
     held = ("scratch_bytes", "connection_bytes")
     most = {name: max(getattr(plan.cost, name) for plan, _ in plans) for name in held}
     return longest.model_copy(update=totals | most)
+
+
+class Alternative(NamedTuple):
+    """The cost of a candidate plan, with its route for one tensor or its bucket size for many."""
+
+    cost: Cost
+    through: tuple[Layout, ...] = ()
+    phase_bytes: int | None = None
+    all_direct: bool = False
+
+
+def find_alternatives(plan: Plan) -> list[Alternative]:
+    """List the candidates for a plan's problem, cheapest first, by searching again."""
+    tensors, found = problems_of(plan), []
+    problem = next(iter(tensors.values()))
+    if len(tensors) > 1:
+        for candidate in finished(tensors, named=True):
+            direct = all(len(bucket.edges) == 1 for bucket in candidate.buckets)
+            found.append(Alternative(candidate.estimate.cost, (), candidate.phase_bytes, direct))
+    else:
+        search = RouteSearch(problem)
+        search.run()
+        for edges, strategy in search.routes.items():
+            candidate = candidate_of(tensors, {problem: (edges, strategy)}, search.graph.model)
+            with suppress(OverLimit):
+                candidate = run_passes(candidate)
+            through = tuple(edge.target for edge in edges[:-1])
+            found.append(Alternative(candidate.estimate.cost, through))
+    return sorted(found, key=lambda a: problem.weight(a.cost.seconds, a.cost.total_bytes))

@@ -11,13 +11,14 @@ from ..ir.layout.layout import Layout
 from ..ir.plan import Objective, Plan
 from ..ir.steps import Order
 from ..ir.topology import Topology
-from .assembly import assemble
-from .candidate import candidate_of
+from .candidate import assemble, candidate_of
 from .passes import staging
 from .passes.many_tensors import rotated
-from .pipeline import CACHED_PLANS, solve
+from .pipeline import solve
 from .problem import UNNAMED, Problem, checked_options, checked_problem, checked_problems
 from .routes import Route, RouteSearch
+
+CACHED_PLANS = 1024
 
 
 def plan(

@@ -6,15 +6,14 @@ from pydantic import ValidationError
 
 from ..ir.dtypes import DTYPES
 from ..ir.errors import ShardplanError
+from ..ir.layout.intermediate import OwnerLayout, RelayLayout
 from ..ir.layout.layout import Layout, shard_table
-from ..ir.layout.owners import OwnerLayout
-from ..ir.layout.relays import RelayLayout
 from ..ir.plan import Plan
 from ..ir.records import Deferred, Records, changed
 from ..ir.serialize import LayoutsOfAFile, layout_from_data
 from ..ir.steps import Cost, Step, Tensor
 from .cost.plans import PricedPlan, same_time, with_time
-from .search.derived import SplitRule, owners_between, relays_of
+from .search.specs import SplitRule, owners_between, relays_of
 
 # The figures by which version 1 split regions. They must never change.
 _VERSION_1_RULE = SplitRule(max_imbalance=1.05, max_shares=64, max_rows=4096)

@@ -11,18 +11,16 @@ from ..ir.errors import LimitError, about, brief
 from ..ir.layout.layout import shard_table
 from ..ir.limits import MAX_PHASES, MAX_PIECES, at_most
 from ..ir.plan import Plan
-from .assembly import assemble
-from .candidate import Bucket, Candidate, candidate_of
+from .candidate import Bucket, Candidate, assemble, candidate_of
 from .cost.model import CostModel, amortized
 from .cost.plans import check_limit
-from .many_routes import routes_of
 from .passes import run_passes
-from .passes.chunk import OverLimit
+from .passes.chunking import OverLimit
 from .problem import (
     Problem,
     by_problem,
 )
-from .routes import RouteSearch
+from .routes import RouteSearch, routes_of
 from .search.edges import sending_edges
 
 # Up to this many tensors are scheduled individually. More are split into blocks of about _BLOCK.
@@ -82,7 +80,6 @@ def _length(block: Candidate) -> int:
 
 logger = logging.getLogger("shardplan")
 
-CACHED_PLANS = 1024
 # The scratch of one phase. At this size, the latency of a phase is lost in its bytes.
 PHASE_BYTES = 2**28
 _MOST_HALVINGS = 6

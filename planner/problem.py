@@ -11,12 +11,10 @@ from ..ir.errors import ShardplanError, about, brief
 from ..ir.geometry.columns import Ints, distinct
 from ..ir.layout.ends import as_a_pair, pasted_dtypes
 from ..ir.layout.layout import Layout, check_dtype_fits, placements_of, shard_table, tiles
-from ..ir.limits import MAX_TENSORS, at_most
-from ..ir.nodes import NodeMap, node_of
+from ..ir.limits import MAX_TENSORS, at_most, byte_count
 from ..ir.plan import Objective, Plan
-from ..ir.sizes import byte_count
 from ..ir.steps import Order
-from ..ir.topology import Topology, node_map
+from ..ir.topology import NodeMap, Topology, node_map, node_of
 from .cost.lower_bound import Bound, lower_bound
 
 _ONE_NODE = Topology()

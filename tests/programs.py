@@ -1,7 +1,7 @@
 """The programs that a plan lowers to."""
 
-from shardplan.executor.lowering.capabilities import MESSAGES_ONLY
 from shardplan.executor.lowering.program import Batch, row_major
+from shardplan.executor.lowering.selection import MESSAGES_ONLY
 from shardplan.executor.runtime.executable import Executable
 
 

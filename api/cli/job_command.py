@@ -17,7 +17,7 @@ from ..ir.dtypes import DTYPES, dtype_of
 from ..ir.errors import ShardplanError, about, brief
 from ..ir.files import is_json, write
 from ..ir.layout.mesh import Mesh, parse_ranks
-from ..ir.presets import PRESETS
+from ..ir.topology import PRESETS
 from ..job import INDEX, job_from_data
 from ..transfer.catalog import TensorInfo
 from ..transfer.checkpoints import open_checkpoint

@@ -10,8 +10,7 @@ from typing import NamedTuple
 from ..ir.errors import ShardplanError
 from ..ir.files import reading
 from ..ir.kinds import Kind
-from ..ir.presets import PRESETS
-from ..ir.topology import Topology, node_map, topology_named
+from ..ir.topology import PRESETS, Topology, node_map, topology_named
 from ..planner import Timing, fit_nccl
 from ..views.units import counted
 

@@ -13,13 +13,11 @@ from ..ir.files import parse_data, parse_json, reading, unless_yaml
 from ..ir.layout.ends import End, read_ends
 from ..ir.layout.layout import Layout
 from ..ir.layout.mesh import parse_ranks
-from ..ir.layout.mesh_notation import parse_mesh
-from ..ir.layout.pasted import read_pasted
-from ..ir.layout.printed import parse_shape
-from ..ir.layout.tiles import Tiles
+from ..ir.layout.mesh_notation import parse_mesh, parse_shape
+from ..ir.layout.notation import read_pasted
+from ..ir.layout.notation.jax import Tiles
 from ..ir.plan import Objective, Plan, plan_from_data
-from ..ir.presets import PRESETS
-from ..ir.topology import topology_named
+from ..ir.topology import PRESETS, topology_named
 from ..job import Job, job_from_data
 from ..planner import plan, verify
 

@@ -11,7 +11,7 @@ import numpy as np
 from rich.console import Group, RenderableType
 
 from ..executor import all_gather
-from ..ir.assumed_groups import mesh_axes
+from ..ir.calls import mesh_axes
 from ..ir.plan import Plan
 from ..running import execute
 from ..views.terminal import table

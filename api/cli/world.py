@@ -9,9 +9,9 @@ import numpy as np
 
 from ..executor import Communicator, member_of
 from ..executor.arrays.numpy import Array
-from ..extras import require
 from ..ir.dtypes import Reduction
 from ..ir.routing import Groups
+from ..views import require
 
 GLOO_AS_NCCL = "gloo_as_nccl"
 """gloo registered under another name, so that the executor makes the calls that NCCL would get."""

@@ -82,18 +82,19 @@ class Tracked(NamedTuple):
             with without_modes():
                 prepare_run(plan, arguments, communicator, check, self._loss(tracks))
         peers = executable.participants if executable.communicates else ()
-        communicator.failed_calls.settle(peers, communicator.transport)
-        with communicator.failed_calls.watching(peers, communicator.transport):
+        communicator.settle_failures(peers)
+        with communicator.recording_failures(peers):
             local, out = arguments()
             shards = checked_shards(local, executable, rank)
         if not any(executable.shards(rank)):
             return None
-        like = next(iter(listed(local) + listed(out)), None)
+        # As in an eager run, inputs on the host are uploaded if `out` is on a device.
+        like = min(listed(local) + listed(out), key=lambda tensor: tensor.is_cpu, default=None)
         if like is None:
             like = torch.empty(0, device=communicator.transport.on(None).device)
 
         def traced() -> list[torch.Tensor]:
-            outputs = run_traced(plan, shards, like, communicator)
+            outputs = run_traced(plan, [s.to(like.device) for s in shards], like, communicator)
             return outputs if executable.order == "C" else list(map(_in_fortran_order, outputs))
 
         if tracks:

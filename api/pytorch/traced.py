@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,10 +10,9 @@ from torch import Tensor
 
 from ..executor import Communicator, communicator_for, listed, prepare_run
 from ..executor.arrays.torch import torch_dtype
-from ..executor.arrays.torch_parts import Units, in_units
 from ..executor.lowering.functional import FunctionalStep
 from ..executor.transports.torch_distributed import TorchDistributed
-from ..executor.transports.torch_functional import run_steps
+from ..executor.transports.torch_functional import Units, in_units, run_steps
 from ..ir.caches import cached
 from ..ir.layout.layout import shard_table
 from ..ir.plan import Plan
@@ -137,4 +137,4 @@ def _operator(name: str) -> Any:
 _ordered_operator, _recomputable_operator = _operator("execute"), _operator("execute_in_checkpoint")
 # A rank that only sends has no use for the result, and a compiler would drop its call.
 dispatch.mark_as_ordered(_ordered_operator)
-_loaded = cached(256)(Plan.from_json)
+_loaded = cached(256)(partial(Plan.from_json, reprice=False))

@@ -12,10 +12,9 @@ from pydantic import Field
 
 from ..executor import dtype_name, library_of, listed, order_of
 from ..ir.errors import ShardplanError, brief
-from ..ir.layout.boxes import read_corners
-from ..ir.layout.cells import Box, is_filled
-from ..ir.layout.distributions import read_distribution
+from ..ir.layout.boxes import Box, is_filled, read_corners
 from ..ir.layout.layout import Layout, Shape
+from ..ir.layout.notation.nvmath import read_distribution
 from ..ir.serialize import LayoutField
 from ..ir.steps import Order
 

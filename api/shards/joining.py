@@ -10,8 +10,7 @@ from typing import NamedTuple
 from ..executor import agreed
 from ..ir.caches import cached
 from ..ir.errors import ShardplanError
-from ..ir.layout.cells import Box
-from ..ir.layout.distributions import Distribution
+from ..ir.layout.boxes import Box
 from ..ir.layout.layout import (
     Layout,
     Shape,
@@ -22,6 +21,7 @@ from ..ir.layout.layout import (
     tiles,
 )
 from ..ir.layout.mesh import Mesh
+from ..ir.layout.notation.nvmath import Distribution
 from ..ir.layout.placements import Replicate
 from ..ir.limits import MAX_RUNS, at_most
 from . import InBoxes, InDistribution, InLayout, InSlab, LocalShards, Part, parts_of

@@ -12,7 +12,7 @@ from ..executor import Reports, agreed, handshake, member_of
 from ..ir.errors import ShardplanError, about, brief, whole_numbers
 from ..ir.layout.layout import Layout, Shape, layout_on, nesting_of, placements_of, shard_table
 from ..ir.layout.mesh import Mesh
-from ..ir.layout.notation import parse
+from ..ir.layout.notation.placements import parse
 from ..ir.layout.placements import Partial, Shard, Split
 from ..types import Group, Shards, Where
 from . import InBoxes, LocalShards, ShardMetadata, describe_shards, shard_metadata

@@ -14,9 +14,9 @@ from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from ..executor import Extent, check_aliasing, library_of, listed
+from ..ir.caches import collector_paused
 from ..ir.dtypes import check_cast, dtype_of
 from ..ir.errors import ShardplanError, about, brief, suggest
-from ..ir.garbage import collector_paused
 from ..ir.layout.layout import Layout, Shape, shard_table
 from ..planner import warn_of_unscaled_cast
 from ..shards import (
@@ -181,7 +181,7 @@ class Match:
         examples = {pair: name for name, pair in dtypes.items() if pair[0] != pair[1]}
         for (held, wanted), name in examples.items():
             with about_tensor(name, "dst"):
-                check_cast(dtype_of(held), dtype_of(wanted), stays_pending=False)
+                check_cast(dtype_of(held), dtype_of(wanted), stays_partial=False)
             warn_of_unscaled_cast(f"Tensor {brief(name)}", dtype_of(held), dtype_of(wanted))
         check_scales_go_too(dtypes, catalog.keys() - used)
 

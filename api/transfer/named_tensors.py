@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 from ..executor import listed
+from ..ir.caches import collector_paused
 from ..ir.errors import ShardplanError, about, brief
-from ..ir.garbage import collector_paused
 from ..ir.layout.layout import Shape
 from ..shards import shapes_of
 from .entries import START_AGAIN, Entry

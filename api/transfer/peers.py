@@ -7,11 +7,11 @@ from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 from ..executor import Communicator, Reports, communicator_for, handshake, listed, member_of
-from ..executor.transports.alone import Alone
-from ..groups import communicator_of, is_device_mesh
+from ..executor.transports.transport import Alone
 from ..ir.errors import ShardplanError
 from ..ir.layout.layout import Layout
 from ..job_topology import own_host
+from ..running import communicator_of, is_device_mesh
 from ..types import Group
 from .named_tensors import is_module
 

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from ..executor import dtype_name, listed
 from ..executor.lowering.reads import Pieces, Read, emit_reads, pieces_of
-from ..executor.readers.reader import Reader, Reading
+from ..executor.readers.reader import Reader, ReadRunner
 from ..ir.caches import cached
 from ..ir.dtypes import DTYPES
 from ..ir.errors import ShardplanError, brief
 from ..ir.geometry.columns import ints, largest, total
-from ..ir.layout.cells import Box, is_filled
+from ..ir.layout.boxes import Box, is_filled
 from ..ir.layout.layout import Layout, placements_of, shard_table
 from ..ir.layout.placements import Partial
 from ..planner import checked_options, plan_reads
@@ -70,7 +70,7 @@ class Reads:
         self._sharing = Sharing(boxes, wants, peers.communicator, memory_limit)
         tensors = {self._numbers[name]: source.catalog[name] for name in match.wanted}
         sizes = source.read_bytes(memory_limit), source.packs_below
-        self._reading = Reading(_lower(tensors, self._sharing.to_read, *sizes, turn))
+        self._reading = ReadRunner(_lower(tensors, self._sharing.to_read, *sizes, turn))
         self.reads, self.total_bytes = self._reading.reads, self._reading.total_bytes
 
     def _wants_of(self, rank: int) -> Iterator[tuple[Box, str, list[int]]]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..executor import Communicator, prepare_run
 from ..ir.dtypes import DTYPES
 from ..ir.geometry.index_sets import even_share
-from ..ir.layout.cells import Box
+from ..ir.layout.boxes import Box
 from ..ir.layout.layout import Layout
 from ..planner import plan_many
 from ..shards import Part, size_of

@@ -194,7 +194,7 @@ class Transfer:
     @never_compiled
     def start(
         self, src: SourceLike = None, dst: DestinationLike = None, *, check: bool = False
-    ) -> Handle:
+    ) -> "Handle[DestinationLike]":
         """Begin a run. Leave all the tensors alone until the handle's `wait()` returns `dst`."""
         run, result = self._prepare(src, dst, check), self._dst if dst is None else dst
         return run.start(result) if run else Handle(None, self._communicator.runs, result)

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from ..extras import require
-from ..ir.assumed_groups import calls_on_nccl
+from ..ir.calls import calls_on_nccl
 from ..ir.errors import LimitError
 from ..ir.geometry.columns import Floats
 from ..ir.layout.layout import shard_table
@@ -24,6 +23,7 @@ from ..planner import (
     plan_natively,
     problems_of,
 )
+from . import require
 from .units import BOTTLENECKS, counted, duration, ratio, size
 
 if TYPE_CHECKING:

@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..ir.assumed_groups import calls_on_nccl
-from ..ir.calls import StepCall
+from ..ir.calls import StepCall, calls_on_nccl
 from ..ir.chunks import count_chunks
 from ..ir.dtypes import DTYPES
 from ..ir.geometry.columns import Ints, ints, key, label, total
@@ -19,12 +18,11 @@ from ..ir.geometry.index_sets import interval, packed
 from ..ir.geometry.shard_table import ShardTable
 from ..ir.layout.layout import BoxLayout, Layout, shard_table
 from ..ir.layout.mesh import same_grid
-from ..ir.nodes import node_of
 from ..ir.plan import Plan
 from ..ir.routing import Routing
 from ..ir.schedule import Reshard
 from ..ir.steps import Buffer, Step, Tensor
-from ..ir.topology import node_map
+from ..ir.topology import node_map, node_of
 from ..planner import PricedPlan, Volume, traffic_between
 from .names import group_by_form, matching, patterns_of
 from .units import mesh_text, printable, ranks_text, shape_text

@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from ..extras import require
 from ..ir.errors import ShardplanError, brief, suggest
 from ..ir.plan import Plan
+from . import require
 from .model import PlanView
 from .units import duration, size
 

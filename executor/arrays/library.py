@@ -9,9 +9,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from ...ir.caches import cached
-from ...ir.dtypes import Reduction
+from ...ir.dtypes import Reduction, numpy_name
 from ...ir.layout.layout import Shape
-from ...ir.numpy_dtypes import numpy_name
 from ...ir.steps import Order
 from ..lowering.program import Allocation, IndexedCopy, Strides, View
 

@@ -12,10 +12,9 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from ...ir.caches import cached
-from ...ir.dtypes import DTYPES, Reduction
+from ...ir.dtypes import DTYPES, Reduction, read_numpy_dtype
 from ...ir.errors import ShardplanError
 from ...ir.layout.layout import Shape
-from ...ir.numpy_dtypes import read_numpy_dtype
 from ...ir.steps import Order
 from ..lowering.program import Allocation, IndexedCopy, View
 from .library import Library, Metadata, StreamContext

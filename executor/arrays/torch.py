@@ -94,7 +94,10 @@ class DeviceStream(StreamContext):
             return
         with self._as_the_caller():
             current = self._streams.current_stream(self._device)
-        if current not in self._waiting:
+            crosses_a_capture = is_capturing(self._device) == self.can_pool
+        # An event cannot be waited for across a graph's capture. Once a stream has waited for the
+        # run, the capture's own start, or the graph's replay, orders the rest.
+        if current not in self._waiting and not (crosses_a_capture and self._waiting):
             self._waiting.add(current)
             current.wait_event(self._end)
             for shard in self._outputs:

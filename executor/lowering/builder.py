@@ -10,7 +10,6 @@ from ...ir.layout.layout import shard_table
 from ...ir.protocol import ALIGNMENT
 from ...ir.schedule import Phase, Reshard, Schedule
 from ...ir.steps import Buffer, Order
-from .capabilities import Capabilities
 from .collectives import emit_all_to_all, emit_collective
 from .emitter import Emitter, PhaseWork
 from .memory_plan import MemoryPlan, Temporary
@@ -27,7 +26,7 @@ from .program import (
     View,
     whole_view,
 )
-from .selection import BackendCall, Selector
+from .selection import BackendCall, Capabilities, Selector
 from .transfers import BufferChunk, Round, TransferList, check_pieces, transfer_list
 
 

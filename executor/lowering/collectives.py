@@ -11,7 +11,6 @@ from typing import NamedTuple, TypeVar
 
 from ...ir.kinds import Kind
 from ...ir.protocol import ALIGNMENT
-from .capabilities import Capabilities
 from .emitter import (
     Emitter,
     Incoming,
@@ -25,7 +24,7 @@ from .emitter import (
 from .local_work import scaled
 from .memory_plan import Temporary, round_up
 from .program import Collective, Instruction, View
-from .selection import BackendCall
+from .selection import BackendCall, Capabilities
 
 
 def emit_collective(

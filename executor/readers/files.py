@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from ...ir.errors import ShardplanError
 from ..lowering.reads import strides_of
 from ..transports.transport import Wait
-from .reader import Landing, Reader, box_of
+from .reader import Reader, ReceiveBuffer, box_of
 
 # The system may map so much for a single byte.
 _LARGE_PAGE_BYTES = 2**21
@@ -29,7 +29,7 @@ class FileReader(Reader):
         self._files: dict[Path, Any] = {}
         self._mapped = 0
 
-    def start(self, number: int, buffer: Landing) -> Wait:
+    def start(self, number: int, buffer: ReceiveBuffer) -> Wait:
         pieces, width = buffer.read.pieces, buffer.read.dtype.size
         strides = (strides_of(pieces.shard_shape) * width).tolist()
         for piece, corner in enumerate(pieces.source_corner.tolist()):

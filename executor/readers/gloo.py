@@ -25,7 +25,7 @@ from ..arrays.torch import TORCH
 from ..lowering.reads import Read
 from ..torch_private import gloo_options
 from ..transports.transport import Wait
-from .reader import Landing, Reader, Views, as_bytes, box_of
+from .reader import Reader, ReceiveBuffer, Views, as_bytes, box_of
 
 logger = logging.getLogger("shardplan")
 
@@ -69,7 +69,7 @@ class Rendezvous(dist.Store):
         return self
 
 
-class Link:
+class GlooConnection:
     """One rank's connection to a subscriber's process group. It listens only on `host`."""
 
     def __init__(self, store: Rendezvous, rank: int, size: int, host: str, timeout: float) -> None:
@@ -90,8 +90,8 @@ class GlooReader(Reader):
 
     packs_below = LARGE_PIECE_BYTES
 
-    def __init__(self, link: Link, reads: Sequence[Read]) -> None:
-        self._link, self.slot = link, 0
+    def __init__(self, connection: GlooConnection, reads: Sequence[Read]) -> None:
+        self._connection, self.slot = connection, 0
         orders = defaultdict(list)
         for read in reads:
             tensors, pieces = tuple(read.tensors.tolist()), read.pieces
@@ -112,12 +112,12 @@ class GlooReader(Reader):
         for peer, text in self._unsent.items():
             request = [torch.tensor([self.slot, len(text)], device="cpu")]
             request += [TORCH.from_bytes(text, "cpu")] if text else []
-            works += (self._link.group.send([part], peer, _REQUEST_TAG) for part in request)
+            works += (self._connection.group.send([part], peer, _REQUEST_TAG) for part in request)
         for work in works:
             work.wait()
         self._unsent = dict.fromkeys(self._unsent, b"")
 
-    def start(self, number: int, buffer: Landing) -> Wait:
+    def start(self, number: int, buffer: ReceiveBuffer) -> Wait:
         read, count = buffer.read, len(buffer.read.tensors)
         works = self._works[number] = []
         for peer, first, stop in _by_peer(read):
@@ -126,7 +126,7 @@ class GlooReader(Reader):
                 flats = [buffer.staging.narrow(0, int(buffer.starts[first]), size)]
             else:
                 flats = [buffer.flat(p, t) for p in range(first, stop) for t in range(count)]
-            works += (self._link.group.recv([flat], peer, _DATA_TAG) for flat in flats)
+            works += (self._connection.group.recv([flat], peer, _DATA_TAG) for flat in flats)
 
         def wait() -> None:
             for work in works:
@@ -137,7 +137,7 @@ class GlooReader(Reader):
         return wait
 
     def close(self) -> None:
-        self._link.abort()
+        self._connection.abort()
         self._works.clear()
 
 
@@ -148,12 +148,12 @@ def _by_peer(read: Read) -> Iterator[tuple[int, int, int]]:
         yield peer, first, (first := first + len(list(pieces)))
 
 
-class Serving:
+class GlooServer:
     """Serves one subscriber from one rank of a publisher, with a thread for each of its ranks."""
 
-    def __init__(self, connect: Callable[[], Link], ranks: range, slots: Slots) -> None:
+    def __init__(self, connect: Callable[[], GlooConnection], ranks: range, slots: Slots) -> None:
         self._slots, self._lock = slots, threading.Lock()
-        self._link: Link | None = None
+        self._connection: GlooConnection | None = None
         self._is_stopped = False
         self.thread = _started(self._serve_all, connect, ranks)
 
@@ -161,23 +161,23 @@ class Serving:
         """Tell the threads to end. A thread that is still connecting ends when gloo times out."""
         with self._lock:
             self._is_stopped = True
-            if self._link:
-                self._link.abort()
+            if self._connection:
+                self._connection.abort()
 
     def join(self) -> None:
         """Wait until no thread reads a snapshot any more. Call `stop` first."""
-        self.thread.join(None if self._link else _CONNECTING_SECONDS)
+        self.thread.join(None if self._connection else _CONNECTING_SECONDS)
 
-    def _serve_all(self, connect: Callable[[], Link], ranks: range) -> None:
-        link = connect()
+    def _serve_all(self, connect: Callable[[], GlooConnection], ranks: range) -> None:
+        connection = connect()
         with self._lock:
             if self._is_stopped:
                 return
-            self._link = link
-        for thread in [_started(self._serve, link.group, rank) for rank in ranks]:
+            self._connection = connection
+        for thread in [_started(self._serve, connection.group, rank) for rank in ranks]:
             thread.join()
         with self._lock:
-            self._link = None
+            self._connection = None
 
     def _serve(self, group: Any, peer: int) -> None:
         request, orders = torch.zeros(2, dtype=torch.int64, device="cpu"), []

@@ -15,7 +15,7 @@ from torch import Tensor
 from ...ir.geometry.columns import Ints, ints, spread
 from ..lowering.reads import Read, run_lengths, strides_of
 from ..transports.transport import Wait
-from .reader import Landing, Reader, Views
+from .reader import Reader, ReceiveBuffer, Views
 
 # With NIXL's default of 0, its idle thread would spin on a whole core.
 _IDLE_MICROSECONDS = 100_000
@@ -36,7 +36,7 @@ class Agent:
 
     def __init__(self, *, on_loopback: bool) -> None:
         # The package's own wrapper would fix the idle time at 0, and offers to unpickle.
-        self.nixl: Any = import_module("nixl")._bindings  # noqa: SLF001, RUF100
+        self.nixl: Any = import_module("nixl")._bindings  # noqa: SLF001
         config = self.nixl.nixlAgentConfig()
         config.useProgThread, config.pthrDelay = True, _IDLE_MICROSECONDS
         self.agent = self.nixl.nixlAgent(f"shardplan-{uuid.uuid4().hex}", config)
@@ -121,7 +121,7 @@ class NixlReader(Reader):
             self._places = places
         _synchronize(staging[0])
 
-    def start(self, number: int, buffer: Landing) -> Wait:
+    def start(self, number: int, buffer: ReceiveBuffer) -> Wait:
         agent, done, is_kept = self._agent.agent, self._agent.nixl.NIXL_SUCCESS, True
         with _as_runtime_error():
             if (key := (self.slot, number)) not in self._requests:
@@ -146,7 +146,7 @@ class NixlReader(Reader):
 
         return wait
 
-    def _prepared(self, buffer: Landing) -> tuple[list[int], int]:
+    def _prepared(self, buffer: ReceiveBuffer) -> tuple[list[int], int]:
         """Create a NIXL request for each peer. Return the requests and their number of regions."""
         may_merge = self._is_one_block and buffer.read.is_packed
         peer, remote_addresses, local_addresses, sizes = _runs(
@@ -180,7 +180,7 @@ class NixlReader(Reader):
         self._agent = None
 
 
-def _runs(buffer: Landing, shards: Ints, may_merge: bool) -> tuple[Ints, Ints, Ints, Ints]:
+def _runs(buffer: ReceiveBuffer, shards: Ints, may_merge: bool) -> tuple[Ints, Ints, Ints, Ints]:
     """List a read's contiguous runs as columns: peer, remote address, local address and bytes."""
     pieces, width = buffer.read.pieces, buffer.read.dtype.size
     length = run_lengths(pieces.size, pieces.shard_shape)

@@ -18,7 +18,7 @@ Views = Mapping[int, Sequence[Tensor]]
 """For each tensor's index, the destination of each box that this rank holds of it."""
 
 
-class Landing:
+class ReceiveBuffer:
     """The memory that receives one read: the destination itself where possible, or else staging.
 
     Staging has room for all of the read, ordered by piece and then by tensor.
@@ -95,14 +95,14 @@ class Reader(ABC):
         """Prepare for all the reads of one run."""
 
     @abstractmethod
-    def start(self, number: int, buffer: Landing) -> Wait:
+    def start(self, number: int, buffer: ReceiveBuffer) -> Wait:
         """Start the read with this index, and return a function that waits until it is unpacked."""
 
     def close(self) -> None:  # noqa: B027
         """Release the source. The reader writes nothing after this."""
 
 
-class Reading:
+class ReadRunner:
     """Runs a rank's reads with double buffering, and keeps the staging memory between runs."""
 
     def __init__(self, reads: Sequence[Read]) -> None:
@@ -126,6 +126,8 @@ class Reading:
                 if len(waits) == 2:
                     waits.popleft()()
                     on_progress()
-                waits.append(reader.start(number, Landing(read, views, self._staging[number % 2])))
+                waits.append(
+                    reader.start(number, ReceiveBuffer(read, views, self._staging[number % 2]))
+                )
             for wait in waits:
                 wait()

@@ -1,22 +1,24 @@
-"""The communicator, which holds all the state that shardplan keeps for a group of ranks."""
+"""Finds a group's communicator, which holds all the state that shardplan keeps for it."""
 
 import logging
+import sys
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 from ...ir.caches import on_clear
+from ...ir.errors import ShardplanError, brief
 from ...ir.plan import Plan
 from ...ir.routing import Groups
 from ..arrays.library import Library, StreamContext
 from ..lowering.program import Program
-from ..transports.transport import Transport
+from ..transports import TRANSPORTS, load_transport
+from ..transports.transport import NOT_A_MEMBER, Transport
 from .executable import Executable, remember
 from .failures import FailedCalls
 from .handles import RunQueue
-from .pool import Pool
-from .repeats import run_again
+from .interpreter import Pool
 
 logger = logging.getLogger("shardplan")
 
@@ -56,8 +58,6 @@ class Communicator:
 
     A communicator with a `parent` shares the parent's queue of runs, scratch and executables.
     """
-
-    run_again = run_again
 
     def __init__(self, transport: Transport, parent: "Communicator | None" = None) -> None:
         self.transport, self.rank, self.size = transport, transport.rank, transport.size
@@ -144,7 +144,7 @@ class Communicator:
 
     def recording_failures(self, ranks: Sequence[int]) -> AbstractContextManager[None]:
         """Treat an error in the block as a failed call among `ranks` that has sent nothing."""
-        return self.failed_calls.watching(ranks, self.transport)
+        return self.failed_calls.recording(ranks, self.transport)
 
     def settle_failures(self, ranks: Sequence[int]) -> None:
         """Raise unless all of `ranks` have left every earlier call that failed on this rank."""
@@ -160,3 +160,47 @@ class Communicator:
         """Finish this group's runs, and then release what its transport holds."""
         self.runs.finish_all_of(self)
         self.transport.close()
+
+
+def communicator_for(group: Any) -> Communicator | None:
+    """Return a group's communicator, or None if this process is not a member.
+
+    If `group` is None, it stands for the world.
+    """
+    if isinstance(group, Communicator):
+        return group
+    for library, module in TRANSPORTS.items():
+        kind = sys.modules.get(library) and load_transport(module)
+        if kind and (resolved := kind.resolve(group)) is not None:
+            return None if resolved is NOT_A_MEMBER else _stored_communicator(resolved, kind)
+    if group is None:
+        raise ShardplanError(
+            "No process group exists, so no rank can be reached; call "
+            "torch.distributed.init_process_group() first, pass an MPI communicator, "
+            "or use simulate()."
+        )
+    raise ShardplanError(
+        f"The group {brief(group)} is no process group or communicator of "
+        f"{' or '.join(TRANSPORTS)}; pass one, or None."
+    )
+
+
+def member_of(group: Any) -> Communicator:
+    """Return a group's communicator, and raise if this process is not a member."""
+    communicator = communicator_for(group)
+    if communicator is None:
+        raise ShardplanError("This rank is not in the group; call only on its members.")
+    return communicator
+
+
+def _stored_communicator(group: Any, kind: type[Transport]) -> Communicator:
+    """Return the communicator that is stored with a library's group, creating it on first use."""
+    state = kind.state_of(group)
+    if "communicator" not in state:
+        world = kind.resolve(None)
+        is_root = world is None or kind.state_of(world) is state
+        state["communicator"] = Communicator(
+            kind(group), None if is_root else _stored_communicator(world, kind)
+        )
+    communicator: Communicator = state["communicator"]
+    return communicator

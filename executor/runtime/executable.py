@@ -14,14 +14,13 @@ from ...ir.geometry.columns import largest
 from ...ir.layout.layout import Layout, Shape, shard_table
 from ...ir.plan import Plan
 from ...ir.protocol import PROTOCOL
-from ...ir.records import distinct
-from ...ir.saved_records import write_records
+from ...ir.records import distinct, write_records
 from ...ir.steps import buffers_of
 from ...ir.verify import verify_values
 from ..lowering.builder import Lowering
-from ..lowering.capabilities import Capabilities
 from ..lowering.functional import FunctionalStep, emit_functional
 from ..lowering.program import Interiors, Program, Strides
+from ..lowering.selection import Capabilities
 
 if TYPE_CHECKING:
     from .repeats import Repeat

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from ...ir.assumed_groups import calls_on_nccl
-from ...ir.calls import NO_GROUP, OTHER_GROUPS
+from ...ir.calls import NO_GROUP, OTHER_GROUPS, calls_on_nccl
 from ...ir.errors import PeerError, ShardplanError, brief, warn
 from ...ir.plan import Plan
 from ..arrays.library import Library, StreamContext

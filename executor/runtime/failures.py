@@ -51,7 +51,7 @@ class FailedCalls:
             self.unsettled.append(_Failure(key, peers, f"{type(error).__name__}: {error}"))
 
     @contextmanager
-    def watching(self, ranks: Sequence[int], transport: Transport) -> Iterator[None]:
+    def recording(self, ranks: Sequence[int], transport: Transport) -> Iterator[None]:
         """Record an error in the block as a failed call among `ranks` that has sent nothing."""
         try:
             yield

@@ -130,7 +130,7 @@ def _all_gather(text: str, ranks: Sequence[int], communicator: Communicator) -> 
     tree = 0 if groups else transport.capabilities.among(ranks).smallest(ranks) or 0
     if not groups and not transport.surely_connects(tree, ranks):
         # This sends nothing, so if it refuses on all of the ranks, the group stays usable.
-        with communicator.failed_calls.watching(ranks, transport):
+        with communicator.failed_calls.recording(ranks, transport):
             transport.connect(tree, ranks)
     try:
         if groups:

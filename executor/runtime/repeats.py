@@ -6,7 +6,7 @@ Checking the arrays and taking views of them would take longer than a small move
 import logging
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from numpy import ndarray
 
@@ -14,12 +14,10 @@ from ...ir.plan import Plan
 from ..arrays.numpy import NUMPY, Array, unowned
 from ..lowering.program import Batch, Collective, Copies, Instruction, Program, View
 from ..transports.transport import Transport, Wait
+from .communicator import Communicator
 from .executable import BUFFERS_KEPT, Executable, remember
 from .failures import LostPeers
-from .pool import Pool, Scratch
-
-if TYPE_CHECKING:
-    from .communicator import Communicator
+from .interpreter import Pool, Scratch
 
 logger = logging.getLogger("shardplan")
 
@@ -29,7 +27,7 @@ _ON_THE_HOST = NUMPY.context(None)
 
 
 def run_again(
-    communicator: "Communicator", plan: Plan, local: Any, out: Any, check: bool | None
+    communicator: Communicator, plan: Plan, local: Any, out: Any, check: bool | None
 ) -> bool:
     """Take the fast path if this plan has run on these buffers before. Return False if not."""
     executable, transport = communicator.executable(plan), communicator.transport

@@ -8,12 +8,36 @@ from typing import Any, overload
 from ...ir.errors import ShardplanError, brief
 from ...ir.plan import Plan
 from ..arrays.numpy import NUMPY, Array
-from ..transports.simulator import Mail, Simulated
-from ..transports.transport import Transport
+from ..transports.transport import Posting, Transport, Wait
 from .arguments import bind, is_named, listed, result_of
 from .executable import Executable
-from .interpreter import interpret
-from .pool import Pool
+from .interpreter import Pool, interpret
+
+Mail = defaultdict[tuple[int, int], deque[Array]]
+"""The queue of messages in flight for each (sender, receiver)."""
+
+
+class Simulated(Transport):
+    """A transport between ranks of one process. All must post a phase before any waits for it."""
+
+    name = "the simulator"
+
+    def __init__(self, mail: Mail, rank: int) -> None:
+        super().__init__(mail)
+        self.mail, self.rank = mail, rank
+
+    def post(self, group: int, messages: Posting, *, check: bool = False) -> Wait:
+        for peer, flat, sends in messages:
+            if sends:
+                self.mail[self.rank, peer].append(flat.copy())
+
+        def deliver() -> None:
+            for peer, flat, sends in messages:
+                if not sends:
+                    flat[:] = self.mail[peer, self.rank].popleft().reshape(flat.shape)
+
+        return deliver
+
 
 Given = Array | Sequence[Array] | None
 """What one rank passes for a tensor: one shard, one for each of its boxes, or nothing."""

@@ -16,8 +16,8 @@ from mpi4py import MPI
 
 from ...ir.errors import ShardplanError
 from ...ir.kinds import Kind
-from ..lowering.capabilities import Capabilities
 from ..lowering.program import Collective
+from ..lowering.selection import Capabilities
 from .transport import NOT_A_MEMBER, Posting, Transport, Wait
 
 # Open MPI and MPICH have these extensions, which mpi4py does not wrap.
@@ -83,7 +83,7 @@ class Mpi(Transport):
             nvmath = sys.modules.get("nvmath.distributed.process_group")
             if not (nvmath and isinstance(group, nvmath.MPIProcessGroup)):
                 return None
-            group = group._mpi_comm  # noqa: SLF001, RUF100 (nvmath has no public accessor)
+            group = group._mpi_comm  # noqa: SLF001 (nvmath has no public accessor)
         if id(group) not in cls._seen:
             if not group:
                 return NOT_A_MEMBER

@@ -9,8 +9,8 @@ from mpi4py import MPI
 from torch import Tensor
 
 from ..arrays.torch import TORCH
-from ..lowering.capabilities import Capabilities
 from ..lowering.program import Collective
+from ..lowering.selection import Capabilities
 from .transport import Posting, Transport, Wait
 
 Uploads = Sequence[tuple[Tensor, Tensor]]

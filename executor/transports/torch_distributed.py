@@ -19,8 +19,8 @@ from torch import Tensor
 from ...ir.errors import ShardplanError, brief
 from .. import torch_private
 from ..arrays.torch import TORCH, uploaded
-from ..lowering.capabilities import Capabilities
 from ..lowering.program import Collective
+from ..lowering.selection import Capabilities
 from .transport import NOT_A_MEMBER, MessagesFailed, Posting, Transport, Wait
 
 # On gloo these keep our messages from matching the caller's. Ours match each other by order.
@@ -145,7 +145,7 @@ class TorchDistributed(Transport):
         nvmath = sys.modules.get("nvmath.distributed.process_group")
         if nvmath and isinstance(group, nvmath.TorchProcessGroup):
             # nvmath has no public accessor.
-            return cls.resolve(group._torch_process_group)  # noqa: SLF001, RUF100
+            return cls.resolve(group._torch_process_group)  # noqa: SLF001
         if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
             return NOT_A_MEMBER
         return None

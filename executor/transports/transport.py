@@ -9,8 +9,8 @@ from weakref import WeakKeyDictionary
 from ...ir.errors import ShardplanError
 from ..arrays.library import Library
 from ..arrays.numpy import NUMPY
-from ..lowering.capabilities import MESSAGES_ONLY, Capabilities
 from ..lowering.program import Collective
+from ..lowering.selection import MESSAGES_ONLY, Capabilities
 
 Wait = Callable[[], object]
 """Waits for something that was started. It is called once."""
@@ -130,3 +130,12 @@ class Transport(ABC):
         A backend may do that faster than by starting and waiting.
         """
         self.collective(call, source, target)()
+
+
+class Alone(Transport):
+    """The transport of a single process that is in no group."""
+
+    name, rank, size = "no group", 0, 1
+
+    def post(self, group: int, messages: Posting, *, check: bool = False) -> Wait:
+        raise AssertionError("One rank has nobody to send to.")

@@ -142,7 +142,7 @@ def total(index: Ints, values: Ints | Flags | int, size: int) -> Ints:
     return sums
 
 
-def total_alike(keys: Ints, values: Ints | Flags | int) -> Ints:
+def total_by_key(keys: Ints, values: Ints | Flags | int) -> Ints:
     """Return, for each row, the sum of `values` over all rows with the same key."""
     keys, bound = _as_indices(keys)
     return total(keys, values, bound)[keys]

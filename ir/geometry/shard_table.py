@@ -46,12 +46,6 @@ class Partition:
         return extents
 
     @cached_property
-    def edges(self) -> list[int]:
-        """The same as one list: all the first indices, and then the others."""
-        edges: list[int] = self.extents.ravel().tolist()
-        return edges
-
-    @cached_property
     def is_strided(self) -> bool:
         """Whether any set is more than one interval."""
         return sum(self.ranges[:, 3].tolist()) > int(np.count_nonzero(self.sizes))
@@ -86,11 +80,6 @@ class Intervals(Partition):
         self.sizes, self.stops, self.largest = sizes, sizes.cumsum(), largest(sizes)
         self.sets = _IntervalSets(self.sizes, self.stops)
         self.is_strided = False
-
-    @cached_property
-    def edges(self) -> list[int]:
-        stops: list[int] = self.stops.tolist()
-        return [0, *stops[:-1], *stops]
 
     @cached_property
     def ranges(self) -> Ints:

@@ -1,4 +1,4 @@
-"""Checks that boxes tile a tensor, and names the region where they do not."""
+"""Builds shard tables from boxes, and reports where boxes overlap or leave a gap."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,15 +7,57 @@ from typing import Any
 
 import numpy as np
 
+from ..caches import collector_paused
 from ..errors import ShardplanError, brief, whole_number, whole_numbers
-from ..garbage import collector_paused
 from ..geometry.columns import Ints, firsts, ints
-from ..geometry.index_sets import interval, packed
+from ..geometry.index_sets import IndexSet, MappedRange, interval, packed, size_of, within
 from ..geometry.overlap import overlap, overlap_totals
-from ..geometry.shard_table import Cells, ShardTable
+from ..geometry.shard_table import Cells, Partition, Region, ShardTable
 from ..limits import MAX_RUNS, at_most
-from .cells import Box, cells_of, is_filled
 from .mesh import check_rank_numbers
+
+Box = tuple[tuple[int, ...], tuple[int, ...]]
+
+
+def is_filled(box: Box) -> bool:
+    """Tell whether a box has at least one element."""
+    return all(low < high for low, high in zip(*box, strict=True))
+
+
+def cells_of(boxes: Sequence[Box]) -> list[list[Box]]:
+    """Cut overlapping boxes into smaller boxes (cells), any two of them identical or disjoint.
+
+    Returns each box's cells, sorted by lower corner. An empty box is returned whole. Space is
+    bisected until the boxes in each part are identical. Each cut is at the median box edge inside
+    the part, on the first dim that has the most such edges. This rule is part of the plan format,
+    so changing it needs a new format version.
+    """
+    cells: list[list[Box]] = [[] if is_filled(box) else [box] for box in boxes]
+    stack, count = [[(box, n) for n, box in enumerate(boxes) if is_filled(box)]], 0
+    while stack:
+        part = stack.pop()
+        if len(distinct := {box for box, _ in part}) < 2:
+            for box, number in part:
+                cells[number].append(box)
+            count += len(part)
+            at_most(count, MAX_RUNS, "The number of cells where boxes overlap", "use fewer boxes")
+            continue
+        lowers, uppers = (zip(*corners, strict=True) for corners in zip(*distinct, strict=True))
+        inner = [sorted({*low, *high})[1:-1] for low, high in zip(lowers, uppers, strict=True)]
+        dim = max(range(len(inner)), key=lambda dim: len(inner[dim]))
+        cut = inner[dim][len(inner[dim]) // 2]
+        below, above = [], []
+        for (lower, upper), number in part:
+            if lower[dim] < cut:
+                below.append(((lower, _with(upper, dim, min(upper[dim], cut))), number))
+            if upper[dim] > cut:
+                above.append(((_with(lower, dim, max(lower[dim], cut)), upper), number))
+        stack += below, above
+    return list(map(sorted, cells))
+
+
+def _with(corner: tuple[int, ...], dim: int, index: int) -> tuple[int, ...]:
+    return (*corner[:dim], index, *corner[dim + 1 :])
 
 
 @collector_paused()
@@ -149,3 +191,36 @@ def _find_gap(shape: tuple[int, ...], corners: Ints) -> Box:
 
 def _region(box: Any) -> str:
     return f"[{', '.join(f'{low}:{high}' for low, high in zip(*box, strict=True))}]"
+
+
+def table_of_subarray(table: ShardTable, box: Box) -> ShardTable:
+    """Restrict a shard table to a box, with indices counted from the box's lower corner."""
+    partitions = (
+        Partition(_cut(indices, low, high) for indices in partition.sets)
+        for partition, low, high in zip(table.partitions, *box, strict=True)
+    )
+    return replace(table, partitions=tuple(partitions))
+
+
+def local_slices(region: Region, box: Box) -> tuple[slice, ...]:
+    """Return the slices of a shard that lie inside a box.
+
+    A shard stores its indices in ascending order, so one slice for each dim is enough.
+    """
+    ends = zip(region, *box, strict=True)
+    return tuple(
+        slice(_count_below(indices, low), _count_below(indices, high))
+        for indices, low, high in ends
+    )
+
+
+def _count_below(indices: IndexSet, index: int) -> int:
+    return size_of(within(indices, interval(0, index)))
+
+
+def _cut(indices: IndexSet, low: int, high: int) -> IndexSet:
+    skipped = _count_below(indices, low)
+    return tuple(
+        MappedRange(whole._replace(start=whole.start - low), at._replace(start=at.start - skipped))
+        for whole, at in within(indices, interval(low, high))
+    )

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from .layout import Layout, pasted_of
 from .mesh import Mesh, same_grid
-from .pasted import Pasted, read_pasted
-from .tiles import Tiles, mesh_shape_for
+from .notation import Pasted, read_pasted
+from .notation.jax import Tiles, mesh_shape_for
 
 
 class End(NamedTuple):

@@ -15,15 +15,13 @@ from ..geometry.columns import Floats, Ints, firsts, key
 from ..geometry.index_sets import runs_of, select
 from ..geometry.shard_table import Intervals, Partition, ShardTable
 from ..limits import MAX_DIMS, MAX_ELEMENTS, MAX_RUNS, at_most
-from .boxes import check_fits, read_boxes, table_of_boxes
-from .cells import Box
-from .distributions import NvmathDistribution, read_distribution
+from .boxes import Box, check_fits, local_slices, read_boxes, table_of_boxes, table_of_subarray
 from .mesh import Mesh
-from .notation import read_placements, spell
-from .pasted import Pasted, read_pasted
+from .notation import Pasted, read_pasted
+from .notation.nvmath import NvmathDistribution, read_distribution
+from .notation.placements import read_placements, spell
 from .placements import Contiguous, Partial, Placement, Shard, Split, Strided
 from .placements import Nesting as Nesting
-from .subarrays import local_slices, table_of_subarray
 
 if TYPE_CHECKING:
     from torch import Tensor

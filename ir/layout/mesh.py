@@ -10,8 +10,7 @@ import numpy as np
 
 from ..errors import ShardplanError, brief, whole_numbers
 from ..limits import MAX_DIMS, MAX_RANK_NUMBER, MAX_RANKS, at_most
-from .mesh_notation import parse_mesh
-from .printed import entries_of
+from .mesh_notation import entries_of, parse_mesh
 
 
 def check_rank_numbers(ranks: Sequence[int]) -> None:

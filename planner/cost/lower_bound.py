@@ -8,13 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ...ir.dtypes import DType, narrower
-from ...ir.geometry.columns import Ints, distinct, firsts, join, key, total, total_alike
+from ...ir.geometry.columns import Ints, distinct, firsts, join, key, total, total_by_key
 from ...ir.geometry.overlap import overlap, overlap_totals
 from ...ir.geometry.shard_table import ShardTable
 from ...ir.layout.layout import Layout, shard_table
-from ...ir.nodes import node_of
 from ...ir.steps import Floor
-from ...ir.topology import Topology, node_map
+from ...ir.topology import Topology, node_map, node_of
 from .nccl import inter_ramped, intra_ramped
 
 
@@ -96,7 +95,7 @@ class _Sums:
     def __init__(self, held: ShardTable, wanted: ShardTable, node: Ints) -> None:
         have, want = held.live, wanted.live
         places = key(node[held.rank[have]], held.region_id[have])
-        together = total_alike(places[firsts(key(places, held.summand[have]))], 1).max(initial=1)
+        together = total_by_key(places[firsts(key(places, held.summand[have]))], 1).max(initial=1)
         holders = -(-held.summands // int(together))
         elements = int(wanted.size[want[firsts(wanted.region_id[want])]].sum())
         once = want[firsts(key(node[wanted.rank[want]], wanted.region_id[want]))]
@@ -139,13 +138,13 @@ def _least_through(held: ShardTable, wanted: ShardTable, side_of: Ints) -> Ints:
     have, want = held.live, wanted.live
     have = have[firsts(key(side_of[held.rank[have]], held.value_id[have]))]
     want = want[firsts(key(side_of[wanted.rank[want]], wanted.region_id[want]))]
-    complete, only_here = have, have[total_alike(held.value_id[have], 1) == 1]
+    complete, only_here = have, have[total_by_key(held.value_id[have], 1) == 1]
     if held.op:
         # A side may have several summands of a region, which counts once.
         place = key(side_of[held.rank], held.region_id)
-        complete = have[total_alike(place[have], 1) == held.summands]
+        complete = have[total_by_key(place[have], 1) == held.summands]
         complete, only_here = (rows[firsts(place[rows])] for rows in (complete, only_here))
-    wanted_only_here = want[total_alike(wanted.region_id[want], 1) == 1]
+    wanted_only_here = want[total_by_key(wanted.region_id[want], 1) == 1]
 
     def beyond(a: ShardTable, a_rows: Ints, b: ShardTable, b_rows: Ints) -> Ints:
         """Count the elements, on each side, that its regions of `a` have outside those of `b`."""

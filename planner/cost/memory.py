@@ -14,8 +14,7 @@ from ...ir.kinds import IRREGULAR_KINDS, REGULAR_KINDS, Kind
 from ...ir.protocol import ALIGNMENT, LARGE_PIECE_BYTES
 from ...ir.steps import Staging
 from .nccl import RING_KINDS
-from .traffic import INTER, PIECES, SENT
-from .volume import Volume
+from .volume import INTER, PIECES, SENT, Volume
 
 
 class Operation(NamedTuple):

@@ -9,19 +9,16 @@ from typing import NamedTuple, get_args
 
 import numpy as np
 
-from ...ir.assumed_groups import assumed_groups
+from ...ir.calls import assumed_groups
 from ...ir.chunks import count_chunks
 from ...ir.geometry.columns import Floats, Ints
 from ...ir.layout.layout import Layout, shard_table
 from ...ir.limits import check_rank_bytes
-from ...ir.nodes import node_of
 from ...ir.steps import Bottleneck, Cost
-from ...ir.topology import NCCL_TIMES, Topology, node_map
-from .calls import Calls
-from .carriers import Carriers
+from ...ir.topology import NCCL_TIMES, Topology, node_map, node_of
+from .calls import Calls, Carriers
 from .memory import Operation, Running, add_up, copied_elements, scratch_bytes, shares_of
-from .traffic import INTER, SENT
-from .volume import Volume
+from .volume import INTER, SENT, Volume
 
 PARTS: tuple[Bottleneck, ...] = get_args(Bottleneck)
 

@@ -4,8 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
 
-from ...ir.assumed_groups import ends_of
-from ...ir.calls import MoveShards
+from ...ir.calls import MoveShards, ends_of
 from ...ir.dtypes import DTYPES, DType
 from ...ir.geometry.columns import total
 from ...ir.layout.layout import Layout, shard_table

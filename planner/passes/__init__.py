@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 
 from ..candidate import Bucket, Candidate
 from ..cost.model import CostModel
-from ..search.stages import named_stages, with_staging
-from .chunk import chunk
+from ..search.edges import named_stages, with_staging
+from .chunking import chunk
 from .many_tensors import balance_replicas, bucket
 
 Pass = Callable[[Candidate], Candidate]
@@ -48,8 +48,8 @@ def _where_free(minimal: Bucket, model: CostModel) -> Bucket:
 PASSES: tuple[Pass, ...] = (balance_replicas, chunk, bucket, collectives, staging)
 
 
-def run_passes(candidate: Candidate, passes: Iterable[Pass | str] = PASSES) -> Candidate:
+def run_passes(candidate: Candidate, passes: Iterable[Pass] = PASSES) -> Candidate:
     """Apply passes in order. Each takes a valid candidate and returns another."""
     for apply in passes:
-        candidate = (globals()[apply] if isinstance(apply, str) else apply)(candidate)
+        candidate = apply(candidate)
     return candidate

@@ -9,10 +9,8 @@ from ...ir.limits import MAX_PHASES, at_most
 from ...ir.routing import routing_of
 from ..candidate import Bucket, Candidate
 from ..cost.model import CostModel
-from ..cost.traffic import SENT
-from ..cost.volume import Volume
-from ..search.edges import Edge, Edges
-from ..search.stages import price_route, stages_of
+from ..cost.volume import SENT, Volume
+from ..search.edges import Edge, Edges, price_route, stages_of
 
 
 def bucket(candidate: Candidate) -> Candidate:

@@ -9,13 +9,11 @@ from ...ir.layout.layout import Layout, shard_table
 from ...ir.layout.mesh import same_grid
 from ...ir.limits import MAX_RANKS
 from ..cost.model import Estimate
-from ..cost.traffic import PIECES
-from ..cost.volume import Volume
+from ..cost.volume import PIECES, Volume
 from ..problem import Problem, messages_saved
-from .derived import owners_between
-from .graph import Graph
+from .edges import Graph
 from .mesh_search import MeshSearch, mesh_search
-from .specs import Spec, factors_of
+from .specs import Spec, factors_of, owners_between
 
 # The owner layout is built region by region in Python. On more ranks an even split replaces it.
 FEW_RANKS = 64

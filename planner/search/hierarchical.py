@@ -8,14 +8,13 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...ir.geometry.columns import key, total_alike
+from ...ir.geometry.columns import key, total_by_key
 from ...ir.layout.layout import Layout, shard_table
 from ...ir.layout.mesh import same_grid
 from ...ir.layout.placements import Partial, Replicate, Shard, Split
-from ...ir.nodes import node_of
+from ...ir.topology import node_of
 from .context import FEW_RANKS, Context, Proposal
-from .derived import relays_of
-from .specs import Spec, by_way_of_a_replica, cut_evenly, replicated
+from .specs import Spec, by_way_of_a_replica, cut_evenly, relays_of, replicated
 
 
 class Levels(NamedTuple):
@@ -148,7 +147,7 @@ def _relays(context: Context, end: Layout, spec: Spec | None, levels: Levels) ->
     if nodes is None or not end.shape:
         return None
     node = node_of(nodes, table.rank_bound)[table.rank[table.live]]
-    together = total_alike(key(table.region_id[table.live], node), 1).max(initial=0)
+    together = total_by_key(key(table.region_id[table.live], node), 1).max(initial=0)
     spanned = 1
     if spec and levels.in_node:
         local = set(spec.local_axes(nodes)) - set(spec.axes(Split))

@@ -16,7 +16,7 @@ from ...ir.geometry.columns import Ints
 from ...ir.kinds import Kind
 from ...ir.layout.layout import Nesting
 from ...ir.layout.placements import Partial, Shard
-from ..cost.carriers import span_of
+from ..cost.calls import span_of
 from ..cost.model import Load, phase_seconds
 from ..cost.nccl import RING_KINDS, Exchange, Span, exchange_seconds, ring_seconds
 from ..problem import Problem

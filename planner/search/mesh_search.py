@@ -16,7 +16,7 @@ from ...ir.layout.layout import Layout
 from ...ir.layout.mesh import same_grid
 from ...ir.layout.placements import Partial, Placement, Replicate, Shard
 from ..problem import Problem
-from .graph import Graph
+from .edges import Graph
 from .mesh_prices import MeshPrices, State
 from .specs import Spec
 

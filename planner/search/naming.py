@@ -21,8 +21,7 @@ from ...ir.geometry.columns import (
 from ...ir.geometry.dim_overlap import dim_overlap
 from ...ir.kinds import Kind, fitting_kinds
 from ...ir.routing import Groups, routing_of
-from ..cost.traffic import INTER, traffic
-from ..cost.volume import Volume
+from ..cost.volume import INTER, Volume, traffic
 
 
 class NamedStep(NamedTuple):

@@ -11,11 +11,10 @@ from ...ir.geometry.columns import largest
 from ...ir.layout.layout import Layout
 from ...ir.layout.mesh import Mesh, same_grid
 from ...ir.layout.placements import Balanced, Cyclic, Partial, Replicate, Shard, Split
-from ..cost.traffic import ELEMENTS, INTER
+from ..cost.volume import ELEMENTS, INTER
 from .context import Context, Proposal
-from .derived import dim_to_split
 from .hierarchical import both_levels, change_of_operation, gathering, hierarchical, reducing
-from .specs import Spec, axis_by_axis, cut_evenly
+from .specs import Spec, axis_by_axis, cut_evenly, dim_to_split
 
 # An estimate counts as right if the cost model's price is within this factor of it.
 _SLACK = 1.1

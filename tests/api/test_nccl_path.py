@@ -11,7 +11,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import shardplan as sp
-from shardplan.executor.runtime.groups import member_of
+from shardplan.executor.runtime.communicator import member_of
 from shardplan.executor.runtime.handshake import all_gather
 
 from backend_calls import recording

@@ -25,7 +25,7 @@ from torch.distributed.tensor import DTensor, Partial, Shard
 
 import shardplan as sp
 from shardplan.cli.trial import bytes_written
-from shardplan.executor.readers.reader import Landing
+from shardplan.executor.readers.reader import ReceiveBuffer
 from shardplan.transfer.publishing.connection import Client
 from shardplan.transfer.publishing.versions import Versions
 
@@ -148,7 +148,7 @@ def test_a_stalled_pull_delays_a_lender_once_and_is_mended(closing, transport):
     )
     subscriber = closing(sp.Subscriber(whole(out), publisher.address, memory_limit="1MiB"))
     publisher.publish()
-    unpack, calls = Landing.unpack, []
+    unpack, calls = ReceiveBuffer.unpack, []
 
     def stall(landing):
         if not calls:
@@ -157,7 +157,7 @@ def test_a_stalled_pull_delays_a_lender_once_and_is_mended(closing, transport):
         unpack(landing)
 
     with (
-        patch.object(Landing, "unpack", stall),
+        patch.object(ReceiveBuffer, "unpack", stall),
         pytest.raises(sp.ShardplanError, match="mix") as caught,
     ):
         subscriber.pull()
@@ -368,7 +368,7 @@ def pull_until(rank, last):
 
 
 def struck_in_a_pull(rank, number):
-    with patch.object(Landing, "unpack", lambda _: os.kill(os.getpid(), number)):
+    with patch.object(ReceiveBuffer, "unpack", lambda _: os.kill(os.getpid(), number)):
         STATE["subscriber"].pull()
 
 
@@ -444,12 +444,16 @@ def publish_new_storage_after_a_failure(rank):
 
 @on_both
 def test_a_slow_pull_of_the_last_version_ends_well(closing, transport):
-    trainer, out, unpack = Job(2), {name: torch.zeros(64, 1024) for name in "ab"}, Landing.unpack
+    trainer, out, unpack = (
+        Job(2),
+        {name: torch.zeros(64, 1024) for name in "ab"},
+        ReceiveBuffer.unpack,
+    )
     try:
         address = trainer.run(start_stages, transport, True)[0]
         subscriber = closing(sp.Subscriber(whole(out), address, memory_limit="32KiB"))
         # In all, the pull takes longer than the publisher's timeout.
-        slowly = patch.object(Landing, "unpack", lambda own: (time.sleep(0.08), unpack(own)))
+        slowly = patch.object(ReceiveBuffer, "unpack", lambda own: (time.sleep(0.08), unpack(own)))
         with ThreadPoolExecutor(1) as thread, slowly:
             with until_it_waits():
                 pull = thread.submit(subscriber.pull)
@@ -477,7 +481,7 @@ def test_a_failed_publish_leaves_no_old_address_and_a_dead_trainer_is_noticed(cl
 def pull_after_an_interrupt(rank):
     subscriber = STATE["subscriber"]
     if rank == 1:
-        interrupted = patch.object(Landing, "unpack", side_effect=KeyboardInterrupt)
+        interrupted = patch.object(ReceiveBuffer, "unpack", side_effect=KeyboardInterrupt)
         with interrupted, pytest.raises(KeyboardInterrupt):
             subscriber.pull()
     with pytest.raises(sp.ShardplanError, match="left the call early"):

@@ -16,9 +16,9 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from torch.utils.flop_counter import FlopCounterMode
 
 import shardplan as sp
-from shardplan.executor.arrays.torch_parts import _cached_index
 from shardplan.executor.readers.nixl import Agent, NixlReader
-from shardplan.pytorch.dtensor.async_tensor import AsyncTensor
+from shardplan.executor.transports.torch_functional import _cached_index
+from shardplan.pytorch.wrappers import AsyncTensor
 
 import simulated
 from four import Four

@@ -9,12 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shardplan as sp
-from shardplan.executor.lowering.capabilities import MESSAGES_ONLY, Capabilities
 from shardplan.executor.lowering.program import Collective
+from shardplan.executor.lowering.selection import MESSAGES_ONLY, Capabilities
 from shardplan.executor.runtime.arguments import listed
 from shardplan.executor.runtime.executable import Executable
-from shardplan.executor.runtime.simulate import run_in_lockstep
-from shardplan.executor.transports.simulator import Simulated
+from shardplan.executor.runtime.simulate import Simulated, run_in_lockstep
 from shardplan.ir.kinds import REGULAR_KINDS
 from shardplan.planner import adjoint_of
 

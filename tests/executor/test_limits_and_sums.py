@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import shardplan as sp
-from shardplan.executor.runtime.pool import Pool
+from shardplan.executor.runtime.interpreter import Pool
 from shardplan.planner import adjoint_of
 
 from cases import least_limit, plan_of, problem_of

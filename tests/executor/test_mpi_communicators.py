@@ -117,7 +117,7 @@ def failing_at_first(place):
         with pytest.raises(sp.ShardplanError, match="has shape"):
             plan = plan_of(problem_of([6], [3], "S(0)", "R"))
             sp.execute(plan, np.zeros(9), group=comm, check=False)
-    with pytest.raises(sp.ShardplanError, match="is no Plan"):
+    with pytest.raises(sp.ShardplanError, match="is not a Plan"):
         sp.execute(None, None, group=comm)
     transpose(comm, [0, 1, 2, 3])
     comm.Free()

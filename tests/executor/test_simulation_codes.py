@@ -19,8 +19,8 @@ import shardplan as sp
 from shardplan.executor import member_of
 from shardplan.executor.arrays.dlpack import DLPack
 from shardplan.executor.arrays.numpy_kernels import copy_by_index
-from shardplan.executor.lowering.capabilities import MESSAGES_ONLY
 from shardplan.executor.lowering.program import IndexedCopy, strides_in
+from shardplan.executor.lowering.selection import MESSAGES_ONLY
 from shardplan.executor.runtime.executable import Executable
 
 from cases import plan_of, problem_of, squeezed_plan

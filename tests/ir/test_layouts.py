@@ -103,7 +103,7 @@ def test_bad_placements(placements, message):
         (lambda: sp.Mesh((2, 2), ranks=[0, 1, 1, 2]), "Rank 1 is listed twice"),
         (lambda: sp.Mesh((2, 2), ranks=[0, 1, 2]), "has 3 entries"),
         (lambda: sp.Mesh((2, 0)), "at least 1"),
-        (lambda: sp.Mesh(4), "no sequence"),
+        (lambda: sp.Mesh(4), "not a sequence"),
         (lambda: sp.Mesh((2, 2), names=("dp",)), "one distinct string for each axis"),
         (lambda: sp.Mesh((10**6, 10**6)), "above the limit"),
         (lambda: sp.Layout((4, -1), MESH, "R,R"), "is -1"),

@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shardplan as sp
-from shardplan.executor.lowering.capabilities import Capabilities
+from shardplan.executor.lowering.selection import Capabilities
 from shardplan.executor.runtime.executable import Executable
-from shardplan.ir.assumed_groups import mesh_axes
+from shardplan.ir.calls import mesh_axes
 from shardplan.planner.baselines import plan_baselines, plan_in_one_round
 from shardplan.planner.cost.nccl import Span, channels_per_peer
 from shardplan.planner.cost.plans import PricedPlan

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import shardplan as sp
-from shardplan.planner.pipeline import CACHED_PLANS
+from shardplan.planner.entry_points import CACHED_PLANS
 
 from cases import plan_of, problem_of
 from tiers import full

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 
 import shardplan as sp
-from shardplan.planner.assembly import assemble
 from shardplan.planner.baselines import plan_in_one_round
+from shardplan.planner.candidate import assemble
 from shardplan.planner.passes import PASSES, run_passes
 from shardplan.planner.pipeline import candidates, solve
 from shardplan.planner.problem import checked_problems, problems_of
@@ -32,8 +32,8 @@ def test_the_plan_verifies_after_each_pass(model, chosen):
     for candidate in candidates(checked, named=True):
         candidate = replace(candidate, phase_bytes=600)  # so that small tensors are cut too
         sp.verify(assemble(candidate, named=True))
-        for name in PASSES:
-            candidate = run_passes(candidate, [name])
+        for apply in PASSES:
+            candidate = run_passes(candidate, [apply])
             sp.verify(assemble(candidate, named=True))
 
 

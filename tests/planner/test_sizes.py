@@ -18,8 +18,8 @@ import shardplan as sp
 from shardplan.executor import Capabilities, Communicator
 from shardplan.executor.runtime.aliasing import Extent, check_aliasing
 from shardplan.executor.runtime.executable import Executable
-from shardplan.executor.transports.simulator import Simulated
-from shardplan.ir.geometry.range_pairs import shared_indices
+from shardplan.executor.runtime.simulate import Simulated
+from shardplan.ir.geometry.dim_overlap import shared_indices
 
 from tiers import examples
 

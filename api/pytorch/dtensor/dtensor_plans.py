@@ -6,15 +6,14 @@ from contextlib import contextmanager
 import numpy as np
 
 from ...executor.arrays.torch import torch_dtype
-from ...ir.assumed_groups import calls_on_nccl
-from ...ir.calls import StepCall
+from ...ir.calls import StepCall, calls_on_nccl
 from ...ir.dtypes import DType
 from ...ir.layout.layout import Layout, nesting_of, pieces_along, placements_of
 from ...ir.layout.mesh import same_grid
-from ...ir.layout.notation import parse
+from ...ir.layout.notation.placements import parse
 from ...ir.layout.placements import Partial, Placement, Replicate, Split, Strided
-from ...ir.nodes import node_of
 from ...ir.plan import Plan
+from ...ir.topology import node_of
 from ...planner import Problem, plan_by_axis
 from ..private.dtensor import DTensorSpec, Route, make_spec, offline_mesh, route_between, transforms
 from .specs import in_torch, meta_of, word_for

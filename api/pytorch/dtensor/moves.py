@@ -34,9 +34,8 @@ from ...planner import Problem, checked_problem, plan
 from ..private import dtensor as private
 from ..private.dtensor import DTensorSpec
 from ..traced import functional_steps, must_trace, run_traced
-from ..wrappers import is_wrapper
+from ..wrappers import AsyncTensor, is_wrapper
 from .adapters import Adapter
-from .async_tensor import AsyncTensor
 from .dtensor_plans import (
     beats_dtensor,
     dtensor_is_right,
@@ -225,7 +224,7 @@ class MeshMove(Move):
         if self._sends and (self.delegates or self.is_traced or async_op):
             # These bypass prepare_run, which would deal with earlier failed calls.
             ranks = self._submesh_ends[0].ranks
-            self.communicator.failed_calls.settle(ranks, self.communicator.transport)
+            self.communicator.settle_failures(ranks)
         if self.delegates or (async_op and self.can_delegate):
             return move_by_dtensor(local, current, wanted, **options)
         if not self.is_traced:

@@ -121,7 +121,7 @@ def _recording_failures(tensor: Any, device_mesh: Any) -> AbstractContextManager
     if not isinstance(mesh, DeviceMesh) or not dist.is_initialized():
         return nullcontext()
     world = member_of(None)
-    return world.failed_calls.watching(mesh_of(mesh).ranks, world.transport)
+    return world.recording_failures(mesh_of(mesh).ranks)
 
 
 def _stays_on_its_mesh(tensor: Any, device_mesh: Any, placements: Any, into: type | None) -> bool:

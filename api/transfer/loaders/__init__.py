@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...executor.arrays.torch import torch_dtype
 from ...ir.errors import ShardplanError, brief
-from ...ir.layout.cells import Box
+from ...ir.layout.boxes import Box
 from ...ir.layout.layout import Shape
 from ...pytorch.private.modules import tensor_tables
 from ...types import Loader

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from ...executor.lowering.program import row_major
-from ...ir.layout.cells import Box
+from ...ir.layout.boxes import Box
 from ...ir.layout.layout import Shape
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ...ir.layout.cells import Box
+from ...ir.layout.boxes import Box
 from ...ir.layout.layout import Shape
 from ...pytorch.private.dispatch import (
     COPYING_OPERATORS,

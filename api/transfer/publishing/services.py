@@ -12,7 +12,7 @@ from functools import partial
 
 from torch import Tensor
 
-from ...executor.readers.gloo import Link, Rendezvous, Serving, Slots
+from ...executor.readers.gloo import GlooConnection, GlooServer, Rendezvous, Slots
 from ...executor.readers.nixl import Agent
 from ...ir.errors import ShardplanError
 from .connection import Address, Client
@@ -22,7 +22,7 @@ POLL_SECONDS = 10
 _FOR_EVER = 1e8
 
 
-def link_for(client: Client, subscriber: str, rank: int, size: int, host: str) -> Link:
+def link_for(client: Client, subscriber: str, rank: int, size: int, host: str) -> GlooConnection:
     """Join a subscriber's group. It returns once all of the group's ranks have."""
     deadline = time.monotonic() + client.timeout
 
@@ -36,7 +36,7 @@ def link_for(client: Client, subscriber: str, rank: int, size: int, host: str) -
                 return answer.value
         raise ShardplanError(f"A rank did not connect within {client.timeout:g} s.")
 
-    return Link(Rendezvous(put, get), rank, size, host, client.timeout)
+    return GlooConnection(Rendezvous(put, get), rank, size, host, client.timeout)
 
 
 class NixlService:
@@ -75,8 +75,8 @@ class GlooService:
         self._thread.start()
 
     def _follow(self) -> None:
-        servings: dict[str, Serving] = {}
-        stopped: list[Serving] = []
+        servings: dict[str, GlooServer] = {}
+        stopped: list[GlooServer] = []
         changes, ranks = 0, self._place[1]
         # A stop of the trainer's own, as under a debugger, must not end its service.
         self._client.timeout = _FOR_EVER
@@ -91,14 +91,16 @@ class GlooService:
                 for name in news.by_name.keys() - servings.keys():
                     member = news.by_name[name]
                     theirs = range(ranks, ranks + member.ranks)
-                    servings[name] = Serving(partial(self._link, name, member), theirs, self._slots)
+                    servings[name] = GlooServer(
+                        partial(self._link, name, member), theirs, self._slots
+                    )
         except ShardplanError:  # the first rank has closed, or this one has
             for serving in servings.values():
                 serving.stop()
             for serving in (*servings.values(), *stopped):
                 serving.join()
 
-    def _link(self, name: str, member: Member) -> Link:
+    def _link(self, name: str, member: Member) -> GlooConnection:
         (rank, ranks), host = self._place, _host_towards(member.reaches)
         with closing(self._connect()) as client:
             return link_for(client, name, rank, ranks + member.ranks, host)

@@ -47,7 +47,7 @@ def make_offer(
     casts_of = {(source.catalog[n].dtype, own.dtype): n for own, ns in groups.items() for n in ns}
     for (held_as, travels_as), name in casts_of.items():
         with about("Tensor {}", name):
-            check_cast(DTYPES[held_as], DTYPES[travels_as], stays_pending=False)
+            check_cast(DTYPES[held_as], DTYPES[travels_as], stays_partial=False)
         warn_of_unscaled_cast(f"Tensor {brief(name)}", DTYPES[held_as], DTYPES[travels_as])
     position = source.catalog.numbers.__getitem__
     tensors = tuple(

@@ -14,7 +14,7 @@ from ...executor.arrays.torch import torch_dtype
 from ...executor.arrays.torch_kernels import divide
 from ...ir.dtypes import DTYPES
 from ...ir.errors import ShardplanError, brief
-from ...ir.layout.cells import Box
+from ...ir.layout.boxes import Box
 from ...ir.layout.layout import Layout, Shape, shard_table
 from ...ir.layout.mesh import Mesh
 from ...planner import plan_many

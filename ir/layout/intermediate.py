@@ -1,7 +1,11 @@
-"""The owner layout gives each element to one of the ranks that want it."""
+"""The layouts that plans pass through between a source and a target: owners and relays.
+
+How they divide a tensor is part of the plan format.
+"""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -9,13 +13,50 @@ import numpy as np
 
 from ..caches import cached
 from ..errors import ShardplanError
+from ..geometry.columns import ints
 from ..geometry.dim_overlap import dim_overlap
-from ..geometry.index_sets import common, packed
+from ..geometry.index_sets import common, even_share, interval, packed, select, size_of
 from ..geometry.overlap import overlap, overlapping_pairs
 from ..geometry.shard_table import Region, ShardTable
 from ..limits import MAX_RUNS, at_most
+from ..topology import NodeMap, node_of
 from .layout import Layout, shard_table
-from .splitting import PerRegion, expanded, shares_of
+
+PerRegion = int | tuple[int, ...]
+"""A number for each region of a layout, or a single number that applies to all regions."""
+
+
+def compacted(numbers: Iterable[int]) -> PerRegion:
+    """Return the numbers as a tuple, or as a single number if all are equal."""
+    listed = tuple(numbers)
+    return listed[0] if len(set(listed)) == 1 else listed
+
+
+def expanded(numbers: PerRegion, regions: int, what: str) -> Sequence[int]:
+    """Undo `compacted`: return a number for each region. `what` names the numbers in errors."""
+    if isinstance(numbers, int):
+        return [numbers] * regions
+    if len(numbers) != regions:
+        raise ShardplanError(
+            f"A layout lists {len(numbers)} {what} for {regions} regions; plan the move again."
+        )
+    return numbers
+
+
+def shares_of(region: Region, parts: int, dim: int) -> list[Region]:
+    """Cut a region along `dim` into at most `parts` shares, none of them empty."""
+    if parts == 1 or not region:
+        return [region]
+    if dim >= len(region):
+        raise ShardplanError(
+            f"A layout splits dim {dim} of {len(region)} dims; plan the move again."
+        )
+    extent, shares = size_of(region[dim]), []
+    for index in range(min(parts, extent)):
+        share = select(region[dim], interval(*even_share(extent, parts, index)))
+        shares.append((*region[:dim], packed(run.whole for run in share), *region[dim + 1 :]))
+    return shares
+
 
 Cell = tuple[int, ...]
 """A region of a layout on a mesh, given as the number of its index set on each dim."""
@@ -148,3 +189,72 @@ def _remainder(
             yield from (part(dim, heads) + rest for rest in outside(tail, dim + 1))
 
     yield from outside(frozenset(map(tuple, source.sets[held].tolist())), 0)
+
+
+class RelayLayout(Layout):
+    """An intermediate layout with one copy of each region of `base` on each node that has it.
+
+    The copy is sharded over the node's ranks, so that they share the traffic between nodes. Each
+    region that `rows_by_node` lists is cut into `parts` shares along its entry in `dims`, the same
+    way on every node. If `base` is partial, each node holds the reduction of its ranks' summands.
+    """
+
+    def __init__(self, base: Layout, nodes: NodeMap, dims: PerRegion, parts: PerRegion) -> None:
+        if shard_table(base).op and not base.shape:
+            raise ShardplanError("A partial 0-d tensor has no relay layout; reduce it directly.")
+        self._shape = base.shape
+        self.base, self.nodes, self.dims, self.parts = base, nodes, dims, parts
+        self._identity = ("relays", base, nodes, dims, parts)
+
+    @cached_property
+    def _table(self) -> ShardTable:  # type: ignore[override]
+        base = shard_table(self.base)
+        by_region = rows_by_node(base, self.nodes)
+        dims = expanded(self.dims, len(by_region), "dims")
+        counts = expanded(self.parts, len(by_region), "part counts")
+        size = sum(parts * len(by_node) for parts, by_node in zip(counts, by_region, strict=True))
+        at_most(size, MAX_RUNS, "The number of relayed pieces", "use fewer ranks")
+        ranks, regions, summands = [], [], []
+        for by_node, dim, parts in zip(by_region, dims, counts, strict=True):
+            first = by_node[0][0]
+            region = base.region(first)
+            shares = shares_of(region, parts, dim) if base.size[first] else [region]
+            for summand, rows in enumerate(by_node):
+                holders = [rows[n * len(rows) // len(shares)] for n in range(len(shares))]
+                # A rank with no share gets an empty row, which names the summand it adds to.
+                idle = sorted(set(rows) - set(holders)) if base.op else []
+                ranks += base.rank[holders + idle].tolist()
+                regions += shares + [((),) * len(region)] * len(idle)
+                summands += [summand] * (len(holders) + len(idle))
+        table = ShardTable.of_regions(len(self._shape), ranks, regions, [True] * len(ranks))
+        count = len(by_region[0]) if base.op else 1
+        if count == 1:
+            return table
+        return replace(table, summand=ints(summands), op=base.op, weights=np.ones(count))
+
+    def __str__(self) -> str:
+        return "relays"
+
+    def __repr__(self) -> str:
+        return f"RelayLayout({self.base!r})"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return RelayLayout, (self.base, self.nodes, self.dims, self.parts)
+
+
+@cached(2)  # called to choose the dims, and again to build the table
+def rows_by_node(base: ShardTable, nodes: NodeMap) -> list[list[list[int]]]:
+    """Group a shard table's rows by region, and within each region by node."""
+    node = node_of(nodes, base.rank_bound)[base.rank].tolist()
+    rows_of: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for row in range(len(base.rank)) if base.op else base.live.tolist():
+        rows_of[int(base.region_id[row])][node[row]].append(row)
+    by_region = [list(by_node.values()) for by_node in rows_of.values()]
+    most = max(map(len, by_region), default=0) if base.op else 0
+    for by_node in by_region:
+        # All regions need the same number of summands, so halve the largest group until they do.
+        while len(by_node) < most:
+            largest = max(by_node, key=len)
+            by_node.append(largest[len(largest) // 2 :])
+            del largest[len(largest) // 2 :]
+    return by_region

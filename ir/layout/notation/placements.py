@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..caches import cached
-from ..errors import ShardplanError, brief, suggest, warn
-from .mesh import Mesh
-from .placements import (
+from ...caches import cached
+from ...errors import ShardplanError, brief, suggest, warn
+from ..mesh import Mesh
+from ..placements import (
     PARTIAL_OPS,
     Balanced,
     Cyclic,

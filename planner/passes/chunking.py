@@ -13,7 +13,7 @@ from ...ir.limits import MAX_ROUNDS
 from ...ir.steps import Order, slowest_first
 from ..candidate import Candidate
 from ..cost.model import CostModel
-from ..search.stages import Stages, edges_of, price_route, with_staging
+from ..search.edges import Stages, edges_of, price_route, with_staging
 
 # Each round costs host time that the model does not see, so rounds must gain at least this much.
 _WORTH_PIPELINING = 0.95

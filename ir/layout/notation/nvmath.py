@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ..errors import ShardplanError
-from .mesh import Mesh
+from ...errors import ShardplanError
+from ..mesh import Mesh
 
 
 class NvmathDistribution(Protocol):

@@ -8,15 +8,22 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..caches import cached
-from ..errors import ShardplanError, brief, warn
-from .jax_notation import PartitionSpec, manual_error, parse_partition_spec, parse_type
-from .mesh import Mesh
-from .notation import parse
-from .placements import Strided
-from .printed import first_argument, keyword, parse_extents, parse_shape
-from .tiles import Tiles, mesh_shape_for
-from .xla_notation import XLA_START, parse_sharding
+from ...caches import cached
+from ...errors import ShardplanError, brief, warn
+from ..mesh import Mesh
+from ..mesh_notation import first_argument, keyword, parse_extents, parse_shape
+from ..placements import Strided
+from .jax import (
+    XLA_START,
+    PartitionSpec,
+    Tiles,
+    manual_error,
+    mesh_shape_for,
+    parse_partition_spec,
+    parse_sharding,
+    parse_type,
+)
+from .placements import parse
 
 _TYPED = r"(?P<dtype>\w+)\[(?P<shape>[0-9, ]*)\]"
 _SHORT_FORMS = (
