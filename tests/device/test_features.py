@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
 from torch.distributed.tensor import DTensor, Shard
+from torch.utils.flop_counter import FlopCounterMode
 
 import shardplan as sp
 from shardplan.cli import launch, main, torch_world
@@ -271,6 +272,43 @@ def captured_redistribute(place):
 
 def test_a_graph_replays_redistribute(device_ranks):
     device_ranks.run(captured_redistribute)
+
+
+def async_result_and_a_graph(place):
+    def move(local):
+        tensor = DTensor.from_local(local, place.mesh, [Shard(0), Shard(0)])
+        return sp.redistribute(tensor, placements=[Shard(1), Shard(1)], async_op=True)
+
+    local = shard(place, whole(0), ROWS)
+    before = move(local)
+    check(place, before.to_local() + 0, whole(0), COLUMNS)
+    graph = place.module.CUDAGraph()
+    options = {"capture_error_mode": "thread_local"} if place.kind == "cuda" else {}
+    with place.module.graph(graph, **options):
+        inside = move(-local)
+        difference = before.to_local() - inside.to_local()
+    try:
+        graph.replay()
+        check(place, difference, 2 * whole(0), COLUMNS)
+        check(place, inside.to_local() + 0, -whole(0), COLUMNS)
+    finally:
+        graph.reset()
+
+
+def test_an_async_result_is_read_across_the_ends_of_a_capture(device_ranks):
+    device_ranks.run(async_result_and_a_graph)
+
+
+def upload_under_a_mode(place):
+    plan = sp.plan(layout(ROWS), layout(COLUMNS))
+    out = shard(place, torch.zeros(SHAPE), COLUMNS)
+    with FlopCounterMode(display=False):
+        sp.execute(plan, shard(place, whole(0), ROWS).cpu(), out, place.group)
+    check(place, out, whole(0), COLUMNS)
+
+
+def test_an_input_on_the_host_is_uploaded_under_a_dispatch_mode(device_ranks):
+    device_ranks.run(upload_under_a_mode)
 
 
 def test_a_graph_replays_a_move_that_sends_nothing(any_device_ranks):
