@@ -52,6 +52,7 @@ def calls_under_torchrun(rank, sizes):
     agent = int(rank >= sizes[0])
     told = {"WORLD_SIZE": 8, "GROUP_WORLD_SIZE": len(sizes), "LOCAL_WORLD_SIZE": sizes[agent]}
     with patch.dict(os.environ, {name: str(value) for name, value in told.items()}):
+        sp.clear_caches()  # a real job's variables never change
         sp.redistribute(x, device_mesh((8,)), "R")
         with recording() as calls:
             assert torch.equal(sp.redistribute(x, device_mesh((8,)), "R").to_local(), full)

@@ -175,7 +175,11 @@ def calls_of_one_rank(_, src, dst, shape):
         ("S(0),S(0),S(1)", "R,R,S(1)", [("all_gather", 8)] * 2),
         ("S(0),P,S(1)", "S(0),S(2),S(1)", [("reduce_scatter", 8)]),
         ("P(avg),S(0),S(1)", "R,S(0),S(1)", [("all_reduce", 8)]),
-        ("P,P,P", "R,R,R", [("reduce_scatter", 8), ("all_reduce", 64), ("all_gather", 8)]),
+        (
+            "P,P,P",
+            "R,R,R",
+            [("reduce_scatter", 8)] * 2 + [("all_reduce", 8)] + [("all_gather", 8)] * 2,
+        ),
         ("S(0),R,S(1)", "S(0),R,S(2)", [("all_to_all", 8)]),
         ("S(0),S(1),S(2)", "S(1),S(0),S(2)", [("all_to_all", 64)]),
         ("S(0),S(1),S(2)", "S(2),S(0),S(1)", [("all_to_all", 512)]),

@@ -91,7 +91,7 @@ def test_nodes_reduce_their_own_summands_however_ranks_lie(mesh, src, nodes, cro
 
 
 @pytest.mark.parametrize("dst", ["S(0),P,R", "R,P,S(1)", "R,P,R"])
-def test_a_sum_that_stays_pending_is_not_reduced(dst):
+def test_a_sum_that_stays_partial_is_not_reduced(dst):
     problem = problem_of([24, 24], [3, 2, 2], "S(1),P,S(0)", dst)
     plan = plan_of(problem, topology=sp.Topology(ranks_per_node=4, nics_per_node=1, **SLOW))
     shards = {rank: np.full((12, 8), rank // 2 % 2 + 1, "float32") for rank in range(12)}
