@@ -36,6 +36,7 @@ BENCHMARKS = {
         (PYTHON, "race_publish.py --transport nixl --tcp"),
         (PYTHON, "subscribe_at_scale.py"),
     ],
+    "tracing": [(PYTHON, "tracing.py")],
     "load": [(PYTHON, "race_load.py")],
     "mpi": [([MPIEXEC, "-n", ranks, *PYTHON], "race_mpi.py") for ranks in "24"],
     "fortran": [([MPIEXEC, "-n", "2", *PYTHON], "race_fortran.py")],

@@ -17,7 +17,7 @@ from .runtime.communicator import Communicator, communicator_for, member_of
 from .runtime.executable import remember
 from .runtime.execute import can_run, check_ranks, prepare_run
 from .runtime.handles import Handle, Run
-from .runtime.handshake import Reports, agreed, all_gather, handshake
+from .runtime.handshake import Reports, agreed, all_gather, handshake, sum_over_ranks
 from .runtime.repeats import run_again
 from .runtime.simulate import simulate
 
@@ -51,4 +51,5 @@ __all__ = [
     "result_of",
     "run_again",
     "simulate",
+    "sum_over_ranks",
 ]

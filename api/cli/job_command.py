@@ -6,6 +6,7 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import closing
 from itertools import count
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -21,6 +22,7 @@ from ..ir.topology import PRESETS
 from ..job import INDEX, job_from_data
 from ..transfer.catalog import TensorInfo
 from ..transfer.checkpoints import open_checkpoint
+from ..transfer.checkpoints.files import OpenFiles
 from ..views.names import NUMBER, matching
 from ..views.units import counted, ranks_text, size
 from . import options
@@ -210,8 +212,9 @@ def job(
         after = range(max(held.ranks) + 1, max(held.ranks) + 1 + len(wanted.ranks))
         wanted = held if dst_mesh is None else Mesh(wanted.shape, wanted.names, after)
 
-    opened, floats = open_checkpoint(checkpoint), None if dtype is None else dtype_of(dtype).name
-    stored = opened.catalog
+    with closing(OpenFiles()) as files:
+        opened = open_checkpoint(checkpoint, files)
+    stored, floats = opened.catalog, None if dtype is None else dtype_of(dtype).name
     for name in stored:
         opened.check_is_readable(name)
     sources = place("--src", src or (), stored, held)

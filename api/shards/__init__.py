@@ -64,7 +64,7 @@ def describe_shards(where: Any, local: Any, rank: int) -> LocalShards:
     if isinstance(where, Layout):
         return InLayout(where)
     if isinstance(where, str | Mapping):
-        raise ShardplanError(f"{brief(where)} is no Layout, box or Slab; build one with Layout().")
+        raise ShardplanError(f"{brief(where)} is not a Layout, box or Slab; use Layout().")
     nvmath = sys.modules.get("nvmath.distributed.distribution")
     if nvmath and isinstance(where, nvmath.Slab):
         shapes = shapes_of(local)

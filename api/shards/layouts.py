@@ -62,7 +62,7 @@ def layout_from_local(
         found = _Local(shard_metadata(local, what), _checked_shape(shape))
         if placements is not None and offsets is None:
             if not isinstance(grid, Mesh):
-                raise ShardplanError(f"The mesh {brief(mesh)} is no Mesh; build one with Mesh().")
+                raise ShardplanError(f"The mesh {brief(mesh)} is not a Mesh; use Mesh().")
             text = ",".join(f"{p}{'' if n is None else [n]}" for p, n in parse(placements))
             return found._replace(placements=text, mesh=(grid.shape, grid.ranks))
         if placements is not None or (offsets is None and found.metadata.shapes):

@@ -1,7 +1,7 @@
 """A catalog lists named tensors, and a source is a catalog with the means to read it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -31,11 +31,16 @@ class Catalog(dict[str, TensorInfo]):
     """A source's tensors by name, in the source's order. It does not change once it is made."""
 
     def __init__(
-        self, tensors: Mapping[str, TensorInfo], ties: Iterable[tuple[str, ...]] = ()
+        self,
+        tensors: Mapping[str, TensorInfo],
+        ties: Iterable[tuple[str, ...]] = (),
+        narrowed_from: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(tensors)
         self.ties = tuple(ties)
         """The names of each weight that has several."""
+        self.narrowed_from = narrowed_from or {}
+        """The earlier dtype of each tensor that the source has cast to a narrower one."""
         self._tied = {name: names for names in self.ties for name in names}
 
     def names_of(self, name: str) -> tuple[str, ...]:
@@ -73,8 +78,8 @@ class Transform(ABC):
     """The names of those that it writes."""
 
     @abstractmethod
-    def run(self, read: Callable[[], Tensors], out: Tensors) -> None:
-        """Compute the results from what `read` returns, into `out`. All ranks call this."""
+    def run(self, shards: Tensors, out: Tensors) -> None:
+        """Compute the results from a rank's shards, into `out`. All ranks call this."""
 
 
 class PassiveSource(Source):
@@ -100,4 +105,4 @@ class Checkpoint(PassiveSource):
 
     @abstractmethod
     def reader(self, memory_limit: int | None) -> "Reader":
-        """Return a reader of its files, which the caller closes."""
+        """Return a reader of its files."""

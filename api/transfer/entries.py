@@ -8,7 +8,7 @@ import numpy as np
 
 from ..executor import dtype_name, library_of, listed
 from ..ir.errors import ShardplanError, brief
-from ..ir.layout.layout import Layout
+from ..ir.layout.layout import Layout, Shape
 from ..pytorch.private.modules import base_of
 from ..shards import describe_shards
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 START_AGAIN = "construct a new Transfer, Publisher or Subscriber"
+_SAMPLES = 64
 
 
 class Entry:
@@ -28,12 +29,17 @@ class Entry:
     """Whether it stands for the whole tensor, so that `where` only repeats its shape."""
     is_staged = False
     """Whether a run writes to a copy, which `finish` then writes back."""
-    sample: str | None = None
-    """A hash of some of its values, if all ranks must have the same."""
 
     def __init__(self, where: Any, value: Any) -> None:
         self.where, self.value = where, value
         self.views_to_check = _views_to_check(self.shards())
+
+    @staticmethod
+    def whole(array: Any) -> "Entry":
+        """Return the entry for an array that is the whole tensor."""
+        entry = Entry(((0,) * len(array.shape), tuple(array.shape)), array)
+        entry.is_whole = True
+        return entry
 
     def shards(self) -> Any:
         """Return the shards as the caller has them."""
@@ -105,6 +111,18 @@ def _views_to_check(shards: Any) -> list[Any]:
 def _has_left_its_base(view: Any) -> bool:
     base = base_of(view)
     return base is not None and view.untyped_storage() is not base.untyped_storage()
+
+
+def sample_slices(shape: Shape) -> tuple[tuple[Any, ...], Shape]:
+    """Return an index that picks an even grid of about 64 elements, and the shape of that grid."""
+    slices, room = {}, _SAMPLES
+    for done, dim in enumerate(sorted(range(len(shape)), key=shape.__getitem__)):
+        count = max(2, round(room ** (1 / (len(shape) - done))))
+        step = max(1, (shape[dim] - 1) // (count - 1)) if shape[dim] > count else 1
+        slices[dim] = range(max(shape[dim] - 1, 0) % step, shape[dim], step)
+        room = max(room // max(len(slices[dim]), 1), 1)
+    ranges = [slices[dim] for dim in range(len(shape))]
+    return (*(slice(r.start, r.stop, r.step) for r in ranges), ...), tuple(map(len, ranges))
 
 
 def as_tensor(shard: Any, what: str, *, is_written: bool = False) -> "Tensor":

@@ -1,6 +1,6 @@
 """Matches a destination to a source, for `Transfer`, `Subscriber` and `load` alike.
 
-Every check of names, shapes, dtypes, ties and replicas is made here, before anything is written,
+Every check of names, shapes, dtypes and ties is made here, before anything is written,
 and raises the same error on all ranks.
 """
 
@@ -8,17 +8,16 @@ import hashlib
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache, cached_property
+from operator import lt
 from typing import Any, NamedTuple
 
 from ..executor import Extent, check_aliasing, library_of, listed
 from ..ir.caches import collector_paused
-from ..ir.dtypes import check_cast, dtype_of
 from ..ir.errors import ShardplanError, about, brief, suggest
 from ..ir.layout.layout import Layout, Shape, shard_table
-from ..planner import warn_of_unscaled_cast
 from ..shards import (
     InBoxes,
     InLayout,
@@ -32,15 +31,16 @@ from ..shards import (
 )
 from ..shards.joining import Joined, absent_rank, join, layout_of, ranks_with_elements
 from ..views.units import counted, size
-from .catalog import Catalog, Source
-from .destinations import Destination, TensorDestination
+from .casts import check_keeps_values, check_precision_is_kept, check_scales_go_too
+from .catalog import Source
+from .destinations import Destination, Prepared, TensorDestination
 from .entries import Entry
 from .named_tensors import about_tensor, is_module, local_shards
+from .patterns import Keep, checked_keep, first_match, matches_any
 from .peers import Peers
-from .quantizing import check_scales_go_too
 
 
-def destination_of(dst: Any) -> Destination:
+def destination_of(dst: Any, *, is_reused: bool = True) -> Destination:
     """Return the destination for what a caller passes as `dst`."""
     if isinstance(dst, Destination):
         return dst
@@ -48,7 +48,7 @@ def destination_of(dst: Any) -> Destination:
         from .loaders import LoaderDestination
 
         return LoaderDestination(dst)
-    return TensorDestination(dst)
+    return TensorDestination(dst, is_reused=is_reused)
 
 
 class Place:
@@ -88,81 +88,144 @@ class Wish(NamedTuple):
 class _Report(NamedTuple):
     wishes: tuple[Wish, ...]
     used: tuple[int, ...]
+    passed_over: tuple[int, ...]
     whole: tuple[int, ...]
     to_compare: tuple[tuple[str, str], ...]
     """Pairs of names that are tied in the destination, but not in the catalog."""
+    kept: tuple[str, ...]
+    patterns: dict[str, bool]
+    """The patterns of `keep`, each with whether it matches a name on this rank."""
+    needs_memory: bool
     strict: bool
     names: str
     """A hash of the catalog's names, on which the numbers depend."""
 
 
 class Match:
-    """A destination whose tensors all have a source that fits. All ranks construct this together.
+    """A destination of which each element has a source that fits, or is named in `keep`.
 
-    Unless `strict`, tensors of the source that no rank wants are passed over.
+    All ranks construct this together. Unless `strict`, tensors of the source that no rank wants
+    are passed over.
     """
 
     destination: Destination
+    prepared: Prepared
+    """The destination as it was matched, until `release` is called."""
 
-    def __init__(self, source: Source, dst: Any, peers: Peers, *, strict: bool) -> None:
+    def __init__(self, source: Source, dst: Any, peers: Peers, *, strict: bool, keep: Keep) -> None:
         self.source, self.peers = source, peers
         self.wanted: dict[str, Wanted] = {}
         self._names = list(source.catalog)
+        self._on_meta: set[str] = set()
         self._separate: list[Extent] = []
 
         def match_destination() -> _Report:
-            self.destination = destination_of(dst)
-            self.destination.bind(source.catalog)
+            self.keep, self.destination = checked_keep(keep), destination_of(dst)
             with collector_paused():
-                return self._match_own(bool(strict))
+                self.prepared = self.destination.bind(source.catalog, self._is_kept)
+                return self._match_this_rank(bool(strict))
 
-        self._reports = peers.gather(_Report, match_destination)
-        self._reports.agreed(lambda one: one.names, "hash of the source's names")
-        self._distinct = self._reports.distinct()
+        self._reports = reports = peers.gather(_Report, match_destination)
+        reports.agreed(lambda report: report.names, "hash of the source's names")
+        self._distinct = reports.distinct()
+        self._check_patterns()
         self._check_ties()
         self._check_no_rank_is_absent()
-        self._used = self._check_all_is_wanted(
-            self._reports.agreed(lambda one: one.strict, "strict")
+        self._used = self._check_all_is_wanted(reports.agreed(lambda one: one.strict, "strict"))
+        self._check_quantized_and_narrowed()
+        if any(report.needs_memory for report, _ in self._distinct):
+            peers.together(self._allocate)
+
+    def release(self) -> None:
+        """Let go of the tensors that were matched, which may be given new storage."""
+        self.prepared = Prepared({})
+
+    def _is_kept(self, name: str) -> bool:
+        return first_match(name, self.keep) is not None
+
+    def _match_this_rank(self, strict: bool) -> _Report:
+        """Check this rank's entries against the catalog, and say what it wants."""
+        catalog, destination, entries = self.source.catalog, self.destination, self.prepared.entries
+        place_of, numbers = cache(self._place), catalog.numbers
+        wishes: dict[tuple[Place, str | None], list[int]] = defaultdict(list)
+        weights, kept = self._weights_with_a_source()
+        passed_over, to_compare = list(destination.passed_over), []
+        for name, *other_names in weights:
+            self.source.check_is_readable(name)
+            entry, shape = entries[name], catalog[name].shape
+            with about_tensor(name, "dst"):
+                own = describe_shards(entry.where, entry.local(), self.peers.rank)
+                if misfit := _other_shape(entry, own, shape):
+                    if not any(map(self._is_kept, (name, *other_names))):
+                        raise ShardplanError(misfit)
+                    kept.append(name)
+                    passed_over += (name, *other_names)
+                    continue
+                place = place_of(own, shape, entry.uses_global_ranks)
+                dtype = self._check_shards(name, entry, place)
+            wishes[place, dtype].append(numbers[name])
+            for other in other_names:  # which other ranks may list as weights of their own
+                wishes[place, None].append(numbers[other])
+                if name in self.wanted and other not in catalog.names_of(name):
+                    to_compare.append((name, other))
+        real = {n: local for n, local in self.shards_in(entries).items() if n not in self._on_meta}
+        self.check_are_separate(real)
+        return _Report(
+            wishes=tuple(
+                Wish(at.described, dtype, tuple(own)) for (at, dtype), own in wishes.items()
+            ),
+            used=tuple(sorted(numbers[name] for name in destination.used if name not in entries)),
+            passed_over=tuple(sorted(numbers[name] for name in passed_over)),
+            whole=tuple(numbers[name] for name in destination.whole),
+            to_compare=tuple(to_compare),
+            kept=tuple(kept),
+            patterns={pattern: matches_any(pattern, destination.names) for pattern in self.keep},
+            needs_memory=bool(self._on_meta),
+            strict=strict,
+            names=hashlib.sha256(repr(self._names).encode()).hexdigest()[:12],
         )
 
-    def _match_own(self, strict: bool) -> _Report:
-        """Check this rank's entries against the catalog, and say what it wants."""
-        catalog, destination = self.source.catalog, self.destination
-        names, to_compare = _one_name_each(destination, catalog)
-        place_of = cache(self._place)
-        wishes: dict[tuple[Place, str | None], list[int]] = defaultdict(list)
-        for name, other_names in names.items():
-            self.source.check_is_readable(name)
-            entry, shape = destination.entries[name], catalog[name].shape
-            with about_tensor(name, "dst"):
-                local = entry.local()
-                found = shard_metadata(local, "Its shard")
-                own = describe_shards(entry.where, local, self.peers.rank)
-                _check_whole_shape(entry, own, shape)
-                place = place_of(own, shape, entry.uses_global_ranks)
-                check_shapes(entry.where, place.shapes, found.shapes)
-                if found.device_type == "meta" and not self.peers.is_fake:
-                    raise ShardplanError("It has no memory; call to_empty() on its module first.")
-            has_elements = not all(0 in own for own in place.shapes)
-            if has_elements and found.dtype:
-                self.wanted[name] = Wanted(place, found.dtype)
-            dtype = found.dtype if has_elements or not math.prod(shape) else None
-            wishes[place, dtype].append(catalog.numbers[name])
-            for other in other_names:  # which other ranks may list as weights of their own
-                wishes[place, None].append(catalog.numbers[other])
-        used = {*destination.used, *destination.entries} & catalog.keys()
-        self._check_casts(used)
-        self.check_are_separate(self.shards_in(destination.entries))
-        return _Report(
-            tuple(
-                Wish(place.described, dtype, tuple(own)) for (place, dtype), own in wishes.items()
-            ),
-            tuple(sorted(catalog.numbers[name] for name in set(destination.used) - names.keys())),
-            tuple(catalog.numbers[name] for name in destination.whole),
-            tuple(to_compare),
-            strict,
-            hashlib.sha256(repr(self._names).encode()).hexdigest()[:12],
-        )
+    def _weights_with_a_source(self) -> tuple[list[list[str]], list[str]]:
+        """Return the names that each of the destination's weights has in the catalog.
+
+        Also returns what `keep` lets go without a source. Anything else that lacks one raises.
+        """
+        catalog, entries = self.source.catalog, self.prepared.entries
+        tied = {name: names for names in self.destination.ties for name in names}
+        weights = []
+        kept: list[str] = []
+        missing: list[str] = []
+        for names in dict.fromkeys(tied.get(name, (name,)) for name in entries):
+            if offered := [name for name in names if name in catalog]:
+                weights.append(sorted(offered, key=catalog.numbers.__getitem__))
+            else:
+                (kept if any(map(self._is_kept, names)) else missing).append(names[0])
+        if missing:
+            hint = suggest(missing[0], catalog.keys() - entries.keys())
+            raise ShardplanError(
+                f"{brief(missing)[1:-1]} {'is' if len(missing) == 1 else 'are'} in dst but not in "
+                f"the source{hint}; give both sides the same names, or name it in keep=."
+            )
+        for names, problem in self.destination.unwritten:
+            if not any(map(self._is_kept, names or ("",))):
+                raise ShardplanError(f"{problem}, or name it in keep=.")
+            kept += names[:1]
+        return weights, kept
+
+    def _check_shards(self, name: str, entry: Entry, place: Place) -> str | None:
+        """Check an entry's shards, and return their dtype, or None if they have no elements."""
+        found, held = shard_metadata(entry.local(), "Its shard"), self.source.catalog[name]
+        check_shapes(entry.where, place.shapes, found.shapes)
+        if found.device_type == "meta" and not self.peers.is_fake:
+            if not self.destination.can_allocate:
+                raise ShardplanError("It has no memory; pass its module, which then gets some.")
+            self._on_meta.add(name)
+        if found.dtype and not all(0 in shape for shape in place.shapes):
+            if found.dtype != held.dtype:
+                check_keeps_values(held.dtype, found.dtype)
+            self.wanted[name] = Wanted(place, found.dtype)
+            return found.dtype
+        return None if math.prod(held.shape) else found.dtype
 
     def _place(self, own: LocalShards, shape: Shape, uses_global_ranks: bool) -> Place:
         peers = self.peers
@@ -175,15 +238,32 @@ class Match:
         # The other ranks of a DTensor may be in a group of their own, as replicas often are.
         return Place(own.layout, sys.modules["torch.distributed"].get_rank(), None)
 
-    def _check_casts(self, used: Collection[str]) -> None:
-        catalog = self.source.catalog
-        dtypes = {name: (catalog[name].dtype, own.dtype) for name, own in self.wanted.items()}
-        examples = {pair: name for name, pair in dtypes.items() if pair[0] != pair[1]}
-        for (held, wanted), name in examples.items():
-            with about_tensor(name, "dst"):
-                check_cast(dtype_of(held), dtype_of(wanted), stays_partial=False)
-            warn_of_unscaled_cast(f"Tensor {brief(name)}", dtype_of(held), dtype_of(wanted))
-        check_scales_go_too(dtypes, catalog.keys() - used)
+    def _allocate(self) -> None:
+        if self._on_meta:
+            self.destination.allocate(
+                self._on_meta, self.peers.communicator.transport.on(None).device
+            )
+            self.prepared = self.destination.bind(self.source.catalog, self._is_kept)
+
+    def _check_patterns(self) -> None:
+        patterns = [pair for report, _ in self._distinct for pair in report.patterns.items()]
+        found = {pattern for pattern, is_found in patterns if is_found}
+        for pattern in (pattern for pattern, _ in patterns if pattern not in found):
+            raise ShardplanError(
+                f"The pattern {brief(pattern)} in keep matches no name of any rank's dst; mend "
+                "it, or leave it out."
+            )
+
+    def _check_quantized_and_narrowed(self) -> None:
+        wanted: dict[tuple[str, str], None] = {}
+        for report, _ in self._distinct:
+            # A tensor that a loader gets whole arrives in the source's dtype, whatever it keeps.
+            whole = set(report.whole)
+            for _, dtype, numbers in report.wishes:
+                names = (self._names[number] for number in numbers if number not in whole)
+                wanted |= dict.fromkeys((name, dtype) for name in names if dtype)
+        check_scales_go_too(wanted, self.source.catalog, self._used)
+        check_precision_is_kept(wanted, self.source.catalog)
 
     def _check_ties(self) -> None:
         """Refuse a weight that is tied in the destination, if its names have different sources."""
@@ -224,7 +304,8 @@ class Match:
         used, catalog = {self._names[number] for number in numbers}, self.source.catalog
         if not used:
             raise self._nothing_wanted()
-        unused = (name for name in catalog if name not in used)
+        excused = {number for report, _ in self._distinct for number in report.passed_over}
+        unused = (n for number, n in enumerate(catalog) if n not in used and number not in excused)
         if strict and (left := [n for n in unused if used.isdisjoint(catalog.names_of(n))]):
             raise ShardplanError(
                 f"{brief(left)[1:-1]} {'is' if len(left) == 1 else 'are'} in the source but in no "
@@ -275,11 +356,6 @@ class Match:
             shards[name] = views_of(place.parts, local) if place.is_cut else local
         return shards
 
-    def after_writing(self, entries: Mapping[str, Entry]) -> Callable[[], None] | None:
-        """Return what is left to do once a run has written these entries, if anything."""
-        written = self.wanted.keys() | self.destination.whole
-        return self.destination.after_writing({name: entries[name] for name in written})
-
     def check_are_separate(self, shards: Mapping[str, Any]) -> None:
         """Refuse destinations that share memory. The same addresses pass again at once."""
         if not self.destination.may_overlap or self.peers.is_fake:
@@ -297,46 +373,25 @@ class Match:
             self._separate = extents
 
     def report(self, total_bytes: int) -> str:
-        """Say what a run moves, and name the tensors that a loader must get whole."""
+        """Say what a run moves, what a loader must get whole, and what is kept."""
         whole = dict.fromkeys(self._names[n] for report, _ in self._distinct for n in report.whole)
         weights = {self.source.catalog.names_of(name) for name in self._used}
         lines = [f"{counted(len(weights), 'tensor')}, {size(total_bytes)} in each run."]
         lines += (f"Sent whole, as its loader does more than copy: {name}" for name in whole)
+        kept = dict.fromkeys(name for report, _ in self._distinct for name in report.kept)
+        lines += (f"Kept, wholly or in part, for want of a source: {name}" for name in kept)
         return "\n".join(lines) + "\n"
 
 
-def _one_name_each(
-    destination: Destination, catalog: Catalog
-) -> tuple[dict[str, list[str]], list[tuple[str, str]]]:
-    """Choose one name for each of a destination's weights, and check that the source has it.
-
-    Returns those names, each with its weight's other names in the catalog, and the pairs of names
-    that are tied in the destination alone.
-    """
-    chosen: dict[str, list[str]] = {name: [] for name in destination.entries}
-    to_compare = []
-    for names in destination.ties:
-        if offered := sorted(catalog.keys() & set(names), key=catalog.numbers.__getitem__):
-            first, *others = offered
-            for name in set(names) - {first}:
-                del chosen[name]
-            chosen[first] = others
-            to_compare += [(first, name) for name in others if name not in catalog.names_of(first)]
-    if missing := [name for name in chosen if name not in catalog]:
-        hint = suggest(missing[0], catalog.keys() - destination.entries.keys())
-        raise ShardplanError(
-            f"{brief(missing)[1:-1]} {'is' if len(missing) == 1 else 'are'} in dst but not in the "
-            f"source{hint}; give both sides the same names."
-        )
-    return chosen, to_compare
-
-
-def _check_whole_shape(entry: Entry, own: LocalShards, shape: Shape) -> None:
-    """Refuse an entry that states another shape of the whole tensor than its source has."""
-    stated = shape
-    if isinstance(own, InLayout):
-        stated = own.layout.shape
-    elif isinstance(own, InBoxes) and entry.is_whole:
+def _other_shape(entry: Entry, own: LocalShards, shape: Shape) -> str | None:
+    """Say what is wrong if an entry cannot be part of a tensor of its source's shape."""
+    stated = own.layout.shape if isinstance(own, InLayout) else shape
+    if isinstance(own, InBoxes) and entry.is_whole:
         stated = own.boxes[0][1]
     if stated != shape:
-        raise ShardplanError(f"It has shape {stated}, but its source {shape}; make them the same.")
+        return f"It has shape {stated}, but its source {shape}; make them the same."
+    for lower, upper in own.boxes if isinstance(own, InBoxes) else ():
+        is_outside = all(map(lt, lower, upper)) and any(map(lt, shape, upper))
+        if is_outside or not len(lower) == len(upper) == len(shape):
+            return f"Its box from {lower} to {upper} does not fit shape {shape} of its source."
+    return None

@@ -1,16 +1,20 @@
 """Reads the tensors that one rank passes as `src` or `dst`: a mapping, a module or a function."""
 
 import sys
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from ..executor import listed
 from ..ir.caches import collector_paused
 from ..ir.errors import ShardplanError, about, brief
 from ..ir.layout.layout import Shape
+from ..pytorch.private.modules import storage_of, unsharded_storages
 from ..shards import shapes_of
 from .entries import START_AGAIN, Entry
+
+if TYPE_CHECKING:
+    from .staleness import Owners
 
 Side = Literal["src", "dst"]
 
@@ -33,7 +37,8 @@ class NamedTensors:
     """One rank's entries by name. A module or a function is read again for every run."""
 
     @collector_paused()
-    def __init__(self, given: Any, side: Side) -> None:
+    def __init__(self, given: Any, side: Side, *, is_reused: bool = True) -> None:
+        """Unless it `is_reused`, the tensors are used at once, and so cannot go stale."""
         self.given, self.side = given, side
         values = self._values(given)
         self._is_module = is_module(given)
@@ -46,6 +51,27 @@ class NamedTensors:
         self.ties = _ties(self.entries)
         """The names of each weight that has several."""
         self._shapes = {name: _filled_shapes(entry) for name, entry in entries.items()}
+        self._owners: Owners | None = None
+        self.buffers: Collection[str] = ()
+        """The names of the entries that are known to be a module's buffers."""
+        if self._is_module:
+            self.buffers = {name for name, _ in given.named_buffers(remove_duplicate=False)}
+        elif "torch" in sys.modules:
+            self._check_none_is_unsharded()
+            if is_reused:
+                from . import staleness
+
+                owners = staleness.Owners(self.entries, given)
+                self.buffers, self._owners = owners.buffers, None if callable(given) else owners
+
+    def _check_none_is_unsharded(self) -> None:
+        temporary = unsharded_storages()
+        for name, entry in self.entries.items() if temporary else ():
+            if any(id(storage_of(shard)) in temporary for shard in listed(entry.shards())):
+                raise ShardplanError(
+                    f"Tensor {brief(name)} of {self.side} is a copy that FSDP2 has gathered and "
+                    "will drop; call reshard() first, and list the parameters again."
+                )
 
     def release(self) -> None:
         """Drop what a function has returned, which would keep offloaded storage alive."""
@@ -55,6 +81,8 @@ class NamedTensors:
     def current(self, fresh: Any = None) -> dict[str, Entry]:
         """Return the entries that a run is to use, which are those of `fresh` if that is given."""
         if fresh is None and not callable(self.given):
+            if self._owners:
+                self._owners.check(self.entries, self.side)
             return self.entries
         values = self._values(self.given if fresh is None else fresh)
         if changed := sorted(values.keys() ^ self.entries.keys()):
@@ -84,35 +112,43 @@ class NamedTensors:
 
     def _values(self, given: Any) -> dict[str, Any]:
         if is_module(given):
-            from .torch_entries import tensors_of
+            from .modules import tensors_of
 
             return tensors_of(given, self.side)
         if callable(given) and self.side == "src":
             given = given()
+        # torch's own generators change nothing, and checking them would make the host wait.
+        is_torchs = getattr(given, "__qualname__", "").startswith("Module.named_")
+        if isinstance(given, Iterator) and "torch" in sys.modules and not is_torchs:
+            from .staleness import drained
+
+            given = drained(given, self.side)
         try:
             values = dict(() if given is None else given)
         except (TypeError, ValueError, RuntimeError):
             raise ShardplanError(
-                f"{self.side} is {brief(given)}, which is no mapping; pass {{name: tensor}} or a "
-                "module."
+                f"{self.side} is {brief(given)}, which is not a mapping; pass {{name: tensor}} "
+                "or a module."
             ) from None
         for name in values:
             if not isinstance(name, str):
                 raise ShardplanError(
-                    f"The name {brief(name)} in {self.side} is no string; use str()."
+                    f"The name {brief(name)} in {self.side} is not a string; use str()."
                 )
         return values
 
     def _entry(self, value: Any) -> Entry:
         if isinstance(value, tuple | list) and len(value) == 2:
             return Entry(value[1], value[0])
-        if not hasattr(value, "__torch_function__"):
-            raise ShardplanError(
-                f"A {type(value).__name__} does not say how it is laid out; pass (shard, layout)."
-            )
-        from .torch_entries import entry_of
+        if hasattr(value, "__torch_function__"):
+            from .torch_entries import entry_of
 
-        return entry_of(value, is_source=self.side == "src", in_module=self._is_module)
+            return entry_of(value, is_source=self.side == "src", is_kept=not callable(self.given))
+        if not hasattr(value, "shape"):
+            raise ShardplanError(
+                f"{brief(value)} is not a tensor; pass one, or a pair (shard, layout)."
+            )
+        return Entry.whole(value)
 
 
 def _filled_shapes(entry: Entry) -> list[Shape]:

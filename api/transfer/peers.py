@@ -6,10 +6,20 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
-from ..executor import Communicator, Reports, communicator_for, handshake, listed, member_of
+from ..executor import (
+    Communicator,
+    Reports,
+    communicator_for,
+    handshake,
+    listed,
+    member_of,
+    prepare_run,
+    sum_over_ranks,
+)
 from ..executor.transports.transport import Alone
 from ..ir.errors import ShardplanError
 from ..ir.layout.layout import Layout
+from ..ir.plan import Plan
 from ..job_topology import own_host
 from ..running import communicator_of, is_device_mesh
 from ..types import Group
@@ -65,6 +75,10 @@ class Peers:
         """Take a step on every rank. If one rank raises, all do."""
         self.gather(type(None), step)
 
+    def add_up(self, *numbers: Any) -> list[int]:
+        """Return the sum over all ranks of each number or 0-d array, modulo 2**64."""
+        return sum_over_ranks(numbers, self.ranks, self.communicator)
+
     def renumbered(self, layout: Layout) -> Layout:
         """Return a layout of global ranks in the ranks of the group, or raise if it has others."""
         if isinstance(self.global_ranks, range):
@@ -97,6 +111,20 @@ class Peers:
             group = getattr(self.communicator.transport, "group", None)
             return tuple(sys.modules["torch.distributed"].get_process_group_ranks(group))
         return found
+
+
+def reduced_among_ranks(
+    plan: Plan, summands: Mapping[str, Any], communicator: Communicator
+) -> dict[str, Any]:
+    """Run a plan that reduces torch tensors, and return this rank's results.
+
+    A group may serve only GPUs, so those of an offloaded trainer are uploaded for it.
+    """
+    device = communicator.transport.for_checks().device
+    local = {n: t.to(device, non_blocking=True) if t.is_cpu else t for n, t in summands.items()}
+    run = prepare_run(plan, lambda: (local, None), communicator, check=False)
+    results: dict[str, Any] = run.complete() if run else {}
+    return results
 
 
 def _device_in(tensors: Any) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..executor import dtype_name, listed
@@ -20,6 +21,7 @@ from ..ir.layout.placements import Partial
 from ..planner import checked_options, plan_reads
 from ..shards import InBoxes, InLayout, check_shapes, shapes_of, views_of
 from .catalog import PassiveSource, TensorInfo
+from .destinations import Prepared
 from .entries import as_tensor
 from .match import Match
 from .named_tensors import about_tensor, local_shards
@@ -44,7 +46,7 @@ class Writes(NamedTuple):
     """The view of each box, by the reader's number for its tensor."""
     fills: list[tuple[Tensor, float]]
     """The shards of partial tensors that get the identity of their reduction."""
-    finish: Callable[[], None] | None
+    prepared: Prepared
 
 
 class Reads:
@@ -82,10 +84,9 @@ class Reads:
             own = [in_catalog[number] for number in numbers]
             yield from ((box, dtype or "", own) for box in dict.fromkeys(boxes) if is_filled(box))
 
-    def prepare(self) -> Writes:
+    def prepare(self, prepared: Prepared) -> Writes:
         """Check the destination as it is now, and return its memory."""
-        match = self._match
-        entries = match.destination.current()
+        match, entries = self._match, prepared.entries
         shards, views, fills = {}, {}, []
         for name, (place, dtype) in match.wanted.items():
             local = listed(local_shards(entries[name], name, "dst"))
@@ -101,22 +102,24 @@ class Reads:
             else:
                 fills += [(shard, op) for shard in own]
         match.check_are_separate(shards)
-        return Writes(views, fills, match.after_writing(entries))
+        return Writes(views, fills, prepared)
 
     def read(
         self, reader: Reader, writes: Writes, on_progress: Callable[[], object] = lambda: None
     ) -> None:
         """Make this rank's reads."""
-        self._match.destination.before_writing()
+        if writes.prepared.before:
+            writes.prepared.before()
         self._reading.run(reader, self._sharing.views_to_read(writes.views), on_progress)
 
     def complete(self, writes: Writes) -> None:
         """Pass on what other ranks of this host want too, and let the destination finish."""
         self._sharing.pass_on(writes.views)
-        for shard, identity in writes.fills:
-            shard.fill_(identity)
-        if writes.finish:
-            writes.finish()
+        with torch.inference_mode():
+            for shard, identity in writes.fills:
+                shard.fill_(identity)
+        if writes.prepared.finish:
+            writes.prepared.finish()
 
 
 def _identity_held(layout: Layout, rank: int) -> float | None:
@@ -159,7 +162,7 @@ def _lower(
 
 @cached(64)
 def _pieces(source: Layout, boxes: tuple[Box, ...], dtype: str, rotation: int) -> Pieces:
-    """Plan one tensor for a reader that is no rank of the source."""
+    """Plan one tensor for a reader that is not a rank of the source."""
     reader = shard_table(source).rank_bound
     target = Layout.from_boxes(source.shape, {reader: boxes}, strict=False)
     return pieces_of(plan_reads(source, target, dtype, rotation), reader)

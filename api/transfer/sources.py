@@ -27,6 +27,7 @@ from .entries import Entry, as_tensor
 from .named_tensors import NamedTensors, about_tensor, local_shards
 from .peers import Peers
 from .quantizing import Quantize, Rules, checked_rules
+from .replicas import ReplicaCheck
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -37,7 +38,8 @@ class _Held(NamedTuple):
 
     place: int
     dtype: str | None
-    sample: str | None
+    is_whole: bool
+    is_buffer: bool
 
 
 class _Holdings(NamedTuple):
@@ -68,11 +70,18 @@ class JobSource(Source):
         self._parts: dict[str, list[Part] | None] = {}
         """The tensors of which this rank has elements, each with its parts if it is cut up."""
         self._shapes: dict[Layout, Sequence[Shape]] = {}
+        self._whole: list[str] = []
+        self.buffers: set[str] = set()
+        """The tensors that are known to be a module's buffers."""
         self.catalog = self.held = self._join(reports)
         self.rules = reports.agreed(lambda one: one.rules, "quantize")  # only holders need them
         self.transform: Transform | None = None
         shards = (one for entry in self.named.entries.values() for one in listed(entry.shards()))
         self.device: Any = next(map(device_of, shards), "cpu")
+        # Plain tensors are the likeliest to be shards by mistake, so those are compared at once.
+        if self._whole:
+            replicas = ReplicaCheck(self.held, self._whole, peers)
+            replicas.check(*peers.add_up(replicas.checksum(self.shards_in(self.named.entries))))
 
     def _describe(self, rules: Rules | None) -> _Holdings:
         rank = self._peers.rank
@@ -87,7 +96,9 @@ class JobSource(Source):
                     check_shapes(where, shard_table(where).shapes_of(rank), found.shapes)
                 elif isinstance(own, InBoxes):
                     check_shapes(where, list(map(size_of, own.boxes)), found.shapes)
-            tensors[name] = _Held(places.setdefault(own, len(places)), found.dtype, entry.sample)
+            place = places.setdefault(own, len(places))
+            is_whole = entry.is_whole and found.device_type != "meta"
+            tensors[name] = _Held(place, found.dtype, is_whole, name in self.named.buffers)
         return _Holdings(tuple(places), tensors, self.named.ties, rules)
 
     def _join(self, reports: Reports[_Holdings]) -> Catalog:
@@ -101,8 +112,10 @@ class JobSource(Source):
             raise ShardplanError("src is empty on every rank; list at least one tensor.")
 
         @cache
-        def joined(places: tuple[tuple[int, int], ...]) -> Joined:
+        def joined(places: tuple[tuple[int, int], ...], only_the_first: bool) -> Joined:
             described = {r: distinct[n][0].places[at] for n, at in places for r in distinct[n][1]}
+            if only_the_first:
+                described = {min(described): described[min(described)]}
             shape = whole_shape(described, self._peers.size, "source")
             if shape is None:
                 raise ShardplanError("No rank holds any of it; pass its shards.")
@@ -112,9 +125,15 @@ class JobSource(Source):
         tensors = {}
         for name, by_report in listing.items():
             by_rank = {distinct[number][1][0]: held for number, held in by_report.items()}
+            is_whole = all(held.is_whole for held in by_report.values())
+            if is_buffer := any(held.is_buffer for held in by_report.values()):
+                self.buffers.add(name)
+            elif is_whole:
+                self._whole.append(name)
+            places = tuple((number, held.place) for number, held in by_report.items())
             with about("Tensor {}", name):
-                _check_replicas(by_rank)
-                layout, parts = joined(tuple((n, held.place) for n, held in by_report.items()))
+                # Buffers may differ between ranks, as batch norm's do, so the lowest rank's count.
+                layout, parts = joined(places, is_whole and is_buffer)
                 dtype = agreed({r: held.dtype for r, held in by_rank.items()}, "dtype in src")
             tensors[name] = TensorInfo(layout, dtype or "float32")  # an empty one may have none
             if not all(0 in shape for shape in self.local_shapes(layout)):
@@ -138,9 +157,13 @@ class JobSource(Source):
             shards[name] = local if parts is None else views_of(parts, local)
         return shards
 
+    def shards(self, fresh: SourceLike = None) -> dict[str, Any]:
+        """Return this rank's present shards that have elements, or those of `fresh`."""
+        return self.shards_in(self.named.current(fresh))
+
     def tensors(self, fresh: SourceLike = None) -> dict[str, list["Tensor"]]:
         """Return this rank's present shards of all of `held`, as checked torch tensors."""
-        shards, tensors = self.shards_in(self.named.current(fresh)), {}
+        shards, tensors = self.shards(fresh), {}
         for name, (layout, dtype) in self.held.items():
             if name not in shards:
                 tensors[name] = self.empty(TensorInfo(layout, dtype))
@@ -169,16 +192,6 @@ def job_source(src: SourceLike, quantize: Quantize, peers: Peers) -> JobSource:
 
         source.apply(Quantizer(source.held, source.rules, peers.communicator))
     return source
-
-
-def _check_replicas(by_rank: Mapping[int, _Held]) -> None:
-    ranks = {held.sample: rank for rank, held in by_rank.items() if held.sample}
-    if len(ranks) > 1:
-        first, second, *_ = sorted(ranks.values())
-        raise ShardplanError(
-            f"Ranks {first} and {second} hold different values, but a module's plain tensor "
-            "is taken for a replica; pass {name: (shard, layout)} if it is a shard."
-        )
 
 
 def _common_ties(reports: Sequence[_Holdings]) -> list[tuple[str, ...]]:

@@ -1,12 +1,10 @@
-"""Entries for torch's modules, and for its tensors that come without a layout."""
+"""Entries for torch tensors that come without a layout: distributed ones, and plain whole ones."""
 
-import hashlib
-from itertools import chain
 from typing import Any
 
 import torch
 
-from ..ir.errors import ShardplanError, brief
+from ..ir.errors import ShardplanError
 from ..pytorch.dtensor.adapters import (
     Adapter,
     ShardTensorAdapter,
@@ -14,20 +12,22 @@ from ..pytorch.dtensor.adapters import (
     is_distributed,
     is_shard_tensor,
 )
-from ..pytorch.private.modules import base_of, is_unsharded
-from ..pytorch.traced import is_watched
+from ..pytorch.private.dispatch import no_torch_function
+from ..pytorch.private.modules import base_of, storage_of
 from ..pytorch.wrappers import is_wrapper, plain_data, write_into
 from .entries import Entry, layout_changed
-
-_REMEDY = "pass (shard, layout), or call reshard() first if FSDP2 has unsharded it"
-_SAMPLES = 64
 
 
 class _TensorEntry(Entry):
     """An entry for a distributed tensor or, with no adapter, for a plain one that is whole."""
 
-    def __init__(self, tensor: Any, adapter: Adapter | None, is_source: bool) -> None:
+    def __init__(
+        self, tensor: Any, adapter: Adapter | None, is_source: bool, is_kept: bool
+    ) -> None:
         self._adapter, self._is_source = adapter, is_source
+        with no_torch_function():  # ShardedTensor refuses the attributes that it does not know
+            base = base_of(tensor) if adapter and (is_kept or not is_source) else None
+        self._base = base if is_distributed(base) else None
         self._placed = _placed(tensor) if isinstance(adapter, ShardTensorAdapter) else None
         self.uses_global_ranks, self.is_whole = adapter is not None, adapter is None
         self.device_mesh = adapter and adapter.device_mesh
@@ -41,6 +41,16 @@ class _TensorEntry(Entry):
 
     def local(self) -> Any:
         local = super().local()
+        if (
+            self._base is not None
+            and local.numel()
+            and storage_of(self._base) is not storage_of(local)
+        ):
+            raise ShardplanError(
+                "It looks like a view of a DTensor but does not share its memory, as a slice along "
+                "a sharded dim is a gathered copy; pass views of the local tensor with their "
+                "boxes, or as src a function that takes the slices anew."
+            )
         return self._staged if self.is_staged else plain_data(local)
 
     def finish(self) -> None:
@@ -56,50 +66,16 @@ class _TensorEntry(Entry):
             # Its layout would take a call between ranks, and its shard's shape is checked later.
             if (now := _placed(value)) != self._placed:
                 raise layout_changed(now, self._placed)
-        elif (adapter := adapter_of(value, remedy=_REMEDY)).layout != self.where:
+        elif (adapter := adapter_of(value)).layout != self.where:
             raise layout_changed(adapter.layout, self.where)
-        return _TensorEntry(value, adapter, self._is_source)
+        return _TensorEntry(value, adapter, self._is_source, is_kept=False)
 
 
 def _placed(tensor: Any) -> tuple[Any, ...]:
     return tensor.placements, tensor.device_mesh, tensor.shape
 
 
-def entry_of(tensor: Any, *, is_source: bool, in_module: bool) -> Entry:
-    """Return a tensor's entry. As in torch's checkpoints, a module's plain ones are replicas."""
-    if is_distributed(tensor) or not in_module:
-        return _TensorEntry(tensor, adapter_of(tensor, remedy=_REMEDY), is_source)
-    entry = _TensorEntry(tensor, None, is_source)
-    if is_source and isinstance(tensor, torch.nn.Parameter) and not is_watched(tensor):
-        entry.sample = _sample_of(entry.local())
-    return entry
-
-
-def _sample_of(tensor: torch.Tensor) -> str:
-    """Hash evenly spaced elements. Shards that are taken for replicas would differ in those."""
-    places = torch.arange(0, tensor.numel(), tensor.numel() // _SAMPLES + 1, device="cpu")
-    index = torch.unravel_index(places, tensor.shape or (1,))
-    raw = torch.atleast_1d(tensor.detach()).unsqueeze(-1).view(torch.uint8)
-    return hashlib.sha256(raw[index].cpu().numpy().tobytes()).hexdigest()[:16]
-
-
-def tensors_of(module: torch.nn.Module, side: str) -> dict[str, Any]:
-    """Return a module's parameters and persistent buffers, by their names in its state dict."""
-    for name, part in module.named_modules():
-        if is_unsharded(part):
-            which = f"The module {brief(name)} of {side}" if name else f"The module in {side}"
-            raise ShardplanError(
-                f"{which} has its FSDP2 parameters unsharded, as after a forward pass with no "
-                "backward; call reshard() on it first."
-            )
-    state = module.state_dict(keep_vars=True)
-    named = {name: value for name, value in state.items() if not name.endswith("_extra_state")}
-    if side == "dst":
-        own = set(map(id, chain(module.parameters(), module.buffers())))
-        for name, value in named.items():
-            if own.isdisjoint((id(value), id(base_of(value)))):
-                raise ShardplanError(
-                    f"The state dict of dst makes {brief(name)} anew, so writing to it would not "
-                    "change the module; pass {name: tensor} with the module's own tensors."
-                )
-    return named
+def entry_of(tensor: Any, *, is_source: bool, is_kept: bool) -> Entry:
+    """Return a tensor's entry. If it `is_kept`, later runs use this very tensor again."""
+    adapter = adapter_of(tensor) if is_distributed(tensor) else None
+    return _TensorEntry(tensor, adapter, is_source, is_kept)

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from secrets import randbits
 from typing import Any, NamedTuple
 
 from ..compiling import never_compiled
-from ..executor import Handle, Run, check_ranks, library_of, listed, prepare_run
+from ..executor import Communicator, Handle, Run, check_ranks, library_of, listed, prepare_run
+from ..ir.errors import ShardplanError
 from ..ir.layout.layout import Layout, Shape
 from ..ir.plan import Plan
 from ..ir.routing import Groups
@@ -15,9 +17,12 @@ from ..job_topology import job_topology
 from ..planner import checked_options, plan_many
 from ..shards import Part, device_of, order_of_shards, views_of
 from ..types import DestinationLike, Group, SourceLike
+from .destinations import Prepared
 from .match import Match
+from .patterns import Keep
 from .peers import Peers
 from .quantizing import Quantize
+from .replicas import ReplicaCheck
 from .sources import job_source
 
 Shards = dict[str, Any]
@@ -33,6 +38,8 @@ class _Setup(NamedTuple):
     on_a_gpu: bool
     axes: tuple[tuple[str, Groups], ...]
     """The process groups of its meshes, each with the tensor that it has them from."""
+    key: int
+    """From the first rank, a random number that tells this transfer from others."""
 
 
 class _Move(NamedTuple):
@@ -44,16 +51,25 @@ class _Move(NamedTuple):
     """Where this rank's boxes of the target lie in its shards, if they are not those shards."""
 
 
+class _Found(NamedTuple):
+    """One rank's shards for a run. `prepared` is None if any rank's loader wants others now."""
+
+    inputs: Shards
+    outputs: Shards
+    prepared: Prepared | None
+
+
 class Transfer:
     """Writes the tensors of `src` into those of `dst` with the same names, in place.
 
     Each is a mapping or a module, and `src` may be a function that returns the mapping. A module or
-    a function is read again at every run. A value is a DTensor, ShardTensor or ShardedTensor, or a
-    pair of this rank's shard and its layout. A rank lists only what it holds. `dst` may also be a
-    loader: a function that takes an iterable of (name, whole tensor).
+    a function is read again at every run. A value is a DTensor, ShardTensor or ShardedTensor, a
+    pair of this rank's shard and its layout, or a whole plain tensor. A rank lists only what it
+    holds. `dst` may also be a loader: a function that takes an iterable of (name, whole tensor).
 
-    Unless `strict`, sources that nobody wants are passed over. `quantize` maps patterns of names
-    to a BlockScaled.
+    Every element of `dst` must have a source, unless a pattern in `keep` matches its name. Unless
+    `strict`, sources that nobody wants are passed over. `quantize` maps patterns of names to a
+    BlockScaled.
 
     All ranks of `group`, which may join several jobs, construct this together, and then call `run`
     or `start` any number of times. Collectives use the groups of the tensors' meshes, and of
@@ -73,32 +89,37 @@ class Transfer:
         *,
         strict: bool = True,
         quantize: Quantize = None,
+        keep: Keep = (),
     ) -> None:
-        self._peers, self._dst = Peers(group, src, dst), dst
+        self._peers, self._dst, self._strict = Peers(group, src, dst), dst, strict
+        self._topology, self._memory_limit = topology, memory_limit
         self._source = source = job_source(src, quantize, self._peers)
-        self._match = Match(source, dst, self._peers, strict=strict)
-        self._communicator = self._peers.communicator
-        self._results: Shards = {}
+        computed = source.transform.results if source.transform else ()
+        self._results = {name: source.empty(source.catalog[name]) for name in computed}
         """Memory for what a transform computes."""
-        self.plan = self._plan = self._make_plan(topology, memory_limit)
-        self._sort_shards()
-
-        def arguments() -> tuple[Shards, Shards]:
-            return self._arguments(*self._first_shards())
-
-        check_ranks(self._plan, arguments, self._communicator, self._peers.ranks)
+        self._reading_results: Handle[Any] | None = None
+        self._set_up(dst, keep, source.shards_in(source.named.entries))
         source.named.release()
 
-    def _first_shards(self) -> tuple[Shards, Shards]:
-        """Return the shards that were given at construction, without reading them again."""
-        source, match = self._source, self._match
-        if source.transform and not self._results:
-            self._results = {n: source.empty(source.catalog[n]) for n in source.transform.results}
-        inputs = source.shards_in(source.named.entries) | self._results
-        return inputs, match.shards_in(match.destination.entries)
+    def _set_up(self, dst: object, keep: Keep, inputs: Shards) -> None:
+        """Match the destination, and make the plan. All ranks call this."""
+        source, peers, inputs = self._source, self._peers, inputs | self._results
+        self._is_set_up = False
+        self._match = match = Match(source, dst, peers, strict=self._strict, keep=keep)
+        outputs = match.shards_in(match.prepared.entries)
+        self._communicator = peers.communicator
+        self.plan = self._plan = self._make_plan(inputs, outputs)
+        self._sort_shards()
+        check_ranks(
+            self._plan, lambda: self._arguments(inputs, outputs), self._communicator, peers.ranks
+        )
+        moved = {move.name for move in self._moves.values()}
+        self._replicas = ReplicaCheck(source.held, filter(moved.__contains__, source.held), peers)
+        match.release()
+        self._is_set_up = True
 
-    def _make_plan(self, topology: Topology | None, memory_limit: int | str | None) -> Plan:
-        peers, axes = self._peers, {}
+    def _make_plan(self, inputs: Shards, outputs: Shards) -> Plan:
+        peers, topology, memory_limit, axes = self._peers, self._topology, self._memory_limit, {}
 
         def set_up_transfer() -> _Setup:
             options = checked_options(topology, memory_limit)
@@ -106,7 +127,6 @@ class Transfer:
                 from .subgroups import own_axes
 
                 axes.update(own_axes(meshes, peers.global_ranks))
-            inputs, outputs = self._first_shards()
             device = _device_type(_any_shard(inputs, outputs))
             return _Setup(
                 topology=repr(options[0]),
@@ -115,11 +135,12 @@ class Transfer:
                 on_nccl=bool(device and peers.communicator.transport.is_like_nccl(device)),
                 on_a_gpu=device not in (None, "cpu"),
                 axes=tuple(axes),
+                key=randbits(63) if peers.rank == peers.ranks[0] else 0,
             )
 
         setups = peers.gather(_Setup, set_up_transfer)
         setups.check_same("topology", "memory_limit")
-        distinct = setups.distinct()
+        distinct, self._key = setups.distinct(), setups[peers.ranks[0]].key
         if any(setup.axes for setup, _ in distinct):
             from .subgroups import with_shared_axes
 
@@ -148,7 +169,7 @@ class Transfer:
     def _meshes(self) -> dict[str, Any]:
         """Return each DeviceMesh that this rank has brought, in one order on all ranks."""
         meshes = {"group": self._peers.mesh}
-        sides = {"src": self._source.named.entries, "dst": self._match.destination.entries}
+        sides = {"src": self._source.named.entries, "dst": self._match.prepared.entries}
         for side, entries in sides.items():
             meshes |= {f"{side} {name}": entries[name].device_mesh for name in sorted(entries)}
         return {origin: mesh for origin, mesh in meshes.items() if mesh is not None}
@@ -197,7 +218,9 @@ class Transfer:
     ) -> "Handle[DestinationLike]":
         """Begin a run. Leave all the tensors alone until the handle's `wait()` returns `dst`."""
         run, result = self._prepare(src, dst, check), self._dst if dst is None else dst
-        return run.start(result) if run else Handle(None, self._communicator.runs, result)
+        handle = run.start(result) if run else Handle(None, self._communicator.runs, result)
+        self._reading_results = handle if self._results else None
+        return handle
 
     @never_compiled
     def run(
@@ -206,7 +229,8 @@ class Transfer:
         """Write the sources' present values into the destinations, and return `dst`.
 
         `src` and `dst` are fresh tensors for this run alone, with the same names and layouts.
-        With `check`, ranks first make sure that they run the same plan on fitting tensors.
+        Ranks first compare samples of replicas, and make sure that they run the same transfer.
+        With `check`, an array that no longer fits the plan raises on all of them too.
         """
         if run := self._prepare(src, dst, check):
             run.complete()
@@ -214,43 +238,66 @@ class Transfer:
 
     def _prepare(self, src: SourceLike, dst: DestinationLike, check: bool) -> Run | None:
         """Return a run that has not begun, or None if this rank has no part in the plan."""
-        match, finish, fault = self._match, None, None
-        try:
-            inputs = self._inputs(src)
-        except Exception as error:  # the ranks that only receive must hear of it too
-            fault = error
-
-        def arguments() -> tuple[Shards, Shards]:
-            nonlocal finish
-            if fault:
-                raise fault
-            entries = match.destination.current(dst)
-            finish = match.after_writing(entries)
-            return self._arguments(inputs, match.shards_in(entries))
-
-        run = prepare_run(self._plan, arguments, self._communicator, check)
-        match.destination.before_writing()
+        found = self._read(src, dst)
+        if found.prepared is None:
+            self._set_up(self._match.destination, self._match.keep, found.inputs)
+            found = self._read(src, dst)
+        inputs, outputs, prepared = found
+        if prepared is None:
+            raise ShardplanError(
+                "A loader takes other slices at every call, so none can be planned."
+            )
+        if transform := self._source.transform:
+            transform.run(inputs, self._results)
+            inputs = inputs | self._results
+        run = prepare_run(
+            self._plan, lambda: self._arguments(inputs, outputs), self._communicator, check
+        )
+        if prepared.before:
+            prepared.before()
         if run:
-            run.last_action = finish
-        elif finish:  # a loader that takes no element may still fill its padding
-            finish()
+            run.last_action = prepared.finish
+        elif prepared.finish:  # a loader that takes no element may still fill its padding
+            prepared.finish()
         return run
 
-    def _inputs(self, fresh: SourceLike) -> Shards:
-        """Read the source, and compute any transform of it together with the other ranks."""
-        source, given = self._source, {}
-        if not source.transform:
-            return source.shards_in(source.named.current(fresh))
+    def _read(self, src: SourceLike, dst: DestinationLike) -> _Found:
+        """Read both sides on every rank. One exchange then shows whether all is well on all."""
+        source, match, peers = self._source, self._match, self._peers
+        found, checksum, fault = _Found({}, {}, None), 0, None
+        is_captured = self._uses_gpus and _is_capturing(peers.communicator)
+        try:
+            if earlier := self._reading_results:
+                self._reading_results = None
+                earlier.wait()
+            read = source.tensors if source.transform else source.shards
+            inputs, prepared = read(src), match.destination.current(dst)
+            prepared = prepared if self._is_set_up else None
+            found = _Found(inputs, match.shards_in(prepared.entries) if prepared else {}, prepared)
+            checksum = 0 if is_captured else self._replicas.checksum(inputs)
+        except Exception as error:
+            fault = error
 
-        def read() -> Shards:
-            given.update(source.tensors(fresh))
-            return given
+        def raise_fault() -> None:
+            if fault:
+                raise fault
 
-        source.transform.run(read, self._results)
-        return given | self._results
+        if is_captured:  # a graph cannot make the host wait, so it goes unchecked
+            raise_fault()
+            return found
+        flags = int(fault is not None), int(found.prepared is None)
+        keys, faults, changes, checksums = peers.add_up(self._key, *flags, checksum)
+        if keys != self._key * len(peers.ranks) % 2**64:
+            raise ShardplanError(
+                "Ranks are running different Transfers; run them in the same order on every rank."
+            )
+        if faults:
+            peers.together(raise_fault)
+        self._replicas.check(checksums)
+        return found._replace(prepared=None) if changes else found
 
     def report(self) -> str:
-        """Say what a run moves, and name the tensors that a loader must get whole."""
+        """Say what a run moves, what a loader must get whole, and what is kept."""
         return self._match.report(self._plan.cost.total_bytes)
 
 
@@ -258,6 +305,12 @@ def _any_shard(inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> Any:
     """Return one of a rank's shards, and if possible an output, whose device a run uses."""
     sides = (outputs.values(), inputs.values())
     return next((shard for side in sides for local in side for shard in listed(local)), None)
+
+
+def _is_capturing(communicator: Communicator) -> bool:
+    from ..executor.arrays.torch import is_capturing
+
+    return is_capturing(communicator.transport.on(None).device)
 
 
 def _device_type(shard: Any) -> str | None:

@@ -1,7 +1,5 @@
 """A weight-transfer engine and a model loader for vLLM, both of which use a Subscriber."""
 
-import logging
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,27 +11,9 @@ from vllm.distributed.weight_transfer.base import (
 )
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
-from ..ir.errors import ShardplanError, brief
+from ..ir.errors import ShardplanError
 from ..transfer.publishing.subscriber import Subscriber
 from .staging import Staging
-
-logger = logging.getLogger("shardplan")
-
-
-class _Loading:
-    """Runs a loader, and warns once of the model's parameters that it has got nothing for."""
-
-    def __init__(self, model: Any, loader: Any) -> None:
-        self._loader, self._missing = loader, {name for name, _ in model.named_parameters()}
-
-    def load_weights(self, pairs: Iterable[tuple[str, Any]]) -> None:
-        names = self._loader(pairs)
-        self._missing -= set(self._missing if names is None else names)
-
-    def warn(self) -> None:
-        if self._missing:
-            logger.warning("The publisher has nothing for %s", brief(sorted(self._missing)))
-        self._missing.clear()
 
 
 @dataclass
@@ -46,6 +26,7 @@ class Options(WeightTransferInitInfo):
     timeout: float = 60
     memory_limit: int | str | None = None
     strict: bool = False
+    keep: list[str] = field(default_factory=list)
     in_place: bool = False
     """Whether to write straight into the parameters, which vLLM must not have repacked."""
 
@@ -69,8 +50,7 @@ class SubscribingEngine(WeightTransferEngine):
     def init_transfer_engine(self, init_info: Options) -> None:
         self.shutdown()
         self._staging = None if init_info.in_place else Staging(self.model, self.model_config)
-        self._loading = _Loading(self.model, (self._staging or self.model).load_weights)
-        self._subscriber = init_info.subscriber(self._loading.load_weights)
+        self._subscriber = init_info.subscriber((self._staging or self.model).load_weights)
 
     def start_weight_update(self) -> None:
         """Do nothing, so that a pull which fails leaves a staged engine as it was."""
@@ -83,7 +63,6 @@ class SubscribingEngine(WeightTransferEngine):
         if self._subscriber is None:
             raise ShardplanError("No address is known; call init_weight_transfer_engine first.")
         self._subscriber.pull()
-        self._loading.warn()
         if self._staging:
             self._staging.apply()
 
@@ -109,7 +88,5 @@ class SubscribingLoader(BaseModelLoader):
             raise ShardplanError(
                 f"model_loader_extra_config is wrong ({error}); write {{'address': 'host:port'}}."
             ) from None
-        loading = _Loading(model, model.load_weights)
-        with options.subscriber(loading.load_weights) as subscriber:
+        with options.subscriber(model.load_weights) as subscriber:
             subscriber.pull()
-        loading.warn()

@@ -47,6 +47,13 @@ class Staging:
                     copy.data.copy_(own if keeps else 0)
                 self._staged.append(_Staged(layer, table, name, tied[id(key)]))
 
+    def named_parameters(self, remove_duplicate: bool = False) -> Iterator[tuple[str, Tensor]]:
+        """Yield the copy of each parameter, all of which a pull must fill, by the model's names."""
+        prefixes = {id(layer): name for name, layer in self._model.named_modules()}
+        for layer, table, name, copy in self._staged:
+            if table is tensor_tables(layer)[0]:
+                yield f"{prefixes[id(layer)]}.{name}".removeprefix("."), copy
+
     def load_weights(self, pairs: Iterable[tuple[str, Tensor]]) -> Any:
         """Run the model's own loader on the copy."""
         before = [(one.table, dict(one.table)) for one in self._staged]

@@ -10,6 +10,7 @@ from itertools import accumulate
 from operator import attrgetter, or_
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 from pydantic import TypeAdapter
 
 from ...ir.caches import cached
@@ -118,6 +119,33 @@ def all_gather(
         return value
 
     return list(handshake(kind, gather, ranks, communicator).values())
+
+
+def sum_over_ranks(
+    numbers: Sequence[Any], ranks: Sequence[int], communicator: Communicator
+) -> list[int]:
+    """Return the sum over `ranks` of each integer or 0-d int64 array, modulo 2**64.
+
+    With one array on a GPU, the host waits for the device just once.
+    """
+    transport = communicator.transport.for_checks()
+    is_on_a_gpu = str(transport.device) != "cpu" and not transport.is_fake
+    if not (is_on_a_gpu and (groups := gathering_groups(transport, ranks))):
+        told = all_gather(list[int], list(map(int, numbers)), ranks, communicator)
+        return [sum(column) % 2**64 for column in zip(*told, strict=True)]
+    communicator.runs.flush()
+    communicator.failed_calls.settle(ranks, transport)
+    library, device = transport.library, transport.device
+    on_device = {n: one for n, one in enumerate(numbers) if getattr(one, "device", None) == device}
+    known = [0 if n in on_device else int(one) % 2**64 for n, one in enumerate(numbers)]
+    data = library.from_bytes(np.array(known, np.uint64).tobytes(), device)
+    words = data.view(library.empty((0,), "int64", device).dtype)
+    for index, number in on_device.items():
+        library.copy(words[index], number)
+    for group in groups:
+        transport.run_collective(Collective("all_reduce", group, None, None, "sum"), words, words)
+    sums: list[int] = np.frombuffer(library.to_bytes(data), np.uint64).tolist()
+    return sums
 
 
 def _all_gather(text: str, ranks: Sequence[int], communicator: Communicator) -> list[str]:

@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import shardplan as sp
 
+from entry_points import by_pull, by_transfer, once
 from workers import device_mesh, subgroup
 
 A = torch.arange(8 * 12.0).view(8, 12)
@@ -168,27 +169,10 @@ BAD = {
     ),
     "may share memory": with_b(lambda _: (torch.zeros(1).expand(8, 12), WHOLE)),
     "It has no memory": with_b(lambda _: (torch.zeros(8, 12, device="meta"), WHOLE)),
-    "does not say how it is laid out": with_b(lambda _: 5),
-    "which is no mapping": lambda rank: (5, None),
+    "5 is not a tensor": with_b(lambda _: 5),
+    "which is not a mapping": lambda rank: (5, None),
 }
 CASES = {case.__name__: case for case in GOOD} | BAD
-
-
-def by_transfer(src, dst, group, _):
-    sp.Transfer(src, dst, group).run()
-
-
-def by_load(_, dst, group, path):
-    sp.load(path, dst, group)
-
-
-def by_pull(src, dst, group, _):
-    with (
-        sp.Publisher(src, "127.0.0.1:0", group) as publisher,
-        sp.Subscriber(dst, publisher.address, group) as subscriber,
-    ):
-        publisher.publish()
-        subscriber.pull()
 
 
 def outcomes(rank, key, path):
@@ -197,17 +181,17 @@ def outcomes(rank, key, path):
     if rank >= 4:
         return None
     found = []
-    for entry_point in (by_transfer, by_load, by_pull):
+    for way in (by_transfer, by_pull, None):
         convert = torch.Tensor.numpy if key == "numpy_arrays" else partial(torch.clone)
         held = {"a": A.chunk(4)[rank], "b": B.chunk(4)[rank]}
         src = {name: (convert(own), layout("S(0)")) for name, own in held.items()}
         dst, expected = CASES[key](rank)
         try:
-            entry_point(src, dst, group, path)
+            once(way, src, dst, group) if way else sp.load(path, dst, group)
         except sp.ShardplanError as error:
             found.append(str(error))
             continue
-        assert all(torch.equal(*pair) for pair in expected or ()), entry_point.__name__
+        assert all(torch.equal(*pair) for pair in expected or ()), way
         found.append(dst["a"][0].numpy() if expected is None else None)
     return found
 

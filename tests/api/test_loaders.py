@@ -16,8 +16,6 @@ from torch import nn
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import shardplan as sp
-from shardplan.transfer.checkpoints import open_checkpoint
-from shardplan.transfer.loaders import LoaderDestination
 
 from engines import SHAPES, Engine, in_blocks, weights
 from workers import device_mesh
@@ -74,7 +72,7 @@ def sources_that_nobody_wants(rank):
     whole = sp.Layout(SHAPES["norm"], sp.Mesh((8,)), "R")
     dst = {"norm": (torch.zeros(SHAPES["norm"]), whole)}
     assert torch.equal(sp.Transfer(src, dst, strict=False).run()["norm"][0], weights(0)["norm"])
-    with pytest.raises(sp.ShardplanError, match="'other' is in dst but in no rank's src"):
+    with pytest.raises(sp.ShardplanError, match="'other' is in dst but not in the source"):
         sp.Transfer(src, dst | {"other": (torch.zeros(SHAPES["norm"]), whole)}, strict=False)
 
 
@@ -126,8 +124,8 @@ def refuses(rank, path, fault):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("missing", "part1.safetensors' is no whole safetensors file"),
-        ("truncated", "part1.safetensors' is no whole safetensors file"),
+        ("missing", "part1.safetensors' is not a whole safetensors file"),
+        ("truncated", "part1.safetensors' is not a whole safetensors file"),
         ("shape", "On rank 5: Tensor 'norm' of dst: It has shape (3,), but its source (16,)"),
         ("model", "The loader refuses 'q' of shape (2, 2)"),
         ("unwanted", "'rotary' is in the source but in no rank's dst"),
@@ -301,9 +299,9 @@ def test_an_odd_loader_gives_what_it_would_with_whole_tensors(tmp_path, method):
     ours, theirs = (type("Odd", (nn.Module,), {"load": method})() for _ in range(2))
     for engine in (ours, theirs):
         engine.w, engine.v = nn.Parameter(torch.ones(4, 4)), nn.Parameter(torch.ones(4, 4))
-    LoaderDestination(ours.load).bind(open_checkpoint(path).catalog)
+    sp.Transfer(full, ours.load, keep="*")
     same_state(ours, theirs)
-    sp.load(path, ours.load)
+    sp.load(path, ours.load, keep="*")
     list(theirs.load(full.items()) or ())
     same_state(ours, theirs)
 
@@ -326,7 +324,7 @@ def test_a_loader_is_traced_again_while_its_old_storage_lives():
 def test_a_weight_is_never_taken_without_its_scales(tmp_path):
     stored = {"weight": torch.ones(2, 2).to(torch.float8_e4m3fn), "weight_scale_inv": torch.ones(1)}
     save_file(stored, path := tmp_path / "model.safetensors")
-    with pytest.raises(sp.ShardplanError, match="as float32 without its _scale_inv"):
+    with pytest.raises(sp.ShardplanError, match="as float32 without 'weight_scale_inv'"):
         sp.load(path, nn.Linear(2, 2, bias=False), strict=False)
 
 
@@ -336,7 +334,7 @@ def test_mistakes_with_a_checkpoint_are_named(tmp_path):
     own = torch.zeros(2, 2)
     for where, dst, message in [
         (tmp_path, nn.Linear(2, 3, bias=False), "only 1 of the files model-N-of-00002"),
-        (path, nn.Linear(2, 3, bias=False, device="meta"), "call to_empty"),
+        (path, {"weight": torch.empty(3, 2, device="meta")}, "It has no memory"),
         (path, lambda pairs: None, r"No rank's dst takes any of \['weight'\]"),
         (path, lambda pairs: [own.copy_(whole + 1) for _, whole in pairs], "refuses 'weight'"),
     ]:

@@ -106,7 +106,7 @@ def test_a_snapshot_is_cast_and_quantised(closing):
         "bias": torch.randn(4),
         "steps": torch.tensor(2**20 + 1),
     }
-    due = {"bias": live["bias"].bfloat16().float(), "steps": live["steps"]}
+    due = {"bias": live["bias"].bfloat16(), "steps": live["steps"]}
     due["a.weight"], due["a.weight_scale_inv"] = in_blocks(
         live["a.weight"], (128, 128), torch.float8_e4m3fn
     )
@@ -172,7 +172,7 @@ def test_a_stalled_pull_delays_a_lender_once_and_is_mended(closing, transport):
         ("Publisher", {"address": "29600"}, "is not host:port"),
         ("Publisher", {"copy": False, "dtype": "bfloat16"}, "leave out copy=False"),
         ("Publisher", {"quantize": {"*.w": sp.BlockScaled()}}, "matches none"),
-        ("Publisher", {"dtype": torch.int8}, "is no float"),
+        ("Publisher", {"dtype": torch.int8}, "is not a float"),
         ("Publisher", {"transport": "nccl"}, "transport 'nccl' is unknown"),
         (
             "Subscriber",

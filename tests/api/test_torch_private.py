@@ -39,6 +39,8 @@ def test_the_dispatchers_names():
         assert dispatch.has_dispatch_mode() and not dispatch.is_tracing_a_checkpoint()
         with dispatch.without_modes():
             a.sin()
+        with dispatch.no_torch_function(), dispatch.no_dispatch():
+            a.cos()
         a.clone()
         a.double()
     assert set(mode.operators) == set(dispatch.COPYING_OPERATORS)
@@ -82,6 +84,9 @@ def test_the_names_of_modules():
     assert parameters["weight"] is module.weight and buffers["cache"] is module.cache
     assert modules.non_persistent_buffers(module) == {"cache"}
     assert modules.base_of(module.cache[:]) is module.cache
+    assert modules.storage_of(module.cache[:]) is module.cache.untyped_storage()
+    before = modules.version_of(module.cache)
+    assert modules.version_of(module.cache.add_(1)) == before + 1
 
 
 def use_the_names_of_meshes(rank):
@@ -93,9 +98,12 @@ def use_the_names_of_meshes(rank):
     assert dtensor.all_slices(mesh["dp"]).tolist() == [[0], [1]]
 
     layer = fully_shard(nn.Linear(2, 2), mesh=mesh["tp"])
-    assert not modules.is_unsharded(layer)
+    assert not modules.is_unsharded(layer) and not modules.unsharded_storages()
+    assert modules.local_tensor(layer.weight).shape == (1, 2)
     layer.unshard()
     assert modules.is_unsharded(layer)
+    assert id(layer.weight.untyped_storage()) in modules.unsharded_storages()
+    layer.reshard()
 
     sharding = ChunkShardingSpec(0, ["rank:0/cpu", "rank:1/cpu"])
     metadata = sharding.build_metadata(torch.Size([4]), dtensor.TensorProperties(torch.float32))

@@ -1,6 +1,5 @@
 """Transfer on real ranks. Functions that take `rank` run on every worker."""
 
-import json
 import runpy
 from pathlib import Path
 from unittest.mock import patch
@@ -50,7 +49,7 @@ def runs_plan_nothing_and_follow_new_storage(rank):
     dst = {"w": (scattered_empty((24, 2), torch.float64), layout(ALL, "S(1)"))}
     transfer = sp.Transfer(src, dst)
     with (
-        patch.object(json, "dumps", side_effect=AssertionError),
+        patch("shardplan.transfer.transfer.plan_many", side_effect=AssertionError),
         patch.object(Lowering, "program", side_effect=AssertionError),
     ):
         for factor in (2, 3):
@@ -194,7 +193,7 @@ def mistake(rank, which):
         ("not taken", "Tensor 'up' of dst: Rank 5 does not pass its shard"),
         ("shard", "On rank 6: Tensor 'up' of dst: Its shard has shape (23, 16)"),
         ("dtype", "disagree on the dtype in src"),
-        ("plain", "On rank 3: Tensor 'up' of src: A Tensor is no DTensor"),
+        ("plain", "Tensor 'up': Ranks disagree on the kind of source"),
         ("tied", "'gate' and 'up' are tied in dst, but not in the source"),
         ("limit", "disagree on the memory limit"),
     ],

@@ -101,7 +101,7 @@ def stale_views(rank):
         ends = {"src": torch.ones(2, 8), "dst": torch.ones(2, 8)} | {side: fused[2:]}
         transfer = sp.Transfer(*({"w": (shard, ROWS)} for shard in ends.values()))
         fused.data = fused.data.clone()
-        with pytest.raises(sp.ShardplanError, match=f"'w' of {side}: It is a view of storage"):
+        with pytest.raises(sp.ShardplanError, match=f"'w' of {side} is on storage that its"):
             transfer.run()
         with pytest.raises(sp.ShardplanError, match="no longer uses"):
             sp.Transfer(*({"w": (shard, ROWS)} for shard in ends.values()))
@@ -125,9 +125,8 @@ def shards_in_a_plain_module(rank):
 
 
 def an_unscaled_cast(rank):
-    with pytest.warns(UserWarning, match="'w' is cast from float32 to int8 with no scale") as seen:
+    with pytest.raises(sp.ShardplanError, match="'w' of dst: It is int8 and its source float32"):
         sp.Transfer({"w": (torch.ones(2, 8), ROWS)}, {"w": (torch.ones(2, 8).char(), ROWS)})
-    assert seen[0].filename == __file__
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ from shardplan.executor.arrays.dlpack import DLPack
 from shardplan.executor.arrays.torch_kernels import copy_on_device
 
 import simulated
+from entry_points import REPEATED, once
 
 MESH = sp.Mesh((4,))
 FULL = torch.arange(64.0 * 48).view(64, 48)
@@ -184,6 +185,34 @@ def only_a_blocking_run_makes_blocking_collectives(place):
     assert all(torch.equal(result.cpu(), FULL) for result in results)
 
 
+def replicas_are_compared_in_one_sync(place):
+    src = {name: FULL.to(place.kind) for name in "abc"}
+    dst = {name: torch.zeros(FULL.shape, device=place.kind) for name in "abc"}
+    transfer = sp.Transfer(src, dst, place.group)
+    transfer.run()
+    with simulated.counting() as counts:
+        transfer.run()
+    assert place.kind != "sim" or (counts.host_syncs, counts.backend_calls) == (
+        1,
+        {"all_reduce": 1},
+    )
+    src["b"].add_(place.rank == 2)
+    with pytest.raises(sp.ShardplanError, match=r"Ranks 0 and 2 hold different values .* 'b'"):
+        transfer.run()
+    assert torch.equal(dst["b"].cpu(), FULL)
+
+
+def an_offloaded_sum_goes_whole_into_a_loader(place):
+    src, served = (
+        {"w": (FULL * place.rank, layout("P"))},
+        torch.zeros(FULL.shape, device=place.kind),
+    )
+    for way in REPEATED:
+        served.zero_()
+        once(way, src, lambda pairs: [served.copy_(w + 1) for _, w in pairs], place.group)
+        assert torch.equal(served.cpu(), 6 * FULL + 1)
+
+
 def a_default_device_changes_nothing(place, folder):
     path, wanted = f"{folder}/{place.rank}.safetensors", FULL.chunk(4, 1)[place.rank]
     save_file({"w": FULL}, path)
@@ -204,7 +233,12 @@ def a_default_device_changes_nothing(place, folder):
 
 @pytest.mark.parametrize(
     "scenario",
-    [many_runs_need_no_sync_under_a_mode, only_a_blocking_run_makes_blocking_collectives],
+    [
+        many_runs_need_no_sync_under_a_mode,
+        only_a_blocking_run_makes_blocking_collectives,
+        replicas_are_compared_in_one_sync,
+        an_offloaded_sum_goes_whole_into_a_loader,
+    ],
 )
 def test_on_the_backend_of_the_device(device_ranks, scenario):
     assert device_ranks.run(scenario) == [None] * 4

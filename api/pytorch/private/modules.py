@@ -1,5 +1,6 @@
 """The private names of modules, views and FSDP2 that shardplan uses. This loads no torch."""
 
+import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -8,7 +9,7 @@ if TYPE_CHECKING:
 
 
 def base_of(view: object) -> "Tensor | None":
-    """Return the tensor of which something is a view, or None if it is no view or no tensor."""
+    """Return the tensor of which something is a view, or None if it is not a view."""
     return getattr(view, "_base", None)
 
 
@@ -22,11 +23,48 @@ def non_persistent_buffers(module: "Module") -> set[str]:
     return module._non_persistent_buffers_set
 
 
-def is_unsharded(module: Any) -> bool:
-    """Tell whether a module has FSDP2 parameters of its own that are gathered just now."""
+def local_tensor(tensor: Any) -> Any:
+    """Return a DTensor's local tensor, and anything else as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def storage_of(tensor: Any) -> Any:
+    """Return the storage of a tensor's local data, or None if it has none or is not a tensor."""
+    try:
+        return local_tensor(tensor).untyped_storage()
+    except (AttributeError, RuntimeError):
+        return None
+
+
+def version_of(tensor: Any) -> int | None:
+    """Return how often a tensor has been changed in place, if torch counts that for it."""
+    return (
+        tensor._version if hasattr(tensor, "is_inference") and not tensor.is_inference() else None
+    )
+
+
+def _gathered_groups(module: Any) -> list[Any]:
     if not hasattr(type(module), "_get_fsdp_state"):
-        return False
+        return []
     state = module._get_fsdp_state()
     # Older releases of torch give a module at most one group.
     groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else None
-    return any(group and not group.is_sharded for group in groups or [state._fsdp_param_group])
+    return [
+        group for group in groups or [state._fsdp_param_group] if group and not group.is_sharded
+    ]
+
+
+def is_unsharded(module: Any) -> bool:
+    """Tell whether a module has FSDP2 parameters of its own that are gathered just now."""
+    return bool(_gathered_groups(module))
+
+
+def unsharded_storages() -> set[int]:
+    """Return the ids of the storages into which FSDP2 has gathered any parameters just now."""
+    states = sys.modules.get("torch.distributed._composable_state")
+    modules = list(states._module_state_mapping) if states else []
+    parameters = [
+        p for one in modules for group in _gathered_groups(one) for p in group.fsdp_params
+    ]
+    gathered = {id(storage_of(getattr(one, "_unsharded_param", None))) for one in parameters}
+    return gathered - {id(storage_of(one.sharded_param)) for one in parameters} - {id(None)}

@@ -6,13 +6,17 @@ from contextlib import closing
 from typing import TypeVar
 
 from ...compiling import never_compiled
+from ...ir.errors import ShardplanError
 from ...ir.files import PathLike
 from ...types import DestinationLike, Group
 from ..catalog import Checkpoint
-from ..match import Match
+from ..destinations import Destination
+from ..match import Match, destination_of
+from ..patterns import Keep
 from ..peers import Peers
 from ..reads import Reads, Writes, checked_limit
 from . import open_checkpoint
+from .files import OpenFiles
 
 logger = logging.getLogger("shardplan")
 
@@ -27,18 +31,21 @@ def load(
     *,
     strict: bool = True,
     memory_limit: int | str | None = None,
+    keep: Keep = (),
 ) -> Filled:
     """Fill `dst` in place from a safetensors file, index or folder, and return it.
 
     `dst` is a mapping, a module or a loader, as for Transfer. All ranks of `group` call this, and
-    each reads only what it needs. Unless `strict`, tensors that nobody wants are passed over.
+    each reads only what it needs. Every element of `dst` must have a source, unless a pattern in
+    `keep` matches its name. Unless `strict`, tensors that nobody wants are passed over.
     """
-    started, job = time.perf_counter(), _Loading(path, memory_limit)
-    peers = Peers(group, dst)
-    peers.together(job.open)
-    job.match = Match(job.checkpoint, dst, peers, strict=strict)
-    peers.together(job.plan_reads)
-    peers.together(job.read)
+    started, peers = time.perf_counter(), Peers(group, dst)
+    with closing(OpenFiles()) as files:
+        job = _Loading(path, dst, files, memory_limit)
+        peers.together(job.open)
+        job.match = Match(job.checkpoint, job.destination, peers, strict=strict, keep=keep)
+        peers.together(job.plan_reads)
+        peers.together(job.read)
     logger.info("Loaded %d bytes in %.3g s", job.reads.total_bytes, time.perf_counter() - started)
     return dst
 
@@ -47,22 +54,34 @@ class _Loading:
     """One rank's steps of a load. Between them, the ranks make sure that none has failed."""
 
     checkpoint: Checkpoint
+    destination: Destination
     match: Match
     reads: Reads
     _writes: Writes
 
-    def __init__(self, path: PathLike, memory_limit: int | str | None) -> None:
-        self._path, self._given_limit = path, memory_limit
+    def __init__(
+        self, path: PathLike, dst: object, files: OpenFiles, memory_limit: int | str | None
+    ) -> None:
+        self._path, self._dst, self._files, self._given_limit = path, dst, files, memory_limit
 
     def open(self) -> None:
         self._limit = checked_limit(self._given_limit)
-        self.checkpoint = open_checkpoint(self._path)
+        self.checkpoint = open_checkpoint(self._path, self._files)
+        self.destination = destination_of(self._dst, is_reused=False)
 
     def plan_reads(self) -> None:
+        # All ranks have opened the files by now, so this shows whether they have the same ones.
+        self._files.check_unchanged(has_read=False)
         self.reads = Reads(self.match, self.checkpoint, self._limit)
-        self._writes = self.reads.prepare()
+        self._writes = self.reads.prepare(self.match.prepared)
 
     def read(self) -> None:
-        with closing(self.checkpoint.reader(self._limit)) as reader:
-            self.reads.read(reader, self._writes)
+        try:
+            self.reads.read(self.checkpoint.reader(self._limit), self._writes)
+        except (OSError, EOFError) as error:
+            self._files.check_unchanged(has_read=True)
+            raise ShardplanError(
+                f"{str(self._path)!r} cannot be read ({error}), and dst is partly written."
+            ) from None
+        self._files.check_unchanged(has_read=True)
         self.reads.complete(self._writes)

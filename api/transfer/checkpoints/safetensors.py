@@ -1,8 +1,10 @@
 """The safetensors format: one file, an index of several, or a folder of either."""
 
 import json
+import os
 import re
 from collections import Counter
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -15,11 +17,13 @@ from ...ir.geometry.index_sets import even_share
 from ...ir.layout.layout import Layout, Shape
 from ...ir.layout.mesh import Mesh
 from ..catalog import Catalog, Checkpoint, TensorInfo
+from .files import OpenFiles
 
 if TYPE_CHECKING:
     from ...executor.readers.reader import Reader
 
-_MAPPED_BYTES, _COMPARED_BYTES = 2**28, 2**20
+# What is staged at a time stays in the processor's cache between the read and the copy.
+_STAGED_BYTES, _READ_BYTES = 2**22, 2**28
 # macOS leaves hidden files with the same endings.
 _INDEX, _FILE = "[!.]*.safetensors.index.json", "[!.]*.safetensors"
 _NUMBERED = re.compile(r"(.*-)\d+(-of-(\d+)\.safetensors)")
@@ -42,6 +46,7 @@ class Stored(NamedTuple):
     """One tensor in a file. `dtype` is the format's own name for it."""
 
     path: Path
+    descriptor: int
     shape: Shape
     dtype: str
     start: int
@@ -74,44 +79,50 @@ class Safetensors(Checkpoint):
         if (one.shape, one.dtype) != (other.shape, other.dtype):
             return False
         start, stop = even_share(one.stop - one.start, parts, part)
-        with one.path.open("rb") as left, other.path.open("rb") as right:
-            left.seek(one.start + start)
-            right.seek(other.start + start)
-            sizes = (min(_COMPARED_BYTES, stop - at) for at in range(start, stop, _COMPARED_BYTES))
-            return all(left.read(size) == right.read(size) for size in sizes)
+        for at in range(start, stop, _STAGED_BYTES):
+            size = min(_STAGED_BYTES, stop - at)
+            left, right = (os.pread(own.descriptor, size, own.start + at) for own in (one, other))
+            if left != right:
+                return False
+        return True
 
     def read_bytes(self, memory_limit: int | None) -> int:
-        return _MAPPED_BYTES  # its reader stages nothing, and keeps to the limit by itself
+        return _READ_BYTES  # its reader keeps to the limit by itself
 
     def reader(self, memory_limit: int | None) -> "Reader":
         from ...executor.readers.files import FileReader  # loads torch
 
-        # The other half of the limit is for the system, which maps pages of up to some MiB.
-        most_bytes = _MAPPED_BYTES if memory_limit is None else memory_limit // 2
-        return FileReader([(one.path, name) for name, one in self._stored.items()], most_bytes)
+        places = [(one.descriptor, one.start) for one in self._stored.values()]
+        return FileReader(places, min(_STAGED_BYTES, (memory_limit or 2**62) // 2))
 
 
-def open_safetensors(path: Path) -> Safetensors | None:
+def open_safetensors(path: Path, files: OpenFiles) -> Safetensors | None:
     """Read the headers of a file, an index or a folder. Returns None if they list no tensor."""
-    stored = _headers(path)
-    return Safetensors(stored) if stored else None
-
-
-def _headers(path: Path) -> dict[str, Stored]:
     if path.is_dir() and (indices := sorted(path.glob(_INDEX))):
         if len(indices) > 1:
             names = brief([index.name for index in indices])
             raise ShardplanError(f"{str(path)!r} has several indices, {names}; name one.")
-        path = indices[0]
-    if path.suffix.lower() == ".json":
-        return _indexed(path)
-    files = _files_in(path) if path.is_dir() else [path]
+        stored = _indexed(indices[0], files)
+        single = indices[0].with_name(indices[0].name.removesuffix(".index.json"))
+        if single.exists() and all(one.path != single for one in stored.values()):
+            raise ShardplanError(
+                f"{str(path)!r} has both {single.name!r} and an index of other files, so one is "
+                "left from an earlier save; name the one that you want."
+            )
+    elif path.suffix.lower() == ".json" and not path.is_dir():
+        stored = _indexed(path, files)
+    else:
+        stored = _unindexed(_files_in(path) if path.is_dir() else [path], files)
+    return Safetensors(stored) if stored else None
+
+
+def _unindexed(paths: list[Path], files: OpenFiles) -> dict[str, Stored]:
     tensors: dict[str, Stored] = {}
-    for file in files:
-        for name, stored in _header(file).items():
+    for path in paths:
+        for name, stored in _header(path, files).items():
             if tensors.setdefault(name, stored) is not stored:
                 raise ShardplanError(
-                    f"{brief(name)} is in both {tensors[name].path.name!r} and {file.name!r}; "
+                    f"{brief(name)} is in both {tensors[name].path.name!r} and {path.name!r}; "
                     "name one file, or an index."
                 )
     return tensors
@@ -129,13 +140,15 @@ def _files_in(folder: Path) -> list[Path]:
     return files
 
 
-def _indexed(index: Path) -> dict[str, Stored]:
+def _indexed(index: Path, opened: OpenFiles) -> dict[str, Stored]:
+    with suppress(OSError):  # which reading it reports
+        opened.open(index)
     with reading(index) as content:
         data = parse_json(content, "index", "mend it")
         files = data.get("weight_map") if isinstance(data, dict) else None
         if not (files and isinstance(files, dict) and all(type(f) is str for f in files.values())):
             raise ShardplanError('It has no "weight_map" from names to files; name the index.')
-    headers = {file: _header(index.parent / file) for file in set(files.values())}
+    headers = {file: _header(index.parent / file, opened) for file in sorted(set(files.values()))}
     for name, file in files.items():
         if name not in headers[file]:
             raise ShardplanError(
@@ -145,21 +158,23 @@ def _indexed(index: Path) -> dict[str, Stored]:
     return {name: headers[file][name] for name, file in files.items()}
 
 
-def _header(path: Path) -> dict[str, Stored]:
+def _header(path: Path, files: OpenFiles) -> dict[str, Stored]:
     try:
-        with safe_open(path, "numpy") as checked, path.open("rb") as file:
-            # The library checks the header, but does not say where each tensor lies.
-            names, length = checked.offset_keys(), int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(length))
-    except (OSError, SafetensorError) as error:
+        descriptor = files.open(path).fileno()
+        # The library checks the header, but does not say where each tensor lies.
+        with safe_open(path, "numpy") as checked:
+            names = checked.offset_keys()
+        files.check_unchanged(has_read=False, paths=[path])
+        length = int.from_bytes(os.pread(descriptor, 8, 0), "little")
+        header = json.loads(os.pread(descriptor, length, 8))
+    except (OSError, SafetensorError, ValueError) as error:
         raise ShardplanError(
-            f"{str(path)!r} is no whole safetensors file ({error}); "
+            f"{str(path)!r} is not a whole safetensors file ({error}); "
             "check the path, or fetch it again."
         ) from None
     stored = {}
     for name in names:
-        start, stop = (8 + length + offset for offset in header[name]["data_offsets"])
-        stored[name] = Stored(
-            path, tuple(header[name]["shape"]), header[name]["dtype"], start, stop
-        )
+        shape, dtype, offsets = (header[name][key] for key in ("shape", "dtype", "data_offsets"))
+        start, stop = (8 + length + offset for offset in offsets)
+        stored[name] = Stored(path, descriptor, tuple(shape), dtype, start, stop)
     return stored

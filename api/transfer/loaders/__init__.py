@@ -1,158 +1,117 @@
 """A loader as a destination: a function that takes (name, whole tensor) pairs into an engine."""
 
 import logging
-import weakref
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...executor.arrays.torch import torch_dtype
+from ...executor.arrays.torch import TORCH
+from ...ir.caches import collector_paused
 from ...ir.errors import ShardplanError, brief
 from ...ir.layout.boxes import Box
-from ...ir.layout.layout import Shape
-from ...pytorch.private.modules import tensor_tables
 from ...types import Loader
 from ..catalog import Catalog
-from ..destinations import Destination
+from ..destinations import Destination, Prepared
 from ..entries import Entry
-from .replay import call_loader, modules_of, replay_of
+from .coverage import names_in, unwritten
+from .recording import Recording, call_loader, probe_targets, record
+from .replay import Piece, replay_of
 
 logger = logging.getLogger("shardplan")
 
 
-class _Place(NamedTuple):
-    """A view of the engine's memory that does not keep its storage alive."""
+class _Boxes(Entry):
+    """Views of the engine's memory that have just been traced, and so cannot be stale."""
 
-    storage: weakref.ref[Any]
-    dtype: torch.dtype
-    geometry: tuple[int, Shape, tuple[int, ...]]
-
-    @classmethod
-    def of(cls, view: Tensor) -> "_Place":
-        geometry = int(view.storage_offset()), tuple(view.shape), view.stride()
-        return cls(weakref.ref(view.untyped_storage()), view.dtype, geometry)
-
-    def view(self) -> Tensor:
-        storage: Any = self.storage()
-        offset, shape, strides = self.geometry
-        empty = torch.empty(0, dtype=self.dtype, device=storage.device)
-        return empty.set_(storage, offset, shape, strides)
-
-
-class _LoaderEntry(Entry):
-    """An entry whose views are made whenever they are asked for, so that it keeps none alive."""
-
-    def __init__(self, boxes: list[Box], views: Callable[[], list[Tensor]]) -> None:
+    def __init__(self, boxes: list[Box], views: list[Tensor]) -> None:
         self.where, self.value, self.views_to_check = boxes, views, []
-
-    def shards(self) -> Any:
-        return self.value()
-
-
-class _Memory:
-    """Tells whether an engine still uses the memory that a trace has found. It keeps none alive."""
-
-    def __init__(self, loader: Loader, targets: Sequence[Tensor], used: Sequence[Tensor]) -> None:
-        self._loader, self._identities = loader, _identities(loader)
-        storages = {id(own): own for own in map(Tensor.untyped_storage, targets)}
-        self._storages = list(map(weakref.ref, storages.values()))
-        pairs = ((tensor, id(tensor.untyped_storage())) for tensor in used)
-        self._owners = [(weakref.ref(tensor), own) for tensor, own in pairs if own in storages]
-
-    def is_that_of(self, loader: Loader) -> bool:
-        storages = (storage() for storage in self._storages)
-        owners = ((owner(), storage) for owner, storage in self._owners)
-        return (
-            (loader, _identities(loader)) == (self._loader, self._identities)
-            and all(storage is not None and storage.nbytes() for storage in storages)
-            and all(t is not None and id(t.untyped_storage()) == own for t, own in owners)
-        )
-
-
-def _identities(loader: Loader) -> list[int]:
-    tables = (table for own in modules_of(loader) for table in tensor_tables(own))
-    return [id(tensor) for table in tables for tensor in table.values()]
 
 
 class LoaderDestination(Destination):
-    """The boxes that one rank's loader copies, as found by tracing it."""
+    """The boxes that one rank's loader copies. It is traced at every run, as they may change."""
 
     may_overlap = False  # tracing has found the overlaps, and whole tensors are new each time
 
     def __init__(self, loader: Loader) -> None:
-        self._given = loader
+        self._given = self._loader = loader
 
-    def bind(self, catalog: Catalog) -> None:
-        self._catalog = catalog
-        self._trace(self._given)
-        self._planned = {name: entry.where for name, entry in self.entries.items()}
+    def bind(self, catalog: Catalog, is_kept: Callable[[str], bool]) -> Prepared:
+        self._catalog, self._is_kept = catalog, is_kept
+        recording = self._analyse()
+        self._planned = self._wishes
         if self.whole:
             logger.warning("The loader cannot be traced for %s, which go whole", list(self.whole))
+        return self._prepared(recording)
 
-    def _trace(self, loader: Loader) -> None:
-        replay = replay_of(loader, self._catalog)
-        self.whole, self.used, self._loader = replay.whole, replay.taken, loader
-        self._needs_inference_mode = replay.needs_inference_mode
-        self._early_fills, self._late_fills = (
-            [(_Place.of(write.target), write.value) for write in fills]
-            for fills in (replay.early_fills, replay.late_fills)
-        )
-        boxes, places = defaultdict(list), defaultdict(list)
-        for name, target, box, _ in replay.copies:
-            assert name is not None and box is not None
-            boxes[name].append(box)
-            places[name].append(_Place.of(target))
-        targets = [one.target for one in (*replay.copies, *replay.early_fills, *replay.late_fills)]
-        self._memory = _Memory(loader, targets, replay.engine_tensors)
-        entries = {n: _LoaderEntry(own, partial(_views, places[n])) for n, own in boxes.items()}
-        for name in self.whole:
-            shape, dtype = self._catalog[name].shape, self._catalog[name].dtype
-            make = partial(_whole, shape, dtype, targets[0].device if targets else "cpu")
-            entries[name] = _LoaderEntry([((0,) * len(shape), shape)], make)
-        self.entries = entries
-
-    def current(self, fresh: Any = None) -> dict[str, Entry]:
-        loader = self._given if fresh is None else fresh
-        if not callable(loader):
+    @collector_paused()
+    def current(self, fresh: Any = None) -> Prepared | None:
+        self._loader = self._given if fresh is None else fresh
+        if not callable(self._loader):
             raise ShardplanError(f"dst is {brief(fresh)}, but was a loader; pass one again.")
-        if not self._memory.is_that_of(loader):
-            self._trace(loader)
-        if {name: entry.where for name, entry in self.entries.items()} != self._planned:
-            raise ShardplanError("The loader now takes other slices than before; start anew.")
-        entries = dict(self.entries)
-        for name in self.whole:
-            entries[name] = Entry(entries[name].where, entries[name].shards())
-        return entries
+        recording = self._record(self._catalog)
+        if recording.summary() != self._summary:
+            recording = self._analyse()
+        return self._prepared(recording) if self._wishes == self._planned else None
 
-    def before_writing(self) -> None:
-        _fill(self._early_fills)
+    def _record(self, names: Collection[str], *, lists_tensors: bool = False) -> Recording:
+        return record(
+            self._loader, self._catalog, names, self._is_kept, lists_tensors=lists_tensors
+        )
 
-    def after_writing(self, entries: Mapping[str, Entry]) -> Callable[[], None]:
-        loader, fills = self._loader, self._late_fills
+    def _analyse(self) -> Recording:
+        """Trace the loader, and work out what it takes and what it leaves unwritten."""
+        loader, catalog = self._loader, self._catalog
+        recording = self._record(catalog, lists_tensors=True)
+        self._replay = replay = replay_of(recording, catalog, self._record)
+        self._summary, self.whole = recording.summary(), replay.whole
+        copied = {write.origin.name for write in recording.writes if write.origin}
+        self.used, self.passed_over = copied | set(replay.whole), recording.passed_over
+        self.unwritten = list(unwritten(loader, recording))
+        if self.unwritten and replay.whole:
+            targets = probe_targets(loader, catalog, replay.whole)
+            self.unwritten = list(unwritten(loader, recording, targets))
+        self.names = {*self.used, *self.passed_over}.union(*names_in(loader).values())
+        targets = [*(write.target for write in recording.writes), *recording.refused]
+        self._device = next((one.device for one in (*targets, *recording.engine_tensors)), "cpu")
+        self._pieces: dict[str, list[Piece]] = defaultdict(list)
+        for piece in replay.copies:
+            self._pieces[piece.name or ""].append(piece)
+        self._boxes = {n: [p.box for p in own if p.box] for n, own in self._pieces.items()}
+        dtypes = [recording.writes[own[0].write].target.dtype for own in self._pieces.values()]
+        self._wishes = self._boxes, dtypes, self.whole, self.used, self.unwritten
+        return recording
+
+    def _prepared(self, recording: Recording) -> Prepared:
+        loader, replay = self._loader, self._replay
+        entries: dict[str, Entry] = {
+            name: _Boxes(self._boxes[name], [piece.target_in(recording) for piece in pieces])
+            for name, pieces in self._pieces.items()
+        }
+        for name in replay.whole:
+            layout, dtype = self._catalog[name]
+            whole = TORCH.empty(layout.shape, dtype, self._device)
+            entries[name] = _Boxes([((0,) * whole.ndim, layout.shape)], [whole])
 
         def finish() -> None:
-            _fill(fills)
-            if self.whole:
-                pairs = ((name, entries[name].shards()[0]) for name in self.whole)
-                # A run works in inference mode, in which a loader could make no parameter.
-                with torch.inference_mode(self._needs_inference_mode), torch.no_grad():
-                    call_loader(loader, pairs)
+            _fill(replay.late_fills, recording)
+            if replay.needs_a_call:
+                _call(loader, {name: entries[name].value[0] for name in replay.whole}, recording)
 
-        return finish
+        return Prepared(entries, partial(_fill, replay.early_fills, recording), finish)
 
 
-def _fill(fills: Sequence[tuple[_Place, Any]]) -> None:
-    for place, value in fills:
-        place.view().fill_(value)
+def _fill(pieces: list[Piece], recording: Recording) -> None:
+    with torch.inference_mode():
+        for piece in pieces:
+            piece.target_in(recording).fill_(recording.writes[piece.write].value)
 
 
-def _views(places: Sequence[_Place]) -> list[Tensor]:
-    return [place.view() for place in places]
-
-
-def _whole(shape: Shape, dtype: str, device: Any) -> list[Tensor]:
-    return [torch.empty(shape, dtype=torch_dtype(dtype), device=device)]
+def _call(loader: Loader, whole: Mapping[str, Tensor], recording: Recording) -> None:
+    # A run works in inference mode, in which a loader could make no parameter.
+    targets = (*(write.target for write in recording.writes), *recording.refused)
+    with torch.inference_mode(any(target.is_inference() for target in targets)), torch.no_grad():
+        call_loader(loader, iter(whole.items()))

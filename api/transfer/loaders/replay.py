@@ -1,182 +1,149 @@
 """Decides which of a loader's writes can be replayed, and which tensors need the loader itself."""
 
-import gc
-import re
-from collections import defaultdict, deque
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from itertools import islice
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from ...executor import Extent, overlapping_pairs
-from ...executor.arrays.torch import torch_dtype
-from ...ir.errors import ShardplanError, brief
-from ...pytorch.private.modules import tensor_tables
-from ...types import Loader
+from ...ir.errors import ShardplanError
+from ...ir.layout.boxes import Box
+from ...ir.layout.layout import Shape
+from ...pytorch.private.modules import local_tensor
 from ..catalog import Catalog
-from .tracing import Recorder, Watcher, Write
+from .recording import Recording
 
-# torch has no class of error for wanting the values of a meta tensor.
-_WANTS_VALUES = re.compile(r"\bmeta (tensor|device|kernel)", re.IGNORECASE)
+_MOST_BOXES_IN_A_COPY = 2**12
+
+
+class Piece(NamedTuple):
+    """One box of a recorded copy, or with no box a recorded fill. It keeps no tensor alive."""
+
+    name: str | None
+    write: int
+    """The index of the write in its recording."""
+    box: Box | None
+    extent: Extent
+    view: tuple[Shape, tuple[int, ...], int] | None
+    """The shape, strides and offset of its part of the write's target, unless that is all of it."""
+
+    def target_in(self, recording: Recording) -> Tensor:
+        """Return its memory, from any recording with the same summary."""
+        target = recording.writes[self.write].target
+        if self.view is None:
+            return target
+        shape, strides, offset = self.view
+        return target.as_strided(shape, strides, int(target.storage_offset()) + offset)
 
 
 class Replay(NamedTuple):
     """What stands in for a call of a loader: fills, copies, more fills, and then a short call."""
 
-    early_fills: list[Write]
-    copies: list[Write]
-    late_fills: list[Write]
+    early_fills: list[Piece]
+    copies: list[Piece]
+    late_fills: list[Piece]
     whole: list[str]
     """The tensors that cannot be traced, with which the loader itself is called."""
-    taken: set[str]
-    engine_tensors: list[Tensor]
-    needs_inference_mode: bool
+    needs_a_call: bool
+    """Whether the loader itself must be called, even if with no tensor."""
 
 
-def call_loader(loader: Loader, pairs: Iterable[tuple[str, Tensor]]) -> None:
-    result = loader(pairs)
-    if isinstance(result, Iterator):  # a generator loads only as it is read
-        deque(result, maxlen=0)
-
-
-def replay_of(loader: Loader, offered: Catalog) -> Replay:
-    """Trace a loader on a catalog's tensors, without writing to the engine."""
-    recorder, engine_tensors = _record(loader, offered, offered)
-    writes = _without_overwritten(recorder.writes)
-    early, out_of_order = _order(writes)
-    whole = recorder.untraceable | out_of_order | _of_mixed_dtypes(writes)
-    while whole and None not in whole:
-        alone, _ = _record(loader, offered, [name for name in offered if name in whole])
-        # Some loaders insist on getting every tensor. Others write over what was replayed.
-        more = alone.untraceable & {None} | _overwritten_by(alone, writes)
-        if recorder.refused and not (more or alone.refused):
+def replay_of(
+    recording: Recording, catalog: Catalog, record: Callable[[Collection[str]], Recording]
+) -> Replay:
+    """Work out how to do what a recorded call would. `record` traces a call with some tensors."""
+    pieces, too_many = _pieces(recording)
+    early, out_of_order = _order(pieces)
+    whole = recording.untraceable | too_many | out_of_order | _of_mixed_dtypes(pieces, recording)
+    needs_a_call = bool(whole or recording.refused or recording.replaced or recording.needs_all)
+    needs_all = recording.needs_all
+    while needs_a_call and not needs_all:
+        short = record([name for name in catalog if name in whole])
+        if whole and recording.refused and not (short.needs_all or _targets(short)):
             raise ShardplanError(
                 "The loader writes nothing when it is called again, but tracing must call it "
                 "more than once; have it keep no record between calls."
             )
+        # Some loaders insist on every tensor, or do their last step only when they have had all.
+        needs_all = short.needs_all or not _untraced(recording) <= set(_targets(short))
+        more = _overwritten_by(short, pieces)
         if more <= whole:
             break
         whole |= more
-    if None in whole:
-        whole, writes = {*offered}, []
-    kept = [(number, write) for number, write in enumerate(writes) if write.name not in whole]
-    names = [name for name in offered if name in whole]
+    if needs_all:
+        whole, pieces = catalog.keys() - recording.passed_over, []
+    kept = [(number, piece) for number, piece in enumerate(pieces) if piece.name not in whole]
     return Replay(
-        early_fills=[write for number, write in kept if number in early],
-        copies=[write for _, write in kept if write.box],
-        late_fills=[write for number, write in kept if not write.box and number not in early],
-        whole=names,
-        taken=recorder.taken | set(names),
-        engine_tensors=engine_tensors,
-        needs_inference_mode=any(target.is_inference() for target in _targets(recorder)),
+        early_fills=[piece for number, piece in kept if number in early],
+        copies=[piece for _, piece in kept if piece.box],
+        late_fills=[piece for number, piece in kept if not piece.box and number not in early],
+        whole=[name for name in catalog if name in whole],
+        needs_a_call=needs_a_call,
     )
 
 
-def _record(
-    loader: Loader, offered: Catalog, names: Collection[str]
-) -> tuple[Recorder, list[Tensor]]:
-    """Run a loader on meta tensors. If it fails for want of values, call it on the rest."""
-    recorder, rest = Recorder(), iter(names)
+def _pieces(recording: Recording) -> tuple[list[Piece], set[str]]:
+    """Split the writes into boxes, and name the tensors that have too many.
 
-    def stand_ins() -> Iterator[tuple[str, Tensor]]:
-        for name in rest:
-            info = offered[name]
-            yield name, recorder.stand_in(name, info.shape, torch_dtype(info.dtype))
-        recorder.current = None
-
-    has_all = len(names) == len(offered)
-    with _tensors_restored(loader), torch.no_grad(), Watcher(recorder) as watcher, recorder:
-        while True:
-            try:
-                call_loader(loader, stand_ins())
-                break
-            except Exception as error:
-                name = recorder.current
-                if (name or has_all) and not _wants_values(error):
-                    raise _refusal(name, offered, error) from error
-                # It may have kept earlier tensors for this one, such as a weight for its scale.
-                recorder.untraceable |= {name} | recorder.still_held() - recorder.taken
-            if name is None:
-                break
-            has_all, recorder.current = False, None
-        if recorder.still_held():
-            gc.collect()
-        recorder.untraceable |= recorder.still_held()
-    return recorder, watcher.engine_tensors()
+    Of several writes to the same view, as for a tied weight, only the last is kept.
+    """
+    pieces, too_many = [], set()
+    for number, write in enumerate(recording.writes):
+        target = write.target
+        if write.origin is None:
+            pieces.append(Piece(write.name, number, None, extent_of(target), None))
+            continue
+        boxes = list(islice(write.boxes(), _MOST_BOXES_IN_A_COPY + 1))
+        if len(boxes) > _MOST_BOXES_IN_A_COPY:
+            too_many.add(write.origin.name)
+            continue
+        for box, part in boxes:
+            offset = int(part.storage_offset() - target.storage_offset())
+            view = tuple(part.shape), part.stride(), offset
+            is_all = view == (target.shape, target.stride(), 0)
+            pieces.append(Piece(write.name, number, box, extent_of(part), None if is_all else view))
+    last = {piece.extent: number for number, piece in enumerate(pieces)}
+    return [pieces[number] for number in sorted(last.values())], too_many
 
 
-def _wants_values(error: Exception) -> bool:
-    return isinstance(error, NotImplementedError) or bool(_WANTS_VALUES.search(str(error)))
-
-
-def _refusal(name: str | None, offered: Catalog, error: Exception) -> ShardplanError:
-    what = f"{brief(name)} of shape {offered[name].shape}" if name else "the tensors"
-    return ShardplanError(
-        f"The loader refuses {what} ({type(error).__name__}: {error}); check that the source is "
-        "of the same model, and that the loader takes meta tensors."
-    )
-
-
-def modules_of(loader: Loader) -> Iterable[torch.nn.Module]:
-    """List the modules of the engine, if the loader is its method."""
-    engine = getattr(loader, "__self__", None)
-    return engine.modules() if isinstance(engine, torch.nn.Module) else ()
-
-
-@contextmanager
-def _tensors_restored(loader: Loader) -> Iterator[None]:
-    """Put back any tensor of the engine's modules that the loader replaces."""
-    tables: list[dict[str, Any]] = [
-        table for own in modules_of(loader) for table in (*tensor_tables(own), vars(own))
-    ]
-    saved = [{name: t for name, t in table.items() if isinstance(t, Tensor)} for table in tables]
-    try:
-        yield
-    finally:
-        for table, before in zip(tables, saved, strict=True):
-            table.update(before)
-
-
-def _without_overwritten(writes: Sequence[Write]) -> list[Write]:
-    """Keep only the last of several writes to the same view, as for a tied weight."""
-    last = {_extent(write.target): number for number, write in enumerate(writes)}
-    return [writes[number] for number in sorted(last.values())]
-
-
-def _order(writes: Sequence[Write]) -> tuple[set[int], set[str | None]]:
+def _order(pieces: Sequence[Piece]) -> tuple[set[int], set[str]]:
     """Return the fills that must precede the copies, and the tensors whose copies overlap."""
     early: set[int] = set()
-    out_of_order = set()
-    pairs = overlapping_pairs([_extent(write.target) for write in writes])
-    for first, second in sorted(pairs, reverse=True):
-        if writes[second].box or second in early:
-            if writes[first].box:
-                out_of_order |= {writes[first].name, writes[second].name}
+    out_of_order: set[str] = set()
+    for first, second in sorted(overlapping_pairs([p.extent for p in pieces]), reverse=True):
+        if pieces[second].box or second in early:
+            if pieces[first].box:
+                out_of_order.update(filter(None, (pieces[first].name, pieces[second].name)))
             else:
                 early.add(first)
     return early, out_of_order
 
 
-def _of_mixed_dtypes(writes: Iterable[Write]) -> set[str | None]:
+def _of_mixed_dtypes(pieces: Iterable[Piece], recording: Recording) -> set[str]:
     kinds = defaultdict(set)
-    for write in (write for write in writes if write.box):
-        kinds[write.name].add((write.target.dtype, write.target.device))
+    for piece in pieces:
+        if piece.box and piece.name:
+            target = recording.writes[piece.write].target
+            kinds[piece.name].add((target.dtype, target.device))
     return {name for name, own in kinds.items() if len(own) > 1}
 
 
-def _overwritten_by(alone: Recorder, writes: Iterable[Write]) -> set[str | None]:
+def _overwritten_by(short: Recording, pieces: Iterable[Piece]) -> set[str]:
     """Name the tensors whose writes share memory with those of another call of the loader."""
-    named = [write for write in writes if write.name]
-    targets = [write.target for write in named] + _targets(alone)
-    pairs = overlapping_pairs(list(map(_extent, targets)))
-    return {named[first].name for first, second in pairs if first < len(named) <= second}
+    named = [(piece.name, piece.extent) for piece in pieces if piece.name]
+    pairs = overlapping_pairs([extent for _, extent in named] + _targets(short))
+    return {named[first][0] for first, second in pairs if first < len(named) <= second}
 
 
-def _targets(recorder: Recorder) -> list[Tensor]:
-    return [write.target for write in recorder.writes] + recorder.refused
+def _untraced(recording: Recording) -> set[Extent]:
+    return {extent_of(local_tensor(one)) for one in (*recording.refused, *recording.replaced)}
 
 
-def _extent(view: Tensor) -> Extent:
+def _targets(recording: Recording) -> list[Extent]:
+    return [*(extent_of(write.target) for write in recording.writes), *_untraced(recording)]
+
+
+def extent_of(view: Tensor) -> Extent:
     return Extent(view.data_ptr(), tuple(view.shape), view.stride(), view.element_size())

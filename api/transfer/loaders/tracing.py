@@ -1,15 +1,18 @@
-"""Runs a loader on meta tensors, and records which part of each it copies where."""
+"""Runs a loader on meta tensors, and records which part of each it copies where.
+
+A loader is traced at every run, so the usual views and copies take a short way that skips the
+dispatcher.
+"""
 
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import dropwhile, islice
+from itertools import dropwhile
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ...ir.layout.boxes import Box
 from ...ir.layout.layout import Shape
@@ -18,6 +21,8 @@ from ...pytorch.private.dispatch import (
     VIEWS_THAT_CHANGE_VALUES,
     TorchDispatchMode,
     has_result,
+    no_dispatch,
+    no_torch_function,
     tensors_written,
     tree_leaves,
     tree_map_only,
@@ -29,26 +34,49 @@ _FILLS = (_ATEN.fill_.Scalar, _ATEN.fill_.Tensor, _ATEN.zero_.default)
 # These read no values, or are views though their schema does not say so.
 _HARMLESS = ("_unsafe_view", "empty_like", "zeros_like", "ones_like", "full_like", "new_")
 _PAST_DISPATCH = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
-_MOST_BOXES_IN_A_COPY = 2**12
+_META = torch.device("meta")
+_PLAIN = (Tensor, torch.nn.Parameter)
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+# What only views a tensor, or only tells its metadata, whatever its arguments are.
+_VIEWS = frozenset(
+    (
+        *(Tensor.narrow, Tensor.chunk, Tensor.split, Tensor.select, Tensor.unbind, Tensor.view),
+        *(Tensor.t, Tensor.transpose, Tensor.permute, Tensor.unsqueeze, Tensor.squeeze),
+        *(Tensor.detach, Tensor.data.__get__),  # type: ignore[attr-defined]
+    )
+)
+_QUERIES = frozenset(
+    (
+        *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride),
+        *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim")),
+    )
+)
+_COPY, _INDEX = Tensor.copy_, Tensor.__getitem__
 
 
-class Write(NamedTuple):
-    """A box of the tensor `name` that goes into `target`, or else a `value` that fills it."""
-
-    name: str | None
-    target: Tensor
-    box: Box | None = None
-    value: Any = None
-
-
-class _Origin(NamedTuple):
+class Origin(NamedTuple):
     """What a meta tensor's storage stands for: a whole tensor, or a row-major copy of a view."""
 
     name: str
     shape: Shape
     dtype: torch.dtype
     casts: tuple[torch.dtype, ...] = ()
-    parent: "tuple[_Origin, Strided] | None" = None
+    parent: "tuple[Origin, Strided] | None" = None
+
+
+class Write(NamedTuple):
+    """A copy of a `view` of an `origin` into `target`, or else a `value` that fills it."""
+
+    name: str | None
+    target: Tensor
+    origin: Origin | None = None
+    view: Strided | None = None
+    value: Any = None
+
+    def boxes(self) -> Iterator[tuple[Box, Tensor]]:
+        """Yield the boxes of the whole tensor that a copy takes, each with where it goes."""
+        if self.origin and self.view:
+            yield from _boxes(self.origin, self.view, self.target)
 
 
 class Recorder(TorchDispatchMode):
@@ -59,19 +87,19 @@ class Recorder(TorchDispatchMode):
         self.writes: list[Write] = []
         self.refused: list[Tensor] = []
         """The targets of the writes that cannot be replayed."""
-        self.untraceable: set[str | None] = set()
-        """The tensors that need the real loader. None is work that follows the last tensor."""
-        self.taken: set[str] = set()
-        """The tensors of which it has copied anything, even an empty part."""
+        self.untraceable: set[str] = set()
+        """The tensors with which the real loader must be called."""
         self.current: str | None = None
-        self._origins: weakref.WeakKeyDictionary[Any, _Origin] = weakref.WeakKeyDictionary()
+        self._origins: weakref.WeakKeyDictionary[Any, Origin] = weakref.WeakKeyDictionary()
         self._fresh: weakref.WeakSet[Any] = weakref.WeakSet()
         self._writers: dict[int, set[str]] = defaultdict(set)
+        self._writes_seen = 0
 
     def stand_in(self, name: str, shape: Shape, dtype: torch.dtype) -> Tensor:
         """Return the meta tensor for a loader to take next."""
-        tensor, self.current = torch.empty(shape, dtype=dtype, device="meta"), name
-        self._origins[tensor.untyped_storage()] = _Origin(name, shape, dtype)
+        with no_torch_function(), no_dispatch():
+            tensor, self.current = torch.empty(shape, dtype=dtype, device=_META), name
+            self._origins[tensor.untyped_storage()] = Origin(name, shape, dtype)
         return tensor
 
     def still_held(self) -> set[str]:
@@ -89,31 +117,31 @@ class Recorder(TorchDispatchMode):
             if (result := function.decompose(*args, **kwargs)) is not NotImplemented:
                 return result
         if function in VIEWS_THAT_CHANGE_VALUES:
-            self.give_up(tensors, also_current=False)
+            self.give_up(tensors)
         if function.is_view or function.overloadpacket.__name__.startswith(_HARMLESS):
             return self._noted(function(*args, **kwargs), tensors)
         origin = self._origin(args[0]) if function in COPYING_OPERATORS else None
         if origin:
             return self._copy_of(args[0], origin, kwargs.get("dtype") or args[0].dtype)
         changed = tensors_written(function, args, kwargs)
-        if any(map(self._is_the_engines, changed)):
-            if not self._record(function, args):
-                self.give_up(tensors, also_current=True)
-                self.refused += changed
+        if any(map(self.is_the_engines, changed)):
+            is_copy = function is _ATEN.copy_.default and self.record_copy(args[0], args[1])
+            if not (is_copy or (function in _FILLS and self.record_fill(*args[:2]))):
+                self.refuse(changed, tensors)
                 _on_meta(function, args, kwargs)  # which raises if the shapes do not fit
             return changed[0] if has_result(function) else None
-        self.give_up(tensors, also_current=False)
+        self.give_up(tensors)
         if not any(tensor.is_meta for tensor in tensors):
             return self._noted(function(*args, **kwargs), tensors)
         if changed:
             return changed[0] if has_result(function) else None
         return _on_meta(function, args, kwargs)
 
-    def _origin(self, tensor: Tensor) -> _Origin | None:
+    def _origin(self, tensor: Tensor) -> Origin | None:
         return self._origins.get(tensor.untyped_storage())
 
-    def _is_the_engines(self, tensor: Tensor) -> bool:
-        return not tensor.is_meta and tensor.untyped_storage() not in self._fresh
+    def is_the_engines(self, tensor: Tensor) -> bool:
+        return not tensor.is_meta and not (self._fresh and tensor.untyped_storage() in self._fresh)
 
     def _noted(self, result: Any, inputs: list[Tensor]) -> Any:
         """Note the memory that an operation has allocated, which the loader may really write."""
@@ -123,72 +151,110 @@ class Recorder(TorchDispatchMode):
                 self._fresh.add(storage)
         return result
 
-    def _copy_of(self, view: Tensor, origin: _Origin, dtype: torch.dtype) -> Tensor:
+    def _copy_of(self, view: Tensor, origin: Origin, dtype: torch.dtype) -> Tensor:
         copy = torch.empty(view.shape, dtype=dtype, device="meta")
         if view.dtype != origin.dtype:  # its bits are read as another dtype
             self.untraceable.add(origin.name)
         casts, parent = (*origin.casts, origin.dtype), (origin, _strided(view))
-        self._origins[copy.untyped_storage()] = _Origin(
+        self._origins[copy.untyped_storage()] = Origin(
             origin.name, copy.shape, dtype, casts, parent
         )
         return copy
 
-    def _record(self, function: Any, args: Any) -> bool:
-        """Record a write to the engine's memory, and tell whether it can be replayed."""
-        target: Tensor = args[0]
-        value: Any = args[1] if len(args) > 1 else 0
-        if function in _FILLS and not (isinstance(value, Tensor) and value.is_meta):
-            self.writes.append(Write(self.current, target, value=value))
-            return True
-        origin = self._origin(value) if function is _ATEN.copy_.default else None
-        if origin is None or value.dtype != origin.dtype or not _rounds_once(origin, target.dtype):
+    def record_fill(self, target: Tensor, value: Any = 0) -> bool:
+        """Record a fill of the engine's memory, if it can be replayed, and tell whether it can."""
+        if isinstance(value, Tensor) and (value.is_meta or self._copied_into(value)):
             return False
-        view = _strided(value.expand(target.shape))  # which raises as the copy would
-        boxes = list(islice(_boxes(origin, view, target), _MOST_BOXES_IN_A_COPY + 1))
-        if len(boxes) > _MOST_BOXES_IN_A_COPY:
-            return False
-        self.writes += (Write(origin.name, part, box) for box, part in boxes)
-        self._writers[id(target.untyped_storage())].add(origin.name)
-        self.taken.add(origin.name)
+        self.writes.append(Write(self.current, target, value=value))
         return True
 
-    def give_up(self, tensors: list[Tensor], *, also_current: bool) -> None:
+    def record_copy(self, target: Tensor, source: Tensor) -> bool:
+        """Record a copy to the engine's memory, if it can be replayed, and tell whether it can."""
+        origin = self._origins.get(source.untyped_storage())
+        if origin is None or source.dtype != origin.dtype:
+            return False
+        if origin.casts and not _rounds_once(origin, target.dtype):
+            return False
+        if source.shape != target.shape:
+            source = source.expand(target.shape)  # which raises as the copy would
+        self.writes.append(Write(origin.name, target, origin, _strided(source)))
+        return True
+
+    def refuse(self, targets: list[Tensor], inputs: list[Tensor]) -> None:
+        """Note a write that only the real loader can make."""
+        self.give_up(inputs)
+        self.refused += targets
+        if self.current is not None:
+            self.untraceable.add(self.current)
+
+    def give_up(self, tensors: list[Tensor]) -> None:
         """Mark as untraceable the tensors whose values an operation uses."""
         for tensor in tensors:
             if origin := self._origin(tensor):
                 self.untraceable.add(origin.name)
-            self.untraceable |= self._writers.get(id(tensor.untyped_storage()), set())
-        if also_current:
-            self.untraceable.add(self.current)
+            self.untraceable |= self._copied_into(tensor)
+
+    def _copied_into(self, tensor: Tensor) -> set[str]:
+        """Name the tensors that the loader has so far copied into a tensor's storage."""
+        for write in self.writes[self._writes_seen :]:
+            if write.origin:
+                self._writers[id(write.target.untyped_storage())].add(write.origin.name)
+        self._writes_seen = len(self.writes)
+        return self._writers.get(id(tensor.untyped_storage()), set())
 
 
 class Watcher(TorchFunctionMode):
-    """Records what dispatch modes miss: the tensors that a loader uses, and a new `.data`."""
+    """Sees a loader's calls before the dispatcher does, which misses a new `.data`."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._is_own: Any = WeakIdKeyDictionary()
-
-    def engine_tensors(self) -> list[Tensor]:
-        """List the tensors that the loader has used, but not made."""
-        return [tensor for tensor, is_own in self._is_own.items() if is_own]
+        self.engine_tensors: dict[int, Tensor] = {}
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if args and isinstance(args[0], Tensor):
-            self._is_own.setdefault(args[0], True)
-        if function == Tensor.data.__set__:  # type: ignore[attr-defined]
-            self._recorder.untraceable.add(self._recorder.current)
-            self._recorder.refused.append(args[0])
+        if function in _QUERIES and not kwargs:
+            return function(*args)
+        recorder, kwargs = self._recorder, kwargs or {}
+        if args and type(args[0]) in _PLAIN:
+            if function in _VIEWS or (function is _INDEX and _is_view(args[1])):
+                with no_dispatch():
+                    return function(*args, **kwargs)
+            is_plain_copy = function is _COPY and len(args) == 2 and type(args[1]) is Tensor
+            if is_plain_copy and recorder.is_the_engines(args[0]) and recorder.record_copy(*args):
+                return args[0]
+        if function == _SET_DATA:
+            recorder.refuse([args[0]], [args[1]])
             return None
         if function in _PAST_DISPATCH:
-            self._recorder.give_up([args[0]], also_current=False)
-        result = function(*args, **(kwargs or {}))
-        for leaf in tree_leaves(result):
-            if isinstance(leaf, Tensor):
-                self._is_own.setdefault(leaf, False)
+            recorder.give_up([args[0]])
+        return function(*args, **kwargs)
+
+
+class ListingWatcher(Watcher):
+    """Also lists the `engine_tensors`: those that a loader uses but has not made."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
+        self._made: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        first = args[0] if args else None
+        if isinstance(first, Tensor) and not first.is_meta and id(first) not in self._made:
+            self.engine_tensors[id(first)] = first
+        result = super().__torch_function__(function, types, args, kwargs)
+        for made in result if isinstance(result, tuple | list) else (result,):
+            if isinstance(made, Tensor) and not (made.is_meta or id(made) in self.engine_tensors):
+                self._made[id(made)] = made
         return result
+
+
+def _is_view(index: Any) -> bool:
+    if type(index) is tuple:
+        return all(map(_is_view, index))
+    return type(index) is int or type(index) is slice
 
 
 def _on_meta(function: Any, args: Any, kwargs: Any) -> Any:
@@ -197,10 +263,10 @@ def _on_meta(function: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _strided(view: Tensor) -> Strided:
-    return Strided(int(view.storage_offset()), view.stride())
+    return Strided(view.storage_offset(), view.stride())  # type: ignore[arg-type]
 
 
-def _boxes(origin: _Origin, view: Strided, target: Tensor) -> Iterator[tuple[Box, Tensor]]:
+def _boxes(origin: Origin, view: Strided, target: Tensor) -> Iterator[tuple[Box, Tensor]]:
     """Follow a view back, through any copies, to boxes of the whole tensor."""
     for box, part in boxes_of(view, target, origin.shape):
         if origin.parent:
@@ -210,7 +276,7 @@ def _boxes(origin: _Origin, view: Strided, target: Tensor) -> Iterator[tuple[Box
             yield box, part
 
 
-def _rounds_once(origin: _Origin, target: torch.dtype) -> bool:
+def _rounds_once(origin: Origin, target: torch.dtype) -> bool:
     """Tell whether a tensor's chain of casts equals a single cast to the target's dtype."""
     first, *between = *origin.casts, origin.dtype
     is_narrow = first.is_floating_point and first.itemsize < 4

@@ -36,6 +36,8 @@ class TensorGroup(Message):
 
     layout: LayoutField
     dtype: DTypeName
+    narrowed_from: DTypeName | None = None
+    """The trainer's own dtype, if that is wider."""
     names: Annotated[tuple[str, ...], Field(min_length=1, max_length=MAX_TENSORS)]
     positions: Wholes
     """The position of each in the source's catalog."""

@@ -1,23 +1,27 @@
 """Offers versions of a job's tensors to other jobs."""
 
-import atexit
 import ipaddress
 import logging
 import os
 import socket
+import threading
 import time
+import weakref
+from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
 from ...compiling import never_compiled
 from ...executor import Reports
-from ...ir.dtypes import DTypeLike, dtype_of
-from ...ir.errors import ShardplanError, brief
+from ...ir.errors import ShardplanError
 from ...types import Group, SourceLike
+from ..casts import Casts, CheckedCasts, checked_casts
 from ..peers import Peers
 from ..quantizing import Quantize
+from ..replicas import ReplicaCheck
 from ..sources import job_source
 from .connection import (
     Address,
@@ -39,7 +43,7 @@ _DRAIN_SECONDS = 0.25
 
 
 class _Options(NamedTuple):
-    dtype: str | None
+    dtype: CheckedCasts
     copy_option: bool
     transport: Transport | None
 
@@ -58,9 +62,10 @@ class Publisher:
     """Offers versions of the tensors in `src` to any number of subscribers at an address.
 
     `src` is as for Transfer. All ranks of `group` make each call, and the first listens on
-    `address`. Floating tensors travel as `dtype`, or as `quantize` says. With `copy=False` a
-    version is the live tensors themselves, until `retract`. Off loopback it needs a `token`.
-    A subscriber that stalls for `timeout` seconds is dropped.
+    `address`. Floating weights travel as `dtype`, which may also map patterns of names to dtypes,
+    or as `quantize` says. With `copy=False` a version is the live tensors themselves, until
+    `retract`. Off loopback it needs a `token`. A subscriber that stalls for `timeout` seconds is
+    dropped. The publisher closes when its last reference goes.
     """
 
     address: str
@@ -73,7 +78,7 @@ class Publisher:
         address: str,
         group: Group = None,
         *,
-        dtype: "DTypeLike | None" = None,
+        dtype: Casts = None,
         quantize: Quantize = None,
         copy: bool = True,
         transport: Literal["auto", "gloo", "nixl"] = "auto",
@@ -87,15 +92,12 @@ class Publisher:
         self._server: Server | None = None
         self._service: GlooService | NixlService | None = None
         self._version = self._endpoint_changes = 0
-        self._is_open, self._process = True, os.getpid()
 
         def check_options() -> _Options:
             self._token, self._timeout = checked_token(token), checked_timeout(timeout)
             self._address = checked_address(address)
-            if dtype is not None and dtype_of(dtype).kind != "float":
-                raise ShardplanError(f"The dtype {brief(dtype)} is no float; use quantize= for it.")
-            cast = None if dtype is None else dtype_of(dtype).name
-            return _Options(cast, bool(copy), _chosen_transport(transport, self._source.device))
+            chosen = _chosen_transport(transport, self._source.device)
+            return _Options(checked_casts(dtype), bool(copy), chosen)
 
         options = peers.gather(_Options, check_options)
         options.check_same("copy_option")
@@ -103,13 +105,17 @@ class Publisher:
         cast = options.agreed(lambda one: one.dtype, "dtype")
         self._offer = make_offer(self._source, peers.size, chosen, cast, is_zero_copy=not copy)
         self._snapshots = Snapshots(self._source, self._offer, peers.communicator)
+        self._replicas = ReplicaCheck(self._source.held, self._source.held, peers)
         try:
             self._start_serving()
         except BaseException:
-            self._shut()
+            _stop(self._server, self._service, self._snapshots)
             raise
         self._source.named.release()
-        atexit.register(self.close)
+        connect = partial(Client, self._address, self._token, self._timeout)
+        parts = self._server, self._service, self._snapshots
+        # This also runs at exit. It must not refer to the publisher, which could then never go.
+        self._close = weakref.finalize(self, _drain_and_stop, os.getpid(), connect, *parts)
 
     def _start_serving(self) -> None:
         peers = self._peers
@@ -144,8 +150,11 @@ class Publisher:
         self._check_is_open()
         started, shards, service = time.perf_counter(), {}, self._service
 
-        def find_slot() -> int:
+        def read_source() -> int:
             shards.update(self._source.tensors())
+            return int(self._replicas.checksum(shards))
+
+        def find_slot() -> int:
             slots = 1 if self._offer.is_zero_copy else 2
             return self._server.versions.free_slot(slots) if self._server else 0
 
@@ -159,6 +168,8 @@ class Publisher:
             if self._server:
                 self._announce(self._server, slot, endpoints)
 
+        # This comes before a slot is freed, so that a refusal leaves the last version on offer.
+        self._replicas.check(sum(self._peers.gather(int, read_source).values()))
         slot = self._peers.gather(int, find_slot)[0]
         try:
             kind: Any = Endpoint | None
@@ -200,28 +211,11 @@ class Publisher:
 
     def close(self) -> None:
         """Let the pulls under way end, and then stop serving. Waiting pulls raise."""
-        if self._is_open and os.getpid() == self._process:  # and not a forked child's exit
-            # Each rank asks by itself, so that closing needs no peer to be alive.
-            with (
-                suppress(ShardplanError),
-                closing(Client(self._address, self._token, self._timeout)) as client,
-            ):
-                while not client.ask(Answer, Drain(seconds=_DRAIN_SECONDS)).yes:
-                    pass
-            self._shut()
-
-    def _shut(self) -> None:
-        self._is_open = False
-        atexit.unregister(self.close)
-        if self._server:
-            self._server.close()
-        if isinstance(self._service, GlooService):
-            self._service.close()
+        self._close()
         self._server = self._service = None
-        self._snapshots.clear()
 
     def _check_is_open(self) -> None:
-        if not self._is_open:
+        if not self._close.alive:
             raise ShardplanError("The publisher is closed; construct a new one.")
 
     def __enter__(self) -> Self:
@@ -229,6 +223,29 @@ class Publisher:
 
     def __exit__(self, *failure: object) -> None:
         self.close()
+
+
+def _drain_and_stop(process: int, connect: Callable[[], Client], *parts: Any) -> None:
+    """Wait for the pulls under way, and stop serving."""
+    if os.getpid() != process:  # a forked child is exiting
+        return
+    if threading.current_thread().name.startswith("shardplan"):
+        # The garbage collector has run in one of the very threads that must end.
+        threading.Thread(target=_drain_and_stop, args=[process, connect, *parts]).start()
+        return
+    # Each rank asks by itself, so that closing needs no peer to be alive.
+    with suppress(ShardplanError), closing(connect()) as client:
+        while not client.ask(Answer, Drain(seconds=_DRAIN_SECONDS)).yes:
+            pass
+    _stop(*parts)
+
+
+def _stop(server: Server | None, service: object, snapshots: Snapshots) -> None:
+    if server:
+        server.close()
+    if isinstance(service, GlooService):
+        service.close()
+    snapshots.clear()
 
 
 def _chosen_transport(given: Any, device: Any) -> Transport | None:

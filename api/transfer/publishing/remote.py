@@ -19,7 +19,7 @@ from .snapshots import SnapshotFormat
 _READ_BYTES = 2**24
 
 
-class Offered(PassiveSource):
+class PublisherSource(PassiveSource):
     """The tensors that a publisher offers. It outlasts connections, and restarts of the job."""
 
     is_remote = True
@@ -35,7 +35,8 @@ class Offered(PassiveSource):
         self._numbers = {name: number for number, (_, name, _) in enumerate(listed)}
         # A loader may count on the order in which the trainer lists its tensors.
         listed.sort(key=lambda one: one[0])
-        self.catalog = Catalog({name: info for _, name, info in listed}, offer.ties)
+        narrowed = {n: g.narrowed_from for g in offer.tensors for n in g.names if g.narrowed_from}
+        self.catalog = Catalog({name: info for _, name, info in listed}, offer.ties, narrowed)
 
     @property
     def numbers(self) -> dict[str, int]:
@@ -70,10 +71,16 @@ class Session:
                 self._reader = NixlReader(self._timeout, on_loopback=is_loopback(client.own_host))
             else:
                 rank, size = offer.ranks + request.rank, offer.ranks + request.ranks
-                link = link_for(client, request.subscriber, rank, size, client.own_host)
-                self._reader = GlooReader(link, reads)
+                self._link = link_for(client, request.subscriber, rank, size, client.own_host)
+                self._reader = GlooReader(self._link, reads)
         except RuntimeError as error:
             raise ShardplanError(f"The publisher's ranks cannot be reached ({error}).") from None
+
+    def replace_reads(self, reads: Sequence[Read]) -> None:
+        """Make other reads from now on, on the same connections."""
+        if isinstance(self._reader, GlooReader):
+            self._reader = GlooReader(self._link, reads)
+        self._endpoints = 0  # so that NIXL prepares its requests again
 
     def is_alive(self) -> bool:
         try:

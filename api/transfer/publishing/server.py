@@ -72,7 +72,9 @@ class Server:
             except OSError:  # such as too many open files
                 self._closing.wait(0.05)
                 continue
-            thread = threading.Thread(target=self._serve, args=[connection], daemon=True)
+            thread = threading.Thread(
+                target=self._serve, args=[connection], name="shardplan-client", daemon=True
+            )
             with self._lock:
                 if len(self._strangers) >= _MOST_STRANGERS:
                     self._strangers.pop(oldest := next(iter(self._strangers)))

@@ -9,17 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...executor import Communicator, prepare_run
+from ...executor import Communicator
 from ...executor.arrays.torch import TORCH, torch_dtype
 from ...executor.lowering.reads import Read
-from ...ir.dtypes import DTYPES, check_cast
-from ...ir.errors import ShardplanError, about, brief
+from ...ir.dtypes import DTYPES
+from ...ir.errors import ShardplanError, brief
 from ...ir.geometry.columns import Ints, in_order, ints, places, total
 from ...ir.layout.layout import placements_of, shard_table, with_partial
 from ...ir.layout.placements import Replicate
-from ...planner import plan_many, warn_of_unscaled_cast
+from ...planner import plan_many
+from ..casts import CheckedCasts, chosen_dtypes
 from ..catalog import TensorInfo
-from ..quantizing import SCALE_SUFFIX
+from ..peers import reduced_among_ranks
 from ..sources import JobSource
 from .messages import Endpoint, Offer, TensorGroup, Transport
 
@@ -27,32 +28,35 @@ _ALIGNMENT = 64
 
 
 def make_offer(
-    source: JobSource, ranks: int, transport: Transport, dtype: str | None, *, is_zero_copy: bool
+    source: JobSource, ranks: int, transport: Transport, casts: CheckedCasts, *, is_zero_copy: bool
 ) -> Offer:
-    """Decide how each tensor travels. Floats become `dtype`, and a partial tensor is reduced."""
-    groups: dict[TensorInfo, list[str]] = defaultdict(list)
+    """Decide how each tensor travels. Floats are cast as told, and a partial tensor is reduced."""
+    groups: dict[tuple[TensorInfo, str | None], list[str]] = defaultdict(list)
     computed = source.transform.results if source.transform else ()
+    dtypes = chosen_dtypes(casts, source.held, source.buffers)
     for name, held in source.catalog.items():
-        layout, own = held.layout, DTYPES[held.dtype]
+        layout = held.layout
         if shard_table(layout).op:
             layout = with_partial(layout, (Replicate(),) * len(placements_of(layout)))
-        casts = own.kind == "float" and own.size > 1 and not name.endswith(SCALE_SUFFIX)
-        travels = TensorInfo(layout, dtype if dtype and casts else held.dtype)
+        travels = TensorInfo(
+            layout, held.dtype if name in computed else dtypes.get(name, held.dtype)
+        )
         if is_zero_copy and (travels != held or name in computed):
             raise ShardplanError(
                 f"Tensor {brief(name)} must be cast, quantised or reduced, which takes a "
                 "snapshot; leave out copy=False."
             )
-        groups[travels].append(name)
-    casts_of = {(source.catalog[n].dtype, own.dtype): n for own, ns in groups.items() for n in ns}
-    for (held_as, travels_as), name in casts_of.items():
-        with about("Tensor {}", name):
-            check_cast(DTYPES[held_as], DTYPES[travels_as], stays_partial=False)
-        warn_of_unscaled_cast(f"Tensor {brief(name)}", DTYPES[held_as], DTYPES[travels_as])
-    position = source.catalog.numbers.__getitem__
+        is_narrowed = DTYPES[travels.dtype].size < DTYPES[held.dtype].size
+        groups[travels, held.dtype if is_narrowed else None].append(name)
     tensors = tuple(
-        TensorGroup(**info._asdict(), names=tuple(names), positions=tuple(map(position, names)))
-        for info, names in groups.items()
+        TensorGroup(
+            layout=layout,
+            dtype=dtype,
+            narrowed_from=narrowed_from,
+            names=tuple(names),
+            positions=tuple(source.catalog.numbers[name] for name in names),
+        )
+        for ((layout, dtype), narrowed_from), names in groups.items()
     )
     return Offer(
         ranks=ranks,
@@ -94,11 +98,11 @@ class Snapshots:
 
     def _copy(self, shards: dict[str, list[Tensor]], out: dict[str, list[Tensor]]) -> None:
         if self._reduction:
-            summands = {name: shards[name] for name in self._partial}
-            run = prepare_run(self._reduction, lambda: (summands, None), self._communicator, False)
-            shards = shards | {name: [own] for name, own in (run.complete() if run else {}).items()}
+            summands = {name: shards[name][0] for name in self._partial if shards[name]}
+            sums = reduced_among_ranks(self._reduction, summands, self._communicator)
+            shards = shards | {name: [reduced] for name, reduced in sums.items()}
         if transform := self._source.transform:
-            transform.run(lambda: shards, out)
+            transform.run(shards, out)
         for name in shards.keys() - (transform.results if transform else ()):
             for target, shard in zip(out[name], shards[name], strict=True):
                 target.copy_(shard)

@@ -11,7 +11,10 @@ from typing import Literal, NamedTuple, Self
 from ...compiling import never_compiled
 from ...ir.errors import PeerError, ShardplanError
 from ...types import DestinationLike, Group
+from ..destinations import Prepared
 from ..match import Match, destination_of
+from ..named_tensors import is_module
+from ..patterns import Keep, checked_keep
 from ..peers import Peers
 from ..reads import Reads, Writes, checked_limit
 from .connection import (
@@ -22,7 +25,7 @@ from .connection import (
     checked_token,
 )
 from .messages import Fetch, Join, Offer, Pinned
-from .remote import Offered, Session
+from .remote import PublisherSource, Session
 
 logger = logging.getLogger("shardplan")
 
@@ -66,11 +69,12 @@ class Subscriber:
     """Pulls versions from the publisher at an address, into `dst`.
 
     `dst` is a mapping, a module or a loader, as for Transfer. All ranks of `group` make each call.
-    Unless `strict`, tensors that nobody wants are passed over. `timeout` bounds connecting and a
-    stalled publisher, but not the wait for a version.
+    Every element of `dst` must have a source, unless a pattern in `keep` matches its name. Unless
+    `strict`, tensors that nobody wants are passed over. `timeout` bounds connecting and a stalled
+    publisher, but not the wait for a version.
     """
 
-    _offered: Offered
+    _offered: PublisherSource
     _reads: Reads
     _pinned: Pinned
     _writes: Writes
@@ -87,6 +91,7 @@ class Subscriber:
         transport: Literal["auto", "gloo", "nixl"] = "auto",
         token: str | bytes | None = None,
         timeout: float = 60,
+        keep: Keep = (),
     ) -> None:
         self._peers, self._transport, self._strict = Peers(group, dst), transport, strict
         self._session: Session | None = None
@@ -101,9 +106,10 @@ class Subscriber:
             self._open_session = partial(
                 Session, checked_address(address), checked_token(token), checked_timeout(timeout)
             )
-            self._limit = checked_limit(memory_limit)
+            self._limit, self._keep = checked_limit(memory_limit), checked_keep(keep)
             check_transport(transport)
-            self._destination = destination_of(dst)  # once, as a mapping may come as an iterator
+            # A mapping may come as an iterator, so it is read now. A module is read when matched.
+            self._dst = dst if is_module(dst) else destination_of(dst)
             return _Options(bool(strict), str(self._limit))
 
         self._peers.gather(_Options, check_options).check_same("strict", "memory_limit")
@@ -126,6 +132,15 @@ class Subscriber:
             text = self._connected.client.ask_for_text(Fetch(what="offer"))
             return _Contact(hashlib.sha256(text).hexdigest(), None if place else uuid.uuid4().hex)
 
+        def read_offer() -> None:
+            offer = self._connected.client.parse(text, Offer)
+            if self._transport not in ("auto", offer.transport):
+                raise ShardplanError(
+                    f"The publisher's transport is {offer.transport}; pass that, or auto."
+                )
+            check_transport(offer.transport)
+            self._offered = PublisherSource(offer)
+
         def join() -> str:
             request = Join(subscriber=name, rank=place, ranks=len(peers.ranks))
             self._connected.join(self._offered.offer, request, self._reads.reads)
@@ -140,31 +155,25 @@ class Subscriber:
             name = str(contacts[peers.ranks[0]].name)
             if digest != self._planned_for:
                 self._planned_for = None
-                self._plan(text, turn=int(name, 16) + place)
+                self._turn = int(name, 16) + place
+                peers.together(read_offer)
+                self._plan()
                 self._planned_for = digest
             peers.gather(str, join).agreed(str, "publisher")
         except BaseException:
             self._disconnect()
             raise
 
-    def _plan(self, text: bytes, turn: int) -> None:
-        """Match the destination to an offer, and work out this rank's reads."""
-
-        def read_offer() -> None:
-            offer = self._connected.client.parse(text, Offer)
-            if self._transport not in ("auto", offer.transport):
-                raise ShardplanError(
-                    f"The publisher's transport is {offer.transport}; pass that, or auto."
-                )
-            check_transport(offer.transport)
-            self._offered = Offered(offer)
+    def _plan(self) -> None:
+        """Match the destination to the offer, and work out this rank's reads."""
+        match = Match(self._offered, self._dst, self._peers, strict=self._strict, keep=self._keep)
+        match.release()
 
         def plan_reads() -> int:
-            self._reads = Reads(match, self._offered, self._limit, turn)
+            self._reads = Reads(match, self._offered, self._limit, self._turn)
             return self._reads.total_bytes
 
-        self._peers.together(read_offer)
-        match = Match(self._offered, self._destination, self._peers, strict=self._strict)
+        self._destination = match.destination
         self._report = match.report(sum(self._peers.gather(int, plan_reads).values()))
 
     @property
@@ -206,11 +215,13 @@ class Subscriber:
             self._connect(waits=True)
         try:
             peers.gather(int, self._wait_for_a_version).agreed(int, "version")
+            if not all(peers.gather(bool, self._prepare).values()):
+                self._plan_again()
             started, self._is_mixed = time.perf_counter(), True
             peers.together(self._read)
             peers.together(self._complete)
         finally:
-            self._writes = Writes({}, [], None)  # which would keep old storage alive
+            self._writes = Writes({}, [], Prepared({}))  # which would keep old storage alive
         version, seconds = self._pinned.version, time.perf_counter() - started
         self._last, self._is_mixed = (self._connected.joined.publisher, version), False
         size = self._reads.total_bytes
@@ -229,8 +240,25 @@ class Subscriber:
         except ShardplanError:
             self._disconnect()  # which ends the other ranks' waits
             raise
-        self._writes = self._reads.prepare()
         return self._pinned.version
+
+    def _prepare(self) -> bool:
+        """Find the memory to write, and tell whether the destination still wants what it did."""
+        prepared = self._destination.current()
+        if prepared:
+            self._writes = self._reads.prepare(prepared)
+        return prepared is not None
+
+    def _plan_again(self) -> None:
+        """Follow a loader that now takes other slices, while the version stays pinned."""
+        digest, self._planned_for = self._planned_for, None
+        self._plan()
+        self._planned_for = digest
+        self._connected.replace_reads(self._reads.reads)
+        if not all(self._peers.gather(bool, self._prepare).values()):
+            raise ShardplanError(
+                "A loader takes other slices at every call, so none can be planned."
+            )
 
     def _read(self) -> None:
         self._connected.read(self._pinned, partial(self._reads.read, writes=self._writes))
@@ -239,7 +267,7 @@ class Subscriber:
         self._reads.complete(self._writes)
 
     def report(self) -> str:
-        """Say what a pull reads, and name the tensors that a loader must get whole."""
+        """Say what a pull reads, what a loader must get whole, and what is kept."""
         return self._report if self._planned_for else "No publisher has been reached yet.\n"
 
     def close(self) -> None:

@@ -1,13 +1,13 @@
 """Says which tensors are quantised before they travel, and how."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Any, TypeAlias
 
 from ...ir.dtypes import DTypeLike, dtype_of
 from ...ir.errors import ShardplanError, brief, whole_numbers
 from ...ir.layout.layout import Shape
+from ..patterns import check_all_match, first_match
 
 SCALE_SUFFIX = "_scale_inv"
 _DTYPES = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "int8")
@@ -65,15 +65,11 @@ def checked_rules(quantize: Any) -> Rules:
 def rules_by_name(listed: Rules, shapes: Mapping[str, Shape]) -> dict[str, BlockScaled]:
     """Give each tensor the rule of the first pattern that matches its name."""
     rules = {pattern: rule and BlockScaled(*rule) for pattern, rule in listed}
-    for pattern in rules:
-        if not any(fnmatchcase(name, pattern) for name in shapes):
-            raise ShardplanError(
-                f"The pattern {brief(pattern)} in quantize matches none of {brief(list(shapes))}; "
-                "mend it, or leave it out."
-            )
+    check_all_match(rules, shapes, "quantize")
     chosen = {}
     for name, shape in shapes.items():
-        rule = next((own for pattern, own in rules.items() if fnmatchcase(name, pattern)), None)
+        pattern = first_match(name, rules)
+        rule = None if pattern is None else rules[pattern]
         if rule and len(shape) >= len(rule.block):
             if name + SCALE_SUFFIX in shapes:
                 raise ShardplanError(
@@ -81,13 +77,3 @@ def rules_by_name(listed: Rules, shapes: Mapping[str, Shape]) -> dict[str, Block
                 )
             chosen[name] = rule
     return chosen
-
-
-def check_scales_go_too(dtypes: Mapping[str, tuple[str, str]], unwanted: Container[str]) -> None:
-    """Refuse to cast a quantised tensor whose scales stay behind. `dtypes` has from and to."""
-    for name, (held, wanted) in dtypes.items():
-        if held in _DTYPES and wanted != held and name + SCALE_SUFFIX in unwanted:
-            raise ShardplanError(
-                f"{brief(name)} is quantised to {held}, but dst takes it as {wanted} without its "
-                f"{SCALE_SUFFIX}, which would give wrong weights; take both, or do not quantise it."
-            )

@@ -2,14 +2,14 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...executor import Communicator, prepare_run
+from ...executor import Communicator
 from ...executor.arrays.torch import torch_dtype
 from ...executor.arrays.torch_kernels import divide
 from ...ir.dtypes import DTYPES
@@ -20,6 +20,7 @@ from ...ir.layout.mesh import Mesh
 from ...planner import plan_many
 from ...shards import parts_of, views_of
 from ..catalog import Catalog, TensorInfo, Tensors, Transform
+from ..peers import reduced_among_ranks
 from . import SCALE_SUFFIX, Rules, block_in, rules_by_name, shape_of_scales
 
 
@@ -59,26 +60,13 @@ class Quantizer(Transform):
         self._plan = plan_many(ends, objective="bytes") if ends else None
 
     @torch.no_grad()
-    def run(self, read: Callable[[], Tensors], out: Tensors) -> None:
-        shards: Tensors = {}
-        largest: dict[str, Tensor] = {}
-
-        def arguments() -> tuple[dict[str, Tensor], None]:
-            nonlocal shards
-            shards = read()
-            for key, names in self._own.items():
-                own = torch.cat([self._largest(name, shards[name]).flatten() for name in names])
-                # A group may serve only GPUs, while an offloaded trainer's weights are on the host.
-                on_host = own.is_cpu and self._plan and self._plan.steps
-                device = self._communicator.transport.for_checks().device if on_host else own.device
-                largest[key] = own.to(device, non_blocking=True)
-            return largest, None
-
+    def run(self, shards: Tensors, out: Tensors) -> None:
+        largest = {
+            key: torch.cat([self._largest(name, shards[name]).flatten() for name in names])
+            for key, names in self._own.items()
+        }
         if self._plan and self._plan.steps:
-            run = prepare_run(self._plan, arguments, self._communicator, check=False)
-            largest = run.complete() if run else {}
-        else:
-            arguments()
+            largest = reduced_among_ranks(self._plan, largest, self._communicator)
         for key, names in self._own.items():
             reduced = largest[key].to(shards[names[0]][0].device)
             grids = reduced.split([math.prod(self._grids[name]) for name in names])

@@ -1,0 +1,145 @@
+"""Notices when a tensor that a caller has listed no longer shows the model's present values."""
+
+import gc
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..executor import listed
+from ..ir.errors import ShardplanError, brief
+from ..pytorch.private.modules import (
+    base_of,
+    local_tensor,
+    storage_of,
+    tensor_tables,
+    unsharded_storages,
+    version_of,
+)
+from ..pytorch.wrappers import is_wrapper
+from .entries import Entry, sample_slices
+
+
+class _Owner(NamedTuple):
+    """Another tensor on a listed shard's storage, such as the parameter behind a state dict's."""
+
+    current: Callable[[], Tensor | None]
+    is_buffer: bool = False
+
+
+class Owners:
+    """The tensors with which some entries shared their storage when they were listed.
+
+    An alias made by `detach()` or `.data` has no reference to its parameter, so the owners are
+    found once by searching the objects that the garbage collector tracks.
+    """
+
+    def __init__(self, entries: Mapping[str, Entry], given: object) -> None:
+        shards = [
+            (name, number, storage)
+            for name, entry in entries.items()
+            for number, shard in enumerate(listed(entry.shards()))
+            if (storage := storage_of(shard)) is not None and storage.nbytes()
+        ]
+        listed_ids = {id(shard) for entry in entries.values() for shard in listed(entry.shards())}
+        found = _owners_of({id(storage) for *_, storage in shards}, listed_ids, given)
+        self._watched = [
+            (name, number, weakref.ref(storage), found[id(storage)])
+            for name, number, storage in shards
+            if id(storage) in found
+        ]
+        self.buffers = {name for name, _, _, owner in self._watched if owner.is_buffer}
+        """The entries that are buffers of some module."""
+
+    def check(self, entries: Mapping[str, Entry], side: str) -> None:
+        """Refuse an entry that has stayed on storage which its owner has left."""
+        for name, number, storage, owner in self._watched:
+            tensor = owner.current()
+            if tensor is None or (now := storage_of(tensor)) is storage():
+                continue
+            has_stayed = storage_of(listed(entries[name].shards())[number]) is storage()
+            # FSDP2 swaps its parameters only for as long as they are gathered.
+            if has_stayed and id(now) not in unsharded_storages():
+                raise ShardplanError(
+                    f"Tensor {brief(name)} of {side} is on storage that its model no longer uses, "
+                    "as a state dict is after an offload; pass the module, or a function such as "
+                    "model.state_dict."
+                )
+
+
+def _owners_of(storages: set[int], listed_ids: set[int], given: object) -> dict[int, _Owner]:
+    """Find an owner for each storage: a module's tensor, else a parameter, else any other."""
+    if not storages:
+        return {}
+    objects = gc.get_objects()
+    if isinstance(model := getattr(given, "__self__", None), nn.Module):
+        objects += model.modules()  # gc.freeze() may have hidden these
+    kinds = set(map(type, objects))
+    wanted = {Tensor, nn.Parameter, *(kind for kind in kinds if issubclass(kind, nn.Module))}
+    by_priority: list[dict[int, _Owner]] = [{}, {}, {}]
+    for one in [one for one in objects if type(one) in wanted]:
+        if type(one) is nn.Parameter or type(one) is Tensor:
+            is_other = id(one) not in listed_ids and base_of(one) is None
+            if is_other and (storage := id(storage_of(one))) in storages:
+                # Module.to() cannot swap a parameter that has a weak reference.
+                current = weakref.ref(one) if type(one) is Tensor else partial(lambda p: p, one)
+                by_priority[type(one) is nn.Parameter][storage] = _Owner(current)
+            continue
+        for is_buffer, table in enumerate(tensor_tables(one)):
+            for key, tensor in table.items():
+                if (storage := id(storage_of(tensor))) in storages:
+                    current = partial(_attribute, weakref.ref(one), is_buffer, key)
+                    by_priority[2][storage] = _Owner(current, bool(is_buffer))
+    return by_priority[0] | by_priority[1] | by_priority[2]
+
+
+def _attribute(module: "weakref.ref[nn.Module]", table: int, key: str) -> Tensor | None:
+    return None if (alive := module()) is None else tensor_tables(alive)[table].get(key)
+
+
+def drained(pairs: Iterator[tuple[str, Any]], side: str) -> Iterable[tuple[str, Any]]:
+    """Read an iterator to its end, and refuse a tensor that it changes after yielding it."""
+    seen = []
+    for name, value in pairs:
+        shards = listed(value[0] if isinstance(value, tuple | list) and value else value)
+        seen.append((name, value, shards, [_state_of(shard) for shard in shards]))
+    differences = []
+    for name, _, shards, states in seen:
+        for shard, (version, before) in zip(shards, states, strict=True):
+            now, after = _state_of(shard)
+            if version != now or before.shape != after.shape or before.device != after.device:
+                raise _changed(name, side)
+            differences.append((name, (before != after).any()))
+    # One transfer from each device answers for all tensors.
+    for device in {differs.device for _, differs in differences}:
+        own = [pair for pair in differences if pair[1].device == device]
+        for (name, _), differs in zip(own, torch.stack([d for _, d in own]).tolist(), strict=True):
+            if differs:
+                raise _changed(name, side)
+    return [(name, value) for name, value, _, _ in seen]
+
+
+def _changed(name: str, side: str) -> ShardplanError:
+    return ShardplanError(
+        f"Tensor {brief(name)} of {side} has changed since its generator yielded it, and tensors "
+        "are read only after the last; yield a copy, or a tensor that stays as it is."
+    )
+
+
+def _state_of(shard: Any) -> tuple[int | None, Tensor]:
+    """Return a shard's version, and a sample of its bytes, as `.data` has no version."""
+    local = local_tensor(shard)
+    if isinstance(local, np.ndarray):
+        data = bytearray(local[sample_slices(local.shape)[0]].tobytes())
+        return None, torch.from_numpy(np.frombuffer(data, np.uint8))
+    storage = storage_of(local)
+    if storage is None or not storage.nbytes() or local.is_meta or is_wrapper(local):
+        return version_of(shard), torch.empty(0, device="cpu")
+    sample = local.detach()[sample_slices(local.shape)[0]]
+    copy = torch.empty(sample.numel(), dtype=sample.dtype, device=sample.device)
+    copy.view(sample.shape).copy_(sample)
+    return version_of(shard), copy.view(torch.uint8)
