@@ -22,7 +22,7 @@ SIDES = {"cuda": (8192, 16384), "sim": (1024,)}
 class Silent(Transport):
     """Moves nothing."""
 
-    def post(self, group, messages, *, check=False):
+    def post(self, group, messages, tag=0):
         return lambda: None
 
 

@@ -15,7 +15,7 @@ from .runtime.arguments import (
 )
 from .runtime.communicator import Communicator, communicator_for, member_of
 from .runtime.executable import remember
-from .runtime.execute import can_run, check_ranks, prepare_run
+from .runtime.execute import Usage, can_run, check_ranks, prepare_run
 from .runtime.handles import Handle, Run
 from .runtime.handshake import Reports, agreed, all_gather, handshake, sum_over_ranks
 from .runtime.repeats import run_again
@@ -30,6 +30,7 @@ __all__ = [
     "Handle",
     "Reports",
     "Run",
+    "Usage",
     "agreed",
     "all_gather",
     "as_result",

@@ -9,6 +9,7 @@ from ..executor import (
     OUTPUTS,
     Communicator,
     Handle,
+    Usage,
     as_result,
     checked_shards,
     is_named,
@@ -21,8 +22,7 @@ from ..ir.layout.layout import Layout, placements_of, shard_table, tiles, with_p
 from ..ir.layout.placements import Partial, Placement, Replicate
 from ..ir.plan import Plan
 from ..planner import adjoint_of, plan
-from .private.dispatch import without_modes
-from .traced import can_trace, is_fake, must_trace, run_traced
+from .traced import can_trace, check_untraced, must_trace, run_traced
 
 
 class Tracked(NamedTuple):
@@ -33,6 +33,8 @@ class Tracked(NamedTuple):
     replicated_loss: bool
     backward_plan: Plan | None = None
     """The plan for double backward, if this call moves the gradient of a replicated loss."""
+    backward_of: int = 0
+    """The number of the run whose gradient this call moves, if it does."""
 
     def run(
         self, local: Any, out: Any = None, async_op: bool = False, check: bool | None = False
@@ -58,29 +60,32 @@ class Tracked(NamedTuple):
             return local, out
 
         if must_trace(None) and can_trace(self.communicator, inputs + listed(out)):
-            result = self._run_traced(arguments, check and not any(map(is_fake, inputs)), tracks)
+            result = self._run_traced(arguments, inputs, check, tracks)
             return Handle(None, self.communicator.runs, result) if async_op else result
-        run = prepare_run(self.plan, arguments, self.communicator, check, self._loss(tracks))
+        run = prepare_run(self.plan, arguments, self.communicator, check, self._usage(tracks))
         if run is None:
             return None
         result = run.result
         if tracks:
             # The node is made before the run, so that backward has the same order on all ranks.
-            result = as_result(list(_track(self, lambda: listed(run.result), *inputs)))
+            back = self._replace(backward_of=run.number)
+            result = as_result(list(_track(back, lambda: listed(run.result), *inputs)))
         if async_op:
             return run.start(result)
         run.complete()
         return result
 
     def _run_traced(
-        self, arguments: Callable[[], tuple[Any, Any]], check: bool | None, tracks: bool
+        self,
+        arguments: Callable[[], tuple[Any, Any]],
+        inputs: list[Any],
+        check: bool | None,
+        tracks: bool,
     ) -> Any:
-        """Run as functional collectives. Ranks check each other, untraced, only if asked."""
+        """Run as functional collectives."""
         plan, communicator = self.plan, self.communicator
         executable, rank = communicator.executable(plan), communicator.rank
-        if check:
-            with without_modes():
-                prepare_run(plan, arguments, communicator, check, self._loss(tracks))
+        check_untraced(plan, arguments, communicator, check, self._usage(tracks), inputs)
         peers = executable.participants if executable.communicates else ()
         communicator.settle_failures(peers)
         with communicator.recording_failures(peers):
@@ -108,8 +113,9 @@ class Tracked(NamedTuple):
                 target.copy_(output)
         return out if outputs else None
 
-    def _loss(self, tracks: bool) -> str | None:
-        return ("replicated" if self.replicated_loss else "summed") if tracks else None
+    def _usage(self, tracks: bool) -> Usage:
+        loss = "replicated" if self.replicated_loss else "summed"
+        return Usage(loss if tracks else None, self.backward_of)
 
     def with_plan(self, plan: Plan, backward_plan: Plan | None = None) -> "Tracked":
         return self._replace(plan=plan, backward_plan=backward_plan)

@@ -1,16 +1,16 @@
 """Runs plans as functional collectives, for compilers and dispatch modes such as CommDebugMode."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..executor import Communicator, communicator_for, listed, prepare_run
+from ..executor import Communicator, Usage, communicator_for, listed, prepare_run
 from ..executor.arrays.torch import torch_dtype
-from ..executor.lowering.functional import FunctionalStep
+from ..executor.lowering.functional import FunctionalStep, matches_eager
 from ..executor.transports.torch_distributed import TorchDistributed
 from ..executor.transports.torch_functional import Units, in_units, run_steps
 from ..ir.caches import cached
@@ -45,6 +45,23 @@ def can_trace(communicator: Communicator, shards: Sequence[Any]) -> bool:
     return on_torch and all(isinstance(shard, Tensor) for shard in shards)
 
 
+def check_untraced(
+    plan: Plan,
+    arguments: Callable[[], tuple[Any, Any]],
+    communicator: Communicator,
+    check: bool | None,
+    usage: Usage,
+    inputs: Sequence[Tensor],
+) -> None:
+    """Join the check that an eager run would make, out of the sight of dispatch modes."""
+    executable = communicator.executable(plan)
+    is_due = check or (check is None and not communicator.has_checked(executable))
+    has_no_memory = (is_fake(t) or t.is_meta or is_wrapper(t) for t in inputs)
+    if is_due and not (dispatch.has_fake_mode() or any(has_no_memory)):
+        with dispatch.without_modes():
+            prepare_run(plan, arguments, communicator, check, usage._replace(is_traced=True))
+
+
 def functional_steps(plan: Plan, communicator: Communicator) -> list[FunctionalStep] | None:
     """Lower a plan to this rank's functional collectives, or return None if it has no such form."""
     ends = (end.layout for tensor in plan.tensors for end in (tensor.source, tensor.target))
@@ -61,12 +78,19 @@ def run_traced(
     like: Tensor,
     communicator: Communicator,
     units: Units | None = None,
+    as_eager: bool = False,
 ) -> list[Tensor]:
     """Return this rank's new shards, in the plan's order, without writing any tensor in place.
 
     Results go on the device of `like`. `units[d]` scales dim `d` from the planned to the real size.
+    With `as_eager`, it makes the calls of an eager run, so that peers need not be traced.
     """
     steps, rank = functional_steps(plan, communicator), communicator.rank
+    if steps and as_eager:
+        lowering = communicator.executable(plan).lowering(
+            rank, _transport_of(communicator).as_collectives
+        )
+        steps = steps if matches_eager(lowering, steps) else None
     if steps is None:
         groups = json.dumps(_transport_of(communicator).names_of_groups())
         arguments = [like, *inputs], plan.to_json(), groups, rank

@@ -4,6 +4,7 @@ Each step slices its input, makes one functional collective, and joins what arri
 would otherwise run as messages becomes an all_to_all, and steps are not split into rounds.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from ...ir.dtypes import DTYPES, DType, Reduction
 from ...ir.geometry.index_sets import StridedRange, shared_ranges
 from ...ir.kinds import Kind
 from ...ir.layout.layout import Shape, shard_table
+from ...ir.protocol import ALIGNMENT
 from ...ir.schedule import Reshard
 from .builder import Lowering
 from .selection import BackendCall
@@ -74,6 +76,25 @@ def emit_functional(lowering: Lowering) -> list[FunctionalStep] | None:
         elif whole := lowering.as_run(reshard):
             steps.append(_step(lowering, whole, call or BackendCall()))
     return steps
+
+
+def matches_eager(lowering: Lowering, steps: Sequence[FunctionalStep]) -> bool:
+    """Tell whether a rank's steps for one tensor make the same calls as its eager program.
+
+    That program may also work in rounds, use other calls, pad pieces or pack them in another order.
+    """
+    if any(reshard.step and reshard.step.rounds > 1 for reshard in lowering.schedule.reshards):
+        return False
+    if any(c and c.kind not in (*_NATIVE_KINDS, "all_to_all") for c in lowering.calls.values()):
+        return False
+    return not any(
+        any(len(ranges) > 1 for ranges in part.selection)
+        or (step.kind == "all_to_all" and math.prod(part.shape) * step.wire.size % ALIGNMENT)
+        for step in steps
+        if step.kind
+        for parts in (*step.sends.values(), *step.receives.values())
+        for part in parts
+    )
 
 
 def _step(lowering: Lowering, reshard: Reshard, call: BackendCall) -> FunctionalStep:

@@ -78,6 +78,11 @@ class Executable:
         return hashlib.sha256(text.encode()).hexdigest()[:32]
 
     @cached_property
+    def tag(self) -> int:
+        """A number that tells this plan's messages from those of other plans."""
+        return int(self.digest[:15], 16)
+
+    @cached_property
     def ranks_digest(self) -> str:
         """A hash of the participants."""
         return hashlib.sha256(repr(self.participants).encode()).hexdigest()[:16]

@@ -43,13 +43,27 @@ class _Prepared(NamedTuple):
     wants_fortran_order: bool
 
 
+class Usage(NamedTuple):
+    """How autograd and dispatch modes take part in a run. Its ranks must agree on all of this."""
+
+    loss: str | None = None
+    """The kind of loss, if autograd tracks the run."""
+    backward_of: int = 0
+    """In a backward pass, a number above 0 for the forward run. It changes the messages' tag."""
+    is_traced: bool = False
+    """Whether functional collectives take the place of the calls of an eager run."""
+
+
+_PLAIN = Usage()
+
+
 class _Check(NamedTuple):
     """What ranks compare before a run."""
 
     plan: str
     groups: str
     backend: str
-    loss: str | None
+    usage: Usage
 
 
 Arguments = Callable[[], tuple[Any, Any]]
@@ -61,14 +75,13 @@ def prepare_run(
     arguments: Arguments,
     communicator: Communicator,
     check: bool | None,
-    loss: str | None = None,
+    usage: Usage = _PLAIN,
     *,
     advises: bool = False,
 ) -> Run | None:
     """Return a run that is ready to start, or None if this rank has no part in the plan.
 
-    `check` is as for `execute`. If autograd tracks the run, `loss` names the kind of loss, which a
-    check compares between ranks. Set `advises` if the user made the plan, to warn if its order is
+    `check` is as for `execute`. Set `advises` if the user made the plan, to warn if its order is
     slow for the arrays.
     """
     executable, rank = communicator.executable(plan), communicator.rank
@@ -81,7 +94,7 @@ def prepare_run(
     number, prepared = communicator.begin_call(executable), None
     if check or (check is None and not communicator.has_checked(executable)):
         ranks = executable.participants
-        prepared = check_ranks(plan, arguments, communicator, ranks, loss, is_asked=bool(check))
+        prepared = check_ranks(plan, arguments, communicator, ranks, usage)
     try:
         prepared = prepared or _prepare(executable, *arguments(), communicator)
         _connect(plan, executable, prepared, communicator)
@@ -90,17 +103,17 @@ def prepare_run(
         raise
     if advises and prepared.wants_fortran_order:
         communicator.warn_once(_FORTRAN_ADVICE)
-    return _new_run(executable, prepared, communicator, number)
+    return _new_run(executable, prepared, communicator, number, executable.tag + usage.backward_of)
 
 
 def _new_run(
-    executable: Executable, prepared: _Prepared, communicator: Communicator, number: int
+    executable: Executable, prepared: _Prepared, communicator: Communicator, number: int, tag: int
 ) -> Run:
     on_failure = partial(communicator.record_failed_call, executable)
 
     def begin(in_background: bool) -> tuple[Iterator[bool], StreamContext]:
         try:
-            return _begin(executable, prepared, communicator, in_background)
+            return _begin(executable, prepared, communicator, in_background, tag)
         except BaseException as error:
             on_failure(error, number)
             raise
@@ -109,6 +122,7 @@ def _new_run(
     if progress == "in a thread" and prepared.program.has_later_collectives:
         progress = "when called"
     run = Run(begin, on_failure, prepared.result, communicator.runs, progress, communicator)
+    run.number = number
     if not prepared.overwritten:
         run.library = prepared.caller
     return run
@@ -157,7 +171,11 @@ def _warn_of_missing_groups(plan: Plan, lowering: Lowering, communicator: Commun
 
 
 def _begin(
-    executable: Executable, prepared: _Prepared, communicator: Communicator, in_background: bool
+    executable: Executable,
+    prepared: _Prepared,
+    communicator: Communicator,
+    in_background: bool,
+    tag: int,
 ) -> tuple[Iterator[bool], StreamContext]:
     """Take a run's scratch. Return a generator of its phases, and the context to run them in."""
     transport, caller, program, shards, overwritten, _, _ = prepared
@@ -177,7 +195,7 @@ def _begin(
             scratch = pool.take(program.scratch_bytes)
     lowering = partial(executable.lowering, program.rank, transport.capabilities)
     inline = context.stream is not None and not in_background
-    phases = interpret(program, memories, library, transport, scratch, lowering, inline)
+    phases = interpret(program, memories, library, transport, scratch, lowering, inline, tag)
     if communicator.on_phase:
         phases = _reported(phases, len(program.phases), communicator.on_phase)
     return phases, context
@@ -196,13 +214,11 @@ def check_ranks(
     arguments: Arguments,
     communicator: Communicator,
     ranks: Sequence[int],
-    loss: str | None = None,
-    is_asked: bool = True,
+    usage: Usage = _PLAIN,
 ) -> _Prepared:
     """Check the arguments on all of `ranks`, and that they have the same plan and groups.
 
-    Any fault raises the same error on all of them. Ranks that differ only in `loss` get a warning
-    instead, unless the user asked for the check (`is_asked`).
+    Any fault raises the same error on all of them.
     """
     executable, prepared = communicator.executable(plan), []
     digests = executable.digest, communicator.transport.capabilities.digest
@@ -211,7 +227,7 @@ def check_ranks(
         _check_size(executable, communicator)
         prepared.append(_prepare(executable, *arguments(), communicator))
         return _Check(
-            *digests, prepared[0].transport.name, loss if executable.communicates else None
+            *digests, prepared[0].transport.name, usage if executable.communicates else _PLAIN
         )
 
     reports = handshake(_Check, check_plan, ranks, communicator)
@@ -222,28 +238,35 @@ def check_ranks(
                 raise ShardplanError(
                     message.format(rank=rank, first=ranks[0], found=found, expected=expected)
                 )
-    if cause := _gradient_mismatch(reports):
-        if is_asked:
-            raise ShardplanError(cause)
-        warn(cause)
+    _check_usage({rank: report.usage for rank, report in reports.items()})
     communicator.mark_checked(executable)
     return prepared[0]
 
 
-def _gradient_mismatch(reports: Mapping[int, _Check]) -> str | None:
-    """Return an error message if ranks differ in a way that would hang the backward pass."""
-    tracking = [rank for rank, report in reports.items() if report.loss]
-    if 0 < len(tracking) < len(reports):
-        return (
-            f"The input requires grad on ranks {brief(tracking)} but not on "
-            f"{brief(sorted(reports.keys() - tracking))}, so a backward pass would hang; make "
-            "it the same, with an empty tensor that requires grad in place of None."
+def _check_usage(usages: Mapping[int, Usage]) -> None:
+    """Raise if ranks differ in a way that would make this run or its backward pass hang."""
+    for field, (state, remedy) in _USAGES.items():
+        some = [rank for rank, usage in usages.items() if getattr(usage, field)]
+        if 0 < len(some) < len(usages):
+            others = sorted(usages.keys() - some)
+            raise ShardplanError(
+                f"{state} on ranks {brief(some)} but not on {brief(others)}, so {remedy}."
+            )
+    if len({usage.loss for usage in usages.values()}) > 1:
+        raise ShardplanError(
+            "Ranks differ in replicated_loss, so a backward pass would hang; make it the same."
         )
-    if len({report.loss for report in reports.values()}) > 1:
-        return "Ranks differ in replicated_loss, so a backward pass would hang; make it the same."
-    return None
 
 
+_USAGES = {
+    "backward_of": ("This is a backward pass", "they are out of step; run backward on all"),
+    "loss": (
+        "The input requires grad",
+        "a backward pass would hang; detach it, or make it the same, with an empty tensor that "
+        "requires grad in place of None",
+    ),
+    "is_traced": ("A dispatch mode is active", "their calls would not match; turn it on for all"),
+}
 _MISMATCHES = {
     "plan": "Rank {rank} runs a different plan from rank {first}; "
     "give every rank the same layouts, dtype and options.",

@@ -25,6 +25,8 @@ class Run:
     """
 
     context: StreamContext
+    number = 0
+    """Its place among the calls of its ranks, which is the same on them all."""
     library: Library | None = None
     """The library that allocated the arrays of `result`, or None if the caller passed `out`."""
 

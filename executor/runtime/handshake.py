@@ -258,11 +258,11 @@ def _by_messages(
         for part in (data[:_TREE_FRAME], data[_TREE_FRAME:]):
             if part and peers:
                 flat = library.from_bytes(part, device)
-                transport.post(group, [(peer, flat, True) for peer in peers], check=True)()
+                transport.post(group, [(peer, flat, True) for peer in peers])()
 
     def receive_bytes(peer: int, size: int) -> bytes:
         flat = library.empty((size,), "uint8", device)
-        transport.post(group, [(peer, flat, False)], check=True)()
+        transport.post(group, [(peer, flat, False)])()
         return library.to_bytes(flat)
 
     def receive(peer: int) -> dict[str, list[int]]:

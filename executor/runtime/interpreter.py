@@ -68,12 +68,13 @@ def interpret(
     scratch: Scratch,
     lowering: Callable[[], Lowering],
     inline: bool = False,
+    tag: int = 0,
 ) -> Iterator[bool]:
     """Run a program as a generator. `shards` has the rank's inputs and then its outputs.
 
     It pauses in each phase while the calls are in flight, and yields whether that phase is the
     last. If `inline`, a collective that overlaps no other work runs on the current stream.
-    `lowering` is called only to word the error for a lost peer.
+    `lowering` is called only to word the error for a lost peer. `tag` marks the run's messages.
     """
     kept = scratch.views.get(program) or scratch.views.setdefault(program, {})
     first_allocation, view_of = len(shards), library.view
@@ -117,9 +118,10 @@ def interpret(
 
     def start(call: Batch | Collective) -> Wait:
         if isinstance(call, Batch):
-            return transport.post(call.group, [(p, at(v), sends) for p, v, sends in call.messages])
+            messages = [(peer, at(view), sends) for peer, view, sends in call.messages]
+            return transport.post(call.group, messages, tag)
         source, target = call.source, call.target
-        return transport.collective(call, source and at(source), target and at(target))
+        return transport.collective(call, source and at(source), target and at(target), tag)
 
     def start_all(phase: ProgramPhase) -> list[Wait]:
         if inline and len(phase.calls) == 1 and not (phase.during or phase.deferred or unfinished):

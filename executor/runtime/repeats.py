@@ -58,7 +58,9 @@ def prepare_repeat(
     """Enable the fast path for two arrays that have passed all checks, if their program allows."""
     buffers, repeats = _buffers_key(local, out), executable.repeats
     if buffers and (transport, buffers) not in repeats and _can_repeat(program, local, out):
-        remember(repeats, (transport, buffers), Repeat(program, transport), BUFFERS_KEPT)
+        remember(
+            repeats, (transport, buffers), Repeat(program, transport, executable.tag), BUFFERS_KEPT
+        )
 
 
 def _buffers_key(local: Any, out: Any) -> Hashable | None:
@@ -85,8 +87,8 @@ def _can_repeat(program: Program, local: Array, out: Array) -> bool:
 class Repeat:
     """A program bound to the memory of one input and one output. It keeps neither array alive."""
 
-    def __init__(self, program: Program, transport: Transport) -> None:
-        self.program, self._transport = program, transport
+    def __init__(self, program: Program, transport: Transport, tag: int) -> None:
+        self.program, self._transport, self._tag = program, transport, tag
 
     def run(self, local: Array, out: Array, pool: Pool) -> None:
         scratch = pool.take(self.program.scratch_bytes)
@@ -119,9 +121,9 @@ class Repeat:
         def bound(call: Batch | Collective) -> Callable[[], Wait]:
             if isinstance(call, Batch):
                 messages = [(peer, at(view), sends) for peer, view, sends in call.messages]
-                return partial(transport.post, call.group, messages)
-            source, target = call.source, call.target
-            return partial(transport.collective, call, source and at(source), target and at(target))
+                return partial(transport.post, call.group, messages, self._tag)
+            source, target = (view and at(view) for view in (call.source, call.target))
+            return partial(transport.collective, call, source, target, self._tag)
 
         before, calls, during, after, _ = self.program.phases[0]
         found = views(before), list(map(bound, calls)), views(during), views(after)

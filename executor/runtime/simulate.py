@@ -26,7 +26,7 @@ class Simulated(Transport):
         super().__init__(mail)
         self.mail, self.rank = mail, rank
 
-    def post(self, group: int, messages: Posting, *, check: bool = False) -> Wait:
+    def post(self, group: int, messages: Posting, tag: int = 0) -> Wait:
         for peer, flat, sends in messages:
             if sends:
                 self.mail[self.rank, peer].append(flat.copy())

@@ -5,6 +5,7 @@ import hashlib
 import os
 import sys
 import time
+from array import array
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache, partial
@@ -18,7 +19,7 @@ from ...ir.errors import ShardplanError
 from ...ir.kinds import Kind
 from ..lowering.program import Collective
 from ..lowering.selection import Capabilities
-from .transport import NOT_A_MEMBER, Posting, Transport, Wait
+from .transport import CHECK_TAG, NOT_A_MEMBER, Posting, Transport, Wait
 
 # Open MPI and MPICH have these extensions, which mpi4py does not wrap.
 _QUERIES = {
@@ -31,7 +32,7 @@ _CREATION_TAG = 32767
 _NATIVE_KINDS: frozenset[Kind] = frozenset(
     {"all_gather", "all_to_all", "broadcast", "gather", "scatter"}
 )
-_CONFIRM_TAG, _DATA_TAG, _CHECK_TAG = range(3)
+_CONFIRM_TAG = 0
 # Before MPI 4, a count is a 32-bit integer.
 _LARGEST_COUNT = 2**31 - 1
 
@@ -56,6 +57,8 @@ class Mpi(Transport):
 
     # A freed communicator equals COMM_NULL, as a non-member's does. This tells the two apart.
     _seen: ClassVar[WeakValueDictionary[int, MPI.Comm]] = WeakValueDictionary()
+    # MPI may still use the buffers of a run that was given up. Its traceback keeps them alive.
+    _abandoned: ClassVar[list[Exception]] = []
 
     def __init__(self, group: MPI.Comm) -> None:
         super().__init__(group)
@@ -63,6 +66,7 @@ class Mpi(Transport):
         self.rank, self.size = group.Get_rank(), group.Get_size()
         self._unanswered: list[MPI.Request] = []
         """Sends that may never be received. They are kept so that their buffers stay alive."""
+        self._highest_tag = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or _CREATION_TAG
         self._by_device: dict[Any, Transport] = {}
         self.capabilities = Capabilities(
             [range(self.size)],
@@ -149,26 +153,69 @@ class Mpi(Transport):
             time.sleep(0.001)
         return bool((answers == digest).all())
 
-    def post(self, group: int, messages: Posting, *, check: bool = False) -> Wait:
-        requests, tag, most = [], _CHECK_TAG if check else _DATA_TAG, self.most_bytes
+    def post(self, group: int, messages: Posting, tag: int = CHECK_TAG) -> Wait:
+        """Receive any tag and compare it afterwards, since MPI's waits never time out."""
+        sent, received, most, tag = [], [], self.most_bytes, 1 + tag % self._highest_tag
         for peer, flat, sends in messages:
             comm, place = self.comms.to_peer[peer]
-            start, name = (comm.Isend, "Isend") if sends else (comm.Irecv, "Irecv")
             for part in (flat,) if flat.nbytes <= most else _cut(MPI.buffer(flat), most):
-                self.calls[name] += 1
-                requests.append(start((part, MPI.BYTE), place, tag))
-        return partial(MPI.Request.Waitall, requests)
+                self.calls["Isend" if sends else "Irecv"] += 1
+                if sends:
+                    sent.append(comm.Isend((part, MPI.BYTE), place, tag))
+                else:
+                    received.append(comm.Irecv((part, MPI.BYTE), place))
+        return partial(self._wait_for_messages, sent, received, tag)
 
-    def collective(self, call: Collective, source: Any, target: Any) -> Wait:
+    def _wait_for_messages(
+        self, sent: list[MPI.Request], received: list[MPI.Request], tag: int
+    ) -> None:
+        status = MPI.Status()
+        for number, request in enumerate(received, 1):
+            try:
+                request.Wait(status)
+                if status.tag == tag:
+                    continue
+            except MPI.Exception as error:
+                if error.Get_error_class() != MPI.ERR_TRUNCATE:
+                    raise
+            for later in received[number:]:
+                later.Cancel()
+            raise self._out_of_step()
+        MPI.Request.Waitall(sent)
+
+    def _out_of_step(self) -> ShardplanError:
+        error = ShardplanError(
+            "Ranks are out of step: data of another plan or backward pass arrived, so out holds "
+            "no result. Make the same calls on every rank, with the same requires_grad."
+        )
+        self._abandoned.append(error)
+        return error
+
+    def collective(self, call: Collective, source: Any, target: Any, tag: int = CHECK_TAG) -> Wait:
         return self.collective_on_bytes(
-            call, MPI.buffer(source), MPI.buffer(target), target.itemsize
+            call, MPI.buffer(source), MPI.buffer(target), target.itemsize, tag
         )
 
     def collective_on_bytes(
-        self, call: Collective, sent: MPI.buffer, received: MPI.buffer, width: int
+        self, call: Collective, sent: MPI.buffer, received: MPI.buffer, width: int, tag: int
     ) -> Wait:
-        """Start a collective whose elements have `width` bytes."""
+        """Start a collective on elements of `width` bytes, and beside it one that compares tags."""
+        assert self.comms.whole is not None
+        extremes = array("q", (tag, -tag))
+        comparison = self.comms.whole.Iallreduce(MPI.IN_PLACE, (extremes, MPI.INT64_T), MPI.MAX)
+        request = self._start(call, sent, received, width)
 
+        def wait() -> None:
+            comparison.Wait()
+            if sum(extremes):
+                raise self._out_of_step()
+            request.Wait()
+
+        return wait
+
+    def _start(
+        self, call: Collective, sent: MPI.buffer, received: MPI.buffer, width: int
+    ) -> MPI.Request:
         def in_bytes(*lists: Sequence[int]) -> tuple[list[int], ...]:
             return tuple([number * width for number in numbers] for numbers in lists)
 
@@ -186,10 +233,10 @@ class Mpi(Transport):
             [received, in_bytes(call.target_counts, call.target_offsets), MPI.BYTE],
         )
 
-    def _call(self, name: str, *arguments: Any) -> Wait:
+    def _call(self, name: str, *arguments: Any) -> MPI.Request:
         self.calls[name] += 1
         request: MPI.Request = getattr(self.comms.whole, name)(*arguments)
-        return request.Wait
+        return request
 
 
 def _cut(raw: MPI.buffer, most: int) -> list[MPI.buffer]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..arrays.torch import TORCH
 from ..lowering.program import Collective
 from ..lowering.selection import Capabilities
-from .transport import Posting, Transport, Wait
+from .transport import CHECK_TAG, Posting, Transport, Wait
 
 Uploads = Sequence[tuple[Tensor, Tensor]]
 """Pairs of a view on the device and the host buffer in which its data arrives."""
@@ -36,7 +36,7 @@ class MpiOnDevice(Transport):
         capabilities: Capabilities = self._host.capabilities
         return capabilities
 
-    def post(self, group: int, messages: Posting, *, check: bool = False) -> Wait:
+    def post(self, group: int, messages: Posting, tag: int = CHECK_TAG) -> Wait:
         uploads: list[tuple[Tensor, Tensor]] = []
         posted = []
         for peer, flat, sends in messages:
@@ -44,12 +44,12 @@ class MpiOnDevice(Transport):
             uploads += [] if sends or memory is flat else [(flat, memory)]
             posted.append((peer, memory, sends))
         self._wait_for_the_stream()
-        wait = self._host.post(
-            group, [(p, _buffer(m), sends) for p, m, sends in posted], check=check
-        )
+        wait = self._host.post(group, [(p, _buffer(m), sends) for p, m, sends in posted], tag)
         return partial(_finish, wait, uploads, posted)
 
-    def collective(self, call: Collective, source: Tensor, target: Tensor) -> Wait:
+    def collective(
+        self, call: Collective, source: Tensor, target: Tensor, tag: int = CHECK_TAG
+    ) -> Wait:
         is_root = call.kind == "broadcast" and call.root == self.rank
         received = self._for_mpi(target, is_read=is_root)
         sent = received if call.kind == "broadcast" else self._for_mpi(source, is_read=True)
@@ -61,7 +61,7 @@ class MpiOnDevice(Transport):
                 uploads.append((target[start : start + count], received[start : start + count]))
         self._wait_for_the_stream()
         width = target.element_size()
-        wait = self._host.collective_on_bytes(call, _buffer(sent), _buffer(received), width)
+        wait = self._host.collective_on_bytes(call, _buffer(sent), _buffer(received), width, tag)
         return partial(_finish, wait, uploads, (sent, received))
 
     def _for_mpi(self, flat: Tensor, *, is_read: bool) -> Tensor:

@@ -21,10 +21,10 @@ from .. import torch_private
 from ..arrays.torch import TORCH, uploaded
 from ..lowering.program import Collective
 from ..lowering.selection import Capabilities
-from .transport import NOT_A_MEMBER, MessagesFailed, Posting, Transport, Wait
+from .transport import CHECK_TAG, NOT_A_MEMBER, MessagesFailed, Posting, Transport, Wait
 
-# On gloo these keep our messages from matching the caller's. Ours match each other by order.
-_DATA_TAG, _CHECK_TAG = 0x53504C4E, 0x53504C4F
+# On gloo we use the upper half of the tags, and leave the lower to the caller.
+_LOWEST_TAG = 2**30
 _LITTLE_DATA = 2**19
 _SENDS = itemgetter(2)
 _TIMEOUT = re.compile("Timed out|Application timeout")
@@ -291,10 +291,10 @@ class TorchDistributed(Transport):
             return False
         return True
 
-    def post(self, group: int, messages: Posting, *, check: bool = False) -> Wait:
+    def post(self, group: int, messages: Posting, tag: int = CHECK_TAG) -> Wait:
         chosen = self._group(group)
         if chosen.backend == "gloo":
-            return self._post_on_gloo(chosen, messages, _CHECK_TAG if check else _DATA_TAG)
+            return self._post_on_gloo(chosen, messages, _LOWEST_TAG + tag % _LOWEST_TAG)
         if self._is_on_a_device:
             messages = [(p, uploaded(flat, self.device), sends) for p, flat, sends in messages]
         operation = partial(_Operation, group=chosen.get())
@@ -339,7 +339,7 @@ class TorchDistributed(Transport):
         """Whether gloo's messages need a copy, as its send and recv read host memory only."""
         return bool(self.device.type != "cpu")
 
-    def collective(self, call: Collective, source: Any, target: Any) -> Wait:
+    def collective(self, call: Collective, source: Any, target: Any, tag: int = CHECK_TAG) -> Wait:
         work = self._call(call, source, target, async_op=True)
         return partial(_wait_for, [] if work is None else [work])
 

@@ -19,6 +19,8 @@ Posting = Sequence[tuple[int, Any, bool]]
 Progress = Literal["at once", "in a thread", "when called"]
 
 NOT_A_MEMBER = object()
+CHECK_TAG = 0
+"""The tag of a handshake's messages. A run's tag is a hash of its plan."""
 
 
 class MessagesFailed(RuntimeError):
@@ -113,14 +115,14 @@ class Transport(ABC):
         return False
 
     @abstractmethod
-    def post(self, group: int, messages: Posting, *, check: bool = False) -> Wait:
+    def post(self, group: int, messages: Posting, tag: int = CHECK_TAG) -> Wait:
         """Start messages. Those between two ranks must match in the order of posting.
 
         `group` is an index into the capabilities' groups, and peers are ranks of the whole group.
-        A check's messages should be kept apart from a run's where the backend can.
+        Where the backend has tags, a message must never pass for one with another `tag`.
         """
 
-    def collective(self, call: Collective, source: Any, target: Any) -> Wait:
+    def collective(self, call: Collective, source: Any, target: Any, tag: int = CHECK_TAG) -> Wait:
         """Start a collective. Only a transport whose capabilities offer any needs this."""
         raise NotImplementedError(f"{self.name} offers no collectives")
 
@@ -137,5 +139,5 @@ class Alone(Transport):
 
     name, rank, size = "no group", 0, 1
 
-    def post(self, group: int, messages: Posting, *, check: bool = False) -> Wait:
+    def post(self, group: int, messages: Posting, tag: int = CHECK_TAG) -> Wait:
         raise AssertionError("One rank has nobody to send to.")

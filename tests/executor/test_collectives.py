@@ -52,7 +52,7 @@ class WithCollectives(Simulated):
         super().__init__(mail, rank)
         self.capabilities = capabilities
 
-    def collective(self, call, source, target):
+    def collective(self, call, source, target, tag=0):
         members = list(self.capabilities.groups[call.group])
         place = members.index(self.rank)
         self.calls[call.kind] += 1

@@ -75,7 +75,7 @@ def one_rank_requires_grad(rank):
         local = torch.ones(2, 7, requires_grad=rank == 1)
         with pytest.raises(sp.ShardplanError, match=r"grad on ranks \[1\] but not on \[0, 2\]"):
             sp.execute(plan, local, check=True)
-        with pytest.warns(UserWarning, match="backward pass would hang"):
+        with pytest.raises(sp.ShardplanError, match="backward pass would hang"):
             sp.execute(plan, local)
         with pytest.raises(sp.ShardplanError, match="differ in replicated_loss"):
             sp.execute(plan, local.clone().requires_grad_(), check=True, replicated_loss=rank == 1)

@@ -242,7 +242,7 @@ class OnMeta(Transport):
     def on(self, device):
         return self
 
-    def post(self, group, messages, *, check=False):
+    def post(self, group, messages, tag=0):
         gpu = self.gpu
         assert all(flat.is_meta for _, flat, _ in messages)
         gpu.work.append(("post", gpu.current))

@@ -32,6 +32,7 @@ from ...ir.layout.placements import Balanced, Replicate, Shard
 from ...shards.layouts import layout_of_shapes
 from ..private import dtensor as private
 from ..private.dispatch import without_modes
+from .mesh_groups import check_world_lives
 from .specs import in_torch, layout_of_spec, mesh_of, meta_of, word_for
 
 _layout_of_shapes = cached(1024)(layout_of_shapes)
@@ -255,6 +256,7 @@ def adapter_of(
     if isinstance(tensor, dt.DTensor):
         return DTensorAdapter(private.spec_of(tensor))
     if isinstance(tensor, private.ShardedTensor):
+        check_world_lives(tensor)
         return ShardedTensorAdapter(tensor.sharding_spec(), tensor.metadata())
     raise ShardplanError(
         f"A {type(tensor).__name__} is no DTensor, ShardTensor or ShardedTensor, so its layout is "

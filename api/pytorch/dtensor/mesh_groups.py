@@ -23,11 +23,21 @@ _MAX_VALUES, _MAX_COMMUNICATORS = 4096, 1024
 _caches: dict[int, dict[Hashable, Any]] = {}
 
 
+def check_world_lives(holder: Any) -> None:
+    """Refuse a DeviceMesh or a ShardedTensor whose ranks may since have been numbered anew."""
+    if private.is_from_a_destroyed_world(holder):
+        raise ShardplanError(
+            "The tensor or mesh is from a process group that was destroyed, so its ranks may now "
+            "be other processes; build it again in the present world."
+        )
+
+
 def cached_with(mesh: DeviceMesh, key: Hashable, compute: Callable[[], Value]) -> Value:
     """Return `compute()`, cached for this mesh and key until the mesh is freed.
 
     Neither the key nor the value may refer to the mesh. Dispatch modes do not see `compute`.
     """
+    check_world_lives(mesh)
     if (cache := _caches.get(id(mesh))) is None:
         cache = _caches[id(mesh)] = {}
         weakref.finalize(mesh, _caches.pop, id(mesh), None)
@@ -50,6 +60,8 @@ def _clear_caches() -> None:
 
 def communicator_with(*meshes: DeviceMesh) -> Communicator:
     """Return a communicator for all ranks that also uses these meshes' process groups."""
+    for mesh in meshes:
+        check_world_lives(mesh)
     world, key = member_of(None), tuple(map(private.identity_of_groups, meshes))
     if key not in world.subgroups:
         with without_modes():

@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ...executor import (
     Communicator,
+    Usage,
     as_result,
     can_run,
     checked_shards,
@@ -33,7 +34,7 @@ from ...job_topology import job_topology
 from ...planner import Problem, checked_problem, plan
 from ..private import dtensor as private
 from ..private.dtensor import DTensorSpec
-from ..traced import functional_steps, must_trace, run_traced
+from ..traced import check_untraced, functional_steps, must_trace, run_traced
 from ..wrappers import AsyncTensor, is_wrapper
 from .adapters import Adapter
 from .dtensor_plans import (
@@ -58,6 +59,7 @@ class Options(NamedTuple):
     memory_limit: int | str | None = None
     is_patch: bool = False
     """Under `patch_dtensor`, ranks do not check each other, and max and min may lose NaN."""
+    usage: Usage = Usage()
 
 
 class UnsupportedMove(Exception):
@@ -68,12 +70,14 @@ class Move:
     """A plan in global ranks, with the communicator that has its meshes' process groups."""
 
     plan: Plan
+    _as_eager = False
+    """Whether a traced run must make the calls of an eager one."""
 
-    def __init__(self, communicator: Communicator, is_traced: bool) -> None:
-        self.communicator = communicator
+    def __init__(self, communicator: Communicator, is_traced: bool, options: Options) -> None:
+        self.communicator, self._options = communicator, options
         # torch's threaded backend has no send or receive, so it needs functional collectives too.
         self.is_traced = is_traced or communicator.transport.name == "threaded"
-        self._check: bool | None = None
+        self._check = False if communicator.transport.name == "threaded" else None
 
     def run(self, local: Any, async_op: bool = False) -> Any:
         """Return this rank's new shard, a list of several, or an empty tensor if it gets none.
@@ -88,13 +92,15 @@ class Move:
                 local = _reshaped_if_empty(local, shapes.inputs)
             if not plan.steps and shapes == ((local.shape,),) * 2:
                 return local
+        # If the plan sends nothing, some ranks have returned above and cannot join a check.
+        check, usage = executable.communicates and self._check, self._options.usage
         if self.is_traced:
+            check_untraced(plan, lambda: (local, None), communicator, check, usage, listed(local))
             inputs, like = checked_shards(local, executable, communicator.rank), listed(local)[0]
-            result = as_result(run_traced(plan, inputs, like, communicator) if any(shapes) else [])
+            arguments = plan, inputs, like, communicator, None, self._as_eager
+            result = as_result(run_traced(*arguments) if any(shapes) else [])
         else:
-            # If the plan sends nothing, some ranks have returned above and cannot join a check.
-            check = executable.communicates and self._check
-            run = prepare_run(plan, lambda: (local, None), communicator, check)
+            run = prepare_run(plan, lambda: (local, None), communicator, check, usage)
             if run and async_op and len(shapes.outputs) == 1:
                 return AsyncTensor(run.start(run.result), run.result)
             result = run and run.complete()
@@ -122,7 +128,7 @@ def move_between(source: Adapter, target: Adapter, local: Any, options: Options)
 
     def new_move() -> Move:
         layouts = (source.layout, target.layout) if shares_mesh else on_common_axes(source, target)
-        move = Move(communicator_with(*meshes), is_traced)
+        move = Move(communicator_with(*meshes), is_traced, options)
         # Only on one mesh do all the ranks see the same subgroups, and so the same backends.
         transport = (move.communicator if shares_mesh else member_of(None)).transport
         device_type = meshes[-1].device_type if meshes else transport.device.type
@@ -187,10 +193,10 @@ class MeshMove(Move):
     ) -> None:
         mesh = private.mesh_in(specs[0])
         try:
-            super().__init__(communicator_with(mesh), is_traced)
+            super().__init__(communicator_with(mesh), is_traced, options)
         except ShardplanError:
             raise UnsupportedMove("a mesh with no process groups") from None
-        self.ends, self.dtype, self._options = ends, local.dtype, options
+        self.ends, self.dtype = ends, local.dtype
         self._axes, rank = changing_axes(*ends), self.communicator.rank
         self._submesh_ends = within_submesh(ends, self._axes, rank) if self._axes else ends
         try:
@@ -202,13 +208,18 @@ class MeshMove(Move):
         self._sends = any(placements_of(ends[0])[axis] != Replicate() for axis in self._axes)
         self._scaled_plan: tuple[Plan, list[Any]] | None = None
         self.on_nccl = self.communicator.transport.is_like_nccl(mesh.device_type)
+        # As with DTensor, some ranks may be traced and others not, so both make the same calls:
+        # the eager ones on NCCL, and the traced ones on gloo, where modes could not see messages.
+        if options.is_patch and self.communicator.transport.name != "threaded":
+            self._as_eager, self.is_traced = self.on_nccl, is_traced or not self.on_nccl
 
         shape = specs[0].shape
         is_symbolic = not all(type(size) is int for size in shape)
         self.can_delegate = self._is_dtensor_as_good(mesh, None if is_symbolic else specs)
         # In eager mode on gloo, a plan's messages are faster than gloo's collectives.
         self.delegates = self.can_delegate and (self.on_nccl or self.is_traced or not self._sends)
-        self._check = False if options.is_patch or self.can_delegate else None
+        if options.is_patch or self.can_delegate:
+            self._check = False
         if self.delegates:
             return
         if is_symbolic:
@@ -318,7 +329,11 @@ class MeshMove(Move):
 
     def _reaches_its_ranks(self, found: Plan, device: torch.device) -> bool:
         """Tell whether to run a plan. The patch must not fail where DTensor would have worked."""
-        if self.is_traced or not self._options.is_patch:
+        if (
+            not self._options.is_patch
+            or (self.is_traced and not self._as_eager)
+            or device.type == "meta"
+        ):
             return True
         try:
             return can_run(found, self.communicator, device)

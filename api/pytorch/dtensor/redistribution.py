@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate
 
 from ...compiling import never_compiled
-from ...executor import handshake, member_of
+from ...executor import Usage, handshake, member_of
 from ...executor.arrays.torch import torch_dtype
 from ...ir.errors import ShardplanError, brief, whole_number
 from ...ir.layout.layout import Layout
@@ -37,6 +37,9 @@ from .specs import cached_layout, checked_spec, is_plain, mesh_of, target_spec, 
 
 Placements: TypeAlias = str | Iterable[Placement | str]
 """One placement for each mesh axis: torch's, or in our notation, as in "S(0),R"."""
+
+
+_BACKWARD = Usage(backward_of=1)
 
 
 class _Arguments(NamedTuple):
@@ -264,8 +267,12 @@ class _Call(NamedTuple):
         # A ShardedTensor has no mesh, and carries no gradient.
         is_differentiable = self.source.device_mesh and self.target.device_mesh
         if is_differentiable and torch.is_grad_enabled() and tensor.requires_grad:
-            return _run_with_autograd(tensor, self)
+            usage = Usage("summed", self.options.usage.backward_of)
+            return _run_with_autograd(tensor, self.used_as(usage))
         return self.forward(tensor)
+
+    def used_as(self, usage: Usage) -> "_Call":
+        return _Call(*self[:-1], Options(*self.options[:-1], usage))
 
     def forward(self, tensor: Any) -> Tensor:
         source, target = self.source, self.target
@@ -334,7 +341,8 @@ class _Redistribute(torch.autograd.Function):
         arrived = adapter_of(gradient, also)
         target = _gradient_target(call.source, arrived)
         dtypes = call.backward_wire_dtype, ctx.dtype, call.wire_dtype
-        return _Call(arrived, target, *dtypes, False, call.options).run(gradient), None
+        back = _Call(arrived, target, *dtypes, False, call.options).used_as(_BACKWARD)
+        return back.run(gradient), None
 
 
 _run_with_autograd: Callable[[Tensor, _Call], Tensor] = _Redistribute.apply

@@ -45,6 +45,10 @@ def has_dispatch_mode() -> bool:
     return bool(torch._C._len_torch_dispatch_stack())
 
 
+def has_fake_mode() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 def without_modes() -> AbstractContextManager[None]:
     """Hide operations from all dispatch modes, such as those that only read a mesh's ranks."""
     return _disable_current_modes() if has_dispatch_mode() else nullcontext()

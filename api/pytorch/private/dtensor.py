@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from typing import Any
 
 import torch
+from torch.distributed import distributed_c10d
 from torch.distributed._shard.sharded_tensor import Shard as LocalShard
 from torch.distributed._shard.sharded_tensor import ShardedTensor, TensorProperties
 from torch.distributed._shard.sharding_spec import ShardingSpec
@@ -171,6 +172,15 @@ def all_slices(mesh: DeviceMesh) -> torch.Tensor:
 
 def has_groups(mesh: DeviceMesh) -> bool:
     return len(getattr(mesh, "_dim_group_names", ())) == mesh.ndim
+
+
+def is_from_a_destroyed_world(holder: Any) -> bool:
+    """Tell whether all the process groups of a DeviceMesh or a ShardedTensor were destroyed."""
+    if isinstance(holder, DeviceMesh):
+        groups: Any = getattr(holder._get_root_mesh(), "_pg_registry", {}).values()
+    else:
+        groups = [holder._process_group] if holder._process_group else []
+    return bool(groups) and distributed_c10d._world.pg_map.keys().isdisjoint(groups)
 
 
 def identity_of_groups(mesh: DeviceMesh) -> Hashable:
