@@ -86,11 +86,10 @@ def run_traced(
     With `as_eager`, it makes the calls of an eager run, so that peers need not be traced.
     """
     steps, rank = functional_steps(plan, communicator), communicator.rank
-    if steps and as_eager:
-        lowering = communicator.executable(plan).lowering(
-            rank, _transport_of(communicator).as_collectives
-        )
-        steps = steps if matches_eager(lowering, steps) else None
+    if steps is not None and as_eager:
+        capabilities = communicator.transport.on(like.device).capabilities
+        if not matches_eager(communicator.executable(plan).lowering(rank, capabilities), steps):
+            steps = None
     if steps is None:
         groups = json.dumps(_transport_of(communicator).names_of_groups())
         arguments = [like, *inputs], plan.to_json(), groups, rank

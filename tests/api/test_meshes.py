@@ -84,7 +84,9 @@ def redistribute_and_the_patch(place):
     x, goal = summands(place), [Shard(0), Shard(2)]
     found = one_call(place, "reduce_scatter", 1, lambda: sp.redistribute(x, placements=goal))
     with sp.patch_dtensor() as patch:
-        patched = one_call(place, "reduce_scatter", 1, lambda: x.redistribute(placements=goal))
+        move = partial(x.redistribute, placements=goal)
+        # On gloo too the patch leaves this move to DTensor, whose calls differ there.
+        patched = one_call(place, "reduce_scatter", 1, move) if is_native(place) else move()
     assert not patch.left_to_dtensor
     for result in (found, patched, sp.redistribute(x, placements=goal, async_op=True)):
         assert torch.equal(result.to_local(), own_part(place, 3 * FULL, 2))

@@ -28,7 +28,8 @@ def check_world_lives(holder: Any) -> None:
     if private.is_from_a_destroyed_world(holder):
         raise ShardplanError(
             "The tensor or mesh is from a process group that was destroyed, so its ranks may now "
-            "be other processes; build it again in the present world."
+            "be other processes; build it again in the present world. Give the new mesh other "
+            "mesh_dim_names, or DTensor's cache may put results on the old one."
         )
 
 

@@ -208,16 +208,17 @@ class MeshMove(Move):
         self._sends = any(placements_of(ends[0])[axis] != Replicate() for axis in self._axes)
         self._scaled_plan: tuple[Plan, list[Any]] | None = None
         self.on_nccl = self.communicator.transport.is_like_nccl(mesh.device_type)
-        # As with DTensor, some ranks may be traced and others not, so both make the same calls:
-        # the eager ones on NCCL, and the traced ones on gloo, where modes could not see messages.
-        if options.is_patch and self.communicator.transport.name != "threaded":
-            self._as_eager, self.is_traced = self.on_nccl, is_traced or not self.on_nccl
 
         shape = specs[0].shape
         is_symbolic = not all(type(size) is int for size in shape)
         self.can_delegate = self._is_dtensor_as_good(mesh, None if is_symbolic else specs)
-        # In eager mode on gloo, a plan's messages are faster than gloo's collectives.
-        self.delegates = self.can_delegate and (self.on_nccl or self.is_traced or not self._sends)
+        # As with DTensor, only some ranks may be traced, so the patch makes the same calls anyway.
+        is_threaded = self.communicator.transport.name == "threaded"
+        self._as_eager = options.is_patch and not (is_symbolic or is_threaded or local.is_meta)
+        self._is_functional = self.is_traced and not self._as_eager
+        # Otherwise, in eager mode on gloo, a plan's messages are faster than gloo's collectives.
+        prefers_dtensor = self.on_nccl or self.is_traced or options.is_patch or not self._sends
+        self.delegates = self.can_delegate and prefers_dtensor
         if options.is_patch or self.can_delegate:
             self._check = False
         if self.delegates:
@@ -292,7 +293,7 @@ class MeshMove(Move):
     def _best_plan(self, ends: Ends, objective: Objective) -> Plan:
         """Plan for this rank's submesh, unless only the whole mesh has the process groups."""
         narrowed = within_submesh(ends, self._axes, self.communicator.rank)
-        if (self.on_nccl or self.is_traced) and narrowed is not ends:
+        if (self.on_nccl or self._is_functional) and narrowed is not ends:
             # Every rank tries a submesh of each shape, so that all come to the same answer.
             ranks = submeshes_by_shape(ends[0], self._axes)
             submeshes = (within_submesh(ends, self._axes, rank) for rank in ranks)
@@ -329,11 +330,7 @@ class MeshMove(Move):
 
     def _reaches_its_ranks(self, found: Plan, device: torch.device) -> bool:
         """Tell whether to run a plan. The patch must not fail where DTensor would have worked."""
-        if (
-            not self._options.is_patch
-            or (self.is_traced and not self._as_eager)
-            or device.type == "meta"
-        ):
+        if self._is_functional or not self._options.is_patch:
             return True
         try:
             return can_run(found, self.communicator, device)
