@@ -349,7 +349,7 @@ def as_people_use_dtensor(rank):
         assert torch.equal(summed.to_local(), torch.full((rows, 2), 2.0))
         with CommDebugMode() as seen:
             x.redistribute(mesh, [Shard(1), Shard(0)])
-        assert not seen.get_total_counts() and outer.records  # on gloo, a plan is messages
+        assert seen.get_total_counts() == 1 and outer.records
         early = x.redistribute(mesh, [Shard(1), Shard(0)], async_op=True)
         assert torch.equal(copy.deepcopy(early).to_local(), turned)
     from_a_generator = sp.redistribute(x.t(), mesh, (Shard(dim) for dim in (0, 1)))

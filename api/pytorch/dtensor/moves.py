@@ -72,6 +72,8 @@ class Move:
     plan: Plan
     _as_eager = False
     """Whether a traced run must make the calls of an eager one."""
+    _blocks_on_collectives = False
+    """Whether a blocking run uses functional collectives, even if it is not traced."""
 
     def __init__(self, communicator: Communicator, is_traced: bool, options: Options) -> None:
         self.communicator, self._options = communicator, options
@@ -94,10 +96,11 @@ class Move:
                 return local
         # If the plan sends nothing, some ranks have returned above and cannot join a check.
         check, usage = executable.communicates and self._check, self._options.usage
-        if self.is_traced:
+        is_functional = self._blocks_on_collectives and not async_op
+        if self.is_traced or is_functional:
             check_untraced(plan, lambda: (local, None), communicator, check, usage, listed(local))
             inputs, like = checked_shards(local, executable, communicator.rank), listed(local)[0]
-            arguments = plan, inputs, like, communicator, None, self._as_eager
+            arguments = plan, inputs, like, communicator, None, self._as_eager and not is_functional
             result = as_result(run_traced(*arguments) if any(shapes) else [])
         else:
             run = prepare_run(plan, lambda: (local, None), communicator, check, usage)
@@ -227,6 +230,8 @@ class MeshMove(Move):
             self._scaled_plan = self._plan_for_symbolic_sizes(shape)
         elif not self._reaches_its_ranks(self.plan, local.device):
             raise UnsupportedMove("a device or submesh that the world's group cannot reach")
+        elif self._as_eager and not self.on_nccl:  # modes could not see gloo's messages
+            self._blocks_on_collectives = functional_steps(self.plan, self.communicator) is not None
 
     def __call__(
         self, local: Tensor, current: DTensorSpec, wanted: DTensorSpec, **options: Any
@@ -246,7 +251,7 @@ class MeshMove(Move):
         route, explicit = "->".join(map(str, self.ends)), options.get("is_explicit", False)
         with private.recorded_for_debugging(local, current, wanted, route, explicit):
             if self._scaled_plan is None:
-                return self.run(local)
+                return self.run(local, async_op)
             smallest, units = self._scaled_plan
             return run_traced(smallest, [local], local, self.communicator, units)[0]
 
