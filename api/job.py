@@ -1,5 +1,6 @@
 """Reads job files, which list the meshes, topology and tensors of a whole transfer."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,12 +8,13 @@ from typing import Annotated, Any, Literal, TypedDict, Unpack
 
 from pydantic import BeforeValidator, Field, StrictInt, ValidationError
 
-from .ir.dtypes import DTypeOrPair, dtype_of
-from .ir.errors import ShardplanError, about, brief, suggest
+from .ir.dtypes import DTypeOrPair, dtype_of, in_bits
+from .ir.errors import ShardplanError, about, brief, suggest, warn
 from .ir.files import PathLike, check_version, first_fault, parse_data, reading
 from .ir.layout.ends import End, pasted_dtypes, read_ends
 from .ir.layout.layout import Layout
 from .ir.layout.mesh import Mesh, parse_ranks
+from .ir.layout.notation import Pasted
 from .ir.limits import MAX_TENSORS, at_most, byte_count
 from .ir.plan import Objective, Plan
 from .ir.serialize import Frozen, LayoutsOfAFile, shards_in
@@ -46,6 +48,21 @@ def _text_as(field: str) -> BeforeValidator:
     return BeforeValidator(lambda value: {field: value} if isinstance(value, str) else value)
 
 
+# Version 1 of the format defines i8, u8 and P(), which are refused as ambiguous elsewhere.
+_DTypeName = Annotated[DTypeName, BeforeValidator(in_bits)]
+
+
+def _empty_p_as_sum(pasted: Pasted) -> Pasted:
+    given = pasted.placements
+    text = ",".join(map(str, given)) if isinstance(given, list) else given
+    if not isinstance(text, str) or (spelt := re.sub(r"[Pp]\s*\(\s*\)", "P(sum)", text)) == text:
+        return pasted
+    warn(
+        "In a job file, this P() is a partial sum, and not replicated as in JAX. Write P(sum) or R."
+    )
+    return pasted._replace(placements=spelt)
+
+
 class _Mesh(Frozen):
     shape: Any
     names: tuple[str, ...] | None = None
@@ -55,7 +72,7 @@ class _Mesh(Frozen):
 class _Side(Frozen):
     mesh: str | None = None
     placements: Any
-    dtype: DTypeName | None = None
+    dtype: _DTypeName | None = None
 
 
 class _Tensor(Frozen):
@@ -63,7 +80,7 @@ class _Tensor(Frozen):
     shape: Any = None
     src: Annotated[_Side, _text_as("placements")]
     dst: Annotated[_Side, _text_as("placements")]
-    dtype: DTypeName | None = None
+    dtype: _DTypeName | None = None
     repeat: Annotated[StrictInt, Field(ge=1)] | None = None
 
 
@@ -71,7 +88,7 @@ class _File(Frozen):
     format_version: Literal[1, "1"] = 1
     meshes: dict[str, Annotated[_Mesh, _text_as("shape")]] = Field(default_factory=dict)
     tensors: Annotated[tuple[_Tensor, ...], Field(min_length=1)]
-    dtype: DTypeName | None = None
+    dtype: _DTypeName | None = None
     topology: Any = None
     objective: Objective = "time"
     memory_limit: Any = None
@@ -94,7 +111,7 @@ class Job:
     def load(path: PathLike) -> "Job":
         """Read a job file: as JSON if its name ends in .json, and otherwise as TOML."""
         with reading(path) as content:
-            return job_from_data(parse_data(path, content, "job"), Path(path).parent)
+            return job_from_data(parse_data(path, content, "job"), Path(path).parent, is_saved=True)
 
     def plan(self, **options: Unpack[PlanOptions]) -> Plan:
         """Plan the job. `options` are those of `plan_many`, and override the job's."""
@@ -104,8 +121,11 @@ class Job:
         return f"Job({brief(list(self.tensors))})"
 
 
-def job_from_data(data: object, folder: Path) -> Job:
-    """Validate a parsed job file and build its job. A topology path is relative to `folder`."""
+def job_from_data(data: object, folder: Path, is_saved: bool = False) -> Job:
+    """Validate a parsed job file and build its job. A topology path is relative to `folder`.
+
+    An ambiguous P() is refused, unless the job `is_saved` and so has to keep opening.
+    """
     check_version(data, "job", newest=1)
     try:
         file = _File.model_validate(data)
@@ -113,7 +133,7 @@ def job_from_data(data: object, folder: Path) -> Job:
         raise first_fault(error, "job", _REMEDY) from None
     count = sum(tensor.repeat or 1 for tensor in file.tensors)
     at_most(count, MAX_TENSORS, "The number of tensors", "move them in several jobs")
-    tensors, dtypes = _tensors_of(file)
+    tensors, dtypes = _tensors_of(file, is_saved)
     topology = file.topology
     if topology is not None:
         is_named = isinstance(topology, str)
@@ -124,7 +144,9 @@ def job_from_data(data: object, folder: Path) -> Job:
     return job
 
 
-def _tensors_of(file: _File) -> tuple[dict[str, tuple[Layout, Layout]], dict[str, tuple[str, str]]]:
+def _tensors_of(
+    file: _File, is_saved: bool
+) -> tuple[dict[str, tuple[Layout, Layout]], dict[str, tuple[str, str]]]:
     """Return each tensor's two layouts and two dtypes, by name, with repeats expanded."""
     seen, meshes = LayoutsOfAFile(), {}
     for name, mesh in file.meshes.items():
@@ -136,8 +158,8 @@ def _tensors_of(file: _File) -> tuple[dict[str, tuple[Layout, Layout]], dict[str
     for tensor in file.tensors:
         with about(f"Tensor {brief(tensor.name)}"):
             if (key := repr((tensor.shape, tensor.src, tensor.dst))) not in built:
-                ends = (_end(side, meshes) for side in (tensor.src, tensor.dst))
-                built[key] = read_ends(tensor.shape, *ends)
+                ends = _end(tensor.src, meshes), _end(tensor.dst, meshes)
+                built[key] = read_ends(tensor.shape, *ends, _empty_p_as_sum if is_saved else None)
                 seen.count(sum(map(shards_in, set(built[key]) - counted)))
                 counted.update(built[key])
             src, dst = built[key]

@@ -8,7 +8,7 @@ import numpy as np
 
 from .ir.dtypes import DTypeOrPair
 from .ir.errors import ShardplanError, about, brief
-from .ir.files import PathLike, write
+from .ir.files import PathLike, check_suffix, write
 from .ir.layout.ends import End, read_ends
 from .ir.layout.layout import Layout, pasted_of
 from .ir.layout.mesh import Mesh
@@ -77,6 +77,7 @@ def draw(shown: Plan | Layout, path: PathLike) -> None:
 
 def trace(plan: Plan, path: PathLike) -> None:
     """Write the predicted schedule for Perfetto, with a track for each rank."""
+    check_suffix(path, ".json")
     write(path, plan_trace(PlanView(plan)))
 
 

@@ -13,8 +13,8 @@ from .caches import cached
 from .errors import ShardplanError, brief, suggest
 
 _LONGEST_NAME = 2**16
-# Refused as ambiguous: "i4" is 4 bytes in NumPy but 4 bits in XLA, and torch's int is int32.
-_AMBIGUOUS = ("i1", "i2", "i4", "u1", "u2", "u4", "int")
+# Refused as ambiguous: "i8" is 8 bytes in NumPy but 8 bits in XLA, and torch's int is int32.
+_AMBIGUOUS = ("i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "int")
 _BAD_SPELLING = (TypeError, ValueError, SyntaxError, RecursionError, MemoryError, Warning)
 
 
@@ -156,6 +156,11 @@ def dtype_of(value: object) -> DType:
     name = getattr(value, "__name__", "") if is_numpy_type else str(value)
     if printed := _PRINTED.fullmatch(name.strip()):
         name = printed[1]
+    if name in _AMBIGUOUS and isinstance(value, str):
+        raise ShardplanError(
+            f"The dtype {brief(value)} is unknown, as NumPy reads it one way and torch or XLA "
+            "another; use a full name, such as int8, uint8 or int64."
+        )
     name = _ALIASES.get(name, name)
     if name in DTYPES:
         return DTYPES[name]
@@ -166,6 +171,11 @@ def dtype_of(value: object) -> DType:
             "use a name such as float32, bfloat16, int64 or bool."
         )
     return _from_numpy(found)
+
+
+def in_bits(name: Any) -> Any:
+    """Spell out "i8" and "u8" for text whose numbers are known to count bits, such as XLA's."""
+    return _ALIASES[name] if name in ("i8", "u8") else name
 
 
 _named = cached(256)(dtype_of)
@@ -192,6 +202,10 @@ def _from_numpy(dtype: np.dtype[Any]) -> DType:
 def dtypes_of(value: object) -> tuple[DType, DType]:
     """Return the source's and the target's dtype, given one dtype for both or a pair."""
     if isinstance(value, (tuple, list)) and len(value) == 2 and not is_record_list(value):
+        if str(value[1]) == "float" != str(value[0]):  # no array is checked against a cast's target
+            raise ShardplanError(
+                "A cast to 'float' gives float64 in NumPy but float32 in torch; name one of those."
+            )
         return dtype_of(value[0]), dtype_of(value[1])
     dtype = dtype_of(value)
     return dtype, dtype

@@ -36,6 +36,14 @@ def reading(path: PathLike) -> Iterator[bytes]:
         yield content
 
 
+def check_suffix(path: PathLike | None, *suffixes: str) -> None:
+    """Refuse to write to a name that has a suffix other than these, as it means another format."""
+    if path is not None and Path(path).suffix.lower() not in ("", *suffixes):
+        raise ShardplanError(
+            f"The name {str(path)!r} is for another format; end it in {' or '.join(suffixes)}."
+        )
+
+
 def write(path: PathLike, text: str) -> None:
     """Write a file atomically: an existing one is replaced only once the new one is complete."""
     content = text.encode()

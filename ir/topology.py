@@ -12,7 +12,16 @@ import numpy as np
 from pydantic import BaseModel, ValidationError
 
 from .errors import ShardplanError, brief, suggest, whole_number, whole_numbers
-from .files import PathLike, check_version, first_fault, is_json, parse_data, reading, write
+from .files import (
+    PathLike,
+    check_suffix,
+    check_version,
+    first_fault,
+    is_json,
+    parse_data,
+    reading,
+    write,
+)
 from .geometry.columns import Ints, ints, label
 from .limits import MAX_RANK_NUMBER, at_most
 
@@ -288,6 +297,7 @@ class Topology:
         """Write a file that `load` reads."""
         import tomli_w
 
+        check_suffix(path, ".toml", ".json")
         _check_nodes_are_given(self)
         data = {"format_version": TOPOLOGY_VERSION}
         data |= asdict(self, dict_factory=lambda pairs: {k: v for k, v in pairs if v is not None})

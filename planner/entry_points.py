@@ -6,7 +6,7 @@ from typing import Any
 from ..ir.caches import cached
 from ..ir.dtypes import DType, DTypeOrPair, dtypes_of, needs_scaling
 from ..ir.errors import brief, warn
-from ..ir.layout.ends import as_a_pair, pasted_dtypes
+from ..ir.layout.ends import pasted_dtypes
 from ..ir.layout.layout import Layout
 from ..ir.plan import Objective, Plan
 from ..ir.steps import Order
@@ -38,7 +38,6 @@ def plan(
     `topology=None` is one node. `memory_limit`, in bytes or as text such as "512MiB", bounds the
     scratch of every rank. With `order="F"`, messages and new results are in Fortran order.
     """
-    src, dst = as_a_pair(src, dst)
     dtypes = pasted_dtypes(src, dst) if dtype is None else dtype
     # A limit may be a mutable object, such as a tensor, so the cache is keyed by its value.
     limit = None if memory_limit is None else checked_options(None, memory_limit)[1]

@@ -9,7 +9,7 @@ from functools import cache, cached_property
 from ..ir.dtypes import DType, check_cast, dtypes_of, narrower, widens
 from ..ir.errors import ShardplanError, about, brief
 from ..ir.geometry.columns import Ints, distinct
-from ..ir.layout.ends import as_a_pair, pasted_dtypes
+from ..ir.layout.ends import pasted_dtypes
 from ..ir.layout.layout import Layout, check_dtype_fits, placements_of, shard_table, tiles
 from ..ir.limits import MAX_TENSORS, at_most, byte_count
 from ..ir.plan import Objective, Plan
@@ -237,7 +237,7 @@ def checked_problems(
             given = dtype if by_name is None else by_name[name]
             if (same := (id(ends[0]), id(ends[1]), id(given))) not in known:
                 stated = pasted_dtypes(*ends) if given is None else given
-                problem = shared(*_checked_ends(*as_a_pair(*ends), stated), *settings)
+                problem = shared(*_checked_ends(ends[0], ends[1], stated), *settings)
                 known[same] = problem, (ends, given)
             problems[name] = known[same][0]
         except ShardplanError:

@@ -13,8 +13,8 @@ from rich.text import Text
 
 from .. import study
 from ..ir.dtypes import dtype_of
-from ..ir.errors import ShardplanError, warn
-from ..ir.files import write
+from ..ir.errors import ShardplanError
+from ..ir.files import check_suffix, write
 from ..ir.layout.layout import pasted_of
 from ..views import documents, facts, terminal
 from ..views.comparison import Comparison, rejected_routes
@@ -70,6 +70,13 @@ def _spinner(doing: str) -> AbstractContextManager[object]:
     return console.status(doing) if console.file.isatty() and launch.is_leader() else nullcontext()
 
 
+def _check_files(file: Path | None, output: Path | None, trace: Path | None = None) -> None:
+    """Check the names of the files that a command reads and writes, before it writes any."""
+    options.check_distinct(file, output, trace)
+    check_suffix(output, ".json", *documents.FORMATS)
+    check_suffix(trace, ".json")
+
+
 def _save(
     view: PlanView,
     output: Path | None,
@@ -82,11 +89,6 @@ def _save(
         kind = documents.FORMATS.get(output.suffix.lower())
         text = documents.plan_document(view, kind, query, comparison, rank) if kind else None
         write(output, text or view.plan.to_json() + "\n")
-        if not kind and output.suffix.lower() not in ("", ".json"):
-            warn(
-                f"{str(output)!r} holds the plan as JSON, whatever its name says. "
-                "For a picture, end the name in .html, .svg or .dot."
-            )
 
 
 @app.command(
@@ -109,7 +111,7 @@ def plan(
     trace: Trace = None,
 ) -> None:
     """Print the cheapest plan, with the floor beside its cost."""
-    options.check_distinct(file, output, trace)
+    _check_files(file, output, trace)
     added = {"--explain": explain, "--tensor": tensor is not None, "--rank": rank is not None}
     for option, is_given in added.items():
         if is_given and as_json:
@@ -155,8 +157,8 @@ def show(
     trace: Trace = None,
 ) -> None:
     """Draw a plan's layouts, or with no --dst one layout, as tiles with their ranks."""
-    options.check_distinct(file, output, trace)
     kind = documents.format_of(output) if output else None
+    _check_files(file, output, trace)
     if file is None and problem.dst is None:
         if trace:
             raise ShardplanError("A layout has no schedule to trace; add --dst, or name a plan.")
@@ -241,7 +243,7 @@ def run(
 
     Starts a local process for each rank, or joins the ranks that torchrun or mpiexec started.
     """
-    options.check_distinct(file, output)
+    _check_files(file, output)
     with _spinner("Planning"):
         view = PlanView(problem.plan(file))
     launch.check_fits(view.plan)
@@ -332,6 +334,7 @@ def calibrate(
         raise ShardplanError("--topology needs output files of nccl-tests; name some, or drop it.")
     for log in logs:
         options.check_distinct(log, output)
+    check_suffix(output, ".toml", ".json")
     launch.on_leader(lambda: options.check_new(output, force))
     with _spinner("Fitting" if logs else "Measuring"):
         if logs:

@@ -199,11 +199,11 @@ def load(path: Path) -> Plan | Job:
     """Read a job file or a saved plan, whichever the file holds. A plan is verified."""
     with reading(path) as content:
         if path.suffix.lower() == ".toml":
-            return job_from_data(parse_data(path, content, "job"), path.parent)
+            return job_from_data(parse_data(path, content, "job"), path.parent, is_saved=True)
         with unless_yaml(path, "job"):
             data = parse_json(content, "file", "name a saved plan, or a job file in .toml or .json")
         if isinstance(data, dict) and not data.keys() & {"steps", "cost", "floor"}:
-            return job_from_data(data, path.parent)
+            return job_from_data(data, path.parent, is_saved=True)
         saved = plan_from_data(data)
         verify(saved)
     return saved

@@ -1,6 +1,6 @@
 """Reads a source and a target layout together, so that each fills in what the other omits."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from .layout import Layout, pasted_of
@@ -17,11 +17,16 @@ class End(NamedTuple):
     ranks: Sequence[int] | None = None
 
 
-def read_ends(shape: Iterable[int] | str | None, src: End, dst: End) -> tuple[Layout, Layout]:
+def read_ends(
+    shape: Iterable[int] | str | None,
+    src: End,
+    dst: End,
+    respell: Callable[[Pasted], Pasted] | None = None,
+) -> tuple[Layout, Layout]:
     """Build the source and target layouts.
 
     A shape or mesh is taken from the arguments if given, else from the text of that layout's
-    placements, else from the other layout.
+    placements, else from the other layout. `respell` may rewrite the placements last.
     """
     source, target = read_pasted(src.placements), read_pasted(dst.placements)
     if shape is None:
@@ -29,9 +34,10 @@ def read_ends(shape: Iterable[int] | str | None, src: End, dst: End) -> tuple[La
         target = target._replace(shape=source.shape) if target.shape is None else target
     src_mesh, dst_mesh = _meshes(src, source, dst, target)
     source, target = source.on(src_mesh), target.on(dst_mesh)
-    return Layout(shape, src_mesh, source.beside(target)), Layout(
-        shape, dst_mesh, target.beside(source)
-    )
+    source, target = source.beside(target), target.beside(source)
+    if respell:
+        source, target = respell(source), respell(target)
+    return Layout(shape, src_mesh, source), Layout(shape, dst_mesh, target)
 
 
 def _meshes(src: End, source: Pasted, dst: End, target: Pasted) -> tuple[Mesh, Mesh]:
@@ -65,16 +71,6 @@ def _mesh(end: Pasted, stated: Any, fallback: Any, ranks: Sequence[int] | None) 
         mesh = None if too_few or (ranks and len(ranks) != len(mesh.ranks)) else mesh
     found = end.mesh_or(mesh)
     return found if ranks is None else Mesh(found.shape, found.names, ranks)
-
-
-def as_a_pair(src: Any, dst: Any) -> tuple[Any, Any]:
-    """Return both layouts, with "P()" read as replicated if the other is in JAX's notation."""
-    source, target = pasted_of(src), pasted_of(dst)
-    if target.is_jax and source.is_empty_p:
-        return Layout(src.shape, src.mesh, source.beside(target)), dst
-    if source.is_jax and target.is_empty_p:
-        return src, Layout(dst.shape, dst.mesh, target.beside(source))
-    return src, dst
 
 
 def pasted_dtypes(src: Any, dst: Any) -> tuple[str, str]:

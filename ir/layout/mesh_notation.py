@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..dtypes import in_bits
 from ..errors import ShardplanError, brief
 from ..limits import MAX_DIMS, MAX_RANK_NUMBER, MAX_RANKS, at_most
 
@@ -38,7 +39,7 @@ def parse_extents(what: str, text: str, example: str = "4,2") -> tuple[int, ...]
 def parse_shape(what: str, text: str) -> tuple[tuple[int, ...], str | None]:
     """Read a shape, and its dtype if it has one, as in bf16[8, 8]."""
     typed = _TYPED_SHAPE.fullmatch(text.strip())
-    return parse_extents(what, typed[2] if typed else text), typed[1] if typed else None
+    return parse_extents(what, typed[2] if typed else text), in_bits(typed[1]) if typed else None
 
 
 def first_argument(text: str) -> str:
@@ -135,7 +136,9 @@ def _listed(what: str, text: str) -> WrittenMesh:
 
 def _strided(what: str, shape: tuple[int, ...], text: str) -> list[int]:
     """Compute a DeviceMesh's ranks from its strides. It prints no offset, so they start at 0."""
-    strides = () if text.count("(") > 1 else parse_extents(f"The stride of {what}", text)
+    # An axis of one rank prints the stride (), and one flattened from distant axes prints several.
+    flat = re.sub(r"(?<=.)\(\)", "0", text)
+    strides = () if flat.count("(") > 1 else parse_extents(f"The stride of {what}", flat)
     if len(strides) != len(shape):
         raise ShardplanError(
             f"{what} has the stride {brief(text)}, which does not determine its ranks; list "

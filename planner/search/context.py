@@ -40,7 +40,7 @@ class Context:
 
     @cached_property
     def direct(self) -> Volume | None:
-        """The work of one exchange, or None between partial layouts of different operations."""
+        """The work of one exchange, or None if it would mix operations or overflow float16."""
         edge = self.graph.edge(self.problem.source, self.problem.target)
         return edge.volume if edge else None
 

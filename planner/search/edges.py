@@ -6,14 +6,16 @@ from functools import cached_property
 from itertools import chain, pairwise
 from typing import NamedTuple
 
+import numpy as np
+
 from ...ir.calls import MoveShards
 from ...ir.chunks import Chunks
 from ...ir.errors import LimitError
-from ...ir.geometry.columns import distinct, places
+from ...ir.geometry.columns import distinct, firsts, key, label, places
 from ...ir.kinds import Kind
 from ...ir.layout.layout import Layout, shard_table
 from ...ir.layout.mesh import same_grid
-from ...ir.routing import Groups, routing_of
+from ...ir.routing import Groups, Routing, routing_of
 from ...ir.steps import Staging
 from ..cost.memory import Operation
 from ..cost.model import CostModel, Estimate, Task
@@ -190,12 +192,24 @@ class Graph:
         dtypes = problem.dtypes(source, target)
         for groups in _groupings(source, target):
             routing = routing_of(held, wanted, dtypes[0], groups, problem.nodes, 0)
+            if dtypes[1].name == "float16" and wanted.denominator > 1 and _scales_up(routing):
+                return  # ordinary values would overflow
             volume = Volume(routing, *dtypes, order=problem.order)
             yield Edge(source, target, volume)
             # On NCCL a replica's own group also has more channels than a larger one.
             is_local = problem.topology.nccl or not volume.traffic[INTER].any()
             if is_local and volume.sent.max() <= volume.received.max():
                 return  # the receivers are the bottleneck, whichever replicas send
+
+
+def _scales_up(routing: Routing) -> bool:
+    """Tell whether a summand of the target may be larger than the values that it comes from."""
+    source, rows, into = routing.source, routing.src_row, routing.src_summand
+    once = firsts(key(into, source.value_id[rows]))
+    factors = routing.src_factor[once]
+    gains = np.bincount(label(key(into, source.region_id[rows]))[once], factors)
+    most = source.weights.sum() / source.denominator
+    return bool((factors > 1).any() or (gains > most * (1 + 1e-9)).any())
 
 
 def _groupings(source: Layout, target: Layout) -> Iterator[Groups]:

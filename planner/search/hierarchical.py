@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...ir.geometry.columns import key, total_by_key
-from ...ir.layout.layout import Layout, shard_table
+from ...ir.layout.layout import Layout, placements_of, shard_table, with_partial
 from ...ir.layout.mesh import same_grid
 from ...ir.layout.placements import Partial, Replicate, Shard, Split
 from ...ir.topology import node_of
@@ -71,19 +71,27 @@ def _by_levels(context: Context, narrow: bool) -> Iterator[Proposal]:
 
 
 def change_of_operation(context: Context) -> Iterator[Proposal]:
-    """Propose routes between partial layouts of different operations, which must reduce first."""
+    """Propose routes to a partial layout that no single exchange reaches.
+
+    Another operation must be reduced first. A float16 average gets the value in every summand,
+    as scaling it up for one summand would overflow.
+    """
     if context.direct:
         return
-    source, _ = context.ends()
-    if source is None:
-        yield [replicated(context.problem.source)]
+    problem, (source, _), last = context.problem, context.ends(), None
+    if problem.target_dtype.name == "float16" and context.wanted.denominator > 1:
+        last = with_partial(problem.target, (Replicate(),) * len(placements_of(problem.target)))
+        yield [last]
+    if source is None or not context.held.op:
+        yield [replicated(problem.source), last]
         return
     whole = source
     for axis, placement in enumerate(source.placements):
         if isinstance(placement, Partial):
             whole = whole.placed(axis, Replicate())
     in_node, _, fully = reducing(context, source, None)
-    yield from ([fully or whole], [whole], [fully, whole], [in_node, fully or whole])
+    for route in ([fully or whole], [whole], [fully, whole], [in_node, fully or whole]):
+        yield [*route, last]
 
 
 def both_levels(context: Context, narrow: bool = False) -> tuple[Levels, Levels]:

@@ -139,6 +139,19 @@ def partials_of_dtensors_own(rank):
             sp.redistribute(x, mesh, "R,R", **options)
 
 
+def a_float16_average_does_not_overflow(rank):
+    mesh = mesh_of((4,))
+    if rank >= 4:
+        return
+    for before, local in ((Shard(0), [60000.0]), (Partial(), [15000.0] * 4)):
+        local = torch.tensor(local, dtype=torch.float16, requires_grad=True)
+        mean = sp.redistribute(DTensor.from_local(local, mesh, [before]), mesh, [Partial("avg")])
+        whole = sp.redistribute(mean, mesh, [Replicate()]).to_local()
+        assert whole.tolist() == [60000] * 4
+        whole.backward(torch.ones_like(whole))
+        assert (local.grad == 1).all()
+
+
 def between_slices(rank):
     root = mesh_of((2, 2, 2), names=("pp", "dp", "tp"))
     stage = root.get_coordinate()[0]
@@ -320,6 +333,7 @@ def compiled_code_is_right(rank):
         backward_from_local_tensors_on_other_ranks,
         transposed_tensors,
         partials_of_dtensors_own,
+        a_float16_average_does_not_overflow,
         between_slices,
         options_and_double_backward,
         dealt_from_one_rank,

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import warnings
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,8 +18,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.numpy import save_file
 
 import shardplan as sp
+from shardplan import study
 
 from tiers import examples
 
@@ -112,6 +115,9 @@ def test_dtensors_that_torch_prints_give_its_own_shards(workers):
             "DeviceMesh((f=4), 'cpu', stride=((4, 1),), Mesh: [2, 3, 6, 7])",
             sp.Mesh((4,), ("f",), [2, 3, 6, 7]),
         ),
+        ("DeviceMesh((a=2, b=1), 'cpu', stride=(1, ()))", sp.Mesh((2, 1), ("a", "b"))),
+        ("DeviceMesh((1, 2, 1), 'cpu', stride=((), 4, ()))", sp.Mesh((1, 2, 1), None, [0, 4])),
+        ("DeviceMesh((a=1), 'cpu', stride=((),))", sp.Mesh((1,), ("a",))),
         ("DeviceMesh('cuda', [[0, 1], [2, 3]], mesh_dim_names=('x', 'y'))", XY),
         ("Mesh(device_ids=array([[0, 1],\n [2, 3]]), axis_names=('x', 'y'))", XY),
         ("Mesh((2,), names=('a',), ranks=[5, 3])", sp.Mesh((2,), ("a",), [5, 3])),
@@ -172,7 +178,20 @@ def test_every_dtype_as_torch_and_numpy_print_it():
         if "bits" not in str(dtype):
             printed[dtype.abbr] = str(dtype).removeprefix("torch.")
     for text, name in printed.items():
-        assert sp.plan(layout, layout, text).tensors[0].source.dtype == name
+        if text not in ("i8", "u8"):
+            assert sp.plan(layout, layout, text).tensors[0].source.dtype == name
+
+
+@pytest.mark.parametrize(("short", "name"), [("i8", "int8"), ("u8", "uint8")])
+def test_i8_and_u8_are_read_only_where_numbers_count_bits(command, short, name):
+    layout = sp.Layout((4,), XY, "R,R")
+    for dtype in (short, ("int32", short), f"np.dtype('{short}')", ("int32", "float")):
+        with pytest.raises(sp.ShardplanError, match="NumPy"):
+            sp.plan(layout, layout, dtype)
+    assert command(f"plan --shape 4 --mesh 2 --src S0 --dst R --dtype {short}")[0] == 2
+    for text in ("Spec({}[4](S(0)))", "dt: {}[4]| S(0)", "{}[4@x]", "a = {}[4] {{replicated}}"):
+        assert ends(command, f"--mesh x=2 --src '{text.format(short)}' --dst R")[0].dtype == name
+    assert ends(command, f"--shape {short}[4] --mesh 2 --src S0 --dst R")[1].dtype == name
 
 
 def test_a_spec_supplies_what_is_not_given(command):
@@ -203,29 +222,40 @@ def test_two_shardings_share_a_mesh_where_they_can(command):
 
 
 @pytest.mark.parametrize(
-    ("line", "meant", "warns"),
+    ("line", "meant"),
     [
-        ("--mesh 2,2 --src S0,R --dst 'P()'", "R,R", False),
-        ("--mesh x=4 --src \"P('x')\" --dst 'P()'", "R", False),
-        ("--src '{devices=[4]<=[4]}' --dst 'P()'", "R", False),
-        ("--mesh 4 --src S0 --dst 'PartitionSpec()'", "R", False),
-        ("--mesh x=4 --src S0 --dst 'P()'", "P(sum)", True),
-        ("--mesh 2,2 --src S0,R --dst 'P(),R'", "P(sum),R", True),
-        ("--mesh x=4 --src \"P('x')\" --dst P", "P(sum)", False),
-        ("--mesh 4 --src S0 --dst 'Partial()'", "P(sum)", False),
+        ("--mesh 2,2 --src S0,R --dst 'P()'", "R,R"),
+        ("--mesh x=4 --src \"P('x')\" --dst 'P()'", "R"),
+        ("--src '{devices=[4]<=[4]}' --dst 'P()'", "R"),
+        ("--mesh 4 --src S0 --dst 'PartitionSpec()'", "R"),
+        ("--mesh x=4 --src \"P('x')\" --dst P", "P(sum)"),
+        ("--mesh 4 --src S0 --dst 'Partial()'", "P(sum)"),
     ],
 )
-def test_empty_p(command, line, meant, warns):
+def test_empty_p(command, line, meant):
     _, target, error = ends(command, f"--shape 8 {line}")
-    assert str(target.layout) == meant
-    assert re.fullmatch(r"Warning: P\(\) means a partial sum.*\n" * warns, error)
+    assert str(target.layout) == meant and not error
 
 
-def test_empty_p_in_the_library():
+@pytest.mark.parametrize(("mesh", "text"), [("4", "P()"), ("4", "p( )"), ("2,2", "P(),R")])
+def test_an_ambiguous_empty_p_is_refused(command, mesh, text):
+    with pytest.raises(sp.ShardplanError, match=r"write P\(sum\) or R"):
+        sp.Layout((8,), mesh, text)
+    save_file({"w": np.zeros(8, "f4")}, "m.safetensors")
+    for line in (f"plan --shape 8 --src '{text}'", "job m.safetensors -o j.toml"):
+        status, _, error = command(f"{line} --mesh {mesh} --dst '{text}'")
+        assert status == 2 and "write P(sum) or R" in error and not Path("j.toml").exists()
+
+
+@pytest.mark.parametrize("placements", ["P()", ["P()"]])
+def test_job_files_keep_the_meaning_of_ambiguous_spellings(command, placements):
+    src = {"mesh": "x=2", "placements": placements, "dtype": "u8"}
+    job = {"dtype": "i8", "tensors": [{"name": "w", "shape": [4], "src": src, "dst": "R"}]}
+    Path("job.json").write_text(json.dumps(job))
     with pytest.warns(UserWarning, match="partial sum"):
-        empty = sp.Layout((8,), "x=4", "P()")
-    plan = sp.plan(empty, sp.Layout((8,), "x=4", "P('x')"))
-    assert str(empty) == "P(sum)" and str(plan.tensors[0].source.layout) == "R"
+        loaded = sp.Job.load("job.json")
+    assert str(loaded.tensors["w"][0]) == "P(sum)" and loaded.dtype == {"w": ("uint8", "int8")}
+    assert command("plan job.json")[0] == 0
 
 
 def test_a_job_takes_pasted_text(tmp_path):
@@ -317,11 +347,24 @@ def test_version(command):
     assert command("--version") == (0, f"shardplan {importlib.metadata.version('shardplan')}\n", "")
 
 
+@pytest.mark.parametrize("name", ["x.png", "x.PDF", "x.yaml", "x.safetensors"])
+def test_no_file_is_written_under_the_suffix_of_another_format(command, name):
+    move, layout = "--shape 8 --mesh 2 --src S0 --dst R", sp.Layout((4,), XY, "R,R")
+    Path(name).write_text("old")
+    lines = [f"{verb} {move} -o" for verb in ("plan", "show", "run")]
+    lines += [f"{verb} {move} -o new.svg --trace" for verb in ("plan", "show")]
+    for line in (*lines, "calibrate --force -o"):
+        status, _, error = command(f"{line} {name}")
+        assert status == 2 and "end it in" in error
+    plan = sp.plan(layout, layout)
+    for save in (sp.Topology().save, partial(study.trace, plan), partial(study.draw, plan)):
+        with pytest.raises(sp.ShardplanError, match="end it in"):
+            save(name)
+    assert {path.name: path.read_text() for path in Path().iterdir()} == {name: "old"}
+
+
 def test_files_of_other_formats_are_told_what_to_do(command):
     move = "--shape 8 --mesh 2 --src S0 --dst R"
-    status, _, error = command(f"plan {move} -o x.png")
-    assert status == 0 and sp.Plan.from_json(Path("x.png").read_text())
-    assert re.fullmatch(r"Warning: 'x.png' holds the plan as JSON.*\.svg.*\n", error)
     Path("job.yaml").write_text("tensors:\n  - name: a\n")
     for line in ("plan job.yaml", f"plan {move} --topology job.yaml"):
         assert "is YAML, which shardplan does not read; write the same keys" in command(line)[2]

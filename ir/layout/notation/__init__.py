@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ...caches import cached
+from ...dtypes import in_bits
 from ...errors import ShardplanError, brief, warn
 from ..mesh import Mesh
 from ..mesh_notation import first_argument, keyword, parse_extents, parse_shape
@@ -138,7 +139,7 @@ def _read(text: str) -> Pasted:
         return _from_repr(text)
     if short := _SHORT_FORMS[0].fullmatch(text) or _SHORT_FORMS[1].fullmatch(text):
         shape = parse_extents("The shape", short["shape"]) if short["dtype"] else None
-        return Pasted(short["placements"], shape, short["dtype"])
+        return Pasted(short["placements"], shape, in_bits(short["dtype"]))
     if found := parse_type(text):
         return Pasted(*found, may_be_sharded=not (found[0].unreduced or any(found[0].dims)))
     return Pasted(text if (spec := parse_partition_spec(text)) is None else spec)
@@ -157,7 +158,7 @@ def _from_repr(text: str) -> Pasted:
         raise ShardplanError(f"{brief(text)} has no placements or spec; paste all of it.")
     shape, dtype = keyword(text, "shape"), keyword(text, "dtype")
     extents = parse_extents("The pasted shape", shape) if shape else None
-    return Pasted(placements, extents, dtype, keyword(text, "device_mesh|mesh"))
+    return Pasted(placements, extents, in_bits(dtype), keyword(text, "device_mesh|mesh"))
 
 
 def _in_shard_order(placements: str, text: str) -> str:

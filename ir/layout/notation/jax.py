@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...dtypes import in_bits
 from ...errors import ShardplanError, brief, suggest
 from ...geometry.columns import Ints
 from ...limits import MAX_DIMS, MAX_RANKS, at_most
@@ -225,7 +226,7 @@ def parse_type(text: str) -> tuple[PartitionSpec, tuple[int, ...], str] | None:
         tuple(re.findall(r"[^(), ]+", axes))
         for axes in (*(axes for _, axes in dims), summed[1] if summed else "")
     )
-    return PartitionSpec(tuple(names), unreduced), shape, typed[1]
+    return PartitionSpec(tuple(names), unreduced), shape, in_bits(typed[1])
 
 
 XLA_START = re.compile(r"\{ ?(?:devices ?=|replicated|maximal|unreduced|manual|unknown)")

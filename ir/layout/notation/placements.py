@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ...caches import cached
-from ...errors import ShardplanError, brief, suggest, warn
+from ...errors import ShardplanError, brief, suggest
 from ..mesh import Mesh
 from ..placements import (
     PARTIAL_OPS,
@@ -75,11 +75,6 @@ _PLACEMENT = re.compile(
 _ARGUMENT = re.compile(r" ?(?:(?P<key>\w+) ?= ?)?(?P<value>\[[^\[\]]*\]|[^,]*) ?(?:,|$)")
 _TUPLE = re.compile(r"= ?\(([0-9, ]*)\)")
 _BARE_DIM = re.compile(rf"([SBCZ])(-?{_NUMBER})", re.IGNORECASE)
-_EMPTY_P = (
-    "P() means a partial sum here. It means replicated, as in JAX, only if it stands alone on a "
-    "mesh of several axes, or if the other layout is in JAX's notation. Write P(sum) or R to say "
-    "which you mean."
-)
 
 
 def parse(placements: object) -> tuple[Written, ...]:
@@ -110,7 +105,9 @@ def parse(placements: object) -> tuple[Written, ...]:
                 "write one per mesh axis, like 'S(0),R'."
             )
         if match["name"] in "Pp" and match["arguments"] in ("", " "):
-            warn(_EMPTY_P)
+            raise ShardplanError(
+                "P() may be a partial sum, or replicated as in JAX; write P(sum) or R."
+            )
         number = match["number"]
         placement = _placement(match["name"], match["arguments"] or "", match[0].rstrip(", "))
         written.append(Written(placement, None if number is None else int(number)))
