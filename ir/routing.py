@@ -129,7 +129,11 @@ class Routing:
 
     @cached_property
     def _senders_by_node(self) -> tuple[Ints, Ints, Ints]:
-        """The senders sorted by replica set and node, their sort keys, and turns within a node."""
+        """Return the arrays with which `sender` picks a replica on the destination's own node.
+
+        They are the source shards sorted by replica set and node, their sort keys, and each
+        destination's round-robin index among the destinations of its group on its node.
+        """
         senders = self.senders
         keys = self.src_replica_set[senders] * self.ranks + self.node[self.src_rank[senders]]
         order = in_order(keys)

@@ -8,24 +8,24 @@ import ctypes
 import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import torch
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from ..executor import as_result, remember
-from ..ir.errors import ShardplanError
+from ..executor import as_result
 from ..ir.plan import Plan
 from ..ir.topology import Topology
+from .private.dispatch import keep_with_compiled_code
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _constant_result: Callable[[Function], Function] = torch.compiler.assume_constant_result
 _opaque_to_dynamo: Callable[[Function], Function] = torch.compiler.allow_in_graph
 
-# Graphs of backend="eager" look their calls up on every run, so `clear_caches` leaves these alone.
-_calls: dict[int, tuple[Callable[..., Any], Any]] = {}
+# Graphs of backend="eager" look their calls up on every run. Each lives as long as its graph.
+_calls: WeakValueDictionary[int, Callable[[Any], Any]] = WeakValueDictionary()
 _numbers = itertools.count()
-_MAX_CALLS = 2**16
 
 
 def in_graph(function: Callable[..., Any], tensors: Any, options: tuple[Any, ...]) -> Any:
@@ -54,20 +54,15 @@ def _evaluate(function: Callable[..., Any], by_id: tuple[bool, ...], *passed: An
 
 
 def _register(function: Callable[..., Any], options_class: type, *fields: Any) -> int:
-    number = next(_numbers)
-    remember(_calls, number, (function, options_class(*fields)), _MAX_CALLS)
+    number, options = next(_numbers), options_class(*fields)
+    _calls[number] = call = lambda tensors: function(tensors, options)
+    keep_with_compiled_code(call)
     return number
 
 
 @_opaque_to_dynamo
 def _call(number: int, tensors: Any) -> Any:
-    if number not in _calls:
-        raise ShardplanError(
-            f"This graph is older than the last {_MAX_CALLS} compiled calls of shardplan, which "
-            "are all that is kept; call torch.compiler.reset() to compile it again."
-        )
-    function, options = _calls[number]
-    return function(tensors, options)
+    return _calls[number](tensors)
 
 
 def can_compile(local: Any, group: Any) -> bool:

@@ -194,7 +194,10 @@ def _stacked(layouts: Sequence[Layout]) -> Layout | None:
 
 
 def _in_boxes(shape: Shape, holders: Mapping[Layout, set[int]], must_tile: bool) -> Joined:
-    """Take several layouts apart into boxes. To tile, those are cut at each other's edges."""
+    """Merge the layouts that different ranks hold into one layout of explicit boxes.
+
+    With `must_tile`, boxes are split at each other's edges, so any two are equal or disjoint.
+    """
     parts = {rank: parts_of(layout, rank) for layout, ranks in holders.items() for rank in ranks}
     if must_tile and len(holders) > 1:
         corners = [corner for own in parts.values() for part in own for corner in part.box]

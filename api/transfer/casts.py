@@ -85,9 +85,10 @@ def check_keeps_values(held: str, wanted: str) -> None:
 def check_scales_go_too(
     wanted: Iterable[tuple[str, str]], catalog: Catalog, used: Collection[str]
 ) -> None:
-    """Refuse to widen a quantised tensor while what may be its scale stays behind.
+    """Raise if a quantised tensor is cast to a wide float, but a likely scale is not transferred.
 
-    `wanted` has the names that some rank takes, each with a dtype in which it does.
+    `wanted` has a (name, destination dtype) pair for each tensor that some rank receives. `used`
+    has the names of the source's tensors that are transferred.
     """
     widened = {
         name: dtype

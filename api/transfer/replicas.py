@@ -88,7 +88,10 @@ class ReplicaCheck:
             return (self._words * self._weights_on_device).sum()
 
     def _allocate(self, library: Any, samples: list[Any]) -> None:
-        """Make the buffer. Samples in host memory join any that are on a GPU."""
+        """Allocate one buffer for all the samples, on a GPU if any sample is on one.
+
+        Raise if a sample's shape or size in bytes has changed.
+        """
         device = next((s.device for s in samples if str(s.device) != "cpu"), samples[0].device)
         int32, int64 = (library.empty((0,), name, device).dtype for name in ("int32", "int64"))
         self._buffer = library.from_bytes(bytes(len(self._weights) * _WORD_BYTES), device)
@@ -103,7 +106,10 @@ class ReplicaCheck:
             self._views.append(self._buffer[start:stop].view(sample.dtype).reshape(replica.grid))
 
     def check(self, total: int) -> None:
-        """Raise on all ranks unless their checksums add up to this `total` of zero."""
+        """Raise on all ranks if replicas differ, naming the tensor and two ranks that disagree.
+
+        `total` is the sum of all ranks' checksums, which is 0 modulo 2**64 if replicas are equal.
+        """
         if not total % 2**64:
             return
 

@@ -146,7 +146,7 @@ class JobSource(Source):
         return self._shapes[layout]
 
     def apply(self, transform: Transform) -> None:
-        """Offer a transform's results in place of the tensors that it replaces."""
+        """Attach a transform, such as quantising, and use its catalog as this source's catalog."""
         self.transform, self.catalog = transform, transform.catalog
 
     def shards_in(self, entries: Mapping[str, Entry]) -> dict[str, Any]:

@@ -262,7 +262,11 @@ class Transfer:
         return run
 
     def _read(self, src: SourceLike, dst: DestinationLike) -> _Found:
-        """Read both sides on every rank. One exchange then shows whether all is well on all."""
+        """Collect this rank's current source and destination shards, and check them on all ranks.
+
+        One sum over the ranks detects a rank's error, a changed destination, unequal replicas, and
+        ranks that are running different Transfers.
+        """
         source, match, peers = self._source, self._match, self._peers
         found, checksum, fault = _Found({}, {}, None), 0, None
         is_captured = self._uses_gpus and _is_capturing(peers.communicator)

@@ -264,7 +264,11 @@ def _between_intervals(a: Partition, b: Partition) -> tuple[Ints, Ints, Ints]:
 
 
 def _between_ranges(a: Partition, b: Partition) -> tuple[Ints, Ints, Ints]:
-    """Return the nonzero entries for sets of any strided ranges."""
+    """Count the indices that each set of `a` shares with each set of `b`, for any strided ranges.
+
+    Return three arrays, with an entry for each overlapping pair: its set in `a`, its set in `b`,
+    and the count.
+    """
     all_pairs = len(a.ranges) * len(b.ranges)
     left, right = _unrolled(a.ranges, all_pairs), _unrolled(b.ranges, all_pairs)
     left_rows, right_rows = _extents_that_meet(left, right)

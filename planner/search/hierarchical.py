@@ -50,7 +50,11 @@ def hierarchical(context: Context) -> Iterator[Proposal]:
 
 
 def _by_levels(context: Context, narrow: bool) -> Iterator[Proposal]:
-    """Propose each choice of a middle layout, with and without the levels inside nodes."""
+    """Yield routes that reduce-scatter level by level, and then all-gather level by level.
+
+    They differ in the layout between the two halves, and in whether the first and the last step
+    stay inside nodes.
+    """
     assert context.direct is not None
     problem, received = context.problem, context.direct.received
     reduced, gathered = both_levels(context, narrow)

@@ -1,8 +1,11 @@
 """Moves under torch.compile, dispatch modes and activation checkpointing."""
 
 import functools
+import gc
 import itertools
 import tempfile
+import weakref
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -11,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.utils import fresh_cache
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.utils._debug_mode import DebugMode
@@ -313,23 +317,35 @@ def test_dispatch_modes(workers, scenario):
     workers.run(scenario)
 
 
-def outlive_the_table_of_calls(rank):
-    from shardplan.pytorch import in_graph
-
+def mesh_of_a_graph(rank):
     plan = sp.plan(*(sp.Layout((4,), sp.Mesh((1,)), text) for text in ("S(0)", "R")), "float32")
-    first = torch.compile(lambda x: sp.execute(plan, x), backend="eager", fullgraph=True)
-    second = torch.compile(lambda x: sp.execute(plan, x) + 1, backend="eager", fullgraph=True)
-    x, in_graph._MAX_CALLS = torch.ones(4), 1
-    assert first(x).tolist() == [1] * 4
-    sp.clear_caches()
-    assert first(x).tolist() == [1] * 4
-    assert second(x).tolist() == [2] * 4
-    with pytest.raises(sp.ShardplanError, match=r"torch\.compiler\.reset"):
-        first(x)
+    mesh, x = DeviceMesh("cpu", [0]), torch.ones(4)
+    alive = weakref.ref(mesh)
+    moved = torch.compile(
+        lambda x, mesh: sp.execute(plan, x, group=mesh), backend="eager", fullgraph=True
+    )
+    for _ in range(2):
+        assert moved(x, mesh).tolist() == [1] * 4
+        sp.clear_caches()
+        gc.collect()
+    del moved, mesh
     torch.compiler.reset()
-    assert first(x).tolist() == [1] * 4
+    for _ in range(2):  # the first collection frees the graph, and so releases the mesh
+        gc.collect()
+    assert alive() is None
 
 
-def test_a_graph_whose_call_was_dropped_says_how_to_recover():
+def more_moves_than_records(rank):
+    mesh = DeviceMesh("cpu", [0])
+    with patch("shardplan.pytorch.dtensor.patching._MOST_RECORDS", 2), sp.patch_dtensor() as audit:
+        for length in (1, 2, 3, 4, 1):
+            DTensor.from_local(torch.ones(length), mesh, [Shard(0)]).full_tensor()
+    assert sorted(record.calls for record in audit.records) == [1, 2]
+    assert "Not listed: 2 calls" in audit.report()
+
+
+@pytest.mark.oldest_torch
+def test_a_graph_and_a_patch_keep_no_more_than_they_need():
     with Job(1) as alone:
-        alone.run(outlive_the_table_of_calls)
+        alone.run(mesh_of_a_graph)
+        alone.run(more_moves_than_records)

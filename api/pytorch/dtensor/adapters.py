@@ -39,7 +39,10 @@ _layout_of_shapes = cached(1024)(layout_of_shapes)
 
 
 class Adapter:
-    """One end of a move, with its layout in global ranks. This base class is for plain tensors."""
+    """Converts between a tensor class and local shards, for a redistribution's source or target.
+
+    It holds the layout, in global ranks. This base class is for plain tensors.
+    """
 
     def __init__(self, layout: Layout, device_mesh: DeviceMesh | None = None) -> None:
         self.layout, self.device_mesh = layout, device_mesh

@@ -67,7 +67,10 @@ class UnsupportedMove(Exception):
 
 
 class Move:
-    """A plan in global ranks, with the communicator that has its meshes' process groups."""
+    """Redistributes one tensor by running a plan, eagerly or as functional collectives.
+
+    The plan uses global ranks, and the communicator has the process groups of the tensor's meshes.
+    """
 
     plan: Plan
     _as_eager = False
@@ -334,7 +337,11 @@ class MeshMove(Move):
         ]
 
     def _reaches_its_ranks(self, found: Plan, device: torch.device) -> bool:
-        """Tell whether to run a plan. The patch must not fail where DTensor would have worked."""
+        """Tell whether the communicator can run a plan on this device.
+
+        Only moves under `patch_dtensor` that may use messages are checked, since they must not fail
+        where DTensor would have worked. For any other move this returns True.
+        """
         if self._is_functional or not self._options.is_patch:
             return True
         try:

@@ -148,6 +148,7 @@ def _text(rows: Table) -> str:
 
 _active: list["Patch"] = []
 _TAG = "+shardplan"
+_MOST_RECORDS = 4096
 
 
 class Patch:
@@ -159,8 +160,18 @@ class Patch:
         """How often each move was made. An observing patch counts each line of code apart."""
         self.left_to_dtensor: Counter[str] = Counter()
         """How many calls stayed with DTensor, by reason."""
+        self.unrecorded = 0
+        """How many calls were of new moves, once the records had become too many."""
         _active.append(self)
         _install()
+
+    def count(self, move: MeshMove) -> None:
+        """Count a call. Each record holds a plan, so their number is bounded."""
+        key = move, users_line() if self.observes else ""
+        if len(self.calls) < _MOST_RECORDS or key in self.calls:
+            self.calls[key] += 1
+        else:
+            self.unrecorded += 1
 
     def undo(self) -> None:
         """Deactivate this patch. Its records remain."""
@@ -191,10 +202,12 @@ class Patch:
 
     def report(self) -> str:
         """Return a table of the records, with totals, and the calls that stayed with DTensor."""
-        left = (
+        left = [
             f"Left to DTensor: {counted(n, 'call')}, for {why}.\n"
             for why, n in self.left_to_dtensor.items()
-        )
+        ]
+        if self.unrecorded:
+            left.append(f"Not listed: {counted(self.unrecorded, 'call')} of further moves.\n")
         tabulate: Any = table_of_savings if self.observes else table_of_records
         return "".join([tabulate(self.records), *left])
 
@@ -243,7 +256,7 @@ def _redistribute_local(
             patch.left_to_dtensor[str(reason)] += 1
     else:
         for patch in _active:
-            patch.calls[move, users_line() if patch.observes else ""] += 1
+            patch.count(move)
         if not (move.delegates or deciding.observes):
             return move(local, current, wanted, **options)
     return move_by_dtensor(local, current, wanted, **options)

@@ -66,6 +66,13 @@ def is_tracing_a_checkpoint() -> bool:
     return under_mode or "recompute" in get_current_meta()
 
 
+def keep_with_compiled_code(value: object) -> None:
+    """Keep a value alive for as long as the code that Dynamo is compiling just now."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    InstructionTranslator.current_tx().output.install_global("__shardplan", value)
+
+
 def mark_as_ordered(operator: Any) -> None:
     """Forbid compilers to drop or reorder the calls of a custom operator."""
     from torch._library.effects import EffectType

@@ -11,7 +11,10 @@ from .files import OpenFiles
 from .safetensors import open_safetensors
 
 FORMATS: list[Callable[[Path, OpenFiles], Checkpoint | None]] = [open_safetensors]
-"""Each opens a path, or returns None if that is not in its format. They are tried in order."""
+"""Each opens a path, or returns None if that is not in its format. They are tried in order.
+
+safetensors must stay last: it takes a file of any name, and says why one cannot be read.
+"""
 
 
 def open_checkpoint(path: PathLike, files: OpenFiles) -> Checkpoint:
@@ -21,4 +24,4 @@ def open_checkpoint(path: PathLike, files: OpenFiles) -> Checkpoint:
     for open_format in FORMATS:
         if checkpoint := open_format(Path(path), files):
             return checkpoint
-    raise ShardplanError(f"{str(path)!r} has no safetensors tensors; check the path.")
+    raise ShardplanError(f"{str(path)!r} has no tensors in a known format; check the path.")

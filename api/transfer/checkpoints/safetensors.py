@@ -129,7 +129,10 @@ def _unindexed(paths: list[Path], files: OpenFiles) -> dict[str, Stored]:
 
 
 def _files_in(folder: Path) -> list[Path]:
-    """List the files of a folder with no index. Their names may tell that some are missing."""
+    """List the safetensors files of a folder that has no index.
+
+    Raise if numbered names, such as `model-00001-of-00004`, show that some files are missing.
+    """
     files = sorted(folder.glob(_FILE))
     matches = filter(None, (_NUMBERED.fullmatch(file.name) for file in files))
     for (start, end, due), count in Counter(match.groups() for match in matches).items():

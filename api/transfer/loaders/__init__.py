@@ -32,7 +32,11 @@ class _Boxes(Entry):
 
 
 class LoaderDestination(Destination):
-    """The boxes that one rank's loader copies. It is traced at every run, as they may change."""
+    """A destination given as a loader function, such as vLLM's `load_weights`.
+
+    The loader is traced on meta tensors to find which boxes of each weight this rank copies. It is
+    traced again at every run, since those boxes may change.
+    """
 
     may_overlap = False  # tracing has found the overlaps, and whole tensors are new each time
 

@@ -96,7 +96,10 @@ class Recorder(TorchDispatchMode):
         self._writes_seen = 0
 
     def stand_in(self, name: str, shape: Shape, dtype: torch.dtype) -> Tensor:
-        """Return the meta tensor for a loader to take next."""
+        """Create a meta tensor to pass to the loader in place of the weight `name`.
+
+        That weight becomes the current one, and copies from the tensor are traced back to it.
+        """
         with no_torch_function(), no_dispatch():
             tensor, self.current = torch.empty(shape, dtype=dtype, device=_META), name
             self._origins[tensor.untyped_storage()] = Origin(name, shape, dtype)
@@ -181,7 +184,11 @@ class Recorder(TorchDispatchMode):
         return True
 
     def refuse(self, targets: list[Tensor], inputs: list[Tensor]) -> None:
-        """Note a write that only the real loader can make."""
+        """Record that a write to `targets` cannot be replayed, without raising.
+
+        The weight being loaded, and those that `inputs` come from, are marked as untraceable, so
+        the real loader will be called with them.
+        """
         self.give_up(inputs)
         self.refused += targets
         if self.current is not None:
@@ -204,7 +211,10 @@ class Recorder(TorchDispatchMode):
 
 
 class Watcher(TorchFunctionMode):
-    """Sees a loader's calls before the dispatcher does, which misses a new `.data`."""
+    """Intercepts a loader's torch calls, to catch those that a dispatch mode cannot see.
+
+    An assignment to `tensor.data` is one. Views and plain copies also skip the dispatch mode here.
+    """
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
