@@ -12,7 +12,7 @@ from .baselines import (
 from .cost.fit import TIMED_KINDS, Fit, Timing, fit_nccl
 from .cost.plans import PricedPlan, verify
 from .cost.volume import Volume, traffic_between
-from .entry_points import plan, plan_many, plan_reads, warn_of_unscaled_cast
+from .entry_points import plan, plan_many, plan_reads
 from .migration import from_version_1, with_current_times
 from .problem import (
     Problem,
@@ -47,7 +47,6 @@ __all__ = [
     "problems_of",
     "traffic_between",
     "verify",
-    "warn_of_unscaled_cast",
 ]
 
 # Reading a saved plan needs the cost model, which the IR may not import.

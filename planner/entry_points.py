@@ -48,7 +48,7 @@ def plan(
         found = None
     found = found or _plan_for_problem(checked_problem(*arguments))
     if isinstance(dtypes, (tuple, list)):
-        warn_of_unscaled_cast("The tensor", *dtypes_of(dtypes))
+        _warn_of_unscaled_cast("The tensor", *dtypes_of(dtypes))
     return found
 
 
@@ -80,7 +80,7 @@ def plan_many(
     problems = checked_problems(tensors, dtype, topology, objective, memory_limit, order)
     casts = {(p.dtype, p.target_dtype): name for name, p in reversed(problems.items())}
     for dtypes, name in casts.items():
-        warn_of_unscaled_cast(f"Tensor {brief(name)}", *dtypes)
+        _warn_of_unscaled_cast(f"Tensor {brief(name)}", *dtypes)
     return solve(problems, named=True)
 
 
@@ -97,7 +97,7 @@ def plan_reads(source: Layout, target: Layout, dtype: str, rotation: int = 0) ->
     return assemble(staging(candidate_of({UNNAMED: problem}, {problem: route}, search.graph.model)))
 
 
-def warn_of_unscaled_cast(subject: str, source: DType, target: DType) -> None:
+def _warn_of_unscaled_cast(subject: str, source: DType, target: DType) -> None:
     """Warn if a cast quantises floats to one byte without a scale."""
     if needs_scaling(source, target):
         warn(
