@@ -39,7 +39,7 @@ Placements: TypeAlias = str | Iterable[Placement | str]
 """One placement for each mesh axis: torch's, or in our notation, as in "S(0),R"."""
 
 
-_BACKWARD = Usage(backward_of=1)
+_UNTRACKED, _TRACKED, _BACKWARD = Usage(), Usage("summed"), Usage(backward_of=1)
 
 
 class _Arguments(NamedTuple):
@@ -92,7 +92,7 @@ def redistribute(
 
 
 def _redistribute(tensor: Any, given: _Arguments) -> Tensor:
-    options = Options(*checked_options(given.topology, given.memory_limit))
+    topology, memory_limit = checked_options(given.topology, given.memory_limit)
     for chosen in (given.forward_dtype, given.backward_dtype):
         if chosen is not None and not isinstance(chosen, torch.dtype):
             raise ShardplanError(f"The dtype {brief(chosen)} is no torch dtype; pass one, or None.")
@@ -110,6 +110,9 @@ def _redistribute(tensor: Any, given: _Arguments) -> Tensor:
             source, target = _ends(tensor, placements, given)
         dtype = given.forward_dtype or tensor.dtype
     backward_dtype = given.backward_dtype or tensor.dtype
+    tracks = source.device_mesh and target.device_mesh and torch.is_grad_enabled()
+    usage = _TRACKED if tracks and tensor.requires_grad else _UNTRACKED
+    options = Options(topology, memory_limit, False, usage)
     return _Call(source, target, dtype, dtype, backward_dtype, given.async_op, options).run(tensor)
 
 
@@ -267,12 +270,8 @@ class _Call(NamedTuple):
         # A ShardedTensor has no mesh, and carries no gradient.
         is_differentiable = self.source.device_mesh and self.target.device_mesh
         if is_differentiable and torch.is_grad_enabled() and tensor.requires_grad:
-            usage = Usage("summed", self.options.usage.backward_of)
-            return _run_with_autograd(tensor, self.used_as(usage))
+            return _run_with_autograd(tensor, self)
         return self.forward(tensor)
-
-    def used_as(self, usage: Usage) -> "_Call":
-        return _Call(*self[:-1], Options(*self.options[:-1], usage))
 
     def forward(self, tensor: Any) -> Tensor:
         source, target = self.source, self.target
@@ -341,8 +340,8 @@ class _Redistribute(torch.autograd.Function):
         arrived = adapter_of(gradient, also)
         target = _gradient_target(call.source, arrived)
         dtypes = call.backward_wire_dtype, ctx.dtype, call.wire_dtype
-        back = _Call(arrived, target, *dtypes, False, call.options).used_as(_BACKWARD)
-        return back.run(gradient), None
+        options = call.options._replace(usage=_BACKWARD)
+        return _Call(arrived, target, *dtypes, False, options).run(gradient), None
 
 
 _run_with_autograd: Callable[[Tensor, _Call], Tensor] = _Redistribute.apply
