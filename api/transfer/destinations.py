@@ -24,6 +24,7 @@ class Unwritten(NamedTuple):
     names: tuple[str, ...]
     problem: str
     """The start of the error, unless `keep` names it."""
+    is_partly_written: bool = False
 
 
 class Destination(ABC):
@@ -39,6 +40,10 @@ class Destination(ABC):
     """The tensors that do not fit it, and that `keep` lets it do without."""
     whole: Collection[str] = ()
     """The tensors that it must get whole, only to keep a part of each."""
+    casts: Collection[tuple[str, str]] = ()
+    """Tensors of `whole` that it is known to copy with no arithmetic, each with the new dtype."""
+    ignored: Collection[str] = ()
+    """Tensors of `whole` that it is known never to read."""
     unwritten: Collection[Unwritten] = ()
     may_overlap = True
     """Whether its entries have to be checked for shared memory."""
@@ -84,6 +89,7 @@ class TensorDestination(Destination):
         from .modules import allocate
 
         allocate(self._named.given, [self._named.entries[name].value for name in names], device)
+        self._named.current()  # some tensors may have been replaced
 
 
 def _prepared(entries: Mapping[str, Entry]) -> Prepared:

@@ -90,6 +90,8 @@ class _Report(NamedTuple):
     used: tuple[int, ...]
     passed_over: tuple[int, ...]
     whole: tuple[int, ...]
+    casts: tuple[tuple[int, str], ...]
+    ignored: tuple[int, ...]
     to_compare: tuple[tuple[str, str], ...]
     """Pairs of names that are tied in the destination, but not in the catalog."""
     kept: tuple[str, ...]
@@ -129,6 +131,7 @@ class Match:
         reports.agreed(lambda report: report.names, "hash of the source's names")
         self._distinct = reports.distinct()
         self._check_patterns()
+        self._check_all_pass_over()
         self._check_ties()
         self._check_no_rank_is_absent()
         self._used = self._check_all_is_wanted(reports.agreed(lambda one: one.strict, "strict"))
@@ -168,6 +171,10 @@ class Match:
                 wishes[place, None].append(numbers[other])
                 if name in self.wanted and other not in catalog.names_of(name):
                     to_compare.append((name, other))
+        for name, dtype in destination.casts:
+            with about_tensor(name, "dst"):
+                if dtype != catalog[name].dtype:
+                    check_keeps_values(catalog[name].dtype, dtype)
         real = {n: local for n, local in self.shards_in(entries).items() if n not in self._on_meta}
         self.check_are_separate(real)
         return _Report(
@@ -177,6 +184,8 @@ class Match:
             used=tuple(sorted(numbers[name] for name in destination.used if name not in entries)),
             passed_over=tuple(sorted(numbers[name] for name in passed_over)),
             whole=tuple(numbers[name] for name in destination.whole),
+            casts=tuple((numbers[name], dtype) for name, dtype in destination.casts),
+            ignored=tuple(sorted(numbers[name] for name in destination.ignored)),
             to_compare=tuple(to_compare),
             kept=tuple(kept),
             patterns={pattern: matches_any(pattern, destination.names) for pattern in self.keep},
@@ -206,7 +215,7 @@ class Match:
                 f"{brief(missing)[1:-1]} {'is' if len(missing) == 1 else 'are'} in dst but not in "
                 f"the source{hint}; give both sides the same names, or name it in keep=."
             )
-        for names, problem in self.destination.unwritten:
+        for names, problem, _ in self.destination.unwritten:
             if not any(map(self._is_kept, names or ("",))):
                 raise ShardplanError(f"{problem}, or name it in keep=.")
             kept += names[:1]
@@ -254,15 +263,30 @@ class Match:
                 "it, or leave it out."
             )
 
+    def _check_all_pass_over(self) -> None:
+        """Refuse a kept tensor whose source of another shape would be written on some ranks."""
+        misfits = {number for report, _ in self._distinct for number in report.passed_over}
+        for report, ranks in self._distinct if misfits else ():
+            wanted = (number for wish in report.wishes if wish.dtype for number in wish.numbers)
+            for number in sorted(misfits.intersection(wanted)):
+                raise ShardplanError(
+                    f"{brief(self._names[number])} fits its source on rank {ranks[0]} but not on "
+                    "all ranks, so keep cannot leave it whole; give its shards a Layout, or leave "
+                    "it out of the source."
+                )
+
     def _check_quantized_and_narrowed(self) -> None:
         wanted: dict[tuple[str, str], None] = {}
+        read: set[int] = set()
         for report, _ in self._distinct:
             # A tensor that a loader gets whole arrives in the source's dtype, whatever it keeps.
-            whole = set(report.whole)
+            whole, ignored = set(report.whole), set(report.ignored)
+            wanted |= dict.fromkeys((self._names[number], dtype) for number, dtype in report.casts)
             for _, dtype, numbers in report.wishes:
                 names = (self._names[number] for number in numbers if number not in whole)
                 wanted |= dict.fromkeys((name, dtype) for name in names if dtype)
-        check_scales_go_too(wanted, self.source.catalog, self._used)
+            read |= set(report.used).union(*(wish.numbers for wish in report.wishes)) - ignored
+        check_scales_go_too(wanted, self.source.catalog, {self._names[number] for number in read})
         check_precision_is_kept(wanted, self.source.catalog)
 
     def _check_ties(self) -> None:

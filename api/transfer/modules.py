@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..ir.errors import ShardplanError, brief
-from ..pytorch.private.modules import base_of, is_unsharded
+from ..pytorch.private.modules import base_of, is_unsharded, tensor_tables
 from .entries import Entry
 
 
@@ -73,5 +73,15 @@ def allocate(module: nn.Module, tensors: Iterable[Tensor], usual_device: Any) ->
                 if isinstance(owner, nn.Parameter):
                     new = nn.Parameter(new, owner.requires_grad)
                 vars(new).update(vars(owner))
-                torch.utils.swap_tensors(owner, new)
+                _replace(module, owner, new)
     module.to()  # FSDP2 looks its parameters' memory up again after any conversion
+
+
+def _replace(module: nn.Module, old: Tensor, new: Tensor) -> None:
+    try:
+        torch.utils.swap_tensors(old, new)
+    except RuntimeError:  # something holds a weak reference to it, as an RNN does
+        for part in module.modules():
+            for table in tensor_tables(part):
+                for name in [name for name, tensor in table.items() if tensor is old]:
+                    setattr(part, name, new)

@@ -97,6 +97,8 @@ class NamedTensors:
                 is_same = values[name] is entry.value
                 entries[name] = entry if is_same else entry.renewed(values[name])
                 self._check_shapes(name, entries[name])
+        if self._owners:
+            self._owners.check(entries, self.side)
         if (self.ties or self._is_module) and _ties(entries) != self.ties:
             raise ShardplanError(f"Other weights of {self.side} are tied; {START_AGAIN}.")
         if fresh is None and self._is_module:

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..executor import Reports, agreed, dtype_name, listed
 from ..ir.errors import ShardplanError, about, brief
-from ..ir.layout.layout import Layout, Shape, shard_table
+from ..ir.layout.layout import Layout, Shape, placements_of, shard_table
+from ..ir.layout.placements import Replicate
 from ..shards import (
     InBoxes,
     InLayout,
@@ -81,7 +82,11 @@ class JobSource(Source):
         # Plain tensors are the likeliest to be shards by mistake, so those are compared at once.
         if self._whole:
             replicas = ReplicaCheck(self.held, self._whole, peers)
-            replicas.check(*peers.add_up(replicas.checksum(self.shards_in(self.named.entries))))
+
+            def sample_replicas() -> int:
+                return int(replicas.checksum(self.shards_in(self.named.entries)))
+
+            replicas.check(sum(peers.gather(int, sample_replicas).values()))
 
     def _describe(self, rules: Rules | None) -> _Holdings:
         rank = self._peers.rank
@@ -96,8 +101,15 @@ class JobSource(Source):
                     check_shapes(where, shard_table(where).shapes_of(rank), found.shapes)
                 elif isinstance(own, InBoxes):
                     check_shapes(where, list(map(size_of, own.boxes)), found.shapes)
+            is_whole = entry.is_whole
+            if (
+                name in self.named.buffers
+                and _is_replicated(own)
+                and found.shapes == (where.shape,)
+            ):
+                own, is_whole = InBoxes((((0,) * len(where.shape), where.shape),)), True
             place = places.setdefault(own, len(places))
-            is_whole = entry.is_whole and found.device_type != "meta"
+            is_whole = is_whole and found.device_type != "meta"
             tensors[name] = _Held(place, found.dtype, is_whole, name in self.named.buffers)
         return _Holdings(tuple(places), tensors, self.named.ties, rules)
 
@@ -182,6 +194,10 @@ class JobSource(Source):
         from ..executor.arrays.torch import TORCH
 
         return [TORCH.empty(s, info.dtype, self.device) for s in self.local_shapes(info.layout)]
+
+
+def _is_replicated(own: LocalShards) -> bool:
+    return isinstance(own, InLayout) and set(placements_of(own.layout)) == {Replicate()}
 
 
 def job_source(src: SourceLike, quantize: Quantize, peers: Peers) -> JobSource:

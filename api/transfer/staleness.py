@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,10 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..executor import listed
+from ..executor import Extent, listed, overlapping_pairs
 from ..ir.errors import ShardplanError, brief
 from ..pytorch.private.modules import (
     base_of,
+    holders_of,
     local_tensor,
     storage_of,
     tensor_tables,
@@ -40,35 +42,51 @@ class Owners:
 
     def __init__(self, entries: Mapping[str, Entry], given: object) -> None:
         shards = [
-            (name, number, storage)
+            (name, storage)
             for name, entry in entries.items()
-            for number, shard in enumerate(listed(entry.shards()))
+            for shard in listed(entry.shards())
             if (storage := storage_of(shard)) is not None and storage.nbytes()
         ]
         listed_ids = {id(shard) for entry in entries.values() for shard in listed(entry.shards())}
-        found = _owners_of({id(storage) for *_, storage in shards}, listed_ids, given)
+        listings = Counter(id(storage) for _, storage in shards)
+        found = _owners_of(set(listings), listed_ids, given)
         self._watched = [
-            (name, number, weakref.ref(storage), found[id(storage)])
-            for name, number, storage in shards
+            (name, weakref.ref(storage), found[id(storage)])
+            for name, storage in shards
             if id(storage) in found
         ]
-        self.buffers = {name for name, _, _, owner in self._watched if owner.is_buffer}
+        self.buffers = {name for name, _, owner in self._watched if owner.is_buffer}
         """The entries that are buffers of some module."""
+        # gc.freeze() hides owners. Those of a module's state dict can still be counted.
+        self._counted = [
+            (name, weakref.ref(storage), listings[id(storage)])
+            for name, storage in (shards if hasattr(given, "_metadata") else ())
+            if id(storage) not in found and holders_of(storage) > listings[id(storage)]
+        ]
 
     def check(self, entries: Mapping[str, Entry], side: str) -> None:
         """Refuse an entry that has stayed on storage which its owner has left."""
-        for name, number, storage, owner in self._watched:
+        for name, storage, owner in self._watched:
             tensor = owner.current()
             if tensor is None or (now := storage_of(tensor)) is storage():
                 continue
-            has_stayed = storage_of(listed(entries[name].shards())[number]) is storage()
             # FSDP2 swaps its parameters only for as long as they are gathered.
-            if has_stayed and id(now) not in unsharded_storages():
-                raise ShardplanError(
-                    f"Tensor {brief(name)} of {side} is on storage that its model no longer uses, "
-                    "as a state dict is after an offload; pass the module, or a function such as "
-                    "model.state_dict."
-                )
+            if _is_on(entries[name], storage()) and id(now) not in unsharded_storages():
+                raise _stale(name, side)
+        for name, storage, listings in self._counted:
+            if _is_on(entries[name], storage()) and holders_of(storage()) <= listings:
+                raise _stale(name, side)
+
+
+def _is_on(entry: Entry, storage: object) -> bool:
+    return storage is not None and any(storage_of(s) is storage for s in listed(entry.shards()))
+
+
+def _stale(name: str, side: str) -> ShardplanError:
+    return ShardplanError(
+        f"Tensor {brief(name)} of {side} is on storage that its model no longer uses, as a state "
+        "dict is after an offload; pass the module, or a function such as model.state_dict."
+    )
 
 
 def _owners_of(storages: set[int], listed_ids: set[int], given: object) -> dict[int, _Owner]:
@@ -108,10 +126,12 @@ def drained(pairs: Iterator[tuple[str, Any]], side: str) -> Iterable[tuple[str, 
         shards = listed(value[0] if isinstance(value, tuple | list) and value else value)
         seen.append((name, value, shards, [_state_of(shard) for shard in shards]))
     differences = []
+    packed = _packed_storages(shard for _, _, shards, _ in seen for shard in shards)
     for name, _, shards, states in seen:
         for shard, (version, before) in zip(shards, states, strict=True):
             now, after = _state_of(shard)
-            if version != now or before.shape != after.shape or before.device != after.device:
+            is_written = version != now and id(storage_of(shard)) not in packed
+            if is_written or before.shape != after.shape or before.device != after.device:
                 raise _changed(name, side)
             differences.append((name, (before != after).any()))
     # One transfer from each device answers for all tensors.
@@ -121,6 +141,17 @@ def drained(pairs: Iterator[tuple[str, Any]], side: str) -> Iterable[tuple[str, 
             if differs:
                 raise _changed(name, side)
     return [(name, value) for name, value, _, _ in seen]
+
+
+def _packed_storages(shards: Iterable[Any]) -> set[int]:
+    """Find the storages with several disjoint shards. A write to one raises all their versions."""
+    extents = defaultdict(list)
+    for shard in map(local_tensor, shards):
+        if type(shard) is Tensor and (storage := storage_of(shard)) is not None:
+            place = shard.data_ptr(), tuple(shard.shape), shard.stride(), shard.element_size()
+            extents[id(storage)].append(Extent(*place))
+    several = {key: own for key, own in extents.items() if len(own) > 1}
+    return {key for key, own in several.items() if next(overlapping_pairs(own), None) is None}
 
 
 def _changed(name: str, side: str) -> ShardplanError:

@@ -12,6 +12,7 @@ from vllm.distributed.weight_transfer.base import (
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
 from ..ir.errors import ShardplanError
+from ..transfer.loaders import LoaderDestination
 from ..transfer.publishing.subscriber import Subscriber
 from .staging import Staging
 
@@ -50,7 +51,8 @@ class SubscribingEngine(WeightTransferEngine):
     def init_transfer_engine(self, init_info: Options) -> None:
         self.shutdown()
         self._staging = None if init_info.in_place else Staging(self.model, self.model_config)
-        self._subscriber = init_info.subscriber((self._staging or self.model).load_weights)
+        self._destination = LoaderDestination((self._staging or self.model).load_weights)
+        self._subscriber = init_info.subscriber(self._destination)
 
     def start_weight_update(self) -> None:
         """Do nothing, so that a pull which fails leaves a staged engine as it was."""
@@ -64,7 +66,7 @@ class SubscribingEngine(WeightTransferEngine):
             raise ShardplanError("No address is known; call init_weight_transfer_engine first.")
         self._subscriber.pull()
         if self._staging:
-            self._staging.apply()
+            self._staging.apply(self._destination.unwritten)
 
     def finish_weight_update(self) -> None:
         """Do nothing, as each update is whole."""

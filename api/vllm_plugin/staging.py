@@ -4,7 +4,7 @@ After loading, vLLM may repack or quantise a layer's weights for its kernels. So
 into this copy, and then goes through vLLM's own layer-by-layer reload.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +17,9 @@ from vllm.model_executor.model_loader.reload.meta import (
 )
 from vllm.model_executor.model_loader.reload.sanitize import restore_layer_refs
 
+from ..ir.errors import ShardplanError
 from ..pytorch.private.modules import non_persistent_buffers, tensor_tables
+from ..transfer.destinations import Unwritten
 
 
 class _Staged(NamedTuple):
@@ -72,10 +74,35 @@ class Staging:
                 table.update(tensors)
         return names
 
+    def _kept_layers(self, kept: Collection[Unwritten]) -> set[int]:
+        """Return the layers that a pull has left alone. vLLM cannot reload just a part of one."""
+        copies = dict(self.named_parameters())
+        is_partial = {
+            id(copies[name]): one.is_partly_written
+            for one in kept
+            for name in one.names
+            if name in copies
+        }
+        layers = {id(one.layer) for one in self._staged if id(one.copy) in is_partial}
+        for layer, table, _, copy in self._staged:
+            is_parameter = table is tensor_tables(layer)[0]
+            if id(layer) in layers and is_parameter and is_partial.get(id(copy), True):
+                name = next(name for name, one in copies.items() if one is copy)
+                raise ShardplanError(
+                    f"The source fills only a part of the layer of {name!r}, and vLLM reloads "
+                    "whole layers; publish the rest, or set in_place."
+                )
+        return layers
+
     @torch.no_grad()
-    def apply(self) -> None:
+    def apply(self, kept: Collection[Unwritten]) -> None:
         """Have vLLM process each layer's new weights, and copy them into its kernels' memory."""
-        loaded = [one for one in self._staged if id(one.copy) in self._loaded]
+        skipped = self._kept_layers(kept)
+        loaded = [
+            one
+            for one in self._staged
+            if id(one.copy) in self._loaded and id(one.layer) not in skipped
+        ]
         for _, table, name, copy in loaded:
             if name in SKIP_TENSORS:  # which the reload leaves where they are
                 table[name].data.copy_(copy.data)

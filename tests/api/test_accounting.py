@@ -7,6 +7,8 @@ import random
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import partial, wraps
 from unittest.mock import patch
 
 import pytest
@@ -442,3 +444,105 @@ def test_every_run_of_a_random_model_is_right_or_refused(seeds):
             continue
         assert is_harmless, seed
         torch.testing.assert_close(views_of(engine, places), dict(trainer.state_dict()))
+
+
+@every_way
+@pytest.mark.parametrize("when", ["at the end", "if all have come", "at another name"])
+def test_what_a_loader_derives_is_from_the_new_weights(way, when):
+    class Deriving(Engine):
+        def load_weights(self, pairs):
+            seen = []
+            for name, whole in pairs:
+                super().load_weights([(name, whole)])
+                seen.append(name)
+                if when == "at another name" and len(seen) == 3:
+                    self.cache = 2 * self.gate_up
+            if when == "at the end" or (when == "if all have come" and len(seen) == 3):
+                self.cache = 2 * self.gate_up
+
+    engine = Deriving()
+    once(way, {"gate": A, "up": -A, "head": A + 1}, engine.load_weights)
+    assert torch.equal(engine.cache, 2 * torch.cat([A, -A])) and torch.equal(engine.head, A + 1)
+
+
+def joining(target, pairs):
+    target.copy_(torch.cat([whole for name, whole in pairs if name.endswith("weight")]))
+
+
+def in_threads(target, pairs):
+    with ThreadPoolExecutor(2) as pool:
+        weights = [whole for name, whole in pairs if name.endswith("weight")]
+        list(pool.map(torch.Tensor.copy_, target.chunk(2), weights))
+
+
+@every_way
+@pytest.mark.parametrize("loader", [joining, in_threads])
+def test_casts_are_checked_for_tensors_that_go_whole(way, loader):
+    wide, narrow = torch.zeros(8, 4), torch.zeros(8, 4, dtype=torch.int8)
+    quantized = {f"{name}.weight": A.to(torch.float8_e4m3fn) for name in "kq"}
+    with refused("may be its scale"):
+        once(way, quantized | {"k.scale": torch.ones(1)}, partial(loader, wide), strict=False)
+    with refused("a cast with no scale"):
+        once(way, {"k.weight": A, "q.weight": A}, partial(loader, narrow))
+    assert not (wide.any() or narrow.any())
+    once(way, quantized, partial(loader, wide))
+    assert torch.equal(wide, torch.cat([A, A]))
+
+
+@every_way
+def test_a_gap_is_not_hidden_by_scaling_or_by_a_wrapper(way):
+    class Scaling(Engine):
+        def load_weights(self, pairs):
+            super().load_weights(pairs)
+            self.gate_up.data.mul_(2)
+
+    with refused("16 of the 32 elements of 'gate_up'"):
+        once(way, {"gate": A, "head": A}, Scaling().load_weights)
+    method = Engine().load_weights
+    for wrapped in (partial(method), wraps(method)(lambda pairs: method(pairs))):
+        with refused("elements of 'head' unwritten"):
+            once(way, {"gate": A, "up": A}, wrapped)
+
+
+def test_keep_does_not_hide_a_fault_of_the_loader():
+    with refused("KeyError"):
+        once(by_load, {"w": A}, lambda pairs: [{}[name] for name, _ in pairs], keep=["w"])
+
+
+def test_tracing_leaves_no_stand_in_in_a_module_that_a_function_assigns_to():
+    engine, trainer = nn.Linear(2, 2), nn.Linear(2, 2)
+    before = engine.weight
+    transfer = sp.Transfer(trainer, lambda pairs: engine.load_state_dict(dict(pairs), assign=True))
+    assert engine.weight is before
+    transfer.run()
+    assert torch.equal(engine.weight, trainer.weight)
+
+
+@pytest.mark.parametrize("how", ["passed again", "frozen"])
+def test_a_stale_state_dict_is_refused_however_it_comes(how):
+    trainer, engine = nn.Linear(2, 2), nn.Linear(2, 2)
+    with patch.object(gc, "get_objects", list) if how == "frozen" else nullcontext():
+        transfer = sp.Transfer(state := trainer.state_dict(), engine)
+    fresh = state if how == "passed again" else None
+    transfer.run(fresh)
+    trainer.weight.data = torch.ones(2, 2)
+    with refused("'weight' of src is on storage"):
+        transfer.run(fresh)
+    assert transfer.run(trainer.state_dict()).weight.tolist() == [[1, 1], [1, 1]]
+
+
+def test_a_generator_may_pack_its_tensors_into_one_buffer():
+    def packing():
+        flat = torch.empty(2, 4, 4)
+        for number, name in enumerate("ab"):
+            yield name, flat[number].copy_(A + number)
+
+    dst = sp.Transfer(packing, {name: torch.zeros(4, 4) for name in "ab"}).run()
+    assert torch.equal(dst["a"], A) and torch.equal(dst["b"], A + 1)
+
+
+@every_way
+def test_a_meta_rnn_is_given_memory(way):
+    trainer, engine = nn.LSTM(4, 2), nn.LSTM(4, 2, device="meta")
+    once(way, trainer, engine)
+    assert torch.equal(engine(A)[0], trainer(A)[0])

@@ -176,9 +176,53 @@ def empty_shards_are_not_tied(rank):
     assert rank or torch.cat(halves).tolist() == [1] * 4 + [-1] * 4
 
 
+def buffers_with_a_layout(rank):
+    trainer, engine = nn.BatchNorm1d(2), nn.BatchNorm1d(2)
+    trainer.running_mean += rank + 1
+    state = trainer.state_dict().items()
+    src = {name: (one, sp.Layout(one.shape, GRID, "R,R")) for name, one in state}
+    once(by_transfer, src, engine)
+    assert engine.running_mean.tolist() == [1, 1]
+
+
+def a_kept_tensor_that_fits_on_some_ranks(rank):
+    rows = torch.zeros(3, 24)
+    with refused("fits its source on rank 0 but not on all"):
+        box = (3 * rank, 0), (3 * rank + 3, 24)
+        once(by_transfer, {"w": FULL}, {"w": (rows, box)}, keep=["w"])
+    assert not rows.any()
+
+
+def one_rank_cannot_be_sampled(rank):
+    src = {"a": torch.ones(2), "b": torch.ones(2).numpy() if rank == 5 else torch.ones(2)}
+    with refused("On rank 5"):
+        sp.Transfer(src, {name: torch.ones(2) for name in src})
+
+
+def an_old_publisher_goes_late(rank):
+    old, served = sp.Publisher({"w": FULL}, "127.0.0.1:0"), torch.zeros_like(FULL)
+    if rank == 0:
+        old.close()
+    with sp.Publisher({"w": FULL}, old.address) as new:
+        new.publish()
+        del old
+        torch.distributed.barrier()
+        with sp.Subscriber({"w": served}, new.address) as subscriber:
+            subscriber.pull()
+    assert torch.equal(served, FULL)
+
+
 @pytest.mark.parametrize(
     "scenario",
-    [transfers_in_different_orders, two_quantising_runs_in_flight, empty_shards_are_not_tied],
+    [
+        transfers_in_different_orders,
+        two_quantising_runs_in_flight,
+        empty_shards_are_not_tied,
+        buffers_with_a_layout,
+        a_kept_tensor_that_fits_on_some_ranks,
+        one_rank_cannot_be_sampled,
+        an_old_publisher_goes_late,
+    ],
 )
 def test_transfers(workers, scenario):
     workers.run(scenario)

@@ -85,6 +85,7 @@ def test_the_names_of_modules():
     assert modules.non_persistent_buffers(module) == {"cache"}
     assert modules.base_of(module.cache[:]) is module.cache
     assert modules.storage_of(module.cache[:]) is module.cache.untyped_storage()
+    assert modules.holders_of(module.cache.untyped_storage()) == 1
     before = modules.version_of(module.cache)
     assert modules.version_of(module.cache.add_(1)) == before + 1
 

@@ -36,6 +36,12 @@ def storage_of(tensor: Any) -> Any:
         return None
 
 
+def holders_of(storage: Any) -> int:
+    """Count the tensors that use a storage."""
+    count: int = sys.modules["torch"]._C._storage_Use_Count(storage._cdata)
+    return count - 1  # the Python object is one
+
+
 def version_of(tensor: Any) -> int | None:
     """Return how often a tensor has been changed in place, if torch counts that for it."""
     return (

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...executor import dtype_name
 from ...executor.arrays.torch import TORCH
 from ...ir.caches import collector_paused
 from ...ir.errors import ShardplanError, brief
@@ -18,7 +19,7 @@ from ..catalog import Catalog
 from ..destinations import Destination, Prepared
 from ..entries import Entry
 from .coverage import names_in, unwritten
-from .recording import Recording, call_loader, probe_targets, record
+from .recording import Probed, Recording, call_loader, probe, record
 from .replay import Piece, replay_of
 
 logger = logging.getLogger("shardplan")
@@ -74,10 +75,10 @@ class LoaderDestination(Destination):
         self._summary, self.whole = recording.summary(), replay.whole
         copied = {write.origin.name for write in recording.writes if write.origin}
         self.used, self.passed_over = copied | set(replay.whole), recording.passed_over
-        self.unwritten = list(unwritten(loader, recording))
-        if self.unwritten and replay.whole:
-            targets = probe_targets(loader, catalog, replay.whole)
-            self.unwritten = list(unwritten(loader, recording, targets))
+        probed = probe(loader, catalog, replay.whole) if replay.whole else Probed([], set(), set())
+        self.unwritten = list(unwritten(loader, recording, probed.targets))
+        self.casts = sorted((name, dtype_name(dtype)) for name, dtype in probed.casts)
+        self.ignored = probed.ignored
         self.names = {*self.used, *self.passed_over}.union(*names_in(loader).values())
         targets = [*(write.target for write in recording.writes), *recording.refused]
         self._device = next((one.device for one in (*targets, *recording.engine_tensors)), "cpu")
@@ -86,7 +87,7 @@ class LoaderDestination(Destination):
             self._pieces[piece.name or ""].append(piece)
         self._boxes = {n: [p.box for p in own if p.box] for n, own in self._pieces.items()}
         dtypes = [recording.writes[own[0].write].target.dtype for own in self._pieces.values()]
-        self._wishes = self._boxes, dtypes, self.whole, self.used, self.unwritten
+        self._wishes = self._boxes, dtypes, self.whole, self.used, self.unwritten, self.casts
         return recording
 
     def _prepared(self, recording: Recording) -> Prepared:

@@ -12,10 +12,8 @@ from ...executor import Extent, overlapping_pairs
 from ...pytorch.private.modules import local_tensor, storage_of
 from ...types import Loader
 from ..destinations import Unwritten
-from .recording import Recording
+from .recording import Recording, engine_of
 from .replay import extent_of
-
-_ADVICE = "give it a source"
 
 
 class _Write(NamedTuple):
@@ -26,7 +24,7 @@ class _Write(NamedTuple):
 def parameters_of(loader: Loader) -> dict[int, tuple[Tensor, list[str]]]:
     """Return the parameters of the module whose method a loader is, each with all its names."""
     found: dict[int, tuple[Tensor, list[str]]] = {}
-    if listing := getattr(getattr(loader, "__self__", None), "named_parameters", None):
+    if listing := getattr(engine_of(loader), "named_parameters", None):
         for name, parameter in listing(remove_duplicate=False):
             found.setdefault(id(parameter), (parameter, []))[1].append(name)
     return found
@@ -35,7 +33,7 @@ def parameters_of(loader: Loader) -> dict[int, tuple[Tensor, list[str]]]:
 def names_in(loader: Loader) -> dict[int, list[str]]:
     """Name the parameters and buffers of the loader's module, by their ids."""
     names = {key: own for key, (_, own) in parameters_of(loader).items()}
-    if listing := getattr(getattr(loader, "__self__", None), "named_buffers", None):
+    if listing := getattr(engine_of(loader), "named_buffers", None):
         names |= {id(buffer): [name] for name, buffer in listing()}
     return names
 
@@ -48,7 +46,7 @@ def unwritten(
     `more` are further targets of writes. A tensor with no name goes by those of its sources.
     """
     writes: dict[int, list[_Write]] = defaultdict(list)
-    unnamed = [(None, target) for target in (*recording.refused, *recording.replaced, *more)]
+    unnamed = [(None, target) for target in (*recording.overwritten, *recording.replaced, *more)]
     for name, target in (*((write.name, write.target) for write in recording.writes), *unnamed):
         if (local := local_tensor(target)).numel():
             writes[id(storage_of(local))].append(_Write(extent_of(local), name))
@@ -68,7 +66,9 @@ def unwritten(
             sources = tuple(dict.fromkeys(write.name for write in inside if write.name))
             what = repr(names[key][0]) if key in names else f"the tensor that takes {sources}"
             problem = f"The loader leaves {lacking:,} of the {local.numel():,} elements of {what}"
-            yield Unwritten(tuple(names.get(key, sources)), f"{problem} unwritten; {_ADVICE}")
+            advice = "give it memory, not the meta device" if local.is_meta else "give it a source"
+            problem = f"{problem} unwritten; {advice}"
+            yield Unwritten(tuple(names.get(key, sources)), problem, is_partly_written=bool(inside))
 
 
 def _writes_into(tensor: Extent, writes: Sequence[_Write]) -> list[_Write]:

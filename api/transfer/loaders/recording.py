@@ -5,12 +5,13 @@ import re
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from operator import is_
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...executor.arrays.torch import torch_dtype
 from ...ir.errors import ShardplanError, brief
@@ -21,7 +22,13 @@ from .tracing import ListingWatcher, Recorder, Watcher, Write
 
 # torch has no class of error for wanting the values of a meta tensor.
 _WANTS_VALUES = re.compile(r"\bmeta (tensor|device|kernel)", re.IGNORECASE)
+# The ways in which loaders refuse a tensor of another shape.
+_SHAPE_ERRORS = AssertionError, IndexError, RuntimeError, ValueError
 _ASKS_FOR_VALUES = ("item", "tolist", "numpy", "__bool__", "__float__", "__int__", "__index__")
+_REGISTRATION_HOOKS = (
+    nn.modules.module.register_module_parameter_registration_hook,
+    nn.modules.module.register_module_buffer_registration_hook,
+)
 
 
 class Recording(NamedTuple):
@@ -30,6 +37,10 @@ class Recording(NamedTuple):
     writes: list[Write]
     refused: list[Tensor]
     """The targets of the writes that cannot be replayed."""
+    overwritten: list[Tensor]
+    """Those of `refused` that get new values, and do not just have their old ones changed."""
+    read_back: set[int]
+    """The addresses of the storages that it reads after it has copied into them."""
     replaced: list[Tensor]
     """The parameters and buffers that it puts other tensors in the place of."""
     untraceable: set[str]
@@ -45,11 +56,24 @@ class Recording(NamedTuple):
         """Return a value that is equal for two calls if one analysis serves both."""
         writes = [(w.name, w.origin, w.view, _place(w.target)) for w in self.writes]
         targets = [_place(local_tensor(target)) for target in (*self.refused, *self.replaced)]
-        return writes, targets, self.untraceable, self.needs_all, self.passed_over, self.parameters
+        names = self.untraceable, self.passed_over
+        return writes, targets, names, self.read_back, self.needs_all, self.parameters
 
 
 def _place(view: Tensor) -> object:
     return view.data_ptr(), view.shape, view.stride(), view.dtype
+
+
+def engine_of(loader: Any) -> Any:
+    """Return the object whose method a loader is, also behind `partial` or a decorator, or None."""
+    while loader is not None and not hasattr(loader, "__self__"):
+        if not isinstance(loader, partial):
+            loader = getattr(loader, "__wrapped__", None)
+        elif loader.args and isinstance(loader.args[0], nn.Module):
+            return loader.args[0]
+        else:
+            loader = loader.func
+    return getattr(loader, "__self__", None)
 
 
 def call_loader(loader: Loader, pairs: Iterable[tuple[str, Tensor]]) -> None:
@@ -84,7 +108,8 @@ def record(
                 break
             except Exception as error:
                 name = recorder.current
-                if name and not _wants_values(error) and is_kept(name):
+                is_misfit = isinstance(error, _SHAPE_ERRORS) and not _wants_values(error)
+                if name and is_misfit and is_kept(name):
                     passed_over.add(name)
                 elif (name or has_all) and not _wants_values(error):
                     raise _refusal(name, catalog, error) from error
@@ -102,6 +127,8 @@ def record(
     return Recording(
         writes=[write for write in recorder.writes if write.name not in passed_over],
         refused=recorder.refused,
+        overwritten=recorder.overwritten,
+        read_back=recorder.read_back,
         replaced=replaced,
         untraceable=recorder.untraceable - passed_over,
         needs_all=needs_all,
@@ -125,22 +152,33 @@ def _refusal(name: str | None, catalog: Catalog, error: Exception) -> ShardplanE
 
 @contextmanager
 def _tensors_restored(loader: Loader) -> Iterator[tuple[list[int], list[Tensor]]]:
-    """Put back the tensors of the loader's module that it replaces, if it is a module's method.
+    """Put back the tensors of the loader's module that it replaces, and stand-ins in any module.
 
     Yields the parameters' ids, and a list that gets the replaced parameters and buffers. A cache
     that the loader drops or computes anew stays so.
     """
-    engine = getattr(loader, "__self__", None)
-    modules = list(engine.modules()) if isinstance(engine, torch.nn.Module) else []
+    engine = engine_of(loader)
+    modules = list(engine.modules()) if isinstance(engine, nn.Module) else []
     tables = [table for module in modules for table in (*tensor_tables(module), vars(module))]
     saved = list(map(dict.copy, tables))
     replaced: list[Tensor] = []
-    try:
-        yield [id(parameter) for table in saved[::3] for parameter in table.values()], replaced
-    finally:
-        for number, (table, before) in enumerate(zip(tables, saved, strict=True)):
-            if len(table) != len(before) or not all(map(is_, table.values(), before.values())):
-                replaced += _restore(table, before, ("parameter", "buffer", None)[number % 3])
+    known = set(map(id, modules))
+
+    def before_assignment(module: nn.Module, _: str, tensor: Tensor | None) -> None:
+        if tensor is not None and tensor.is_meta and id(module) not in known:
+            known.add(id(module))
+            tables.extend((*tensor_tables(module), vars(module)))
+            saved.extend(map(dict.copy, tables[-3:]))
+
+    with ExitStack() as hooks:
+        for register in _REGISTRATION_HOOKS:
+            hooks.enter_context(register(before_assignment))
+        try:
+            yield [id(parameter) for table in saved[::3] for parameter in table.values()], replaced
+        finally:
+            for number, (table, before) in enumerate(zip(tables, saved, strict=True)):
+                if len(table) != len(before) or not all(map(is_, table.values(), before.values())):
+                    replaced += _restore(table, before, ("parameter", "buffer", None)[number % 3])
 
 
 def _restore(table: dict[str, Any], before: dict[str, Any], kind: str | None) -> Iterator[Tensor]:
@@ -153,8 +191,17 @@ def _restore(table: dict[str, Any], before: dict[str, Any], kind: str | None) ->
                 yield old
 
 
-def probe_targets(loader: Loader, catalog: Catalog, names: Collection[str]) -> list[Tensor]:
-    """Find where a loader writes tensors that it cannot be traced for. This writes nothing.
+class Probed(NamedTuple):
+    """What a loader does with the tensors that it cannot be traced for."""
+
+    targets: list[Tensor]
+    casts: set[tuple[str, torch.dtype]]
+    """The tensors that it copies into the engine with no arithmetic, and as what."""
+    ignored: set[str]
+
+
+def probe(loader: Loader, catalog: Catalog, names: Collection[str]) -> Probed:
+    """Find out what a loader does with tensors that it cannot be traced for. This writes nothing.
 
     Its stand-ins read as all ones, and record copies that are made in other threads too.
     """
@@ -166,11 +213,12 @@ def probe_targets(loader: Loader, catalog: Catalog, names: Collection[str]) -> l
             cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
             if getattr(function, "__name__", "") in _ASKS_FOR_VALUES:
+                main.give_up([args[0]])
                 return function(torch.ones(args[0].shape, dtype=args[0].dtype, device="cpu"))
             as_usual: Any = super().__torch_function__
             if threading.current_thread() is tracing_thread:
                 return as_usual(function, types, args, kwargs or {})
-            recorders.append(recorder := Recorder())
+            recorders.append(recorder := main.for_another_thread())
             with lock, torch.no_grad(), recorder:
                 return as_usual(function, types, args, kwargs or {})
 
@@ -179,14 +227,17 @@ def probe_targets(loader: Loader, catalog: Catalog, names: Collection[str]) -> l
         (n, main.stand_in(n, catalog[n].shape, torch_dtype(catalog[n].dtype)).as_subclass(Probe))
         for n in names
     )
-    watcher = Watcher(main)
-    with (
-        _tensors_restored(loader) as (_, replaced),
-        torch.no_grad(),
-        watcher,
-        main,
-        suppress(Exception),
-    ):
-        call_loader(loader, pairs)
-    writes = [write.target for one in recorders for write in one.writes]
-    return [*writes, *(target for one in recorders for target in one.refused), *replaced]
+    with _tensors_restored(loader) as (_, replaced), torch.no_grad(), Watcher(main), main:
+        try:
+            call_loader(loader, pairs)
+            ignored = set(names) - main.still_held()
+        except Exception:  # it has not shown what it does with the rest
+            ignored = set()
+    writes = [write for one in recorders for write in one.writes]
+    copies = {(write.origin.name, write.target.dtype) for write in writes if write.origin}
+    others = [*replaced, *(target for one in recorders for target in one.overwritten)]
+    return Probed(
+        targets=[*(write.target for write in writes), *others],
+        casts=copies.union(*(one.casts for one in recorders)),
+        ignored=ignored.difference(dict(copies), *(one.untraceable for one in recorders)),
+    )

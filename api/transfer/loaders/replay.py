@@ -67,7 +67,10 @@ def replay_of(
                 "more than once; have it keep no record between calls."
             )
         # Some loaders insist on every tensor, or do their last step only when they have had all.
-        needs_all = short.needs_all or not _untraced(recording) <= set(_targets(short))
+        repeats_writes = _untraced(recording) <= set(_targets(short))
+        needs_all = short.needs_all or not (
+            repeats_writes and recording.read_back <= short.read_back
+        )
         more = _overwritten_by(short, pieces)
         if more <= whole:
             break

@@ -33,6 +33,11 @@ _ATEN = torch.ops.aten
 _FILLS = (_ATEN.fill_.Scalar, _ATEN.fill_.Tensor, _ATEN.zero_.default)
 # These read no values, or are views though their schema does not say so.
 _HARMLESS = ("_unsafe_view", "empty_like", "zeros_like", "ones_like", "full_like", "new_")
+# These only rearrange or cast the elements of their inputs.
+_REARRANGING = (
+    *("cat", "stack", "index", "index_select", "gather", "repeat", "flip", "roll"),
+    *("constant_pad_nd", "clone", "_to_copy", "copy_"),
+)
 _PAST_DISPATCH = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
 _META = torch.device("meta")
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -87,13 +92,26 @@ class Recorder(TorchDispatchMode):
         self.writes: list[Write] = []
         self.refused: list[Tensor] = []
         """The targets of the writes that cannot be replayed."""
+        self.overwritten: list[Tensor] = []
+        """Those of `refused` that get new values, and do not just have their old ones changed."""
+        self.read_back: set[int] = set()
+        """The addresses of the storages that the loader reads after it has copied into them."""
+        self.casts: set[tuple[str, torch.dtype]] = set()
+        """The tensors that reach the engine with no arithmetic in a refused copy, and as what."""
         self.untraceable: set[str] = set()
         """The tensors with which the real loader must be called."""
         self.current: str | None = None
         self._origins: weakref.WeakKeyDictionary[Any, Origin] = weakref.WeakKeyDictionary()
+        self._rearranged: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
         self._fresh: weakref.WeakSet[Any] = weakref.WeakSet()
         self._writers: dict[int, set[str]] = defaultdict(set)
         self._writes_seen = 0
+
+    def for_another_thread(self) -> "Recorder":
+        """Return a new recorder that knows the same stand-ins."""
+        other = Recorder()
+        vars(other).update(_origins=self._origins, _rearranged=self._rearranged)
+        return other
 
     def stand_in(self, name: str, shape: Shape, dtype: torch.dtype) -> Tensor:
         """Create a meta tensor to pass to the loader in place of the weight `name`.
@@ -130,15 +148,26 @@ class Recorder(TorchDispatchMode):
         if any(map(self.is_the_engines, changed)):
             is_copy = function is _ATEN.copy_.default and self.record_copy(args[0], args[1])
             if not (is_copy or (function in _FILLS and self.record_fill(*args[:2]))):
-                self.refuse(changed, tensors)
+                self.refuse(changed, tensors, overwrites=not _only_updates(function, tensors))
+                if function is _ATEN.copy_.default:
+                    self.casts |= {(name, args[0].dtype) for name in self._names_in(args[1])}
                 _on_meta(function, args, kwargs)  # which raises if the shapes do not fit
             return changed[0] if has_result(function) else None
         self.give_up(tensors)
         if not any(tensor.is_meta for tensor in tensors):
             return self._noted(function(*args, **kwargs), tensors)
-        if changed:
-            return changed[0] if has_result(function) else None
-        return _on_meta(function, args, kwargs)
+        result = changed[0] if changed else _on_meta(function, args, kwargs)
+        if function.overloadpacket.__name__ in _REARRANGING:
+            names = set().union(*map(self._names_in, tensors))
+            self._rearranged[result.untyped_storage()] = names
+        return result if has_result(function) else None
+
+    def _names_in(self, tensor: Tensor) -> set[str]:
+        """Name the source's tensors whose elements a meta tensor holds, at most cast."""
+        if (names := self._rearranged.get(tensor.untyped_storage())) is not None:
+            return names
+        origin = self._origin(tensor)
+        return {origin.name} if origin and origin.dtype == tensor.dtype else set()
 
     def _origin(self, tensor: Tensor) -> Origin | None:
         return self._origins.get(tensor.untyped_storage())
@@ -158,6 +187,7 @@ class Recorder(TorchDispatchMode):
         copy = torch.empty(view.shape, dtype=dtype, device="meta")
         if view.dtype != origin.dtype:  # its bits are read as another dtype
             self.untraceable.add(origin.name)
+        self._rearranged[copy.untyped_storage()] = self._names_in(view)
         casts, parent = (*origin.casts, origin.dtype), (origin, _strided(view))
         self._origins[copy.untyped_storage()] = Origin(
             origin.name, copy.shape, dtype, casts, parent
@@ -183,7 +213,7 @@ class Recorder(TorchDispatchMode):
         self.writes.append(Write(origin.name, target, origin, _strided(source)))
         return True
 
-    def refuse(self, targets: list[Tensor], inputs: list[Tensor]) -> None:
+    def refuse(self, targets: list[Tensor], inputs: list[Tensor], overwrites: bool = True) -> None:
         """Record that a write to `targets` cannot be replayed, without raising.
 
         The weight being loaded, and those that `inputs` come from, are marked as untraceable, so
@@ -191,6 +221,7 @@ class Recorder(TorchDispatchMode):
         """
         self.give_up(inputs)
         self.refused += targets
+        self.overwritten += targets if overwrites else ()
         if self.current is not None:
             self.untraceable.add(self.current)
 
@@ -199,7 +230,9 @@ class Recorder(TorchDispatchMode):
         for tensor in tensors:
             if origin := self._origin(tensor):
                 self.untraceable.add(origin.name)
-            self.untraceable |= self._copied_into(tensor)
+            if writers := self._copied_into(tensor):
+                self.untraceable |= writers | ({self.current} if self.current else set())
+                self.read_back.add(tensor.untyped_storage().data_ptr())
 
     def _copied_into(self, tensor: Tensor) -> set[str]:
         """Name the tensors that the loader has so far copied into a tensor's storage."""
@@ -259,6 +292,14 @@ class ListingWatcher(Watcher):
             if isinstance(made, Tensor) and not (made.is_meta or id(made) in self.engine_tensors):
                 self._made[id(made)] = made
         return result
+
+
+def _only_updates(function: Any, tensors: list[Tensor]) -> bool:
+    """Tell whether an operation only adjusts its target's old values, as `mul_(scale)` does."""
+    is_in_place = (
+        torch.Tag.pointwise in function.tags and function.overloadpacket.__name__[-1] == "_"
+    )
+    return is_in_place and not any(t.is_meta and t.numel() == tensors[0].numel() for t in tensors)
 
 
 def _is_view(index: Any) -> bool:

@@ -158,6 +158,8 @@ class Drain(Question):
     """Withdraws the newest version, and asks whether all pulls have ended."""
 
     ask: Literal["drain"] = "drain"
+    publisher: str
+    """The name of the one that is closing. Another may have taken its address."""
 
 
 class Request(RootModel[Fetch | Join | Pin | Renew | ListSubscribers | Store | Drain]):

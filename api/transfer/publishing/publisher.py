@@ -56,6 +56,7 @@ class _Listening(NamedTuple):
     far: str
     port: int
     on_loopback: bool
+    name: str
 
 
 class Publisher:
@@ -115,13 +116,14 @@ class Publisher:
         connect = partial(Client, self._address, self._token, self._timeout)
         parts = self._server, self._service, self._snapshots
         # This also runs at exit. It must not refer to the publisher, which could then never go.
-        self._close = weakref.finalize(self, _drain_and_stop, os.getpid(), connect, *parts)
+        drain = Drain(seconds=_DRAIN_SECONDS, publisher=self._name)
+        self._close = weakref.finalize(self, _drain_and_stop, os.getpid(), connect, drain, *parts)
 
     def _start_serving(self) -> None:
         peers = self._peers
         kind: Any = _Listening | None
         first: _Listening = peers.gather(kind, self._listen)[0]
-        self.address = str(Address(first.given, first.port))
+        self.address, self._name = str(Address(first.given, first.port)), first.name
         is_near = peers.hosts[peers.rank] == peers.hosts[0]
         self._address = Address(first.near if is_near else first.far, first.port)
 
@@ -142,7 +144,7 @@ class Publisher:
         near, far = host, host
         if ipaddress.ip_address(host).is_unspecified:
             near, far = "::1" if ":" in host else "127.0.0.1", socket.gethostname()
-        return _Listening(self._address.host, near, far, port, is_loopback(host))
+        return _Listening(self._address.host, near, far, port, is_loopback(host), self._server.name)
 
     @never_compiled
     def publish(self) -> int:
@@ -225,17 +227,17 @@ class Publisher:
         self.close()
 
 
-def _drain_and_stop(process: int, connect: Callable[[], Client], *parts: Any) -> None:
+def _drain_and_stop(process: int, connect: Callable[[], Client], drain: Drain, *parts: Any) -> None:
     """Wait for the pulls under way, and stop serving."""
     if os.getpid() != process:  # a forked child is exiting
         return
     if threading.current_thread().name.startswith("shardplan"):
         # The garbage collector has run in one of the very threads that must end.
-        threading.Thread(target=_drain_and_stop, args=[process, connect, *parts]).start()
+        threading.Thread(target=_drain_and_stop, args=[process, connect, drain, *parts]).start()
         return
     # Each rank asks by itself, so that closing needs no peer to be alive.
     with suppress(ShardplanError), closing(connect()) as client:
-        while not client.ask(Answer, Drain(seconds=_DRAIN_SECONDS)).yes:
+        while not client.ask(Answer, drain).yes:
             pass
     _stop(*parts)
 

@@ -40,10 +40,7 @@ class Server:
     def __init__(self, address: Address, token: bytes, timeout: float, offer: Offer) -> None:
         self.versions, self.endpoints = Versions(timeout), Endpoints(ranks=())
         self._token, self._timeout, self._ranks = token, timeout, offer.ranks
-        self._offer, self._name = (
-            offer.model_dump_json(exclude_none=True).encode(),
-            uuid.uuid4().hex,
-        )
+        self._offer, self.name = offer.model_dump_json(exclude_none=True).encode(), uuid.uuid4().hex
         try:
             family, *_, place = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
             if not (token or is_loopback(str(place[0]))):
@@ -116,7 +113,7 @@ class Server:
                 return self._offer if what == "offer" else self.endpoints
             case Join(subscriber=name, rank=rank, ranks=ranks):
                 versions.join(name, rank, Member(ranks=ranks, reaches=own_host))
-                return Joined(publisher=self._name, timeout=self._timeout)
+                return Joined(publisher=self.name, timeout=self._timeout)
             case Pin(pull=pull, after=after) if joined:
                 return versions.pin(joined.subscriber, pull, after, request.seconds)
             case Renew(is_done=is_done) if joined:
@@ -131,7 +128,7 @@ class Server:
                 value = versions.get(name, key, request.seconds)
                 return Answer(yes=value is not None, value=value or b"")
             case Drain():
-                return Answer(yes=versions.drain(request.seconds))
+                return Answer(yes=request.publisher != self.name or versions.drain(request.seconds))
         raise ShardplanError("the connection has not joined a subscriber.")
 
     def close(self) -> None:
