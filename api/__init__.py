@@ -14,6 +14,7 @@ from .job import Job
 from .planner import plan, plan_many, verify
 from .running import execute
 from .shards.layouts import layout_from_local, layouts_from_boxes
+from .transfer.conversions import converted
 from .transfer.quantizing import BlockScaled
 from .transfer.transfer import Transfer
 from .types import Group
@@ -43,6 +44,7 @@ __all__ = [
     "Transfer",
     "clear_caches",
     "collectives",
+    "converted",
     "distribute",
     "execute",
     "layout_from_local",

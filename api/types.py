@@ -1,6 +1,7 @@
 """The types that the public functions take and return. None of them loads torch or mpi4py."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 if TYPE_CHECKING:
@@ -9,7 +10,6 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch.distributed import ProcessGroup
     from torch.distributed.device_mesh import DeviceMesh
-    from torch.nn import Module
 
     from .executor import Communicator
     from .ir.layout.layout import Layout
@@ -44,8 +44,31 @@ Where: TypeAlias = "Layout | BoxLike | Iterable[BoxLike] | NvmathDistribution | 
 
 Value: TypeAlias = "Array | tuple[Shards, Where]"
 """A distributed tensor, a whole plain one, or a rank's shards with where they lie."""
-NamedValues: TypeAlias = "Mapping[str, Value] | Iterable[tuple[str, Value]]"
+
+
+class Stateful(Protocol):
+    """An object with a state dict, such as a module, an optimizer or a scheduler."""
+
+    def state_dict(self) -> Mapping[str, object]: ...
+
+    def load_state_dict(self, state: Any, /) -> object: ...
+
+
+Convert: TypeAlias = "Callable[[dict[str, Tensor]], Mapping[str, Tensor]]"
+"""A function from whole tensors by name to whole tensors by name."""
+
+
+@dataclass(frozen=True)
+class Converted:
+    """An end as a function shows it. `converted` makes one."""
+
+    end: Any
+    convert: Convert
+
+
+NamedValues: TypeAlias = "Mapping[str, object] | Iterable[tuple[str, Value]]"
+"""Each value is a `Value`, a plain value such as a number, or an end with names of its own."""
 Loader: TypeAlias = "Callable[[Iterable[tuple[str, Tensor]]], object]"
 """A function that takes whole tensors by name into a model, as vLLM's `load_weights` does."""
-SourceLike: TypeAlias = "NamedValues | Module | Callable[[], NamedValues] | None"
-DestinationLike: TypeAlias = "NamedValues | Module | Loader | None"
+SourceLike: TypeAlias = "NamedValues | Stateful | Callable[[], NamedValues] | Converted | None"
+DestinationLike: TypeAlias = "SourceLike | Loader"

@@ -3,7 +3,7 @@
 from .arrays import library_of
 from .arrays.library import dtype_name, order_of
 from .lowering.selection import Capabilities
-from .runtime.aliasing import Extent, check_aliasing, overlapping_pairs
+from .runtime.aliasing import Extent, check_aliasing, overlapping_pairs, overlaps_itself
 from .runtime.arguments import (
     INPUTS,
     OUTPUTS,
@@ -47,6 +47,7 @@ __all__ = [
     "member_of",
     "order_of",
     "overlapping_pairs",
+    "overlaps_itself",
     "prepare_run",
     "remember",
     "result_of",

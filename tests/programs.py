@@ -1,8 +1,9 @@
 """The programs that a plan lowers to."""
 
-from shardplan.executor.lowering.program import Batch, row_major
+from shardplan.executor.lowering.program import Batch
 from shardplan.executor.lowering.selection import MESSAGES_ONLY
 from shardplan.executor.runtime.executable import Executable
+from shardplan.ir.geometry.strided_copies import row_major
 
 
 def programs(plan, gapped=False, capabilities=MESSAGES_ONLY):

@@ -129,15 +129,27 @@ def _without_names(layout: Layout) -> Layout:
     )
 
 
-def join(described: Described, shape: Shape, group_size: int, *, must_tile: bool = True) -> Joined:
+def join(
+    described: Described,
+    shape: Shape,
+    group_size: int,
+    *,
+    must_tile: bool = True,
+    may_cut: bool = False,
+) -> Joined:
     """Return the layout of all the described shards. Replicas that no rank has are left out.
 
     If `must_tile`, as a source must, the shards cover the tensor and overlap only as replicas.
+    With `may_cut`, boxes of different ranks that overlap otherwise are cut until they do so.
     """
     boxes = {rank: one.boxes for rank, one in described.items() if isinstance(one, InBoxes)}
     if len(boxes) == len(described):
         inside = {rank: [_within(box, shape) for box in own] for rank, own in boxes.items()}
-        return Joined(Layout.from_boxes(shape, inside, must_tile))
+        layout = Layout.from_boxes(shape, inside, must_tile and not may_cut)
+        if not may_cut or tiles(layout):
+            return Joined(layout)
+        alone = {layout_of(one, shape, rank, group_size): {rank} for rank, one in described.items()}
+        return _in_boxes(shape, alone, must_tile)
     listing: dict[Layout, set[int]] = {}
     for rank, one in described.items():
         listing.setdefault(layout_of(one, shape, rank, group_size), set()).add(rank)
@@ -154,7 +166,7 @@ def join(described: Described, shape: Shape, group_size: int, *, must_tile: bool
         is_partial = shard_table(layout).op
         if missing and (is_partial or not holders[layout]):
             raise absent_rank(missing[0], layout)
-        if must_tile and not tiles(layout):
+        if must_tile and not (may_cut or tiles(layout)):
             raise ShardplanError(
                 f"Ranks give different layouts, and {layout!r} overlaps or leaves gaps; "
                 "give every rank the same one."

@@ -44,11 +44,11 @@ def _name_of_float(dtype: Any) -> str | None:
 
 
 def chosen_dtypes(
-    casts: CheckedCasts, catalog: Catalog, buffers: Collection[str]
+    casts: CheckedCasts, catalog: Catalog, not_weights: Collection[str]
 ) -> dict[str, str]:
     """Return the new dtype of each floating tensor that is to be cast.
 
-    A single dtype skips what is not a weight: buffers, 0-d tensors, and what may be a scale.
+    A single dtype skips what is not a weight: `not_weights`, 0-d tensors, and possible scales.
     """
     floats = [name for name, info in catalog.items() if _is_wide_float(dtype_of(info.dtype))]
     if casts is None:
@@ -56,7 +56,7 @@ def chosen_dtypes(
     if isinstance(casts, str):
         dtypes = {name: dtype_of(info.dtype) for name, info in catalog.items()}
         bytewide = [n for n, dtype in dtypes.items() if dtype.size == 1 and dtype.kind != "bool"]
-        skipped = {*buffers, *_possible_scales(bytewide, floats)}
+        skipped = {*not_weights, *_possible_scales(bytewide, floats)}
         return {name: casts for name in floats if catalog[name].shape and name not in skipped}
     rules = dict(casts)
     check_all_match(rules, catalog, "dtype")

@@ -5,12 +5,15 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..ir.layout.layout import Layout, Shape
+from ..ir.layout.layout import Layout, Shape, shard_table
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from ..executor.readers.reader import Reader
+    from ..executor.readers.files import FileReader, InFile
+
+# What is staged at a time stays in the processor's cache between the read and the copy.
+STAGED_BYTES, _READ_BYTES = 2**22, 2**28
 
 Tensors = Mapping[str, Sequence["Tensor"]]
 """A rank's shards of each tensor, as plain torch tensors."""
@@ -21,10 +24,19 @@ class TensorInfo(NamedTuple):
 
     layout: Layout
     dtype: str
+    unsplit: Shape | None = None
+    """The tensor's shape, if the layout has some of its dims split into several."""
+    is_value: bool = False
+    """Whether it carries a plain value, such as a number."""
 
     @property
     def shape(self) -> Shape:
-        return self.layout.shape
+        return self.layout.shape if self.unsplit is None else self.unsplit
+
+    @property
+    def can_be_split(self) -> bool:
+        """Whether a destination may ask for boxes in a shape with further dims."""
+        return not shard_table(self.layout).op
 
 
 class Catalog(dict[str, TensorInfo]):
@@ -35,8 +47,12 @@ class Catalog(dict[str, TensorInfo]):
         tensors: Mapping[str, TensorInfo],
         ties: Iterable[tuple[str, ...]] = (),
         narrowed_from: Mapping[str, str] | None = None,
+        *,
+        is_as_saved: bool = False,
     ) -> None:
         super().__init__(tensors)
+        self.is_as_saved = is_as_saved
+        """Whether a transformers model takes it for its checkpoint, if names leave that open."""
         self.ties = tuple(ties)
         """The names of each weight that has several."""
         self.narrowed_from = narrowed_from or {}
@@ -57,6 +73,8 @@ class Source(ABC):
     """Where tensors come from: the ranks of this job, a publisher, or files."""
 
     catalog: Catalog
+    changes: Collection[str] = ()
+    """A line for each tensor that a conversion has changed, as far as this rank knows."""
 
     def check_is_readable(self, name: str) -> None:  # noqa: B027
         """Raise if a tensor is listed but cannot be read. Only wanted tensors are checked."""
@@ -104,5 +122,14 @@ class Checkpoint(PassiveSource):
     """A source in files. Each format is a subclass, in a file of `checkpoints/`."""
 
     @abstractmethod
-    def reader(self, memory_limit: int | None) -> "Reader":
-        """Return a reader of its files."""
+    def locate(self, name: str, rank: int, shard: int) -> "InFile | Tensor":
+        """Say where one shard of a tensor's layout is stored, or return a constant one."""
+
+    def read_bytes(self, memory_limit: int | None) -> int:
+        return _READ_BYTES  # its reader keeps to the limit by itself
+
+    def reader(self, memory_limit: int | None) -> "FileReader":
+        from ..executor.readers.files import FileReader  # loads torch
+
+        names, most = list(self.catalog), min(STAGED_BYTES, (memory_limit or 2**62) // 2)
+        return FileReader(lambda number, *shard: self.locate(names[number], *shard), most)

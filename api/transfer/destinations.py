@@ -4,9 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
+from ..ir.layout.layout import Shape
 from .catalog import Catalog
-from .entries import Entry
-from .named_tensors import NamedTensors, is_module
+from .entries import Entry, Unwritten
+from .peers import Peers
+from .signatures import Sketches
 
 
 class Prepared(NamedTuple):
@@ -16,15 +18,6 @@ class Prepared(NamedTuple):
     before: Callable[[], None] | None = None
     """What must precede the writes, once nothing can refuse the run any more."""
     finish: Callable[[], None] | None = None
-
-
-class Unwritten(NamedTuple):
-    """A tensor of a destination that no run would fill, under all its names."""
-
-    names: tuple[str, ...]
-    problem: str
-    """The start of the error, unless `keep` names it."""
-    is_partly_written: bool = False
 
 
 class Destination(ABC):
@@ -47,8 +40,29 @@ class Destination(ABC):
     unwritten: Collection[Unwritten] = ()
     may_overlap = True
     """Whether its entries have to be checked for shared memory."""
-    can_allocate = False
-    """Whether its entries may be on the meta device until `allocate` is called."""
+    not_needed: Collection[str] = ()
+    """Tensors that it does without by design, so that even a strict match passes over them."""
+    changes: Collection[str] = ()
+    """A line for each of its tensors that takes another name or shape."""
+
+    def sketch(self, rank: int) -> Sketches:
+        """Describe its tensors if it has a conversion, which needs those of all ranks."""
+        return None
+
+    def meet(self, peers: Peers, signatures: Mapping[str, tuple[Shape, str]]) -> None:  # noqa: B027
+        """Learn of the ranks that it is matched among, and of the tensors that they convert."""
+
+    def shapes(self) -> dict[str, Shape | None]:
+        """Name the tensors that it takes, with their shapes, as far as it knows before `bind`."""
+        return {}
+
+    def meshes(self) -> dict[str, Any]:
+        """Return the DeviceMesh of each of its tensors, or None for one that has none."""
+        return {}
+
+    def own_names(self, name: str) -> Collection[str]:
+        """Name its tensors that take a source's tensor, if it knows that by other names."""
+        return ()
 
     @abstractmethod
     def bind(self, catalog: Catalog, is_kept: Callable[[str], bool]) -> Prepared:
@@ -61,42 +75,9 @@ class Destination(ABC):
         Returns None if it now wants something else, and so must be matched again.
         """
 
-    def allocate(self, names: Collection[str], device: Any) -> None:
+    def can_allocate(self, name: str) -> bool:
+        """Tell whether an entry may be on the meta device until `allocate` is called."""
+        return False
+
+    def allocate(self, names: Collection[str], device: Any) -> None:  # noqa: B027
         """Give memory to these entries. `device` is for those that do not say where they belong."""
-        raise NotImplementedError
-
-
-class TensorDestination(Destination):
-    """Existing tensors, in a mapping or a module. Unless `is_reused`, it is written at once."""
-
-    def __init__(self, dst: Any, *, is_reused: bool) -> None:
-        self._named = NamedTensors(dst, "dst", is_reused=is_reused)
-        self.ties, self.can_allocate = self._named.ties, is_module(dst)
-
-    def bind(self, catalog: Catalog, is_kept: Callable[[str], bool]) -> Prepared:
-        if self.can_allocate:
-            from .modules import unlisted_tensors
-
-            problems = unlisted_tensors(self._named.given, self._named.entries)
-            self.unwritten = [Unwritten((name,), problem) for name, problem in problems]
-        self.names = {*self._named.entries, *(one.names[0] for one in self.unwritten)}
-        return _prepared(self._named.entries)
-
-    def current(self, fresh: Any = None) -> Prepared:
-        return _prepared(self._named.current(fresh))
-
-    def allocate(self, names: Collection[str], device: Any) -> None:
-        from .modules import allocate
-
-        allocate(self._named.given, [self._named.entries[name].value for name in names], device)
-        self._named.current()  # some tensors may have been replaced
-
-
-def _prepared(entries: Mapping[str, Entry]) -> Prepared:
-    staged = [entry for entry in entries.values() if entry.is_staged]
-
-    def finish() -> None:
-        for entry in staged:
-            entry.finish()
-
-    return Prepared(entries, finish=finish if staged else None)

@@ -1,22 +1,35 @@
 """An entry is what one rank holds of one named tensor: its shards, and where they lie."""
 
 import sys
+from contextlib import AbstractContextManager
 from copy import copy
-from typing import TYPE_CHECKING, Any
+from operator import lt
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
 from ..executor import dtype_name, library_of, listed
-from ..ir.errors import ShardplanError, brief
+from ..ir.errors import ShardplanError, about, brief
 from ..ir.layout.layout import Layout, Shape
 from ..pytorch.private.modules import base_of
-from ..shards import describe_shards
+from ..shards import InBoxes, InLayout, LocalShards, describe_shards
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+Side = Literal["src", "dst"]
+
 START_AGAIN = "construct a new Transfer, Publisher or Subscriber"
 _SAMPLES = 64
+
+
+class Unwritten(NamedTuple):
+    """A tensor of a destination that no run would fill, under all its names."""
+
+    names: tuple[str, ...]
+    problem: str
+    """The start of the error, unless `keep` names it."""
+    is_partly_written: bool = False
 
 
 class Entry:
@@ -29,6 +42,12 @@ class Entry:
     """Whether it stands for the whole tensor, so that `where` only repeats its shape."""
     is_staged = False
     """Whether a run writes to a copy, which `finish` then writes back."""
+    is_value = False
+    """Whether it carries a plain value, such as a number."""
+    stated: Shape | None = None
+    """The shape of the whole tensor, if the entry knows it apart from `where`."""
+    split: Shape | None = None
+    """The shape in which `where` is given, if that may have more dims than the tensor."""
 
     def __init__(self, where: Any, value: Any) -> None:
         self.where, self.value = where, value
@@ -76,6 +95,60 @@ class Entry:
         if not self.has_place(where):
             raise layout_changed(where, self.where)
         return Entry(self.where, local)
+
+
+class Views(Entry):
+    """An entry for views that have just been taken, and so cannot be stale."""
+
+    def __init__(
+        self, where: Any, views: list[Any], split: Shape | None, stated: Shape | None = None
+    ) -> None:
+        self.where, self.value, self.views_to_check = where, views, []
+        self.split, self.stated = split, stated
+
+    def renewed(self, value: Any) -> Entry:
+        if not isinstance(value, Views) or (value.where, value.stated) != (self.where, self.stated):
+            raise layout_changed(getattr(value, "where", type(value).__name__), self.where)
+        return value
+
+
+def is_meta(shard: Any) -> bool:
+    return getattr(shard, "is_meta", False)
+
+
+def about_tensor(name: str, side: Side) -> AbstractContextManager[None]:
+    """Start the errors of a block with the tensor that they are about."""
+    return about(f"Tensor {{}} of {side}", name)
+
+
+def local_shards(entry: Entry, name: str, side: Side) -> Any:
+    """Return `entry.local()`, and name the tensor if that raises."""
+    try:
+        return entry.local()
+    except ShardplanError:
+        with about_tensor(name, side):  # which would be slow to enter for every tensor of a run
+            raise
+
+
+def other_shape(entry: Entry, own: LocalShards, shape: Shape) -> str | None:
+    """Say what is wrong if an entry cannot be part of a tensor of its source's shape."""
+    stated = stated_shape(entry, own)
+    if stated not in (None, shape):
+        return f"It has shape {stated}, but its source {shape}; make them the same."
+    for lower, upper in own.boxes if isinstance(own, InBoxes) and entry.split is None else ():
+        is_outside = all(map(lt, lower, upper)) and any(map(lt, shape, upper))
+        if is_outside or not len(lower) == len(upper) == len(shape):
+            return f"Its box from {lower} to {upper} does not fit shape {shape} of its source."
+    return None
+
+
+def stated_shape(entry: Entry, own: LocalShards) -> Shape | None:
+    """Return the shape of the whole tensor, if one rank's entry is enough to tell it."""
+    if entry.stated is not None:
+        return entry.stated
+    if isinstance(own, InLayout):
+        return own.layout.shape
+    return own.boxes[0][1] if isinstance(own, InBoxes) and entry.is_whole else None
 
 
 def _comparable(where: Any) -> Any:

@@ -11,7 +11,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache, cached_property
-from operator import lt
 from typing import Any, NamedTuple
 
 from ..executor import Extent, check_aliasing, library_of, listed
@@ -33,22 +32,43 @@ from ..shards.joining import Joined, absent_rank, join, layout_of, ranks_with_el
 from ..views.units import counted, size
 from .casts import check_keeps_values, check_precision_is_kept, check_scales_go_too
 from .catalog import Source
-from .destinations import Destination, Prepared, TensorDestination
-from .entries import Entry
-from .named_tensors import about_tensor, is_module, local_shards
+from .destinations import Destination, Prepared
+from .entries import Entry, about_tensor, local_shards, other_shape
+from .listing import is_loader
 from .patterns import Keep, checked_keep, first_match, matches_any
 from .peers import Peers
+from .signatures import Sketches, gather_signatures
+from .tensor_destination import TensorDestination
 
 
 def destination_of(dst: Any, *, is_reused: bool = True) -> Destination:
     """Return the destination for what a caller passes as `dst`."""
     if isinstance(dst, Destination):
         return dst
-    if callable(dst) and not is_module(dst):
+    if is_loader(dst):
         from .loaders import LoaderDestination
 
         return LoaderDestination(dst)
     return TensorDestination(dst, is_reused=is_reused)
+
+
+def destination_among(peers: Peers, dst: Any, *, is_reused: bool = True) -> Destination:
+    """Return a destination that is ready to be matched. All ranks call this."""
+    made: list[Destination] = []
+
+    def read_destination() -> Sketches:
+        made.append(destination_of(dst, is_reused=is_reused))
+        return made[0].sketch(peers.rank)
+
+    def trace_destination() -> None:
+        made[0].meet(peers, signatures or {})
+
+    signatures = gather_signatures(peers, read_destination, "dst")
+    if signatures is None:
+        trace_destination()
+    else:
+        peers.together(trace_destination)
+    return made[0]
 
 
 class Place:
@@ -81,6 +101,8 @@ class Wish(NamedTuple):
     """
 
     shards: LocalShards
+    shape: Shape
+    """That of the source's layout, or one that splits its dims further."""
     dtype: str | None
     numbers: tuple[int, ...]
 
@@ -89,6 +111,7 @@ class _Report(NamedTuple):
     wishes: tuple[Wish, ...]
     used: tuple[int, ...]
     passed_over: tuple[int, ...]
+    not_needed: tuple[int, ...]
     whole: tuple[int, ...]
     casts: tuple[tuple[int, str], ...]
     ignored: tuple[int, ...]
@@ -110,19 +133,20 @@ class Match:
     are passed over.
     """
 
-    destination: Destination
     prepared: Prepared
     """The destination as it was matched, until `release` is called."""
 
-    def __init__(self, source: Source, dst: Any, peers: Peers, *, strict: bool, keep: Keep) -> None:
-        self.source, self.peers = source, peers
+    def __init__(
+        self, source: Source, destination: Destination, peers: Peers, *, strict: bool, keep: Keep
+    ) -> None:
+        self.source, self.destination, self.peers = source, destination, peers
         self.wanted: dict[str, Wanted] = {}
         self._names = list(source.catalog)
         self._on_meta: set[str] = set()
         self._separate: list[Extent] = []
 
         def match_destination() -> _Report:
-            self.keep, self.destination = checked_keep(keep), destination_of(dst)
+            self.keep = checked_keep(keep)
             with collector_paused():
                 self.prepared = self.destination.bind(source.catalog, self._is_kept)
                 return self._match_this_rank(bool(strict))
@@ -144,7 +168,11 @@ class Match:
         self.prepared = Prepared({})
 
     def _is_kept(self, name: str) -> bool:
-        return first_match(name, self.keep) is not None
+        own = self.destination.own_names(name) or (name,)
+        return any(
+            all(first_match(one, self.keep) is not None for one in names)
+            for names in ((name,), own)
+        )
 
     def _match_this_rank(self, strict: bool) -> _Report:
         """Check this rank's entries against the catalog, and say what it wants."""
@@ -157,14 +185,16 @@ class Match:
             self.source.check_is_readable(name)
             entry, shape = entries[name], catalog[name].shape
             with about_tensor(name, "dst"):
+                if entry.is_value != catalog[name].is_value:
+                    raise ShardplanError("It is a tensor at only one end; make both the same.")
                 own = describe_shards(entry.where, entry.local(), self.peers.rank)
-                if misfit := _other_shape(entry, own, shape):
+                if misfit := other_shape(entry, own, shape):
                     if not any(map(self._is_kept, (name, *other_names))):
                         raise ShardplanError(misfit)
                     kept.append(name)
                     passed_over += (name, *other_names)
                     continue
-                place = place_of(own, shape, entry.uses_global_ranks)
+                place = place_of(own, entry.split or shape, entry.uses_global_ranks)
                 dtype = self._check_shards(name, entry, place)
             wishes[place, dtype].append(numbers[name])
             for other in other_names:  # which other ranks may list as weights of their own
@@ -179,10 +209,12 @@ class Match:
         self.check_are_separate(real)
         return _Report(
             wishes=tuple(
-                Wish(at.described, dtype, tuple(own)) for (at, dtype), own in wishes.items()
+                Wish(at.described, at.layout.shape, dtype, tuple(own))
+                for (at, dtype), own in wishes.items()
             ),
             used=tuple(sorted(numbers[name] for name in destination.used if name not in entries)),
             passed_over=tuple(sorted(numbers[name] for name in passed_over)),
+            not_needed=tuple(numbers[name] for name in destination.not_needed if name in catalog),
             whole=tuple(numbers[name] for name in destination.whole),
             casts=tuple((numbers[name], dtype) for name, dtype in destination.casts),
             ignored=tuple(sorted(numbers[name] for name in destination.ignored)),
@@ -226,7 +258,7 @@ class Match:
         found, held = shard_metadata(entry.local(), "Its shard"), self.source.catalog[name]
         check_shapes(entry.where, place.shapes, found.shapes)
         if found.device_type == "meta" and not self.peers.is_fake:
-            if not self.destination.can_allocate:
+            if not self.destination.can_allocate(name):
                 raise ShardplanError("It has no memory; pass its module, which then gets some.")
             self._on_meta.add(name)
         if found.dtype and not all(0 in shape for shape in place.shapes):
@@ -248,11 +280,9 @@ class Match:
         return Place(own.layout, sys.modules["torch.distributed"].get_rank(), None)
 
     def _allocate(self) -> None:
-        if self._on_meta:
-            self.destination.allocate(
-                self._on_meta, self.peers.communicator.transport.on(None).device
-            )
-            self.prepared = self.destination.bind(self.source.catalog, self._is_kept)
+        device = self.peers.communicator.transport.on(None).device
+        self.destination.allocate(self._on_meta, device)
+        self.prepared = self.destination.bind(self.source.catalog, self._is_kept)
 
     def _check_patterns(self) -> None:
         patterns = [pair for report, _ in self._distinct for pair in report.patterns.items()]
@@ -282,7 +312,7 @@ class Match:
             # A tensor that a loader gets whole arrives in the source's dtype, whatever it keeps.
             whole, ignored = set(report.whole), set(report.ignored)
             wanted |= dict.fromkeys((self._names[number], dtype) for number, dtype in report.casts)
-            for _, dtype, numbers in report.wishes:
+            for _, _, dtype, numbers in report.wishes:
                 names = (self._names[number] for number in numbers if number not in whole)
                 wanted |= dict.fromkeys((name, dtype) for name in names if dtype)
             read |= set(report.used).union(*(wish.numbers for wish in report.wishes)) - ignored
@@ -309,7 +339,7 @@ class Match:
         """Refuse a layout whose ranks do not all list the tensor, as a shard would go stale."""
         listing: dict[Layout, dict[int, set[int]]] = defaultdict(lambda: defaultdict(set))
         for report, _ in self._distinct:
-            for shards, _, numbers in report.wishes:
+            for shards, _, _, numbers in report.wishes:
                 if isinstance(shards, InLayout):
                     listing[shards.layout][id(report)].update(numbers)
         for layout, by_report in listing.items():
@@ -328,7 +358,7 @@ class Match:
         used, catalog = {self._names[number] for number in numbers}, self.source.catalog
         if not used:
             raise self._nothing_wanted()
-        excused = {number for report, _ in self._distinct for number in report.passed_over}
+        excused = {n for one, _ in self._distinct for n in (*one.passed_over, *one.not_needed)}
         unused = (n for number, n in enumerate(catalog) if n not in used and number not in excused)
         if strict and (left := [n for n in unused if used.isdisjoint(catalog.names_of(n))]):
             raise ShardplanError(
@@ -347,12 +377,12 @@ class Match:
         return (wish for wish in self._reports[rank].wishes if wish.dtype)
 
     def layouts(self) -> Iterator[tuple[str, str, Joined]]:
-        """Yield each wanted tensor's name, a dtype, and the layout in which ranks want it so."""
-        listing: dict[int, dict[str, list[tuple[int, int]]]] = defaultdict(dict)
+        """Yield each wanted tensor's name, a dtype, and a layout in which ranks want it so."""
+        listing: dict[int, dict[tuple[str, Shape], list[tuple[int, int]]]] = defaultdict(dict)
         for index, (report, _) in enumerate(self._distinct):
-            for position, (_, dtype, numbers) in enumerate(report.wishes):
+            for position, (_, shape, dtype, numbers) in enumerate(report.wishes):
                 for number in numbers if dtype else ():
-                    listing[number].setdefault(dtype or "", []).append((index, position))
+                    listing[number].setdefault((dtype or "", shape), []).append((index, position))
         if not listing:
             raise self._nothing_wanted()
 
@@ -367,9 +397,9 @@ class Match:
 
         for number in sorted(listing):
             name = self._names[number]
-            for dtype, wishes in listing[number].items():
+            for (dtype, shape), wishes in listing[number].items():
                 with about("Tensor {} of dst", name):
-                    target = joined(tuple(wishes), self.source.catalog[name].shape)
+                    target = joined(tuple(wishes), shape)
                 yield name, dtype, target
 
     def shards_in(self, entries: Mapping[str, Entry]) -> dict[str, Any]:
@@ -397,25 +427,20 @@ class Match:
             self._separate = extents
 
     def report(self, total_bytes: int) -> str:
-        """Say what a run moves, what a loader must get whole, and what is kept."""
+        """Say what a run moves, and what is converted, sent whole or kept. All ranks call this."""
+
+        def list_conversions() -> list[str]:
+            return [*self.source.changes, *self.destination.changes]
+
+        changes = self.peers.gather(list[str], list_conversions).distinct()
         whole = dict.fromkeys(self._names[n] for report, _ in self._distinct for n in report.whole)
         weights = {self.source.catalog.names_of(name) for name in self._used}
         lines = [f"{counted(len(weights), 'tensor')}, {size(total_bytes)} in each run."]
         lines += (f"Sent whole, as its loader does more than copy: {name}" for name in whole)
         kept = dict.fromkeys(name for report, _ in self._distinct for name in report.kept)
         lines += (f"Kept, wholly or in part, for want of a source: {name}" for name in kept)
+        numbers = sorted({number for report, _ in self._distinct for number in report.not_needed})
+        unused = (name for n in numbers if (name := self._names[n]) not in self._used)
+        lines += (f"Passed over, as dst has no use for it: {name}" for name in unused)
+        lines += dict.fromkeys(f"Converted: {line}" for own, _ in changes for line in own)
         return "\n".join(lines) + "\n"
-
-
-def _other_shape(entry: Entry, own: LocalShards, shape: Shape) -> str | None:
-    """Say what is wrong if an entry cannot be part of a tensor of its source's shape."""
-    stated = own.layout.shape if isinstance(own, InLayout) else shape
-    if isinstance(own, InBoxes) and entry.is_whole:
-        stated = own.boxes[0][1]
-    if stated != shape:
-        return f"It has shape {stated}, but its source {shape}; make them the same."
-    for lower, upper in own.boxes if isinstance(own, InBoxes) else ():
-        is_outside = all(map(lt, lower, upper)) and any(map(lt, shape, upper))
-        if is_outside or not len(lower) == len(upper) == len(shape):
-            return f"Its box from {lower} to {upper} does not fit shape {shape} of its source."
-    return None

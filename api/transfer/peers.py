@@ -22,8 +22,8 @@ from ..ir.layout.layout import Layout
 from ..ir.plan import Plan
 from ..job_topology import own_host
 from ..running import communicator_of, is_device_mesh
-from ..types import Group
-from .named_tensors import is_module
+from ..types import Converted, Group
+from .listing import is_module
 
 Report = TypeVar("Report")
 
@@ -129,10 +129,16 @@ def reduced_among_ranks(
 
 def _device_in(tensors: Any) -> Any:
     """Return the GPU of a mapping, a module or a module's method, if it has one."""
+    if isinstance(tensors, Converted):
+        return _device_in(tensors.end)
     owner = getattr(tensors, "__self__", tensors)
     if is_module(owner):
         owner = dict(owner.named_parameters())
     for value in owner.values() if isinstance(owner, Mapping) else ():
+        if isinstance(value, Mapping | Converted) or is_module(value):
+            if device := _device_in(value):
+                return device
+            continue
         for shard in listed(value[0] if isinstance(value, tuple | list) and value else value):
             if getattr(getattr(shard, "device", None), "type", "cpu") not in ("cpu", "meta"):
                 return shard.device

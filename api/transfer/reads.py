@@ -16,15 +16,15 @@ from ..ir.dtypes import DTYPES
 from ..ir.errors import ShardplanError, brief
 from ..ir.geometry.columns import ints, largest, total
 from ..ir.layout.boxes import Box, is_filled
-from ..ir.layout.layout import Layout, placements_of, shard_table
+from ..ir.layout.layout import Layout, Shape, placements_of, shard_table
 from ..ir.layout.placements import Partial
 from ..planner import checked_options, plan_reads
 from ..shards import InBoxes, InLayout, check_shapes, shapes_of, views_of
+from ..shards.views import with_split_dims
 from .catalog import PassiveSource, TensorInfo
 from .destinations import Prepared
-from .entries import as_tensor
+from .entries import about_tensor, as_tensor, local_shards
 from .match import Match
-from .named_tensors import about_tensor, local_shards
 from .sharing import Sharing, Wants
 
 _WIDEST_ELEMENT = 16
@@ -70,19 +70,23 @@ class Reads:
             wants = {rank: list(self._wants_of(rank)) for rank in neighbours}
             memory_limit = memory_limit and memory_limit // 2  # the rest is for passing data on
         self._sharing = Sharing(boxes, wants, peers.communicator, memory_limit)
-        tensors = {self._numbers[name]: source.catalog[name] for name in match.wanted}
+        tensors = {
+            self._numbers[name]: (source.catalog[name], place.layout.shape)
+            for name, (place, _) in match.wanted.items()
+        }
         sizes = source.read_bytes(memory_limit), source.packs_below
         self._reading = ReadRunner(_lower(tensors, self._sharing.to_read, *sizes, turn))
         self.reads, self.total_bytes = self._reading.reads, self._reading.total_bytes
 
-    def _wants_of(self, rank: int) -> Iterator[tuple[Box, str, list[int]]]:
+    def _wants_of(self, rank: int) -> Iterator[tuple[Shape, Box, str, list[int]]]:
         in_catalog = [self._numbers[name] for name in self._match.source.catalog]
-        for shards, dtype, numbers in self._match.wishes_of(rank):
+        for shards, shape, dtype, numbers in self._match.wishes_of(rank):
             boxes: Sequence[Box] = shards.boxes if isinstance(shards, InBoxes) else ()
             if isinstance(shards, InLayout) and _identity_held(shards.layout, rank) is None:
                 boxes = shards.layout.local_boxes(rank)
             own = [in_catalog[number] for number in numbers]
-            yield from ((box, dtype or "", own) for box in dict.fromkeys(boxes) if is_filled(box))
+            for box in filter(is_filled, dict.fromkeys(boxes)):
+                yield shape, box, dtype or "", own
 
     def prepare(self, prepared: Prepared) -> Writes:
         """Check the destination as it is now, and return its memory."""
@@ -137,7 +141,7 @@ def _identity_held(layout: Layout, rank: int) -> float | None:
 
 
 def _lower(
-    tensors: Mapping[int, TensorInfo],
+    tensors: Mapping[int, tuple[TensorInfo, Shape]],
     wanted: Mapping[int, Sequence[Box]],
     most_bytes: int,
     packs_below: int,
@@ -148,12 +152,12 @@ def _lower(
     for number, boxes in wanted.items():
         groups[tensors[number], tuple(boxes)].append(number)
     reads: list[Read] = []
-    for ((source, dtype), boxes), numbers in groups.items():
+    for (((source, dtype, _, _), shape), boxes), numbers in groups.items():
         table = shard_table(source)
         replicas = largest(total(table.region_id, 1, len(table.rank)))
         rotations = min(replicas, len(numbers), _MOST_ROTATIONS)
         for first in range(rotations):
-            pieces = _pieces(source, boxes, dtype, turn % replicas)
+            pieces = _pieces(source, shape, boxes, dtype, turn % replicas)
             own = ints(sorted(numbers)[first::rotations])
             reads += emit_reads(pieces, own, DTYPES[dtype], most_bytes, packs_below)
             turn += replicas > 1
@@ -161,8 +165,13 @@ def _lower(
 
 
 @cached(64)
-def _pieces(source: Layout, boxes: tuple[Box, ...], dtype: str, rotation: int) -> Pieces:
+def _pieces(
+    source: Layout, shape: Shape, boxes: tuple[Box, ...], dtype: str, rotation: int
+) -> Pieces:
     """Plan one tensor for a reader that is not a rank of the source."""
     reader = shard_table(source).rank_bound
-    target = Layout.from_boxes(source.shape, {reader: boxes}, strict=False)
-    return pieces_of(plan_reads(source, target, dtype, rotation), reader)
+    split, views_of_rank = with_split_dims(source, shape)
+    plan = plan_reads(
+        split, Layout.from_boxes(shape, {reader: boxes}, strict=False), dtype, rotation
+    )
+    return pieces_of(plan, reader, lambda peer, shard: views_of_rank(peer)[shard])

@@ -12,15 +12,15 @@ from ..executor import Communicator, prepare_run
 from ..ir.dtypes import DTYPES
 from ..ir.geometry.index_sets import even_share
 from ..ir.layout.boxes import Box
-from ..ir.layout.layout import Layout
+from ..ir.layout.layout import Layout, Shape
 from ..planner import plan_many
 from ..shards import Part, size_of
 
 # A smaller box is read whole by one rank.
 _WORTH_CUTTING = 2**20
 
-Wants = list[tuple[Box, str, list[int]]]
-"""A rank's boxes, each with a dtype and the numbers of the tensors of which it wants that box."""
+Wants = list[tuple[Shape, Box, str, list[int]]]
+"""A rank's boxes, each in its shape, with a dtype and the numbers of the tensors that it is of."""
 
 
 class _Share(NamedTuple):
@@ -50,13 +50,18 @@ class Sharing:
         self._own = {
             k: share for k, share in shares.items() if rank in (share.reader, *share.others)
         }
-        self._parts = {n: list(enumerate(own)) for n, own in boxes.items()}
+        self._index = {
+            n: _first_places(boxes[n]) for n in {one.tensor for one in self._own.values()}
+        }
+        shared = {(one.tensor, self._index[one.tensor][one.box]) for one in self._own.values()}
+        self._parts = {
+            n: [(k, box) for k, box in enumerate(own) if (n, k) not in shared]
+            for n, own in boxes.items()
+        }
         """For each tensor, the parts that this rank reads, each with the index of its box."""
-        for tensor, box in dict.fromkeys(share[:2] for share in self._own.values()):
-            self._parts[tensor].remove((boxes[tensor].index(box), box))
         for tensor, box, part, _, reader, _ in self._own.values():
             if reader == rank:
-                self._parts[tensor].append((boxes[tensor].index(box), part))
+                self._parts[tensor].append((self._index[tensor][box], part))
         self.to_read = {n: [part for _, part in own] for n, own in self._parts.items() if own}
 
         @cache
@@ -83,20 +88,24 @@ class Sharing:
             return
         sides: tuple[dict[str, Tensor], dict[str, Tensor]] = {}, {}
         for key, (tensor, box, part, _, reader, _) in self._own.items():
-            view = views[tensor][self._boxes[tensor].index(box)]
+            view = views[tensor][self._index[tensor][box]]
             sides[reader != self._communicator.rank][key] = part_of(view, box, part)
         if run := prepare_run(self._plan, lambda: sides, self._communicator, check=False):
             run.complete()
+
+
+def _first_places(boxes: Sequence[Box]) -> dict[Box, int]:
+    return {box: number for number, box in reversed(list(enumerate(boxes)))}
 
 
 def _shares(neighbours: Mapping[int, Wants]) -> Iterator[_Share]:
     """Divide each box that several ranks want among them, so that all read about as much."""
     wanted = defaultdict(list)
     for rank, wants in neighbours.items():
-        for box, dtype, numbers in wants:
-            wanted[box, dtype].append((rank, numbers))
+        for shape, box, dtype, numbers in wants:
+            wanted[shape, box, dtype].append((rank, numbers))
     load: Counter[int] = Counter()
-    for (box, dtype), by_rank in wanted.items():
+    for (_, box, dtype), by_rank in wanted.items():
         holders = defaultdict(list)
         for rank, numbers in by_rank if len(by_rank) > 1 else ():
             for number in numbers:

@@ -1,7 +1,7 @@
 """The source whose tensors are held by the ranks of this job."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -24,14 +24,20 @@ from ..shards import (
 from ..shards.joining import Joined, join, whole_shape
 from ..types import SourceLike
 from .catalog import Catalog, Source, TensorInfo, Transform
-from .entries import Entry, as_tensor
-from .named_tensors import NamedTensors, about_tensor, local_shards
+from .entries import Entry, about_tensor, as_tensor, local_shards
+from .named_tensors import NamedTensors
+from .patterns import first_match
 from .peers import Peers
 from .quantizing import Quantize, Rules, checked_rules
 from .replicas import ReplicaCheck
+from .signatures import Sketches, gather_signatures, sketches_of
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from .conversions.local import LocalConversion
+
+Wanted = Callable[[], dict[str, Shape | None]]
 
 
 class _Held(NamedTuple):
@@ -41,15 +47,26 @@ class _Held(NamedTuple):
     dtype: str | None
     is_whole: bool
     is_buffer: bool
+    is_weight: bool
+    is_value: bool
+
+
+class _Place(NamedTuple):
+    """Where a rank's shards lie, with its entry's `stated` and `split` shapes."""
+
+    shards: LocalShards
+    stated: Shape | None
+    split: Shape | None
 
 
 class _Holdings(NamedTuple):
     """What one rank holds. Ranks on one mesh report the same, so few reports travel."""
 
-    places: tuple[LocalShards, ...]
+    places: tuple[_Place, ...]
     tensors: dict[str, _Held]
     ties: tuple[tuple[str, ...], ...]
     rules: Rules | None
+    is_as_saved: bool
 
 
 class JobSource(Source):
@@ -60,25 +77,39 @@ class JobSource(Source):
 
     named: NamedTensors
 
-    def __init__(self, src: SourceLike, quantize: Quantize, peers: Peers) -> None:
+    def __init__(
+        self, src: SourceLike, quantize: Quantize, peers: Peers, wanted: Wanted = dict
+    ) -> None:
+        """`wanted` gives what this rank's destination takes, if the other end is known."""
         self._peers = peers
+        self._conversion: LocalConversion | None = None
+
+        def read_source() -> Sketches:
+            self.named = named = NamedTensors(src, "src")
+            is_converted = named.listing.conversions or named.models()
+            return sketches_of(named.entries, "src", peers.rank) if is_converted else None
 
         def describe_source() -> _Holdings:
-            self.named = NamedTensors(src, "src")
-            return self._describe(checked_rules(quantize) or None)
+            rules = checked_rules(quantize) or None
+            is_as_saved = signatures is not None and self._convert(signatures, taken, rules or ())
+            return self._describe(rules, is_as_saved)
 
+        signatures, taken = gather_signatures(peers, read_source, "src"), dict[str, Shape | None]()
+        if signatures is not None and any(peers.gather(bool, self._has_models).values()):
+            for shapes, _ in peers.gather(dict[str, Shape | None], wanted).distinct():
+                taken |= shapes
         reports = peers.gather(_Holdings, describe_source)
         self._parts: dict[str, list[Part] | None] = {}
         """The tensors of which this rank has elements, each with its parts if it is cut up."""
         self._shapes: dict[Layout, Sequence[Shape]] = {}
         self._whole: list[str] = []
-        self.buffers: set[str] = set()
-        """The tensors that are known to be a module's buffers."""
+        self.not_weights: set[str] = set()
+        """The tensors that are known to be a module's buffers, or an optimizer's state."""
         self.catalog = self.held = self._join(reports)
         self.rules = reports.agreed(lambda one: one.rules, "quantize")  # only holders need them
         self.transform: Transform | None = None
         shards = (one for entry in self.named.entries.values() for one in listed(entry.shards()))
-        self.device: Any = next(map(device_of, shards), "cpu")
+        self.device: Any = next((d for d in map(device_of, shards) if str(d) != "cpu"), "cpu")
         # Plain tensors are the likeliest to be shards by mistake, so those are compared at once.
         if self._whole:
             replicas = ReplicaCheck(self.held, self._whole, peers)
@@ -88,11 +119,46 @@ class JobSource(Source):
 
             replicas.check(sum(peers.gather(int, sample_replicas).values()))
 
-    def _describe(self, rules: Rules | None) -> _Holdings:
-        rank = self._peers.rank
-        places: dict[LocalShards, int] = {}
-        tensors = {}
-        for name, entry in self.named.entries.items():
+    def _has_models(self) -> bool:
+        return bool(self.named.models())
+
+    def _convert(
+        self,
+        signatures: Mapping[str, tuple[Shape, str]],
+        wanted: Mapping[str, Shape | None],
+        rules: Rules,
+    ) -> bool:
+        """Trace this rank's conversions, and tell whether any gives a checkpoint's form."""
+        named, peers = self.named, self._peers
+        if not (named.listing.conversions or named.models()):
+            return False
+        from .conversions.index_map import changes
+        from .conversions.local import LocalConversion, Splitting
+        from .conversions.sources import map_of_source
+
+        conversions, patterns = named.listing.conversions, dict(rules)
+        index_map, is_as_saved = map_of_source(conversions, named.models(), signatures, wanted)
+
+        def splitting(name: str) -> Splitting:
+            """Leave a tensor that is to be quantised in its own shape, in which its blocks lie."""
+            is_quantized = patterns.get(first_match(name, patterns) or "")
+            return Splitting(index_map[name].shape, not is_quantized)
+
+        self.changes = changes(index_map, signatures, "->")
+        if self.changes or len(index_map) > len(signatures):
+            place = peers.rank, peers.size
+            arguments = index_map, named.entries, signatures, splitting
+            self._conversion = LocalConversion(*arguments, "src", place)
+        return is_as_saved
+
+    def _converted(self, entries: Mapping[str, Entry]) -> Mapping[str, Entry]:
+        return self._conversion.apply(entries).entries if self._conversion else entries
+
+    def _describe(self, rules: Rules | None, is_as_saved: bool) -> _Holdings:
+        rank, named, conversion = self._peers.rank, self.named, self._conversion
+        places: dict[_Place, int] = {}
+        tensors, states = {}, tuple(named.listing.optimizers)
+        for name, entry in self._converted(named.entries).items():
             with about_tensor(name, "src"):
                 where, local = entry.where, entry.local()
                 where = self._peers.renumbered(where) if entry.uses_global_ranks else where
@@ -101,17 +167,18 @@ class JobSource(Source):
                     check_shapes(where, shard_table(where).shapes_of(rank), found.shapes)
                 elif isinstance(own, InBoxes):
                     check_shapes(where, list(map(size_of, own.boxes)), found.shapes)
+            origins = conversion.index_map[name].origins if conversion else [name]
+            is_buffer = bool(origins) and named.buffers.issuperset(origins)
+            is_weight = not is_buffer and not any(one.startswith(states) for one in origins)
             is_whole = entry.is_whole
-            if (
-                name in self.named.buffers
-                and _is_replicated(own)
-                and found.shapes == (where.shape,)
-            ):
+            if is_buffer and _is_replicated(own) and found.shapes == (where.shape,):
                 own, is_whole = InBoxes((((0,) * len(where.shape), where.shape),)), True
-            place = places.setdefault(own, len(places))
+            place = places.setdefault(_Place(own, entry.stated, entry.split), len(places))
             is_whole = is_whole and found.device_type != "meta"
-            tensors[name] = _Held(place, found.dtype, is_whole, name in self.named.buffers)
-        return _Holdings(tuple(places), tensors, self.named.ties, rules)
+            flags = is_whole, is_buffer, is_weight, entry.is_value
+            tensors[name] = _Held(place, found.dtype, *flags)
+        ties = conversion.ties(named.ties) if conversion else named.ties
+        return _Holdings(tuple(places), tensors, tuple(ties), rules, is_as_saved)
 
     def _join(self, reports: Reports[_Holdings]) -> Catalog:
         """Work out each tensor's layout. Tensors that the ranks describe alike are joined once."""
@@ -124,33 +191,43 @@ class JobSource(Source):
             raise ShardplanError("src is empty on every rank; list at least one tensor.")
 
         @cache
-        def joined(places: tuple[tuple[int, int], ...], only_the_first: bool) -> Joined:
-            described = {r: distinct[n][0].places[at] for n, at in places for r in distinct[n][1]}
+        def joined(
+            numbers: tuple[tuple[int, int], ...], only_the_first: bool
+        ) -> tuple[Joined, Shape | None]:
+            places = {r: distinct[n][0].places[at] for n, at in numbers for r in distinct[n][1]}
             if only_the_first:
-                described = {min(described): described[min(described)]}
-            shape = whole_shape(described, self._peers.size, "source")
+                places = {min(places): places[min(places)]}
+            described = {rank: place.shards for rank, place in places.items()}
+            stated = agreed({rank: place.stated for rank, place in places.items()}, "shape")
+            split = agreed({r: place.split or stated for r, place in places.items()}, "conversion")
+            shape = whole_shape(described, self._peers.size, "source") if split is None else split
             if shape is None:
                 raise ShardplanError("No rank holds any of it; pass its shards.")
             with about("In the source"):
-                return join(described, shape, self._peers.size)
+                found = join(described, shape, self._peers.size, may_cut=stated is not None)
+            return found, None if stated == shape else stated
 
         tensors = {}
         for name, by_report in listing.items():
             by_rank = {distinct[number][1][0]: held for number, held in by_report.items()}
             is_whole = all(held.is_whole for held in by_report.values())
-            if is_buffer := any(held.is_buffer for held in by_report.values()):
-                self.buffers.add(name)
-            elif is_whole:
+            is_buffer = any(held.is_buffer for held in by_report.values())
+            if not all(held.is_weight for held in by_report.values()):
+                self.not_weights.add(name)
+            if is_whole and not is_buffer:
                 self._whole.append(name)
             places = tuple((number, held.place) for number, held in by_report.items())
             with about("Tensor {}", name):
                 # Buffers may differ between ranks, as batch norm's do, so the lowest rank's count.
-                layout, parts = joined(places, is_whole and is_buffer)
+                (layout, parts), unsplit = joined(places, is_whole and is_buffer)
                 dtype = agreed({r: held.dtype for r, held in by_rank.items()}, "dtype in src")
-            tensors[name] = TensorInfo(layout, dtype or "float32")  # an empty one may have none
+            is_value = all(held.is_value for held in by_report.values())
+            # An empty tensor may have no dtype.
+            tensors[name] = TensorInfo(layout, dtype or "float32", unsplit, is_value)
             if not all(0 in shape for shape in self.local_shapes(layout)):
                 self._parts[name] = None if parts is None else parts[rank]
-        return Catalog(tensors, _common_ties([report for report, _ in distinct]))
+        ties = _common_ties([report for report, _ in distinct])
+        return Catalog(tensors, ties, is_as_saved=any(one.is_as_saved for one, _ in distinct))
 
     def local_shapes(self, layout: Layout) -> Sequence[Shape]:
         if layout not in self._shapes:
@@ -163,7 +240,7 @@ class JobSource(Source):
 
     def shards_in(self, entries: Mapping[str, Entry]) -> dict[str, Any]:
         """Return this rank's shards as the layouts of `held` have them, leaving out empty ones."""
-        shards = {}
+        shards, entries = {}, self._converted(entries)
         for name, parts in self._parts.items():
             local = local_shards(entries[name], name, "src")
             shards[name] = local if parts is None else views_of(parts, local)
@@ -176,11 +253,12 @@ class JobSource(Source):
     def tensors(self, fresh: SourceLike = None) -> dict[str, list["Tensor"]]:
         """Return this rank's present shards of all of `held`, as checked torch tensors."""
         shards, tensors = self.shards(fresh), {}
-        for name, (layout, dtype) in self.held.items():
+        for name, info in self.held.items():
             if name not in shards:
-                tensors[name] = self.empty(TensorInfo(layout, dtype))
+                tensors[name] = self.empty(info)
                 continue
-            what, shapes = f"Tensor {brief(name)} of src", self.local_shapes(layout)
+            what, shapes = f"Tensor {brief(name)} of src", self.local_shapes(info.layout)
+            dtype = info.dtype
             tensors[name] = [as_tensor(shard, what) for shard in listed(shards[name])]
             found = [(own.shape, dtype_name(own.dtype)) for own in tensors[name]]
             if found != [(shape, dtype) for shape in shapes]:
@@ -200,9 +278,11 @@ def _is_replicated(own: LocalShards) -> bool:
     return isinstance(own, InLayout) and set(placements_of(own.layout)) == {Replicate()}
 
 
-def job_source(src: SourceLike, quantize: Quantize, peers: Peers) -> JobSource:
+def job_source(
+    src: SourceLike, quantize: Quantize, peers: Peers, wanted: Wanted = dict
+) -> JobSource:
     """Return the source of the ranks' own tensors, quantised if any rank asks for that."""
-    source = JobSource(src, quantize, peers)
+    source = JobSource(src, quantize, peers, wanted)
     if source.rules:
         from .quantizing.block_scaled import Quantizer
 

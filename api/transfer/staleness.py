@@ -3,7 +3,7 @@
 import gc
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,13 +13,13 @@ from torch import Tensor, nn
 
 from ..executor import Extent, listed, overlapping_pairs
 from ..ir.errors import ShardplanError, brief
+from ..pytorch.private.fsdp import unsharded_storages
 from ..pytorch.private.modules import (
     base_of,
     holders_of,
     local_tensor,
     storage_of,
     tensor_tables,
-    unsharded_storages,
     version_of,
 )
 from ..pytorch.wrappers import is_wrapper
@@ -40,7 +40,8 @@ class Owners:
     found once by searching the objects that the garbage collector tracks.
     """
 
-    def __init__(self, entries: Mapping[str, Entry], given: object) -> None:
+    def __init__(self, entries: Mapping[str, Entry], given: object, kept: Collection[str]) -> None:
+        """Only the entries in `kept` can go stale, as the others are listed anew for each run."""
         shards = [
             (name, storage)
             for name, entry in entries.items()
@@ -57,6 +58,7 @@ class Owners:
         ]
         self.buffers = {name for name, _, owner in self._watched if owner.is_buffer}
         """The entries that are buffers of some module."""
+        self._watched = [one for one in self._watched if one[0] in kept]
         # gc.freeze() hides owners. Those of a module's state dict can still be counted.
         self._counted = [
             (name, weakref.ref(storage), listings[id(storage)])

@@ -1,7 +1,8 @@
 """Moves many named tensors into existing ones within one group, again and again."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from secrets import randbits
 from typing import Any, NamedTuple
 
@@ -16,9 +17,10 @@ from ..ir.topology import Topology
 from ..job_topology import job_topology
 from ..planner import checked_options, plan_many
 from ..shards import Part, device_of, order_of_shards, views_of
+from ..shards.views import ShardView, viewed, with_split_dims
 from ..types import DestinationLike, Group, SourceLike
-from .destinations import Prepared
-from .match import Match
+from .destinations import Destination, Prepared
+from .match import Match, destination_among
 from .patterns import Keep
 from .peers import Peers
 from .quantizing import Quantize
@@ -49,6 +51,8 @@ class _Move(NamedTuple):
     """Its name in `src` and `dst`. The plan has a tensor for each dtype in which it is wanted."""
     parts: list[Part] | None
     """Where this rank's boxes of the target lie in its shards, if they are not those shards."""
+    views: Sequence[ShardView] | None
+    """This rank's shards of the plan's source, if that splits the dims of the tensor's."""
 
 
 class _Found(NamedTuple):
@@ -62,10 +66,11 @@ class _Found(NamedTuple):
 class Transfer:
     """Writes the tensors of `src` into those of `dst` with the same names, in place.
 
-    Each is a mapping or a module, and `src` may be a function that returns the mapping. A module or
-    a function is read again at every run. A value is a DTensor, ShardTensor or ShardedTensor, a
-    pair of this rank's shard and its layout, or a whole plain tensor. A rank lists only what it
-    holds. `dst` may also be a loader: a function that takes an iterable of (name, whole tensor).
+    Each is a mapping, a module, an optimizer, a function that returns the mapping, or what
+    `converted` makes of any of those. All but a mapping are read again at every run. A value is a
+    DTensor, ShardTensor or ShardedTensor, a pair of this rank's shard and its layout, a whole plain
+    tensor, a plain value, or another such end. A rank lists only what it holds. `dst` may also be a
+    loader: a function that takes an iterable of (name, whole tensor).
 
     Every element of `dst` must have a source, unless a pattern in `keep` matches its name. Unless
     `strict`, sources that nobody wants are passed over. `quantize` maps patterns of names to a
@@ -93,20 +98,23 @@ class Transfer:
     ) -> None:
         self._peers, self._dst, self._strict = Peers(group, src, dst), dst, strict
         self._topology, self._memory_limit = topology, memory_limit
-        self._source = source = job_source(src, quantize, self._peers)
+        destination = destination_among(self._peers, dst)
+        self._source = source = job_source(src, quantize, self._peers, destination.shapes)
         computed = source.transform.results if source.transform else ()
         self._results = {name: source.empty(source.catalog[name]) for name in computed}
         """Memory for what a transform computes."""
         self._reading_results: Handle[Any] | None = None
-        self._set_up(dst, keep, source.shards_in(source.named.entries))
+        self._set_up(destination, keep, source.shards_in(source.named.entries))
         source.named.release()
 
-    def _set_up(self, dst: object, keep: Keep, inputs: Shards) -> None:
+    def _set_up(self, dst: Destination, keep: Keep, inputs: Shards) -> None:
         """Match the destination, and make the plan. All ranks call this."""
         source, peers, inputs = self._source, self._peers, inputs | self._results
         self._is_set_up = False
         self._match = match = Match(source, dst, peers, strict=self._strict, keep=keep)
-        outputs = match.shards_in(match.prepared.entries)
+        infos = ((name, source.catalog[name]) for name in match.wanted)
+        self._scalars = {name for name, info in infos if info.is_value or not info.shape}
+        outputs, _ = self._on_one_device(inputs, match.shards_in(match.prepared.entries))
         self._communicator = peers.communicator
         self.plan = self._plan = self._make_plan(inputs, outputs)
         self._sort_shards()
@@ -115,6 +123,7 @@ class Transfer:
         )
         moved = {move.name for move in self._moves.values()}
         self._replicas = ReplicaCheck(source.held, filter(moved.__contains__, source.held), peers)
+        self._report = match.report(self._plan.cost.total_bytes)
         match.release()
         self._is_set_up = True
 
@@ -161,17 +170,22 @@ class Transfer:
         layouts, dtypes, catalog = {}, {}, self._source.catalog
         self._moves: dict[str, _Move] = {}
         for name, dtype, (target, parts) in self._match.layouts():
-            key = f"{name} as {dtype}" if name in layouts else name
-            layouts[key], dtypes[key] = (catalog[name].layout, target), (catalog[name].dtype, dtype)
-            self._moves[key] = _Move(name, (parts or {}).get(self._peers.rank))
+            key, source, views = name, catalog[name].layout, None
+            while key in layouts:
+                key = f"{key} as {dtype}"
+            if target.shape != source.shape:
+                source, views_of_rank = with_split_dims(source, target.shape)
+                views = views_of_rank(self._peers.rank)
+            layouts[key], dtypes[key] = (source, target), (catalog[name].dtype, dtype)
+            self._moves[key] = _Move(name, (parts or {}).get(self._peers.rank), views)
         return layouts, dtypes
 
     def _meshes(self) -> dict[str, Any]:
         """Return each DeviceMesh that this rank has brought, in one order on all ranks."""
         meshes = {"group": self._peers.mesh}
-        sides = {"src": self._source.named.entries, "dst": self._match.prepared.entries}
-        for side, entries in sides.items():
-            meshes |= {f"{side} {name}": entries[name].device_mesh for name in sorted(entries)}
+        held = {name: entry.device_mesh for name, entry in self._source.named.entries.items()}
+        for side, own in (("src", held), ("dst", self._match.destination.meshes())):
+            meshes |= {f"{side} {name}": own[name] for name in sorted(own)}
         return {origin: mesh for origin, mesh in meshes.items() if mesh is not None}
 
     def _sort_shards(self) -> None:
@@ -190,10 +204,13 @@ class Transfer:
     def _arguments(self, inputs: Shards, outputs: Shards) -> tuple[Shards, Shards]:
         """Arrange this rank's shards as the plan takes them. A rank need not list empty ones."""
         sides = (
-            {key: inputs[name] for key, (name, _) in self._filled[0].items()},
+            {
+                key: inputs[name] if views is None else _views_in(inputs[name], views)
+                for key, (name, _, views) in self._filled[0].items()
+            },
             {
                 key: outputs[name] if parts is None else views_of(parts, outputs[name])
-                for key, (name, parts) in self._filled[1].items()
+                for key, (name, parts, _) in self._filled[1].items()
             },
         )
         chooses_the_gpu = self._uses_gpus and self._only_sends
@@ -204,6 +221,26 @@ class Transfer:
             if chooses_the_gpu:  # a run uses the device of its outputs, and uploads host inputs
                 sides[1][self._plan.tensors[0].name] = empty((0,), "uint8")
         return sides
+
+    def _on_one_device(self, inputs: Shards, outputs: Shards) -> tuple[Shards, Shards]:
+        """Stand in for the scalars that a rank keeps on the host beside tensors on a GPU.
+
+        Returns the outputs to run with, and those that they replace. Adam's step is such a scalar.
+        """
+        if not self._scalars:
+            return outputs, {}
+        others = (local for name, local in outputs.items() if name not in self._scalars)
+        on_gpus = (one for own in inputs.values() for one in listed(own) if _is_on_a_gpu(one))
+        like: Any = next(chain((one for local in others for one in listed(local)), on_gpus), None)
+        if not _is_on_a_gpu(like):
+            return outputs, {}
+        scalars = {name: listed(outputs[name]) for name in self._scalars}
+        replaced = {n: own for n, own in scalars.items() if not _is_on_a_gpu(own[0])}
+        staged = {
+            n: [one.new_empty(one.shape, device=like.device) for one in own]
+            for n, own in replaced.items()
+        }
+        return outputs | staged, replaced
 
     def _maker_of_empty_shards(self, like: Any) -> Callable[[Shape, str], Any]:
         if like is not None and not (self._uses_gpus and _device_type(like) == "cpu"):
@@ -250,6 +287,9 @@ class Transfer:
         if transform := self._source.transform:
             transform.run(inputs, self._results)
             inputs = inputs | self._results
+        outputs, replaced = self._on_one_device(inputs, outputs)
+        if replaced:
+            prepared = prepared._replace(finish=partial(_copy_back, outputs, replaced, prepared))
         run = prepare_run(
             self._plan, lambda: self._arguments(inputs, outputs), self._communicator, check
         )
@@ -301,8 +341,21 @@ class Transfer:
         return found._replace(prepared=None) if changes else found
 
     def report(self) -> str:
-        """Say what a run moves, what a loader must get whole, and what is kept."""
-        return self._match.report(self._plan.cost.total_bytes)
+        """Say what a run moves, and what is converted, sent whole or kept."""
+        return self._report
+
+
+def _views_in(local: Any, views: Sequence[ShardView]) -> list[Any]:
+    shards = [library_of(one, "A shard").accept_input(one, "A shard") for one in listed(local)]
+    return [viewed(shards[shard], view) for shard, view in views]
+
+
+def _copy_back(outputs: Shards, replaced: Shards, prepared: Prepared) -> None:
+    for name, own in replaced.items():
+        for shard, written in zip(own, outputs[name], strict=True):
+            shard.detach().copy_(written)
+    if prepared.finish:
+        prepared.finish()
 
 
 def _any_shard(inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> Any:
@@ -319,3 +372,7 @@ def _is_capturing(communicator: Communicator) -> bool:
 
 def _device_type(shard: Any) -> str | None:
     return None if shard is None else getattr(device_of(shard), "type", "cpu")
+
+
+def _is_on_a_gpu(shard: Any) -> bool:
+    return _device_type(shard) not in (None, "cpu")

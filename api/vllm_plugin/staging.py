@@ -19,7 +19,7 @@ from vllm.model_executor.model_loader.reload.sanitize import restore_layer_refs
 
 from ..ir.errors import ShardplanError
 from ..pytorch.private.modules import non_persistent_buffers, tensor_tables
-from ..transfer.destinations import Unwritten
+from ..transfer.entries import Unwritten
 
 
 class _Staged(NamedTuple):

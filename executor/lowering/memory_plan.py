@@ -5,9 +5,10 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from ...ir.dtypes import DType
+from ...ir.geometry.strided_copies import row_major
 from ...ir.layout.layout import Shape
 from ...ir.protocol import ALIGNMENT
-from .program import Allocation, View, row_major
+from .program import Allocation, View
 
 
 @dataclass

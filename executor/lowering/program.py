@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from ...ir.caches import cached
 from ...ir.dtypes import DType, Reduction
 from ...ir.geometry.index_sets import StridedRange
+from ...ir.geometry.strided_copies import row_major
 from ...ir.kinds import Kind
 from ...ir.layout.layout import Shape
 from ...ir.steps import Order
@@ -81,10 +82,6 @@ Interiors = tuple[tuple[int, View], ...]
 
 
 @cached(1024)
-def row_major(shape: Shape) -> Strides:
-    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
-
-
 def strides_in(order: Order, shape: Shape) -> Strides:
     """Return the strides of a contiguous array."""
     return row_major(shape) if order == "C" else row_major(shape[::-1])[::-1]

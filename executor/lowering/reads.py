@@ -5,7 +5,7 @@ with the number of tensors.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import product
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ import numpy as np
 from ...ir.dtypes import DType
 from ...ir.geometry.columns import Flags, Ints, ints, places
 from ...ir.geometry.index_sets import IndexSet, shared_ranges
+from ...ir.geometry.strided_copies import StridedView, position_of
 from ...ir.layout.layout import shard_table
 from ...ir.plan import Plan
 from ...ir.verify import verify_values
@@ -28,8 +29,9 @@ class Pieces(NamedTuple):
     peer: Ints
     shard: Ints
     """Which of the peer's shards the piece lies in."""
-    shard_shape: Ints
-    source_corner: Ints
+    offset: Ints
+    strides: Ints
+    """With `offset`, where it lies in that shard, if the shard is stored row by row."""
     box: Ints
     """Which of this rank's boxes it goes into."""
     box_shape: Ints
@@ -58,8 +60,13 @@ class Read(NamedTuple):
         return int(self.pieces.elements.sum()) * len(self.tensors) * self.dtype.size
 
 
-def pieces_of(plan: Plan, rank: int) -> Pieces:
-    """List the pieces that a rank gets in a one-step plan whose source is not partial."""
+def pieces_of(
+    plan: Plan, rank: int, stored: Callable[[int, int], tuple[int, StridedView]]
+) -> Pieces:
+    """List the pieces that a rank gets in a one-step plan whose source is not partial.
+
+    For a peer and a shard of the plan, `stored` gives the peer's real shard and the view of it.
+    """
     (reshard,) = verify_values(plan).reshards
     source, target = (shard_table(end.layout) for end in (reshard.input, reshard.output))
     shard_of, shapes = places(source.rank).tolist(), target.shapes_of(rank)
@@ -69,11 +76,12 @@ def pieces_of(plan: Plan, rank: int) -> Pieces:
         regions = source.region(pair.input_row), target.region(pair.output_row)
         by_dim, (_, box, offsets) = list(map(_runs, *regions)), place_of[pair.output_row]
         check_pieces(len(rows) + math.prod(map(len, by_dim)))
-        origin = pair.peer, shard_of[pair.input_row], source.shape(pair.input_row)
+        shard, (_, strides, first) = stored(pair.peer, shard_of[pair.input_row])
         for runs in product(*by_dim):
             held, wanted, size = ([run[field] for run in runs] for field in range(3))
             corner = [start + skip for start, skip in zip(wanted, offsets, strict=True)]
-            rows.append((*origin, held, box, shapes[box], corner, size))
+            offset = first + position_of(held, strides)
+            rows.append((pair.peer, shard, offset, strides, box, shapes[box], corner, size))
     return Pieces(*map(ints, zip(*rows, strict=True)))
 
 
@@ -118,7 +126,7 @@ def _no_larger_than(pieces: Pieces, most: int) -> Pieces:
         rows = np.arange(len(parts)).repeat(parts)
         part, extent, parts, pieces = places(rows), extent[rows], parts[rows], pieces.take(rows)
         start, stop = part * extent // parts, (part + 1) * extent // parts
-        pieces.source_corner[:, dim] += start
+        pieces.offset[:] += start * pieces.strides[:, dim]
         pieces.corner[:, dim] += start
         pieces.size[:, dim] = stop - start
     return pieces
@@ -131,8 +139,8 @@ def strides_of(shapes: Ints) -> Ints:
     return strides
 
 
-def run_lengths(size: Ints, shapes: Ints) -> Ints:
-    """Return the length of each piece's contiguous runs in a row-major array of `shapes`."""
-    is_whole_after = np.ones(size.shape, bool)
-    is_whole_after[:, :-1] = (size == shapes)[:, :0:-1].cumprod(axis=1)[:, ::-1]
-    return ints(np.where(is_whole_after, size, 1).prod(axis=1))
+def run_lengths(size: Ints, strides: Ints) -> Ints:
+    """Return the length of each piece's contiguous runs, if its dims have these strides."""
+    is_dense = (strides == strides_of(size)) | (size == 1)
+    is_in_run = is_dense[:, ::-1].cumprod(axis=1)[:, ::-1]
+    return ints(np.where(is_in_run, size, 1).prod(axis=1))

@@ -1,18 +1,19 @@
-"""Reads boxes of row-major tensors from files, with plain reads.
+"""Reads boxes of tensors from files, with plain reads.
 
 A mapped file would end the process if it were truncated, and is slow on network mounts.
 """
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from ...ir.dtypes import DTYPES
+from ...ir.geometry.strided_copies import StridedView
 from ..arrays.torch import TORCH, torch_dtype
-from ..lowering.reads import strides_of
 from ..transports.transport import Wait
 from .reader import Reader, ReceiveBuffer, as_bytes, box_of
 
@@ -20,38 +21,63 @@ from .reader import Reader, ReceiveBuffer, as_bytes, box_of
 _SKIPPED_BYTES = 2**13
 
 
+class InFile(NamedTuple):
+    """Where a shard lies in an open file: the elements of `view`, counted from the byte `start`."""
+
+    descriptor: int
+    start: int
+    view: StridedView
+    dtype: str
+    casts: tuple[str, ...] = ()
+    """The dtypes that its values pass through once they are read."""
+
+
+Locate = Callable[[int, int, int], InFile | Tensor]
+"""Finds a shard by its tensor, its rank and its index there. A constant is given as a tensor."""
+
+
 class FileReader(Reader):
-    """Reads tensors that each start at an offset of an open file, staging `most_bytes` at a time.
+    """Reads shards from open files, and stages at most `most_bytes` at a time.
 
     A file that ends too early raises EOFError.
     """
 
     stages = False
 
-    def __init__(self, tensors: Sequence[tuple[int, int]], most_bytes: int) -> None:
-        """`tensors` has each tensor's file descriptor and offset."""
-        self._tensors, self._most_bytes = tensors, most_bytes
+    def __init__(self, locate: Locate, most_bytes: int) -> None:
+        self._locate, self._most_bytes = locate, most_bytes
         self._staging = TORCH.empty((most_bytes,), "uint8", "cpu")
 
     def start(self, number: int, buffer: ReceiveBuffer) -> Wait:
-        pieces, dtype = buffer.read.pieces, torch_dtype(buffer.read.dtype.name)
-        strides = strides_of(pieces.shard_shape) * dtype.itemsize
-        skips = (pieces.source_corner * strides).sum(axis=1).tolist()
-        for piece, (skip, steps) in enumerate(zip(skips, strides.tolist(), strict=True)):
+        pieces = buffer.read.pieces
+        columns = pieces.peer, pieces.shard, pieces.size, pieces.strides, pieces.offset
+        rows = zip(*(column.tolist() for column in columns), strict=True)
+        for piece, (peer, shard, size, strides, offset) in enumerate(rows):
+            view = StridedView(tuple(size), tuple(strides), offset)
             for place, tensor in enumerate(buffer.read.tensors.tolist()):
-                file, offset = self._tensors[tensor]
-                self._read_box(file, offset + skip, steps, dtype, buffer.target(piece, place))
+                self.read(self._locate(tensor, peer, shard), view, buffer.target(piece, place))
         return lambda: None
 
-    def _read_box(
-        self, file: int, offset: int, strides: list[int], dtype: torch.dtype, target: Tensor
-    ) -> None:
+    def read(self, shard: InFile | Tensor, view: StridedView, target: Tensor) -> None:
+        """Fill a target from a view of a shard, which is given as if the shard were contiguous."""
+        if isinstance(shard, Tensor):
+            stored = StridedView(shard.shape, shard.stride(), int(shard.storage_offset()))
+            target.copy_(shard.as_strided(*view.within(stored)))
+            return
+        _, strides, offset = view.within(shard.view)
+        width = DTYPES[shard.dtype].size
+        in_file_order = sorted(range(len(strides)), key=lambda dim: -strides[dim])
+        steps = [strides[dim] * width for dim in in_file_order]
+        self._read_box(shard, shard.start + offset * width, steps, target.permute(in_file_order))
+
+    def _read_box(self, shard: InFile, offset: int, strides: list[int], target: Tensor) -> None:
         """Read a box that starts at `offset` and has these strides in bytes."""
+        file, dtype = shard.descriptor, torch_dtype(shard.dtype)
         size, width = list(target.shape), dtype.itemsize
         outer, run = _runs(size, strides, width)
         gap = _span(size, strides, width) // math.prod(size[:outer]) - run
         is_direct = target.is_cpu and target.is_contiguous() and target.dtype == dtype
-        if is_direct and (not outer or gap > _SKIPPED_BYTES):
+        if is_direct and not shard.casts and (not outer or gap > _SKIPPED_BYTES):
             _read_runs(file, _starts(offset, size[:outer], strides), run, as_bytes(target))
             return
         for corner, part in _parts(size, strides, width, self._most_bytes):
@@ -65,6 +91,8 @@ class FileReader(Reader):
                 flat = self._staging[: _span(part, strides, width)]
                 _read_runs(file, [start], len(flat), flat)
                 staged = flat.view(dtype).as_strided(part, [step // width for step in strides])
+            for cast in shard.casts:
+                staged = staged.to(torch_dtype(cast))
             box_of(target, corner, part).copy_(staged)
 
 

@@ -18,6 +18,7 @@ import torch.distributed as dist
 from pydantic import TypeAdapter
 from torch import Tensor
 
+from ...ir.geometry.strided_copies import StridedView, position_of
 from ...ir.limits import MAX_FILE_BYTES
 from ...ir.protocol import LARGE_PIECE_BYTES
 from ...ir.serialize import Frozen, Whole, Wholes
@@ -25,7 +26,7 @@ from ..arrays.torch import TORCH
 from ..lowering.reads import Read
 from ..torch_private import gloo_options
 from ..transports.transport import Wait
-from .reader import Reader, ReceiveBuffer, Views, as_bytes, box_of
+from .reader import Reader, ReceiveBuffer, Views, as_bytes
 
 logger = logging.getLogger("shardplan")
 
@@ -38,10 +39,10 @@ _CONNECTING_SECONDS = 0.5
 
 
 class _SendOrder(Frozen):
-    """Asks one peer for its part of a read. Each piece is (shard's index, corner, size)."""
+    """Asks one peer for its part of a read. Each piece is a shard's index and a view of it."""
 
     tensors: Wholes
-    pieces: tuple[tuple[Whole, Wholes, Wholes], ...]
+    pieces: tuple[tuple[Whole, Wholes, Wholes, Whole], ...]
     is_packed: bool
 
 
@@ -95,8 +96,8 @@ class GlooReader(Reader):
         orders = defaultdict(list)
         for read in reads:
             tensors, pieces = tuple(read.tensors.tolist()), read.pieces
-            columns = pieces.shard.tolist(), pieces.source_corner.tolist(), pieces.size.tolist()
-            listed = tuple(zip(*columns, strict=True))
+            columns = pieces.shard, pieces.size, pieces.strides, pieces.offset
+            listed = tuple(zip(*(column.tolist() for column in columns), strict=True))
             for peer, first, stop in _by_peer(read):
                 of_peer = listed[first:stop]
                 orders[peer].append(
@@ -215,7 +216,11 @@ def _send(
 
 def _messages(order: _SendOrder, shards: Views, buffer: Tensor) -> Iterator[Tensor]:
     """Yield an order's messages. Pieces are copied to `buffer` unless they can be sent in place."""
-    views = [box_of(shards[t][shard], *box) for shard, *box in order.pieces for t in order.tensors]
+    views = [
+        _view_of(shards[tensor][piece[0]], StridedView(*piece[1:]))
+        for piece in order.pieces
+        for tensor in order.tensors
+    ]
     copied = [order.is_packed or not (view.is_cpu and view.is_contiguous()) for view in views]
     size, start = sum(view.nbytes for view, copies in zip(views, copied, strict=True) if copies), 0
     if size > len(buffer):
@@ -228,6 +233,15 @@ def _messages(order: _SendOrder, shards: Views, buffer: Tensor) -> Iterator[Tens
             yield flat if copies else as_bytes(view)
     if order.is_packed:
         yield buffer[:size]
+
+
+def _view_of(shard: Tensor, view: StridedView) -> Tensor:
+    """Return a piece of a shard, from where it would lie if the shard were contiguous."""
+    if view.offset + position_of([n - 1 for n in view.shape], view.strides) >= shard.numel():
+        raise IndexError("a piece lies outside its shard")
+    if not shard.is_contiguous():
+        view = view.within(StridedView(shard.shape, shard.stride()))
+    return shard.as_strided(view.shape, view.strides, shard.storage_offset() + view.offset)
 
 
 def _started(work: Callable[..., None], *arguments: Any) -> threading.Thread:

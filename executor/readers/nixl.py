@@ -183,16 +183,14 @@ class NixlReader(Reader):
 def _runs(buffer: ReceiveBuffer, shards: Ints, may_merge: bool) -> tuple[Ints, Ints, Ints, Ints]:
     """List a read's contiguous runs as columns: peer, remote address, local address and bytes."""
     pieces, width = buffer.read.pieces, buffer.read.dtype.size
-    length = run_lengths(pieces.size, pieces.shard_shape)
+    length = run_lengths(pieces.size, pieces.strides)
     runs, count = pieces.elements // length, len(buffer.read.tensors)
     piece, number = spread(np.zeros_like(runs), runs * count)
     tensor, run = np.divmod(number, runs[piece])
     first = run * length[piece]
     index = first[:, None] // strides_of(pieces.size)[piece] % pieces.size[piece]
-    index += pieces.source_corner[piece]
-    remote_addresses = (
-        shards[piece, tensor] + (index * strides_of(pieces.shard_shape)[piece]).sum(1) * width
-    )
+    positions = pieces.offset[piece] + (index * pieces.strides[piece]).sum(1)
+    remote_addresses = shards[piece, tensor] + positions * width
     local_addresses, sizes = (
         buffer.addresses()[piece, tensor] + first * width,
         length[piece] * width,

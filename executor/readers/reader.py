@@ -40,7 +40,7 @@ class ReceiveBuffer:
             [v.is_contiguous() and (v.dtype, v.device) == like for v in views]
             for views in self._views
         ]
-        is_flat = run_lengths(pieces.size, pieces.box_shape) == pieces.elements
+        is_flat = run_lengths(pieces.size, strides_of(pieces.box_shape)) == pieces.elements
         direct: Flags = np.array(fits).T[pieces.box] & is_flat[:, None] & (not self.read.is_packed)
         return direct
 

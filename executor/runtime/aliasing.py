@@ -46,7 +46,7 @@ def check_aliasing(extents: Sequence[Extent], inputs: int, names: Sequence[str])
     """Raise if an output overlaps itself or any other array. The first `inputs` are inputs."""
     filled = [number for number, extent in enumerate(extents) if extent.span]
     for number in filled:
-        if number >= inputs and _overlaps_itself(extents[number]):
+        if number >= inputs and overlaps_itself(extents[number]):
             raise ShardplanError(
                 f"{names[number]} has strides {extents[number].strides}, so its elements may share "
                 "memory; pass a tensor that is not expanded."
@@ -123,7 +123,7 @@ def _apart(extents: Sequence[Extent], numbers: list[int], period: int | None) ->
     return parts[wrapped:]
 
 
-def _overlaps_itself(extent: Extent) -> bool:
+def overlaps_itself(extent: Extent) -> bool:
     reach = 1
     for stride, size in sorted(zip(extent.strides, extent.shape, strict=True)):
         if size > 1 and stride < reach:

@@ -70,7 +70,10 @@ def a_transfer_with_names_of_its_own_on_each_slice(rank):
     with recording() as calls:
         transfer.run()
     assert whole.to_local().tolist() == [1, 2]
-    assert [(call.name, len(call.group)) for call in calls] == [("all_gather", 2)]
+    assert [(call.name, len(call.group)) for call in calls] == [
+        ("all_reduce", 8),
+        ("all_gather", 2),
+    ]
 
 
 def a_plan_that_numbers_a_slice_from_0_is_refused(rank):

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._debug_mode import DebugMode
 
-from shardplan.pytorch.private import dispatch, dtensor, modules
+from shardplan.pytorch.private import dispatch, dtensor, fsdp, modules
 
 from workers import Job
 
@@ -43,7 +43,7 @@ def test_the_dispatchers_names():
             a.cos()
         a.clone()
         a.double()
-    assert set(mode.operators) == set(dispatch.COPYING_OPERATORS)
+    assert set(mode.operators) == {dispatch.CAST, torch.ops.aten.clone.default}
     assert all(operator.is_view for operator in dispatch.VIEWS_THAT_CHANGE_VALUES)
     assert dispatch.has_result(aten.add.Tensor)
     assert not dispatch.has_result(aten._foreach_zero_.default)
@@ -99,12 +99,12 @@ def use_the_names_of_meshes(rank):
     assert dtensor.all_slices(mesh["dp"]).tolist() == [[0], [1]]
 
     layer = fully_shard(nn.Linear(2, 2), mesh=mesh["tp"])
-    assert not modules.is_unsharded(layer) and not modules.unsharded_storages()
+    assert fsdp.original_class(layer) is nn.Linear and not fsdp.unsharded_storages()
     assert modules.local_tensor(layer.weight).shape == (1, 2)
     layer.unshard()
-    assert modules.is_unsharded(layer)
-    assert id(layer.weight.untyped_storage()) in modules.unsharded_storages()
-    layer.reshard()
+    assert id(layer.weight.untyped_storage()) in fsdp.unsharded_storages()
+    fsdp.reshard(layer)
+    assert not fsdp.unsharded_storages() and isinstance(layer.weight, DTensor)
 
     sharding = ChunkShardingSpec(0, ["rank:0/cpu", "rank:1/cpu"])
     metadata = sharding.build_metadata(torch.Size([4]), dtensor.TensorProperties(torch.float32))

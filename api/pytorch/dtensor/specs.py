@@ -8,9 +8,9 @@ import torch
 from torch.distributed import tensor as dt
 from torch.distributed.device_mesh import DeviceMesh
 
-from ...executor.lowering.program import row_major
 from ...ir.caches import cached
 from ...ir.errors import ShardplanError, brief
+from ...ir.geometry.strided_copies import row_major
 from ...ir.layout.layout import Layout, Shape, nesting_of, placements_of
 from ...ir.layout.mesh import Mesh
 from ...ir.layout.placements import PARTIAL_OPS, Partial, Placement, Replicate, Shard, Strided

@@ -23,7 +23,8 @@ no_dispatch = torch._C._DisableTorchDispatch
 """Hides operations from dispatch modes, in a tenth of the time that leaving the modes takes."""
 no_torch_function = torch._C.DisableTorchFunction
 
-COPYING_OPERATORS = (torch.ops.aten._to_copy.default, torch.ops.aten.clone.default)
+CAST = torch.ops.aten._to_copy.default
+UNTRACKED_VIEW = torch.ops.aten._unsafe_view.default
 VIEWS_THAT_CHANGE_VALUES = (torch.ops.aten._conj.default, torch.ops.aten._neg_view.default)
 
 

@@ -1,4 +1,4 @@
-"""The private names of modules, views and FSDP2 that shardplan uses. This loads no torch."""
+"""The private names of modules and views that shardplan uses. This loads no torch."""
 
 import sys
 from typing import TYPE_CHECKING, Any
@@ -49,28 +49,18 @@ def version_of(tensor: Any) -> int | None:
     )
 
 
-def _gathered_groups(module: Any) -> list[Any]:
-    if not hasattr(type(module), "_get_fsdp_state"):
-        return []
-    state = module._get_fsdp_state()
-    # Older releases of torch give a module at most one group.
-    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else None
-    return [
-        group for group in groups or [state._fsdp_param_group] if group and not group.is_sharded
-    ]
+def submodule_table(module: "Module") -> dict[str, Any]:
+    """Return the very dict in which a module keeps its children."""
+    return module._modules
 
 
-def is_unsharded(module: Any) -> bool:
-    """Tell whether a module has FSDP2 parameters of its own that are gathered just now."""
-    return bool(_gathered_groups(module))
+def bare_copy(module: "Module", kind: Any) -> Any:
+    """Return a module of a class with another's attributes, and no tensors, children or hooks."""
+    copy = object.__new__(kind)
+    vars(copy).update(vars(module) | vars(sys.modules["torch"].nn.Module()))
+    copy._non_persistent_buffers_set = set(module._non_persistent_buffers_set)
+    return copy
 
 
-def unsharded_storages() -> set[int]:
-    """Return the ids of the storages into which FSDP2 has gathered any parameters just now."""
-    states = sys.modules.get("torch.distributed._composable_state")
-    modules = list(states._module_state_mapping) if states else []
-    parameters = [
-        p for one in modules for group in _gathered_groups(one) for p in group.fsdp_params
-    ]
-    gathered = {id(storage_of(getattr(one, "_unsharded_param", None))) for one in parameters}
-    return gathered - {id(storage_of(one.sharded_param)) for one in parameters} - {id(None)}
+# The names under which torch.compile, checkpointing and FSDP1 keep the module that they wrap.
+WRAPPED_NAMES = frozenset(("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"))

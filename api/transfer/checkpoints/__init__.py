@@ -5,8 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ...ir.errors import ShardplanError, brief
-from ...ir.files import PathLike
+from ...types import Converted
 from ..catalog import Checkpoint
+from ..conversions import after
 from .files import OpenFiles
 from .safetensors import open_safetensors
 
@@ -17,8 +18,19 @@ safetensors must stay last: it takes a file of any name, and says why one cannot
 """
 
 
-def open_checkpoint(path: PathLike, files: OpenFiles) -> Checkpoint:
+def path_of(given: object) -> object:
+    return path_of(given.end) if isinstance(given, Converted) else given
+
+
+def open_checkpoint(path: object, files: OpenFiles) -> Checkpoint:
     """Read the catalog of a checkpoint, and leave what it is made of open in `files`."""
+    if isinstance(path, Converted):
+        from .converted import ConvertedCheckpoint  # loads torch
+
+        end, convert = path.end, path.convert
+        while isinstance(end, Converted):
+            end, convert = end.end, after({"": end.convert}, convert)
+        return ConvertedCheckpoint(open_checkpoint(end, files), convert)
     if not isinstance(path, str | os.PathLike):
         raise ShardplanError(f"{brief(path)} is not a path; name a file, an index or a folder.")
     for open_format in FORMATS:

@@ -8,14 +8,13 @@ from typing import TypeVar
 from ...compiling import never_compiled
 from ...ir.errors import ShardplanError
 from ...ir.files import PathLike
-from ...types import DestinationLike, Group
+from ...types import Converted, DestinationLike, Group
 from ..catalog import Checkpoint
-from ..destinations import Destination
-from ..match import Match, destination_of
+from ..match import Match, destination_among
 from ..patterns import Keep
 from ..peers import Peers
 from ..reads import Reads, Writes, checked_limit
-from . import open_checkpoint
+from . import open_checkpoint, path_of
 from .files import OpenFiles
 
 logger = logging.getLogger("shardplan")
@@ -25,7 +24,7 @@ Filled = TypeVar("Filled", bound=DestinationLike)
 
 @never_compiled
 def load(
-    path: PathLike,
+    path: PathLike | Converted,
     dst: Filled,
     group: Group = None,
     *,
@@ -35,15 +34,16 @@ def load(
 ) -> Filled:
     """Fill `dst` in place from a safetensors file, index or folder, and return it.
 
-    `dst` is a mapping, a module or a loader, as for Transfer. All ranks of `group` call this, and
-    each reads only what it needs. Every element of `dst` must have a source, unless a pattern in
-    `keep` matches its name. Unless `strict`, tensors that nobody wants are passed over.
+    `dst` is as for Transfer, and `path` may come from `converted`. All ranks of `group` call this,
+    and each reads only what it needs. Every element of `dst` must have a source, unless a pattern
+    in `keep` matches its name. Unless `strict`, tensors that nobody wants are passed over.
     """
     started, peers = time.perf_counter(), Peers(group, dst)
     with closing(OpenFiles()) as files:
-        job = _Loading(path, dst, files, memory_limit)
+        job = _Loading(path, files, memory_limit)
         peers.together(job.open)
-        job.match = Match(job.checkpoint, job.destination, peers, strict=strict, keep=keep)
+        destination = destination_among(peers, dst, is_reused=False)
+        job.match = Match(job.checkpoint, destination, peers, strict=strict, keep=keep)
         peers.together(job.plan_reads)
         peers.together(job.read)
     logger.info("Loaded %d bytes in %.3g s", job.reads.total_bytes, time.perf_counter() - started)
@@ -54,20 +54,18 @@ class _Loading:
     """One rank's steps of a load. Between them, the ranks make sure that none has failed."""
 
     checkpoint: Checkpoint
-    destination: Destination
     match: Match
     reads: Reads
     _writes: Writes
 
     def __init__(
-        self, path: PathLike, dst: object, files: OpenFiles, memory_limit: int | str | None
+        self, path: PathLike | Converted, files: OpenFiles, memory_limit: int | str | None
     ) -> None:
-        self._path, self._dst, self._files, self._given_limit = path, dst, files, memory_limit
+        self._path, self._files, self._given_limit = path, files, memory_limit
 
     def open(self) -> None:
         self._limit = checked_limit(self._given_limit)
         self.checkpoint = open_checkpoint(self._path, self._files)
-        self.destination = destination_of(self._dst, is_reused=False)
 
     def plan_reads(self) -> None:
         # All ranks have opened the files by now, so this shows whether they have the same ones.
@@ -81,7 +79,7 @@ class _Loading:
         except (OSError, EOFError) as error:
             self._files.check_unchanged(has_read=True)
             raise ShardplanError(
-                f"{str(self._path)!r} cannot be read ({error}), and dst is partly written."
+                f"{str(path_of(self._path))!r} cannot be read ({error}), and dst is partly written."
             ) from None
         self._files.check_unchanged(has_read=True)
         self.reads.complete(self._writes)

@@ -14,16 +14,15 @@ from safetensors import SafetensorError, safe_open
 from ...ir.errors import ShardplanError, brief
 from ...ir.files import parse_json, reading
 from ...ir.geometry.index_sets import even_share
+from ...ir.geometry.strided_copies import StridedView
 from ...ir.layout.layout import Layout, Shape
 from ...ir.layout.mesh import Mesh
-from ..catalog import Catalog, Checkpoint, TensorInfo
+from ..catalog import STAGED_BYTES, Catalog, Checkpoint, TensorInfo
 from .files import OpenFiles
 
 if TYPE_CHECKING:
-    from ...executor.readers.reader import Reader
+    from ...executor.readers.files import InFile
 
-# What is staged at a time stays in the processor's cache between the read and the copy.
-_STAGED_BYTES, _READ_BYTES = 2**22, 2**28
 # macOS leaves hidden files with the same endings.
 _INDEX, _FILE = "[!.]*.safetensors.index.json", "[!.]*.safetensors"
 _NUMBERED = re.compile(r"(.*-)\d+(-of-(\d+)\.safetensors)")
@@ -64,7 +63,8 @@ class Safetensors(Checkpoint):
             {
                 name: TensorInfo(whole(one.shape), _DTYPES.get(one.dtype, "uint8"))
                 for name, one in stored.items()
-            }
+            },
+            is_as_saved=True,
         )
 
     def check_is_readable(self, name: str) -> None:
@@ -79,21 +79,18 @@ class Safetensors(Checkpoint):
         if (one.shape, one.dtype) != (other.shape, other.dtype):
             return False
         start, stop = even_share(one.stop - one.start, parts, part)
-        for at in range(start, stop, _STAGED_BYTES):
-            size = min(_STAGED_BYTES, stop - at)
+        for at in range(start, stop, STAGED_BYTES):
+            size = min(STAGED_BYTES, stop - at)
             left, right = (os.pread(own.descriptor, size, own.start + at) for own in (one, other))
             if left != right:
                 return False
         return True
 
-    def read_bytes(self, memory_limit: int | None) -> int:
-        return _READ_BYTES  # its reader keeps to the limit by itself
+    def locate(self, name: str, rank: int, shard: int) -> "InFile":
+        from ...executor.readers.files import InFile  # loads torch
 
-    def reader(self, memory_limit: int | None) -> "Reader":
-        from ...executor.readers.files import FileReader  # loads torch
-
-        places = [(one.descriptor, one.start) for one in self._stored.values()]
-        return FileReader(places, min(_STAGED_BYTES, (memory_limit or 2**62) // 2))
+        one = self._stored[name]
+        return InFile(one.descriptor, one.start, StridedView.whole(one.shape), _DTYPES[one.dtype])
 
 
 def open_safetensors(path: Path, files: OpenFiles) -> Safetensors | None:

@@ -13,23 +13,15 @@ from ...executor import dtype_name
 from ...executor.arrays.torch import TORCH
 from ...ir.caches import collector_paused
 from ...ir.errors import ShardplanError, brief
-from ...ir.layout.boxes import Box
 from ...types import Loader
 from ..catalog import Catalog
 from ..destinations import Destination, Prepared
-from ..entries import Entry
+from ..entries import Entry, Views
 from .coverage import names_in, unwritten
 from .recording import Probed, Recording, call_loader, probe, record
 from .replay import Piece, replay_of
 
 logger = logging.getLogger("shardplan")
-
-
-class _Boxes(Entry):
-    """Views of the engine's memory that have just been traced, and so cannot be stale."""
-
-    def __init__(self, boxes: list[Box], views: list[Tensor]) -> None:
-        self.where, self.value, self.views_to_check = boxes, views, []
 
 
 class LoaderDestination(Destination):
@@ -73,7 +65,9 @@ class LoaderDestination(Destination):
         recording = self._record(catalog, lists_tensors=True)
         self._replay = replay = replay_of(recording, catalog, self._record)
         self._summary, self.whole = recording.summary(), replay.whole
-        copied = {write.origin.name for write in recording.writes if write.origin}
+        copied = {
+            write.name for write in recording.writes if write.source and write.name is not None
+        }
         self.used, self.passed_over = copied | set(replay.whole), recording.passed_over
         probed = probe(loader, catalog, replay.whole) if replay.whole else Probed([], set(), set())
         self.unwritten = list(unwritten(loader, recording, probed.targets))
@@ -87,24 +81,29 @@ class LoaderDestination(Destination):
             self._pieces[piece.name or ""].append(piece)
         self._boxes = {n: [p.box for p in own if p.box] for n, own in self._pieces.items()}
         dtypes = [recording.writes[own[0].write].target.dtype for own in self._pieces.values()]
-        self._wishes = self._boxes, dtypes, self.whole, self.used, self.unwritten, self.casts
+        wanted = self._boxes, replay.shapes, dtypes
+        self._wishes = wanted, self.whole, self.used, self.unwritten, self.casts
         return recording
 
     def _prepared(self, recording: Recording) -> Prepared:
         loader, replay = self._loader, self._replay
-        entries: dict[str, Entry] = {
-            name: _Boxes(self._boxes[name], [piece.target_in(recording) for piece in pieces])
-            for name, pieces in self._pieces.items()
-        }
+        entries: dict[str, Entry] = {}
+        for name, pieces in self._pieces.items():
+            views = [piece.target_in(recording) for piece in pieces]
+            entries[name] = Views(self._boxes[name], views, split=replay.shapes[name])
+        whole = {}
         for name in replay.whole:
-            layout, dtype = self._catalog[name]
-            whole = TORCH.empty(layout.shape, dtype, self._device)
-            entries[name] = _Boxes([((0,) * whole.ndim, layout.shape)], [whole])
+            info = self._catalog[name]
+            whole[name], shape = (
+                TORCH.empty(info.shape, info.dtype, self._device),
+                info.layout.shape,
+            )
+            entries[name] = Views([((0,) * len(shape), shape)], [whole[name].view(shape)], shape)
 
         def finish() -> None:
             _fill(replay.late_fills, recording)
             if replay.needs_a_call:
-                _call(loader, {name: entries[name].value[0] for name in replay.whole}, recording)
+                _call(loader, whole, recording)
 
         return Prepared(entries, partial(_fill, replay.early_fills, recording), finish)
 

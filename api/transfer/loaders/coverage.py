@@ -11,7 +11,7 @@ from torch import Tensor
 from ...executor import Extent, overlapping_pairs
 from ...pytorch.private.modules import local_tensor, storage_of
 from ...types import Loader
-from ..destinations import Unwritten
+from ..entries import Unwritten
 from .recording import Recording, engine_of
 from .replay import extent_of
 

@@ -18,7 +18,7 @@ from ...ir.errors import ShardplanError, brief
 from ...pytorch.private.modules import local_tensor, tensor_tables
 from ...types import Loader
 from ..catalog import Catalog
-from .tracing import ListingWatcher, Recorder, Watcher, Write
+from .tracing import ListingWatcher, LoaderWatcher, Recorder, Write
 
 # torch has no class of error for wanting the values of a meta tensor.
 _WANTS_VALUES = re.compile(r"\bmeta (tensor|device|kernel)", re.IGNORECASE)
@@ -54,7 +54,7 @@ class Recording(NamedTuple):
 
     def summary(self) -> object:
         """Return a value that is equal for two calls if one analysis serves both."""
-        writes = [(w.name, w.origin, w.view, _place(w.target)) for w in self.writes]
+        writes = [(w.name, w.source, _place(w.target)) for w in self.writes]
         targets = [_place(local_tensor(target)) for target in (*self.refused, *self.replaced)]
         names = self.untraceable, self.passed_over
         return writes, targets, names, self.read_back, self.needs_all, self.parameters
@@ -95,12 +95,12 @@ def record(
 
     def stand_ins() -> Iterator[tuple[str, Tensor]]:
         for name in rest:
-            layout, dtype = catalog[name]
-            yield name, recorder.stand_in(name, layout.shape, torch_dtype(dtype))
+            info = catalog[name]
+            yield name, recorder.stand_in(name, info.shape, torch_dtype(info.dtype))
         recorder.current = None
 
     has_all, needs_all = len(names) == len(catalog), False
-    watcher = (ListingWatcher if lists_tensors else Watcher)(recorder)
+    watcher = (ListingWatcher if lists_tensors else LoaderWatcher)(recorder)
     with _tensors_restored(loader) as (parameters, replaced), torch.no_grad(), watcher, recorder:
         while True:
             try:
@@ -115,7 +115,7 @@ def record(
                     raise _refusal(name, catalog, error) from error
                 else:
                     # It may have kept earlier tensors for this one, such as a weight for its scale.
-                    copied = {write.name for write in recorder.writes if write.origin}
+                    copied = {write.name for write in recorder.writes if write.source}
                     recorder.untraceable |= {name} if name else set()
                     recorder.untraceable |= recorder.still_held() - copied
             if needs_all := name is None:
@@ -213,7 +213,7 @@ def probe(loader: Loader, catalog: Catalog, names: Collection[str]) -> Probed:
             cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
             if getattr(function, "__name__", "") in _ASKS_FOR_VALUES:
-                main.give_up([args[0]])
+                main.give_up(function, args[:1])
                 return function(torch.ones(args[0].shape, dtype=args[0].dtype, device="cpu"))
             as_usual: Any = super().__torch_function__
             if threading.current_thread() is tracing_thread:
@@ -227,14 +227,14 @@ def probe(loader: Loader, catalog: Catalog, names: Collection[str]) -> Probed:
         (n, main.stand_in(n, catalog[n].shape, torch_dtype(catalog[n].dtype)).as_subclass(Probe))
         for n in names
     )
-    with _tensors_restored(loader) as (_, replaced), torch.no_grad(), Watcher(main), main:
+    with _tensors_restored(loader) as (_, replaced), torch.no_grad(), LoaderWatcher(main), main:
         try:
             call_loader(loader, pairs)
             ignored = set(names) - main.still_held()
         except Exception:  # it has not shown what it does with the rest
             ignored = set()
     writes = [write for one in recorders for write in one.writes]
-    copies = {(write.origin.name, write.target.dtype) for write in writes if write.origin}
+    copies = {(w.name, w.target.dtype) for w in writes if w.source and w.name is not None}
     others = [*replaced, *(target for one in recorders for target in one.overwritten)]
     return Probed(
         targets=[*(write.target for write in writes), *others],

@@ -1,5 +1,6 @@
 """What publishers and subscribers tell each other on the control port."""
 
+import math
 from typing import Annotated, Literal, Self
 
 from pydantic import ConfigDict, Field, RootModel, StrictBool, StrictInt, model_validator
@@ -36,6 +37,9 @@ class TensorGroup(Message):
 
     layout: LayoutField
     dtype: DTypeName
+    unsplit: Wholes | None = None
+    """The tensors' shape, if the layout splits some of its dims."""
+    is_value: StrictBool = False
     narrowed_from: DTypeName | None = None
     """The trainer's own dtype, if that is wider."""
     names: Annotated[tuple[str, ...], Field(min_length=1, max_length=MAX_TENSORS)]
@@ -46,6 +50,8 @@ class TensorGroup(Message):
     def _has_a_position_for_each(self) -> Self:
         if len(self.positions) != len(self.names):
             raise ValueError("names and positions differ in number")
+        if self.unsplit is not None and math.prod(self.unsplit) != math.prod(self.layout.shape):
+            raise ValueError("the shape does not fit the layout")
         return self
 
 
@@ -57,6 +63,7 @@ class Offer(Message):
     is_zero_copy: StrictBool
     tensors: tuple[TensorGroup, ...]
     ties: tuple[tuple[str, ...], ...]
+    is_as_saved: StrictBool = False
 
 
 class Endpoint(Message):

@@ -18,6 +18,7 @@ from ...compiling import never_compiled
 from ...executor import Reports
 from ...ir.errors import ShardplanError
 from ...types import Group, SourceLike
+from ...views.units import counted
 from ..casts import Casts, CheckedCasts, checked_casts
 from ..peers import Peers
 from ..quantizing import Quantize
@@ -210,6 +211,11 @@ class Publisher:
         self._peers.together(drain)
         if self._offer.is_zero_copy:
             self._snapshots.clear()
+
+    def report(self) -> str:
+        """Say how many tensors are offered, and what has become of those that are converted."""
+        lines = [f"Converted: {line}" for line in self._source.changes]
+        return "\n".join([f"{counted(len(self._source.catalog), 'tensor')}.", *lines, ""])
 
     def close(self) -> None:
         """Let the pulls under way end, and then stop serving. Waiting pulls raise."""

@@ -28,7 +28,7 @@ class PublisherSource(PassiveSource):
         self.offer = offer
         self.packs_below = (NixlReader if offer.transport == "nixl" else GlooReader).packs_below
         listed = [
-            (position, name, TensorInfo(group.layout, group.dtype))
+            (position, name, TensorInfo(group.layout, group.dtype, group.unsplit, group.is_value))
             for group in offer.tensors
             for position, name in zip(group.positions, group.names, strict=True)
         ]
@@ -36,7 +36,8 @@ class PublisherSource(PassiveSource):
         # A loader may count on the order in which the trainer lists its tensors.
         listed.sort(key=lambda one: one[0])
         narrowed = {n: g.narrowed_from for g in offer.tensors for n in g.names if g.narrowed_from}
-        self.catalog = Catalog({name: info for _, name, info in listed}, offer.ties, narrowed)
+        tensors = {name: info for _, name, info in listed}
+        self.catalog = Catalog(tensors, offer.ties, narrowed, is_as_saved=offer.is_as_saved)
 
     @property
     def numbers(self) -> dict[str, int]:

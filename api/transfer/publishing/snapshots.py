@@ -33,13 +33,13 @@ def make_offer(
     """Decide how each tensor travels. Floats are cast as told, and a partial tensor is reduced."""
     groups: dict[tuple[TensorInfo, str | None], list[str]] = defaultdict(list)
     computed = source.transform.results if source.transform else ()
-    dtypes = chosen_dtypes(casts, source.held, source.buffers)
+    dtypes = chosen_dtypes(casts, source.held, source.not_weights)
     for name, held in source.catalog.items():
         layout = held.layout
         if shard_table(layout).op:
             layout = with_partial(layout, (Replicate(),) * len(placements_of(layout)))
-        travels = TensorInfo(
-            layout, held.dtype if name in computed else dtypes.get(name, held.dtype)
+        travels = held._replace(
+            layout=layout, dtype=held.dtype if name in computed else dtypes.get(name, held.dtype)
         )
         if is_zero_copy and (travels != held or name in computed):
             raise ShardplanError(
@@ -52,11 +52,13 @@ def make_offer(
         TensorGroup(
             layout=layout,
             dtype=dtype,
+            unsplit=unsplit,
+            is_value=is_value,
             narrowed_from=narrowed_from,
             names=tuple(names),
             positions=tuple(source.catalog.numbers[name] for name in names),
         )
-        for ((layout, dtype), narrowed_from), names in groups.items()
+        for ((layout, dtype, unsplit, is_value), narrowed_from), names in groups.items()
     )
     return Offer(
         ranks=ranks,
@@ -64,6 +66,7 @@ def make_offer(
         is_zero_copy=is_zero_copy,
         tensors=tensors,
         ties=source.catalog.ties,
+        is_as_saved=source.held.is_as_saved,
     )
 
 

@@ -12,8 +12,8 @@ from ...compiling import never_compiled
 from ...ir.errors import PeerError, ShardplanError
 from ...types import DestinationLike, Group
 from ..destinations import Prepared
-from ..match import Match, destination_of
-from ..named_tensors import is_module
+from ..listing import is_module
+from ..match import Match, destination_among, destination_of
 from ..patterns import Keep, checked_keep
 from ..peers import Peers
 from ..reads import Reads, Writes, checked_limit
@@ -68,7 +68,7 @@ class _State(NamedTuple):
 class Subscriber:
     """Pulls versions from the publisher at an address, into `dst`.
 
-    `dst` is a mapping, a module or a loader, as for Transfer. All ranks of `group` make each call.
+    `dst` is as for Transfer. All ranks of `group` make each call.
     Every element of `dst` must have a source, unless a pattern in `keep` matches its name. Unless
     `strict`, tensors that nobody wants are passed over. `timeout` bounds connecting and a stalled
     publisher, but not the wait for a version.
@@ -166,7 +166,8 @@ class Subscriber:
 
     def _plan(self) -> None:
         """Match the destination to the offer, and work out this rank's reads."""
-        match = Match(self._offered, self._dst, self._peers, strict=self._strict, keep=self._keep)
+        dst = destination_among(self._peers, self._dst)
+        match = Match(self._offered, dst, self._peers, strict=self._strict, keep=self._keep)
         match.release()
 
         def plan_reads() -> int:
@@ -267,7 +268,7 @@ class Subscriber:
         self._reads.complete(self._writes)
 
     def report(self) -> str:
-        """Say what a pull reads, what a loader must get whole, and what is kept."""
+        """Say what a pull reads, and what is converted, sent whole or kept."""
         return self._report if self._planned_for else "No publisher has been reached yet.\n"
 
     def close(self) -> None:

@@ -46,7 +46,8 @@ class Quantizer(Transform):
         # Names that get different rules are no longer one weight.
         ties = [names for names in held.ties if len({rules.get(name) for name in names}) == 1]
         ties += [tuple(n + SCALE_SUFFIX for n in names) for names in ties if names[0] in rules]
-        self.catalog, self.results = Catalog(held | results, ties), results.keys()
+        self.catalog = Catalog(held | results, ties, is_as_saved=held.is_as_saved)
+        self.results = results.keys()
         # The scales of all tensors on the same ranks travel as one.
         together = defaultdict(list)
         for name in rules:

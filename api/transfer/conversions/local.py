@@ -1,0 +1,213 @@
+"""Applies an index map to one rank's shards, which gives views of them and moves nothing."""
+
+import math
+import sys
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+from ...executor import dtype_name, library_of, listed
+from ...executor.arrays.torch import TORCH
+from ...ir.errors import ShardplanError, brief
+from ...ir.geometry.strided_copies import Copy, StridedView
+from ...ir.layout.boxes import Box
+from ...ir.layout.layout import Layout, Shape, shard_table
+from ...shards import describe_shards
+from ...shards.joining import layout_of
+from ...shards.views import (
+    ShardView,
+    cast,
+    contiguous,
+    local_copies,
+    on_the_mesh,
+    split_for,
+    stored_boxes,
+    target_boxes,
+    viewed,
+)
+from ..entries import Entry, Side, Views, about_tensor, is_meta, local_shards
+from ..tracing.contents import Origin, Part
+from .index_map import IndexMap, Result, Signatures, ties_in
+
+
+class Splitting(NamedTuple):
+    """The shape in which a result's boxes are given, and whether its dims may be split further."""
+
+    shape: Shape
+    goes_on: bool
+
+
+class _Held(NamedTuple):
+    """A tensor's layout, and this rank's number in it."""
+
+    layout: Layout
+    rank: int
+
+
+class _Placed(NamedTuple):
+    """Where this rank's shards of a result lie in it, and the part that each is a view of."""
+
+    where: Layout | tuple[Box, ...]
+    shape: Shape
+    views: tuple[tuple[int, ShardView], ...]
+
+
+class LocalConversion:
+    """One rank's shards of the results of an index map."""
+
+    def __init__(
+        self,
+        index_map: IndexMap,
+        entries: Mapping[str, Entry],
+        shapes: Signatures,
+        splitting: Callable[[str], Splitting],
+        side: Side,
+        place: tuple[int, int],
+        padded: Collection[str] = (),
+    ) -> None:
+        """`shapes` describes the whole tensors of `entries`. `place` is the rank and group size.
+
+        `padded` names the entries that `local_views` will be asked about.
+        """
+        self.index_map, self._side = index_map, side
+        self._stored_boxes, layouts = cache(stored_boxes), cache(layout_of)
+
+        @cache
+        def held(name: str | None) -> _Held | None:
+            if name is None or name not in entries:
+                return None
+            entry, (rank, size) = entries[name], place
+            with about_tensor(name, side):
+                if entry.is_value:
+                    raise ShardplanError("It is no tensor, so a conversion can only rename it.")
+                if entry.uses_global_ranks:
+                    return _Held(entry.where, sys.modules["torch.distributed"].get_rank())
+                own = describe_shards(entry.where, entry.local(), rank)
+                return _Held(layouts(own, shapes[name][0], rank, size), rank)
+
+        self._renamed: dict[str, str] = {}
+        self._placed: dict[str, _Placed] = {}
+        placed = cache(self._place)
+        for name, result in index_map.items():
+            how = splitting(name)
+            if result.copy_of is not None and how.shape == result.shape:
+                if result.copy_of in entries:
+                    self._renamed[name] = result.copy_of
+                continue
+            parts = tuple([(held(o.name), _shape_of(o, shapes), copy) for o, copy in result.parts])
+            if any(shard_table(one.layout).op for one, _, _ in parts if one):
+                self._check_stays_partial(name, result, placed(parts, how))
+            if found := placed(parts, how):
+                self._placed[name] = found
+        self._held = {name: held(name) for name in padded}
+
+    def _place(
+        self, parts: Sequence[tuple[_Held | None, Shape | None, Copy]], how: Splitting
+    ) -> _Placed | None:
+        """Find this rank's shards of a result. Each part has its origin's shape, or is padding."""
+        shape = split_for(how.shape, [(own or (), copy) for _, own, copy in parts if how.goes_on])
+        if len(parts) == 1 and (only := parts[0][0]) and parts[0][2].size == math.prod(shape):
+            found = on_the_mesh(*only, parts[0][2], shape)
+            if found:
+                return _Placed(found[0], shape, ((0, found[1]),))
+        stored = []
+        for number, (held, own, copy) in enumerate(parts):
+            copies = [(0, copy)] if own is None and self._side == "src" else []
+            if held:
+                copies += local_copies(copy, held.layout.shape, self._stored_boxes(*held))
+            stored += [(box, (number, view)) for box, view in target_boxes(copies, shape)]
+        if 0 in shape:
+            stored = [(((0,) * len(shape), shape), (0, ShardView(0, StridedView.whole(shape))))]
+        if not stored:
+            return None
+        return _Placed(tuple(box for box, _ in stored), shape, tuple(view for _, view in stored))
+
+    def _check_stays_partial(self, name: str, result: Result, placed: _Placed | None) -> None:
+        is_cast = any(len(origin.dtypes) > 1 for origin, _ in result.parts)
+        if is_cast or (placed and not isinstance(placed.where, Layout)):
+            raise ShardplanError(
+                f"{brief(result.origins)[1:-1]} of {self._side} is partial, and {brief(name)} "
+                "casts it, joins it to others or cuts through its shards; reduce it first."
+            )
+
+    def ties(self, ties: Sequence[Sequence[str]]) -> list[tuple[str, ...]]:
+        """Return the results that are one weight, given the ties of their origins."""
+        listed_here = self._renamed.keys() | self._placed.keys()
+        return ties_in({n: one for n, one in self.index_map.items() if n in listed_here}, ties)
+
+    def apply(self, entries: Mapping[str, Entry]) -> "Applied":
+        """Return the results' entries, which are views of the present shards of `entries`."""
+        applied = Applied(entries, self._side)
+        for name, result in self.index_map.items():
+            if name in self._renamed:
+                applied.entries[name] = entries[self._renamed[name]]
+            elif placed := self._placed.get(name):
+                applied.entries[name] = applied.entry(result, placed)
+        return applied
+
+    def local_views(self, name: str, part: Part) -> list[ShardView]:
+        """Return the views of this rank's shards of a tensor that a part is copied into."""
+        if (held := self._held[name]) is None:
+            return []
+        copies = local_copies(part.copy.reversed(), held.layout.shape, self._stored_boxes(*held))
+        return [ShardView(shard, copy.views[0]) for shard, copy in copies]
+
+
+def _shape_of(origin: Origin, shapes: Signatures) -> Shape | None:
+    return None if origin.name is None else shapes[origin.name][0]
+
+
+class Applied:
+    """The entries of a conversion's results for one run."""
+
+    def __init__(self, held: Mapping[str, Entry], side: Side) -> None:
+        self.entries: dict[str, Entry] = {}
+        self._held, self._side = held, side
+        self._shards: dict[str, list[Any]] = {}
+        self._copied: list[tuple[Any, Any]] = []
+
+    def shards(self, name: str) -> list[Any]:
+        """Return a tensor's shards, with a contiguous copy in place of each that is not."""
+        if name not in self._shards:
+            self._shards[name] = []
+            for shard in listed(local_shards(self._held[name], name, self._side)):
+                library = library_of(shard, what := f"Tensor {brief(name)} of {self._side}")
+                accept = library.accept_input if self._side == "src" else library.accept_output
+                plain = accept(shard, what)
+                self._shards[name].append(own := contiguous(plain))
+                if own is not plain:
+                    self._copied.append((plain, own))
+        return self._shards[name]
+
+    def entry(self, result: Result, placed: _Placed) -> Entry:
+        views = []
+        for number, (shard, view) in placed.views:
+            origin = result.parts[number].origin if result.parts else Origin(None, (), 0)
+            if origin.name is None:
+                views.append(viewed(self._constant(origin.value, result.dtype), view))
+                continue
+            views.append(viewed(self.shards(origin.name)[shard], view))
+            for dtype in origin.dtypes[1:] if self._side == "src" else ():
+                views[-1] = cast(views[-1], dtype_name(dtype))
+        if any(map(is_meta, views)):  # matching then asks for memory, and takes new views
+            views = [view.to("meta") for view in views]
+        entry = Views(placed.where, views, placed.shape, result.shape)
+        origins = [self._held[name] for name in result.origins if name in self._held]
+        entry.is_whole = bool(origins) and all(one.is_whole for one in origins)
+        entry.uses_global_ranks = isinstance(placed.where, Layout) and origins[0].uses_global_ranks
+        return entry
+
+    def _constant(self, value: Any, dtype: str) -> Any:
+        """Return one element, in the library and on the device of this rank's shards."""
+        shards = (shard for entry in self._held.values() for shard in listed(entry.shards()))
+        like = next(shards, None)
+        library = TORCH if like is None else library_of(like, "A shard")
+        device = "cpu" if like is None else library.accept_input(like, "A shard").device
+        element = library.empty((1,), dtype, device)
+        element[...] = value
+        return element
+
+    def write_back(self) -> None:
+        """Copy what a run has written into the shards that are not contiguous."""
+        for shard, written in self._copied:
+            shard[...] = written
