@@ -1,4 +1,4 @@
-"""Loads the checkpoint of every causal LM of transformers under FSDP2, and counts the outcomes."""
+"""Loads each causal LM of transformers under FSDP2, sends it back, and counts the outcomes."""
 
 import sys
 from collections import defaultdict
@@ -11,7 +11,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import shardplan as sp
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from tiny_models import check_loads_its_own_checkpoint, tiny
+from tiny_models import check_goes_both_ways, tiny
 
 
 def outcome(model_type, mesh):
@@ -19,7 +19,7 @@ def outcome(model_type, mesh):
     if model is None:
         return "cannot be built tiny"
     try:
-        check_loads_its_own_checkpoint(model, mesh)
+        check_goes_both_ways(model, mesh)
     except sp.ShardplanError as error:
         return f"refused: {error}"
     except AssertionError as error:

@@ -1,12 +1,14 @@
 """Tiny transformers models, and the check that one loads as `from_pretrained` loads it."""
 
 import inspect
+import re
 import tempfile
 from contextlib import suppress
 
 import torch
 import torch.distributed as dist
 import transformers
+from safetensors.torch import load_file
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
@@ -32,8 +34,27 @@ SIZES = {
     64: "max_position_embeddings n_positions max_seq_len",
 }
 SMALL = {name: size for size, names in SIZES.items() for name in names.split()}
-DEPTHS = ["num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "encoder_layers"]
+DEPTH = re.compile("num_hidden_layers|n_layers?|num_layers|(de|en)coder_layers")
 MOST_ELEMENTS = 10**8
+# What the defaults of some configurations leave unset, or tie to a size that is cut down.
+MAMBA = {"mamba_n_heads": 4, "mamba_d_state": 4}
+ROPE = {"rope_type": "default", "rope_theta": 1e4}
+NEEDED = {
+    "bamba": MAMBA,
+    "cohere_compass_text": {"rope_parameters": {"full_attention": ROPE}},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 2}},
+    "dots1": {"n_routed_experts": 4, "n_shared_experts": 1},
+    "granitemoehybrid": MAMBA,
+    "hunyuan_v1_dense": {"head_dim": 8},
+    "hunyuan_v1_moe": {"head_dim": 8},
+    "inkling2_loop_text": {"unpadded_vocab_size": 60},
+    "inkling2_text": {"unpadded_vocab_size": 60},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "mamba2": {"num_heads": 8, "n_groups": 1},
+    "ministral": {"head_dim": 8},
+    "nemotron": {"num_key_value_heads": 2},
+    "reformer": {"is_decoder": True, "axial_pos_embds_dim": [16, 16]},
+}
 
 
 def small_config(kind, layers, sizes=SMALL):
@@ -46,11 +67,11 @@ def small_config(kind, layers, sizes=SMALL):
         elif name in accepted and type(value) is int:
             if name in sizes and value > sizes[name]:
                 options[name] = sizes[name]
-            elif name in DEPTHS and layers:
+            elif DEPTH.fullmatch(name) and layers:
                 options[name] = min(value, layers)
             elif name.endswith("_token_id") and value >= sizes["vocab_size"]:
                 options[name] = 0
-    return kind(**options)
+    return kind(**options | NEEDED.get(kind.model_type, {}))
 
 
 def tiny(model_type):
@@ -60,8 +81,8 @@ def tiny(model_type):
     for layers, sizes in ((2, SMALL), (4, SMALL), (None, SMALL), (2, few), (1, few)):
         with suppress(Exception):
             config, build = small_config(kind, layers, sizes), MODEL_FOR_CAUSAL_LM_MAPPING[kind]
-            if config.sub_configs.get("text_config") is build.config_class:
-                config = config.get_text_config()
+            inner = (getattr(config, name) for name in config.sub_configs)
+            config = next((one for one in inner if type(one) is build.config_class), config)
             if on_meta(build, config).num_parameters() < MOST_ELEMENTS:
                 return randomized(build(config))
     return None
@@ -72,7 +93,8 @@ def randomized(model):
     generator = torch.Generator().manual_seed(0)
     for tensor in model.state_dict().values():
         if tensor.is_floating_point():
-            tensor.copy_(torch.rand(tensor.shape, generator=generator))
+            # from_pretrained writes a bias of -1 over whatever Zaya's checkpoint has there.
+            tensor.copy_(tensor.where(tensor == -1, torch.rand(tensor.shape, generator=generator)))
     return model
 
 
@@ -93,15 +115,14 @@ def sharded(model, mesh):
     return fully_shard(model, mesh=mesh, ignored_params=scalars)
 
 
+def tensors_of(model):
+    parameters = model.named_parameters(remove_duplicate=False)
+    return {**dict(parameters), **dict(model.named_buffers(remove_duplicate=False))}
+
+
 def check_equal(model, expected):
     """Compare all parameters and buffers, persistent or not, with those of an unsharded model."""
-    found, wanted = (
-        {
-            **dict(one.named_parameters(remove_duplicate=False)),
-            **dict(one.named_buffers(remove_duplicate=False)),
-        }
-        for one in (model, expected)
-    )
+    found, wanted = tensors_of(model), tensors_of(expected)
     assert found.keys() == wanted.keys()
     for name, tensor in found.items():
         whole = wanted[name]
@@ -112,15 +133,19 @@ def check_equal(model, expected):
         assert tensor.dtype == whole.dtype and torch.equal(tensor, whole), name
 
 
-def check_loads_its_own_checkpoint(saved, mesh):
-    """Load a model's `save_pretrained` into a sharded meta model, and return that."""
+def check_goes_both_ways(saved, mesh):
+    """Load a model's `save_pretrained` into a sharded meta model, and send that back as it was."""
+    group = mesh.get_group()
     with tempfile.TemporaryDirectory() as folder:
         # save_pretrained writes only on the first rank.
-        dist.broadcast_object_list(shared := [folder], 0, mesh.get_group())
+        dist.broadcast_object_list(shared := [folder], 0, group)
         saved.save_pretrained(shared[0])
-        dist.barrier(mesh.get_group())
+        dist.barrier(group)
         expected = type(saved).from_pretrained(shared[0])
-        model = sharded(on_meta(type(saved), saved.config), mesh)
-        sp.load(shared[0], model, mesh.get_group())
+        stored = load_file(f"{shared[0]}/model.safetensors")
+        model = sp.load(shared[0], sharded(on_meta(type(saved), expected.config), mesh), group)
     check_equal(model, expected)
-    return model
+    sent = {name: torch.empty_like(tensor) for name, tensor in stored.items()}
+    sp.Transfer(model, sent, group, strict=False).run()
+    for name, tensor in stored.items():
+        assert torch.equal(sent[name], tensor), f"{name}, as a source"
