@@ -37,6 +37,14 @@ BENCHMARKS = {
         (PYTHON, "subscribe_at_scale.py"),
     ],
     "tracing": [(PYTHON, "tracing.py")],
+    "conversions": [
+        (PYTHON, "race_experts.py"),
+        (PYTHON, "convert_at_scale.py"),
+        (
+            [*PYTHON, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"],
+            "causal_lms.py",
+        ),
+    ],
     "load": [(PYTHON, "race_load.py")],
     "mpi": [([MPIEXEC, "-n", ranks, *PYTHON], "race_mpi.py") for ranks in "24"],
     "fortran": [([MPIEXEC, "-n", "2", *PYTHON], "race_fortran.py")],

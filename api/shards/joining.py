@@ -211,7 +211,13 @@ def _in_boxes(shape: Shape, holders: Mapping[Layout, set[int]], must_tile: bool)
     With `must_tile`, boxes are split at each other's edges, so any two are equal or disjoint.
     """
     parts = {rank: parts_of(layout, rank) for layout, ranks in holders.items() for rank in ranks}
-    if must_tile and len(holders) > 1:
+    uncut = {rank: [part.box for part in own] for rank, own in parts.items() if own}
+    if (
+        must_tile
+        and len(holders) > 1
+        and uncut
+        and not tiles(Layout.from_boxes(shape, uncut, False))
+    ):
         corners = [corner for own in parts.values() for part in own for corner in part.box]
         edges = [sorted(set(along)) for along in zip(*corners, strict=True)]
         count = 0

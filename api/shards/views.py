@@ -1,9 +1,11 @@
 """Works out the layout of a view of a sharded tensor, and the views of its shards."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +13,11 @@ from numpy.lib.stride_tricks import as_strided
 
 from ..executor import dtype_name, library_of
 from ..ir.caches import cached
+from ..ir.geometry.columns import Ints, ints
 from ..ir.geometry.strided_copies import (
     Copy,
     StridedView,
+    bounds_of,
     from_box,
     index_of,
     position_of,
@@ -24,7 +28,6 @@ from ..ir.geometry.strided_copies import (
 )
 from ..ir.layout.boxes import Box
 from ..ir.layout.layout import Layout, Shape, layout_on, nesting_of, placements_of, shard_table
-from ..ir.layout.mesh import Mesh
 from ..ir.layout.placements import Shard, Split
 from . import parts_of, size_of
 
@@ -71,83 +74,69 @@ def target_boxes(copies: Iterable[tuple[int, Copy]], shape: Shape) -> StoredBoxe
     ]
 
 
+@cached(64)
+def _all_stored_boxes(layout: Layout) -> tuple[list[tuple[int, tuple[Box, ShardView]]], Ints]:
+    """Return each box of a layout with its rank, and their lower and upper corners as arrays."""
+    stored = [(rank, own) for rank in layout.ranks for own in stored_boxes(layout, rank)]
+    corners = ints([box for _, (box, _) in stored]).reshape(len(stored), 2, len(layout.shape))
+    return stored, corners.swapaxes(0, 1)
+
+
+def boxes_by_rank(copy: Copy, layout: Layout, shape: Shape) -> dict[int, StoredBoxes]:
+    """Return the boxes that each rank holds of the target, of this shape, of a copy of a tensor."""
+    stored, (lowers, uppers) = _all_stored_boxes(layout)
+    copies = defaultdict(list)
+    for piece in without_carries(copy, layout.shape):
+        lower, upper = bounds_of(piece, layout.shape)
+        for number in np.flatnonzero(((lowers < upper) & (uppers > lower)).all(axis=1)).tolist():
+            rank, own = stored[number]
+            copies[rank] += local_copies(piece, layout.shape, [own])
+    return {rank: target_boxes(own, shape) for rank, own in copies.items() if own}
+
+
 def on_the_mesh(
-    layout: Layout, rank: int, copy: Copy, shape: Shape
-) -> tuple[Layout, ShardView] | None:
-    """Return the mesh layout of a view, and a rank's shard of it, if the view has such a layout.
+    layout: Layout, copy: Copy, shape: Shape
+) -> tuple[Layout, Callable[[int], list[ShardView]]] | None:
+    """Return the mesh layout of a view if it has one, and a function that gives a rank's shard.
 
     `copy` takes all of the view, which has this `shape`, from the tensor. Each sharded dim must be
-    kept whole, split into dims of which the first divides evenly, or fixed at an index that the
-    rank holds.
+    kept whole, or be split into dims of which the first divides evenly.
     """
-    boxes = list(zip(range(2), source_boxes(copy.reversed(), shape), strict=False))
-    if layout.mesh is None or rank not in layout.ranks or len(boxes) > 1:
+    boxes = list(islice(source_boxes(copy.reversed(), shape), 2))
+    if layout.mesh is None or len(boxes) > 1 or (view := boxes[0][1]).shape != shape:
         return None
-    view = boxes[0][1][1]
-    parts = without_carries(Copy.between(view, StridedView.whole(shape)), layout.shape)
-    if view.shape != shape or len(parts) > 1 or len(parts[0].axes) > sum(n > 1 for n in shape):
+    forwards = Copy.between(view, StridedView.whole(shape))
+    if without_carries(forwards, layout.shape) != [forwards]:
         return None
-    corner = list(index_of(view.offset, layout.shape))
     steps = {new: index_of(view.strides[new], layout.shape) for new, n in enumerate(shape) if n > 1}
-    placements, nested = list(placements_of(layout)), [tuple[int, ...]()] * len(shape)
-    fixed_axes: list[int] = []
+    placements, nesting = list(placements_of(layout)), [tuple[int, ...]()] * len(shape)
     for dim, axes in ((dim, axes) for dim, axes in enumerate(nesting_of(layout)) if axes):
-        parts_of_dim = sorted((n for n in steps if steps[n][dim]), key=lambda n: -steps[n][dim])
-        if not parts_of_dim:
-            if (index := _local_index(layout, rank, dim, corner[dim])) is None:
-                return None
-            corner[dim] = index
-            fixed_axes += axes
-            continue
-        sizes, first = [shape[new] for new in parts_of_dim], parts_of_dim[0]
+        new_dims = sorted((n for n in steps if steps[n][dim]), key=lambda n: -steps[n][dim])
+        sizes = [shape[new] for new in new_dims]
         is_whole = math.prod(sizes) == layout.shape[dim] and all(
             sum(steps[new]) == steps[new][dim] == step
-            for new, step in zip(parts_of_dim, row_major(sizes), strict=True)
+            for new, step in zip(new_dims, row_major(sizes), strict=True)
         )
-        is_even = all(placements[axis] == Shard(dim) for axis in axes) and not sizes[0] % math.prod(
-            layout.mesh.shape[axis] for axis in axes
-        )
-        if not (is_whole and (len(sizes) == 1 or is_even)):
+        is_plain = all(placements[axis] == Shard(dim) for axis in axes)
+        ranks = math.prod(layout.mesh.shape[axis] for axis in axes)
+        if not (sizes and is_whole and (len(sizes) == 1 or (is_plain and not sizes[0] % ranks))):
             return None
-        nested[first] = axes
+        nesting[new_dims[0]] = axes
         for axis in axes:
             split = placements[axis]
             assert isinstance(split, Split)
-            placements[axis] = replace(split, dim=first)
-    kept = [axis for axis in range(len(placements)) if axis not in fixed_axes]
-    if not kept:
-        return None
-    mesh = _submesh(layout.mesh, rank, tuple(kept))
-    renumbered = tuple(tuple(map(kept.index, axes)) for axes in nested)
-    result = _layout_on(shape, mesh, tuple(placements[axis] for axis in kept), renumbered)
-    strides = row_major(shard_table(layout).shapes_of(rank)[0])
-    local = StridedView(
-        shard_table(result).shapes_of(rank)[0],
-        tuple(position_of(steps[new], strides) if new in steps else 1 for new in range(len(shape))),
-        position_of(corner, strides),
-    )
-    return result, ShardView(0, local)
+            placements[axis] = replace(split, dim=new_dims[0])
+    result = layout_on(shape, layout.mesh, placements, tuple(nesting))
 
+    @cache
+    def shards_of(rank: int) -> list[ShardView]:
+        pairs = zip(*(shard_table(one).shapes_of(rank) for one in (layout, result)), strict=True)
+        return [
+            ShardView(0, view._replace(shape=new).within(StridedView(layout.shape, row_major(old))))
+            for old, new in pairs
+        ]
 
-_layout_on = cached(256)(layout_on)
-
-
-def _local_index(layout: Layout, rank: int, dim: int, index: int) -> int | None:
-    """Return where a rank's shard has an index of the whole tensor, or None if it lacks it."""
-    for (lower, upper), _, slices in parts_of(layout, rank):
-        if lower[dim] <= index < upper[dim]:
-            return index - lower[dim] + (0 if slices is ... else slices[dim].start)
-    return None
-
-
-def _submesh(mesh: Mesh, rank: int, axes: tuple[int, ...]) -> Mesh:
-    """Return the slice of a mesh along some axes that has a rank."""
-    if len(axes) == len(mesh.shape):
-        return mesh
-    place = index_of(mesh.ranks.index(rank), mesh.shape)
-    index = tuple(slice(None) if axis in axes else at for axis, at in enumerate(place))
-    ranks = np.reshape(mesh.ranks, mesh.shape)[index]
-    return Mesh(ranks.shape, ranks=ranks.ravel().tolist())
+    return result, shards_of
 
 
 @cached(256)
@@ -155,25 +144,18 @@ def with_split_dims(
     layout: Layout, shape: Shape
 ) -> tuple[Layout, Callable[[int], Sequence[ShardView]]]:
     """Return a layout reshaped by splitting dims, and a function that gives a rank's new shards."""
-    copy, table = Copy.of_all(math.prod(shape)), shard_table(layout)
 
+    @cache
     def as_they_are(rank: int) -> list[ShardView]:
-        shapes = table.shapes_of(rank)
+        shapes = shard_table(layout).shapes_of(rank)
         return [ShardView(shard, StridedView.whole(own)) for shard, own in enumerate(shapes)]
 
-    def on_its_mesh(rank: int) -> list[ShardView]:
-        found = on_the_mesh(layout, rank, copy, shape)
-        return [found[1]] if found else []
-
     if shape == layout.shape:
-        return layout, cache(as_they_are)
-    found = on_the_mesh(layout, layout.ranks[0], copy, shape)
-    if found and found[0].ranks == layout.ranks:
-        return found[0], cache(on_its_mesh)
-    stored = {
-        rank: target_boxes(local_copies(copy, layout.shape, stored_boxes(layout, rank)), shape)
-        for rank in layout.ranks
-    }
+        return layout, as_they_are
+    copy = Copy.of_all(math.prod(shape))
+    if found := on_the_mesh(layout, copy, shape):
+        return found
+    stored = boxes_by_rank(copy, layout, shape)
     boxes = {rank: [box for box, _ in own] for rank, own in stored.items()}
     views = {rank: [view for _, view in own] for rank, own in stored.items()}
     return Layout.from_boxes(shape, boxes), lambda rank: views.get(rank, [])

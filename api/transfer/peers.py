@@ -64,6 +64,7 @@ class Peers:
                 self.communicator.transport.on(device)
         told = self.gather(_Introduction, self._introduce)
         self.hosts = [told[rank].host if rank in told else None for rank in range(self.size)]
+        self._renumbered: dict[Layout, Layout] = {}
         self.global_ranks = self._global_ranks(told)
         """Each one's rank in this rank's torch world, if it is in that. None if there is none."""
 
@@ -87,7 +88,9 @@ class Peers:
 
         if self.global_ranks is None:
             raise not_on_torch()
-        return renumbered(layout, self.global_ranks)
+        if layout not in self._renumbered:
+            self._renumbered[layout] = renumbered(layout, self.global_ranks)
+        return self._renumbered[layout]
 
     def _introduce(self) -> _Introduction:
         dist = sys.modules.get("torch.distributed")

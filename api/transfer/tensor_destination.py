@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 from ..executor import listed
 from ..ir.layout.layout import Shape
+from ..shards import describe_shards
 from .catalog import Catalog
 from .conversions import under
 from .destinations import Destination, Prepared
-from .entries import Entry, Unwritten, is_meta
+from .entries import Entry, Unwritten, is_meta, stated_shape
 from .named_tensors import NamedTensors
 from .peers import Peers
 from .signatures import Sketches, sketches_of
@@ -49,9 +50,11 @@ class TensorDestination(Destination):
             self._converted |= trace(convert, signatures, prefix)
 
     def shapes(self) -> dict[str, Shape | None]:
-        sketches = sketches_of(self._unconverted(), "dst", self._peers.rank)
-        converted = {name: result.shape for name, result in self._converted.items()}
-        return {name: sketch.shape for name, sketch in sketches.items()} | converted
+        entries, rank = self._unconverted().items(), self._peers.rank
+        shapes = {
+            n: stated_shape(e, describe_shards(e.where, e.shards(), rank)) for n, e in entries
+        }
+        return shapes | {name: result.shape for name, result in self._converted.items()}
 
     def _unconverted(self) -> dict[str, Entry]:
         prefixes = tuple(self._listing.conversions)

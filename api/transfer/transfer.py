@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ..compiling import never_compiled
 from ..executor import Communicator, Handle, Run, check_ranks, library_of, listed, prepare_run
+from ..ir.caches import collector_paused
 from ..ir.errors import ShardplanError
 from ..ir.layout.layout import Layout, Shape
 from ..ir.plan import Plan
@@ -84,6 +85,7 @@ class Transfer:
     plan: Plan
 
     @never_compiled
+    @collector_paused()
     def __init__(
         self,
         src: SourceLike,

@@ -169,7 +169,7 @@ BAD = {
     ),
     "may share memory": with_b(lambda _: (torch.zeros(1).expand(8, 12), WHOLE)),
     "It has no memory": with_b(lambda _: (torch.zeros(8, 12, device="meta"), WHOLE)),
-    "5 is not a tensor": with_b(lambda _: 5),
+    "a tensor at only one end": with_b(lambda _: 5),
     "which is not a mapping": lambda rank: (5, None),
 }
 CASES = {case.__name__: case for case in GOOD} | BAD

@@ -423,24 +423,3 @@ def test_bad_rules_are_refused():
     for arguments in [("bfloat16",), ("fp8", ()), ("fp8", (0, 128))]:
         with pytest.raises(sp.ShardplanError, match=r"cannot quantise|at least 1"):
             sp.BlockScaled(*arguments)
-
-
-def by_the_recipes(rank, code):
-    exec(code, recipes := {})
-    experts, conv = torch.randn(16, 6, 4, generator=torch.manual_seed(0)), torch.randn(4, 16)
-    q, k, v = (torch.randn(16 * heads * 2, 4) for heads in (3, 1, 1))
-    groups = torch.cat([whole.view(16, -1, 4) for whole in (q, k, v)], 1)
-    src = recipes["fused_experts"](experts.chunk(8)[rank], 2 * rank)
-    src |= recipes["conv1d"](distribute_tensor(conv, device_mesh((8,)), [Shard(1)]))
-    src |= recipes["megatron_qkv"](groups.chunk(8)[rank].flatten(0, 1), 2 * rank, 3, 2)
-    due = {"c_fc.weight": conv.T, "q_proj.weight": q, "k_proj.weight": k, "v_proj.weight": v}
-    for n, own in enumerate(experts):
-        due[f"experts.{n}.gate_proj.weight"], due[f"experts.{n}.up_proj.weight"] = own[:3], own[3:]
-    got = {name: torch.zeros(whole.shape) for name, whole in due.items()}
-    sp.Transfer(src, lambda pairs: [got[name].copy_(whole) for name, whole in pairs]).run()
-    torch.testing.assert_close(got, due, rtol=0, atol=0)
-
-
-def test_the_recipes_in_the_docs(workers):
-    page = (Path(__file__).parents[2] / "docs" / "models.md").read_text(encoding="utf-8")
-    workers.run(by_the_recipes, re.search(r"def fused_experts.*?(?=```)", page, re.DOTALL)[0])

@@ -29,16 +29,16 @@ def is_native(place):
     return dist.get_backend(place.group) != "gloo"
 
 
-def one_call(place, name, axis, run, checks=0):
+def one_call(place, name, axis, run, is_checked=False):
     """The result of `run`, whose second run must be just that collective along a mesh axis.
 
-    So many `checks` may come first.
+    If it `is_checked`, the calls of a check come first.
     """
     run()
     with recording() as calls:
         result = run()
     group = tuple(dist.get_process_group_ranks(place.mesh.get_group(axis)))
-    made = [(call.name, call.group) for call in calls[checks:]]
+    made = [(call.name, call.group) for call in calls[-is_checked:]]
     assert made == [(name, group)] * is_native(place)
     return result
 
@@ -121,7 +121,7 @@ def a_transfer_of_dtensors(place):
         for n, z in zip(src, zeros, strict=True)
     }
     for group in (place.group, place.mesh):
-        one_call(place, "reduce_scatter", 1, sp.Transfer(src, dst, group).run, checks=1)
+        one_call(place, "reduce_scatter", 1, sp.Transfer(src, dst, group).run, is_checked=True)
         for factor, tensor in enumerate(dst.values(), 1):
             assert torch.equal(tensor.to_local(), own_part(place, 3 * factor * FULL, 1))
             tensor.to_local().zero_()

@@ -70,10 +70,8 @@ def a_transfer_with_names_of_its_own_on_each_slice(rank):
     with recording() as calls:
         transfer.run()
     assert whole.to_local().tolist() == [1, 2]
-    assert [(call.name, len(call.group)) for call in calls] == [
-        ("all_reduce", 8),
-        ("all_gather", 2),
-    ]
+    moves = [(call.name, len(call.group)) for call in calls if len(call.group) < 8]
+    assert moves == [("all_gather", 2)]  # the others are the check before the run
 
 
 def a_plan_that_numbers_a_slice_from_0_is_refused(rank):

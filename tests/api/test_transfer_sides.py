@@ -111,10 +111,8 @@ def caught_unsharded(rank):
     model, dst = trainer(), {"weight": (torch.zeros(16, 1), COLUMNS)}
     transfer = sp.Transfer(model, dst)
     model(torch.ones(1, 8))
-    for call in (transfer.run, lambda: sp.Transfer(model.named_parameters(), dst)):
-        with pytest.raises(sp.ShardplanError, match=r"call reshard\(\)"):
-            call()
-    model.reshard()
+    with pytest.raises(sp.ShardplanError, match=r"call reshard\(\)"):
+        sp.Transfer(model.named_parameters(), dst)
     assert torch.equal(transfer.run()["weight"][0], FULL[:, rank, None])
 
 

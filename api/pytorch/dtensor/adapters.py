@@ -326,7 +326,8 @@ def renumbered(layout: Layout, members: Sequence[int | None]) -> Layout:
                 "pass a group that holds all its ranks."
             )
     if isinstance(layout, BoxLayout):
-        return BoxLayout(layout.shape, {place[rank]: box for rank, box in layout.boxes.items()})
+        boxes = {place[rank]: own for rank, own in layout.boxes.items()}
+        return BoxLayout(layout.shape, boxes, layout.tiles)
     mesh = layout.mesh
     assert mesh is not None
     moved = Mesh(mesh.shape, mesh.names, map(place.__getitem__, mesh.ranks))

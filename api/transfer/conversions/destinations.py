@@ -118,17 +118,9 @@ class DestinationMap:
             if part.origin.name is None
             for view in local.local_views(name, part)
         ]
-        # No rank of the group lists what is all padding, or lies on ranks outside the group.
-        members = set(peers.global_ranks or ())
-        beyond = {
-            name
-            for name, entry in self._entries.items()
-            if entry.uses_global_ranks and not members.issuperset(entry.where.ranks)
-        }
+        # No rank lists a tensor that is all padding.
         self.used = [
-            name
-            for name, result in self.index_map.items()
-            if name in self._catalog and (not result.origins or beyond.intersection(result.origins))
+            n for n, one in self.index_map.items() if n in self._catalog and not one.origins
         ]
         self.written: set[str] = set()
         """The tensors that take some of the catalog, on any rank."""

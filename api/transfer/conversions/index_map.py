@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...executor import Extent, dtype_name, overlapping_pairs, overlaps_itself
 from ...executor.arrays.torch import torch_dtype
-from ...ir.caches import collector_paused
+from ...ir.caches import cached, collector_paused
 from ...ir.errors import ShardplanError, brief
 from ...ir.geometry.strided_copies import Copy, StridedView
 from ...ir.layout.layout import Shape
@@ -75,7 +75,7 @@ class _StrictTracer(Tracer):
     def parts_of(self, tensor: Tensor, copy: Copy) -> list[Part] | None:
         """Also read a tensor that the function has brought along, if it has a single value."""
         parts = super().parts_of(tensor, copy)
-        if parts is None and self.is_constant(tensor):
+        if self.is_constant(tensor) and tensor.untyped_storage() not in self.contents:
             value = tensor[(0,) * tensor.ndim]
             if bool((tensor == value).all()):
                 return constant(value.item(), tensor.dtype, copy.views[1])
@@ -134,19 +134,27 @@ def _named(results: Any) -> Iterable[tuple[str, Tensor]]:
     return results.items()
 
 
+@cached(2**12)
+def _copy_of_all(view: StridedView) -> Copy:
+    return Copy.between(view, StridedView.whole(view.shape))
+
+
+_merged = cached(2**12)(Copy.merged)
+
+
 def _result(tracer: Tracer, name: str, tensor: Tensor, tensors: Signatures) -> Result:
     shape, dtype = tuple(tensor.shape), dtype_name(tensor.dtype)
     if not tensor.numel():
         same = [one for one in tracer.names_in(tensor) if tensors[one] == (shape, dtype)]
         return Result(shape, dtype, (), same[0] if same else None)
-    parts = tracer.parts_of(tensor, Copy.between(view_of(tensor), StridedView.whole(shape)))
+    parts = tracer.parts_of(tensor, _copy_of_all(view_of(tensor)))
     if parts is None:
         raise ShardplanError(
             f"The conversion's result {brief(name)} has elements that are neither copies nor "
             "padding, as after empty(), a view as another dtype, or from a constant tensor; list "
             "such a tensor beside the converted ones."
         )
-    merged = tuple([Part(origin, copy.merged()) for origin, copy in parts])
+    merged = tuple([Part(origin, _merged(copy)) for origin, copy in parts])
     (origin, copy), is_same = merged[0], False
     if origin.name is not None and len(origin.dtypes) == 1:
         is_same = tensors[origin.name][0] == shape and copy == Copy.of_all(tensor.numel())

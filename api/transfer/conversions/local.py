@@ -1,7 +1,7 @@
 """Applies an index map to one rank's shards, which gives views of them and moves nothing."""
 
-import math
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -12,10 +12,11 @@ from ...ir.errors import ShardplanError, brief
 from ...ir.geometry.strided_copies import Copy, StridedView
 from ...ir.layout.boxes import Box
 from ...ir.layout.layout import Layout, Shape, shard_table
-from ...shards import describe_shards
+from ...shards import InBoxes, describe_shards
 from ...shards.joining import layout_of
 from ...shards.views import (
     ShardView,
+    boxes_by_rank,
     cast,
     contiguous,
     local_copies,
@@ -42,6 +43,12 @@ class _Held(NamedTuple):
 
     layout: Layout
     rank: int
+    numbering: str | None
+    """Which ranks the layout has, the world's or the group's, or None if only this rank's boxes."""
+
+
+_Parts = Sequence[tuple[_Held | None, Shape | None, Copy]]
+"""Each part's origin, if this rank lists it, and its shape, unless it is padding."""
 
 
 class _Placed(NamedTuple):
@@ -81,12 +88,15 @@ class LocalConversion:
                 if entry.is_value:
                     raise ShardplanError("It is no tensor, so a conversion can only rename it.")
                 if entry.uses_global_ranks:
-                    return _Held(entry.where, sys.modules["torch.distributed"].get_rank())
+                    return _Held(entry.where, sys.modules["torch.distributed"].get_rank(), "world")
                 own = describe_shards(entry.where, entry.local(), rank)
-                return _Held(layouts(own, shapes[name][0], rank, size), rank)
+                numbering = None if isinstance(own, InBoxes) else "group"
+                return _Held(layouts(own, shapes[name][0], rank, size), rank, numbering)
 
         self._renamed: dict[str, str] = {}
         self._placed: dict[str, _Placed] = {}
+        self._elsewhere: dict[str, Entry] = {}
+        """The entries of the results that only other ranks hold, which never change."""
         placed = cache(self._place)
         for name, result in index_map.items():
             how = splitting(name)
@@ -99,22 +109,22 @@ class LocalConversion:
                 self._check_stays_partial(name, result, placed(parts, how))
             if found := placed(parts, how):
                 self._placed[name] = found
+                if not found.views:
+                    self._elsewhere[name] = Applied(entries, side).entry(result, found)
         self._held = {name: held(name) for name in padded}
 
-    def _place(
-        self, parts: Sequence[tuple[_Held | None, Shape | None, Copy]], how: Splitting
-    ) -> _Placed | None:
-        """Find this rank's shards of a result. Each part has its origin's shape, or is padding."""
+    def _place(self, parts: _Parts, how: Splitting) -> _Placed | None:
+        """Find this rank's shards of a result."""
         shape = split_for(how.shape, [(own or (), copy) for _, own, copy in parts if how.goes_on])
-        if len(parts) == 1 and (only := parts[0][0]) and parts[0][2].size == math.prod(shape):
-            found = on_the_mesh(*only, parts[0][2], shape)
-            if found:
-                return _Placed(found[0], shape, ((0, found[1]),))
+        origins = [held for held, own, _ in parts if own is not None]
+        numberings = {held and held.numbering for held in origins}
+        if origins and (first := origins[0]) and first.numbering and len(numberings) == 1:
+            return self._in_a_layout(parts, first, shape)
         stored = []
         for number, (held, own, copy) in enumerate(parts):
             copies = [(0, copy)] if own is None and self._side == "src" else []
             if held:
-                copies += local_copies(copy, held.layout.shape, self._stored_boxes(*held))
+                copies += local_copies(copy, held.layout.shape, self._stored_boxes(*held[:2]))
             stored += [(box, (number, view)) for box, view in target_boxes(copies, shape)]
         if 0 in shape:
             stored = [(((0,) * len(shape), shape), (0, ShardView(0, StridedView.whole(shape))))]
@@ -122,9 +132,25 @@ class LocalConversion:
             return None
         return _Placed(tuple(box for box, _ in stored), shape, tuple(view for _, view in stored))
 
+    def _in_a_layout(self, parts: _Parts, first: _Held, shape: Shape) -> _Placed:
+        """Work out all ranks' shards, so that they describe the result alike and in few words."""
+        if len(parts) == 1 and (found := on_the_mesh(first.layout, parts[0][2], shape)):
+            return _Placed(found[0], shape, tuple((0, view) for view in found[1](first.rank)))
+        boxes, views = defaultdict(list), []
+        for number, (held, _, copy) in enumerate(parts):
+            if held:
+                by_rank = boxes_by_rank(copy, held.layout, shape)
+            else:  # every rank of a source has the padding
+                ranks = first.layout.ranks if self._side == "src" else ()
+                by_rank = dict.fromkeys(ranks, target_boxes([(0, copy)], shape))
+            for rank, stored in by_rank.items():
+                boxes[rank] += (box for box, _ in stored)
+            views += [(number, view) for _, view in by_rank.get(first.rank, ())]
+        return _Placed(Layout.from_boxes(shape, boxes, strict=False), shape, tuple(views))
+
     def _check_stays_partial(self, name: str, result: Result, placed: _Placed | None) -> None:
         is_cast = any(len(origin.dtypes) > 1 for origin, _ in result.parts)
-        if is_cast or (placed and not isinstance(placed.where, Layout)):
+        if is_cast or (placed and not getattr(placed.where, "mesh", None)):
             raise ShardplanError(
                 f"{brief(result.origins)[1:-1]} of {self._side} is partial, and {brief(name)} "
                 "casts it, joins it to others or cuts through its shards; reduce it first."
@@ -142,14 +168,16 @@ class LocalConversion:
             if name in self._renamed:
                 applied.entries[name] = entries[self._renamed[name]]
             elif placed := self._placed.get(name):
-                applied.entries[name] = applied.entry(result, placed)
+                applied.entries[name] = self._elsewhere.get(name) or applied.entry(result, placed)
         return applied
 
     def local_views(self, name: str, part: Part) -> list[ShardView]:
         """Return the views of this rank's shards of a tensor that a part is copied into."""
         if (held := self._held[name]) is None:
             return []
-        copies = local_copies(part.copy.reversed(), held.layout.shape, self._stored_boxes(*held))
+        copies = local_copies(
+            part.copy.reversed(), held.layout.shape, self._stored_boxes(*held[:2])
+        )
         return [ShardView(shard, copy.views[0]) for shard, copy in copies]
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ...ir.caches import cached
 from ...ir.geometry.columns import Ints, ints
 from ...ir.geometry.strided_copies import (
     Axis,
@@ -94,6 +95,9 @@ class Content:
         """Return where the elements come from that a copy takes from this storage."""
         if self.name is not None:
             return [Part(Origin(self.name, (self.dtype,)), copy)]
+        if len(self.blocks) == 1:
+            ((box, origin, view),) = self.blocks
+            return [Part(origin, one) for one in _read_from_box(copy, self.shape, box, view)]
         return [
             Part(origin, found)
             for piece in without_carries(copy.merged(), self.shape)
@@ -130,6 +134,13 @@ def constant(value: Any, dtype: torch.dtype, target: StridedView) -> list[Part]:
         return []
     axes = (Axis(size, 0, stride) for size, stride in zip(*target[:2], strict=True) if size > 1)
     return [Part(Origin(None, (dtype,), value), Copy(0, target.offset, tuple(axes)))]
+
+
+@cached(2**12)
+def _read_from_box(copy: Copy, shape: Shape, box: Box, view: StridedView) -> list[Copy]:
+    """Cut a copy to a box. Every layer of a model asks for the same."""
+    pieces = without_carries(copy.merged(), shape)
+    return [found for piece in pieces for found in from_box(piece, shape, box, view)]
 
 
 def _split_for(shape: Shape, parts: Sequence[Part]) -> Shape:
