@@ -85,7 +85,7 @@ def _all_stored_boxes(layout: Layout) -> tuple[list[tuple[int, tuple[Box, ShardV
 def boxes_by_rank(copy: Copy, layout: Layout, shape: Shape) -> dict[int, StoredBoxes]:
     """Return the boxes that each rank holds of the target, of this shape, of a copy of a tensor."""
     stored, (lowers, uppers) = _all_stored_boxes(layout)
-    copies = defaultdict(list)
+    copies: dict[int, list[tuple[int, Copy]]] = defaultdict(list)
     for piece in without_carries(copy, layout.shape):
         lower, upper = bounds_of(piece, layout.shape)
         for number in np.flatnonzero(((lowers < upper) & (uppers > lower)).all(axis=1)).tolist():

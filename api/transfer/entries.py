@@ -112,6 +112,10 @@ class Views(Entry):
         return value
 
 
+def is_module(given: object) -> bool:
+    return "torch" in sys.modules and isinstance(given, sys.modules["torch"].nn.Module)
+
+
 def is_meta(shard: Any) -> bool:
     return getattr(shard, "is_meta", False)
 

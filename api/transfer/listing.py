@@ -11,17 +11,13 @@ from typing import TYPE_CHECKING, Any
 from ..ir.errors import ShardplanError, brief
 from ..types import Convert, Converted
 from .conversions import after, under
-from .entries import Side
+from .entries import Side, is_module
 from .values import Slot, is_plain
 
 if TYPE_CHECKING:
     from torch.nn import Module
 
     from .optimizers import OptimizerState
-
-
-def is_module(given: object) -> bool:
-    return "torch" in sys.modules and isinstance(given, sys.modules["torch"].nn.Module)
 
 
 def _is_optimizer(given: object) -> bool:

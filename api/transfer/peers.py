@@ -23,7 +23,7 @@ from ..ir.plan import Plan
 from ..job_topology import own_host
 from ..running import communicator_of, is_device_mesh
 from ..types import Converted, Group
-from .listing import is_module
+from .entries import is_module
 
 Report = TypeVar("Report")
 

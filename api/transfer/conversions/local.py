@@ -136,7 +136,8 @@ class LocalConversion:
         """Work out all ranks' shards, so that they describe the result alike and in few words."""
         if len(parts) == 1 and (found := on_the_mesh(first.layout, parts[0][2], shape)):
             return _Placed(found[0], shape, tuple((0, view) for view in found[1](first.rank)))
-        boxes, views = defaultdict(list), []
+        boxes: dict[int, list[Box]] = defaultdict(list)
+        views = []
         for number, (held, _, copy) in enumerate(parts):
             if held:
                 by_rank = boxes_by_rank(copy, held.layout, shape)

@@ -12,7 +12,7 @@ from ...compiling import never_compiled
 from ...ir.errors import PeerError, ShardplanError
 from ...types import DestinationLike, Group
 from ..destinations import Prepared
-from ..listing import is_module
+from ..entries import is_module
 from ..match import Match, destination_among, destination_of
 from ..patterns import Keep, checked_keep
 from ..peers import Peers
