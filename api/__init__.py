@@ -26,7 +26,9 @@ if TYPE_CHECKING:
     from . import collectives, study
     from .pytorch.dtensor.patching import patch_dtensor
     from .pytorch.dtensor.redistribution import distribute, redistribute
+    from .transfer.checkpoints.digests import digest
     from .transfer.checkpoints.loading import load
+    from .transfer.checkpoints.saving import save
     from .transfer.publishing.publisher import Publisher
     from .transfer.publishing.subscriber import Subscriber
 
@@ -45,6 +47,7 @@ __all__ = [
     "clear_caches",
     "collectives",
     "converted",
+    "digest",
     "distribute",
     "execute",
     "layout_from_local",
@@ -54,6 +57,7 @@ __all__ = [
     "plan",
     "plan_many",
     "redistribute",
+    "save",
     "simulate",
     "study",
     "verify",
@@ -64,10 +68,12 @@ _HOMES = {
     "Publisher": ".transfer.publishing.publisher",
     "Subscriber": ".transfer.publishing.subscriber",
     "collectives": ".collectives",
+    "digest": ".transfer.checkpoints.digests",
     "distribute": ".pytorch.dtensor.redistribution",
     "load": ".transfer.checkpoints.loading",
     "patch_dtensor": ".pytorch.dtensor.patching",
     "redistribute": ".pytorch.dtensor.redistribution",
+    "save": ".transfer.checkpoints.saving",
     "study": ".study",
 }
 

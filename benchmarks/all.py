@@ -46,6 +46,7 @@ BENCHMARKS = {
         ),
     ],
     "load": [(PYTHON, "race_load.py")],
+    "checkpoints": [(PYTHON, "race_checkpoints.py"), (PYTHON, "race_convert.py")],
     "mpi": [([MPIEXEC, "-n", ranks, *PYTHON], "race_mpi.py") for ranks in "24"],
     "fortran": [([MPIEXEC, "-n", "2", *PYTHON], "race_fortran.py")],
     "libraries": [

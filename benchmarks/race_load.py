@@ -1,4 +1,4 @@
-"""Loads a checkpoint of 1 GiB into tp=4, beside whole tensors and torch's distributed reader."""
+"""Loads safetensors of 1 GiB into 4 ranks, beside whole tensors and torch's distributed reader."""
 
 import argparse
 import tempfile
@@ -13,7 +13,7 @@ from memory import race_to_fill
 from race_dtensor import torch_placements
 from safetensors import safe_open
 from safetensors.torch import save_file
-from timing import on_local_ranks
+from timing import on_local_ranks, say
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import zeros
 
@@ -42,14 +42,28 @@ def write(folder):
         save_file(tensors, Path(folder, f"model-{number}.safetensors"))
 
 
+def model(mesh, placements=None):
+    """Return zeros, by default as tensor parallelism lays them out."""
+    return {
+        name: zeros(
+            shape, dtype=torch.bfloat16, device_mesh=mesh, placements=torch_placements(text)
+        )
+        for own in files()
+        for name, (shape, usual) in own.items()
+        for text in [placements or usual]
+    }
+
+
 def main(folder, laps):
     warnings.simplefilter("ignore")
-    mesh, rank = init_device_mesh("cpu", (4,)), dist.get_rank()
-    dst = {
-        name: zeros(shape, dtype=torch.bfloat16, device_mesh=mesh, placements=torch_placements(to))
-        for own in files()
-        for name, (shape, to) in own.items()
-    }
+    mesh = init_device_mesh("cpu", (4,))
+    for label, placements in (("Shards of rows", "S(0)"), ("tp=4", None)):
+        say(f"\n{label}\n")
+        race_into(model(mesh, placements), folder, laps)
+
+
+def race_into(dst, folder, laps):
+    rank = dist.get_rank()
 
     def whole_and_slice(backend):
         for path in sorted(Path(folder).glob("*.safetensors")):

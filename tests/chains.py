@@ -38,6 +38,7 @@ def shuffled(rng, x):
         f"x[{':, ' * dim}{order}]",
         f"x.index_select({dim}, torch.tensor({order}, device=x.device))",
         f"x[{':, ' * dim}torch.arange({len(order)}, device=x.device).remainder(2).argsort()]",
+        f"scattered(x, {dim}, {order})",
         f"x.flip({dim})",
         f"x.flip({[*range(x.ndim)]})",
         f"x.roll({rng.randint(-3, 3)}, {dim})",
@@ -45,6 +46,12 @@ def shuffled(rng, x):
         f"x.gather({dim}, torch.tensor({order}).view({along}).expand(x.shape))",
     ]
     return [rng.choice(ways)]
+
+
+def scattered(x, dim, order):
+    out = torch.empty_like(x)
+    out[(slice(None),) * dim + (order,)] = x
+    return out
 
 
 def padded(rng, x):

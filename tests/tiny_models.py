@@ -134,7 +134,7 @@ def check_equal(model, expected):
 
 
 def check_goes_both_ways(saved, mesh):
-    """Load a model's `save_pretrained` into a sharded meta model, and send that back as it was."""
+    """Load a model's `save_pretrained` into a sharded meta model, and save and send it again."""
     group = mesh.get_group()
     with tempfile.TemporaryDirectory() as folder:
         # save_pretrained writes only on the first rank.
@@ -144,8 +144,17 @@ def check_goes_both_ways(saved, mesh):
         expected = type(saved).from_pretrained(shared[0])
         stored = load_file(f"{shared[0]}/model.safetensors")
         model = sp.load(shared[0], sharded(on_meta(type(saved), expected.config), mesh), group)
+        sp.save(f"{shared[0]}/ours", model, group)
+        ours = load_file(f"{shared[0]}/ours/model.safetensors")
+        reopened = type(saved).from_pretrained(f"{shared[0]}/ours")
+        dist.barrier(group)
+    assert ours.keys() == stored.keys(), f"saves other names: {ours.keys() ^ stored.keys()}"
+    check_equal(reopened, expected)
     check_equal(model, expected)
     sent = {name: torch.empty_like(tensor) for name, tensor in stored.items()}
     sp.Transfer(model, sent, group, strict=False).run()
     for name, tensor in stored.items():
         assert torch.equal(sent[name], tensor), f"{name}, as a source"
+        assert ours[name].dtype == tensor.dtype and torch.equal(ours[name], tensor), (
+            f"{name}, saved"
+        )

@@ -31,6 +31,7 @@ PRELOADED = [
     "networkx",
     "torch._dynamo",
     "torch.distributed.fsdp",
+    "torch.distributed.checkpoint",
     "shardplan.cli",
     "shardplan.collectives",
     "shardplan.pytorch.dtensor.patching",

@@ -22,6 +22,7 @@ from ..views.model import PlanView
 from ..views.trace import plan_trace
 from ..views.units import counted
 from . import launch, options
+from .checkpoint_commands import convert, diff
 from .job_command import job
 from .nccl_tests import fit_logs
 
@@ -209,6 +210,13 @@ app.command(
         "  --dst 'o_proj,down_proj=S(1)' --dst 'norm=R' --dst 'S(0)'",
     )
 )(job)
+app.command(
+    epilog=_examples(
+        "shardplan convert step-1000/ exported/ --dtype bf16 --tensor 'model.*'",
+        "shardplan convert Llama-3-8B/ start/ --format dcp --through rules:from_hf",
+    )
+)(convert)
+app.command(epilog=_examples("shardplan diff step-1000/ exported/"))(diff)
 
 
 @app.command(epilog=_examples("shardplan verify plan.json"))

@@ -214,7 +214,8 @@ def job(
 
     with closing(OpenFiles()) as files:
         opened = open_checkpoint(checkpoint, files)
-    stored, floats = opened.catalog, None if dtype is None else dtype_of(dtype).name
+    stored = {name: info for name, info in opened.catalog.items() if not info.is_value}
+    floats = None if dtype is None else dtype_of(dtype).name
     for name in stored:
         opened.check_is_readable(name)
     sources = place("--src", src or (), stored, held)

@@ -75,23 +75,28 @@ def target_boxes(copies: Iterable[tuple[int, Copy]], shape: Shape) -> StoredBoxe
 
 
 @cached(64)
-def _all_stored_boxes(layout: Layout) -> tuple[list[tuple[int, tuple[Box, ShardView]]], Ints]:
+def all_stored_boxes(layout: Layout) -> tuple[list[tuple[int, tuple[Box, ShardView]]], Ints]:
     """Return each box of a layout with its rank, and their lower and upper corners as arrays."""
     stored = [(rank, own) for rank in layout.ranks for own in stored_boxes(layout, rank)]
     corners = ints([box for _, (box, _) in stored]).reshape(len(stored), 2, len(layout.shape))
     return stored, corners.swapaxes(0, 1)
 
 
-def boxes_by_rank(copy: Copy, layout: Layout, shape: Shape) -> dict[int, StoredBoxes]:
-    """Return the boxes that each rank holds of the target, of this shape, of a copy of a tensor."""
-    stored, (lowers, uppers) = _all_stored_boxes(layout)
+def copies_by_rank(copy: Copy, layout: Layout) -> dict[int, list[tuple[int, Copy]]]:
+    """Return `local_copies` for each rank that holds some of what a copy reads."""
+    stored, (lowers, uppers) = all_stored_boxes(layout)
     copies: dict[int, list[tuple[int, Copy]]] = defaultdict(list)
     for piece in without_carries(copy, layout.shape):
         lower, upper = bounds_of(piece, layout.shape)
         for number in np.flatnonzero(((lowers < upper) & (uppers > lower)).all(axis=1)).tolist():
             rank, own = stored[number]
             copies[rank] += local_copies(piece, layout.shape, [own])
-    return {rank: target_boxes(own, shape) for rank, own in copies.items() if own}
+    return {rank: own for rank, own in copies.items() if own}
+
+
+def boxes_by_rank(copy: Copy, layout: Layout, shape: Shape) -> dict[int, StoredBoxes]:
+    """Return the boxes that each rank holds of a copy's target, which has this shape."""
+    return {rank: target_boxes(own, shape) for rank, own in copies_by_rank(copy, layout).items()}
 
 
 def on_the_mesh(

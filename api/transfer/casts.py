@@ -44,11 +44,11 @@ def _name_of_float(dtype: Any) -> str | None:
 
 
 def chosen_dtypes(
-    casts: CheckedCasts, catalog: Catalog, not_weights: Collection[str]
+    casts: CheckedCasts, catalog: Catalog, buffers: Collection[str]
 ) -> dict[str, str]:
     """Return the new dtype of each floating tensor that is to be cast.
 
-    A single dtype skips what is not a weight: `not_weights`, 0-d tensors, and possible scales.
+    A single dtype skips what is not a weight: buffers, optimizer state, 0-d tensors and scales.
     """
     floats = [name for name, info in catalog.items() if _is_wide_float(dtype_of(info.dtype))]
     if casts is None:
@@ -56,12 +56,19 @@ def chosen_dtypes(
     if isinstance(casts, str):
         dtypes = {name: dtype_of(info.dtype) for name, info in catalog.items()}
         bytewide = [n for n, dtype in dtypes.items() if dtype.size == 1 and dtype.kind != "bool"]
-        skipped = {*not_weights, *_possible_scales(bytewide, floats)}
+        skipped = {*buffers, *optimizer_state(catalog), *_possible_scales(bytewide, floats)}
         return {name: casts for name in floats if catalog[name].shape and name not in skipped}
     rules = dict(casts)
     check_all_match(rules, catalog, "dtype")
     patterns = {name: first_match(name, rules) for name in floats}
     return {n: dtype for n, p in patterns.items() if p is not None and (dtype := rules[p])}
+
+
+def optimizer_state(names: Collection[str]) -> list[str]:
+    """Name what lies under "state" beside "param_groups", as in any optimizer's state dict."""
+    parted = (name.partition("param_groups.") for name in names)
+    prefixes = tuple({f"{prefix}state." for prefix, found, _ in parted if found})
+    return [name for name in names if name.startswith(prefixes)]
 
 
 def _possible_scales(quantized: Iterable[str], others: Iterable[str]) -> list[str]:
@@ -82,6 +89,11 @@ def check_keeps_values(held: str, wanted: str) -> None:
         )
 
 
+def is_widened(held: str, wanted: str) -> bool:
+    """Tell whether a cast takes what may be quantised values into a wide float."""
+    return held != wanted and _may_be_quantized(dtype_of(held)) and _is_wide_float(dtype_of(wanted))
+
+
 def check_scales_go_too(
     wanted: Iterable[tuple[str, str]], catalog: Catalog, used: Collection[str]
 ) -> None:
@@ -90,13 +102,7 @@ def check_scales_go_too(
     `wanted` has a (name, destination dtype) pair for each tensor that some rank receives. `used`
     has the names of the source's tensors that are transferred.
     """
-    widened = {
-        name: dtype
-        for name, dtype in wanted
-        if dtype != catalog[name].dtype
-        and _may_be_quantized(dtype_of(catalog[name].dtype))
-        and _is_wide_float(dtype_of(dtype))
-    }
+    widened = {name: dtype for name, dtype in wanted if is_widened(catalog[name].dtype, dtype)}
     left = _possible_scales(widened, (n for n in catalog if n not in used)) if widened else []
     if left:
         # Of several, name a scale beside its own weight.

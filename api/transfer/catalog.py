@@ -1,8 +1,10 @@
 """A catalog lists named tensors, and a source is a catalog with the means to read it."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..ir.layout.layout import Layout, Shape, shard_table
@@ -64,6 +66,11 @@ class Catalog(dict[str, TensorInfo]):
         return self._tied.get(name, (name,))
 
     @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the names, on which the numbers depend."""
+        return hashlib.sha256(repr(list(self)).encode()).hexdigest()[:12]
+
+    @cached_property
     def numbers(self) -> dict[str, int]:
         """Each tensor's position, by which ranks refer to it in their reports."""
         return {name: number for number, name in enumerate(self)}
@@ -75,6 +82,19 @@ class Source(ABC):
     catalog: Catalog
     changes: Collection[str] = ()
     """A line for each tensor that a conversion has changed, as far as this rank knows."""
+
+    buffers: Collection[str] = ()
+    """The tensors that are known to be a module's buffers."""
+    blocks: dict[str, Shape]
+    """The block of each quantised tensor for which the source states one."""
+
+    def paths(self, names: Iterable[str]) -> dict[str, tuple[str | int, ...]]:
+        """Return the keys under which each name was nested. All ranks call this."""
+        return {name: (name,) for name in names}
+
+    def scale_of(self, name: str) -> str | None:
+        """Name the block scales that the source can apply to a quantised tensor, if it has any."""
+        return None
 
     def check_is_readable(self, name: str) -> None:  # noqa: B027
         """Raise if a tensor is listed but cannot be read. Only wanted tensors are checked."""
@@ -105,8 +125,6 @@ class PassiveSource(Source):
 
     packs_below = 0
     """The size in bytes below which pieces should be read together."""
-    is_remote = False
-    """Whether it pays for ranks of one host to read common data once and pass it on."""
 
     @property
     def numbers(self) -> Mapping[str, int]:
@@ -120,6 +138,8 @@ class PassiveSource(Source):
 
 class Checkpoint(PassiveSource):
     """A source in files. Each format is a subclass, in a file of `checkpoints/`."""
+
+    path: Path
 
     @abstractmethod
     def locate(self, name: str, rank: int, shard: int) -> "InFile | Tensor":

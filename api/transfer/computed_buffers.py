@@ -6,8 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from ..pytorch.private import transformers
-from ..pytorch.private.modules import non_persistent_buffers, tensor_tables
+from ..pytorch.private.modules import non_persistent_buffers, tensor_tables, version_of
 from .modules import named_parts, outline_of
+
+_HAS_VALUES, _HUGE = "_shardplan_has_buffers", 1e15
 
 
 class ComputedBuffers:
@@ -16,9 +18,19 @@ class ComputedBuffers:
     Those are on the meta device, or hold whatever `to_empty()` has left in them.
     """
 
-    def __init__(self, module: nn.Module, is_kept: Callable[[str], bool]) -> None:
+    def __init__(self, module: nn.Module, prefix: str, is_kept: Callable[[str], bool]) -> None:
         self._module = module
-        self._places = {n: (part, key) for n, part, key in _unset(module) if not is_kept(n)}
+        buffers = list(_non_persistent(module))
+        self._owners = [part for _, part, _ in buffers]
+        # Beside meta parameters, a real buffer is one that the caller has set.
+        has_memory = bool(buffers) and not any(one.is_meta for one in module.parameters())
+        self._places = {
+            name: (part, key)
+            for name, part, key in buffers
+            if not is_kept(prefix + name)
+            and _is_unset(part, tensor_tables(part)[1][key], has_memory)
+        }
+        self.names = [name for name, _, _ in buffers]
         self.values: dict[str, Tensor] = {}
         if self._places:
             # Two runs from other starting values show what the model's own rules really write.
@@ -46,18 +58,32 @@ class ComputedBuffers:
                 device = (
                     like.device_mesh.device_type if hasattr(like, "device_mesh") else like.device
                 )
-            tensor_tables(owner)[1][key] = buffer = value.to(device, copy=True)
-            transformers.mark_as_initialized(buffer)
-        self.values = {}
+            tensor_tables(owner)[1][key] = value.to(device, copy=True)
+        for owner in self._owners:
+            setattr(owner, _HAS_VALUES, True)
+        self.values, self._owners = {}, []
 
 
-def _unset(module: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
-    """Yield the name, owner and key of each buffer to which transformers has given no values."""
+def _non_persistent(module: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
+    """Yield the name, the owner and the key of each such buffer in a transformers model."""
     models: tuple[str, ...] = ()
     for prefix, part in named_parts(module):
         models += (prefix,) if transformers.is_model(part) else ()
         for key in sorted(non_persistent_buffers(part)) if prefix.startswith(models) else ():
-            buffer = tensor_tables(part)[1].get(key)
-            is_set = transformers.is_initialized(part) or transformers.is_initialized(buffer)
-            if buffer is not None and (buffer.is_meta or not is_set):
+            if tensor_tables(part)[1].get(key) is not None:
                 yield prefix + key, part, key
+
+
+def _is_unset(owner: nn.Module, buffer: Tensor, has_memory: bool) -> bool:
+    """Tell whether a buffer is on the meta device, or holds what `to_empty()` has left."""
+    if buffer.is_meta:
+        return True
+    if version_of(buffer) or not buffer.numel():  # something has written to it
+        return False
+    if not (transformers.is_initialized(owner) or hasattr(owner, _HAS_VALUES)) and has_memory:
+        return True
+    if not buffer.is_floating_point():
+        return not buffer.any()
+    # Its module has had values, so only what no model computes shows that they are gone.
+    sizes = buffer.float().abs()
+    return bool(~sizes.any() | (~(sizes < _HUGE) | ((sizes > 0) & (sizes < 1 / _HUGE))).any())

@@ -49,8 +49,14 @@ class Destination(ABC):
         """Describe its tensors if it has a conversion, which needs those of all ranks."""
         return None
 
-    def meet(self, peers: Peers, signatures: Mapping[str, tuple[Shape, str]]) -> None:  # noqa: B027
-        """Learn of the ranks that it is matched among, and of the tensors that they convert."""
+    def meet(
+        self, peers: Peers, signatures: Mapping[str, tuple[Shape, str]]
+    ) -> tuple[str, str] | None:
+        """Learn of the ranks that it is matched among, and of the tensors that they convert.
+
+        Returns the fingerprint of its index map, if it has one.
+        """
+        return None
 
     def shapes(self) -> dict[str, Shape | None]:
         """Name the tensors that it takes, with their shapes, as far as it knows before `bind`."""

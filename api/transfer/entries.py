@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
-from ..executor import dtype_name, library_of, listed
+from ..executor import Extent, dtype_name, library_of, listed
 from ..ir.errors import ShardplanError, about, brief
 from ..ir.layout.layout import Layout, Shape
 from ..pytorch.private.modules import base_of
@@ -114,6 +114,13 @@ class Views(Entry):
 
 def is_module(given: object) -> bool:
     return "torch" in sys.modules and isinstance(given, sys.modules["torch"].nn.Module)
+
+
+def extent_of(array: Any) -> Extent:
+    """Return the memory of a plain torch tensor or NumPy array."""
+    library = library_of(array, "A shard")
+    shape, strides, dtype, _ = library.metadata(array)
+    return Extent.of(library.address(array), tuple(shape), strides, dtype.itemsize)
 
 
 def is_meta(shard: Any) -> bool:

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from functools import partial
+from itertools import pairwise
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
@@ -48,7 +49,8 @@ class Listing:
     A mapping's tensors are taken once. Modules, optimizers and functions are asked each time.
     """
 
-    def __init__(self, given: Any, side: Side) -> None:
+    def __init__(self, given: Any, side: Side, *, is_nested: bool = False) -> None:
+        self._is_nested = is_nested
         self.side, self.given = side, given
         while isinstance(self.given, Converted):
             self.given = self.given.end
@@ -63,6 +65,7 @@ class Listing:
         """The names of the values that functions have returned."""
         self._parts: list[tuple[str, Callable[[], dict[str, Any]]]] = []
         self._states: dict[str, tuple[Any, Any]] = {}
+        self._nesting: dict[str, bool] = {}
         self._add(given, "")
 
     @property
@@ -77,6 +80,11 @@ class Listing:
             for name, value in part().items():
                 self._put(values, prefix + name, value)
         return values
+
+    def nesting(self) -> dict[str, bool]:
+        """Return the prefix of each nested part, with whether that part is a list."""
+        own = ((prefix, optimizer.nesting()) for prefix, optimizer in self.optimizers.items())
+        return self._nesting | {p + name: one for p, parts in own for name, one in parts.items()}
 
     def last_steps(self) -> list[Callable[[], Any]]:
         """Return the calls that hand what a run has written to parts that do not have it yet."""
@@ -99,6 +107,11 @@ class Listing:
         elif _is_optimizer(given):
             from .optimizers import OptimizerState
 
+            if type(given).state_dict is not sys.modules["torch"].optim.Optimizer.state_dict:
+                raise ShardplanError(
+                    f"{type(given).__name__} in {self.side} keeps its state in a way of its own; "
+                    "pass the optimizer that it wraps, or the tensors of that state."
+                )
             self.optimizers[prefix] = OptimizerState(given, self.modules, self.side == "src")
             self._parts.append((prefix, self.optimizers[prefix].values))
         elif _is_stateful(given):
@@ -135,12 +148,15 @@ class Listing:
     def _add_items(self, container: Any, prefix: str) -> None:
         items = container.items() if isinstance(container, Mapping) else enumerate(container)
         for key, value in items:
-            is_part = _is_part(value)
+            # At the top, a list of tensors is one tensor's shards.
+            is_part = _is_part(value) or ((self._is_nested or prefix != "") and _are_tensors(value))
             if not isinstance(key, str) and not (isinstance(key, int) and (prefix or is_part)):
                 raise ShardplanError(
                     f"The name {brief(key)} in {self.side} is not a string; use str()."
                 )
             name = f"{prefix}{key}"
+            if is_part:
+                self._nesting[f"{name}."] = isinstance(value, list)
             if is_part and isinstance(value, list):
                 self._add_items(value, f"{name}.")
             elif is_part:
@@ -157,19 +173,20 @@ class Listing:
             raise ShardplanError(f"{self.side} has two values named {brief(name)}; rename one.")
         values[name] = value
 
-    def _flat(self, given: Any, prefix: str) -> dict[str, Any]:
-        inner = Listing(given, self.side)
+    def _flat(self, given: Any, prefix: str, *, is_nested: bool) -> dict[str, Any]:
+        inner = Listing(given, self.side, is_nested=is_nested)
         if inner.conversions or inner.optimizers:
             raise ShardplanError(
                 f"A function in {self.side} returns an optimizer or the result of converted(); "
                 "pass that itself, and not from a function."
             )
         values = inner.values()
+        self._nesting |= {prefix + name: is_list for name, is_list in inner.nesting().items()}
         self.temporary.update(prefix + name for name in values)
         return values
 
     def _results_of(self, function: Callable[[], Any], prefix: str) -> dict[str, Any]:
-        values = self._flat(function(), prefix)
+        values = self._flat(function(), prefix, is_nested=bool(prefix))
         for name, value in values.items() if self.side == "dst" else ():
             if isinstance(value, Slot):
                 raise _cannot_be_set(prefix + name)
@@ -178,7 +195,16 @@ class Listing:
     def _state_of(self, owner: Any, prefix: str) -> dict[str, Any]:
         state = owner.state_dict()
         self._states[prefix] = owner, state
-        return self._flat(state, prefix)
+        return self._flat(state, prefix, is_nested=True)
+
+
+def path_in(nesting: Mapping[str, bool], name: str) -> tuple[str | int, ...]:
+    """Return the keys that a name was joined from."""
+    ends = (at + 1 for at, letter in enumerate(name) if letter == ".")
+    edges = [0, *(end for end in ends if name[:end] in nesting)]
+    keys = [name[start : stop - 1] for start, stop in pairwise([*edges, len(name) + 1])]
+    pairs = zip(edges, keys, strict=True)
+    return tuple(int(key) if nesting.get(name[:at]) and key.isdigit() else key for at, key in pairs)
 
 
 def _is_part(value: Any) -> bool:
@@ -190,9 +216,14 @@ def _is_part(value: Any) -> bool:
     return isinstance(value, Mapping | Converted) or callable(value) or _is_stateful(value)
 
 
+def _are_tensors(value: Any) -> bool:
+    is_list = isinstance(value, list) and bool(value)
+    return is_list and all(hasattr(one, "__torch_function__") for one in value)
+
+
 def _is_pair(value: Any) -> bool:
     """Tell no shard with its boxes, which is made of plain values too, from a plain value."""
-    if not isinstance(value, tuple | list) or len(value) != 2:
+    if not isinstance(value, tuple) or len(value) != 2:
         return False
     return value[0] in (None, [], ()) and isinstance(value[1], tuple | list | None)
 

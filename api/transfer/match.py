@@ -4,7 +4,6 @@ Every check of names, shapes, dtypes and ties is made here, before anything is w
 and raises the same error on all ranks.
 """
 
-import hashlib
 import math
 import sys
 from collections import defaultdict
@@ -30,14 +29,20 @@ from ..shards import (
 )
 from ..shards.joining import Joined, absent_rank, join, layout_of, ranks_with_elements
 from ..views.units import counted, size
-from .casts import check_keeps_values, check_precision_is_kept, check_scales_go_too
+from .casts import (
+    check_keeps_values,
+    check_precision_is_kept,
+    check_scales_go_too,
+    is_widened,
+    optimizer_state,
+)
 from .catalog import Source
 from .destinations import Destination, Prepared
 from .entries import Entry, about_tensor, local_shards, other_shape
 from .listing import is_loader
 from .patterns import Keep, checked_keep, first_match, matches_any
 from .peers import Peers
-from .signatures import Sketches, gather_signatures
+from .signatures import Sketches, check_traced_alike, gather_signatures
 from .tensor_destination import TensorDestination
 
 
@@ -60,14 +65,14 @@ def destination_among(peers: Peers, dst: Any, *, is_reused: bool = True) -> Dest
         made.append(destination_of(dst, is_reused=is_reused))
         return made[0].sketch(peers.rank)
 
-    def trace_destination() -> None:
-        made[0].meet(peers, signatures or {})
+    def trace_destination() -> tuple[str, str] | None:
+        return made[0].meet(peers, signatures or {})
 
     signatures = gather_signatures(peers, read_destination, "dst")
     if signatures is None:
         trace_destination()
     else:
-        peers.together(trace_destination)
+        check_traced_alike(peers, trace_destination)
     return made[0]
 
 
@@ -158,6 +163,9 @@ class Match:
         self._check_all_pass_over()
         self._check_ties()
         self._check_no_rank_is_absent()
+        self.scaled = self._find_scaled()
+        """The quantised tensors that are widened, and whose scales the source is to apply."""
+        self._scales = {source.scale_of(name) or "" for name in self.scaled}
         self._used = self._check_all_is_wanted(reports.agreed(lambda one: one.strict, "strict"))
         self._check_quantized_and_narrowed()
         if any(report.needs_memory for report, _ in self._distinct):
@@ -223,7 +231,7 @@ class Match:
             patterns={pattern: matches_any(pattern, destination.names) for pattern in self.keep},
             needs_memory=bool(self._on_meta),
             strict=strict,
-            names=hashlib.sha256(repr(self._names).encode()).hexdigest()[:12],
+            names=catalog.fingerprint,
         )
 
     def _weights_with_a_source(self) -> tuple[list[list[str]], list[str]]:
@@ -305,6 +313,25 @@ class Match:
                     "it out of the source."
                 )
 
+    def _find_scaled(self) -> set[str]:
+        """Name the tensors that all ranks take straight into wide floats, without their scales."""
+        catalog, listed_numbers = self.source.catalog, set[int]()
+        dtypes: dict[int, set[str]] = defaultdict(set)
+        for report, _ in self._distinct:
+            listed_numbers.update(report.used, *(wish.numbers for wish in report.wishes))
+            for wish in (wish for wish in report.wishes if wish.dtype):
+                for number in wish.numbers:
+                    dtypes[number].add(wish.dtype or "")
+        whole = {number for report, _ in self._distinct for number in report.whole}
+        return {
+            name
+            for number, own in dtypes.items()
+            if (scale := self.source.scale_of(name := self._names[number]))
+            and number not in whole
+            and catalog.numbers[scale] not in listed_numbers
+            and all(is_widened(catalog[name].dtype, dtype) for dtype in own)
+        }
+
     def _check_quantized_and_narrowed(self) -> None:
         wanted: dict[tuple[str, str], None] = {}
         read: set[int] = set()
@@ -316,7 +343,9 @@ class Match:
                 names = (self._names[number] for number in numbers if number not in whole)
                 wanted |= dict.fromkeys((name, dtype) for name in names if dtype)
             read |= set(report.used).union(*(wish.numbers for wish in report.wishes)) - ignored
-        check_scales_go_too(wanted, self.source.catalog, {self._names[number] for number in read})
+        unscaled = [(name, dtype) for name, dtype in wanted if name not in self.scaled]
+        taken = {self._names[number] for number in read} | self._scales
+        check_scales_go_too(unscaled, self.source.catalog, taken)
         check_precision_is_kept(wanted, self.source.catalog)
 
     def _check_ties(self) -> None:
@@ -355,15 +384,20 @@ class Match:
         numbers: set[int] = set()
         for report, _ in self._distinct:
             numbers.update(report.used, *(wish.numbers for wish in report.wishes))
-        used, catalog = {self._names[number] for number in numbers}, self.source.catalog
+        used, catalog = (
+            {self._names[number] for number in numbers} | self._scales,
+            self.source.catalog,
+        )
         if not used:
             raise self._nothing_wanted()
         excused = {n for one, _ in self._distinct for n in (*one.passed_over, *one.not_needed)}
         unused = (n for number, n in enumerate(catalog) if n not in used and number not in excused)
         if strict and (left := [n for n in unused if used.isdisjoint(catalog.names_of(n))]):
+            is_state = set(left) <= set(optimizer_state(catalog))
+            advice = "pass the optimizer itself, or step it once" if is_state else "add to dst"
             raise ShardplanError(
                 f"{brief(left)[1:-1]} {'is' if len(left) == 1 else 'are'} in the source but in no "
-                "rank's dst; add to dst, or pass strict=False."
+                f"rank's dst; {advice}, or pass strict=False."
             )
         return used
 

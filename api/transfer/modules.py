@@ -125,7 +125,8 @@ def _tensors_under_fsdp1(module: nn.Module, side: str) -> dict[str, Any]:
                 named[prefix + name] = Views([box for box, _ in stored], views, None, shape)
         for name, tensor in chain(*(table.items() for table in tensor_tables(part))):
             is_left_out = tensor is None or name in non_persistent_buffers(part)
-            if not (is_left_out or fsdp.is_flattened(tensor)):
+            is_flat = any(name == one.name for one in ranges.get(part, ()))
+            if not (is_left_out or is_flat or fsdp.is_flattened(tensor)):
                 named[prefix + name] = tensor
     return named
 
@@ -150,8 +151,8 @@ def outline_of(module: nn.Module) -> nn.Module:
             table.update({n: on_meta(one) for n, one in own.items() if not fsdp.is_flattened(one)})
         for _, name, shape, _, values in ranges.get(part, ()):
             vars(copy).pop(name, None)
-            meta = torch.empty(shape, dtype=values.dtype, device="meta")
-            tensor_tables(copy)[0][name] = nn.Parameter(meta, False)
+            meta = nn.Parameter(torch.empty(shape, dtype=values.dtype, device="meta"), False)
+            tensor_tables(copy)[0][name] = copies.setdefault(id(values), meta)
         for name, child in submodule_table(part).items():
             submodule_table(copy)[name] = None if child is None else outline(child)
         return copy

@@ -61,6 +61,12 @@ class OptimizerState:
                     values[prefix + key] = Slot([[names[one] for one in group["params"]]], 0)
         return values
 
+    def nesting(self) -> dict[str, bool]:
+        """Return the prefix of each nested part, with whether that part is a list."""
+        parts = [f"state.{name}." for name in self._names().values()]
+        parts += (f"param_groups.{number}." for number in range(len(self._optimizer.param_groups)))
+        return {"param_groups.": True} | dict.fromkeys(("state.", *parts), False)
+
     def lists_of_names(self) -> list[str]:
         """Name the values that only say which parameters a group has. No run changes those."""
         numbers = range(len(self._optimizer.param_groups))
@@ -108,8 +114,8 @@ def _like(name: str, info: TensorInfo, parameter: Tensor, group: Mapping[str, An
     dtype, is_step = torch_dtype(info.dtype), name.endswith(".step")
     if info.is_value:
         return None
-    if dtype.is_floating_point and not is_step and info.shape:
-        dtype = parameter.dtype
+    if dtype.is_floating_point and dtype.itemsize > 1 and not is_step and info.shape:
+        dtype = torch.promote_types(dtype, parameter.dtype)  # a master copy is never rounded
     if info.shape == parameter.shape and not is_step:
         return torch.zeros_like(parameter, dtype=dtype)
     if not info.shape:

@@ -52,11 +52,18 @@ class Writes(NamedTuple):
 class Reads:
     """One rank's reads. A run calls `prepare`, `read` and then, on all ranks, `complete`.
 
-    Ranks start at different replicas of the source, by their `turn`.
+    Ranks start at different replicas of the source, by their `turn`. If they `can_share`, what
+    several ranks of a host want is read once and passed on.
     """
 
     def __init__(
-        self, match: Match, source: PassiveSource, memory_limit: int | None, turn: int = 0
+        self,
+        match: Match,
+        source: PassiveSource,
+        memory_limit: int | None,
+        turn: int = 0,
+        *,
+        can_share: bool = True,
     ) -> None:
         self._match, self._numbers, peers = match, source.numbers, match.peers
         boxes = {
@@ -66,7 +73,7 @@ class Reads:
         }
         neighbours = [r for r in peers.ranks if peers.hosts[r] == peers.hosts[peers.rank]]
         wants: dict[int, Wants] = {}
-        if source.is_remote and len(neighbours) > 1:
+        if can_share and len(neighbours) > 1:
             wants = {rank: list(self._wants_of(rank)) for rank in neighbours}
             memory_limit = memory_limit and memory_limit // 2  # the rest is for passing data on
         self._sharing = Sharing(boxes, wants, peers.communicator, memory_limit)
@@ -116,10 +123,19 @@ class Reads:
             writes.prepared.before()
         self._reading.run(reader, self._sharing.views_to_read(writes.views), on_progress)
 
-    def complete(self, writes: Writes) -> None:
-        """Pass on what other ranks of this host want too, and let the destination finish."""
+    def complete(
+        self, writes: Writes, adjust: Callable[[str, Shape, Box, Tensor], None] | None = None
+    ) -> None:
+        """Pass on what other ranks of this host want too, and let the destination finish.
+
+        In between, `adjust` gets each box of the match's `scaled` tensors, with its values.
+        """
         self._sharing.pass_on(writes.views)
         with torch.inference_mode():
+            for name in self._match.scaled & self._match.wanted.keys() if adjust else ():
+                place, views = self._match.wanted[name].place, writes.views.get(self._numbers[name])
+                for part, view in zip(place.parts, views or (), strict=False):
+                    adjust(name, place.layout.shape, part.box, view)  # type: ignore[misc]
             for shard, identity in writes.fills:
                 shard.fill_(identity)
         if writes.prepared.finish:

@@ -58,3 +58,18 @@ def gather_signatures(
             dtypes = (one.dtype for one, _ in sketches if one.dtype)
         signatures[name] = shape, next(dtypes, "float32")
     return signatures
+
+
+def check_traced_alike(peers: Peers, trace: Callable[[], tuple[str, str] | None]) -> None:
+    """Have all ranks trace, and raise if some give the same names to other elements.
+
+    `trace` returns the fingerprint of a rank's index map, or None if it has none.
+    """
+    kind: Any = tuple[str, str] | None
+    first: dict[str, tuple[str, int]] = {}
+    for found, (rank, *_) in peers.gather(kind, trace).distinct():
+        if found and (other := first.setdefault(found[0], (found[1], rank)))[0] != found[1]:
+            raise ShardplanError(
+                f"The conversion arranges elements otherwise on rank {rank} than on rank "
+                f"{other[1]}; have it depend on neither the rank nor chance."
+            )

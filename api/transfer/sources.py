@@ -1,9 +1,9 @@
 """The source whose tensors are held by the ranks of this job."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from ..executor import Reports, agreed, dtype_name, listed
 from ..ir.errors import ShardplanError, about, brief
@@ -25,19 +25,22 @@ from ..shards.joining import Joined, join, whole_shape
 from ..types import SourceLike
 from .catalog import Catalog, Source, TensorInfo, Transform
 from .entries import Entry, about_tensor, as_tensor, local_shards
+from .listing import path_in
 from .named_tensors import NamedTensors
 from .patterns import first_match
 from .peers import Peers
 from .quantizing import Quantize, Rules, checked_rules
 from .replicas import ReplicaCheck
-from .signatures import Sketches, gather_signatures, sketches_of
+from .signatures import Sketches, check_traced_alike, gather_signatures, sketches_of
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from .conversions.local import LocalConversion
 
-Wanted = Callable[[], dict[str, Shape | None]]
+Spelling = Literal["memory", "checkpoint", "saved"] | Callable[[], dict[str, Shape | None]]
+"""The names that a transformers model is to have. "saved" are its checkpoint's without those that
+`save_pretrained` leaves out. A function gives what this rank's destination takes."""
 
 
 class _Held(NamedTuple):
@@ -47,7 +50,6 @@ class _Held(NamedTuple):
     dtype: str | None
     is_whole: bool
     is_buffer: bool
-    is_weight: bool
     is_value: bool
 
 
@@ -78,33 +80,43 @@ class JobSource(Source):
     named: NamedTensors
 
     def __init__(
-        self, src: SourceLike, quantize: Quantize, peers: Peers, wanted: Wanted = dict
+        self,
+        src: SourceLike,
+        quantize: Quantize,
+        peers: Peers,
+        spelling: Spelling,
+        *,
+        is_reused: bool = True,
     ) -> None:
-        """`wanted` gives what this rank's destination takes, if the other end is known."""
-        self._peers = peers
+        self._peers, self._spelling = peers, spelling
         self._conversion: LocalConversion | None = None
+        self._is_as_saved = False
 
         def read_source() -> Sketches:
-            self.named = named = NamedTensors(src, "src")
-            is_converted = named.listing.conversions or named.models()
+            self.named = named = NamedTensors(src, "src", is_reused=is_reused)
+            is_converted = named.listing.conversions or self._has_models()
             return sketches_of(named.entries, "src", peers.rank) if is_converted else None
 
+        def trace_source() -> tuple[str, str] | None:
+            return self._convert(signatures or {}, taken, checked_rules(quantize))
+
         def describe_source() -> _Holdings:
-            rules = checked_rules(quantize) or None
-            is_as_saved = signatures is not None and self._convert(signatures, taken, rules or ())
-            return self._describe(rules, is_as_saved)
+            return self._describe(checked_rules(quantize) or None)
 
         signatures, taken = gather_signatures(peers, read_source, "src"), dict[str, Shape | None]()
-        if signatures is not None and any(peers.gather(bool, self._has_models).values()):
-            for shapes, _ in peers.gather(dict[str, Shape | None], wanted).distinct():
+        if signatures and callable(spelling) and any(peers.gather(bool, self._has_models).values()):
+            for shapes, _ in peers.gather(dict[str, Shape | None], spelling).distinct():
                 taken |= shapes
+        if signatures is not None:
+            check_traced_alike(peers, trace_source)
         reports = peers.gather(_Holdings, describe_source)
         self._parts: dict[str, list[Part] | None] = {}
         """The tensors of which this rank has elements, each with its parts if it is cut up."""
         self._shapes: dict[Layout, Sequence[Shape]] = {}
         self._whole: list[str] = []
-        self.not_weights: set[str] = set()
-        """The tensors that are known to be a module's buffers, or an optimizer's state."""
+        self.buffers: set[str] = set()
+        self.blocks = {}
+        self._frozen: dict[str, Any] | None = None
         self.catalog = self.held = self._join(reports)
         self.rules = reports.agreed(lambda one: one.rules, "quantize")  # only holders need them
         self.transform: Transform | None = None
@@ -120,24 +132,33 @@ class JobSource(Source):
             replicas.check(sum(peers.gather(int, sample_replicas).values()))
 
     def _has_models(self) -> bool:
-        return bool(self.named.models())
+        return self._spelling != "memory" and bool(self.named.models())
 
     def _convert(
         self,
         signatures: Mapping[str, tuple[Shape, str]],
         wanted: Mapping[str, Shape | None],
         rules: Rules,
-    ) -> bool:
-        """Trace this rank's conversions, and tell whether any gives a checkpoint's form."""
+    ) -> tuple[str, str] | None:
+        """Trace this rank's conversions, and return the fingerprint of their index map."""
         named, peers = self.named, self._peers
-        if not (named.listing.conversions or named.models()):
-            return False
-        from .conversions.index_map import changes
+        if not (named.listing.conversions or self._has_models()):
+            for name in (name for name in named.entries if name in signatures):
+                raise ShardplanError(
+                    f"Other ranks convert {brief(name)} of src, and this one does not; pass the "
+                    "same end on all ranks that hold it."
+                )
+            return None
+        from .conversions.index_map import changes, check_keeps_scales, fingerprint
         from .conversions.local import LocalConversion, Splitting
         from .conversions.sources import map_of_source
 
         conversions, patterns = named.listing.conversions, dict(rules)
-        index_map, is_as_saved = map_of_source(conversions, named.models(), signatures, wanted)
+        models, is_saved = named.models() if self._has_models() else {}, self._spelling == "saved"
+        index_map, self._is_as_saved = map_of_source(
+            conversions, models, signatures, wanted, is_saved
+        )
+        check_keeps_scales(index_map, signatures)
 
         def splitting(name: str) -> Splitting:
             """Leave a tensor that is to be quantised in its own shape, in which its blocks lie."""
@@ -149,15 +170,15 @@ class JobSource(Source):
             place = peers.rank, peers.size
             arguments = index_map, named.entries, signatures, splitting
             self._conversion = LocalConversion(*arguments, "src", place)
-        return is_as_saved
+        return fingerprint(index_map) if conversions else None
 
     def _converted(self, entries: Mapping[str, Entry]) -> Mapping[str, Entry]:
         return self._conversion.apply(entries).entries if self._conversion else entries
 
-    def _describe(self, rules: Rules | None, is_as_saved: bool) -> _Holdings:
+    def _describe(self, rules: Rules | None) -> _Holdings:
         rank, named, conversion = self._peers.rank, self.named, self._conversion
         places: dict[_Place, int] = {}
-        tensors, states = {}, tuple(named.listing.optimizers)
+        tensors = {}
         for name, entry in self._converted(named.entries).items():
             with about_tensor(name, "src"):
                 where, local = entry.where, entry.local()
@@ -169,16 +190,14 @@ class JobSource(Source):
                     check_shapes(where, list(map(size_of, own.boxes)), found.shapes)
             origins = conversion.index_map[name].origins if conversion else [name]
             is_buffer = bool(origins) and named.buffers.issuperset(origins)
-            is_weight = not is_buffer and not any(one.startswith(states) for one in origins)
             is_whole = entry.is_whole
             if is_buffer and _is_replicated(own) and found.shapes == (where.shape,):
                 own, is_whole = InBoxes((((0,) * len(where.shape), where.shape),)), True
             place = places.setdefault(_Place(own, entry.stated, entry.split), len(places))
             is_whole = is_whole and found.device_type != "meta"
-            flags = is_whole, is_buffer, is_weight, entry.is_value
-            tensors[name] = _Held(place, found.dtype, *flags)
+            tensors[name] = _Held(place, found.dtype, is_whole, is_buffer, entry.is_value)
         ties = conversion.ties(named.ties) if conversion else named.ties
-        return _Holdings(tuple(places), tensors, tuple(ties), rules, is_as_saved)
+        return _Holdings(tuple(places), tensors, tuple(ties), rules, self._is_as_saved)
 
     def _join(self, reports: Reports[_Holdings]) -> Catalog:
         """Work out each tensor's layout. Tensors that the ranks describe alike are joined once."""
@@ -211,10 +230,9 @@ class JobSource(Source):
         for name, by_report in listing.items():
             by_rank = {distinct[number][1][0]: held for number, held in by_report.items()}
             is_whole = all(held.is_whole for held in by_report.values())
-            is_buffer = any(held.is_buffer for held in by_report.values())
-            if not all(held.is_weight for held in by_report.values()):
-                self.not_weights.add(name)
-            if is_whole and not is_buffer:
+            if is_buffer := any(held.is_buffer for held in by_report.values()):
+                self.buffers.add(name)
+            elif is_whole:
                 self._whole.append(name)
             places = tuple((number, held.place) for number, held in by_report.items())
             with about("Tensor {}", name):
@@ -248,7 +266,20 @@ class JobSource(Source):
 
     def shards(self, fresh: SourceLike = None) -> dict[str, Any]:
         """Return this rank's present shards that have elements, or those of `fresh`."""
-        return self.shards_in(self.named.current(fresh))
+        return self.shards_in(self.named.current(fresh)) if self._frozen is None else self._frozen
+
+    def listed_shards(self) -> dict[str, Any]:
+        """Return the shards as they were first listed, without calling a function again."""
+        return self.shards_in(self.named.entries) if self._frozen is None else self._frozen
+
+    def freeze(self) -> None:
+        """Keep the shards as they were listed, for a caller that reads them at once."""
+        self._frozen = self.listed_shards()
+
+    def paths(self, names: Iterable[str]) -> dict[str, tuple[str | int, ...]]:
+        reports = self._peers.gather(dict[str, bool], self.named.listing.nesting).distinct()
+        nesting = {prefix: is_list for own, _ in reports for prefix, is_list in own.items()}
+        return {name: path_in(nesting, name) for name in names}
 
     def tensors(self, fresh: SourceLike = None) -> dict[str, list["Tensor"]]:
         """Return this rank's present shards of all of `held`, as checked torch tensors."""
@@ -279,10 +310,10 @@ def _is_replicated(own: LocalShards) -> bool:
 
 
 def job_source(
-    src: SourceLike, quantize: Quantize, peers: Peers, wanted: Wanted = dict
+    src: SourceLike, quantize: Quantize, peers: Peers, spelling: Spelling = "checkpoint"
 ) -> JobSource:
     """Return the source of the ranks' own tensors, quantised if any rank asks for that."""
-    source = JobSource(src, quantize, peers, wanted)
+    source = JobSource(src, quantize, peers, spelling)
     if source.rules:
         from .quantizing.block_scaled import Quantizer
 

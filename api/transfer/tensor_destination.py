@@ -29,7 +29,7 @@ class TensorDestination(Destination):
         self._listing = self._named.listing
         self._converted: IndexMap = {}
         self._map: DestinationMap | None = None
-        self._buffers: list[ComputedBuffers] = []
+        self._buffers: dict[str, ComputedBuffers] = {}
 
     def sketch(self, rank: int) -> Sketches:
         if not self._listing.conversions:
@@ -42,12 +42,15 @@ class TensorDestination(Destination):
             self._named.list_again()
         return self._named.entries
 
-    def meet(self, peers: Peers, signatures: "Signatures") -> None:
+    def meet(self, peers: Peers, signatures: "Signatures") -> tuple[str, str] | None:
         self._peers, self._signatures = peers, signatures
-        for prefix, convert in self._listing.conversions.items():
-            from .conversions.index_map import trace
+        if not self._listing.conversions:
+            return None
+        from .conversions.index_map import fingerprint, trace
 
+        for prefix, convert in self._listing.conversions.items():
             self._converted |= trace(convert, signatures, prefix)
+        return fingerprint(self._converted)
 
     def shapes(self) -> dict[str, Shape | None]:
         entries, rank = self._unconverted().items(), self._peers.rank
@@ -75,6 +78,7 @@ class TensorDestination(Destination):
         if optimizers:
             named.list_again()
         entries = self._entries()
+        self.changes = []
         self.ties, self.unwritten = named.ties, self._unlisted(is_kept)
         self.not_needed = [p + n for p, one in optimizers.items() for n in one.lists_of_names()]
         self._map = mapped = self._mapped(catalog)
@@ -88,19 +92,30 @@ class TensorDestination(Destination):
             if info.is_value and isinstance(entry, ValueEntry):
                 entry.resize(info.shape[0])
         prepared = self._prepared(entries)
-        self.names = {*entries, *prepared.entries, *(one.names[0] for one in self.unwritten)}
+        self.names: set[str] = {
+            *entries,
+            *prepared.entries,
+            *(one.names[0] for one in self.unwritten),
+        }
+        for prefix, buffers in self._buffers.items():
+            self.names |= {prefix + name for name in buffers.names}
+            self.changes = [
+                *self.changes,
+                *(f"{prefix}{n} <- transformers" for n in buffers.values),
+            ]
         named.release()
         return prepared
 
     def _unlisted(self, is_kept: Callable[[str], bool]) -> list[Unwritten]:
         """Return the tensors of the modules that are in no state dict, and cannot be computed."""
-        unwritten, self._buffers = [], []
+        unwritten = []
         for prefix, module in self._listing.modules.items():
             from .computed_buffers import ComputedBuffers
             from .modules import unlisted_tensors
 
-            buffers = ComputedBuffers(module, lambda name, p=prefix: is_kept(p + name))  # type: ignore[misc]
-            self._buffers.append(buffers)
+            if prefix not in self._buffers:  # before the module is given memory
+                self._buffers[prefix] = ComputedBuffers(module, prefix, is_kept)
+            buffers = self._buffers[prefix]
             for name, problem in unlisted_tensors(module, self._named.entries):
                 if name not in buffers.values:
                     unwritten.append(Unwritten((prefix + name,), problem))
@@ -135,7 +150,7 @@ class TensorDestination(Destination):
         entries, last = self._map.apply(held) if self._map else (dict(held), None)
         steps = [last] if last else []
         steps += (entry.finish for entry in held.values() if entry.is_staged)
-        steps += (buffers.install for buffers in self._buffers if buffers.values)
+        steps += (buffers.install for buffers in self._buffers.values() if buffers.names)
         steps += self._named.latest.last_steps()
 
         def finish() -> None:

@@ -26,7 +26,7 @@ from .patterns import Keep
 from .peers import Peers
 from .quantizing import Quantize
 from .replicas import ReplicaCheck
-from .sources import job_source
+from .sources import JobSource, job_source
 
 Shards = dict[str, Any]
 
@@ -98,16 +98,27 @@ class Transfer:
         quantize: Quantize = None,
         keep: Keep = (),
     ) -> None:
-        self._peers, self._dst, self._strict = Peers(group, src, dst), dst, strict
-        self._topology, self._memory_limit = topology, memory_limit
-        destination = destination_among(self._peers, dst)
-        self._source = source = job_source(src, quantize, self._peers, destination.shapes)
+        peers = Peers(group, src, dst)
+        destination = destination_among(peers, dst)
+        source = job_source(src, quantize, peers, destination.shapes)
+        self._dst, self._topology, self._strict = dst, topology, strict
+        self._join(source, destination, peers, memory_limit, keep)
+        source.named.release()
+
+    def _join(
+        self,
+        source: JobSource,
+        destination: Destination,
+        peers: Peers,
+        memory_limit: int | str | None,
+        keep: Keep,
+    ) -> None:
+        self._source, self._peers, self._memory_limit = source, peers, memory_limit
         computed = source.transform.results if source.transform else ()
         self._results = {name: source.empty(source.catalog[name]) for name in computed}
         """Memory for what a transform computes."""
         self._reading_results: Handle[Any] | None = None
-        self._set_up(destination, keep, source.shards_in(source.named.entries))
-        source.named.release()
+        self._set_up(destination, keep, source.listed_shards())
 
     def _set_up(self, dst: Destination, keep: Keep, inputs: Shards) -> None:
         """Match the destination, and make the plan. All ranks call this."""
@@ -345,6 +356,16 @@ class Transfer:
     def report(self) -> str:
         """Say what a run moves, and what is converted, sent whole or kept."""
         return self._report
+
+
+class TransferOfParts(Transfer):
+    """A transfer between ends that have been read already, of whatever the destination wants."""
+
+    def __init__(
+        self, source: JobSource, destination: Destination, peers: Peers, memory_limit: int | None
+    ) -> None:
+        self._dst, self._topology, self._strict = None, None, False
+        self._join(source, destination, peers, memory_limit, ())
 
 
 def _views_in(local: Any, views: Sequence[ShardView]) -> list[Any]:

@@ -6,7 +6,7 @@ import pickle
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from ..ir.errors import ShardplanError, brief
 from .entries import START_AGAIN, Entry
@@ -50,15 +50,24 @@ class _DataOnly(pickle.Unpickler):
         raise ShardplanError(f"A plain value names the code {module}.{name}, which is not run.")
 
 
+def pickled(value: Any) -> bytes:
+    """Return a plain value as bytes, which are equal for equal values."""
+    pickler = pickle.Pickler(stream := io.BytesIO(), protocol=4)
+    pickler.fast = True  # or the bytes would depend on which parts are the same object
+    pickler.dump(_builtin(value))
+    return stream.getvalue()
+
+
+def unpickled(data: bytes) -> Any:
+    return _DataOnly(io.BytesIO(data)).load()
+
+
 def encoded(value: Any, words: int | None = None) -> NDArray[np.int64]:
     """Return a value as so many words, or by default with room to grow.
 
     The last word is a hash, so that comparing samples of replicas compares the whole value.
     """
-    pickler = pickle.Pickler(stream := io.BytesIO(), protocol=4)
-    pickler.fast = True  # equal values then give equal bytes
-    pickler.dump(_builtin(value))
-    data = stream.getvalue()
+    data = pickled(value)
     needed = len(data) // _WORD_BYTES + 2
     words = words or max(_LEAST_WORDS, 2 ** (2 * needed).bit_length())
     if needed > words:
@@ -67,8 +76,8 @@ def encoded(value: Any, words: int | None = None) -> NDArray[np.int64]:
     return np.frombuffer(padded + hashlib.sha256(data).digest()[:_WORD_BYTES], np.int64).copy()
 
 
-def decoded(words: NDArray[np.int64]) -> Any:
-    return _DataOnly(io.BytesIO(words.tobytes())).load()
+def decoded(words: ArrayLike) -> Any:
+    return unpickled(np.asarray(words, np.int64).tobytes())
 
 
 class ValueEntry(Entry):

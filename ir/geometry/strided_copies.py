@@ -8,7 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise, product
-from operator import mul
+from operator import add, mul
 from typing import NamedTuple
 
 from ..limits import MAX_DIMS, MAX_RUNS, at_most
@@ -242,3 +242,12 @@ def split_shape(shape: Numbers, copies: Iterable[Copy]) -> Numbers:
 
 def check_box_count(count: int) -> None:
     at_most(count, MAX_RUNS, "The number of boxes of a tensor", "move it in larger pieces")
+
+
+def small_boxes(box: Corners, most: int) -> Iterator[Corners]:
+    """Cut a box along its leading dims into boxes of at most so many elements."""
+    lower, upper = box
+    sizes = [high - low for low, high in zip(*box, strict=True)]
+    steps = [max(most // math.prod(sizes[dim + 1 :]), 1) for dim in range(len(sizes))]
+    for corner in product(*map(range, lower, upper, steps)):
+        yield corner, tuple(map(min, map(add, corner, steps), upper))

@@ -259,6 +259,16 @@ def unlike_submeshes(rank):
     assert torch.equal(dst["w"], ramp(24)[5:19])
 
 
+def ranks_that_convert_otherwise(rank):
+    mine, theirs = spread({"w": ramp(8, 8)}, device_mesh((8,)), Shard(0)), {"w": ramp(8, 8)}
+    rolled = sp.converted(mine, lambda t: {"w": t["w"].roll(rank, 1)})
+    for ends in ((rolled, theirs), (theirs, rolled)):
+        with pytest.raises(sp.ShardplanError, match="otherwise on rank 1 than on rank 0"):
+            sp.Transfer(*ends)
+    with pytest.raises(sp.ShardplanError, match="Other ranks convert 'w'"):
+        sp.Transfer(rolled if rank == 1 else mine, theirs)
+
+
 def quantized_by_the_converted_name(rank):
     mesh, mine = device_mesh((8,)), {"wq": ramp(8192, 8).sin()}
     src = sp.converted(spread(mine, mesh, Shard(0)), for_rope)
@@ -275,6 +285,7 @@ def quantized_by_the_converted_name(rank):
         a_mesh_layout_stays_one,
         experts_of_all_ranks_are_stacked,
         unlike_submeshes,
+        ranks_that_convert_otherwise,
         quantized_by_the_converted_name,
     ],
 )
@@ -364,6 +375,27 @@ def test_conversions_nest_and_compose(way):
     assert torch.equal(layer.weight, ramp(2, 3).t()) and dst["other"].tolist() == [7, 8]
 
 
+@every_way
+def test_shards_that_are_not_contiguous_may_be_tied_but_not_overlap(way):
+    def convert(t):
+        return {name: tensor.flatten() for name, tensor in t.items()}
+
+    weight = torch.zeros(4, 3).t()
+    once(way, {"a": ramp(12)}, sp.converted({"a": weight, "b": weight}, convert))
+    assert torch.equal(weight, ramp(3, 4))
+    overlapping = sp.converted({"a": weight[:2], "b": weight[1:]}, convert)
+    with pytest.raises(sp.ShardplanError, match="same memory"):
+        once(way, {"a": ramp(8), "b": ramp(8)}, overlapping)
+
+
+def test_a_scale_cannot_be_dropped(tmp_path):
+    stored = {"l.w": ramp(2, 2).to(torch.float8_e4m3fn), "l.w_scale": torch.ones(1)}
+    save_file(stored, tmp_path / "model.safetensors")
+    for call, end in ((sp.load, tmp_path), (sp.Transfer, stored)):
+        with pytest.raises(sp.ShardplanError, match=r"drops 'l\.w_scale'"):
+            call(sp.converted(end, lambda t: {"w": t["l.w"]}), {"w": torch.zeros(2, 2)})
+
+
 def test_numpy_arrays():
     mine, dst = {"w": np.asfortranarray(ramp(4, 3).numpy())}, {"w": np.ones(13, np.float64)}
 
@@ -375,6 +407,9 @@ def test_numpy_arrays():
     dst["w"] *= 2
     sp.Transfer(dst, sp.converted(mine, convert)).run()
     assert np.array_equal(mine["w"], 2 * ramp(4, 3))
+
+
+CAPTURED = torch.ones(4)
 
 
 def adds_one(t):
@@ -397,7 +432,10 @@ def hides_the_refusal(t):
         (lambda t: {"w": t["norm"].tolist()}, "applies tolist to 'norm'"),
         (lambda t: {"w": t["norm"].view(torch.int32)}, "a view as another dtype"),
         (lambda t: {"w": torch.cat([t["norm"][:2], torch.empty(2)])}, "neither copies nor padding"),
-        (lambda t: {"w": torch.arange(4.0)}, "from a constant tensor"),
+        (lambda t: {"w": torch.arange(4.0)}, "from a tensor that the function was not given"),
+        (lambda t: {"w": CAPTURED}, "from a tensor that the function was not given"),
+        (lambda t: {"w": CAPTURED.clone()}, "applies clone to a tensor that it was not given"),
+        (lambda t: {"w": t["norm"].clone().fill_(CAPTURED[0])}, "applies fill_ to 'norm'"),
         (lambda t: {"w": t["nrom"]}, r"raises KeyError: 'nrom', at .*named 'norm'"),
         (lambda t: {"w": t["norm"][[4]]}, "out of bounds"),
         (lambda t: t["norm"], "return {name: tensor}"),

@@ -8,7 +8,12 @@ import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
-from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, fully_shard
+from torch.distributed.fsdp import (
+    FullyShardedDataParallel,
+    MixedPrecision,
+    ShardingStrategy,
+    fully_shard,
+)
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor
 from torch.optim.lr_scheduler import ExponentialLR
@@ -50,6 +55,11 @@ def fsdp1(model, group, **options):
     return FullyShardedDataParallel(model, group, device_id=CPU, **options)
 
 
+def fsdp1_that_stays_gathered(model, group):
+    strategy = ShardingStrategy.SHARD_GRAD_OP
+    return fsdp1(model, group, use_orig_params=True, sharding_strategy=strategy)
+
+
 def fsdp1_nested(model, group):
     policy, precision = ModuleWrapPolicy([nn.BatchNorm1d]), MixedPrecision(torch.float64)
     return fsdp1(
@@ -75,7 +85,9 @@ def a_wrapped_module(rank, wrap):
 
 
 @pytest.mark.oldest_torch
-@pytest.mark.parametrize("wrap", [checkpointed_and_compiled, ddp, fsdp2, fsdp1, fsdp1_nested])
+@pytest.mark.parametrize(
+    "wrap", [checkpointed_and_compiled, ddp, fsdp2, fsdp1, fsdp1_that_stays_gathered, fsdp1_nested]
+)
 def test_a_wrapped_module_is_either_end_under_its_own_names(workers, wrap):
     workers.run(a_wrapped_module, wrap)
 
@@ -157,6 +169,31 @@ def test_training_goes_on_as_if_it_had_not_moved(way, options):
             run()
     assert dst["n"] == 3
     assert torch.equal(train(dst, 2)["model"].weight, train(src, 2)["model"].weight)
+
+
+class Average:
+    def __init__(self, value):
+        self.weights = [torch.full((2,), value), torch.full((3,), value)]
+
+    def state_dict(self):
+        return {"weights": [weight.clone() for weight in self.weights], "rules": [None, None]}
+
+    def load_state_dict(self, state):
+        self.weights = state["weights"]
+
+
+def test_a_state_dict_may_have_lists():
+    dst = sp.Transfer({"ema": Average(1.0)}, {"ema": Average(0.0)}).run()
+    assert torch.cat(dst["ema"].weights).tolist() == [1] * 5
+
+
+def test_an_optimizer_with_state_elsewhere_is_refused():
+    class Wrapping(torch.optim.SGD):
+        def state_dict(self):
+            return {}
+
+    with pytest.raises(sp.ShardplanError, match="Wrapping in src keeps its state"):
+        sp.Transfer(Wrapping(linear().parameters()), {})
 
 
 def test_the_names_are_those_of_torchs_checkpoints():

@@ -125,15 +125,39 @@ class TestInOneProcess:
         assert all(torch.equal(dst[name], one) for name, one in model.state_dict().items())
 
     @repeatedly
-    def test_buffers_that_to_empty_has_left_are_computed_once(self, models, way):
-        model = models.tiny("llama")
-        other = models.on_meta(type(model), model.config).to_empty(device="cpu")
-        other.model.rotary_emb.inv_freq.fill_(torch.nan)
-        once(way, model, other)
+    @pytest.mark.parametrize("is_initialized", [False, True])
+    def test_what_to_empty_has_left_and_lost(self, models, way, is_initialized):
+        model = models.tiny("gemma")
+        other = models.on_meta(type(model), model.config)
+        if is_initialized:
+            other.init_weights()
+        rotary = other.to_empty(device="cpu").model.rotary_emb
+        for part in (rotary, other.model.embed_tokens):
+            for name, buffer in list(part.named_buffers()):
+                setattr(part, name, torch.full_like(buffer, 3e-41 if is_initialized else 0.5))
+        tensors = {n: t for n, t in model.state_dict().items() if n != "lm_head.weight"}
+        assert "inv_freq <- transformers" in once(way, tensors, other)
         models.check_equal(other, model)
-        other.model.rotary_emb.inv_freq.mul_(2)
+        rotary.inv_freq = 2 * rotary.inv_freq
         once(way, model, other)
-        assert torch.equal(other.model.rotary_emb.inv_freq, 2 * model.model.rotary_emb.inv_freq)
+        assert torch.equal(rotary.inv_freq, 2 * model.model.rotary_emb.inv_freq)
+
+    def test_a_buffer_that_was_set_on_a_meta_model_stays(self, models):
+        model = models.tiny("llama")
+        other = models.on_meta(type(model), model.config)
+        other.model.rotary_emb.inv_freq = torch.full((4,), 0.25)
+        sp.Transfer(model, other).run()
+        assert other.model.rotary_emb.inv_freq.tolist() == [0.25] * 4
+
+    @pytest.mark.parametrize(
+        ("name", "shape"),
+        [("output.weight", (67, 32)), ("lm_head.lora.weight", (2,)), ("layers.7.up.weight", (2,))],
+    )
+    def test_not_every_stray_name_is_another_tasks_head(self, models, name, shape):
+        model = models.tiny("gemma")
+        src = {n: t.clone() for n, t in model.state_dict().items() if n != "lm_head.weight"}
+        with pytest.raises(sp.ShardplanError, match="in the source but in no rank's dst"):
+            sp.Transfer(src | {name: torch.ones(shape)}, model)
 
     def test_old_spellings_a_prefix_and_other_heads(self, models, tmp_path):
         from transformers import BertConfig, BertForMaskedLM, BertForPreTraining, BertModel

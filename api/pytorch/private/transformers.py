@@ -20,6 +20,10 @@ def ignored_on_load(model: Any) -> list[str]:
     return [*(model._keys_to_ignore_on_load_unexpected or ()), *old_buffers]
 
 
+def ignored_on_save(model: Any) -> set[str]:
+    return set(model._keys_to_ignore_on_save or ())
+
+
 def initialize(module: Any, own: Callable[[Any], None] | None = None) -> None:
     """Initialise each module by the rule of the innermost model around it, children first."""
     own = module._init_weights if is_model(module) else own
@@ -29,10 +33,6 @@ def initialize(module: Any, own: Callable[[Any], None] | None = None) -> None:
         own(module)
 
 
-def is_initialized(module_or_tensor: object) -> bool:
-    """Tell whether transformers has given something values, which it never does on meta."""
-    return getattr(module_or_tensor, "_is_hf_initialized", False)
-
-
-def mark_as_initialized(tensor: Any) -> None:
-    tensor._is_hf_initialized = True
+def is_initialized(module: object) -> bool:
+    """Tell whether transformers has initialised a module, which building one on meta does not."""
+    return getattr(module, "_is_hf_initialized", False)

@@ -9,9 +9,30 @@ from ...types import Converted
 from ..catalog import Checkpoint
 from ..conversions import after
 from .files import OpenFiles
+from .folders import METADATA, SAFETENSORS, is_being_saved
 from .safetensors import open_safetensors
 
-FORMATS: list[Callable[[Path, OpenFiles], Checkpoint | None]] = [open_safetensors]
+
+def open_dcp(path: Path, files: OpenFiles) -> Checkpoint | None:
+    """Open a DCP folder, or its metadata file. Without collectives, each rank has written one."""
+    folder = path.parent if path.name == METADATA else path
+    metadata = [*folder.glob(METADATA)] or sorted(folder.glob(f"__*{METADATA}"))
+    if not metadata:
+        if any(folder.glob("*.distcp")) and not any(folder.glob("*.safetensors")):
+            raise ShardplanError(f"{str(path)!r} has no {METADATA}, so its save did not finish.")
+        return None
+    others = [file.name for file in folder.iterdir() if SAFETENSORS.fullmatch(file.name)]
+    if others and path == folder and not is_being_saved(folder):
+        raise ShardplanError(
+            f"{str(path)!r} has both DCP's {METADATA} and {min(others)!r}; name the file or the "
+            "index that you want."
+        )
+    from .dcp import Dcp  # loads torch
+
+    return Dcp(folder, metadata, files)
+
+
+FORMATS: list[Callable[[Path, OpenFiles], Checkpoint | None]] = [open_dcp, open_safetensors]
 """Each opens a path, or returns None if that is not in its format. They are tried in order.
 
 safetensors must stay last: it takes a file of any name, and says why one cannot be read.

@@ -16,13 +16,17 @@ from ...ir.layout.layout import Layout, Shape
 from ...shards.views import ShardView, StoredBoxes, local_copies, split_for, target_boxes
 from ...types import Convert
 from ..catalog import Catalog, Checkpoint, TensorInfo
-from ..conversions.index_map import changes, ties_in, trace
+from ..conversions.index_map import changes, check_keeps_scales, ties_in, trace
+from ..quantizing import SCALE_SUFFIX
+from .ranges import are_equal
 
 
 class ConvertedCheckpoint(Checkpoint):
     def __init__(self, base: Checkpoint, convert: Convert) -> None:
-        self._base, stored = base, base.catalog
-        self._map = trace(convert, {name: (one.shape, one.dtype) for name, one in stored.items()})
+        self._base, self.path, stored = base, base.path, base.catalog
+        signatures = {name: (one.shape, one.dtype) for name, one in stored.items()}
+        self._map = trace(convert, signatures)
+        check_keeps_scales(self._map, signatures)
         self.changes = changes(self._map, stored, "->")
         self._stored, placed = cache(self._stored_boxes), cache(_placed)
         self._views: dict[str, Sequence[tuple[int, ShardView]]] = {}
@@ -39,6 +43,8 @@ class ConvertedCheckpoint(Checkpoint):
             unsplit = None if layout.shape == result.shape else result.shape
             tensors[name] = TensorInfo(layout, result.dtype, unsplit)
         self.catalog = Catalog(tensors, ties_in(self._map, stored.ties), is_as_saved=True)
+        renamed = ((name, result.copy_of or "") for name, result in self._map.items())
+        self.blocks = {name: base.blocks[old] for name, old in renamed if old in base.blocks}
 
     def _stored_boxes(self, name: str) -> tuple[Shape, StoredBoxes, list[InFile]]:
         """Return the shape of a stored tensor's layout, its boxes, and the file of each."""
@@ -69,11 +75,14 @@ class ConvertedCheckpoint(Checkpoint):
         casts = tuple(map(dtype_name, dtypes[1:]))
         return self._stored(origin)[2][file]._replace(view=view, casts=casts)
 
+    def scale_of(self, name: str) -> str | None:
+        """Name a tensor's scales only if both are as they were stored, so that the blocks hold."""
+        stored, scale = self._map[name].copy_of, self._map.get(name + SCALE_SUFFIX)
+        is_as_stored = stored and scale and scale.copy_of == stored + SCALE_SUFFIX
+        return name + SCALE_SUFFIX if is_as_stored else None
+
     def are_equal(self, first: str, second: str, part: int, parts: int) -> bool:
-        one, other = self._map[first].copy_of, self._map[second].copy_of
-        return (
-            one is not None and other is not None and self._base.are_equal(one, other, part, parts)
-        )
+        return are_equal(self, first, second, part, parts)
 
 
 def _placed(

@@ -4,9 +4,16 @@ import os
 from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import BinaryIO
 
 from ...ir.errors import ShardplanError
+
+# What parsing can raise if a file is damaged, or has another form than it should.
+DAMAGED = (
+    *(UnpicklingError, EOFError, LookupError, ValueError, TypeError, AttributeError),
+    *(OverflowError, MemoryError),
+)
 
 
 def _version(status: os.stat_result) -> tuple[int, ...]:
@@ -41,7 +48,7 @@ class OpenFiles:
             if not version == named == _version(os.fstat(file.fileno())):
                 state = "dst may mix two versions" if has_read else "nothing has been written"
                 raise ShardplanError(
-                    f"{str(path)!r} changed while it was being loaded, and {state}; load it "
+                    f"{str(path)!r} changed while it was being read, and {state}; read it "
                     "again once it is complete."
                 )
 

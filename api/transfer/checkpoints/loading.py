@@ -5,17 +5,22 @@ import time
 from contextlib import closing
 from typing import TypeVar
 
+import torch
+
 from ...compiling import never_compiled
+from ...executor import listed
 from ...ir.errors import ShardplanError
 from ...ir.files import PathLike
+from ...shards import device_of
 from ...types import Converted, DestinationLike, Group
 from ..catalog import Checkpoint
 from ..match import Match, destination_among
 from ..patterns import Keep
 from ..peers import Peers
 from ..reads import Reads, Writes, checked_limit
-from . import open_checkpoint, path_of
+from . import open_checkpoint
 from .files import OpenFiles
+from .scales import Scales
 
 logger = logging.getLogger("shardplan")
 
@@ -32,7 +37,7 @@ def load(
     memory_limit: int | str | None = None,
     keep: Keep = (),
 ) -> Filled:
-    """Fill `dst` in place from a safetensors file, index or folder, and return it.
+    """Fill `dst` in place from a DCP folder, or a safetensors file, index or folder, and return it.
 
     `dst` is as for Transfer, and `path` may come from `converted`. All ranks of `group` call this,
     and each reads only what it needs. Every element of `dst` must have a source, unless a pattern
@@ -44,8 +49,10 @@ def load(
         peers.together(job.open)
         destination = destination_among(peers, dst, is_reused=False)
         job.match = Match(job.checkpoint, destination, peers, strict=strict, keep=keep)
+        job.can_share = all(peers.gather(bool, job.is_on_one_device).values())
         peers.together(job.plan_reads)
         peers.together(job.read)
+        peers.together(job.complete)
     logger.info("Loaded %d bytes in %.3g s", job.reads.total_bytes, time.perf_counter() - started)
     return dst
 
@@ -56,6 +63,8 @@ class _Loading:
     checkpoint: Checkpoint
     match: Match
     reads: Reads
+    can_share: bool
+    _scales: Scales
     _writes: Writes
 
     def __init__(
@@ -67,19 +76,43 @@ class _Loading:
         self._limit = checked_limit(self._given_limit)
         self.checkpoint = open_checkpoint(self._path, self._files)
 
+    def is_on_one_device(self) -> bool:
+        """Tell whether this rank's shards can take part in a plan of the group."""
+        shards = self.match.shards_in(self.match.prepared.entries).values()
+        devices = {device_of(shard) for local in shards for shard in listed(local)}
+        try:
+            self.match.peers.communicator.transport.on(
+                torch.device(min(devices, default="cpu", key=str))
+            )
+        except ShardplanError:
+            return False
+        return len(devices) < 2
+
     def plan_reads(self) -> None:
         # All ranks have opened the files by now, so this shows whether they have the same ones.
         self._files.check_unchanged(has_read=False)
-        self.reads = Reads(self.match, self.checkpoint, self._limit)
+        self.reads = Reads(self.match, self.checkpoint, self._limit, can_share=self.can_share)
         self._writes = self.reads.prepare(self.match.prepared)
+        self._scales = Scales(self.checkpoint, self.match.scaled, self._limit)
+        # A chunk that is missing or damaged is found before anything is written.
+        names = list(self.checkpoint.catalog)
+        for read in self.reads.reads:
+            for shard in set(
+                zip(read.pieces.peer.tolist(), read.pieces.shard.tolist(), strict=True)
+            ):
+                for number in read.tensors.tolist():
+                    self.checkpoint.locate(names[number], *shard)
 
     def read(self) -> None:
         try:
             self.reads.read(self.checkpoint.reader(self._limit), self._writes)
         except (OSError, EOFError) as error:
             self._files.check_unchanged(has_read=True)
+            path = str(self.checkpoint.path)
             raise ShardplanError(
-                f"{str(path_of(self._path))!r} cannot be read ({error}), and dst is partly written."
+                f"{path!r} cannot be read ({error}), and dst is partly written."
             ) from None
+
+    def complete(self) -> None:
+        self.reads.complete(self._writes, self._scales.apply)
         self._files.check_unchanged(has_read=True)
-        self.reads.complete(self._writes)

@@ -1,31 +1,35 @@
-"""The safetensors format: one file, an index of several, or a folder of either."""
+"""The safetensors format: one file, an index of several, or a folder of either.
 
+torch's HuggingFaceStorageWriter also writes a file for each rank, with that rank's chunks.
+"""
+
+import base64
 import json
 import os
 import re
 from collections import Counter
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
 from ...ir.errors import ShardplanError, brief
 from ...ir.files import parse_json, reading
-from ...ir.geometry.index_sets import even_share
 from ...ir.geometry.strided_copies import StridedView
-from ...ir.layout.layout import Layout, Shape
-from ...ir.layout.mesh import Mesh
-from ..catalog import STAGED_BYTES, Catalog, Checkpoint, TensorInfo
-from .files import OpenFiles
+from ...ir.layout.boxes import Box, is_filled
+from ...ir.layout.layout import Shape
+from ..values import unpickled
+from .chunks import ChunkedCheckpoint
+from .files import DAMAGED, OpenFiles
+from .folders import SINGLE, TAGGED, is_being_saved
 
 if TYPE_CHECKING:
     from ...executor.readers.files import InFile
 
 # macOS leaves hidden files with the same endings.
 _INDEX, _FILE = "[!.]*.safetensors.index.json", "[!.]*.safetensors"
-_NUMBERED = re.compile(r"(.*-)\d+(-of-(\d+)\.safetensors)")
+_NUMBERED = re.compile(r"(?!shard-)(.*-)\d+(-of-(\d+)\.safetensors)")
 _DTYPES = {
     "BOOL": "bool",
     "BF16": "bfloat16",
@@ -41,88 +45,102 @@ _DTYPES = {
 }
 
 
+NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+VALUES, BLOCKS = "shardplan.values", "shardplan.blocks"
+"""The keys of a header's metadata under which `save` keeps plain values, and blocks' sizes."""
+
+
 class Stored(NamedTuple):
-    """One tensor in a file. `dtype` is the format's own name for it."""
+    """One tensor in a file, or one chunk of it. `dtype` is the format's own name for it."""
 
     path: Path
     descriptor: int
     shape: Shape
     dtype: str
     start: int
-    stop: int
+    corner: Shape | None
+    """Where a chunk starts in the whole tensor."""
 
 
-class Safetensors(Checkpoint):
-    """The tensors of some safetensors files, each of which is stored whole."""
+class _Header(NamedTuple):
+    tensors: dict[str, Stored]
+    values: dict[str, Any]
+    blocks: dict[str, Shape]
 
-    def __init__(self, stored: dict[str, Stored]) -> None:
-        self._stored = stored
-        whole = cache(lambda shape: Layout(shape, Mesh([1]), "R"))
-        # Elements of less than a byte are listed as uint8, and refused only if they are wanted.
-        self.catalog = Catalog(
-            {
-                name: TensorInfo(whole(one.shape), _DTYPES.get(one.dtype, "uint8"))
-                for name, one in stored.items()
-            },
-            is_as_saved=True,
-        )
 
-    def check_is_readable(self, name: str) -> None:
-        if (one := self._stored[name]).dtype not in _DTYPES:
-            raise ShardplanError(
-                f"{brief(name)} in {str(one.path)!r} is {one.dtype}, whose elements are no whole "
-                "bytes; save it as uint8."
-            )
+class Safetensors(ChunkedCheckpoint):
+    """The tensors of some safetensors files."""
 
-    def are_equal(self, first: str, second: str, part: int, parts: int) -> bool:
-        one, other = self._stored[first], self._stored[second]
-        if (one.shape, one.dtype) != (other.shape, other.dtype):
-            return False
-        start, stop = even_share(one.stop - one.start, parts, part)
-        for at in range(start, stop, STAGED_BYTES):
-            size = min(STAGED_BYTES, stop - at)
-            left, right = (os.pread(own.descriptor, size, own.start + at) for own in (one, other))
-            if left != right:
-                return False
-        return True
+    def __init__(self, path: Path, stored: dict[str, list[Stored]], headers: list[_Header]) -> None:
+        super().__init__(path)
+        self._stored: dict[str, list[Stored]] = {}
+        for name, chunks in stored.items():
+            by_box = {_box_of(chunk): chunk for chunk in chunks}
+            filled = {box: chunk for box, chunk in by_box.items() if is_filled(box)} or by_box
+            self._stored[name] = list(filled.values())
+            # No file states the whole shape of a tensor that is stored in chunks.
+            shape = tuple(map(max, zip(*(upper for _, upper in filled), strict=False)))
+            if len({chunk.dtype for chunk in chunks}) > 1:
+                self.refuse(name, "has chunks of different dtypes; save it again")
+            self.add_tensor(name, shape, _DTYPES.get(chunks[0].dtype, chunks[0].dtype), (*filled,))
+        for header in headers:
+            self.blocks |= header.blocks
+            for name, value in header.values.items():
+                self.add_value(name, value)
+        # torch writes the names that a model has in memory.
+        self.finish(is_as_saved=all(chunks[0].corner is None for chunks in stored.values()))
 
-    def locate(self, name: str, rank: int, shard: int) -> "InFile":
+    def locate_chunk(self, name: str, number: int) -> "InFile":
         from ...executor.readers.files import InFile  # loads torch
 
-        one = self._stored[name]
+        one = self._stored[name][number]
         return InFile(one.descriptor, one.start, StridedView.whole(one.shape), _DTYPES[one.dtype])
 
 
+def _box_of(chunk: Stored) -> Box:
+    lower = chunk.corner or (0,) * len(chunk.shape)
+    return lower, tuple(low + size for low, size in zip(lower, chunk.shape, strict=False))
+
+
 def open_safetensors(path: Path, files: OpenFiles) -> Safetensors | None:
-    """Read the headers of a file, an index or a folder. Returns None if they list no tensor."""
-    if path.is_dir() and (indices := sorted(path.glob(_INDEX))):
+    """Read the headers of a file, an index or a folder. Returns None if they list nothing."""
+    index = path if path.suffix.lower() == ".json" and not path.is_dir() else None
+    if path.is_dir() and (path / SINGLE).exists() and is_being_saved(path):
+        path = path / SINGLE
+    elif path.is_dir() and (indices := sorted(path.glob(_INDEX))):
         if len(indices) > 1:
             names = brief([index.name for index in indices])
             raise ShardplanError(f"{str(path)!r} has several indices, {names}; name one.")
-        stored = _indexed(indices[0], files)
-        single = indices[0].with_name(indices[0].name.removesuffix(".index.json"))
-        if single.exists() and all(one.path != single for one in stored.values()):
+        index = indices[0]
+    if index:
+        stored, headers = _indexed(index, files)
+        single = index.with_name(index.name.removesuffix(".index.json"))
+        if path != index and single.exists() and all(o[0].path != single for o in stored.values()):
             raise ShardplanError(
                 f"{str(path)!r} has both {single.name!r} and an index of other files, so one is "
                 "left from an earlier save; name the one that you want."
             )
-    elif path.suffix.lower() == ".json" and not path.is_dir():
-        stored = _indexed(path, files)
     else:
-        stored = _unindexed(_files_in(path) if path.is_dir() else [path], files)
-    return Safetensors(stored) if stored else None
+        stored, headers = _unindexed(_files_in(path) if path.is_dir() else [path], files)
+    found = Safetensors(path, stored, headers)
+    return found if found.catalog else None
 
 
-def _unindexed(paths: list[Path], files: OpenFiles) -> dict[str, Stored]:
-    tensors: dict[str, Stored] = {}
-    for path in paths:
-        for name, stored in _header(path, files).items():
-            if tensors.setdefault(name, stored) is not stored:
-                raise ShardplanError(
-                    f"{brief(name)} is in both {tensors[name].path.name!r} and {path.name!r}; "
-                    "name one file, or an index."
-                )
-    return tensors
+_Found = tuple[dict[str, list[Stored]], list[_Header]]
+
+
+def _unindexed(paths: list[Path], files: OpenFiles) -> _Found:
+    tensors: dict[str, list[Stored]] = {}
+    headers = [_header(path, files) for path in paths]
+    for name, stored in (pair for header in headers for pair in header.tensors.items()):
+        chunks = tensors.setdefault(name, [])
+        if chunks and None in (chunks[0].corner, stored.corner):
+            raise ShardplanError(
+                f"{brief(name)} is in both {chunks[0].path.name!r} and {stored.path.name!r}; "
+                "name one file, or an index."
+            )
+        chunks.append(stored)
+    return tensors, headers
 
 
 def _files_in(folder: Path) -> list[Path]:
@@ -130,7 +148,7 @@ def _files_in(folder: Path) -> list[Path]:
 
     Raise if numbered names, such as `model-00001-of-00004`, show that some files are missing.
     """
-    files = sorted(folder.glob(_FILE))
+    files = sorted(file for file in folder.glob(_FILE) if not TAGGED.fullmatch(file.name))
     matches = filter(None, (_NUMBERED.fullmatch(file.name) for file in files))
     for (start, end, due), count in Counter(match.groups() for match in matches).items():
         if count < int(due):
@@ -140,7 +158,7 @@ def _files_in(folder: Path) -> list[Path]:
     return files
 
 
-def _indexed(index: Path, opened: OpenFiles) -> dict[str, Stored]:
+def _indexed(index: Path, opened: OpenFiles) -> _Found:
     with suppress(OSError):  # which reading it reports
         opened.open(index)
     with reading(index) as content:
@@ -150,31 +168,35 @@ def _indexed(index: Path, opened: OpenFiles) -> dict[str, Stored]:
             raise ShardplanError('It has no "weight_map" from names to files; name the index.')
     headers = {file: _header(index.parent / file, opened) for file in sorted(set(files.values()))}
     for name, file in files.items():
-        if name not in headers[file]:
+        if name not in headers[file].tensors:
             raise ShardplanError(
                 f"{str(index)!r} puts {brief(name)} in {brief(file)}, which lacks it; "
                 "fetch the checkpoint again."
             )
-    return {name: headers[file][name] for name, file in files.items()}
+    return {name: [headers[file].tensors[name]] for name, file in files.items()}, [
+        *headers.values()
+    ]
 
 
-def _header(path: Path, files: OpenFiles) -> dict[str, Stored]:
+def _header(path: Path, files: OpenFiles) -> _Header:
     try:
         descriptor = files.open(path).fileno()
         # The library checks the header, but does not say where each tensor lies.
         with safe_open(path, "numpy") as checked:
-            names = checked.offset_keys()
+            names, metadata = checked.offset_keys(), checked.metadata() or {}
         files.check_unchanged(has_read=False, paths=[path])
         length = int.from_bytes(os.pread(descriptor, 8, 0), "little")
         header = json.loads(os.pread(descriptor, length, 8))
-    except (OSError, SafetensorError, ValueError) as error:
+        chunks, stored = json.loads(metadata.get("DCP_SHARDING_INFO", "{}")), {}
+        for name in names:
+            shape, dtype, (start, _) = (header[name][k] for k in ("shape", "dtype", "data_offsets"))
+            corner = tuple(map(int, chunks[name]["saved_offsets"])) if name in chunks else None
+            stored[name] = Stored(path, descriptor, tuple(shape), dtype, 8 + length + start, corner)
+        values = dict(unpickled(base64.b64decode(metadata[VALUES]))) if VALUES in metadata else {}
+        blocks = {n: tuple(block) for n, block in json.loads(metadata.get(BLOCKS, "{}")).items()}
+    except (OSError, SafetensorError, *DAMAGED) as error:
         raise ShardplanError(
             f"{str(path)!r} is not a whole safetensors file ({error}); "
             "check the path, or fetch it again."
         ) from None
-    stored = {}
-    for name in names:
-        shape, dtype, offsets = (header[name][key] for key in ("shape", "dtype", "data_offsets"))
-        start, stop = (8 + length + offset for offset in offsets)
-        stored[name] = Stored(path, descriptor, tuple(shape), dtype, start, stop)
-    return stored
+    return _Header(stored, values, blocks)

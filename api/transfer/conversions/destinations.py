@@ -68,13 +68,13 @@ class DestinationMap:
         if fitting and fitting + catalog.is_as_saved > as_it_is:
             self._take(loaded, stored, listed)
             read = {origin: () for result in loaded.values() for origin in result.origins}.keys()
-        offered = under(prefix, stored)
+        offered = under(prefix, catalog)
         unused = spellings.not_needed([n for n in offered if prefix + n not in read], offered)
         self.not_needed += (prefix + name for name in unused)
 
     def _take(self, loaded: IndexMap, stored: Signatures, listed: Collection[str]) -> None:
         """Fill the `listed` tensors from a map that computes them from the catalog."""
-        fitting = {}
+        fitting: IndexMap = {}
         for name in listed:
             (shape, dtype), result = self._signatures[name], loaded.get(name)
             if result is None:
@@ -87,7 +87,7 @@ class DestinationMap:
                 self.passed_over += result.origins
             elif not all(origin.rounds_once(torch_dtype(dtype)) for origin, _ in result.parts):
                 raise ShardplanError(f"transformers rounds {brief(name)} twice; load it as saved.")
-            else:
+            elif all(fitting.get(other) != result for other in self._tied.get(name, ())):
                 fitting[name] = result
         others = {name: one for name, one in self.index_map.items() if name not in listed}
         self.index_map = others | turned_round(fitting, stored)
@@ -146,6 +146,7 @@ class DestinationMap:
             (viewed(applied.shards(name)[shard], view), value)
             for name, (shard, view), value in self._fills
         ]
+        applied.check_copies_hide_no_overlap()
         return applied.entries, partial(_finish, fills, applied)
 
 

@@ -1,5 +1,6 @@
 """Traces a conversion into an index map, which says where each element of each result is from."""
 
+import hashlib
 import math
 import os
 import traceback
@@ -17,13 +18,15 @@ from ...ir.errors import ShardplanError, brief
 from ...ir.geometry.strided_copies import Copy, StridedView
 from ...ir.layout.layout import Shape
 from ...types import Convert
-from ..tracing.contents import Origin, Part, constant
+from ..tracing.contents import Origin, Part
 from ..tracing.operators import view_of
 from ..tracing.tracer import Tracer, Watcher
 from . import under
 
 Signatures = Mapping[str, tuple[Shape, str]]
 """The shape and the dtype of each of some tensors."""
+
+_QUANTIZED = "float8", "int8", "uint8"
 
 
 class Result(NamedTuple):
@@ -60,6 +63,8 @@ class _StrictTracer(Tracer):
     def give_up(self, operator: Any, tensors: Sequence[Tensor]) -> None:
         if names := sorted(frozenset().union(*map(self.names_in, tensors))):
             self._refuse(f"applies {_name_of(operator)} to {brief(names)[1:-1]}")
+        if any(map(self._is_a_captured_weight, tensors)):
+            self._refuse(f"applies {_name_of(operator)} to a tensor that it was not given")
 
     def write_outside(self, operator: Any, args: Any, kwargs: Any, changed: list[Tensor]) -> None:
         self._refuse(f"applies {_name_of(operator)} to a tensor that it has not made")
@@ -72,14 +77,11 @@ class _StrictTracer(Tracer):
         )
         raise self.refusal
 
-    def parts_of(self, tensor: Tensor, copy: Copy) -> list[Part] | None:
-        """Also read a tensor that the function has brought along, if it has a single value."""
-        parts = super().parts_of(tensor, copy)
-        if self.is_constant(tensor) and tensor.untyped_storage() not in self.contents:
-            value = tensor[(0,) * tensor.ndim]
-            if bool((tensor == value).all()):
-                return constant(value.item(), tensor.dtype, copy.views[1])
-        return parts
+    def is_constant(self, tensor: Tensor) -> bool:
+        return super().is_constant(tensor) and not self._is_a_captured_weight(tensor)
+
+    def _is_a_captured_weight(self, tensor: Tensor) -> bool:
+        return self.is_outside(tensor) and tensor.is_floating_point()
 
 
 def _name_of(operator: Any) -> str:
@@ -111,8 +113,8 @@ def trace(convert: Convert, tensors: Signatures, prefix: str = "") -> IndexMap:
             returned = convert(stand_ins)
             results = dict(returned) if isinstance(returned, Iterator | list) else returned
     except Exception as error:
-        if tracer.refusal:
-            raise tracer.refusal from None
+        if tracer.refusal or isinstance(error, ShardplanError):
+            raise tracer.refusal or error from None
         line = _users_line(traceback.extract_tb(error.__traceback__))
         raise ShardplanError(
             f"The conversion raises {type(error).__name__}: {error}, {line}. It is called with "
@@ -151,8 +153,8 @@ def _result(tracer: Tracer, name: str, tensor: Tensor, tensors: Signatures) -> R
     if parts is None:
         raise ShardplanError(
             f"The conversion's result {brief(name)} has elements that are neither copies nor "
-            "padding, as after empty(), a view as another dtype, or from a constant tensor; list "
-            "such a tensor beside the converted ones."
+            "padding, as after empty(), a view as another dtype, or from a tensor that the "
+            "function was not given; list such a tensor with the others."
         )
     merged = tuple([Part(origin, _merged(copy)) for origin, copy in parts])
     (origin, copy), is_same = merged[0], False
@@ -170,6 +172,28 @@ def trace_all(conversions: Mapping[str, Convert], tensors: Signatures) -> IndexM
     for prefix, convert in conversions.items():
         index_map |= trace(convert, tensors, prefix)
     return index_map
+
+
+def check_keeps_scales(index_map: IndexMap, tensors: Signatures) -> None:
+    """Refuse a source's map that keeps a quantised tensor, and none of the scales beside it."""
+    kept = {origin for result in index_map.values() for origin in result.origins}
+    scales = defaultdict(list)
+    for name in (name for name in tensors if "scale" in name.lower()):
+        scales[name.rpartition(".")[0]].append(name)
+    for name, (_, dtype) in tensors.items() if scales else ():
+        own = [*scales.get(name, ()), *scales.get(name.rpartition(".")[0], ())]
+        if own and name in kept and dtype.startswith(_QUANTIZED) and kept.isdisjoint(own):
+            raise ShardplanError(
+                f"The conversion keeps {brief(name)}, which is {dtype}, and drops {brief(own[0])}, "
+                "which may be its scale; keep that too."
+            )
+
+
+def fingerprint(index_map: IndexMap) -> tuple[str, str]:
+    """Return a hash of the results' names, and one of all that the map says."""
+    texts = repr(sorted(index_map)), repr(sorted(index_map.items()))
+    names, whole = (hashlib.sha256(text.encode()).hexdigest()[:16] for text in texts)
+    return names, whole
 
 
 def ties_in(index_map: IndexMap, ties: Iterable[Sequence[str]]) -> list[tuple[str, ...]]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-from ...executor import dtype_name, library_of, listed
+from ...executor import Extent, check_aliasing, dtype_name, library_of, listed
 from ...executor.arrays.torch import TORCH
 from ...ir.errors import ShardplanError, brief
 from ...ir.geometry.strided_copies import Copy, StridedView
@@ -26,7 +26,7 @@ from ...shards.views import (
     target_boxes,
     viewed,
 )
-from ..entries import Entry, Side, Views, about_tensor, is_meta, local_shards
+from ..entries import Entry, Side, Views, about_tensor, extent_of, is_meta, local_shards
 from ..tracing.contents import Origin, Part
 from .index_map import IndexMap, Result, Signatures, ties_in
 
@@ -193,7 +193,8 @@ class Applied:
         self.entries: dict[str, Entry] = {}
         self._held, self._side = held, side
         self._shards: dict[str, list[Any]] = {}
-        self._copied: list[tuple[Any, Any]] = []
+        self._copied: dict[Extent, tuple[Any, Any]] = {}
+        """Each shard that is not contiguous, with its copy. A tied one has only one copy."""
 
     def shards(self, name: str) -> list[Any]:
         """Return a tensor's shards, with a contiguous copy in place of each that is not."""
@@ -202,10 +203,10 @@ class Applied:
             for shard in listed(local_shards(self._held[name], name, self._side)):
                 library = library_of(shard, what := f"Tensor {brief(name)} of {self._side}")
                 accept = library.accept_input if self._side == "src" else library.accept_output
-                plain = accept(shard, what)
-                self._shards[name].append(own := contiguous(plain))
+                own = contiguous(plain := accept(shard, what))
                 if own is not plain:
-                    self._copied.append((plain, own))
+                    own = self._copied.setdefault(extent_of(plain), (plain, own))[1]
+                self._shards[name].append(own)
         return self._shards[name]
 
     def entry(self, result: Result, placed: _Placed) -> Entry:
@@ -236,7 +237,17 @@ class Applied:
         element[...] = value
         return element
 
+    def check_copies_hide_no_overlap(self) -> None:
+        """Refuse shards that overlap, which matching cannot see once some have been copied."""
+        titles = {
+            extent_of(library_of(shard, "A shard").accept_output(shard, "A shard")): name
+            for name, entry in (self._held.items() if self._copied else ())
+            for shard in listed(entry.local())
+            if not is_meta(shard)
+        }
+        check_aliasing(list(titles), 0, [f"Tensor {name!r} of dst" for name in titles.values()])
+
     def write_back(self) -> None:
         """Copy what a run has written into the shards that are not contiguous."""
-        for shard, written in self._copied:
+        for shard, written in self._copied.values():
             shard[...] = written

@@ -14,11 +14,13 @@ def map_of_source(
     models: Mapping[str, tuple[nn.Module, list[str]]],
     signatures: Signatures,
     wanted: Mapping[str, Shape | None],
+    is_saved: bool,
 ) -> tuple[IndexMap, bool]:
     """Return the index map, and whether any of it has a checkpoint's form.
 
-    `models` has each model with its names on this rank, by prefix. It keeps its names in
-    memory if those suit the `wanted` tensors at least as well as its checkpoint's.
+    `models` has each model with its names on this rank, by prefix. It keeps its names in memory if
+    those suit the `wanted` tensors at least as well as its checkpoint's. If it `is_saved`, it
+    leaves out what `save_pretrained` does.
     """
 
     def matches(index_map: IndexMap) -> int:
@@ -33,7 +35,9 @@ def map_of_source(
         in_memory = {name: result for name, result in index_map.items() if name in own}
         if matches(in_memory) == len(in_memory):
             continue
-        saved = trace(spellings.to_checkpoint, {n: signatures[n] for n in in_memory}, prefix)
+        left_out = {prefix + name for name in spellings.not_saved()} if is_saved else set()
+        given = {name: signatures[name] for name in in_memory if name not in left_out}
+        saved = trace(spellings.to_checkpoint, given, prefix)
         if not 0 < matches(in_memory) >= matches(saved):
             index_map = {n: result for n, result in index_map.items() if n not in own} | saved
             is_as_saved = True

@@ -22,8 +22,6 @@ _READ_BYTES = 2**24
 class PublisherSource(PassiveSource):
     """The tensors that a publisher offers. It outlasts connections, and restarts of the job."""
 
-    is_remote = True
-
     def __init__(self, offer: Offer) -> None:
         self.offer = offer
         self.packs_below = (NixlReader if offer.transport == "nixl" else GlooReader).packs_below

@@ -33,7 +33,7 @@ def make_offer(
     """Decide how each tensor travels. Floats are cast as told, and a partial tensor is reduced."""
     groups: dict[tuple[TensorInfo, str | None], list[str]] = defaultdict(list)
     computed = source.transform.results if source.transform else ()
-    dtypes = chosen_dtypes(casts, source.held, source.not_weights)
+    dtypes = chosen_dtypes(casts, source.held, source.buffers)
     for name, held in source.catalog.items():
         layout = held.layout
         if shard_table(layout).op:

@@ -21,7 +21,7 @@ from ...planner import plan_many
 from ...shards import parts_of, views_of
 from ..catalog import Catalog, TensorInfo, Tensors, Transform
 from ..peers import reduced_among_ranks
-from . import SCALE_SUFFIX, Rules, block_in, rules_by_name, shape_of_scales
+from . import SCALE_SUFFIX, BlockScaled, Rules, block_in, rules_by_name, shape_of_scales
 
 
 class Quantizer(Transform):
@@ -85,32 +85,80 @@ class Quantizer(Transform):
         grid = torch.zeros(self._grids[name], dtype=torch.float32, device=shards[0].device)
         block = block_in(self._layouts[name].shape, self.rules[name])
         for box, view in self._parts(name, shards):
-            blocks, _ = _in_blocks(view, box, block)
             own = grid[_blocks_of(box, block)]
-            torch.maximum(own, blocks.abs_().amax(tuple(range(1, blocks.ndim, 2))), out=own)
+            torch.maximum(own, _largest_in(view, box, block), out=own)
         return grid
 
     def _write(self, name: str, shards: Sequence[Tensor], largest: Tensor, out: Tensors) -> None:
-        dtype = torch_dtype(self.catalog[name].dtype)
-        top = (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype).max
-        scales, block = divide(largest, top), block_in(self._layouts[name].shape, self.rules[name])
+        scales = divide(largest, _top(torch_dtype(self.catalog[name].dtype)))
+        block = block_in(self._layouts[name].shape, self.rules[name])
         out[name + SCALE_SUFFIX][0].copy_(scales)
-        divisors = scales.masked_fill(scales == 0, 1)
         for box, view, target in self._parts(name, shards, out[name]):
-            blocks, padded = _in_blocks(view, box, block)
-            own = divisors[_blocks_of(box, block)]
-            blocks.div_(own.reshape([n for count in own.shape for n in (count, 1)])).clamp_(
-                -top, top
-            )
-            target.copy_(padded if dtype.is_floating_point else padded.round())
+            _quantize(view, box, block, scales[_blocks_of(box, block)], target)
+
+
+class InRanges:
+    """Quantises a tensor by ranges of its elements, each of which has whole blocks."""
+
+    def __init__(self, name: str, held: TensorInfo, rule: BlockScaled) -> None:
+        _check_is_wide(name, held)
+        self._name, self.dtype, self.block = name, str(rule.dtype), rule.block
+        shape, block = held.shape, block_in(held.shape, rule)
+        self.shape_of_scales = shape_of_scales(shape, rule)
+        # Leading dims are merged, unless a block would then span two of their indices.
+        dim = next((dim for dim, size in enumerate(block) if size > 1), len(shape) - 1)
+        dim -= bool(dim and shape[dim] % block[dim])
+        self._rest, self._block = shape[dim + 1 :], block[dim:]
+        self.unit = max(block[dim] * math.prod(self._rest), 1)
+        """A range starts at a multiple of this."""
+        self._scales_in_a_unit = math.prod(self.shape_of_scales[dim + 1 :])
+
+    def quantized(self, start: int, flat: Tensor) -> list[tuple[str, int, Tensor]]:
+        """Return the name, the start and the values of a range's part of each of the results."""
+        view = flat.view(-1, *self._rest)
+        box, dtype = ((0,) * view.ndim, tuple(view.shape)), torch_dtype(self.dtype)
+        scales = divide(_largest_in(view, box, self._block), _top(dtype))
+        _quantize(view, box, self._block, scales, values := torch.empty_like(view, dtype=dtype))
+        first = start // self.unit * self._scales_in_a_unit
+        return [
+            (self._name, start, values.view(-1)),
+            (self._name + SCALE_SUFFIX, first, scales.view(-1)),
+        ]
+
+
+def _top(dtype: torch.dtype) -> float:
+    return (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype).max
+
+
+def _largest_in(view: Tensor, box: Box, block: Shape) -> Tensor:
+    """Return the largest magnitude that a box has in each block that it reaches into."""
+    blocks, _ = _in_blocks(view, box, block)
+    return blocks.abs_().amax(tuple(range(1, blocks.ndim, 2)))
+
+
+def _quantize(view: Tensor, box: Box, block: Shape, scales: Tensor, target: Tensor) -> None:
+    """Divide a box by the scales of its blocks, and round it into the target."""
+    (blocks, padded), top = _in_blocks(view, box, block), _top(target.dtype)
+    divisors = scales.masked_fill(scales == 0, 1)
+    blocks.div_(divisors.reshape([n for count in scales.shape for n in (count, 1)]))
+    blocks.clamp_(-top, top)
+    target.copy_(padded if target.is_floating_point() else padded.round_())
+
+
+def _check_is_wide(name: str, held: TensorInfo) -> None:
+    if DTYPES[held.dtype].kind != "float" or DTYPES[held.dtype].size < 2:
+        raise ShardplanError(
+            f"Tensor {brief(name)} is {held.dtype}, but only floats of 16 bits or more can be "
+            "quantised; leave it out."
+        )
 
 
 def _layout_to_quantize(name: str, held: TensorInfo) -> Layout:
-    dtype = DTYPES[held.dtype]
-    if shard_table(held.layout).op or dtype.kind != "float" or dtype.size < 2:
+    _check_is_wide(name, held)
+    if shard_table(held.layout).op:
         raise ShardplanError(
-            f"Tensor {brief(name)} is {dtype.name} in layout {held.layout}, but only floats of "
-            "16 bits or more that are not partial can be quantised; leave it out."
+            f"Tensor {brief(name)} is partial, as {held.layout}, and so cannot be quantised; "
+            "reduce it first."
         )
     return held.layout
 

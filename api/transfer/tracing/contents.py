@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ...executor import Extent, overlapping_pairs
 from ...ir.caches import cached
 from ...ir.geometry.columns import Ints, ints
 from ...ir.geometry.strided_copies import (
@@ -18,6 +19,8 @@ from ...ir.geometry.strided_copies import (
     StridedView,
     bounds_of,
     from_box,
+    position_of,
+    row_major,
     source_boxes,
     split_shape,
     without_carries,
@@ -123,8 +126,11 @@ class Content:
             blocks = list(self.blocks)
         else:
             blocks = _blocks_of(self.read(Copy.of_all(math.prod(shape))), shape, self.dtype)
-        for new in _blocks_of(parts, shape, self.dtype):
-            blocks = [*(rest for old in blocks for rest in _outside(old, new.box)), new]
+        new = _blocks_of(parts, shape, self.dtype)
+        if sum(copy.size for _, copy in parts) == math.prod(shape) and _are_apart(new, shape):
+            return Content(shape, self.dtype, None, new)
+        for one in new:
+            blocks = [*(rest for old in blocks for rest in _outside(old, one.box)), one]
         return Content(shape, self.dtype, None, blocks)
 
 
@@ -153,6 +159,13 @@ def _blocks_of(parts: Iterable[Part], shape: Shape, dtype: torch.dtype) -> list[
         for origin, copy in parts
         for box, view in source_boxes(copy.reversed(), shape)
     ]
+
+
+def _are_apart(blocks: Sequence[_Block], shape: Shape) -> bool:
+    strides = row_major(shape)
+    # NumPy compares the extents, and takes address 0 for a null pointer.
+    extents = [Extent(position_of(b.box[0], strides) + 1, b.view.shape, strides, 1) for b in blocks]
+    return next(overlapping_pairs(extents), None) is None
 
 
 def _outside(block: _Block, hole: Box) -> Iterator[_Block]:

@@ -11,7 +11,6 @@ from torch import Tensor
 from ...ir.geometry.columns import Ints
 from ...ir.geometry.strided_copies import Axis, Copy, StridedView, check_box_count, row_major
 from ...ir.layout.layout import Shape
-from ...pytorch.private.dispatch import CAST
 
 Copies = Iterator[tuple[Tensor, Copy]]
 """Each copy reads from the storage of its tensor, and writes to the row-major result."""
@@ -27,10 +26,6 @@ def view_of(tensor: Tensor) -> StridedView:
 def _into(target: StridedView, source: Tensor) -> Copies:
     if source.numel():
         yield source, Copy.between(view_of(source), target)
-
-
-def _clone(shape: Shape, source: Tensor, **_: Any) -> Copies:
-    return _into(StridedView.whole(shape), source)
 
 
 def _cat(shape: Shape, sources: Sequence[Tensor], dim: int = 0) -> Copies:
@@ -159,7 +154,6 @@ def _repeated_run(offsets: Ints) -> int:
 _ATEN = torch.ops.aten
 PAD, INDEX = _ATEN.constant_pad_nd.default, _ATEN.index.Tensor
 REARRANGING: dict[Any, Callable[..., Copies]] = {
-    _ATEN.clone.default: _clone,
     _ATEN.cat.default: _cat,
     _ATEN.stack.default: _stack,
     PAD: _pad,
@@ -169,6 +163,5 @@ REARRANGING: dict[Any, Callable[..., Copies]] = {
     _ATEN.gather.default: _gather,
     _ATEN.flip.default: _flip,
     _ATEN.roll.default: _roll,
-    CAST: _clone,
 }
 """Each function takes the result's shape, and then the operator's arguments."""

@@ -1,7 +1,7 @@
 """The modes that follow a function's views and copies of meta tensors."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -53,7 +53,7 @@ QUERIES = frozenset(
 )
 _GET, _SET = Tensor.__getitem__, Tensor.__setitem__
 _PAST_DISPATCH = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
-_FROM_VALUES = (torch.tensor, torch.as_tensor)
+_FROM_VALUES = (torch.tensor, torch.as_tensor, Tensor.new_tensor)
 
 
 class Tracer(TorchDispatchMode):
@@ -161,6 +161,8 @@ class Tracer(TorchDispatchMode):
     def _made(self, operator: Any, args: Any, kwargs: Any) -> Tensor:
         """Run a factory, and note the value that its result holds."""
         result: Tensor = operator(*args, **kwargs)
+        if result.is_meta and result.dtype == torch.int64:  # indices need their values
+            result = operator(*args, **kwargs | {"device": torch.device("cpu")})
         value, storage = _FACTORIES[operator.overloadpacket.__name__], result.untyped_storage()
         flat = (storage.nbytes() // result.element_size(),)
         shape = tuple(result.shape) if result.is_contiguous() else flat
@@ -196,16 +198,22 @@ class Tracer(TorchDispatchMode):
                 return None
             self._unknown.add(args[0].untyped_storage())
             return args[0]  # type: ignore[no-any-return]
+        if operator is _ATEN.index_put_.default and not any(args[3:]):
+            places = [index for given in args[1] for index in _without_mask(given)]
+            is_known = all(index is None or self.is_constant(index) for index in places)
+            if not (is_known and self._scatter(args[0], places, args[2])):
+                return None
+            self._unknown.add(args[0].untyped_storage())
+            return args[0]  # type: ignore[no-any-return]
+        if operator in (CAST, _ATEN.clone.default):
+            return self._copy_of(args[0], kwargs)
         indices = [leaf for leaf in tree_leaves(args[1:]) if isinstance(leaf, Tensor)]
         if operator not in REARRANGING or not all(map(self.is_constant, indices)):
             return None
         if operator is INDEX:
             args = args[0], [index for given in args[1] for index in _without_mask(given)]
-        if operator in (CAST, _ATEN.clone.default):
-            shape, dtype = tuple(args[0].shape), kwargs.get("dtype") or args[0].dtype
-        else:
-            like = on_meta(operator, args, kwargs)
-            shape, dtype = tuple(like.shape), like.dtype
+        like = on_meta(operator, args, kwargs)
+        shape, dtype = tuple(like.shape), like.dtype
         parts: list[Part] = []
         for source, copy in REARRANGING[operator](shape, *args, **kwargs):
             if (own := self.parts_of(source, copy)) is None:
@@ -220,6 +228,32 @@ class Tracer(TorchDispatchMode):
         result = torch.empty(shape, dtype=dtype, device=_META)
         self.contents[result.untyped_storage()] = content
         return result
+
+    def _copy_of(self, source: Tensor, options: Mapping[str, Any]) -> Tensor | None:
+        """Follow a clone or a cast, which may keep the order of its source's strides."""
+        how = {key: options[key] for key in ("dtype", "memory_format") if key in options}
+        result = torch.empty_like(source, device=_META, **how)
+        parts: list[Part] | None = []
+        if result.numel():
+            parts = self.parts_of(source, Copy.between(view_of(source), view_of(result)))
+        if parts is None:
+            return None
+        in_memory = sorted(zip(result.stride(), result.shape, strict=True), reverse=True)
+        shape = tuple(size for _, size in in_memory)
+        self.contents[result.untyped_storage()] = Content.of(shape, result.dtype, parts)
+        return result
+
+    def _scatter(self, target: Tensor, indices: Sequence[Tensor | None], values: Tensor) -> bool:
+        """Note `target[indices] = values`, and tell whether that was possible."""
+        content = self.contents.get(target.untyped_storage())
+        shape = tuple(on_meta(INDEX, (target, indices), {}).shape)
+        given = self._copy_of(values.expand(shape), {"memory_format": torch.contiguous_format})
+        if content is None or given is None or content.dtype != target.dtype:
+            return False
+        places = [copy.reversed() for _, copy in REARRANGING[INDEX](shape, target, indices)]
+        parts = [part for copy in places for part in self.parts_of(given, copy) or ()]
+        self.contents[target.untyped_storage()] = content.overwritten(parts)
+        return True
 
     def _write(self, operator: Any, target: Tensor, source: Any = 0) -> bool:
         """Note a copy or a fill in its target's content, and tell whether that was possible."""
@@ -257,12 +291,18 @@ class Watcher(TorchFunctionMode):
                 return function(*args, **kwargs)
         if function in _PAST_DISPATCH:
             self._tracer.give_up(function, args[:1])
-        elif function in _FROM_VALUES and torch.device(kwargs.get("device") or "cpu") == _META:
-            kwargs = kwargs | {"device": "cpu"}
+            if function is not Tensor.tolist:  # the array may be written to
+                self._tracer.contents.pop(args[0].untyped_storage(), None)
+        elif function in _FROM_VALUES:
+            device = kwargs.get("device") or getattr(args[0] if args else None, "device", "cpu")
+            kwargs = kwargs | ({"device": "cpu"} if str(device) == "meta" else {})
         elif function is _GET and args[0].is_meta:
             args = args[0], _with_values(args[1])
-        elif function is _SET and args[0].is_meta and isinstance(args[2], int | float):
-            args = *args[:2], torch.tensor(args[2], dtype=args[0].dtype, device="cpu")
+        elif function is _SET and args[0].is_meta:
+            target, index, value = args
+            if isinstance(value, int | float):
+                value = torch.tensor(value, dtype=target.dtype, device="cpu")
+            args = target, _with_values(index), value
         return function(*args, **kwargs)
 
 
@@ -284,7 +324,7 @@ def _with_values(index: Any) -> Any:
 
 
 def _without_mask(index: Tensor | None) -> Sequence[Tensor | None]:
-    is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
+    is_mask = index is not None and not index.is_meta and index.dtype in (torch.bool, torch.uint8)
     return index.nonzero().unbind(1) if index is not None and is_mask else [index]
 
 
