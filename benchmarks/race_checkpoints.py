@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from race_load import model
@@ -31,15 +32,15 @@ def race_loads(folder, four, laps):
         "4 replicas": (four, "R"),
     }
     say("| DCP into | `sp.load`, ms | `dcp.load`, ms | Speed-up |\n|-|-:|-:|-:|")
-    expected = sp.digest(folder)
     for label, (mesh, placements) in targets.items():
         dst = model(mesh, placements) if mesh.get_coordinate() else {}
         calls = partial(sp.load, folder, dst), partial(dcp.load, dst, checkpoint_id=folder)
+        results = []
         for call in calls:
-            for tensor in dst.values():
-                tensor.to_local().zero_()
+            shards = [tensor.to_local().zero_() for tensor in dst.values()]
             call()
-            assert sp.digest(dst) == expected
+            results = results or [shard.clone() for shard in shards]
+            assert all(map(torch.equal, results, shards))
         row(label, {call: partial(nullcontext, call) for call in calls}, laps)
 
 

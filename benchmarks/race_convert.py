@@ -1,6 +1,6 @@
 """Runs `shardplan convert` on 2 GiB under a memory limit of 128 MiB, beside `cp` and `sync`.
 
-The same command on a tiny checkpoint gives the time and the memory of starting, which are taken off.
+The same command on a tiny checkpoint gives the time and memory of starting, which are taken off.
 """
 
 import os
@@ -17,7 +17,7 @@ WRITE = """
 import sys, torch, torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 folder, rows = sys.argv[1], int(sys.argv[2])
-tensors = {"embed": torch.rand(16 * rows, 4096)} | {str(n): torch.rand(rows, 4096) for n in range(48)}
+tensors = {str(n): torch.rand(rows if n else 16 * rows, 4096) for n in range(49)}
 dcp.save(tensors, checkpoint_id=f"{folder}/dcp")
 save_file(tensors, f"{folder}/safetensors/model.safetensors")
 """

@@ -50,7 +50,7 @@ def model(mesh, placements=None):
         )
         for own in files()
         for name, (shape, usual) in own.items()
-        for text in [placements or usual]
+        for text in [(placements or usual).replace("-1", str(len(shape) - 1))]
     }
 
 

@@ -125,6 +125,8 @@ class PassiveSource(Source):
 
     packs_below = 0
     """The size in bytes below which pieces should be read together."""
+    shares_from = 0
+    """The bytes that ranks of a host must have in common for it to pay that one reads them."""
 
     @property
     def numbers(self) -> Mapping[str, int]:
@@ -140,6 +142,7 @@ class Checkpoint(PassiveSource):
     """A source in files. Each format is a subclass, in a file of `checkpoints/`."""
 
     path: Path
+    shares_from = 2**18
 
     @abstractmethod
     def locate(self, name: str, rank: int, shard: int) -> "InFile | Tensor":

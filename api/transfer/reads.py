@@ -76,7 +76,7 @@ class Reads:
         if can_share and len(neighbours) > 1:
             wants = {rank: list(self._wants_of(rank)) for rank in neighbours}
             memory_limit = memory_limit and memory_limit // 2  # the rest is for passing data on
-        self._sharing = Sharing(boxes, wants, peers.communicator, memory_limit)
+        self._sharing = Sharing(boxes, wants, peers.communicator, memory_limit, source.shares_from)
         tensors = {
             self._numbers[name]: (source.catalog[name], place.layout.shape)
             for name, (place, _) in match.wanted.items()

@@ -43,10 +43,16 @@ class Sharing:
         neighbours: Mapping[int, Wants],
         communicator: Communicator,
         memory_limit: int | None,
+        least_bytes: int,
     ) -> None:
-        """`neighbours` has what each rank of this host wants, or is empty if none shares."""
+        """`neighbours` has what each rank of this host wants, or is empty if none shares.
+
+        Nothing is shared either if all that they have in common is under `least_bytes`.
+        """
         self._boxes, self._communicator, rank = boxes, communicator, communicator.rank
         shares = {str(number): share for number, share in enumerate(_shares(neighbours))}
+        sizes = (math.prod(size_of(one.part)) * DTYPES[one.dtype].size for one in shares.values())
+        shares = shares if sum(sizes) >= least_bytes else {}
         self._own = {
             k: share for k, share in shares.items() if rank in (share.reader, *share.others)
         }

@@ -6,6 +6,7 @@ A mapped file would end the process if it were truncated, and is slow on network
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ from ..transports.transport import Wait
 from .reader import Reader, ReceiveBuffer, as_bytes, box_of
 
 # One more call of the system takes about as long as copying so many bytes.
-_SKIPPED_BYTES = 2**13
+_SKIPPED_BYTES = 2**12
 
 
 class InFile(NamedTuple):
@@ -98,14 +99,13 @@ class FileReader(Reader):
 
 def _read_runs(file: int, starts: Sequence[int], length: int, flat: Tensor) -> None:
     """Fill flat bytes with a run of `length` from each offset."""
-    memory = flat.numpy().data
-    for number, start in enumerate(starts):
-        done, place = 0, number * length
+    memory, read = flat.numpy().data, os.preadv
+    for place, start in zip(count(0, length), starts, strict=False):
+        done = read(file, (memory[place : place + length],), start)
         while done < length:
-            count = os.preadv(file, [memory[place + done : place + length]], start + done)
-            if not count:
+            if not (more := read(file, (memory[place + done : place + length],), start + done)):
                 raise EOFError("it ends before its tensors do")
-            done += count
+            done += more
 
 
 def _runs(size: Sequence[int], strides: Sequence[int], width: int) -> tuple[int, int]:
@@ -119,8 +119,8 @@ def _runs(size: Sequence[int], strides: Sequence[int], width: int) -> tuple[int,
 
 def _starts(offset: int, size: Sequence[int], strides: Sequence[int]) -> list[int]:
     starts = np.array([offset])
-    for count, step in zip(size, strides, strict=False):
-        starts = (starts[:, None] + step * np.arange(count)).ravel()
+    for extent, step in zip(size, strides, strict=False):
+        starts = (starts[:, None] + step * np.arange(extent)).ravel()
     listed: list[int] = starts.tolist()
     return listed
 

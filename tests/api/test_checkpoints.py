@@ -460,18 +460,14 @@ class RunsCode:
 
 
 def test_no_pickle_runs_and_what_is_unwanted_may_be_odd(tmp_path):
-    odd = {
-        "object": RunsCode(tmp_path / "ran"),
-        "bits": torch.empty(2, dtype=torch.float4_e2m1fn_x2),
-    }
+    odd = {"object": RunsCode(tmp_path / "ran"), "bits": torch.zeros(2, dtype=torch.int16)}
     dcp.save(version(1) | odd, checkpoint_id=tmp_path)
+    path = tmp_path / ".metadata"
+    path.write_bytes(path.read_bytes().replace(b"int16", b"bits8"))
     assert sp.load(tmp_path, {"a": torch.zeros(20)}, strict=False)["a"][0] == 1
-    for dst, message in (
-        ({"object": 0}, "code would have to be run"),
-        ({"bits": torch.zeros(2)}, "is float4"),
-    ):
+    for name, message in (("object", "code would have to be run"), ("bits", "is bits8")):
         with pytest.raises(sp.ShardplanError, match=message):
-            sp.load(tmp_path, dst, strict=False)
+            sp.load(tmp_path, {name: torch.zeros(2)}, strict=False)
     (tmp_path / ".metadata").write_bytes(pickle.dumps(odd["object"]))
     with pytest.raises(sp.ShardplanError, match=r"\.metadata.*it holds \w+\.mkdir"):
         version_in(tmp_path)
@@ -485,7 +481,11 @@ def test_no_pickle_runs_and_what_is_unwanted_may_be_odd(tmp_path):
         (".metadata", lambda data: b"text", r"\.metadata' cannot be read as DCP's metadata"),
         (".metadata", None, "its save did not finish"),
         ("__0_0.distcp", lambda data: data[:-40], r"__0_0\.distcp'.*ends too early"),
-        ("__0_0.distcp", lambda data: data[:-40] + bytes(40), r"__0_0\.distcp'.*not a zip file"),
+        (
+            "__0_0.distcp",
+            lambda data: data[:-1800] + bytes(1800),
+            r"__0_0\.distcp'.*not a zip file",
+        ),
         ("__0_0.distcp", None, r"__0_0\.distcp'.*No such file"),
     ],
 )

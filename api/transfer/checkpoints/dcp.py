@@ -95,6 +95,7 @@ class Dcp(ChunkedCheckpoint):
     def __init__(self, folder: Path, metadata: list[Path], files: OpenFiles) -> None:
         super().__init__(folder)
         self._files, self._located = files, cache(self._read_header)
+        self._headers: dict[tuple[int, Shape, str], tuple[bytes, StridedView]] = {}
         self._chunks: dict[str, dict[Box, _Blob]] = defaultdict(dict)
         tensors: dict[str, tuple[Shape, str] | _Blob] = {}
         for path in metadata:
@@ -166,27 +167,37 @@ class Dcp(ChunkedCheckpoint):
         return _parsed(self.path / blob.file, what, lambda: self._located(blob, shape, info.dtype))
 
     def _read_header(self, blob: _Blob, shape: Shape, dtype: str) -> InFile:
-        """Find a chunk's bytes and strides, which only its own zip file knows."""
+        """Find a chunk's bytes and strides, which only its own zip file knows.
+
+        All that matters comes before the data, so chunks that start alike are parsed only once.
+        """
         descriptor, stream = self._open(blob)
-        with zipfile.ZipFile(stream) as archive:
-            root = archive.namelist()[0].partition("/")[0]
-            tensor = _Inert(io.BytesIO(archive.read(f"{root}/data.pkl"))).load()
-            (_, _, key, *_), offset, size, strides, *rest = _arguments_of(tensor)
-            member = archive.getinfo(f"{root}/data/{key}")
-            order = (
-                archive.read(name) if (name := f"{root}/byteorder") in archive.NameToInfo else b""
-            )
-        if size != shape or min(offset, *strides, 0) < 0 or len(strides) != len(size):
-            raise ValueError(f"it has shape {size}, and the metadata says {shape}")
-        end = offset + position_of([n - 1 for n in size], strides) + 1
-        if member.compress_type or order == b"big" or end * DTYPES[dtype].size > member.file_size:
-            raise ValueError("its data is compressed, big-endian or too short")
-        if any(isinstance(flags, dict) and any(flags.values()) for flags in rest):
-            raise ValueError("it is a conjugated or negated view")
-        start = blob.offset + member.header_offset
-        *_, name_length, extra_length = struct.unpack("<26sHH", os.pread(descriptor, 30, start))
-        start += 30 + name_length + extra_length
-        return InFile(descriptor, start, StridedView(size, strides, offset), dtype)
+        header, view = self._headers.get((blob.length, shape, dtype), (b"", None))
+        if view is None or os.pread(descriptor, len(header), blob.offset) != header:
+            start, view = _parse_chunk(stream, shape, dtype)
+            header = os.pread(descriptor, start, blob.offset)
+            self._headers[blob.length, shape, dtype] = header, view
+        return InFile(descriptor, blob.offset + len(header), view, dtype)
+
+
+def _parse_chunk(stream: IO[bytes], shape: Shape, dtype: str) -> tuple[int, StridedView]:
+    """Return where the storage of a saved tensor starts, and the tensor's view of it."""
+    with zipfile.ZipFile(stream) as archive:
+        root = archive.namelist()[0].partition("/")[0]
+        tensor = _Inert(io.BytesIO(archive.read(f"{root}/data.pkl"))).load()
+        (_, _, key, *_), offset, size, strides, *rest = _arguments_of(tensor)
+        member = archive.getinfo(f"{root}/data/{key}")
+        order = archive.read(name) if (name := f"{root}/byteorder") in archive.NameToInfo else b""
+    if size != shape or min(offset, *strides, 0) < 0 or len(strides) != len(size):
+        raise ValueError(f"it has shape {size}, and the metadata says {shape}")
+    end = offset + position_of([n - 1 for n in size], strides) + 1
+    if member.compress_type or order == b"big" or end * DTYPES[dtype].size > member.file_size:
+        raise ValueError("its data is compressed, big-endian or too short")
+    if any(isinstance(flags, dict) and any(flags.values()) for flags in rest):
+        raise ValueError("it is a conjugated or negated view")
+    stream.seek(member.header_offset)
+    _, name_length, extra_length = struct.unpack("<26sHH", stream.read(30))
+    return stream.tell() + name_length + extra_length, StridedView(size, strides, offset)
 
 
 def _arguments_of(tensor: _Record) -> tuple[Any, ...]:

@@ -170,8 +170,7 @@ class SafetensorsWriter(Writer):
             while left:
                 count = os.pwrite(descriptor, left, at)
                 left, at = left[count:], at + count
-            if hasattr(os, "posix_fadvise"):  # which has Linux start to write the pages out
-                os.posix_fadvise(descriptor, first, at - first, os.POSIX_FADV_DONTNEED)
+            _start_writing_out(descriptor, first, at)
 
     def end(self, chunks: Sequence[Chunk]) -> list[str]:
         if self.mark != INDEX:
@@ -180,6 +179,12 @@ class SafetensorsWriter(Writer):
         index = {"metadata": {"total_size": sum(self._sizes.values())}, "weight_map": files}
         (self._options.folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
         return list(self._headers)
+
+
+def _start_writing_out(descriptor: int, start: int, stop: int) -> None:
+    """Have Linux send a range to the disk now, and not only once the file is synced."""
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(descriptor, start, stop - start, os.POSIX_FADV_DONTNEED)
 
 
 def _in_files(sizes: Mapping[str, int], most: int) -> list[list[str]]:
@@ -203,9 +208,11 @@ class DcpWriter(Writer):
     def write(self, name: str, start: int, flat: Tensor) -> None:
         shape = self._contents.tensors[name][0]
         for (lower, upper), view in source_boxes(copy_of_range(start, start + len(flat)), shape):
-            # torch saves all of a tensor's storage, so the chunk needs one of its own.
-            chunk = viewed(flat, view).clone(memory_format=torch.contiguous_format)
-            self._append(name, lower, size_of((lower, upper)), chunk)
+            # torch saves all of a tensor's storage, so the chunk gets a slice of that.
+            first = (flat.storage_offset() + view.offset) * flat.element_size()
+            storage = flat.untyped_storage()[first : first + viewed(flat, view).nbytes]
+            size = size_of((lower, upper))
+            self._append(name, lower, size, flat.new_empty(0).set_(storage, 0, size))
 
     def _append(self, name: str, lower: Shape, size: Shape, value: Any) -> None:
         options = self._options
@@ -213,6 +220,8 @@ class DcpWriter(Writer):
         file = self._file(path, "xb")
         offset = file.tell()
         torch.save(value, file)
+        file.flush()
+        _start_writing_out(file.fileno(), offset, file.tell())
         self.chunks.append(Chunk(name, lower, size, path, offset, file.tell() - offset))
 
     def begin(self) -> None:
