@@ -74,9 +74,14 @@ def convert(
         source = converted(source, lambda given: {n: t for n, t in given.items() if n in picked})
     with _progress_bar() as on_progress:
         asked = format.value, dtype, None, max_file_size, memory_limit, overwrite
-        contents = save_with_progress(dst, source, None, *asked, on_progress)
+        try:
+            contents = save_with_progress(dst, source, None, *asked, on_progress)
+        except ShardplanError as error:
+            raise ShardplanError(str(error).removeprefix("On rank 0: ")) from None
     whole = size(sum(contents.sizes().values()))
     print(f"Wrote {counted(len(contents.tensors), 'tensor')}, {whole}, to {printable(str(dst))}.")
+    if dtype and (kept := sum(own.startswith("float8") for _, own in contents.tensors.values())):
+        print(f"--dtype leaves quantised weights as they are: {counted(kept, 'tensor')}.")
 
 
 def _function(name: str) -> Any:

@@ -203,6 +203,7 @@ def sample_slices(shape: Shape) -> tuple[tuple[Any, ...], Shape]:
     for done, dim in enumerate(sorted(range(len(shape)), key=shape.__getitem__)):
         count = max(2, round(room ** (1 / (len(shape) - done))))
         step = max(1, (shape[dim] - 1) // (count - 1)) if shape[dim] > count else 1
+        step -= step % 2 == 0  # or it may meet only padding, as in the bytes of a generator's state
         slices[dim] = range(max(shape[dim] - 1, 0) % step, shape[dim], step)
         room = max(room // max(len(slices[dim]), 1), 1)
     ranges = [slices[dim] for dim in range(len(shape))]

@@ -11,6 +11,7 @@ from ..executor.arrays.torch import torch_dtype
 from ..ir.errors import ShardplanError, brief
 from ..pytorch.private.fsdp import is_flattened
 from .catalog import TensorInfo
+from .conversions import under
 from .modules import parameter_names
 from .values import Slot
 
@@ -25,6 +26,7 @@ class OptimizerState:
 
     def __init__(self, optimizer: Any, modules: Mapping[str, nn.Module], is_source: bool) -> None:
         self._optimizer, self._modules, self._is_source = optimizer, modules, is_source
+        self._is_by_position = False
         self._new_state: dict[Tensor, dict[str, Any]] = defaultdict(dict)
         self._new_options: dict[int, dict[str, Any]] = defaultdict(dict)
 
@@ -36,6 +38,8 @@ class OptimizerState:
                 "The optimizer's parameters are FSDP1's flat ones; pass what FSDP's "
                 "optim_state_dict gives."
             )
+        if self._is_by_position:
+            return {parameter: str(number) for number, parameter in enumerate(parameters)}
         own = [name for group in groups for name in group.get("param_names", ())]
         names = dict(zip(parameters, own or map(str, range(len(parameters))), strict=True))
         by_module = {
@@ -79,6 +83,9 @@ class OptimizerState:
         The optimizer gets them only in `finish`.
         """
         self._new_state.clear()
+        # An optimizer's own state dict numbers the parameters.
+        owners = {name.rpartition(".")[0] for name in under("state.", catalog)}
+        self._is_by_position = bool(owners) and all(map(str.isdigit, owners))
         groups = self._optimizer.param_groups
         parameters = {f"state.{name}": parameter for parameter, name in self._names().items()}
         numbers = {f"param_groups.{number}": number for number in range(len(groups))}

@@ -26,7 +26,7 @@ def is_plain(value: object) -> bool:
     """Tell whether a value is a number, text, None, or a container of only those."""
     if isinstance(value, dict):
         return all(map(is_plain, (*value, *value.values())))
-    if isinstance(value, tuple | list | set | frozenset):
+    if isinstance(value, tuple | list):
         return all(map(is_plain, value))
     return isinstance(value, _SCALARS)
 
@@ -37,7 +37,7 @@ def _builtin(value: Any) -> Any:
         return value.item()
     if isinstance(value, dict):
         return {_builtin(key): _builtin(one) for key, one in value.items()}
-    for kind in (tuple, list, set, frozenset):
+    for kind in (tuple, list):
         if isinstance(value, kind):
             return kind(map(_builtin, value))
     if type(value) not in _SCALARS:

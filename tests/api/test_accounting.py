@@ -333,12 +333,12 @@ def test_a_checkpoint_that_changes_during_a_load_gives_one_version_or_an_error(t
         os.utime(path, ns=(0, 0))  # a write within the same tick of the clock may keep the time
 
     for change in (overwrite, lambda: os.truncate(path, 0)):
-        with refused("changed while it was being loaded"):
+        with refused("changed while it was being read"):
             load_while(tmp_path, change)
     save_file({"a": A}, path)
     save_file({"b": A[0].clone()}, second := tmp_path / "more.safetensors")
     save_file({"b": -A[0]}, other)
-    with refused("changed while it was being loaded"):
+    with refused("changed while it was being read"):
         load_while(tmp_path, lambda: other.replace(second))
 
 

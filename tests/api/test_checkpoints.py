@@ -251,6 +251,17 @@ def test_a_job_resumes_on_other_ranks_with_a_fresh_optimizer(workers, tmp_path, 
     workers.run(a_job_resumes, tmp_path / "out", writer)
 
 
+def test_an_optimizer_that_torch_saved_by_position(tmp_path):
+    def new(steps):
+        torch.manual_seed(steps)
+        model = nn.Linear(4, 6)
+        return train({"model": model, "optim": torch.optim.Adam(model.parameters())}, steps)
+
+    dcp.save(old := new(2), checkpoint_id=tmp_path)
+    resumed = sp.load(tmp_path, new(0))
+    assert torch.equal(train(resumed, 1)["model"].weight, train(old, 1)["model"].weight)
+
+
 def what_torch_writes(rank, folder, how):
     whole = random_tensors(rows=(5, 6), cube=(16, 3, 2), flat=(9,))
     src = spread(whole, Shard(0))
@@ -289,7 +300,19 @@ def test_what_ranks_of_a_host_share_is_read_once(workers, tmp_path):
     assert workers.run(bytes_read, tmp_path / "out") == [2**20] * 8
 
 
+def a_path_for_each_rank(rank, folder):
+    for number in range(2):
+        sp.save(folder / str(number), version(number, 2**17))
+    assert version_in(folder / str(rank % 2), 2**17) == rank % 2
+
+
+def test_ranks_share_nothing_of_different_files(workers, tmp_path):
+    workers.run(a_path_for_each_rank, tmp_path)
+
+
 def refusals_on_all_ranks(rank, folder):
+    with pytest.raises(sp.ShardplanError, match="hold different values"):
+        sp.save(folder / "out", {"rng": torch.Generator().manual_seed(rank).get_state()})
     with pytest.raises(sp.ShardplanError, match="must share a file system"):
         sp.save(folder / f"host{rank // 4}", {"w": torch.ones(2)})
     with pytest.raises(sp.ShardplanError, match="hold different values"):
@@ -434,6 +457,8 @@ def test_a_failed_write_keeps_the_old_checkpoint(workers, tmp_path, format):
 def test_nothing_is_replaced_unasked_and_other_files_never(tmp_path):
     sp.save(tmp_path, version(1), max_file_size=100)
     save_file(version(7), tmp_path / "adapter_model.safetensors")
+    sp.save(tmp_path, tmp_path, overwrite=True)
+    assert version_in(tmp_path) == 1
     with pytest.raises(sp.ShardplanError, match="has a checkpoint"):
         sp.save(tmp_path, version(2), format="dcp")
     sp.save(tmp_path, tmp_path, format="dcp", overwrite=True)
@@ -553,6 +578,7 @@ def test_convert_casts_picks_and_goes_through_a_function(command, monkeypatch):
         status, _, errors = command(bad)
         assert status == 2 and message in errors
     assert command("convert saved all")[0] == command("convert all back --format dcp")[0] == 0
+    assert command("diff back back")[0] == 0
     assert command("diff saved back")[:2] == (0, "Differences in 0 of 4 names.\n")
 
 

@@ -159,6 +159,20 @@ class TestInOneProcess:
         with pytest.raises(sp.ShardplanError, match="in the source but in no rank's dst"):
             sp.Transfer(src | {name: torch.ones(shape)}, model)
 
+    def test_a_configuration_is_never_left_with_weights_that_it_misreads(self, models, tmp_path):
+        model, rules = models.tiny("llama"), {"*_proj.weight": sp.BlockScaled(block=(8, 8))}
+        model.config.save_pretrained(tmp_path)
+        with pytest.raises(sp.ShardplanError, match="has another configuration"):
+            sp.save(tmp_path, model, quantize=rules)
+        sp.save(tmp_path, model)
+        sp.save(tmp_path, model, quantize=rules, overwrite=True)
+        assert (
+            type(model.config).from_pretrained(tmp_path).quantization_config["quant_method"]
+            == "fp8"
+        )
+        found = sp.load(tmp_path, models.on_meta(type(model), model.config))
+        torch.testing.assert_close(found.state_dict(), model.state_dict(), rtol=0.07, atol=1e-3)
+
     def test_old_spellings_a_prefix_and_other_heads(self, models, tmp_path):
         from transformers import BertConfig, BertForMaskedLM, BertForPreTraining, BertModel
 

@@ -1,6 +1,8 @@
 """What the formats share: tensors that are stored in chunks, and plain values."""
 
+import json
 from abc import abstractmethod
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -52,6 +54,9 @@ class ChunkedCheckpoint(Checkpoint):
 
     def finish(self, *, is_as_saved: bool) -> None:
         self.catalog = Catalog(self._tensors, is_as_saved=is_as_saved)
+        scaled = [name for name in self.catalog if self.scale_of(name)]
+        if scaled and (block := _configured_block(self.path)):
+            self.blocks = dict.fromkeys(scaled, block) | self.blocks
 
     def scale_of(self, name: str) -> str | None:
         return scale if (scale := name + SCALE_SUFFIX) in self.catalog else None
@@ -81,3 +86,11 @@ def _layout_of(shape: Shape, chunks: tuple[Box, ...] | None) -> Layout:
     if chunks is None or 0 in shape or chunks == (((0,) * len(shape), shape),):
         return Layout(shape, Mesh([1]), "R")
     return Layout.from_boxes(shape, {number: [box] for number, box in enumerate(chunks)})
+
+
+def _configured_block(path: Path) -> Shape:
+    """Return the block that a transformers configuration beside a checkpoint states, or ()."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        config = json.loads(((path if path.is_dir() else path.parent) / "config.json").read_bytes())
+        return tuple(map(int, config["quantization_config"]["weight_block_size"]))
+    return ()

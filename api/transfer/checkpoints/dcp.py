@@ -10,6 +10,7 @@ import struct
 import zipfile
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
@@ -110,7 +111,8 @@ class Dcp(ChunkedCheckpoint):
 
     def _listed(self, path: Path) -> dict[str, tuple[Shape, str] | _Blob]:
         """Read one metadata file, and note where its chunks lie."""
-        record = _Inert(self._files.open(path)).load()
+        (file := self._files.open(path)).seek(0)
+        record = _Inert(file).load()
         if not getattr(record, "name", "").endswith(".Metadata"):
             raise ValueError(f"it holds {getattr(record, 'name', type(record).__name__)}")
         blobs, tensors = {}, dict[str, tuple[Shape, str] | _Blob]()
@@ -146,19 +148,19 @@ class Dcp(ChunkedCheckpoint):
     def _read_value(self, name: str, blob: _Blob) -> None:
         def read() -> Any:
             stream = io.BytesIO(self._open(blob)[1].read(blob.length))
-            try:
-                value = torch.load(stream, map_location="cpu", weights_only=True)
-            except pickle.UnpicklingError:
-                raise ValueError("it is an object whose code would have to be run") from None
-            if not is_plain(value):
-                raise ValueError(f"it is {brief(value)}")
-            return value
+            with suppress(pickle.UnpicklingError):
+                return torch.load(stream, map_location="cpu", weights_only=True)
+            return ...
 
         try:
-            self.add_value(name, _parsed(self.path / blob.file, "a plain value", read))
+            value = _parsed(self.path / blob.file, "a plain value", read)
         except ShardplanError as error:
-            self.add_value(name, None)
             self.refuse(name, f"cannot be read: {str(error).removesuffix('.')}")
+            value = None
+        if not is_plain(value):
+            what = "an object whose code would have to be run" if value is ... else brief(value)
+            self.refuse(name, f"is {what}; leave it out, as strict=False and --tensor can")
+        self.add_value(name, value if is_plain(value) else None)
 
     def locate_chunk(self, name: str, number: int) -> InFile | Tensor:
         blob, info = self._blobs[name][number], self.catalog[name]

@@ -1,5 +1,6 @@
 """Keeps a checkpoint's files open, so that a load reads one version of it or notices otherwise."""
 
+import hashlib
 import os
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -32,6 +33,10 @@ class OpenFiles:
             file = self._stack.enter_context(path.open("rb"))
             self._files[path] = file, _version(os.fstat(file.fileno()))
         return self._files[path][0]
+
+    def identity(self) -> str:
+        """Return text that is equal on two ranks of a host if they have opened the same files."""
+        return hashlib.sha256(repr(sorted(v for _, v in self._files.values())).encode()).hexdigest()
 
     def check_unchanged(self, *, has_read: bool, paths: Iterable[Path] | None = None) -> None:
         """Raise if a file has been written to, or another has taken its name.

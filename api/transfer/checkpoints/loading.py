@@ -49,7 +49,9 @@ def load(
         peers.together(job.open)
         destination = destination_among(peers, dst, is_reused=False)
         job.match = Match(job.checkpoint, destination, peers, strict=strict, keep=keep)
-        job.can_share = all(peers.gather(bool, job.is_on_one_device).values())
+        identities = peers.gather(str, job.identify_files)
+        near = {identities[r] for r in peers.ranks if peers.hosts[r] == peers.hosts[peers.rank]}
+        job.can_share = len(near) == 1 and "" not in near
         peers.together(job.plan_reads)
         peers.together(job.read)
         peers.together(job.complete)
@@ -76,8 +78,8 @@ class _Loading:
         self._limit = checked_limit(self._given_limit)
         self.checkpoint = open_checkpoint(self._path, self._files)
 
-    def is_on_one_device(self) -> bool:
-        """Tell whether this rank's shards can take part in a plan of the group."""
+    def identify_files(self) -> str:
+        """Return the files' identity, or "" if this rank's shards cannot take part in a plan."""
         shards = self.match.shards_in(self.match.prepared.entries).values()
         devices = {device_of(shard) for local in shards for shard in listed(local)}
         try:
@@ -85,11 +87,11 @@ class _Loading:
                 torch.device(min(devices, default="cpu", key=str))
             )
         except ShardplanError:
-            return False
-        return len(devices) < 2
+            return ""
+        return self._files.identity() if len(devices) < 2 else ""
 
     def plan_reads(self) -> None:
-        # All ranks have opened the files by now, so this shows whether they have the same ones.
+        # All ranks have opened the files by now, so this shows whether any was replaced meanwhile.
         self._files.check_unchanged(has_read=False)
         self.reads = Reads(self.match, self.checkpoint, self._limit, can_share=self.can_share)
         self._writes = self.reads.prepare(self.match.prepared)

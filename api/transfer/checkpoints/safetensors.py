@@ -22,7 +22,7 @@ from ...ir.layout.layout import Shape
 from ..values import unpickled
 from .chunks import ChunkedCheckpoint
 from .files import DAMAGED, OpenFiles
-from .folders import SINGLE, TAGGED, is_being_saved
+from .folders import INDEX, SINGLE, TAGGED, is_being_saved
 
 if TYPE_CHECKING:
     from ...executor.readers.files import InFile
@@ -66,6 +66,8 @@ class _Header(NamedTuple):
     tensors: dict[str, Stored]
     values: dict[str, Any]
     blocks: dict[str, Shape]
+    is_ours: bool
+    """Whether `save` has written it."""
 
 
 class Safetensors(ChunkedCheckpoint):
@@ -105,7 +107,9 @@ def _box_of(chunk: Stored) -> Box:
 def open_safetensors(path: Path, files: OpenFiles) -> Safetensors | None:
     """Read the headers of a file, an index or a folder. Returns None if they list nothing."""
     index = path if path.suffix.lower() == ".json" and not path.is_dir() else None
-    if path.is_dir() and (path / SINGLE).exists() and is_being_saved(path):
+    if not path.exists():
+        raise ShardplanError(f"{str(path)!r} does not exist; check the path.")
+    if path.is_dir() and _is_alone(path / SINGLE, files):
         path = path / SINGLE
     elif path.is_dir() and (indices := sorted(path.glob(_INDEX))):
         if len(indices) > 1:
@@ -124,6 +128,18 @@ def open_safetensors(path: Path, files: OpenFiles) -> Safetensors | None:
         stored, headers = _unindexed(_files_in(path) if path.is_dir() else [path], files)
     found = Safetensors(path, stored, headers)
     return found if found.catalog else None
+
+
+def _is_alone(single: Path, files: OpenFiles) -> bool:
+    """Tell whether a folder's model.safetensors is its checkpoint, whatever else is there."""
+    if not single.exists():
+        return False
+    if is_being_saved(single.parent):
+        return True
+    others = [*single.parent.glob(_FILE), *single.parent.glob(_INDEX)]
+    return (
+        len(others) > 1 and not (single.parent / INDEX).exists() and _header(single, files).is_ours
+    )
 
 
 _Found = tuple[dict[str, list[Stored]], list[_Header]]
@@ -199,4 +215,4 @@ def _header(path: Path, files: OpenFiles) -> _Header:
             f"{str(path)!r} is not a whole safetensors file ({error}); "
             "check the path, or fetch it again."
         ) from None
-    return _Header(stored, values, blocks)
+    return _Header(stored, values, blocks, BLOCKS in metadata)

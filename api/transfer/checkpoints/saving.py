@@ -170,7 +170,7 @@ class _Saving:
     def run(self, files: OpenFiles) -> None:
         peers, slabs = self._peers, self._divide()
         self._total = sum(self._bytes_of(slab) for slab in slabs if slab.rank == peers.rank)
-        extras = self._extras()
+        self._extras = self._configuration()
         try:
             kind: Any = tuple[str, str, frozenset[str]] | None
             hidden, tag, old = peers.gather(kind, self._begin)[peers.ranks[0]]
@@ -183,15 +183,13 @@ class _Saving:
             finally:
                 with suppress(OSError):  # what is still buffered was not to be kept
                     self._writer.close()
-            peers.together(
-                lambda: self._commit([c for own in chunks.values() for c in own], extras)
-            )
+            peers.together(lambda: self._commit([c for own in chunks.values() for c in own]))
         except BaseException:
             if self._replacement:
                 self._replacement.abandon()
             raise
 
-    def _extras(self) -> dict[str, str]:
+    def _configuration(self) -> dict[str, str]:
         """Return the text of the files that `from_pretrained` needs beside the weights."""
         source, contents = self._source, self.contents
 
@@ -215,15 +213,17 @@ class _Saving:
             if not isinstance(cause, OSError):
                 raise
             raise ShardplanError(
-                f"{str(self._path)!r} cannot be written ({cause.strerror}); make room, or name "
-                "another folder."
+                f"{str(self._path)!r} cannot be written ({cause.strerror}); name a writable "
+                "folder that has room."
             ) from None
 
     def _begin(self) -> tuple[str, str, frozenset[str]] | None:
         if self._peers.rank != self._peers.ranks[0]:
             return None
         with self._writing():
-            self._replacement = one = Replacement(self._folder, self._only, self._asked.overwrite)
+            self._replacement = one = Replacement(
+                self._folder, self._only, self._extras, self._asked.overwrite
+            )
         return one.hidden.name, one.tag, frozenset(one.old)
 
     def _create_files(self) -> None:
@@ -259,13 +259,10 @@ class _Saving:
             self._writer.sync()
         return self._writer.chunks
 
-    def _commit(self, chunks: list[Chunk], extras: dict[str, str]) -> None:
+    def _commit(self, chunks: list[Chunk]) -> None:
         if replacement := self._replacement:
             with self._writing():
                 data = self._writer.end(chunks)
-                for name, text in extras.items():
-                    (replacement.hidden / name).write_text(text, encoding="utf-8")
-                self._replacement = (
-                    None  # from here on, the hidden folder tells readers what to take
-                )
-                replacement.commit(data, self._writer.mark, list(extras))
+                replacement.prepare_commit(self._writer.mark)
+                self._replacement = None  # from here on, readers need the hidden folder
+                replacement.commit(data, self._writer.mark)

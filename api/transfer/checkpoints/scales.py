@@ -1,10 +1,7 @@
 """Applies a checkpoint's block scales to weights that have been loaded into a wider dtype."""
 
-import json
 import math
-from contextlib import suppress
 from itertools import accumulate
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -26,18 +23,17 @@ class Scales:
 
     def __init__(self, checkpoint: Checkpoint, names: set[str], memory_limit: int | None) -> None:
         self._checkpoint, self._limit = checkpoint, min(STAGED_BYTES, (memory_limit or 2**62) // 2)
-        configured = _configured_block(checkpoint.path) if names else ()
-        self._blocks = {name: self._block_of(name, configured) for name in sorted(names)}
+        self._blocks = {name: self._block_of(name) for name in sorted(names)}
         self._files = FileRanges(checkpoint, self._limit) if names else None
 
-    def _block_of(self, name: str, configured: Shape) -> Shape:
+    def _block_of(self, name: str) -> Shape:
         """Return a tensor's block as the checkpoint states it, or else as its shapes show it."""
         catalog = self._checkpoint.catalog
         self._checkpoint.check_is_readable(name + SCALE_SUFFIX)
         shape, grid = catalog[name].shape, catalog[name + SCALE_SUFFIX].shape
         if not math.prod(grid) > 1:
             return shape
-        stated = self._checkpoint.blocks.get(name, configured)
+        stated = self._checkpoint.blocks.get(name, ())
         block = (1,) * (len(shape) - len(stated)) + stated
         if not stated:
             block = tuple(map(_likely_size, shape, grid))
@@ -73,13 +69,6 @@ def _likely_size(size: int, count: int) -> int:
         return _USUAL_BLOCK
     even = size // count
     return even if count == 1 or (even * count == size and even.bit_count() == 1) else 0
-
-
-def _configured_block(path: Path) -> Shape:
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        config = json.loads(((path if path.is_dir() else path.parent) / "config.json").read_bytes())
-        return tuple(map(int, config["quantization_config"]["weight_block_size"]))
-    return ()
 
 
 def _indices(box: Box, split: Shape, shape: Shape) -> list[Tensor]:

@@ -137,8 +137,8 @@ class SafetensorsWriter(Writer):
         if contents.values and not self._headers:
             packed = base64.b64encode(pickled(contents.values)).decode()
             metadata[safetensors.VALUES] = packed
-        if blocks := {name: contents.blocks[name] for name in names if name in contents.blocks}:
-            metadata[safetensors.BLOCKS] = json.dumps(blocks)
+        blocks = {name: contents.blocks[name] for name in names if name in contents.blocks}
+        metadata[safetensors.BLOCKS] = json.dumps(blocks)
         header, end = dict[str, Any](__metadata__=metadata), 0
         # With the widest elements first, every tensor is aligned.
         for name in sorted(names, key=lambda name: -DTYPES[contents.tensors[name][1]].size):
@@ -212,7 +212,7 @@ class DcpWriter(Writer):
             first = (flat.storage_offset() + view.offset) * flat.element_size()
             storage = flat.untyped_storage()[first : first + viewed(flat, view).nbytes]
             size = size_of((lower, upper))
-            self._append(name, lower, size, flat.new_empty(0).set_(storage, 0, size))
+            self._append(name, lower, size, flat.new_empty(0).set_(storage).view(size))
 
     def _append(self, name: str, lower: Shape, size: Shape, value: Any) -> None:
         options = self._options
