@@ -20,7 +20,7 @@ pytestmark = pytest.mark.skipif(not find_spec("transformers"), reason="transform
 
 DOZEN = [
     *("llama", "gpt2", "gpt_neox", "mixtral", "qwen3_moe", "deepseek_v3", "gpt_oss", "gemma3"),
-    *("phi3", "jamba", "bloom", "inkling2_text"),
+    *("phi3", "jamba", "sarvam_moe", "inkling2_text"),
 ]
 
 

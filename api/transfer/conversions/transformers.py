@@ -4,6 +4,7 @@ All rules come from transformers itself. They run on an outline of the model, si
 names of classes and modules, which FSDP2 and other wrappers change.
 """
 
+import json
 import math
 import re
 from collections import Counter
@@ -140,7 +141,10 @@ def configuration_files(
     config.architectures, config.dtype = [type(model).__name__], max(sizes, key=sizes.__getitem__)
     if blocks:
         config.quantization_config = _quantization(tensors, blocks)
-    files = {"config.json": config.to_json_string()}
+    fields = json.loads(config.to_json_string())
+    if "model_type" in fields:  # that is its class's, and the tensors' names follow the model's own
+        fields["model_type"] = config.model_type
+    files = {"config.json": json.dumps(fields, indent=2, sort_keys=True) + "\n"}
     if model.can_generate():
         files["generation_config.json"] = model.generation_config.to_json_string()
     return files
