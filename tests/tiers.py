@@ -7,9 +7,13 @@ from hypothesis import HealthCheck, settings
 PERCENT = {"quick": 20, "full": 100}
 
 
-def examples(count, **options):
-    """Hypothesis settings for `count` examples in the full tier, and a fifth in the quick one."""
-    return settings(max_examples=max(count * settings().max_examples // 100, 1), **options)
+def examples(count, quick=None, **options):
+    """Hypothesis settings for `count` examples in the full tier, and a fifth in the quick one.
+
+    A test with slow examples may ask for a smaller number there.
+    """
+    share = max(count * settings().max_examples // 100, 1)
+    return settings(max_examples=share if share == count else quick or share, **options)
 
 
 def full(*values, **options):

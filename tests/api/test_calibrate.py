@@ -241,6 +241,7 @@ def test_on_nccls_path_collectives_are_timed_and_fitted(nccl_path_workers):
     assert f"from {len(timings)} collectives, fitted" in topology.note
 
 
+@pytest.mark.full
 def test_the_command_takes_nccls_path(command):
     assert command("calibrate --nccl-path")[0] == 0
     topology = sp.Topology.load("topology.toml")

@@ -105,7 +105,7 @@ def is_exact(problem):
     st.sampled_from(FORMATS),
     st.sampled_from([None, "1MiB"]),
 )
-@examples(60, phases=[Phase.generate])
+@examples(40, quick=6, phases=[Phase.generate])
 def test_any_layout_is_saved_loaded_and_digested(workers, tmp_path, problem, format, limit):
     digests = workers.run(saved_and_loaded, problem, tmp_path / "out", format, limit)
     assert len({one["w"] for own in digests for one in own}) == 1

@@ -170,6 +170,7 @@ def test_the_check_in_run_reads_boxes_that_overlap(src, dtype):
         values[0].check([whole, second])
 
 
+@pytest.mark.full
 def test_a_saved_plan_for_boxes_that_overlap_runs(tmp_path):
     (tmp_path / "p.json").write_text(plan_for_halos("S(1)", "bfloat16").to_json())
     outcome = json.loads(shardplan("run p.json --json", cwd=tmp_path))
@@ -242,6 +243,7 @@ def test_a_job_plans_compares_and_runs(command):
     assert done.stderr.count("preparing") == 1
 
 
+@pytest.mark.full
 def test_a_saved_plan_runs_under_torchrun(tmp_path):
     shardplan(f"plan {SMALL} -o p.json", cwd=tmp_path)
     torchrun = "-m torch.distributed.run --nproc-per-node 3 --standalone --local-addr 127.0.0.1"

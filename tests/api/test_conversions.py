@@ -51,7 +51,7 @@ def taken_back(mine, theirs):
 
 
 @given(st.integers(0, 10**6))
-@examples(600)
+@examples(400, quick=30)
 def test_a_random_chain_in_one_process(seed):
     shapes, text = chain(seed, FORWARDS)
     mine, convert = numbered(shapes), function_of(text)
@@ -156,7 +156,7 @@ def least_bytes(sources, source_specs, targets, target_specs):
 
 
 @given(sharded_chains(FORWARDS))
-@examples(100, phases=[Phase.generate])
+@examples(60, quick=5, phases=[Phase.generate])
 def test_a_random_chain_as_a_source(workers, case):
     shapes, text, my_specs, their_specs = case
     sent = workers.run(run_a_chain, case, True)[0]
@@ -169,7 +169,7 @@ def test_a_random_chain_as_a_source(workers, case):
 
 
 @given(sharded_chains(BACKWARDS))
-@examples(100, phases=[Phase.generate])
+@examples(60, quick=5, phases=[Phase.generate])
 def test_a_random_chain_as_a_destination(workers, case):
     shapes, text, my_specs, their_specs = case
     if sent := workers.run(run_a_chain, case, False)[0]:

@@ -322,9 +322,9 @@ def test_a_loader_is_traced_again_while_its_old_storage_lives():
 
 
 def test_a_weight_is_never_taken_without_its_scales(tmp_path):
-    stored = {"weight": torch.ones(2, 2).to(torch.float8_e4m3fn), "weight_scale_inv": torch.ones(1)}
+    stored = {"weight": torch.ones(2, 2).to(torch.float8_e4m3fn), "weight_scale": torch.ones(1)}
     save_file(stored, path := tmp_path / "model.safetensors")
-    with pytest.raises(sp.ShardplanError, match="as float32 without 'weight_scale_inv'"):
+    with pytest.raises(sp.ShardplanError, match="as float32 without 'weight_scale'"):
         sp.load(path, nn.Linear(2, 2, bias=False), strict=False)
 
 

@@ -266,7 +266,7 @@ def until_it_connects_again():
         eventually(lambda: connect.call_count > 1)
 
 
-@pytest.mark.parametrize("listens", [True, False])
+@pytest.mark.parametrize("listens", [pytest.param(True, marks=pytest.mark.full), False])
 def test_closing_ends_another_threads_pull(closing, listens):
     address = free_address()
     if listens:
@@ -443,6 +443,7 @@ def publish_new_storage_after_a_failure(rank):
 
 
 @on_both
+@pytest.mark.full
 def test_a_slow_pull_of_the_last_version_ends_well(closing, transport):
     trainer, out, unpack = (
         Job(2),

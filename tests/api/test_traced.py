@@ -196,7 +196,7 @@ def one_graph_for_many_shapes(rank, how):
             assert counter.frame_count == 1 or shape[0] % 2
 
 
-@pytest.mark.parametrize("how", ["patch", full("redistribute")])
+@pytest.mark.parametrize("how", [full("patch"), full("redistribute")])
 def test_dynamic_shapes(four, how):
     four(one_graph_for_many_shapes, how)
 

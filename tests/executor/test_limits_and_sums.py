@@ -102,7 +102,7 @@ def test_a_backward_pass_that_cannot_keep_to_the_limit_says_so():
         adjoint_of(plan_of(problem, memory_limit=least_limit(caught.value)))
 
 
-@pytest.mark.parametrize("count", [1, 40])
+@pytest.mark.parametrize("count", [1, pytest.param(40, marks=pytest.mark.full)])
 def test_the_advised_limit_can_be_run(count):
     mesh = sp.Mesh((8,))
     ends = tuple(sp.Layout((512, 512), mesh, text) for text in ("S(0)", "S(1)"))

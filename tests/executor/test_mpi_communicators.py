@@ -229,6 +229,7 @@ finally:
 """
 
 
+@pytest.mark.full
 def test_the_command_under_a_launcher_that_sets_only_pmix_rank():
     done = mpiexec(2, "-c", ONLY_PMIX)
     outcome = json.loads(done.stdout)
