@@ -136,7 +136,7 @@ def on_mpi(folder):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("revision", nargs="?", default="e8e787f")
+    parser.add_argument("revision", nargs="?", default="391c218")
     with tempfile.TemporaryDirectory() as unpacked:
         unpack(parser.parse_args().revision, unpacked)
         if "PMI_RANK" in os.environ or "OMPI_COMM_WORLD_RANK" in os.environ:
