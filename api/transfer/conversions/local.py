@@ -13,7 +13,7 @@ from ...ir.geometry.strided_copies import Copy, StridedView
 from ...ir.layout.boxes import Box
 from ...ir.layout.layout import Layout, Shape, shard_table
 from ...shards import InBoxes, describe_shards
-from ...shards.joining import layout_of
+from ...shards.joining import layout_of, ranks_with_elements
 from ...shards.views import (
     ShardView,
     boxes_by_rank,
@@ -117,8 +117,9 @@ class LocalConversion:
         """Find this rank's shards of a result."""
         shape = split_for(how.shape, [(own or (), copy) for _, own, copy in parts if how.goes_on])
         origins = [held for held, own, _ in parts if own is not None]
-        numberings = {held and held.numbering for held in origins}
-        if origins and (first := origins[0]) and first.numbering and len(numberings) == 1:
+        # A rank knows all ranks' shards only if every one of them lists all the origins.
+        listers = {held and held.numbering and _listers(held) for held in origins}
+        if origins and (first := origins[0]) and first.numbering and len(listers) == 1:
             return self._in_a_layout(parts, first, shape)
         stored = []
         for number, (held, own, copy) in enumerate(parts):
@@ -180,6 +181,13 @@ class LocalConversion:
             part.copy.reversed(), held.layout.shape, self._stored_boxes(*held[:2])
         )
         return [ShardView(shard, copy.views[0]) for shard, copy in copies]
+
+
+def _listers(held: _Held) -> tuple[str | None, frozenset[int]]:
+    """Return the ranks that list a tensor. All ranks of a DTensor's mesh have it, even if empty."""
+    is_distributed = held.numbering == "world"
+    ranks = held.layout.ranks if is_distributed else ranks_with_elements(held.layout)
+    return held.numbering, frozenset(ranks)
 
 
 def _shape_of(origin: Origin, shapes: Signatures) -> Shape | None:
