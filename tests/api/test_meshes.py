@@ -186,6 +186,7 @@ def drop_a_used_mesh(rank):
     assert patch.records
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="DTensor itself keeps meshes alive there")
 def test_no_cache_keeps_a_mesh_or_its_groups_alive():
     with Job(2) as ranks:
         ranks.run(drop_a_used_mesh)
