@@ -87,6 +87,10 @@ def saved_and_loaded(rank, problem, folder, format, limit):
     return sp.digest(held), sp.digest(found), sp.digest(folder)
 
 
+# Each run of a cyclic layout is a box, and so many boxes take most of a minute.
+LARGE = problems(pending_target=False, least_bytes=2**18).filter(lambda one: "C(" not in str(one))
+
+
 def is_exact(problem):
     return "avg" not in str(problem) and problem["dtype"] in (
         "float32",
@@ -99,9 +103,7 @@ def is_exact(problem):
 
 
 @given(
-    (problems(pending_target=False) | problems(pending_target=False, least_bytes=2**18)).filter(
-        is_exact
-    ),
+    (problems(pending_target=False) | LARGE).filter(is_exact),
     st.sampled_from(FORMATS),
     st.sampled_from([None, "1MiB"]),
 )
