@@ -38,7 +38,7 @@ from .casts import (
 )
 from .catalog import Source
 from .destinations import Destination, Prepared
-from .entries import Entry, about_tensor, local_shards, other_shape
+from .entries import Entry, about_tensor, extent_of, local_shards, other_shape
 from .listing import is_loader
 from .patterns import Keep, checked_keep, first_match, matches_any
 from .peers import Peers
@@ -452,10 +452,8 @@ class Match:
         for name, local in shards.items():
             for shard in listed(local):
                 titles.append(f"Tensor {name!r} of dst")
-                library = library_of(shard, titles[-1])
-                array = library.accept_output(shard, titles[-1])
-                shape, strides, dtype, _ = library.metadata(array)
-                extents.append(Extent.of(library.address(array), shape, strides, dtype.itemsize))
+                array = library_of(shard, titles[-1]).accept_output(shard, titles[-1])
+                extents.append(extent_of(array))
         if extents != self._separate:
             check_aliasing(extents, 0, titles)
             self._separate = extents
