@@ -16,6 +16,7 @@ from ..ir.errors import ShardplanError, brief
 from ..pytorch.private.fsdp import unsharded_storages
 from ..pytorch.private.modules import (
     base_of,
+    has_tensor_tables,
     holders_of,
     local_tensor,
     storage_of,
@@ -92,7 +93,10 @@ def _stale(name: str, side: str) -> ShardplanError:
 
 
 def _owners_of(storages: set[int], listed_ids: set[int], given: object) -> dict[int, _Owner]:
-    """Find an owner for each storage: a module's tensor, else a parameter, else any other."""
+    """Find an owner for each storage: a module's tensor, else a parameter, else any other.
+
+    The search meets every object of the process, even one that is half built or half freed.
+    """
     if not storages:
         return {}
     objects = gc.get_objects()
@@ -103,14 +107,14 @@ def _owners_of(storages: set[int], listed_ids: set[int], given: object) -> dict[
     by_priority: list[dict[int, _Owner]] = [{}, {}, {}]
     for one in [one for one in objects if type(one) in wanted]:
         if type(one) is nn.Parameter or type(one) is Tensor:
-            is_other = id(one) not in listed_ids and base_of(one) is None
-            if is_other and (storage := id(storage_of(one))) in storages:
+            storage = id(storage_of(one))
+            if storage in storages and id(one) not in listed_ids and base_of(one) is None:
                 # Module.to() cannot swap a parameter that has a weak reference.
                 current = weakref.ref(one) if type(one) is Tensor else partial(lambda p: p, one)
                 by_priority[type(one) is nn.Parameter][storage] = _Owner(current)
             continue
-        for is_buffer, table in enumerate(tensor_tables(one)):
-            for key, tensor in table.items():
+        for is_buffer, table in enumerate(tensor_tables(one) if has_tensor_tables(one) else ()):
+            for key, tensor in list(table.items()):  # another thread may be adding to it
                 if (storage := id(storage_of(tensor))) in storages:
                     current = partial(_attribute, weakref.ref(one), is_buffer, key)
                     by_priority[2][storage] = _Owner(current, bool(is_buffer))

@@ -1,6 +1,7 @@
 """Every element of a destination gets the right value, or the call is refused before any write."""
 
 import copy
+import ctypes
 import gc
 import os
 import random
@@ -546,3 +547,17 @@ def test_a_meta_rnn_is_given_memory(way):
     trainer, engine = nn.LSTM(4, 2), nn.LSTM(4, 2, device="meta")
     once(way, trainer, engine)
     assert torch.equal(engine(A)[0], trainer(A)[0])
+
+
+def test_objects_that_are_half_built_or_half_freed_do_not_disturb_a_transfer():
+    # The garbage collector leaves a tensor like this if clearing it does not free it.
+    freed, tp_clear = torch.ones(1), 51
+    get_slot = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)
+    slot = get_slot(("PyType_GetSlot", ctypes.pythonapi))(torch.Tensor, tp_clear)
+    ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object)(slot)(freed)
+    with pytest.raises(RuntimeError):
+        freed.untyped_storage()
+    unbuilt = nn.Linear.__new__(nn.Linear)
+    dst = {"w": torch.zeros(4, 4)}
+    sp.Transfer({"w": A}, dst).run()
+    assert dst["w"].equal(A) and not vars(unbuilt)

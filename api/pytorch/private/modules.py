@@ -18,6 +18,11 @@ def tensor_tables(module: "Module") -> tuple[dict[str, Any], dict[str, Any]]:
     return module._parameters, module._buffers
 
 
+def has_tensor_tables(module: "Module") -> bool:
+    """Tell whether a module has tables of its own, which it lacks until `__init__` has run."""
+    return "_buffers" in vars(module)
+
+
 def non_persistent_buffers(module: "Module") -> set[str]:
     """Name a module's own buffers that its state dict leaves out."""
     return module._non_persistent_buffers_set
