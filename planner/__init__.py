@@ -3,11 +3,12 @@
 from ..ir.plan import Plan
 from .adjoints import adjoint_of
 from .baselines import (
+    BaselineCost,
     find_alternatives,
-    one_after_another,
     plan_baselines,
     plan_by_axis,
     plan_natively,
+    price_baseline,
 )
 from .cost.fit import TIMED_KINDS, Fit, Timing, fit_nccl
 from .cost.plans import PricedPlan, verify
@@ -25,6 +26,7 @@ from .problem import (
 
 __all__ = [
     "TIMED_KINDS",
+    "BaselineCost",
     "Fit",
     "PricedPlan",
     "Problem",
@@ -37,13 +39,13 @@ __all__ = [
     "checked_problems",
     "find_alternatives",
     "fit_nccl",
-    "one_after_another",
     "plan",
     "plan_baselines",
     "plan_by_axis",
     "plan_many",
     "plan_natively",
     "plan_reads",
+    "price_baseline",
     "problems_of",
     "traffic_between",
     "verify",

@@ -6,15 +6,21 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
+from ..ir.errors import LimitError
+from ..ir.geometry.columns import Floats
 from ..ir.layout.layout import Layout, pieces_along
 from ..ir.layout.mesh import same_grid
 from ..ir.layout.placements import Partial, Placement
 from ..ir.plan import Plan
 from ..ir.steps import Cost
 from .candidate import assemble, candidate_of
+from .cost.model import CostModel
+from .cost.plans import PricedPlan
 from .passes import collectives, run_passes, staging
 from .passes.chunking import OverLimit
-from .pipeline import finished
+from .pipeline import PHASE_BYTES, Blocks, finished
 from .problem import UNNAMED, Problem, problems_of
 from .routes import RouteSearch
 from .search.edges import Edges, Graph
@@ -103,14 +109,59 @@ def _plan_through(graph: Graph, through: Sequence[Spec | Layout]) -> Plan | None
     return plan_in_one_round(graph, edges) if edges else None
 
 
-def one_after_another(plans: Sequence[tuple[Plan, int]]) -> Cost:
-    """Return the cost of running plans in sequence, given as (plan, number of runs)."""
+class BaselineCost(NamedTuple):
+    """The cost of a baseline for all tensors. `parts` splits its time by cause."""
+
+    steps: int
+    cost: Cost
+    parts: Floats
+
+
+def price_baseline(plans: Sequence[tuple[Plan, int]]) -> BaselineCost:
+    """Price a baseline, given as plans of one tensor, each with the number of tensors that take it.
+
+    Code that syncs a model packs its tensors into buckets, so the price does not depend on how the
+    weights are divided into tensors. Where one tensor after another is faster, that counts.
+    """
+    found = [_one_after_another(plans)]
+    if sum(count for _, count in plans) > 1:
+        with suppress(LimitError):
+            found.append(_in_buckets(plans))
+    return min(found, key=lambda baseline: baseline.cost.seconds)
+
+
+def _one_after_another(plans: Sequence[tuple[Plan, int]]) -> BaselineCost:
     added = ("seconds", "total_bytes", "inter_node_bytes", "busiest_rank_bytes")
     longest = max(plans, key=lambda entry: entry[0].cost.seconds * entry[1])[0].cost
     totals = {name: sum(getattr(p.cost, name) * count for p, count in plans) for name in added}
     held = ("scratch_bytes", "connection_bytes")
     most = {name: max(getattr(plan.cost, name) for plan, _ in plans) for name in held}
-    return longest.model_copy(update=totals | most)
+    return BaselineCost(
+        sum(len(plan.steps) * count for plan, count in plans),
+        longest.model_copy(update=totals | most),
+        np.sum([PricedPlan(plan).estimate.parts * count for plan, count in plans], axis=0),
+    )
+
+
+def _in_buckets(plans: Sequence[tuple[Plan, int]]) -> BaselineCost:
+    """Keep each tensor's route, and let the planner's own passes fill the buckets."""
+    tensors: dict[str, Problem] = {}
+    routes = {}
+    for number, (plan, count) in enumerate(plans):
+        (problem,) = problems_of(plan).values()
+        moves = [step.moves[0] for step in plan.steps]
+        stops = [stop for move in moves for stop in (move.via, move.output.layout) if stop]
+        edges = Graph(problem).route(stops[:-1])
+        assert edges is not None
+        routes[problem] = edges, "baseline"
+        tensors |= {f"{number}.{index}": problem for index in range(count)}
+    ends = (end for problem in routes for end in (problem.source, problem.target))
+    model = CostModel(plans[0][0].topology, ends, None, several_tensors=True)
+    blocks = Blocks(tensors)
+    first = replace(candidate_of(blocks.first, routes, model), phase_bytes=PHASE_BYTES)
+    whole = run_passes(first) if blocks.count == 1 else blocks.repeated(run_passes(first))
+    steps = sum(len(bucket.stages) for bucket in whole.buckets)
+    return BaselineCost(steps, whole.estimate.cost, whole.estimate.parts)
 
 
 class Alternative(NamedTuple):

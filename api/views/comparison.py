@@ -14,13 +14,14 @@ from ..ir.layout.layout import shard_table
 from ..ir.plan import Plan
 from ..ir.steps import Cost
 from ..planner import (
+    BaselineCost,
     PricedPlan,
     Problem,
     by_problem,
     find_alternatives,
-    one_after_another,
     plan_baselines,
     plan_natively,
+    price_baseline,
     problems_of,
 )
 from . import require
@@ -41,19 +42,18 @@ HEADER = ("route", "steps", "bytes", "off node", "scratch", "predicted", "/ floo
 Baselines = Callable[[Problem], Mapping[str, Plan | None]]
 
 
-def _time_by_cause(plan: Plan) -> Floats:
-    """Return a plan's predicted seconds in three parts: latency, links and local copies."""
-    latency, messages, intra, inter, copies = PricedPlan(plan).estimate.parts
+def _time_by_cause(parts: Floats) -> Floats:
+    """Return predicted seconds in three parts: latency, links and local copies."""
+    latency, messages, intra, inter, copies = parts
     return np.array([latency + messages, intra + inter, copies])
 
 
-def _reason_for_gain(plan: Plan, others: Sequence[tuple[Plan, int]], other_cost: Cost) -> str:
-    """Say where a plan saves most time over another route, given as (plan, tensor count) pairs."""
-    before = np.sum([_time_by_cause(other) * count for other, count in others], axis=0)
-    after, ours = _time_by_cause(plan), plan.cost
+def _reason_for_gain(plan: Plan, other: BaselineCost) -> str:
+    """Say where a plan saves most time over another route."""
+    before, after = map(_time_by_cause, (other.parts, PricedPlan(plan).estimate.parts))
+    ours, other_cost, steps = plan.cost, other.cost, other.steps
     part = int((before - after).argmax())
     times = f"{duration(after[part])}, not {duration(before[part])}"
-    steps = sum(len(other.steps) * count for other, count in others)
     if part == 2:
         return f"its local copies take {times}"
     if part == 0:
@@ -90,8 +90,7 @@ class Comparison:
 
     plan: Plan
     routes: dict[str, RouteCost | None]
-    _plans: dict[str, list[tuple[Plan, int]]] = field(default_factory=dict, compare=False)
-    """For each baseline, its plans, each with the number of tensors that use it."""
+    _baselines: dict[str, BaselineCost] = field(default_factory=dict, compare=False)
 
     def to_frame(self) -> "pd.DataFrame":
         """Return a frame with a row for each route that can do the move. Times are predicted."""
@@ -108,7 +107,7 @@ def data_frame(data: object, **options: object) -> "pd.DataFrame":
 def compare(plan: Plan, more: Sequence[Baselines] = ()) -> Comparison:
     """Price the baselines for a plan's tensors, and any that the functions in `more` propose.
 
-    A baseline moves the tensors one after another, as a hand-written loop does.
+    A baseline moves many tensors in buckets, as code that syncs a model does.
     """
     found: dict[str, list[tuple[Plan | None, int]]] = {}
     names_by_problem = by_problem(problems_of(plan))
@@ -121,14 +120,12 @@ def compare(plan: Plan, more: Sequence[Baselines] = ()) -> Comparison:
             for route, other in others.items():
                 found.setdefault(route, []).append((other, len(names)))
     routes: dict[str, RouteCost | None] = {OURS: RouteCost(len(plan.steps), plan.cost)}
-    made = {route: [(other, n) for other, n in parts if other] for route, parts in found.items()}
-    for route, plans in made.items():
-        steps = sum(len(other.steps) * count for other, count in plans)
-        routes[route] = (
-            RouteCost(steps, one_after_another(plans))
-            if len(plans) == len(names_by_problem)
-            else None
-        )
+    made = {}
+    for route, parts in found.items():
+        plans, routes[route] = [(other, count) for other, count in parts if other], None
+        if len(plans) == len(names_by_problem):
+            made[route] = price_baseline(plans)
+            routes[route] = RouteCost(made[route].steps, made[route].cost)
     plain, padded = routes.get(PLAIN), routes.get(PADDED)
     if not (plain and padded) or padded.cost.seconds >= plain.cost.seconds:
         routes.pop(PADDED, None)
@@ -160,7 +157,7 @@ def notes_on(comparison: Comparison) -> list[str]:
     if PADDED in comparison.routes:
         notes.append(_ON_PADDING)
     if len(plan.tensors) > 1:
-        notes.append("The other routes move one tensor at a time.")
+        notes.append("The other routes move tensors in buckets, or one by one if that is faster.")
     if plan.memory_limit is not None:
         notes.append(f"The memory limit of {size(plan.memory_limit)} applies only to shardplan.")
     return notes
@@ -196,14 +193,14 @@ def _against_the_plain_route(comparison: Comparison) -> str:
     name, plain = next(found, (None, None))
     if name is None or plain is None:
         return "No plain route could be priced for these layouts."
-    baseline = f"the plain route ({name}{', tensor by tensor' * (len(plan.tensors) > 1)})"
+    baseline = f"the plain route ({name}{', in buckets' * (len(plan.tensors) > 1)})"
     gain = plain.cost.seconds / (plan.cost.seconds or 1)
     if _is_tie(gain):
         return f"No gain here: this only equals {baseline}."
     if gain < 1:
         why = _why_not_chosen(plan, plain.cost)
         return f"No gain in time: this has {gain:.2f}x the speed of {baseline}{why}."
-    reason = _reason_for_gain(plan, comparison._plans[name], plain.cost)
+    reason = _reason_for_gain(plan, comparison._baselines[name])
     return f"{gain:,.2f}x as fast as {baseline}, because {reason}."
 
 

@@ -189,3 +189,17 @@ def test_a_widened_sum_is_wide_on_every_route(size, topology, dst, mesh):
     plan = sp.plan(*pair((size,), "P", dst, dst_mesh=mesh), ("float16", "float32"), topology)
     results = sp.simulate(plan, {rank: np.full(size, 40_000, "float16") for rank in range(4)})
     assert all((result == 160_000).all() for result in results.values())
+
+
+def test_a_baseline_costs_the_same_for_stacked_and_for_separate_experts():
+    train, serve = sp.Mesh((16,)), sp.Mesh((2, 8), ranks=range(16, 32))
+
+    def direct_exchange(shape, count):
+        ends = sp.Layout(shape, train, "S(-2)"), sp.Layout(shape, serve, "R,S(-2)")
+        tensors = {f"w{number}": ends for number in range(count)}
+        plan = sp.plan_many(tensors, "bfloat16", sp.Topology.preset("h100"))
+        return sp.study.compare(plan).routes["direct exchange"].cost
+
+    stacked, separate = direct_exchange((128, 256, 512), 4), direct_exchange((256, 512), 4 * 128)
+    assert stacked.total_bytes == separate.total_bytes == 2 * (4 * 128 * 256 * 512 * 2)
+    assert separate.seconds == pytest.approx(stacked.seconds, rel=0.1)
