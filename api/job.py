@@ -28,19 +28,13 @@ INDEX = "{i}"
 
 
 class PlanOptions(TypedDict, total=False):
-    """The options of `plan_many`. The topology may also be a preset's name or a path."""
+    """The options of `plan_many`."""
 
     dtype: "DTypeOrPair | Mapping[str, DTypeOrPair] | None"
     topology: Topology | str | None
     objective: Objective
     memory_limit: int | str | None
     order: Order
-
-
-def with_topology(options: Mapping[str, object]) -> dict[str, Any]:
-    """Return planning options, with the topology loaded if it is given by name."""
-    name = options.get("topology")
-    return {**options, "topology": topology_named(name)} if isinstance(name, str) else {**options}
 
 
 def _text_as(field: str) -> BeforeValidator:
@@ -115,7 +109,7 @@ class Job:
 
     def plan(self, **options: Unpack[PlanOptions]) -> Plan:
         """Plan the job. `options` are those of `plan_many`, and override the job's."""
-        return plan_many(**with_topology({**vars(self), **options}))
+        return plan_many(**{**vars(self), **options})
 
     def __repr__(self) -> str:
         return f"Job({brief(list(self.tensors))})"

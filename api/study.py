@@ -16,7 +16,7 @@ from .ir.layout.notation import read_pasted
 from .ir.limits import at_most
 from .ir.plan import Objective, Plan
 from .ir.topology import Topology
-from .job import PlanOptions, with_topology
+from .job import PlanOptions
 from .planner import plan as make_plan
 from .planner import verify
 from .views import comparison, documents
@@ -165,7 +165,7 @@ def rank_targets(
             dst: Any = target
             if not isinstance(target, Layout) and isinstance(src, Layout) and src.mesh:
                 dst = Layout(src.shape, src.mesh, read_pasted(target).beside(pasted_of(src)))
-            plans.append(make_plan(src, dst, **with_topology(options)))
+            plans.append(make_plan(src, dst, **options))
     frame = data_frame([{"target": p.tensors[0].target.layout, **_figures(p)} for p in plans])
     measures = ["seconds", "total_bytes"]
     return frame.sort_values(measures[:: 1 if plans[0].objective == "time" else -1], kind="stable")
@@ -233,7 +233,7 @@ def _label(value: Any) -> Any:
 
 def _plan_for(shape: Any, mesh: Any, src: Any, dst: Any, dst_mesh: Any, **options: Any) -> Plan:
     held, wanted = (m if isinstance(m, Mesh | None) else Mesh(m) for m in (mesh, dst_mesh))
-    return make_plan(*read_ends(shape, End(src, held), End(dst, wanted)), **with_topology(options))
+    return make_plan(*read_ends(shape, End(src, held), End(dst, wanted)), **options)
 
 
 def _figures(plan: Plan, route: comparison.RouteCost | None = None) -> dict[str, Any]:

@@ -25,7 +25,7 @@ def plan(
     src: Layout,
     dst: Layout,
     dtype: "DTypeOrPair | None" = None,
-    topology: Topology | None = None,
+    topology: Topology | str | None = None,
     objective: Objective = "time",
     memory_limit: int | str | None = None,
     *,
@@ -35,12 +35,13 @@ def plan(
 
     `dtype` may be a pair, the source's and the target's. It defaults to the dtype named in the
     text that the layouts were parsed from, or else float32. `objective` is "time" or "bytes".
-    `topology=None` is one node. `memory_limit`, in bytes or as text such as "512MiB", bounds the
-    scratch of every rank. With `order="F"`, messages and new results are in Fortran order.
+    `topology` may be the name of a preset such as "h100", or of a file, and None is one node.
+    `memory_limit`, in bytes or as text such as "512MiB", bounds the scratch of every rank. With
+    `order="F"`, messages and new results are in Fortran order.
     """
     dtypes = pasted_dtypes(src, dst) if dtype is None else dtype
-    # A limit may be a mutable object, such as a tensor, so the cache is keyed by its value.
-    limit = None if memory_limit is None else checked_options(None, memory_limit)[1]
+    # A file may change, and so may a limit that is a tensor, so the cache is keyed by their values.
+    topology, limit = checked_options(topology, memory_limit)
     arguments = src, dst, dtypes, topology, objective, limit, order
     try:
         found = _plan_for_arguments(*arguments)
@@ -66,7 +67,7 @@ def _plan_for_problem(problem: Problem) -> Plan:
 def plan_many(
     tensors: Mapping[str, tuple[Layout, Layout]],
     dtype: "DTypeOrPair | Mapping[str, DTypeOrPair] | None" = None,
-    topology: Topology | None = None,
+    topology: Topology | str | None = None,
     objective: Objective = "time",
     memory_limit: int | str | None = None,
     *,

@@ -14,7 +14,7 @@ from ..ir.layout.layout import Layout, check_dtype_fits, placements_of, shard_ta
 from ..ir.limits import MAX_TENSORS, at_most, byte_count
 from ..ir.plan import Objective, Plan
 from ..ir.steps import Order
-from ..ir.topology import NodeMap, Topology, node_map, node_of
+from ..ir.topology import NodeMap, Topology, node_map, node_of, topology_named
 from .cost.lower_bound import Bound, lower_bound
 
 _ONE_NODE = Topology()
@@ -161,13 +161,15 @@ def messages_saved(peers: int) -> float:
 
 
 def checked_options(
-    topology: Topology | None, memory_limit: int | str | None
+    topology: Topology | str | None, memory_limit: int | str | None
 ) -> tuple[Topology | None, int | None]:
-    """Check a topology's type, and return it with the memory limit converted to bytes."""
+    """Return the topology, loaded if it is a preset's or a file's name, and the limit in bytes."""
+    if isinstance(topology, str):
+        topology = topology_named(topology)
     if topology is not None and not isinstance(topology, Topology):
         raise ShardplanError(
             f"The topology {brief(topology)} is not a Topology; "
-            "use Topology(), Topology.preset() or Topology.load()."
+            "give one, or the name of a preset such as 'h100', or of a file."
         )
     return topology, None if memory_limit is None else byte_count(memory_limit, "The memory limit")
 
@@ -183,7 +185,10 @@ def _checked_ends(src: Layout, dst: Layout, dtype: object) -> tuple[Layout, Layo
 
 
 def _checked_settings(
-    topology: Topology | None, objective: Objective, memory_limit: int | str | None, order: Order
+    topology: Topology | str | None,
+    objective: Objective,
+    memory_limit: int | str | None,
+    order: Order,
 ) -> tuple[Topology, Objective, int | None, Order]:
     if not isinstance(objective, str) or objective not in ("time", "bytes"):
         raise ShardplanError(f"The objective {brief(objective)} is unknown; use 'time' or 'bytes'.")
@@ -197,7 +202,7 @@ def checked_problem(
     src: Layout,
     dst: Layout,
     dtype: object,
-    topology: Topology | None,
+    topology: Topology | str | None,
     objective: Objective,
     memory_limit: int | str | None,
     order: Order = "C",
@@ -210,7 +215,7 @@ def checked_problem(
 def checked_problems(
     tensors: Mapping[str, tuple[Layout, Layout]],
     dtype: object,
-    topology: Topology | None,
+    topology: Topology | str | None,
     objective: Objective,
     memory_limit: int | str | None,
     order: Order = "C",

@@ -17,7 +17,7 @@ from ..ir.layout.mesh_notation import parse_mesh, parse_shape
 from ..ir.layout.notation import read_pasted
 from ..ir.layout.notation.jax import Tiles
 from ..ir.plan import Objective, Plan, plan_from_data
-from ..ir.topology import PRESETS, topology_named
+from ..ir.topology import PRESETS
 from ..job import Job, job_from_data
 from ..planner import plan, verify
 
@@ -150,7 +150,7 @@ class ProblemOptions(NamedTuple):
             *read_ends(self.shape, source, target),
             dtype=self.dtype,
             objective=cast(Objective, "time" if self.objective is None else self.objective),
-            topology=None if self.topology is None else topology_named(self.topology),
+            topology=self.topology,
             memory_limit=self.memory_limit,
         )
 

@@ -91,7 +91,7 @@ class Transfer:
         src: SourceLike,
         dst: DestinationLike,
         group: Group = None,
-        topology: Topology | None = None,
+        topology: Topology | str | None = None,
         memory_limit: int | str | None = None,
         *,
         strict: bool = True,
@@ -162,6 +162,7 @@ class Transfer:
 
         setups = peers.gather(_Setup, set_up_transfer)
         setups.check_same("topology", "memory_limit")
+        topology, _ = checked_options(topology, None)
         distinct, self._key = setups.distinct(), setups[peers.ranks[0]].key
         if any(setup.axes for setup, _ in distinct):
             from .subgroups import with_shared_axes

@@ -100,3 +100,12 @@ def test_a_topology_can_be_named_as_in_the_command():
     assert job.plan(topology="ethernet").topology == sp.Topology.preset("ethernet")
     with pytest.raises(sp.ShardplanError, match="neither a file nor a preset"):
         job.plan(topology="h1000")
+
+
+def test_a_topology_is_taken_by_name_and_a_changed_file_is_read_again(tmp_path):
+    ends = [sp.Layout((64, 64), sp.Mesh((4,)), text) for text in ("S(0)", "S(1)")]
+    assert sp.plan(*ends, topology="h100").topology == sp.Topology.preset("h100")
+    assert sp.plan_many({"w": ends}, topology="B200").topology == sp.Topology.preset("b200")
+    for ranks in (1, 2):
+        sp.Topology(ranks_per_node=ranks).save(path := str(tmp_path / "site.toml"))
+        assert sp.plan(*ends, topology=path).topology.ranks_per_node == ranks

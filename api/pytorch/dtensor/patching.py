@@ -214,7 +214,7 @@ class Patch:
 
 def patch_dtensor(
     *,
-    topology: Topology | None = None,
+    topology: Topology | str | None = None,
     memory_limit: int | str | None = None,
     observe: bool = False,
 ) -> Patch:

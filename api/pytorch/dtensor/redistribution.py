@@ -51,7 +51,7 @@ class _Arguments(NamedTuple):
     forward_dtype: torch.dtype | None
     backward_dtype: torch.dtype | None
     into: type | None
-    topology: Topology | None
+    topology: Topology | str | None
     memory_limit: int | str | None
 
 
@@ -64,7 +64,7 @@ def redistribute(
     forward_dtype: torch.dtype | None = None,
     backward_dtype: torch.dtype | None = None,
     into: type[Tensor] | None = None,
-    topology: Topology | None = None,
+    topology: Topology | str | None = None,
     memory_limit: int | str | None = None,
 ) -> Tensor:
     """Redistribute as DTensor.redistribute does, but to any mesh and placements, at least cost.
@@ -165,7 +165,7 @@ def distribute(
     src: int = 0,
     *,
     into: type[Tensor] = DTensor,
-    topology: Topology | None = None,
+    topology: Topology | str | None = None,
     memory_limit: int | str | None = None,
 ) -> Tensor | None:
     """Scatter the whole tensor of global rank `src`, sending each rank only its shard.

@@ -36,3 +36,8 @@ def initialize(module: Any, own: Callable[[Any], None] | None = None) -> None:
 def is_initialized(module: object) -> bool:
     """Tell whether transformers has initialised a module, which building one on meta does not."""
     return getattr(module, "_is_hf_initialized", False)
+
+
+def kept_in_float32(model: Any) -> list[str]:
+    """Return parts of the names of the weights that `from_pretrained` never narrows."""
+    return list(model._keep_in_fp32_modules_strict or ())
