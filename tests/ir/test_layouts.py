@@ -138,7 +138,7 @@ def test_bad_boxes(boxes, message):
         ("R,R", {"dtype": "flaot32"}, "did you mean float32"),
         ("R,R", {"dtype": np.floating}, "is unknown"),
         ("R,R", {"objective": "speed"}, "use 'time' or 'bytes'"),
-        ("R,R", {"topology": "h100"}, "Topology.preset"),
+        ("R,R", {"topology": 100}, "not a Topology"),
         ("P(avg),R", {"dtype": "int32"}, "truncated"),
         ("P,R", {"dtype": "fp8"}, "cannot reduce"),
         ("P(max),R", {"dtype": "complex64"}, "no order"),
