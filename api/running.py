@@ -75,7 +75,7 @@ def execute(
 
     A rank outside the source passes None, one outside the target gets None, and one with several
     boxes uses a list. A plan of many tensors takes and returns {name: shard}. The result is
-    written to `out` if that is given, and in a halo exchange `local` may be its interior.
+    written to `out` if that is given, which may share memory with `local` in any way.
     `async_op=True` returns a handle whose `wait()` returns the result. Ranks make sure that they
     have the same plan and fitting shards on a plan's first run, or with `check=True` on every run,
     or with `check=False` never.

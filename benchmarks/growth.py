@@ -12,7 +12,7 @@ from itertools import pairwise
 import numpy as np
 
 import shardplan as sp
-from shardplan.executor.runtime.aliasing import Extent, check_aliasing
+from shardplan.executor.lowering.aliasing import Extent, check_aliasing
 
 H100 = sp.Topology.preset("h100")
 LAPS = 5
@@ -57,7 +57,7 @@ def views(count):
     """Columns of one buffer, checked for overlap as a Transfer's destinations are."""
     start = np.empty(1).ctypes.data
     extents = [Extent(start + 4 * column, (64,), (count,), 4) for column in range(count)]
-    return lambda: check_aliasing(extents, 0, ["view"] * count)
+    return lambda: check_aliasing(extents, ["view"] * count)
 
 
 def measure(case, count):

@@ -2,8 +2,8 @@
 
 from .arrays import library_of
 from .arrays.library import dtype_name, order_of
+from .lowering.aliasing import Extent, check_aliasing, overlapping_pairs, overlaps_itself
 from .lowering.selection import Capabilities
-from .runtime.aliasing import Extent, check_aliasing, overlapping_pairs, overlaps_itself
 from .runtime.arguments import (
     INPUTS,
     OUTPUTS,

@@ -51,7 +51,7 @@ def pytest_generate_tests(metafunc):
         "device_ranks": on_device[:1],
         "any_device_ranks": on_device,
     }
-    is_shared = metafunc.module.__name__ in ("test_conformance", "test_meshes")
+    is_shared = metafunc.module.__name__ in ("test_conformance", "test_in_place", "test_meshes")
     for fixture, choices in fixtures.items():
         # Other modules have parameters of their own named `ranks` and `backend`.
         if fixture in metafunc.fixturenames and (is_shared or "device" in fixture):

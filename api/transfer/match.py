@@ -455,7 +455,7 @@ class Match:
                 array = library_of(shard, titles[-1]).accept_output(shard, titles[-1])
                 extents.append(extent_of(array))
         if extents != self._separate:
-            check_aliasing(extents, 0, titles)
+            check_aliasing(extents, titles)
             self._separate = extents
 
     def report(self, total_bytes: int) -> str:

@@ -75,7 +75,7 @@ class Transfer:
 
     Every element of `dst` must have a source, unless a pattern in `keep` matches its name. Unless
     `strict`, sources that nobody wants are passed over. `quantize` maps patterns of names to a
-    BlockScaled.
+    BlockScaled. The ends may share memory, but a transfer that changes its own source runs once.
 
     All ranks of `group`, which may join several jobs, construct this together, and then call `run`
     or `start` any number of times. Collectives use the groups of the tensors' meshes, and of
@@ -118,6 +118,7 @@ class Transfer:
         self._results = {name: source.empty(source.catalog[name]) for name in computed}
         """Memory for what a transform computes."""
         self._reading_results: Handle[Any] | None = None
+        self._has_changed_its_source = False
         self._set_up(destination, keep, source.listed_shards())
 
     def _set_up(self, dst: Destination, keep: Keep, inputs: Shards) -> None:
@@ -311,6 +312,7 @@ class Transfer:
             prepared.before()
         if run:
             run.last_action = prepared.finish
+            self._has_changed_its_source |= run.changes_input and src is None
         elif prepared.finish:  # a loader that takes no element may still fill its padding
             prepared.finish()
         return run
@@ -328,6 +330,11 @@ class Transfer:
             if earlier := self._reading_results:
                 self._reading_results = None
                 earlier.wait()
+            if self._has_changed_its_source and src is None:
+                raise ShardplanError(
+                    "This Transfer has overwritten its own source, which no longer has the layout "
+                    "that it was given; make a new Transfer from the present layout."
+                )
             read = source.tensors if source.transform else source.shards
             inputs, prepared = read(src), match.destination.current(dst)
             prepared = prepared if self._is_set_up else None

@@ -10,15 +10,16 @@ from ...ir.layout.layout import shard_table
 from ...ir.protocol import ALIGNMENT
 from ...ir.schedule import Phase, Reshard, Schedule
 from ...ir.steps import Buffer, Order
+from .aliasing import Overlaps
 from .collectives import emit_all_to_all, emit_collective
 from .emitter import Emitter, PhaseWork
+from .in_place import Overwrites, Protection, SharedMemory
 from .memory_plan import MemoryPlan, Temporary
 from .messages import emit_messages, in_batches
 from .program import (
     Batch,
     Collective,
     Fill,
-    Interiors,
     Message,
     Program,
     ProgramPhase,
@@ -28,6 +29,10 @@ from .program import (
 )
 from .selection import BackendCall, Capabilities, Selector
 from .transfers import BufferChunk, Round, TransferList, check_pieces, transfer_list
+
+# Copies that overwrite each other's sources go through scratch in pieces of at most this size.
+_PIECE_BYTES = 2**25
+_MOST_PIECES = 2**10
 
 
 class Lowering:
@@ -90,13 +95,19 @@ class Lowering:
         return reshard._replace(output=move.output) if reshard.input is move.input else None
 
     def program(
-        self, strides: Sequence[Strides], budget: int, interiors: Interiors = ()
+        self,
+        strides: Sequence[Strides],
+        budget: int,
+        overlaps: Overlaps = (),
+        limit: int | None = None,
     ) -> Program:
         """Build the fastest program whose scratch is within `budget`, or else the smallest.
 
         `strides` has an entry, in elements, for each of this rank's input and output shards. The
         budget assumes the worst strides, so the first try usually fits. If not, we give up in turn:
         overlapping phases, packing the data that a rank keeps with the rest, and alignment.
+
+        A run that overwrites its inputs may need more than the budget, and aims for `limit`.
         """
         running = filter(None, map(self.as_run, self.schedule.reshards))
         lists = ((self.transfers(reshard), reshard.rounds) for reshard in running)
@@ -106,16 +117,27 @@ class Lowering:
                 for transfers, rounds in lists
             )
         )
-        build = partial(_Builder, self, strides, interiors)
-        builder = build(ALIGNMENT, least_scratch=False)
-        program = builder.finish(budget)
+        piece_bytes = _PIECE_BYTES if limit is None else min(limit, _PIECE_BYTES)
         has_all_to_all = any(call and call.kind == "all_to_all" for call in self.calls.values())
-        if program.scratch_bytes > budget and has_all_to_all:
-            builder = build(ALIGNMENT, least_scratch=True)
+        while True:
+            build = partial(_Builder, self, strides, overlaps, piece_bytes)
+            builder = build(ALIGNMENT, least_scratch=False)
             program = builder.finish(budget)
-        if program.scratch_bytes > budget and builder.memory.is_padded:
-            program = build(1, least_scratch=True).finish(budget)
-        return program
+            if program.changes_input:
+                if limit is None:
+                    return program
+                budget = limit
+            if program.scratch_bytes > budget and has_all_to_all:
+                builder = build(ALIGNMENT, least_scratch=True)
+                program = builder.finish(budget)
+            if program.scratch_bytes > budget and builder.memory.is_padded:
+                program = build(1, least_scratch=True).finish(budget)
+            piece_bytes = min(piece_bytes, builder.cyclic_bytes) // 2
+            if (
+                program.scratch_bytes <= budget
+                or piece_bytes * _MOST_PIECES <= builder.cyclic_bytes
+            ):
+                return program
 
 
 class _Builder:
@@ -125,7 +147,8 @@ class _Builder:
         self,
         lowering: Lowering,
         strides: Sequence[Strides],
-        interiors: Interiors,
+        overlaps: Overlaps,
+        piece_bytes: int,
         alignment: int,
         *,
         least_scratch: bool,
@@ -135,30 +158,53 @@ class _Builder:
         self._index = {phase.number: n for n, phase in enumerate(self.schedule.phases)}
         self._shards: dict[tuple[str, int | None], dict[int, View]] = {}
         """This rank's views of each buffer, or of one chunk of a pipelined buffer, by row."""
-        first, interior_of = 0, dict(interiors)
+        wholes: list[View] = []
+        dtypes: list[DType] = []
         for end in lowering.ends:
             table = shard_table(end.layout)
             shards = [
-                interior_of.get(n) or whole_view(n, shape, strides[n])
-                for n, shape in enumerate(table.shapes_of(self.rank), first)
+                whole_view(n, shape, strides[n])
+                for n, shape in enumerate(table.shapes_of(self.rank), len(wholes))
             ]
-            first += len(shards)
+            wholes += shards
+            dtypes += [DTYPES[end.dtype]] * len(shards)
             views = self._shards[end.name, None] = {}
             for row, shard, offsets in table.places_of(self.rank):
                 view = (
                     shards[shard].part(offsets, table.shape(row)) if table.cells else shards[shard]
                 )
                 views[row] = view.in_order(lowering.order)
+        self._shared = self._shared_memory(overlaps, wholes, dtypes) if overlaps else None
         self.phases: list[ProgramPhase] = []
+        self._overwrites: list[Overwrites] = []
         for phase in self.schedule.phases:
             self.phases.append(self._phase(phase))
+        self.changes_input, self.cyclic_bytes = any(map(any, self._overwrites)), 0
+        if self._shared and self.changes_input:
+            protection = Protection(self._shared, self.memory, piece_bytes)
+            self.phases = protection.apply(self.phases, self._overwrites)
+            self.cyclic_bytes = protection.cyclic_bytes
+
+    def _shared_memory(
+        self, overlaps: Overlaps, wholes: Sequence[View], dtypes: Sequence[DType]
+    ) -> SharedMemory:
+        ends, count = self.lowering.ends, len(self.lowering.ends) // 2
+        inputs = sum(len(shard_table(end.layout).shapes_of(self.rank)) for end in ends[:count])
+        shared = SharedMemory(overlaps, wholes, dtypes, inputs)
+        relayed = {r.output.name for r in self.schedule.reshards if r.depth and not r.adjoint}
+        for pair in zip(ends[:count], ends[count:], strict=True):
+            tables = [shard_table(end.layout) for end in pair]
+            if pair[1].name in relayed and not any(table.op for table in tables):
+                held, wanted = (self._shards[end.name, None] for end in pair)
+                shared.spare_unmoved(tables, held, wanted, self.lowering.order)
+        return shared
 
     def finish(self, budget: int) -> Program:
         """Place the scratch and return the program. Phases overlap if `budget` has room."""
         phases = list(self.phases)
         while len(phases) > 1 and phases[-1].is_idle:
             phases.pop()  # so that an asynchronous run returns with its last call under way
-        following = self.schedule.phases[1 : len(phases)]
+        following = [] if self.changes_input else self.schedule.phases[1 : len(phases)]
         deferred = {number for number, after in enumerate(following) if after.independent}
         allocations, size = self.memory.place(deferred)
         if deferred and size > budget:
@@ -170,6 +216,7 @@ class _Builder:
             allocations,
             size,
             message_groups=tuple(self.lowering.message_groups),
+            changes_input=self.changes_input,
         )
 
     def _phase(self, phase: Phase) -> ProgramPhase:
@@ -185,6 +232,10 @@ class _Builder:
             call = lowering.calls.get(reshard.number) or BackendCall()
             by_call[call, reshard.depth, round_.transfers.wire].append(round_)
             fills += round_.gaps()
+        self._overwrites.append(work.overwrites)
+        if shared := self._shared:
+            targets = (fill.target for fill in fills)
+            work.overwrites.early.extend(filter(shared.lands_on_an_input, targets))
 
         # All ranks make their calls in one order: collectives by step, then messages by group.
         calls: list[Collective | Batch] = []
@@ -224,7 +275,7 @@ class _Builder:
         staging = self.memory.new(wire, now, now, high=now % 2 == 0)
         wide = dict.fromkeys(wire.accumulator(round_.output.dtype) for round_ in rounds)
         accumulators = {dtype: self.memory.new(dtype, now, now, high=False) for dtype in wide}
-        return Emitter(rounds, self.rank, work, staging, accumulators)
+        return Emitter(rounds, self.rank, work, staging, accumulators, self._shared)
 
     def _round(
         self, reshard: Reshard, index: int, outputs: dict[tuple[DType, int], Temporary]

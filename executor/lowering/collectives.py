@@ -68,7 +68,8 @@ def _scatter(emitter: Emitter, call: BackendCall, members: Sequence[int]) -> Buf
     target = in_the_output(incoming)
     if call.root == emitter.rank:
         source = emitter.packed([piece for rank in members for piece in emitter.sends[rank]])
-        target = target or _local_slot(emitter, source, members)
+        if target is None or any(result.stays for result in emitter.results):
+            target = _local_slot(emitter, source, members)
     target = target or emitter.staging.take((incoming_size(incoming),))
     emitter.receive_into(incoming, target)
     emitter.combine(sends_to_self=True)
@@ -89,7 +90,11 @@ def _reduce(emitter: Emitter, call: BackendCall, members: Sequence[int]) -> Buff
     """Emit a reduce, or an all_reduce if the call has no root. Both work in place."""
     summands = emitter.sends[emitter.rank if call.root is None else call.root]
     size = sum(piece.view.size for piece in summands)
-    flat = _results_in_place(emitter) or emitter.staging.take((size,))
+    if flat := _summands_in_place(emitter, summands):
+        emitter.work.overwrites.early.append(flat)
+        pairs = zip(summands, emitter.results, strict=True)
+        summands = [piece._replace(view=result.target) for piece, result in pairs]
+    flat = flat or _results_in_place(emitter) or emitter.staging.take((size,))
     _pack_summands(emitter, call, summands, flat)
     _unpack_sums(emitter, call, flat)
     return flat, flat
@@ -127,6 +132,21 @@ def _local_slot(emitter: Emitter, source: View, members: Sequence[int]) -> View 
 
 
 def _results_in_place(emitter: Emitter) -> View | None:
+    """Return the output as one flat view, if a reduction may write straight to it."""
+    return None if any(result.overwrites for result in emitter.results) else _flat_results(emitter)
+
+
+def _summands_in_place(emitter: Emitter, summands: Sequence[Outgoing]) -> View | None:
+    """Return the output as one flat view, if it is the very memory of this rank's summands."""
+    shared, results = emitter.shared, emitter.results
+    if not shared or len(summands) != len(results):
+        return None
+    pairs = zip(summands, results, strict=True)
+    coincide = all(shared.coincide(piece.view, result.target) for piece, result in pairs)
+    return _flat_results(emitter) if coincide else None
+
+
+def _flat_results(emitter: Emitter) -> View | None:
     if any(result.round.output.dtype != emitter.staging.dtype for result in emitter.results):
         return None
     return as_flat([result.target for result in emitter.results])
@@ -145,8 +165,8 @@ def _unpack_sums(emitter: Emitter, call: BackendCall, flat: View) -> None:
     if not call.scales_first:
         emitter.work.rescaling += _scaling(flat, [(r.factors[0], r.target.size) for r in results])
     targets = [result.target for result in results]
-    pairs = zip(targets, slots_in(flat, targets), strict=True)
-    emitter.work.after.copies += ((target, slot) for target, slot in pairs if target != slot)
+    for result, slot in zip(results, slots_in(flat, targets), strict=True):
+        emitter.write(result, slot, emitter.work.after)
 
 
 def _scaling(flat: View, pieces: Sequence[tuple[float, int]]) -> Iterator[Instruction]:

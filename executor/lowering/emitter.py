@@ -6,10 +6,11 @@ from itertools import groupby
 from typing import NamedTuple
 
 from ...ir.dtypes import DType
+from .in_place import Overwrites, SharedMemory
 from .local_work import copy_instructions, reduce_terms
 from .memory_plan import Temporary
 from .program import Instruction, View
-from .transfers import Round, ShardPair
+from .transfers import IndexedPiece, Piece, Round, ShardPair
 
 
 class LocalWork:
@@ -30,6 +31,7 @@ class PhaseWork:
         self.before, self.during, self.after = LocalWork(), LocalWork(), LocalWork()
         self.rescaling: list[Instruction] = []
         """Instructions that scale the calls' results. They run before those in `after`."""
+        self.overwrites = Overwrites([], [])
 
 
 class Outgoing(NamedTuple):
@@ -47,6 +49,12 @@ class OutputPiece(NamedTuple):
     target: View
     terms: list[View]
     factors: list[float]
+    stays: bool = False
+    """Whether an input already has the piece's values at its addresses."""
+    overwrites: bool = False
+    """Whether writing the piece changes an input, so that no call may receive into it."""
+    spare_term: int | None = None
+    """A received term in whose memory the terms can be combined."""
 
 
 class Incoming(NamedTuple):
@@ -71,7 +79,9 @@ class Emitter:
         work: PhaseWork,
         staging: Temporary,
         accumulators: Mapping[DType, Temporary],
+        shared: SharedMemory | None,
     ) -> None:
+        self.shared = shared
         self.rank, self.work, self.staging, self.accumulators = rank, work, staging, accumulators
         self.sends: dict[int, list[Outgoing]] = defaultdict(list)
         self.receives: dict[int, list[Incoming]] = defaultdict(list)
@@ -94,21 +104,28 @@ class Emitter:
         early = peers[: 2 if len(set(factors)) == 1 else 1]
         direct = next((peer for peer in early if peer != self.rank), None)
         casts = round_.output.dtype != self.staging.dtype
+        spare = None if direct is None or casts else peers.index(direct)
+        shared = self.shared
         for piece in round_.pieces(pairs[0]):
-            target = round_.target(pairs[0], piece)
-            result = OutputPiece(round_, target, [target] * len(pairs), factors)
+            target, stays, overwrites = round_.target(pairs[0], piece), False, False
+            if shared and shared.holds(target):
+                stays = factors == [1] and _stays(round_, pairs[0], piece, shared)
+                overwrites = not stays and shared.lands_on_an_input(target)
+            terms = [target] * len(pairs)
+            result = OutputPiece(round_, target, terms, factors, stays, overwrites, spare)
             self.results.append(result)
             for term, pair in enumerate(pairs):
                 if pair.peer == self.rank:
-                    result.terms[term] = source = round_.source(pair, piece)
-                    self.sends[self.rank].append(Outgoing(source, narrows, pair.factor))
-                is_direct = len(pairs) == 1 or (pair.peer == direct and term == peers.index(direct))
-                self.receives[pair.peer].append(Incoming(result, term, is_direct and not casts))
+                    terms[term] = target if stays else round_.source(pair, piece)
+                    self.sends[self.rank].append(Outgoing(terms[term], narrows, pair.factor))
+                is_direct = (len(pairs) == 1 or term == spare) and not (casts or overwrites)
+                self.receives[pair.peer].append(Incoming(result, term, is_direct))
 
     def pack(self, pieces: Sequence[Outgoing], flat: View) -> None:
         """Copy pieces into a flat view, one after another."""
         views = [piece.view for piece in pieces]
-        self.work.before.copies += zip(slots_in(flat, views), views, strict=True)
+        pairs = zip(slots_in(flat, views), views, strict=True)
+        self.work.before.copies += ((slot, view) for slot, view in pairs if slot != view)
 
     def receive_into(self, pieces: Sequence[Incoming], flat: View) -> None:
         """Record that these pieces will be received into a flat view, one after another."""
@@ -139,22 +156,39 @@ class Emitter:
         wire = self.staging.dtype
         local = {id(piece.result) for piece in self.receives[self.rank] if not sends_to_self}
         for result in self.results:
-            round_, target, terms, factors = result
+            round_, target, terms, factors, _, overwrites, spare = result
             work = self.work.during if len(terms) == 1 and id(result) in local else self.work.after
-            if factors != [1]:
-                accumulator = self.accumulators[wire.accumulator(round_.output.dtype)]
-                narrow, casts = accumulator.dtype != wire, round_.output.dtype != wire
-                work.then += reduce_terms(
-                    target,
-                    terms,
-                    factors,
-                    round_.transfers.op,
-                    accumulator,
-                    narrow=narrow,
-                    casts=casts,
-                )
-            elif terms[0] != target:
-                work.copies.append((target, terms[0]))
+            if factors == [1]:
+                self.write(result, terms[0], work)
+                continue
+            if overwrites and spare is not None:
+                target = terms[spare]
+                self.write(result, target, work)
+            elif overwrites:
+                self.work.overwrites.early.append(target)
+            accumulator = self.accumulators[wire.accumulator(round_.output.dtype)]
+            narrow, casts = accumulator.dtype != wire, round_.output.dtype != wire
+            work.then += reduce_terms(
+                target, terms, factors, round_.transfers.op, accumulator, narrow=narrow, casts=casts
+            )
+
+    def write(self, result: OutputPiece, source: View, work: LocalWork) -> None:
+        """Copy a piece into the output as part of `work`, or last if it lands on an input."""
+        if source != result.target and not result.stays:
+            copies = self.work.overwrites.copies if result.overwrites else work.copies
+            copies.append((result.target, source))
+
+
+def _stays(
+    round_: Round, pair: ShardPair, piece: Piece | IndexedPiece, shared: SharedMemory
+) -> bool:
+    """Tell whether one of this rank's replicas of a piece is already where the output wants it."""
+    if pair.input_row not in round_.input.shards or pair.output_row in round_.transfers.unfilled:
+        return False
+    target = round_.target(pair, piece)
+    rows = [pair.input_row] if round_.transfers.op else round_.input.replicas(pair.input_row)
+    sources = (round_.source(pair._replace(input_row=row), piece) for row in rows)
+    return any(shared.coincide(source, target) for source in sources)
 
 
 def incoming_size(pieces: Iterable[Incoming]) -> int:

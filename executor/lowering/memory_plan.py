@@ -13,12 +13,15 @@ from .program import Allocation, View
 
 @dataclass
 class Temporary:
-    """A buffer that grows as views of it are taken, and is live from phase `first` to `last`."""
+    """A buffer that grows as views of it are taken, and is live from phase `first` to `last`.
+
+    Half a phase stands for the time between two phases.
+    """
 
     memory: int
     dtype: DType
-    first: int
-    last: int
+    first: float
+    last: float
     high: bool
     unit: int
     """Each view that is taken starts on a multiple of this many elements."""
@@ -48,8 +51,8 @@ class MemoryPlan:
         self._first_memory, self._alignment = first_memory, alignment
         self._temporaries: list[Temporary] = []
 
-    def new(self, dtype: DType, first: int, last: int, *, high: bool) -> Temporary:
-        """Add a buffer to the high or the low stack. Add buffers in order of their first phase."""
+    def new(self, dtype: DType, first: float, last: float, *, high: bool) -> Temporary:
+        """Add a buffer to the high or the low stack."""
         memory = self._first_memory + len(self._temporaries)
         unit = 1 if self._alignment % dtype.size else self._alignment // dtype.size
         self._temporaries.append(Temporary(memory, dtype, first, last, high, unit))
@@ -60,24 +63,24 @@ class MemoryPlan:
         """Whether aligning the buffers has added any padding."""
         return any(t.is_padded or t.elements % t.unit for t in self._temporaries)
 
-    def place(self, deferred: Container[int] = ()) -> tuple[tuple[Allocation, ...], int]:
+    def place(self, deferred: Container[float] = ()) -> tuple[tuple[Allocation, ...], int]:
         """Return each buffer's byte range, and the total size of the scratch.
 
         The buffers of `deferred` phases stay live through the next phase.
         """
-        extents: list[tuple[int, int]] = []  # measured from the end at which each stack starts
+        extents: dict[int, tuple[int, int]] = {}  # measured from the end at which each stack starts
         live: list[tuple[Temporary, tuple[int, int]]] = []
         size, high_unit = 0, 1
-        for new in self._temporaries:
+        for new in sorted(self._temporaries, key=lambda temporary: temporary.first):
             unit = math.gcd(new.unit * new.dtype.size, ALIGNMENT)  # a record has any size
             length = round_up(new.elements, new.unit) * new.dtype.size
             if not length:
-                extents.append((0, 0))
+                extents[new.memory] = 0, 0
                 continue
             live = [(t, e) for t, e in live if t.last + (t.last in deferred) >= new.first]
             start = _first_gap(sorted(e for t, e in live if t.high == new.high), length, unit)
-            extents.append((start, start + length))
-            live.append((new, extents[-1]))
+            extents[new.memory] = start, start + length
+            live.append((new, extents[new.memory]))
             tops = (max((e[1] for t, e in live if t.high == high), default=0) for high in (0, 1))
             size, high_unit = max(size, sum(tops)), max(high_unit, unit * new.high)
         size = round_up(size, high_unit)
@@ -85,7 +88,8 @@ class MemoryPlan:
             Allocation(size - stop, size - start, t.dtype)
             if t.high and stop
             else Allocation(start, stop, t.dtype)
-            for t, (start, stop) in zip(self._temporaries, extents, strict=True)
+            for t in self._temporaries
+            for start, stop in [extents[t.memory]]
         )
         return allocations, size
 

@@ -77,10 +77,6 @@ class View(NamedTuple):
         return View(self.memory, self.offset + skip, shape, row_major(shape))
 
 
-Interiors = tuple[tuple[int, View], ...]
-"""The inputs that are views into an output, as in a halo exchange: (input's index, that view)."""
-
-
 @cached(1024)
 def strides_in(order: Order, shape: Shape) -> Strides:
     """Return the strides of a contiguous array."""
@@ -210,6 +206,8 @@ class Program:
     scratch_bytes: int
     message_groups: tuple[int, ...]
     """This rank's groups on which any member sends messages."""
+    changes_input: bool = False
+    """Whether it writes other values over an input, which a failure would leave spoiled."""
 
     @cached_property
     def has_later_collectives(self) -> bool:

@@ -163,6 +163,13 @@ class BufferChunk:
             return tuple(map(size_of, self.region(row)))
         return self.table.shape(row)[:: self._step]
 
+    def replicas(self, row: int) -> list[int]:
+        """Return this rank's rows that hold the same values as a row."""
+        table = self.table
+        alike = (table.value_id == table.value_id[row]) & (table.rank == table.rank[row])
+        rows: list[int] = alike.nonzero()[0].tolist()
+        return rows
+
     def _part(self, dim: int, number: int) -> IndexSet:
         indices = self.table.partitions[dim].sets[number]
         if dim not in self.chunk:

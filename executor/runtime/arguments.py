@@ -12,8 +12,8 @@ from ...ir.steps import Buffer
 from ..arrays import library_of
 from ..arrays.library import Library, Metadata, dtype_name, order_of
 from ..arrays.numpy import NUMPY
-from ..lowering.program import Interiors, strides_in
-from .aliasing import Extent, check_aliasing, find_interiors
+from ..lowering.aliasing import Extent, Overlaps, check_aliasing, find_overlaps
+from ..lowering.program import strides_in
 from .executable import BUFFERS_KEPT, Executable, remember
 
 INPUTS, OUTPUTS = 0, 1
@@ -198,7 +198,7 @@ class Binding:
             self.new_outputs = []
         self._described = list(compress(described, self.is_shard))
         self._names = list(compress(names, self.is_shard))
-        self._passed: dict[tuple[int, ...], Interiors] = {}
+        self._passed: dict[tuple[int, ...], Overlaps] = {}
         if library is None and any(dtype not in DTYPES for _, dtype in self.new_outputs):
             self.library, self.device = NUMPY, "cpu"  # torch has no such dtype
         self.is_in_fortran_order = order_of(self._described) == "F"
@@ -207,31 +207,20 @@ class Binding:
             *(strides_in(executable.order, shape) for shape, _ in self.new_outputs),
         )
 
-    def check_aliasing(self, shards: list[Any], executable: Executable, rank: int) -> Interiors:
-        """Raise if an output overlaps another array, except as in a halo exchange.
+    def overlaps(self, shards: list[Any]) -> Overlaps:
+        """Find the inputs and outputs that share memory, and raise if two outputs do.
 
-        Return the inputs that are the interior of an output. The result is cached by the arrays'
-        addresses.
+        The result is cached by the arrays' addresses.
         """
         addresses = tuple(map(self.library.address, shards)) if self.library else ()
-        if (interiors := self._passed.get(addresses)) is not None:
-            return interiors
+        if (overlaps := self._passed.get(addresses)) is not None:
+            return overlaps
         extents = [
             Extent.of(address, shape, strides, dtype.itemsize)
             for address, (shape, strides, dtype, _) in zip(addresses, self._described, strict=True)
         ]
-        try:
-            check_aliasing(extents, self.inputs, self._names)
-            interiors = ()
-        except ShardplanError:
-            interiors = tuple(find_interiors(executable, rank, self._described, addresses))
-            if not interiors:
-                raise
-        if interiors:
-            for number, _ in interiors:  # what overlaps an interior also overlaps its output
-                extents[number] = Extent(0, (0,), (1,), 1)
-            check_aliasing(extents, self.inputs, self._names)
-        return remember(self._passed, addresses, interiors, BUFFERS_KEPT)
+        check_aliasing(extents[self.inputs :], self._names[self.inputs :])
+        return remember(self._passed, addresses, find_overlaps(extents, self.inputs), BUFFERS_KEPT)
 
 
 def _device_of_the_run(described: Sequence[Metadata], inputs: int, rank: int) -> Any:

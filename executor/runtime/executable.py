@@ -17,9 +17,10 @@ from ...ir.protocol import PROTOCOL
 from ...ir.records import distinct, write_records
 from ...ir.steps import buffers_of
 from ...ir.verify import verify_values
+from ..lowering.aliasing import Overlaps
 from ..lowering.builder import Lowering
 from ..lowering.functional import FunctionalStep, emit_functional
-from ..lowering.program import Interiors, Program, Strides
+from ..lowering.program import Program, Strides
 from ..lowering.selection import Capabilities
 
 if TYPE_CHECKING:
@@ -143,17 +144,23 @@ class Executable:
         rank: int,
         strides: tuple[Strides, ...],
         capabilities: Capabilities,
-        interiors: Interiors = (),
+        overlaps: Overlaps = (),
     ) -> Program:
         """Return a rank's program. `strides` are in elements, for each input and then output."""
-        if program := self._programs.get(key := (rank, strides, capabilities, interiors)):
+        if program := self._programs.get(key := (rank, strides, capabilities, overlaps)):
             return program
         limit = self._memory_limit
-        program = self.lowering(rank, capabilities).program(strides, self._budget, interiors)
+        program = self.lowering(rank, capabilities).program(strides, self._budget, overlaps, limit)
         if limit is not None and program.scratch_bytes > limit:
+            remedy = "plan the move again"
+            if program.changes_input:
+                remedy = (
+                    "in place it must keep the input that it overwrites before sending it, so "
+                    "raise the limit, or pass a separate out"
+                )
             raise ShardplanError(
                 f"Rank {rank} needs {program.scratch_bytes:,} bytes of scratch, above the plan's "
-                f"memory limit of {limit:,}; plan the move again."
+                f"memory limit of {limit:,}; {remedy}."
             )
         logger.info(
             "Lowered a plan for rank %d: %d phase(s), %d bytes of scratch",

@@ -28,6 +28,7 @@ _FORTRAN_ADVICE = (
     "The arrays are in Fortran order, but the plan packs them in C order, which can take several "
     'times as long; plan with order="F".'
 )
+_SPOILED = "The run was in place, so its input is spoiled: it may be partly overwritten."
 
 
 class _Prepared(NamedTuple):
@@ -122,7 +123,7 @@ def _new_run(
     if progress == "in a thread" and prepared.program.has_later_collectives:
         progress = "when called"
     run = Run(begin, on_failure, prepared.result, communicator.runs, progress, communicator)
-    run.number = number
+    run.number, run.changes_input = number, prepared.program.changes_input
     if not prepared.overwritten:
         run.library = prepared.caller
     return run
@@ -196,9 +197,23 @@ def _begin(
     lowering = partial(executable.lowering, program.rank, transport.capabilities)
     inline = context.stream is not None and not in_background
     phases = interpret(program, memories, library, transport, scratch, lowering, inline, tag)
+    if program.changes_input:
+        phases = _spoiling(phases)
     if communicator.on_phase:
         phases = _reported(phases, len(program.phases), communicator.on_phase)
     return phases, context
+
+
+def _spoiling(phases: Iterator[bool]) -> Iterator[bool]:
+    """Add to any error of a run in place that its input is spoiled."""
+    try:
+        yield from phases
+    except ShardplanError as error:
+        error.args = (f"{error} {_SPOILED}",)
+        raise
+    except (Exception, KeyboardInterrupt) as error:
+        error.add_note(_SPOILED)
+        raise
 
 
 def _reported(
@@ -309,14 +324,19 @@ def _prepare(executable: Executable, local: Any, out: Any, communicator: Communi
     binding, shards = bind(executable, rank, local, out)
     transport = communicator.transport.on(binding.device)
     caller = binding.library or transport.library
-    interiors = () if out is None else binding.check_aliasing(shards, executable, rank)
-    program = executable.program(rank, binding.strides, transport.capabilities, interiors)
+    overlaps = () if out is None else binding.overlaps(shards)
+    program = executable.program(rank, binding.strides, transport.capabilities, overlaps)
     device, order = transport.device, executable.order
     is_slow = binding.is_in_fortran_order and order == "C" and executable.communicates
     if out is not None:
         overwritten = shards[binding.inputs :]
         result = out if overwritten else None
-        if transport.library is NUMPY and len(shards) == 2 and shards[0] is local:
+        if (
+            transport.library is NUMPY
+            and not program.changes_input
+            and len(shards) == 2
+            and shards[0] is local
+        ):
             prepare_repeat(executable, program, transport, local, out)
         return _Prepared(transport, caller, program, shards, overwritten, result, is_slow)
     outputs = [caller.empty(shape, dtype, device, order) for shape, dtype in binding.new_outputs]

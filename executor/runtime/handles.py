@@ -27,6 +27,8 @@ class Run:
     context: StreamContext
     number = 0
     """Its place among the calls of its ranks, which is the same on them all."""
+    changes_input = False
+    """Whether it writes other values over this rank's input."""
     library: Library | None = None
     """The library that allocated the arrays of `result`, or None if the caller passed `out`."""
 

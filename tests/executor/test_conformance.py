@@ -123,7 +123,6 @@ def each_run_reads_its_own_arguments(place):
         assert run(place.give(local, strided_local), out) is out
         assert (place.take(out) == due).all()
     for arguments, message in [
-        ((out[:16], out), "same memory"),
         ((place.give(local.astype("int32")), out), "dtype int32"),
         ((place.give(local), out[1:]), "out has shape"),
         (([place.give(local)] * 2, out), "is 2 shards"),
@@ -232,7 +231,6 @@ def mistake(place, which):
         "dtype": lambda: place.execute(
             known, rows(rank).astype(f"f{4 + 4 * (rank == 1)}"), check=True
         ),
-        "in place": lambda: sp.execute(known, room[:16], room, place.group, check=True),
         "out": lambda: place.execute(
             plan_of(problem_of([new, 48], [4], "S(0)", "R", dst_mesh=[1])),
             local,
@@ -261,7 +259,6 @@ def mistake(place, which):
         ("shape", "Rank 2's input has shape"),
         ("plan", "Rank 3 runs a different plan from rank 0"),
         ("dtype", "Rank 1's input has dtype float64"),
-        ("in place", "Rank 0's out lies in the same memory as rank 0's input"),
         ("out", "but that rank is not in the target"),
         ("unfilled", "On rank 3: Tensor 'w' of dst: Its shard has shape (16, 48), but None"),
         ("gap", "In the target: No rank holds [16:32, 0:48]"),

@@ -80,7 +80,6 @@ def bad_arguments(rank):
         ((local.to_sparse(),), "sparse"),
         ((local.to("meta"),), "is on meta"),
         ((local, local), r"out has shape \(16, 64\)"),
-        ((local, local.view(64, 16)), "same memory"),
         ((local, torch.empty(16).expand(64, 16)), "share memory"),
         ((local, None, "world"), "no process group"),
     ] * (rank < 4):

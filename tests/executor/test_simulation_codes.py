@@ -268,9 +268,6 @@ def halos_in_place(place):
             copies = [one for p in program.phases for one in (*p.before, *p.during, *p.after)]
             written = sum(v.size for one in copies for v in one.targets if v.memory == 1)
             assert written <= padded.size - cut(FIELD, own).size
-        with pytest.raises(sp.ShardplanError, match="same memory"):
-            shifted = cut(padded, own, np.minimum(own[0], halo[0] + 1))
-            sp.execute(plan, shifted, padded, place.group, check=True)
 
     # A periodic halo is more boxes, each with its view of the padded array.
     line, rank = np.arange(12.0), place.rank

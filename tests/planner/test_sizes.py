@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import shardplan as sp
 from shardplan.executor import Capabilities, Communicator
-from shardplan.executor.runtime.aliasing import Extent, check_aliasing
+from shardplan.executor.lowering.aliasing import Extent, check_aliasing
 from shardplan.executor.runtime.executable import Executable
 from shardplan.executor.runtime.simulate import Simulated
 from shardplan.ir.geometry.dim_overlap import shared_indices
@@ -206,7 +206,7 @@ def test_interleaved_views_are_told_apart_without_trying_pairs():
     room = np.zeros((6, 40, 50), "float32")
     views = [room[:, row, column] for row in range(40) for column in range(50)]
     with patch.object(np, "shares_memory", side_effect=AssertionError):
-        check_aliasing(list(map(extent_of, views)), 0, ["view"] * len(views))
+        check_aliasing(list(map(extent_of, views)), ["view"] * len(views))
 
 
 SLICES = st.tuples(*[st.slices(6)] * 3)
@@ -218,7 +218,7 @@ def test_views_are_refused_just_if_they_share_an_element(slices, shift):
     numbers = np.arange(300)[shift:][:216].reshape(6, 6, 6)
     views = [numbers[own] for own in slices]
     taken = np.concatenate([view.ravel() for view in views])
-    check = partial(check_aliasing, list(map(extent_of, views)), 0, ["view"] * len(views))
+    check = partial(check_aliasing, list(map(extent_of, views)), ["view"] * len(views))
     if len(set(taken)) == len(taken):
         check()
     else:

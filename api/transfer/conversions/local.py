@@ -253,7 +253,7 @@ class Applied:
             for shard in listed(entry.local())
             if not is_meta(shard)
         }
-        check_aliasing(list(titles), 0, [f"Tensor {name!r} of dst" for name in titles.values()])
+        check_aliasing(list(titles), [f"Tensor {name!r} of dst" for name in titles.values()])
 
     def write_back(self) -> None:
         """Copy what a run has written into the shards that are not contiguous."""

@@ -1,0 +1,178 @@
+"""Runs whose outputs share memory with their inputs, on every backend."""
+
+import math
+import random
+from contextlib import nullcontext
+from functools import partial
+from itertools import pairwise
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import assume, given
+from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
+
+import shardplan as sp
+from shardplan.executor import member_of
+from shardplan.executor.runtime.interpreter import Pool
+
+from cases import plan_of, problem_of, squeezed_plan
+from four import Four
+from oracle import check_values, numpy_dtype
+from strategies import options, problems, sides_of, squeezes
+from tiers import examples
+from workers import each
+
+MESH = sp.Mesh((4,))
+
+
+def listed(shards):
+    return shards if isinstance(shards, list) else [] if shards is None else [shards]
+
+
+def views_in(arena, shapes, rng):
+    """Disjoint views of a flat array, in any order, some transposed and some with gaps."""
+    views, start = {}, rng.choice([0, 0, 1, 3])
+    for number in rng.sample(range(len(shapes)), len(shapes)):
+        shape, step = shapes[number], rng.choice([1, 1, 1, 2])
+        flat = arena[start : start + step * math.prod(shape) : step]
+        if len(shape) > 1 and rng.random() < 0.25:
+            views[number] = flat.reshape((shape[-1], *shape[1:-1], shape[0])).swapaxes(0, -1)
+        else:
+            views[number] = flat.reshape(shape)
+        start += step * math.prod(shape)
+    return [views[number] for number in range(len(shapes))]
+
+
+def run_in_one_buffer(place, saved, inputs, seed):
+    plan, rng = sp.Plan.from_json(saved), random.Random(seed + place.rank)
+    target, own = plan.tensors[0].target, listed(inputs.get(place.rank))
+    sides = [shard.shape for shard in own], listed(target.layout.local_shape(place.rank))
+    size = 3 + 2 * max(sum(map(math.prod, shapes)) for shapes in sides)
+    arena = place.give(np.zeros(size, numpy_dtype(target.dtype)))
+    local, out = (views_in(arena, shapes, rng) or [arena[:0]] for shapes in sides)
+    for view, shard in zip(local, own, strict=False):
+        view[...] = place.give(shard)
+    try:
+        sp.execute(plan, local, out, place.group, check=True)
+    except sp.ShardplanError as error:
+        assert "in place it must keep" in str(error)
+        assert each(np.ndarray.tobytes, place.take(local[: len(own)])) == [s.tobytes() for s in own]
+        return "refused"
+    results = place.take(out[: len(sides[1])])
+    return results[0] if len(results) == 1 else results or None
+
+
+def move_in_place(ranks, plan, seed, inputs):
+    results = ranks.run(run_in_one_buffer, plan.to_json(), inputs, seed)
+    assume(not any(isinstance(result, str) for result in results))
+    return {rank: result for rank, result in enumerate(results) if result is not None}
+
+
+@examples(30)
+@given(problem=problems(world=4), chosen=options(), squeeze=squeezes(), seed=st.integers(0, 999))
+def test_random_pairs_in_one_buffer(ranks, problem, chosen, squeeze, seed):
+    plan = squeezed_plan(problem, squeeze, **chosen)
+    check_values(*sides_of(problem), problem["dtype"], partial(move_in_place, ranks, plan, seed))
+
+
+def scratch_of(run):
+    with patch.object(Pool, "take", autospec=True, side_effect=Pool.take) as take:
+        run()
+    return max((call.args[1] for call in take.call_args_list), default=0)
+
+
+def rows_shift_along_a_buffer(place):
+    full, rank = np.arange(400 * 8, dtype="float32").reshape(400, 8), place.rank
+    sizes = [100] * 4, [97, 101, 104, 98], [103, 99, 95, 103]
+    room = place.give(np.zeros((104, 8), "float32"))
+    room[:100] = place.give(full[100 * rank :][:100])
+    for old, new in pairwise(sizes):
+        ends = (sp.Layout(full.shape, MESH, f"S(0,sizes={own})") for own in (old, new))
+        run = partial(sp.execute, sp.plan(*ends, memory_limit=600), group=place.group)
+        assert scratch_of(partial(run, room[: old[rank]], room[: new[rank]])) <= 600
+        assert (place.take(room[: new[rank]]) == full[sum(new[:rank]) :][: new[rank]]).all()
+
+
+def collectives_in_place_need_no_scratch(place):
+    full, rank = np.arange(64.0, dtype="float32"), place.rank
+    whole = place.give(np.where(full // 16 == rank, full, 0))
+    gather = plan_of(problem_of([64], [4], "S(0)", "R"))
+    run = partial(sp.execute, out=whole, group=place.group)
+    assert scratch_of(partial(run, gather, whole[16 * rank :][:16])) == 0
+    assert (place.take(whole) == full).all()
+    add = plan_of(problem_of([64], [4], "P", "R"))
+    used = scratch_of(partial(run, add, whole))
+    assert (place.take(whole) == 4 * full).all()
+    assert used == 0 or not member_of(place.group).transport.capabilities.prefers_collectives
+
+
+def a_transfer_refuses_its_spoiled_source(place):
+    rank, line = place.rank, np.arange(8.0, dtype="float32")
+    own = place.give(line[2 * rank :][:2])
+    # Rank 0 keeps its values, and must still refuse with the others.
+    ends = (sp.Layout((8,), sp.Mesh((4,), ranks=ranks), "S(0)") for ranks in (None, [0, 3, 1, 2]))
+    transfer = sp.Transfer(*({"w": (own, end)} for end in ends), place.group)
+    transfer.run()
+    with pytest.raises(sp.ShardplanError, match="overwritten its own source"):
+        transfer.run()
+    assert (place.take(own) == line[2 * [0, 2, 3, 1][rank] :][:2]).all()
+
+    whole = place.give(0 * line)
+    mine = whole[2 * rank :][:2]
+    sides = zip((mine, whole), ("S(0)", "R"), strict=True)
+    ends = ({"w": (shard, sp.Layout((8,), MESH, text))} for shard, text in sides)
+    gather = sp.Transfer(*ends, place.group)
+    for step in range(3):
+        mine[...] = place.give(line[2 * rank :][:2] + step)
+        gather.run()
+        assert (place.take(whole) == line + step).all()
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        rows_shift_along_a_buffer,
+        collectives_in_place_need_no_scratch,
+        a_transfer_refuses_its_spoiled_source,
+    ],
+)
+def test_on_every_rank(ranks, scenario):
+    assert ranks.run(scenario) == [None] * 4
+
+
+def stack_layout(slots):
+    boxes = {rank: [((e, 0), (e + 1, 4)) for e in own] for rank, own in enumerate(slots)}
+    return sp.Layout.from_boxes((4, 4), boxes, strict=False)
+
+
+def an_error_says_that_the_input_is_spoiled(place):
+    boxes = [((0,), (2,)), ((2,), (4,))]
+    ends = [sp.Layout.from_boxes((4,), {place.rank: own}) for own in (boxes, boxes[::-1])]
+    plan, halves = sp.plan(*ends, float), np.split(np.arange(4.0), 2)
+    with patch("shardplan.executor.arrays.torch._OnNumpyArrays.copy", side_effect=OSError):
+        for out, is_spoiled in ((halves, True), (np.split(np.zeros(4), 2), False)):
+            with pytest.raises(OSError) as caught:
+                sp.execute(plan, halves, out, place.group)
+            notes = getattr(caught.value, "__notes__", [])
+            assert any("input is spoiled" in note for note in notes) == is_spoiled
+
+
+def under_a_dispatch_mode(place):
+    old, new = [[0, 1], [2, 3]] * 2, [[1, 0], [3, 0]] * 2
+    plan = sp.plan(stack_layout(old), stack_layout(new))
+    for mode in (nullcontext(), FlopCounterMode(display=False)):
+        stack = torch.tensor(old[place.rank]).float()[:, None].repeat(1, 4)
+        with mode:
+            sp.execute(plan, list(stack.split(1)), list(stack.split(1)), place.group)
+        assert stack[:, 0].tolist() == new[place.rank]
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [an_error_says_that_the_input_is_spoiled, under_a_dispatch_mode],
+)
+def test_on_gloo(workers, scenario):
+    Four(workers, "numpy" if scenario is not under_a_dispatch_mode else "cpu").run(scenario)
