@@ -94,8 +94,7 @@ def _layout_of(tensor: "Tensor", group: Group = None) -> Layout:
 
 # The IR imports nothing above it, so what its classes need from there is attached here.
 Layout.of = staticmethod(_layout_of)
-attach_display(Layout)
-attach_display(Plan)
+attach_display()
 
 
 def __dir__() -> list[str]:

@@ -11,6 +11,7 @@ from .baselines import (
     price_baseline,
 )
 from .cost.fit import TIMED_KINDS, Fit, Timing, fit_nccl
+from .cost.model import Estimate
 from .cost.plans import PricedPlan, verify
 from .cost.volume import Volume, traffic_between
 from .entry_points import plan, plan_many, plan_reads
@@ -27,6 +28,7 @@ from .problem import (
 __all__ = [
     "TIMED_KINDS",
     "BaselineCost",
+    "Estimate",
     "Fit",
     "PricedPlan",
     "Problem",

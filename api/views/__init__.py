@@ -6,11 +6,29 @@ from typing import Any
 from ..ir.errors import ShardplanError
 from ..ir.layout.layout import Layout
 from ..ir.plan import Plan
+from .units import counted, duration, size
 
 
-def attach_display(cls: Any) -> None:
-    """Give a class IPython's display methods. They import the views when first called."""
-    cls._repr_html_, cls._repr_pretty_ = _as_html, _as_pretty_text
+def attach_display() -> None:
+    """Make layouts and plans readable in `print` and IPython. The views load when first called."""
+    for cls in (Layout, Plan):
+        cls._repr_html_, cls._repr_pretty_ = _as_html, _as_pretty_text  # type: ignore[union-attr]
+    Plan.__repr__, Plan.__str__ = _as_one_line, _as_report  # type: ignore[method-assign,assignment]
+
+
+def _as_one_line(plan: Plan) -> str:
+    parts = f"{counted(len(plan.tensors), 'tensor')} in {counted(len(plan.steps), 'step')}"
+    cost = f"{size(plan.cost.total_bytes)} sent, {duration(plan.cost.seconds)} predicted"
+    return f"<Plan of {parts}: {cost}>"
+
+
+def _as_report(plan: Plan) -> str:
+    from .documents import as_text
+
+    try:
+        return as_text(plan)
+    except ShardplanError as error:  # a report verifies the plan, but printing must not raise
+        return f"{plan!r}\n{error}"
 
 
 def _as_html(shown: Layout | Plan) -> str:

@@ -1,8 +1,8 @@
 """Compares a plan with other routes for the same move, and says why it wins or loses."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from ..ir.calls import calls_on_nccl
 from ..ir.errors import LimitError
 from ..ir.geometry.columns import Floats
-from ..ir.layout.layout import shard_table
+from ..ir.layout.layout import Layout, shard_table
 from ..ir.plan import Plan
 from ..ir.steps import Cost
 from ..planner import (
@@ -35,9 +35,18 @@ _NOTABLY_LESS = 0.95
 # Fewer steps explain a gain only if the other route's latency per step is within this factor.
 _SIMILAR_LATENCY = 1.5
 
-OURS, PLAIN, PADDED = "shardplan", "one axis at a time", "NCCL's own calls"
+# A memory limit is named as the bottleneck if it makes the plan slower by this factor.
+_NOTABLY_SLOWER = 1.25
+
+OURS, BY_AXIS, PADDED = "shardplan", "one axis at a time", "NCCL's own calls"
 _DIRECT = "direct exchange"
-_ON_PADDING = f"{PADDED} pad uneven shards, and their max and min lose NaN."
+_MEANINGS = {
+    _DIRECT: "every piece goes straight to the ranks that need it",
+    BY_AXIS: "a collective for each mesh axis that changes",
+    "through a replica": "gather the whole tensor, then slice or send",
+    PADDED: "those collectives on padded shards; their max and min lose NaN",
+}
+_NO_BASELINE = "No baseline could be priced for these layouts."
 HEADER = ("route", "steps", "bytes", "off node", "scratch", "predicted", "/ floor")
 Baselines = Callable[[Problem], Mapping[str, Plan | None]]
 
@@ -92,6 +101,17 @@ class Comparison:
     routes: dict[str, RouteCost | None]
     _baselines: dict[str, BaselineCost] = field(default_factory=dict, compare=False)
 
+    @cached_property
+    def without_limit(self) -> Cost | None:
+        """The cost of the best plan without the memory limit, if that is notably faster."""
+        plan = self.plan
+        to_beat = plan.cost.seconds / _NOTABLY_SLOWER
+        if plan.memory_limit is None or plan.adjoint or to_beat <= plan.floor.seconds:
+            return None
+        found = find_alternatives(plan.model_copy(update={"memory_limit": None}))
+        is_too_large = found and found[0].cost.scratch_bytes > plan.memory_limit
+        return found[0].cost if is_too_large and found[0].cost.seconds < to_beat else None
+
     def to_frame(self) -> "pd.DataFrame":
         """Return a frame with a row for each route that can do the move. Times are predicted."""
         rows = {n: {"steps": r.steps, **r.cost.model_dump()} for n, r in self.routes.items() if r}
@@ -126,7 +146,7 @@ def compare(plan: Plan, more: Sequence[Baselines] = ()) -> Comparison:
         if len(plans) == len(names_by_problem):
             made[route] = price_baseline(plans)
             routes[route] = RouteCost(made[route].steps, made[route].cost)
-    plain, padded = routes.get(PLAIN), routes.get(PADDED)
+    plain, padded = routes.get(BY_AXIS), routes.get(PADDED)
     if not (plain and padded) or padded.cost.seconds >= plain.cost.seconds:
         routes.pop(PADDED, None)
     return Comparison(plan, routes, made)
@@ -153,11 +173,11 @@ def rows_of(comparison: Comparison) -> list[list[str]]:
 
 def notes_on(comparison: Comparison) -> list[str]:
     plan = comparison.plan
-    notes = ["n/a: that route cannot join these layouts."] * (None in comparison.routes.values())
-    if PADDED in comparison.routes:
-        notes.append(_ON_PADDING)
+    notes = [f"{name}: {text}." for name, text in _MEANINGS.items() if name in comparison.routes]
+    if None in comparison.routes.values():
+        notes.append("n/a: that route cannot join these layouts.")
     if len(plan.tensors) > 1:
-        notes.append("The other routes move tensors in buckets, or one by one if that is faster.")
+        notes.append("The baselines move tensors in buckets, or one by one if that is faster.")
     if plan.memory_limit is not None:
         notes.append(f"The memory limit of {size(plan.memory_limit)} applies only to shardplan.")
     return notes
@@ -169,7 +189,7 @@ def has_floor(plan: Plan) -> bool:
 
 
 def verdict(comparison: Comparison) -> list[str]:
-    """Return sentences that compare the plan with the plain route, the floor and each baseline."""
+    """Return sentences that compare the plan with the usual baseline, the floor and the others."""
     plan, cost = comparison.plan, comparison.plan.cost
     if not cost.total_bytes:
         return ["No rank needs anything from another.", "Verified. Nothing is sent."]
@@ -180,51 +200,61 @@ def verdict(comparison: Comparison) -> list[str]:
         sends += f", which is {size(above)} above the floor."
     else:
         sends += ", the least possible."
-    others = ((name, route) for name, route in comparison.routes.items() if name != OURS)
-    speeds = [_speed_against(plan, name, route.cost) for name, route in others if route]
-    first = _against_nccl(comparison) or _against_the_plain_route(comparison)
-    return [first, sends, *speeds]
+    costs = {name: route.cost for name, route in comparison.routes.items() if route}
+    usual = next((name for name in (PADDED, BY_AXIS, _DIRECT) if name in costs), None)
+    first = _as_one_call(plan, costs.get(PADDED) or costs.get(BY_AXIS))
+    if first is None:
+        first = _against(comparison, usual, costs.pop(usual)) if usual else _NO_BASELINE
+    del costs[OURS]
+    return [first, sends, *(_speed_against(plan, *other) for other in costs.items())]
 
 
-def _against_the_plain_route(comparison: Comparison) -> str:
-    """Compare the plan with one collective per mesh axis, or else with a direct exchange."""
-    plan, routes = comparison.plan, comparison.routes
-    found = ((name, route) for name in (PADDED, PLAIN, _DIRECT) if (route := routes.get(name)))
-    name, plain = next(found, (None, None))
-    if name is None or plain is None:
-        return "No plain route could be priced for these layouts."
-    baseline = f"the plain route ({name}{', in buckets' * (len(plan.tensors) > 1)})"
-    gain = plain.cost.seconds / (plan.cost.seconds or 1)
+def _against(comparison: Comparison, name: str, other: Cost) -> str:
+    """Compare the plan with the baseline that users would write themselves."""
+    plan, nccl = comparison.plan, comparison.plan.topology.nccl
+    baseline = _quoted(name) + " in buckets" * (len(plan.tensors) > 1)
+    gain = other.seconds / (plan.cost.seconds or 1)
     if _is_tie(gain):
         return f"No gain here: this only equals {baseline}."
+    if gain < 1 and name == PADDED and not _needs_more_memory(plan, other):
+        return f"No gain here: {PADDED} are {1 / gain:,.2f}x as fast, but they {_flaw(plan)}."
     if gain < 1:
-        why = _why_not_chosen(plan, plain.cost)
+        why = _why_not_chosen(plan, other)
         return f"No gain in time: this has {gain:.2f}x the speed of {baseline}{why}."
+    if nccl and name != _DIRECT and gain <= 1 + nccl.error:
+        return f"No gain to count on: {baseline} is within the model's error of this."
     reason = _reason_for_gain(plan, comparison._baselines[name])
     return f"{gain:,.2f}x as fast as {baseline}, because {reason}."
 
 
-def _against_nccl(comparison: Comparison) -> str | None:
-    """Return a sentence if the plan has no reliable gain over NCCL's collectives, else None."""
-    plan, routes = comparison.plan, comparison.routes
-    plain, nccl = routes.get(PADDED) or routes.get(PLAIN), plan.topology.nccl
-    if not nccl:
+def _flaw(plan: Plan) -> str:
+    """Say why the planner may not use NCCL's own calls."""
+    reductions = {move.reduce for step in plan.steps for move in step.moves}
+    return "lose NaN" if reductions & {"max", "min"} else "pad uneven shards"
+
+
+def _as_one_call(plan: Plan, by_axis: Cost | None) -> str | None:
+    """Return a sentence if the plan is one NCCL collective that users could call themselves."""
+    if not plan.topology.nccl or len(plan.tensors) > 1:
         return None
     calls = [pair for pair in zip(plan.steps, calls_on_nccl(plan), strict=True) if pair[0].groups]
-    is_native = all(call.collective == step.kind for step, call in calls)
-    gain = plain.cost.seconds / plan.cost.seconds if plain else math.inf
-    if is_native and len(calls) == 1 and calls[0][0].rounds == len(plan.tensors) == 1:
-        kind = calls[0][0].kind
-        # An all_to_all over several axes needs packing, so users would not call it by hand.
-        if _is_tie(gain) or (kind != "all_to_all" and len(plan.steps) == 1):
-            return f"No gain here: this only equals NCCL's own {kind}."
-    if is_native and _is_tie(gain):
-        return "No gain here: this only equals NCCL's own collectives."
-    if gain < 1 and PADDED in routes:
-        return f"No gain here: {PADDED} are faster, but they pad shards or lose NaN."
-    if 1 <= gain <= 1 + nccl.error:
-        return "No gain to count on: the plain route is within the model's error of this."
+    if len(calls) != 1:
+        return None
+    ((step, call),) = calls
+    is_tie = by_axis is not None and _is_tie(by_axis.seconds / plan.cost.seconds)
+    # An all_to_all over several axes needs packing, so users would not call it by hand.
+    is_obvious = step.kind != "all_to_all" and len(plan.steps) == 1
+    if call.collective == step.kind and step.rounds == 1 and (is_tie or is_obvious):
+        return f"No gain here: this only equals NCCL's own {step.kind}."
     return None
+
+
+def _needs_more_memory(plan: Plan, other: Cost) -> bool:
+    return plan.memory_limit is not None and other.scratch_bytes > plan.memory_limit
+
+
+def _quoted(name: str) -> str:
+    return name if "'" in name else f"'{name}'"
 
 
 def _is_tie(gain: float) -> bool:
@@ -234,17 +264,17 @@ def _is_tie(gain: float) -> bool:
 def _speed_against(plan: Plan, name: str, other: Cost) -> str:
     gain = other.seconds / (plan.cost.seconds or 1)
     if _is_tie(gain):
-        return f"Predicted: as fast as '{name}'."
+        return f"Predicted: as fast as {_quoted(name)}."
     if gain > 1:
-        return f"Predicted: {gain:,.2f}x as fast as '{name}'."
-    return f"Predicted: {gain:.2f}x the speed of '{name}'{_why_not_chosen(plan, other)}."
+        return f"Predicted: {gain:,.2f}x as fast as {_quoted(name)}."
+    return f"Predicted: {gain:.2f}x the speed of {_quoted(name)}{_why_not_chosen(plan, other)}."
 
 
 def _why_not_chosen(plan: Plan, other: Cost) -> str:
     """Return a clause that says why the planner did not choose a faster route, or ""."""
     nccl = plan.topology.nccl
-    if plan.memory_limit is not None and other.scratch_bytes > plan.memory_limit:
-        return ", which needs more memory"
+    if _needs_more_memory(plan, other):
+        return f", which would break the limit with {size(other.scratch_bytes)} of scratch"
     if nccl and plan.objective == "time" and other.seconds * (1 + nccl.error) >= plan.cost.seconds:
         return ", within the model's error"
     return ", which sends more" * (other.total_bytes > plan.cost.total_bytes)
@@ -254,6 +284,7 @@ class Rejected(NamedTuple):
     route: str
     cost: Cost
     reason: str
+    through: tuple[Layout, ...]
 
 
 def rejected_routes(plan: Plan) -> list[Rejected]:
@@ -268,13 +299,13 @@ def rejected_routes(plan: Plan) -> list[Rejected]:
         else:
             name = f"by {' > '.join(map(str, through))}" if through else "directly"
         if cost != plan.cost:
-            rejected.setdefault(name, Rejected(name, cost, _reason_for_loss(plan, cost)))
+            rejected.setdefault(name, Rejected(name, cost, _reason_for_loss(plan, cost), through))
     return list(rejected.values())
 
 
 def _reason_for_loss(plan: Plan, cost: Cost) -> str:
     ours = plan.cost
-    if plan.memory_limit is not None and cost.scratch_bytes > plan.memory_limit:
+    if _needs_more_memory(plan, cost):
         return "cannot keep to the memory limit"
     more = cost.total_bytes - ours.total_bytes
     if more > 0 and (plan.objective == "bytes" or cost.seconds <= ours.seconds):

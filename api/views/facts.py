@@ -1,12 +1,14 @@
 """Builds the sentences and table rows that the terminal, the page and the pictures share."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
+from ..ir.calls import StepCall
 from ..ir.geometry.columns import total
 from ..ir.layout.layout import Layout
+from ..ir.plan import Plan
 from ..ir.topology import Link, Topology
 from .comparison import Comparison, has_floor, verdict
 from .model import PlanView, TensorGroup
@@ -26,11 +28,13 @@ from .units import (
 )
 
 STEP_HEADER = ("", "step", "groups\nx ranks", "result", "busiest\nrank", "scratch", "predicted")
-_LAYOUT_TERMS = {
-    "owners": "each element is on just one of the ranks that want it",
-    "relays": "each element is on one rank of every node that has it",
-}
 ON_NCCL = "That is on NCCL, given a process group for each mesh axis. gloo uses messages."
+SCRATCH = "Scratch is the memory that a rank needs beyond its input and output."
+PHASE = "A phase is a set of transfers that run at the same time."
+_ON_THE_DEFAULT = (
+    "These default speeds are a GPU server's. CPUs on gloo or MPI are far slower; "
+    "'shardplan calibrate' measures yours."
+)
 _NEAR_THE_FLOOR = 1.5
 NO_STEP = "No step is needed: both layouts place every element alike."
 
@@ -71,19 +75,20 @@ def step_rows(tensors: TensorGroup) -> list[list[str]]:
     return rows
 
 
-def how_steps_run(tensors: TensorGroup) -> list[str]:
-    """Say for each step that communicates whether NCCL runs it as a collective or as messages."""
-    lines = []
-    for number, view in enumerate(tensors.step_views, 1):
-        each = " a round" * (view.rounds > 1)
-        ways = [
-            f"one {call.collective}{each}" if call.collective else f"messages, as {call.obstacle}"
-            for call in view.calls
-            if call.collective or call.obstacle
-        ]
-        if ways:
-            lines.append(f"Step {number} is {' or '.join(ways)}.")
-    return lines
+def call_text(call: StepCall, rounds: int) -> str:
+    """Say whether NCCL runs a step as a collective or as messages. A local step gives ""."""
+    if call.collective:
+        return f"one {call.collective}{' a round' * (rounds > 1)}"
+    return f"messages, as {call.obstacle}" if call.obstacle else ""
+
+
+def ways_of(tensors: TensorGroup) -> dict[int, str]:
+    """Return how NCCL runs each step that communicates, by the step's number."""
+    ways = (
+        " or ".join(filter(None, (call_text(call, step.rounds) for call in step.calls)))
+        for step in tensors.step_views
+    )
+    return {number: way for number, way in enumerate(ways, 1) if way}
 
 
 def found_by(view: PlanView) -> list[str]:
@@ -106,34 +111,36 @@ def memory_note(view: PlanView) -> str:
     return f"Scratch is at most {size(view.plan.cost.scratch_bytes)} a rank; {within}."
 
 
+def _turns(plan: Plan) -> int:
+    """Count the rounds of a plan of one tensor, or the phases of a plan of several."""
+    if len(plan.tensors) > 1:
+        return max(((step.start or 0) + step.rounds for step in plan.steps), default=0)
+    return max((step.rounds for step in plan.steps), default=0)
+
+
 def overlap_notes(view: PlanView) -> list[str]:
     """Return a note if steps overlap in time, in which case their times do not add up."""
-    if view.has_many:
-        phases = max(((s.start or 0) + s.rounds for s in view.plan.steps), default=0)
-        note = f"Tensors share {counted(phases, 'phase')}, and are timed here as if alone."
-        return [note] if phases else []
-    step_views = view.tensor_groups[0].step_views
-    rounds = max((step_view.rounds for step_view in step_views), default=1)
-    overlap = " The steps overlap, each a round behind the one before." * (len(step_views) > 1)
-    return [f"Runs in {rounds:,} rounds.{overlap}"] * (rounds > 1)
-
-
-def glossary(texts: Iterable[str]) -> list[str]:
-    """Define the planner's intermediate layouts that `texts` mention."""
-    used = {word for text in texts for word in text.split()}
-    return [f"{word}: {meaning}." for word, meaning in _LAYOUT_TERMS.items() if word in used]
+    plan, turns = view.plan, _turns(view.plan)
+    if len(plan.tensors) > 1:
+        note = (
+            "A step's time and scratch are those of its tensors moved alone, one after another. "
+            f"In the plan, all tensors share {counted(turns, 'phase')}. {PHASE}"
+        )
+        return [note] if turns else []
+    overlap = " The steps overlap, each a round behind the one before." * (len(plan.steps) > 1)
+    return [f"Runs in {turns:,} rounds, each with a part of the tensor.{overlap}"] * (turns > 1)
 
 
 def floor_notes(view: PlanView) -> list[str]:
-    """Explain why a latency-bound plan is far above the floor, if it is."""
-    plan, start = view.plan, "The floor counts bytes and one step's latency"
-    if plan.cost.bottleneck not in ("latency", "messages") or not plan.floor.seconds:
+    """Define the floor, and explain why a latency-bound plan is far above it, if it is."""
+    plan = view.plan
+    if not has_floor(plan):
         return []
-    if plan.cost.seconds < _NEAR_THE_FLOOR * plan.floor.seconds:
-        return []
-    if plan.memory_limit is not None and any(step.rounds > 1 or step.start for step in plan.steps):
-        return [f"{start}; each round under the limit adds more."]
-    return [f"{start}; here hops and messages add more."]
+    note = "The floor is a lower bound: no plan can send less, or be predicted to be faster."
+    is_far = plan.floor.seconds and plan.cost.seconds >= _NEAR_THE_FLOOR * plan.floor.seconds
+    if is_far and plan.cost.bottleneck in ("latency", "messages"):
+        note += " It counts bytes and one step's latency; more rounds, hops and messages add time."
+    return [note]
 
 
 def totals(view: PlanView) -> list[list[str]]:
@@ -185,27 +192,50 @@ def assumptions(topology: Topology) -> list[list[str]]:
         launch = f"{duration(nccl.launch)} to start a call"
         rows.append(["backend", f"NCCL, with a process group for each mesh axis; {launch}"])
     else:
-        rows.append(["backend", "messages, as on gloo and MPI; a GPU preset prices NCCL's calls"])
+        rows.append(["backend", "point-to-point messages; a GPU preset prices NCCL's calls"])
+    if topology == Topology():
+        rows.append(["note", _ON_THE_DEFAULT])
     if topology.note:
         rows.append(["note", printable(topology.note)])
     return rows
 
 
-def answer(view: PlanView, comparison: Comparison | None) -> list[str]:
-    """Return the sentences that open every view: the time, the bottleneck and the gain."""
+def headline(view: PlanView, comparison: Comparison | None) -> list[str]:
+    """Return sentences on the plan's time, its bottleneck and its gain."""
     plan, cost = view.plan, view.plan.cost
     first = f"Takes {duration(cost.seconds)}, predicted"
     if has_floor(plan) and plan.floor.seconds:
         times = ratio(cost.seconds, plan.floor.seconds).replace(">1x", "just above")
         first += f" ({times} the floor)"
-    if cost.bottleneck:
+    unlimited = comparison and comparison.without_limit
+    if unlimited:
+        first += f", limited by the memory limit of {size(plan.memory_limit or 0)}"
+        if (turns := _turns(plan)) > 1:
+            first += f", which forces {turns:,} {'phases' if len(plan.tensors) > 1 else 'rounds'}"
+    elif cost.bottleneck:
         first += f", limited by {BOTTLENECKS[cost.bottleneck]}"
     lines = [f"{first}."]
+    if unlimited:
+        lines.append(
+            f"Without the limit it would take {duration(unlimited.seconds)}, "
+            f"with {size(unlimited.scratch_bytes)} of scratch."
+        )
+    if plan.memory_limit is not None and cost.connection_bytes:
+        lines.append(
+            f"NCCL's buffers take up to {size(cost.connection_bytes)} more on a GPU, "
+            "which the memory limit does not count."
+        )
     if comparison:
         lines.append(verdict(comparison)[0])
-    if len(plan.tensors) > 1 and cost.total_bytes:
-        lines += [_costliest(view), _busiest_link(view)]
     return lines
+
+
+def answer(view: PlanView, comparison: Comparison | None) -> list[str]:
+    """Return the sentences that open a view: the headline, and for a model its largest loads."""
+    has_loads = len(view.plan.tensors) > 1 and view.plan.cost.total_bytes
+    return headline(view, comparison) + (
+        [_costliest(view), _busiest_link(view)] if has_loads else []
+    )
 
 
 def _costliest(view: PlanView) -> str:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
@@ -23,9 +23,9 @@ from ..ir.routing import Routing
 from ..ir.schedule import Reshard
 from ..ir.steps import Buffer, Step, Tensor
 from ..ir.topology import node_map, node_of
-from ..planner import PricedPlan, Volume, traffic_between
+from ..planner import Estimate, PricedPlan, Volume, traffic_between
 from .names import group_by_form, matching, patterns_of
-from .units import mesh_text, printable, ranks_text, shape_text
+from .units import groups_text, mesh_text, printable, ranks_text, shape_text
 
 _MOST_BINS = 64
 
@@ -81,7 +81,8 @@ class StepView:
     reduce: str | None = None
     calls: dict[StepCall, None] = field(default_factory=dict)
     """The distinct NCCL calls of those steps, as an ordered set."""
-    seconds: float = 0.0
+    alone: Counter[Estimate] = field(default_factory=Counter)
+    """Each price of the step for one tensor moved alone, with the number of such tensors."""
     volumes: Counter[Volume] = field(default_factory=Counter)
     reshards: dict[Volume, Reshard] = field(default_factory=dict)
     """An example reshard for each volume."""
@@ -111,11 +112,12 @@ class StepView:
 
     @property
     def groups(self) -> str:
-        """The number and size of the step's process groups, like "4 x 8"."""
-        groups = next(iter(self.steps.values())).groups
-        sizes = sorted(set(map(len, groups)))
-        fewest = f"{sizes[0]}-" if len(sizes) > 1 else ""
-        return f"{len(groups)} x {fewest}{sizes[-1]}" if groups else "-"
+        return groups_text(next(iter(self.steps.values())).groups)
+
+    @property
+    def seconds(self) -> float:
+        """The predicted time of the step, if its tensors are moved one after another."""
+        return sum(estimate.seconds * count for estimate, count in self.alone.items())
 
     @property
     def rounds(self) -> int:
@@ -123,7 +125,7 @@ class StepView:
 
     @property
     def scratch_bytes(self) -> int:
-        return max(step.cost.scratch_bytes for step in self.steps.values())
+        return max(estimate.scratch_bytes for estimate in self.alone)
 
     @cached_property
     def flow(self) -> Ints:
@@ -226,10 +228,10 @@ class PlanView:
             reshards[reshard.move.tensor][reshard.number].append(reshard)
         return reshards
 
-    def seconds_of_a_move(self, number: int) -> float:
-        """Return one tensor's share of the time of a step."""
-        step = self.plan.steps[number - 1]
-        return step.cost.seconds / len(step.moves)
+    @cached_property
+    def calls(self) -> Sequence[StepCall]:
+        """The call that each step is on NCCL."""
+        return calls_on_nccl(self.plan)
 
     @cached_property
     def tensor_groups(self) -> list[TensorGroup]:
@@ -246,7 +248,6 @@ class PlanView:
         return self._grouped(tensor for tensor in self.plan.tensors if tensor.name in found)
 
     def _grouped(self, tensors: Iterable[Tensor]) -> list[TensorGroup]:
-        calls = calls_on_nccl(self.plan)
         groups: dict[object, TensorGroup] = {}
         for tensor in tensors:
             by_step = self.reshards[tensor.name]
@@ -262,8 +263,8 @@ class PlanView:
             ):
                 view.steps[number] = self.plan.steps[number - 1]
                 view.reduce = reshards[0].move.reduce
-                view.calls[calls[number - 1]] = None
-                view.seconds += self.seconds_of_a_move(number)
+                view.calls[self.calls[number - 1]] = None
+                view.alone[self.priced.alone(reshards)] += 1
                 for reshard in reshards:
                     view.volumes[volume := self.priced.volume(reshard)] += 1
                     view.reshards.setdefault(volume, reshard)

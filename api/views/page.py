@@ -10,12 +10,22 @@ import numpy as np
 from ..ir.layout.layout import Layout
 from . import facts
 from .comparison import HEADER, OURS, Comparison, has_floor, notes_on, rows_of, verdict
-from .model import PlanView, TensorGroup
+from .model import PlanView
 from .page_data import layout_data, plan_data
 from .svg import HATCH
 from .units import duration, ranks_legend, shape_text, size
 
-_PLAN_PARTS = ("answer", "totals", "pace", "memory", "routes", "assumptions")
+_PLAN_PARTS = (
+    "answer",
+    "totals",
+    "step_header",
+    "no_step",
+    "on_nccl",
+    "pace",
+    "memory",
+    "routes",
+    "assumptions",
+)
 _MOST_BARS = 120
 
 
@@ -49,7 +59,7 @@ def _page(title: str, ends: Sequence[str], data: str, **parts: str) -> str:
     assets = files(__package__) / "assets"
     page, style, *scripts = (
         (assets / name).read_text("utf-8")
-        for name in ("page.html", "page.css", "words.js", "ranks.js", "page.js")
+        for name in ("page.html", "page.css", "words.js", "search.js", "ranks.js", "page.js")
     )
     return Template(page).substitute(
         dict.fromkeys(_PLAN_PARTS, "") | parts,
@@ -74,26 +84,22 @@ def plan_page(view: PlanView, comparison: Comparison, query: str | None, rank: i
     return _page(
         title,
         ends,
-        plan_data(view, list(map(_steps, view.tensor_groups)), query, rank),
+        plan_data(view, query, rank),
         for_plans="",
         for_models="" if view.has_many else "hidden",
         answer=paragraphs(facts.answer(view, comparison)),
         totals=_scrolling("Totals", html_table(("cost", *header[1:]), totals))
         + paragraphs([*verdict(comparison)[1:2], *facts.floor_notes(view)]),
+        step_header="".join(f"<th>{title or '#'}</th>" for title in facts.STEP_HEADER),
+        no_step=facts.NO_STEP,
+        on_nccl=facts.ON_NCCL,
         pace=paragraphs(facts.overlap_notes(view)),
         memory=_memory(view),
         routes=_route_bars(comparison)
-        + _scrolling("Other routes", html_table(HEADER, rows_of(comparison)))
+        + _scrolling("Baselines", html_table(HEADER, rows_of(comparison)))
         + paragraphs(notes_on(comparison)),
         assumptions=_scrolling("Assumptions", assumed),
     )
-
-
-def _steps(tensors: TensorGroup) -> str:
-    if not (rows := facts.step_rows(tensors)):
-        return paragraphs([facts.NO_STEP])
-    calls, table = facts.how_steps_run(tensors), html_table(("#", *facts.STEP_HEADER[1:]), rows, 4)
-    return _scrolling("Steps", table) + paragraphs(calls and [*calls, facts.ON_NCCL])
 
 
 def _bar(name: str, share: float, figure: str, kind: str = "") -> str:
@@ -120,8 +126,9 @@ def _memory(view: PlanView) -> str:
     peaks = [int(phase.scratch.max()) for phase in view.timeline]
     most = max(limit or 0, stated, *peaks, 1)
     bars = _bar("whole plan", stated / most, size(stated), "ours")
-    bars += _bar("limit", (limit or 0) / most, "none" if limit is None else size(limit), "limit")
-    chart = ""
+    if limit is not None:
+        bars += _bar("limit", limit / most, size(limit), "limit")
+    chart, notes = "", [facts.SCRATCH]
     if len(peaks) > 1:
         merged = [int(part.max()) for part in np.array_split(peaks, min(len(peaks), _MOST_BARS))]
         columns = (
@@ -129,5 +136,5 @@ def _memory(view: PlanView) -> str:
         )
         top = f"the top is {'the limit, ' * (most == limit)}{size(most)}"
         chart = f'<div class="phases{" limited" * (most == limit)}">{"".join(columns)}</div>'
-        chart += paragraphs([f"Each of {len(peaks):,} phases, from first to last; {top}."])
-    return f'<div class="bars">{bars}</div>{chart}'
+        notes.insert(0, f"Each of {len(peaks):,} phases, from first to last; {top}. {facts.PHASE}")
+    return f'<div class="bars">{bars}</div>{chart}{paragraphs(notes)}'

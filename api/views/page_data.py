@@ -7,7 +7,7 @@ import base64
 import json
 import zlib
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,11 +15,13 @@ from ..ir.dtypes import DTYPES
 from ..ir.geometry.columns import Ints, in_order, ints, key, places_in
 from ..ir.geometry.shard_table import ShardTable
 from ..ir.layout.layout import Layout, shard_table
+from ..ir.schedule import Reshard
 from ..planner import Volume
 from . import facts
+from .glossary import in_words
 from .model import PlanView, RankBins, TensorGroup, whole_shards
 from .svg import SIDE, Picture
-from .units import printable, ranks_title
+from .units import groups_text, printable, ranks_title
 
 Data = dict[str, Any]
 # Tensor groups get pictures until their ranks add up to the first number. The other two bound how
@@ -88,6 +90,7 @@ class PageData:
             "adjoint": volume.adjoint,
             "width": volume.wire.size,
             "bytes": volume.total_bytes,
+            "loads": [self.column(volume.sent), self.column(volume.received)],
             "matrix": self.column(self.bins.traffic({volume: 1})) if is_drawn else None,
         }
         return self._store("routes", (volume, is_drawn), entry)
@@ -102,6 +105,7 @@ class PageData:
             "layout": str(layout),
             "spelt": text,
             "placed": facts.layout_text(layout, None),
+            "meaning": in_words(layout),
             "table": self.table(self._shards[layout]),
             # The same shards, but with overlapping boxes cut into disjoint parts.
             "parts": self.table(shard_table(layout)),
@@ -158,17 +162,14 @@ def layout_data(layout: Layout, dtype: str | None, rank: int | None) -> str:
     return data.packed([kind], ranks, rank=rank, query="")
 
 
-def plan_data(view: PlanView, tables: Sequence[str], query: str | None, rank: int | None) -> str:
-    """Return a plan's packed data. `tables` has the HTML table of steps of each tensor group."""
+def plan_data(view: PlanView, query: str | None, rank: int | None) -> str:
+    """Return a plan's packed data. The page opens on the tensors of `query`, and on `rank`."""
     data, groups = PageData(view.bins), view.tensor_groups
     asked = {tensors.names[0] for tensors in view.select(query)} if query else set()
     first = sorted(groups, key=lambda tensors: asked.isdisjoint(tensors.names))
     most = min(max(_RANKS_DRAWN // len(view.participants), _FEWEST_DRAWN), _MOST_DRAWN)
     drawn = set(map(id, first[:most]))
-    kinds = [
-        _kind(view, data, tensors, id(tensors) in drawn) | {"table": table}
-        for tensors, table in zip(groups, tables, strict=True)
-    ]
+    kinds = [_kind(view, data, tensors, id(tensors) in drawn) for tensors in groups]
     return data.packed(
         kinds,
         view.participants,
@@ -177,6 +178,28 @@ def plan_data(view: PlanView, tables: Sequence[str], query: str | None, rank: in
         isModel=view.has_many,
         node=data.column(view.node) if view.has_nodes else None,
         whole=data.column(view.bins.traffic(view.volumes)),
+    )
+
+
+class _Step(NamedTuple):
+    """One step of one tensor. Its time and scratch are those of that tensor moved alone."""
+
+    routes: tuple[int, ...]
+    seconds: float
+    scratch: int
+    groups: str
+    call: str
+
+
+def _step(view: PlanView, data: PageData, reshards: Sequence[Reshard], is_drawn: bool) -> _Step:
+    place, alone = reshards[0].number - 1, view.priced.alone(reshards)
+    step = view.plan.steps[place]
+    return _Step(
+        tuple(data.route(view.priced.volume(reshard), is_drawn) for reshard in reshards),
+        alone.seconds,
+        alone.scratch_bytes,
+        groups_text(step.groups),
+        facts.call_text(view.calls[place], step.rounds),
     )
 
 
@@ -189,25 +212,18 @@ def _kind(view: PlanView, data: PageData, tensors: TensorGroup, is_drawn: bool) 
     variants: dict[Hashable, int] = {}
     variant_of = []
     for name in tensors.names:
-        variant = tuple(
-            (
-                tuple(data.route(view.priced.volume(reshard), is_drawn) for reshard in reshards),
-                view.seconds_of_a_move(number),
-            )
-            for number, reshards in view.reshards[name].items()
-        )
+        variant = tuple(_step(view, data, own, is_drawn) for own in view.reshards[name].values())
         variant_of.append(variants.setdefault(variant, len(variants)))
     picture = None
     if is_drawn:
         layouts = [buffer.layout for buffer in tensors.buffers]
         picture = _picture(layouts, titles, 16 if view.has_many else 24)
-        picture["notes"] += facts.glossary(texts)
     return {
         "title": view.title_of(tensors),
         "form": tensors.form,
         "names": list(map(printable, tensors.names)),
         "variantOf": variant_of,
-        "variants": list(variants),
+        "variants": [[step._asdict() for step in variant] for variant in variants],
         "steps": [step.title for step in tensors.step_views],
         "states": [
             data.state(title, text, buffer.layout, buffer.dtype)

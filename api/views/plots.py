@@ -1,6 +1,8 @@
 """Plots with matplotlib. Each function draws on `ax` or a new figure, and returns the axes."""
 
-from typing import TYPE_CHECKING
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from ..ir.errors import ShardplanError, brief, suggest
 from ..ir.plan import Plan
@@ -10,25 +12,27 @@ from .units import duration, size
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.artist import Artist
     from matplotlib.axes import Axes
     from matplotlib.axis import Axis
 
 _MOST_BARS = 20
+_DASHES: tuple[Any, ...] = ("-", "--", ":", "-.", (0, (8, 2, 1, 2, 1, 2)))
 
 
 def plot_sweep(
     frame: "pd.DataFrame",
     x: str,
     y: str = "seconds",
-    by: str | None = None,
+    by: str | Sequence[str] | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
     """Plot column `y` of a sweep against column `x`.
 
-    There is a line for each value of the column `by`, and of any other setting that the sweep
-    varies.
+    There is a line for each value of the columns `by`, and of any other setting that the sweep
+    varies. A baseline has the colour of its setting, and a line style of its own.
     """
-    by_columns = [] if by is None else [by]
+    by_columns = [by] if isinstance(by, str) else list(by or ())
     for column in (x, y, *by_columns):
         if column not in frame.columns:
             raise ShardplanError(
@@ -39,12 +43,16 @@ def plot_sweep(
     places = frame[x] if is_number else frame[x].map(_tick)
     settings = frame.loc[:, : "route" if "route" in frame.columns else x].map(_tick)
     varied = [c for c in settings if settings[c].groupby(places).nunique().max() > 1]
-    varied = [c for c in varied if c not in ("ranks", "tensor_bytes", by)]
+    varied = [c for c in varied if c not in ("ranks", "tensor_bytes", *by_columns)]
     labels = frame[by_columns + varied].map(_tick)
     names = labels.agg(", ".join, axis=1) if len(labels.columns) else places.map(lambda _: y)
     for name, rows in frame.groupby(names, sort=False):
         rows = rows.sort_values(x) if is_number else rows
         ax.plot(places[rows.index], rows[y], marker="o", label=name)
+    if "route" in labels.columns and len(labels.columns) > 1:
+        handles = _style_by_route(ax, labels.drop_duplicates())
+    else:
+        handles = ax.get_legend_handles_labels()[0]
     if is_number and frame[x].min() > 0:
         ax.set_xscale("log", base=2)
     if frame[y].min() > 0 and frame[y].max() > 10 * frame[y].min():
@@ -52,12 +60,34 @@ def plot_sweep(
     _label(ax.xaxis, x, is_number)
     _label(ax.yaxis, y, frame[y].dtype.kind in "iuf")
     if len(labels.columns):
-        ax.legend(title=_escaped(", ".join(labels.columns)))
+        beside: dict[str, Any] = (
+            {"loc": "upper left", "bbox_to_anchor": (1, 1)} if len(handles) > 4 else {}
+        )
+        ax.legend(handles=handles, title=_escaped(", ".join(labels.columns)), **beside)
     return ax
 
 
+def _style_by_route(ax: "Axes", labels: "pd.DataFrame") -> list["Artist"]:
+    """Colour the last lines by setting and dash them by route, and return a legend's entries.
+
+    `labels` has a row for each of those lines.
+    """
+    from matplotlib.lines import Line2D
+
+    settings = labels.drop(columns="route").agg(", ".join, axis=1)
+    colours = {setting: f"C{n}" for n, setting in enumerate(settings.unique())}
+    dashes = dict(zip(labels["route"].unique(), itertools.cycle(_DASHES)))
+    lines = ax.get_lines()[-len(labels) :]
+    for line, setting, route in zip(lines, settings, labels["route"], strict=True):
+        line.set(color=colours[setting], linestyle=dashes[route], markersize=3)
+    return [
+        *(Line2D([], [], color=colour, label=setting) for setting, colour in colours.items()),
+        *(Line2D([], [], color="k", linestyle=dash, label=route) for route, dash in dashes.items()),
+    ]
+
+
 def plot_steps(plan: Plan, ax: "Axes | None" = None) -> "Axes":
-    """Plot each step's predicted time if it ran alone, starting with the costliest tensors."""
+    """Plot each step's predicted time with each tensor moved alone, the costliest first."""
     view, ax = PlanView(plan), _axes(ax)
     bars: list[tuple[str, float]] = []
     for tensors in view.tensor_groups:

@@ -1,6 +1,7 @@
 """Renders plans and layouts for the terminal. The output needs no colour and fits 80 columns."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from rich import box
@@ -13,6 +14,7 @@ from ..ir.layout.layout import Layout
 from ..ir.topology import Topology
 from . import facts, one_rank
 from .comparison import HEADER, Comparison, Rejected, notes_on, rows_of, verdict
+from .glossary import glossary
 from .grid import Grid, index_text, legend
 from .model import PlanView, TensorGroup
 from .units import counted, duration, ranks_legend, shape_text, size
@@ -48,23 +50,25 @@ def describe(
     parts: list[RenderableType] = [*lines([first], "bold"), *lines(more), ""]
     parts += [*lines(heading + ranks_legend(heading)), ""]
     shown = groups[: view.limit(_MOST_GROUPS)]
+    # What several steps have in common is said once, after them all.
+    ways = Counter(way for tensors in shown for way in facts.ways_of(tensors).values())
+    usual = next((way for way, count in ways.most_common(1) if count > 1), None)
     for tensors in shown:
         if view.has_many:
             parts += _group_heading(view, tensors)
-        parts += [_steps(tensors), *lines(facts.how_steps_run(tensors))]
+        unusual = (pair for pair in facts.ways_of(tensors).items() if pair[1] != usual)
+        parts += [_steps(tensors), *lines(f"Step {number} is {way}." for number, way in unusual)]
         if view.has_many:
             parts.append("")
-    parts += lines(facts.left_out(groups[len(shown) :], "listed"))
+    if usual:
+        parts += lines([f"Every {'other ' * (len(ways) > 1)}step that sends is {usual}."])
     if view.plan.cost.total_bytes:
         parts += lines([facts.ON_NCCL])
     header, *totals = facts.totals(view)
-    results = (text for tensors in shown for text in tensors.layout_texts)
-    parts += [
-        *lines(facts.overlap_notes(view) + facts.glossary(results)),
-        "",
-        table(header, totals),
-    ]
-    parts += [*lines(facts.floor_notes(view)), ""]
+    layouts = (buffer.layout for tensors in shown for buffer in tensors.buffers)
+    parts += lines(facts.left_out(groups[len(shown) :], "listed"))
+    parts += [*lines(facts.overlap_notes(view) + glossary(layouts)), "", table(header, totals)]
+    parts += [*lines([*facts.floor_notes(view), facts.SCRATCH]), ""]
     if comparison:
         parts += [*lines(verdict(comparison)[1:]), ""]
     return Group(*parts, _ASSUMING, describe_topology(view.plan.topology))
@@ -126,17 +130,20 @@ def describe_rejected(view: PlanView, rejected_routes: Sequence[Rejected]) -> Re
         return "No other route could win, so none was priced."
     parts: list[RenderableType] = ["Routes that lost:"]
     shown = rejected_routes[: view.limit(_MOST_ROUTES)]
-    for route, cost, reason in shown:
+    for route, cost, reason, _ in shown:
         figures = f"{size(cost.total_bytes)}, {duration(cost.seconds)}"
         parts += lines([f"- {route}", f"  {figures}: {reason}"])
     if rest := len(rejected_routes) - len(shown):
         parts.append(f"Not listed: {counted(rest, 'more route')}. Use --all.")
-    return Group(*parts, *lines(facts.glossary(rejected.route for rejected in shown)))
+    return Group(*parts, *lines(glossary(stop for lost in shown for stop in lost.through)))
 
 
 def describe_comparison(view: PlanView, comparison: Comparison) -> RenderableType:
-    routes, notes = table(HEADER, rows_of(comparison)), lines(notes_on(comparison))
-    start = lines([*facts.answer(view, comparison)[:2], "", *facts.heading(view), ""])
+    routes, notes = (
+        table(HEADER, rows_of(comparison)),
+        lines(notes_on(comparison) + facts.floor_notes(view)),
+    )
+    start = lines([*facts.headline(view, comparison), "", *facts.heading(view), ""])
     return Group(*start, routes, "", *notes, _ASSUMING, describe_topology(view.plan.topology))
 
 

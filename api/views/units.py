@@ -88,6 +88,13 @@ def ranks_title(ranks: Sequence[int], most: int | None = 6) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {ranks_text(ranks, most)}"
 
 
+def groups_text(groups: Sequence[Sequence[int]]) -> str:
+    """Format the number and size of a step's process groups, like "4 x 8"."""
+    sizes = sorted(set(map(len, groups)))
+    fewest = f"{sizes[0]}-" if len(sizes) > 1 else ""
+    return f"{len(groups)} x {fewest}{sizes[-1]}" if groups else "-"
+
+
 def ranks_legend(texts: Iterable[str]) -> list[str]:
     """Return lines that explain the ".." abbreviations of ranks and indices in `texts`."""
     joined, lines = "\n".join(texts), []

@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from functools import cached_property
 
 from ...ir.calls import MoveShards, ends_of
 from ...ir.dtypes import DTYPES, DType
@@ -100,6 +101,20 @@ class PricedPlan:
             if tasks not in known:
                 known[tasks] = self.model.price(tasks)
             yield known[tasks]
+
+    def alone(self, reshards: Sequence[Reshard]) -> Estimate:
+        """Price one tensor's reshards in one step, as if the plan had no other tensor or step."""
+        tasks, later = list[Task](), None
+        for reshard in reversed(reshards):
+            later = self._operation(reshard, later)
+            tasks.append(Task(later, reshard.start - reshards[0].start))
+        return self._model_of_one_tensor.price(tasks)
+
+    @cached_property
+    def _model_of_one_tensor(self) -> CostModel:
+        if not self.model.several_tensors:
+            return self.model
+        return CostModel(self.plan.topology, ends_of(self.plan), self.plan.memory_limit)
 
     def floor(self) -> Floor:
         """Return the lower bounds on the time and bytes of any plan for these tensors."""

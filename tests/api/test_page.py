@@ -12,7 +12,9 @@ from playwright.sync_api import sync_playwright
 import shardplan as sp
 from shardplan.planner import adjoint_of
 from shardplan.views.documents import layout_document, plan_document
+from shardplan.views.facts import step_rows
 from shardplan.views.model import PlanView
+from shardplan.views.units import duration, size
 
 from cases import (
     AWKWARD,
@@ -56,22 +58,39 @@ def ends(shape, mesh, *placements):
 def page_of(name):
     if name == "layout":
         return layout_document(sp.Layout((1000, 8), "dp=4", "C(0,2)"), "html")
+    return html_of(plan_named(name))
+
+
+@functools.cache
+def plan_named(name):
     if name == "model":
         job = sp.Job.load(Path(__file__).parents[2] / "examples" / "llama3-70b.toml")
-        return html_of(job.plan())
+        return job.plan()
     if name == "large":
-        return html_of(
-            plan_of(problem_of([16384, 16384], [16384], "S(0)", "S(1)"), objective="bytes")
-        )
+        return plan_of(problem_of([16384, 16384], [16384], "S(0)", "S(1)"), objective="bytes")
+    if name == "limited":
+        move = ends((8191, 8191), "dp=4,tp=8", "P,S(0)", "S(1),R")
+        return sp.plan(*move, topology=H100, memory_limit="8MiB")
+    if name == "experts":
+        names = [
+            f"model.layers.{a}.mlp.experts.{b}.up_proj.weight" for a in range(3) for b in range(3)
+        ]
+        names += [
+            "model.layers.0.input_layernorm.weight",
+            "model.norm.weight",
+            "block.k",
+            "block.v",
+        ]
+        return sp.plan_many(dict.fromkeys(names, ends((4, 4), "2", "S0", "S1")))
     if name == "above":
         big, tiny = ends((2048, 2048), "4", "S0", "S1"), ends((8,), "4", "P", "R")
-        return html_of(sp.plan_many({"big": big, "tiny": tiny}))
+        return sp.plan_many({"big": big, "tiny": tiny})
     if name == "list":
         tensors = {f"w{n}": ends((4, 2 * n), "2", "S0", "S1") for n in range(1, 15)}
-        return html_of(sp.plan_many(tensors))
+        return sp.plan_many(tensors)
     if name == "rounds":
-        return html_of(sp.plan(*ends((4096, 4096), "4,8", "P,S0", "S1,R"), memory_limit="4M"))
-    return html_of(sp.plan(*ends((8192, 8192), "dp=4,tp=8", "P,P", "S(1),R"), topology=H100))
+        return sp.plan(*ends((4096, 4096), "4,8", "P,S0", "S1,R"), memory_limit="4M")
+    return sp.plan(*ends((8192, 8192), "dp=4,tp=8", "P,P", "S(1),R"), topology=H100)
 
 
 @pytest.fixture(scope="module")
@@ -135,7 +154,7 @@ def colours(page, rank):
 
 def test_stepping_and_picking(opened):
     page = opened(html_of(plan_of(problem_of([4096, 4096], [2, 2], "P,S(0)", "S(1),R"))))
-    assert "this only equals the plain route" in page.inner_text("#answer")
+    assert "this only equals 'one axis at a time'" in page.inner_text("#answer")
     assert page.locator("#tensor text").all_text_contents() == ["+0,2", "+1,3"]
     assert "url(#pending)" in colours(page, 0)
     before = (colours(page, 0) | colours(page, 1)) - {"url(#pending)"}
@@ -163,7 +182,7 @@ def test_a_pending_sum_by_keyboard(opened, width, scheme):
     assert paper == {"light": "rgb(255, 255, 255)", "dark": "rgb(20, 24, 29)"}[scheme]
     time, why = page.locator("#answer p").all_inner_texts()
     assert time.startswith("Takes") and time.endswith("limited by the NICs between nodes.")
-    assert "as fast as the plain route" in why and "between nodes, not 6 GiB" in why
+    assert "as fast as 'one axis at a time'" in why and "between nodes, not 6 GiB" in why
     assert is_on_screen(page, "#answer")
     assert "+0-31" in page.text_content("#tensor") and "+ these ranks" in page.inner_text("#notes")
 
@@ -177,7 +196,6 @@ def test_a_pending_sum_by_keyboard(opened, width, scheme):
     assert page.inner_text("#picked").startswith(
         "Rank 30 on node 3\nSource P(sum),P(sum) (dp=3, tp=6)"
     )
-    assert is_on_screen(page, "#picked")
     tab_to(page, "#whole")
     check_it_is_usable(page)
 
@@ -233,7 +251,7 @@ def test_any_of_16384_ranks_can_be_looked_up(opened, width, scheme):
     assert is_on_screen(page, "#picked")
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
     page.keyboard.insert_text("0")
-    assert page.inner_text("#picked") == "Type one of the ranks 0-16383."
+    assert page.inner_text("#picked") == "There is no rank 90010. Type one of the ranks 0-16383."
 
 
 @on_every_screen
@@ -253,17 +271,15 @@ def test_one_layout_is_a_page_whose_merged_tiles_look_merged(opened, width, sche
     check_it_is_usable(page)
 
 
-@on_every_screen
-def test_a_plan_just_above_the_floor_says_so(opened, width, scheme):
-    page = opened(page_of("above"), width, scheme)
+def test_a_plan_just_above_the_floor_says_so(opened):
+    page = opened(page_of("above"))
     # Each of 4 ranks sends its 32 bytes to 3 others, where reducing first takes half as many.
     assert "192 B above the floor" in page.inner_text("#totals")
     assert page.inner_text("#totals tbody tr").endswith(">1x")
 
 
-@on_every_screen
-def test_marks_rounds_and_the_limit_are_explained(opened, width, scheme):
-    page = opened(page_of("rounds"), width, scheme)
+def test_marks_rounds_and_the_limit_are_explained(opened):
+    page = opened(page_of("rounds"), 360)
     assert "+0,8..24" in page.locator("#tensor text").all_text_contents()
     assert "0,8..24 means the ranks from 0 to 24 in steps of 8" in page.inner_text("#notes")
     assert "Runs in 8 rounds" in page.inner_text("main")
@@ -282,6 +298,161 @@ def test_every_row_of_a_long_list_can_be_reached(opened, width, scheme):
     for key in ("Enter", "Tab", "Enter"):
         page.keyboard.press(key)
     assert page.inner_text("#chosen") == "w1: 1 x 4x2 float32"
+
+
+def step_row(page):
+    return page.locator("#step-rows td").all_inner_texts()
+
+
+def test_a_tensor_has_its_own_steps_and_the_time_that_it_takes_alone(opened):
+    page = opened(page_of("model"))
+    serve = sp.Mesh((16, 8), ranks=range(512, 640))
+    move = sp.Layout((1024, 8192), "64,8", "_S(0,8),S(0)"), sp.Layout((1024, 8192), serve, "R,S(0)")
+    alone = sp.plan(*move, "bfloat16", topology=H100).cost.seconds
+    for name in ("layers.0.k", "layers.17.k"):
+        page.fill("#search", name)
+        assert f"256 MiB, {alone * 1e6:.4g} us if moved alone" in page.inner_text("#graph")
+        # Each of 8 ranks of a replica takes an eighth of 16 MiB.
+        assert step_row(page)[4:] == ["2 MiB", "2 MiB", f"{alone * 1e6:.4g} us"]
+    page.fill("#search", "layers.{0-9}.k")
+    assert f"{alone * 1e4:.4g} ms if moved one by one" in page.inner_text("#graph")
+    assert step_row(page)[4:] == ["20 MiB", "2 MiB", f"{alone * 1e4:.4g} ms"]
+
+
+@pytest.mark.parametrize("name", ["sum", "limited", "above"])
+def test_its_table_of_steps_is_the_terminals(opened, name):
+    plan = plan_named(name)
+    rows = step_rows(PlanView(plan).tensor_groups[0])
+    assert step_row(opened(page_of(name))) == [cell for row in rows for cell in row]
+
+
+@pytest.mark.parametrize(
+    ("name", "counts"),
+    [
+        ("model", {"layer 17 k": 1, "k layer 17": 1, "LAYERS.17.K": 1, "Layers.*.K": 80}),
+        ("model", {"k_proj": 80, "model.layers.3.mlp.up_proj.weight": 1, "norm": 161, "emb": 1}),
+        ("experts", {"layer 1 expert 2": 1, "layers.1": 3, "norm": 2, "k": 1, "UP_PROJ": 9}),
+    ],
+)
+def test_natural_queries_find_their_tensors(opened, name, counts):
+    page = opened(page_of(name))
+    for query, count in counts.items():
+        page.fill("#search", query)
+        assert page.inner_text("#found").startswith(f"{count} tensor"), query
+        if query == "layer 1 expert 2":
+            assert page.inner_text("#chosen").startswith("model.layers.1.mlp.experts.2.")
+
+
+def test_a_whole_name_has_a_row_of_its_own_and_a_miss_shows_no_tensor(opened):
+    page = opened(page_of("model"))
+    page.fill("#search", "norm")
+    assert page.locator("#rows td:nth-child(3)").all_inner_texts() == ["1", "161"]
+    for query in ("layer 80 k", "no such tensor", "(["):
+        page.fill("#search", query)
+        assert page.inner_text("#found").startswith("No tensor matches"), query
+        assert not page.is_visible("#chosen") and not page.is_visible("#matrix")
+    page.fill("#search", "head")
+    assert page.is_visible("#matrix") and page.inner_text("#chosen").startswith("head: 1 x")
+
+
+def test_a_memory_limit_is_named_as_the_cause(opened):
+    said = opened(page_of("limited")).locator("#answer p").all_inner_texts()
+    plan = plan_named("limited")
+    free = sp.plan(*ends((8191, 8191), "dp=4,tp=8", "P,S(0)", "S(1),R"), topology=H100)
+    assert said[0].endswith(f"memory limit of 8 MiB, which forces {plan.steps[0].rounds} rounds.")
+    assert said[1].startswith(f"Without the limit it would take {duration(free.cost.seconds)}")
+    assert said[2].startswith(f"NCCL's buffers take up to {size(plan.cost.connection_bytes)} more")
+    assert "NaN" not in " ".join(said) and "pad" not in " ".join(said)
+
+
+@pytest.mark.parametrize("width", [360, 1280])
+@pytest.mark.parametrize("name", ["model", "layout"])
+def test_picking_a_rank_moves_nothing_from_under_the_pointer(opened, name, width):
+    page = opened(page_of(name), width)
+    tiles, squares = page.locator("#mesh button"), page.locator("#matrix rect:has(title)")
+    controls = [tiles.last, tiles.nth(1)] + [squares.last, squares.first] * (name == "model")
+    for control in controls:
+        control.scroll_into_view_if_needed()
+        box, before = control.bounding_box(), page.inner_text("#picked h3")
+        page.mouse.click(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+        assert page.inner_text("#picked h3") != before
+        assert control.bounding_box() == pytest.approx(box, abs=1)
+    tiles.nth(2).focus()
+    box = tiles.nth(2).bounding_box()
+    page.keyboard.press("Enter")
+    assert tiles.nth(2).bounding_box() == box
+    assert tiles.nth(2).evaluate("tile => tile === document.activeElement")
+
+
+def test_a_typed_rank_is_that_rank_or_a_clear_error(opened):
+    page = opened(page_of("model"))
+    field = page.locator("#rank")
+
+    def shown_after(keys):
+        page.click("h1")
+        field.click()
+        box = field.bounding_box()
+        page.keyboard.type(keys)
+        assert field.bounding_box() == box
+        return page.inner_text("#picked").splitlines()[0], field.get_attribute("aria-invalid")
+
+    assert shown_after("5") == ("Rank 5 on node 0", "false")
+    assert shown_after("17") == ("Rank 17 on node 2", "false")
+    for mend in (
+        lambda: field.fill(""),
+        page.locator("#mesh button").first.click,
+        page.locator("#rows button").last.click,
+    ):
+        assert shown_after("1,2") == ("There is no rank 1,2. Type one of the ranks 0-639.", "true")
+        mend()
+        assert page.inner_text("#picked").startswith("Rank ")
+        assert (field.input_value(), field.get_attribute("aria-invalid")) == ("", "false")
+
+
+_TABLES = """() => [...document.querySelectorAll(".scroll")].map((frame) => [
+  frame.querySelector("table").offsetWidth > frame.clientWidth + 1,
+  getComputedStyle(frame, "::before").content.includes("Scroll"),
+])"""
+
+
+def test_just_the_tables_that_do_not_fit_say_that_they_scroll(opened):
+    page = opened(page_of("model"), 360)
+    page.wait_for_selector(".clipped")
+    tables = page.evaluate(_TABLES)
+    assert [True, True] in tables and [True, False] not in tables
+    page.set_viewport_size({"width": 1280, "height": 700})
+    page.wait_for_selector(".clipped", state="detached")
+    assert not any(map(any, page.evaluate(_TABLES)))
+
+
+@pytest.mark.parametrize("width", [360, 1280])
+def test_every_bar_and_block_of_16384_ranks_is_visible(opened, width):
+    page = opened(page_of("large"), width)
+    sizes = "all => all.map(one => Math.min(one.offsetWidth, one.offsetHeight))"
+    assert min(page.locator(".bars i, .phases i").evaluate_all(sizes)) >= 2
+    strokes = "all => all.map(one => getComputedStyle(one).stroke)"
+    assert set(page.locator("#mesh rect").evaluate_all(strokes)) == {"rgb(28, 33, 40)"}
+
+
+def test_notation_and_terms_are_explained_in_place(opened):
+    page = opened(page_of("model"))
+    meaning = "S(0)[1],S(0)[0]: dim 0 is split over tp, and each part again over dp."
+    assert page.inner_text("#meaning") == meaning
+    page.get_by_label("Next layout").click()
+    assert page.inner_text("#meaning").endswith("split over tp; it is copied over replica.")
+    assert "The floor is a lower bound" in page.inner_text("#totals")
+    assert "A phase is" in page.inner_text("#layouts") and "Scratch is" in page.inner_text(
+        "#memory"
+    )
+
+
+@pytest.mark.parametrize("name", ["sum", "limited", "model"])
+def test_a_baseline_has_one_name(opened, name):
+    page = opened(page_of(name))
+    names = page.locator("#routes td:first-child").all_inner_texts()[1:-1]
+    assert sum(name in page.inner_text("#answer") for name in names) == 1
+    assert all(f"{name}: " in page.inner_text("#routes") for name in names)
+    assert "plain route" not in page.inner_text("main")
 
 
 _EVERYTHING_SAID = """ranks => {

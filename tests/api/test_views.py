@@ -19,6 +19,7 @@ import shardplan as sp
 from shardplan.views.comparison import compare, verdict
 from shardplan.views.documents import as_text, plan_document
 from shardplan.views.facts import answer, totals
+from shardplan.views.glossary import in_words
 from shardplan.views.model import PlanView
 from shardplan.views.svg import layout_svg
 from shardplan.views.trace import plan_trace
@@ -175,7 +176,7 @@ def words(command, line):
         # Eight reduce-scatters over 4 nodes would each carry 3 times the tensor's 256 MiB.
         ("--mesh 4,8 --src P,P --dst S1,R --topology h100", "between nodes, not 6 GiB."),
         ("--mesh 8 --src P --dst S0 --topology h100", "only equals NCCL's own reduce_scatter."),
-        ("--mesh 2,2 --src P,S0 --dst S1,R", "only equals the plain route (one axis at a time)."),
+        ("--mesh 2,2 --src P,S0 --dst S1,R", "only equals 'one axis at a time'."),
         ("--mesh 2,2 --src S0,S1 --dst S1,S0", "because it sends 128 MiB, not"),
         ("--mesh 2,2 --src S0,S0 --dst R,R --shape 8", "because it takes 1 step, not 2."),
     ],
@@ -183,6 +184,50 @@ def words(command, line):
 def test_the_answer_comes_first(command, move, said):
     answer = " ".join(command(f"plan --shape 8192,8192 {move}")[1].partition("\n\n")[0].split())
     assert re.match(r"Takes [\d.]+ [mu]s, predicted .*, limited by ", answer) and said in answer
+
+
+def test_a_limit_is_blamed_only_if_it_costs_time(command):
+    move = "plan --shape 8191,8191 --mesh 4,8 --src P,S0 --dst S1,R --topology h100"
+    assert "limited by the memory limit of 8 MiB" in words(command, f"{move} --memory-limit 8MiB")
+    roomy = words(command, f"{move} --memory-limit 1GiB")
+    assert "limited by the NICs" in roomy and "but they pad uneven shards." in roomy
+
+
+def test_a_models_report_says_each_thing_once(command):
+    said = words(command, f"plan {ROOT}/examples/tiny-llama.toml")
+    gain = re.search(r"[\d.]+x (as fast as|the speed of) '.*?'", said)[0]
+    assert said.count(gain) == said.count("one all_to_all") == 1
+
+
+@pytest.mark.parametrize(
+    ("placements", "said"),
+    [
+        ("P(max),R", "it is copied over b"),
+        ("P(max),S(1)", "dim 1 is split over b; its max over a has yet to be taken"),
+        ("C(0,2),Z(0)", "in blocks of 2, over a, and each part again from both ends over b"),
+        ("_S(0,3),R", "dim 0 is split within each of 3 pieces over a"),
+    ],
+)
+def test_a_layout_in_words(placements, said):
+    assert in_words(sp.Layout((24, 4), "a=2,b=2", placements)).count(said) == 1
+
+
+def test_a_plan_prints_as_its_report():
+    plan = plan_of(problem_of([1024], [4], "S(0)", "R"))
+    assert str(plan).startswith("Takes ") and "all_gather" in str(plan)
+    # Each of 4 ranks sends its 1 KiB to 3 others.
+    assert re.fullmatch(r"<Plan of 1 tensor in 1 step: 12 KiB sent, \S+ us predicted>", repr(plan))
+    wrong = plan.model_copy(update={"cost": plan.cost.model_copy(update={"total_bytes": 1})})
+    assert str(wrong).startswith("<Plan of") and "total_bytes" in str(wrong)
+
+
+def test_a_sweeps_baselines_share_the_colour_of_their_setting():
+    move = {"shape": [(64, 64), (128, 128)], "src": "S(0)", "dst": "R", "mesh": [(2,), (4,)]}
+    frame = sp.study.sweep(**move, topology=["h100", "a100"], baselines=True)
+    ax = sp.study.plot_sweep(frame, "tensor_bytes", by=["mesh", "topology"])
+    routes = frame.route.nunique()
+    assert len(ax.get_lines()) == 4 * routes and len(ax.get_legend().get_texts()) == 4 + routes
+    assert len({line.get_color() for line in ax.get_lines()}) == 4
 
 
 def test_a_plan_above_the_floor_never_seems_to_be_on_it():

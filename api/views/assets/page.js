@@ -1,4 +1,4 @@
-// Text from users is inserted only through textContent. The markup in `svgs` and `table` is already escaped.
+// Text from users is inserted only through textContent. The markup in `svgs` is already escaped.
 // Using a control never rebuilds that control, so it keeps the keyboard focus.
 const byId = (id) => document.getElementById(id);
 const { sides } = data;
@@ -43,8 +43,8 @@ function tensorsOf(kind, fits = () => true) {
   const names = places.map((place) => kind.names[place]);
   const steps = kind.steps.map((title, step) => {
     const own = places.map((place) => kind.variants[kind.variantOf[place]][step]);
-    const routes = own.flatMap(([routes]) => routes);
-    return { title, routes, seconds: sum(own.map(([, seconds]) => seconds)), bytes: sum(routes.map((n) => data.routes[n].bytes)) };
+    const routes = own.flatMap(({ routes }) => routes);
+    return { title, own, routes, seconds: sum(own.map(({ seconds }) => seconds)), bytes: sum(routes.map((n) => data.routes[n].bytes)) };
   });
   const few = names.length > 3 ? `${names[0]}, \u2026, ${names.at(-1)}` : names.join(", ");
   const isWhole = names.length === kind.names.length;
@@ -66,8 +66,14 @@ function search() {
   const titled = data.kinds.find((kind) => kind.title === query.trim());
   const fitting = titled ? new Set(titled.names) : matching(allNames, query);
   const found = data.kinds.map((kind) => tensorsOf(kind, (name) => fitting.has(name))).filter(({ names }) => names.length);
+  const [count, bytes] = [sum(found.map(({ names }) => names.length)), sum(found.map(({ bytes }) => bytes))];
+  found.sort((a, b) => b.bytes - a.bytes);
+  // A tensor with exactly this name comes first, in a row of its own, even if others match too.
+  const named = found.find(({ names }) => count > 1 && names.includes(query));
+  if (named?.names.length === 1) found.splice(found.indexOf(named), 1);
+  if (named) found.unshift(tensorsOf(named.kind, (name) => name === query));
   const body = cleared("rows");
-  found.sort((a, b) => b.bytes - a.bytes).forEach((tensors, number) => {
+  found.forEach((tensors, number) => {
     const row = add(body, "tr", number < MOST_ROWS ? {} : { hidden: "" });
     add(add(row, "td"), "button", {}, tensors.title);
     const steps = tensors.kind.steps.join("; ") || "none";
@@ -77,8 +83,9 @@ function search() {
       choose(tensors);
     };
   });
-  const [count, bytes] = [sum(found.map(({ names }) => names.length)), sum(found.map(({ bytes }) => bytes))];
-  byId("found").textContent = count ? `${counted(count, "tensor")}, ${size(bytes)} sent.` : "No tensor matches.";
+  const miss = `No tensor matches. Try words from a name, or a pattern such as ${byId("search").placeholder}.`;
+  byId("found").textContent = count ? `${counted(count, "tensor")}, ${size(bytes)} sent.` : miss;
+  for (const part of [body.closest(".scroll"), byId("layouts"), byId("traffic")]) part.hidden = !count;
   byId("more").hidden = found.length <= MOST_ROWS;
   byId("more").textContent = `Show all ${found.length} rows`;
   body.firstChild?.click();
@@ -91,14 +98,14 @@ function choose(tensors) {
     add(about, "h3", {}, `${tensors.title}: ${names.length} x ${kind.form}`);
     if (names.length > 1) addLine(about, names.join(", "), { class: "faint" });
   }
-  byId("steps").innerHTML = kind.table ?? "";
-  if (!tensors.isWhole) add(byId("steps"), "p", { class: "faint" }, `This table is of all ${kind.names.length} tensors that travel alike: ${kind.title}.`);
+  listSteps(kind, steps);
   const graph = cleared("graph");
+  const pace = allNames.length === 1 ? "" : names.length === 1 ? " if moved alone" : " if moved one by one";
   kind.states.forEach((state, number) => {
     const step = steps[number - 1];
     if (number) {
       const arrow = add(graph, "div", { class: "step" }, `\u2192 ${step?.title ?? "no step"} \u2192`);
-      add(arrow, "span", {}, step ? `${size(step.bytes)}, ${duration(step.seconds)}` : "");
+      add(arrow, "span", {}, step ? `${size(step.bytes)}, ${duration(step.seconds)}${pace}` : "");
     }
     const button = add(graph, "button", {}, state.spelt);
     add(button, "span", {}, state.title);
@@ -106,7 +113,33 @@ function choose(tensors) {
   });
   shown.state = 0;
   goTo(0);
+  byId("picked").style.minHeight = "";
+  if (byId("rank").ariaInvalid === "true") byId("rank").value = "";
   drawRank();
+}
+
+// Returns the most bytes that any rank sends, or receives, over these routes.
+function busiestRank(routes) {
+  const loads = [[], []];
+  for (const [number, uses] of grouped(routes, (number) => number)) {
+    const { width, loads: columns } = data.routes[number];
+    loads.forEach((load, way) => column(columns[way]).forEach((own, rank) => (load[rank] = (load[rank] ?? 0) + own * width * uses.length)));
+  }
+  return largest(loads.flat());
+}
+
+function listSteps(kind, steps) {
+  const [body, calls] = [cleared("step-rows"), cleared("calls")];
+  steps.forEach(({ title, own, routes, seconds }, place) => {
+    const figures = [size(busiestRank(routes)), size(largest(own.map(({ scratch }) => scratch))), duration(seconds)];
+    const row = add(body, "tr");
+    for (const text of [place + 1, title, own[0].groups, kind.states[place + 1].spelt, ...figures]) add(row, "td", {}, text);
+    const ways = [...new Set(own.map(({ call }) => call))].filter(Boolean);
+    if (ways.length) add(calls, "p", {}, `Step ${place + 1} is ${ways.join(" or ")}.`);
+  });
+  byId("no-step").hidden = steps.length;
+  byId("step-table").hidden = !steps.length;
+  byId("on-nccl").hidden = !calls.firstChild;
 }
 
 function goTo(wanted) {
@@ -118,6 +151,7 @@ function goTo(wanted) {
   byId("back").setAttribute("aria-disabled", number === 0);
   byId("next").setAttribute("aria-disabled", number === states.length - 1);
   addLine(cleared("placed"), `${states[number].title}: ${states[number].placed}`);
+  addLine(cleared("meaning"), states[number].meaning);
   for (const id of ["drawn", "mesh-view"]) byId(id).hidden = !picture;
   const notes = cleared("notes");
   const undrawn = "The page has no room for this picture. Draw it with --tensor NAME.";
@@ -156,11 +190,14 @@ function drawSides(picture, advanced) {
   drawings.forEach((drawing, side) => {
     drawing.replaceChildren();
     drawing.setAttribute("viewBox", `0 0 ${data.width} ${picture.height}`);
+    // A few pale blocks in a small tile are hard to see without an outline.
+    const isSparse = held[side].filter(Boolean).length * 8 <= held[side].length;
     held[side].forEach((share, cell) => {
       if (!share) return;
       const isWhole = share > 1 - 1e-9;
       isPartial ||= !isWhole;
       const block = add(drawing, "rect", { ...box(picture.cells[cell]), fill: picture.colours[cell], opacity: isWhole ? 1 : 0.35 });
+      if (!isWhole && isSparse) block.classList.add("part");
       if (table(state.table).op) add(drawing, "rect", { ...box(picture.cells[cell]), fill: "url(#pending)" });
       if (before && !before[side][cell]) arrivals.push({ block, side, cell });
     });
@@ -197,6 +234,7 @@ function drawRank() {
     sections.push(["All tensors", `holds ${size(held(0))} before, and ${size(held(-1))} after`, ...exchanges(routes, rank)]);
   }
   const panel = cleared("picked");
+  byId("rank").ariaInvalid = false;
   add(panel, "h3", {}, `Rank ${rank}${data.node == null ? "" : ` on node ${column(data.node)[rank]}`}`);
   if (data.isModel) add(panel, "p", { class: "faint" }, `In ${tensors.title}${names.length > 1 ? `: shards of one tensor, and traffic of all ${names.length}` : ""}`);
   for (const [title, ...lines] of sections) {
@@ -207,20 +245,30 @@ function drawRank() {
   press("mesh", sideOf[rank]);
 }
 
-function lookUp() {
-  const text = byId("rank").value.trim().replaceAll(",", "");
-  const isKnown = /^\d+$/.test(text) && allRanks.includes(Number(text));
-  byId("rank").setAttribute("aria-invalid", !isKnown);
-  if (!isKnown) return addLine(cleared("picked"), `Type one of the ranks ${ranksText(allRanks)}.`);
-  shown.rank = Number(text);
-  drawRank();
+// Shows a rank, or an error, while `control` stays where it is on the screen. The panel never gets
+// shorter, as the browser would scroll if the page did.
+function redrawPanel(control, draw) {
+  const top = control.getBoundingClientRect().top;
+  byId("picked").style.minHeight = `${byId("picked").offsetHeight}px`;
+  draw();
   drawMatrix();
-  byId("lookup").scrollIntoView({ block: byId("lookup").offsetHeight > innerHeight ? "start" : "nearest" });
+  scrollBy(0, control.getBoundingClientRect().top - top);
 }
 
-function pick(side) {
-  byId("rank").value = sides[side].first;
-  lookUp();
+function lookUp() {
+  const input = byId("rank");
+  const text = input.value.trim() || String(shown.rank);
+  const isKnown = /^\d+$/.test(text) && allRanks.includes(Number(text));
+  if (isKnown) shown.rank = Number(text);
+  input.ariaInvalid = !isKnown;
+  const refuse = () => addLine(cleared("picked"), `There is no rank ${text}. Type one of the ranks ${ranksText(allRanks)}.`, { class: "error" });
+  redrawPanel(input, isKnown ? drawRank : refuse);
+}
+
+function pick(side, control) {
+  shown.rank = sides[side].first;
+  byId("rank").value = "";
+  redrawPanel(control, drawRank);
 }
 
 function drawMatrix() {
@@ -249,7 +297,7 @@ function drawMatrix() {
       const opacity = 0.12 + (0.58 * bytes) / most;
       const square = add(matrix, "rect", { ...box([at(to), at(from), cell * 0.96, cell * 0.96]), fill: "var(--accent)", opacity });
       add(square, "title", {}, `${name} to ${other.name}: ${size(bytes)}`);
-      square.onclick = () => pick(from);
+      square.onclick = () => pick(from, matrix);
       if (sides.length <= 8) {
         const style = `fill:var(--ink);pointer-events:none;font-size:${Math.min(10, cell / 5)}px`;
         add(matrix, "text", { x: at(to + 0.5), y: at(from + 0.5) + 3, "text-anchor": "middle", style }, size(bytes));
@@ -284,7 +332,7 @@ function addSides() {
     const button = add(group, "button", { "aria-label": name, title: name });
     add(button, "span", {}, data.areRanks ? first : `${first}\u2026`);
     add(button, "svg", { "shape-rendering": "crispEdges", "aria-hidden": true });
-    button.onclick = () => pick(side);
+    button.onclick = () => pick(side, button);
   });
   byId("mesh-title").textContent = `What each ${data.areRanks ? "rank" : "group of ranks"} holds; pick one`;
 }
@@ -294,6 +342,7 @@ byId("next").onclick = () => goTo(shown.state + 1);
 byId("whole").onchange = drawMatrix;
 byId("tile-list").ontoggle = listTiles;
 byId("rank").oninput = lookUp;
+byId("rank").onfocus = () => byId("rank").select();
 byId("search").oninput = search;
 byId("more").onclick = () => {
   const rows = [...byId("rows").children];
@@ -306,7 +355,12 @@ document.addEventListener("keydown", (event) => {
   const needsArrows = event.target.matches("input:not([type=checkbox]), .scroll");
   if (way && !needsArrows && !event.altKey && !event.metaKey) goTo(shown.state + way);
 });
-byId("rank").value = shown.rank;
+// Phones hide scroll bars, so a table that does not fit says that it scrolls.
+const clipping = new ResizeObserver(() => requestAnimationFrame(() => {
+  for (const frame of document.querySelectorAll(".scroll")) frame.classList.toggle("clipped", frame.scrollWidth > frame.clientWidth);
+}));
+for (const element of document.querySelectorAll("main, .scroll table")) clipping.observe(element);
+byId("rank").placeholder = `${allRanks[0]} to ${allRanks.at(-1)}`;
 byId("search").value = data.query;
 byId("search").placeholder = data.kinds[0].title?.split(", ")[0] ?? "";
 addSides();

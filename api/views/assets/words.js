@@ -1,4 +1,4 @@
-// Formats quantities and matches names in the same way as units.py and names.py.
+// Formats quantities in the same way as units.py.
 const fourDigits = new Intl.NumberFormat("en", { maximumSignificantDigits: 4, useGrouping: false, roundingMode: "halfEven" });
 const inUnits = (value, units) => {
   const [scale, unit] = units.find(([scale]) => value >= scale) ?? units.at(-1);
@@ -9,6 +9,7 @@ const duration = (seconds) => inUnits(seconds, [[1, "s"], [1e-3, "ms"], [1e-6, "
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 const capitalised = (text) => text[0].toUpperCase() + text.slice(1);
 const sum = (values) => values.reduce((a, b) => a + b, 0);
+const largest = (values) => values.reduce((a, b) => Math.max(a, b), 0);
 const ascending = (numbers) => [...numbers].sort((a, b) => a - b);
 
 function ranksText(ranks) {
@@ -35,29 +36,4 @@ function ranksLegend(texts) {
 function runText([start, length, blocks, stride]) {
   const [first, second, third, last] = [0, 1, 2, blocks - 1].map((n) => `${start + n * stride}:${start + n * stride + length}`);
   return blocks > 3 ? `${first} & ${second} .. ${last}` : [first, second, third].slice(0, blocks).join(" & ");
-}
-
-// A pattern's ranges stand for the numbers in `names` that lie in them.
-function regexOf(pattern, names) {
-  const parts = pattern.replaceAll("{i}", "*").split(/([*?]+|\{\d{1,9}(?:[-,]\d{1,9})*\})/).map((part, place) => {
-    if (place % 2 === 0) return part.replace(/[\\^$.+()[\]{}|]/g, "\\$&");
-    if (part[0] !== "{") return part.replaceAll("*", "").replaceAll("?", ".") + (part.includes("*") ? ".*" : "");
-    const runs = part.slice(1, -1).split(",").map((run) => run.split("-").map(Number));
-    const numbers = [...new Set(names.join(" ").match(/\d+/g))];
-    const own = numbers.filter((n) => runs.some((run) => run[0] <= n && n <= run.at(-1)));
-    return `(?<!\\d)(?:${own.join("|") || "(?!)"})`;
-  });
-  return parts.join("") + (/[\d}]$/.test(pattern) ? "(?!\\d)" : "");
-}
-
-// The query is a name, or patterns separated by commas. A pattern that matches no whole name may match a part.
-function matching(names, query) {
-  const parts = names.includes(query) ? [query] : query.trim().split(/,\s*(?![-,\d]*\})/).filter(Boolean);
-  const found = parts.flatMap((part) => {
-    if (names.includes(part)) return [part];
-    const regex = regexOf(part, names);
-    const [whole, anywhere] = [`^${regex}$`, regex].map((text) => names.filter(RegExp.prototype.test, new RegExp(text)));
-    return whole.length ? whole : anywhere;
-  });
-  return new Set(parts.length ? found : names);
 }
