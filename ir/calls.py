@@ -269,9 +269,9 @@ def calls_on_nccl(plan: Plan) -> list[StepCall]:
         ends = [(buffer.layout, buffer.dtype) for buffer in (move.input, move.output)]
         signature = (*ends, move.slices, step.kind, step.staging, step.groups)
         if step.groups and signature not in known:
-            routing = routing_between(step, move.input, move.output, plan.adjoint)
+            routing = routing_between(step, move.input, move.output, plan.is_adjoint)
             shards = MoveShards(
-                routing, DTYPES[move.input.dtype], DTYPES[move.output.dtype], plan.adjoint
+                routing, DTYPES[move.input.dtype], DTYPES[move.output.dtype], plan.is_adjoint
             )
             misfit = partial(shards.misfit, step.kind, move.slices)
             known[signature] = call_for(

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from itertools import accumulate, chain
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, StrictBool, ValidationError, ValidationInfo, model_validator
+from pydantic import ConfigDict, Field, StrictBool, ValidationError, ValidationInfo, model_validator
 
 from .caches import collector_paused
 from .errors import ShardplanError, brief
@@ -28,19 +28,23 @@ _REMEDY = "save it again with 'shardplan plan -o' or Plan.to_json()"
 class Plan(Frozen):
     """The steps that take tensors from their source layouts to their targets, in running order.
 
-    If `named`, callers pass and receive {name: shard} and not a single shard. An `adjoint` plan is
-    the backward pass of another: it sends gradients back along the same routes, and sums them.
+    If `named`, callers pass and receive {name: shard} and not a single shard. With `is_adjoint` it
+    is the backward pass of another: it sends values back along the same routes, and sums them.
     `order` says whether messages and new results are in C or Fortran order.
     """
 
+    model_config = ConfigDict(serialize_by_alias=True, validate_by_name=True)
+
+    reversal: ClassVar[Callable[["Plan"], "Plan"]]
+    """Builds a plan's adjoint."""
     migration: ClassVar[Callable[[dict[str, Any], LayoutsOfAFile], dict[str, Any]]]
     """Upgrades the fields of a version 1 plan."""
     repricing: ClassVar[Callable[["Plan"], "Plan"]]
-    """Predicts a saved plan's times again. The planner supplies this and `migration`."""
+    """Predicts a saved plan's times again. The planner supplies all three."""
 
     format_version: Literal[2]
     named: StrictBool = False
-    adjoint: StrictBool = False
+    is_adjoint: Annotated[StrictBool, Field(alias="adjoint")] = False
     order: Order = "C"
     tensors: Annotated[tuple[Tensor, ...], Field(min_length=1), *MAY_BE_DEFERRED]
     steps: Annotated[tuple[Step, ...], *MAY_BE_DEFERRED]
@@ -66,6 +70,29 @@ class Plan(Frozen):
         """The ranks of the sources and the targets."""
         ends = {end.layout for t in distinct(self.tensors) for end in (t.source, t.target)}
         return tuple(sorted(set().union(*(end.ranks for end in ends))))
+
+    @property
+    def adjoint(self) -> "_Adjoint":
+        """`plan.adjoint()` returns the plan from the targets back to the sources.
+
+        Where this plan copies an element to several places, the adjoint adds them up: ghost cells
+        to their owners, or the gradients of replicas. An element that it leaves out becomes 0.
+        """
+        return _Adjoint(self)
+
+    def __repr__(self) -> str:
+        if len(self.tensors) == 1:
+            ends = self.tensors[0].source.layout, self.tensors[0].target.layout
+            what = f"{ends[0].shape} from {ends[0]} to {ends[1]}"
+        else:
+            what = f"{len(self.tensors):,} tensors"
+        cost, steps = self.cost, len(self.steps)
+        return (
+            f"<Plan for {what}: {steps:,} step{'s' * (steps != 1)}, {cost.total_bytes:,} bytes "
+            f"sent (floor {self.floor.total_bytes:,}), predicted {cost.seconds:.3g} s>"
+        )
+
+    __str__ = __repr__
 
     def graph(self) -> "nx.DiGraph[str]":
         """Return the data flow as a DAG, in which each node has a `buffer` or a `step` attribute.
@@ -127,6 +154,19 @@ class Plan(Frozen):
             )
         at_most(len(text), MAX_FILE_BYTES, "The plan's size in bytes", "check that it is a plan")
         return plan_from_data(parse_json(text, "plan", _REMEDY), reprice)
+
+
+class _Adjoint:
+    """The method `Plan.adjoint`. Its truth value is that of the saved field of the same name."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+
+    def __call__(self) -> Plan:
+        return Plan.reversal(self._plan)
+
+    def __bool__(self) -> bool:
+        return self._plan.is_adjoint
 
 
 def buffer_node(buffer: Buffer) -> str:

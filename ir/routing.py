@@ -25,7 +25,7 @@ from .geometry.columns import (
     total,
 )
 from .geometry.overlap import overlap_totals, overlapping_pairs
-from .geometry.shard_table import ShardTable
+from .geometry.shard_table import Place, ShardTable
 from .topology import NodeMap, node_of
 
 Groups = tuple[tuple[int, ...], ...]
@@ -144,6 +144,26 @@ class Routing:
         """The overlaps within a rank, as arrays of source shard, destination and element count."""
         return self._shards.local_overlaps
 
+    def nearest_copies(self, held: Ints, wanted: Ints, rank: int) -> Ints:
+        """Choose among the copies that a rank has of a source row, for pairs of table rows.
+
+        Returns `held`, with each row replaced by a copy that is stored just where the rank's target
+        row wants it, if there is one. A run in place then has nothing to do for that pair.
+        """
+        source, target = self.source, self.target
+        if len(source.read) == len(source.live):
+            return held
+        copies = {
+            (source.region_id.item(place.row), _origin(source, place)): place.row
+            for place in source.places_of(rank)
+        }
+        origins = {place.row: _origin(target, place) for place in target.places_of(rank)}
+        held = held.copy()
+        for pair in np.flatnonzero((source.rank[held] == rank) & (target.rank[wanted] == rank)):
+            in_place = source.region_id.item(held[pair]), origins[wanted[pair]]
+            held[pair] = copies.get(in_place, held[pair])
+        return held
+
     @cached_property
     def kept(self) -> Ints:
         """The number of elements that each rank copies from its source shards to its targets."""
@@ -182,6 +202,12 @@ class Routing:
         if adjoint:
             return "sum" if self.fan_out > 1 else None
         return self.source.op if self.fan_in > 1 else None
+
+
+def _origin(table: ShardTable, place: Place) -> tuple[int, ...]:
+    """Return a row's local tensor, and where the whole tensor's first element would lie in it."""
+    corner = (indices[0].whole.start if indices else 0 for indices in table.region(place.row))
+    return place.shard, *(at - start for at, start in zip(place.offsets, corner, strict=True))
 
 
 # Naming a step, verifying it and lowering it ask for the same routing in turn.
@@ -232,7 +258,7 @@ def _contributions(
 
     The factors keep the total right when a value is divided among summands, or averaged.
     """
-    rows = source.live
+    rows = source.read
     weight = source.weights[source.summand[rows]]
     if target.op is None:
         return rows, np.zeros(len(rows), np.int64), weight / source.denominator

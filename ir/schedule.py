@@ -70,7 +70,7 @@ class Schedule:
     """Assigns a plan's steps to phases, and finds how long each intermediate buffer lives."""
 
     def __init__(self, plan: Plan) -> None:
-        self.graph, self._adjoint = plan.graph(), plan.adjoint
+        self.graph, self._adjoint = plan.graph(), plan.is_adjoint
         self._ends = {end.name for t in plan.tensors for end in (t.source, t.target)}
         self._writer: dict[str, Reshard] = {}
         # The verifier has shown that the steps are in a topological order.

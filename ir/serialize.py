@@ -9,6 +9,7 @@ from pydantic import (
     Field,
     PlainSerializer,
     PlainValidator,
+    StrictBool,
     StrictInt,
     TypeAdapter,
     ValidationInfo,
@@ -16,7 +17,7 @@ from pydantic import (
 
 from .caches import cached
 from .layout.intermediate import OwnerLayout, RelayLayout
-from .layout.layout import BoxLayout, Layout, SubarrayLayout, shard_table
+from .layout.layout import BoxLayout, HaloLayout, IndexLayout, Layout, SubarrayLayout, shard_table
 from .layout.mesh import Mesh
 from .limits import MAX_SHARDS_IN_A_FILE, at_most
 
@@ -61,6 +62,30 @@ class InBoxes(Frozen):
         return BoxLayout(self.shape, self.boxes, self.strict is None)
 
 
+class InIndices(Frozen):
+    """A saved layout in which each rank stacks the slices that it lists along `dim`."""
+
+    kind: Literal["indices"] = "indices"
+    shape: Wholes
+    indices: dict[int, Wholes]
+    dim: Whole
+
+    def build(self) -> Layout:
+        return IndexLayout(self.shape, self.indices, self.dim)
+
+
+class WithHalo(Frozen):
+    """A saved layout of `base` with ghost cells: on each dim, so many before and after a shard."""
+
+    kind: Literal["halo"] = "halo"
+    base: "Described"
+    width: tuple[tuple[Whole, Whole], ...]
+    periodic: tuple[StrictBool, ...]
+
+    def build(self) -> Layout:
+        return self.base.build().with_halo(self.width, self.periodic)
+
+
 class InSubarray(Frozen):
     """A saved layout of the part of `base` between the corners `lower` and `upper`."""
 
@@ -102,7 +127,8 @@ class AtRelays(Frozen):
 
 
 Described = Annotated[
-    OnMesh | InBoxes | InSubarray | AtOwners | AtRelays, Field(discriminator="kind")
+    OnMesh | InBoxes | InIndices | WithHalo | InSubarray | AtOwners | AtRelays,
+    Field(discriminator="kind"),
 ]
 _DESCRIBED: TypeAdapter[Described] = TypeAdapter(Described, config=ConfigDict(defer_build=True))
 
@@ -120,9 +146,13 @@ def _describe(layout: Layout) -> Any:
         )
     if isinstance(layout, SubarrayLayout):
         return InSubarray(base=_describe(layout.base), lower=layout.box[0], upper=layout.box[1])
+    if isinstance(layout, HaloLayout):
+        return WithHalo(base=_describe(layout.base), width=layout.width, periodic=layout.periodic)
+    if isinstance(layout, IndexLayout):
+        return InIndices(shape=layout.shape, indices=layout.indices, dim=layout.dim)
     if isinstance(layout, BoxLayout):
         return InBoxes(
-            shape=layout.shape, boxes=layout.boxes, strict=None if layout.tiles else False
+            shape=layout.shape, boxes=layout.boxes, strict=None if layout.strict else False
         )
     mesh = layout.mesh
     assert mesh is not None

@@ -40,14 +40,14 @@ def verify_values(plan: Plan) -> Schedule:
             _check_buffers(step, written, is_inside)
             proven = proofs.setdefault(shared, set())
             for move in step.moves:
-                _check_cast(move, tensors[move.tensor], plan.adjoint)
+                _check_cast(move, tensors[move.tensor], plan.is_adjoint)
                 if (signature := _without_names(move)) not in proven:
-                    _check_move(step, move, plan.adjoint)
+                    _check_move(step, move, plan.is_adjoint)
                     proven.add(signature)
         where = "its end"
         for tensor in plan.tensors:
             if written.get(tensor.target.name) != (tensor.name, tensor.target):
-                _check_needs_no_step(tensor, written, plan.adjoint)
+                _check_needs_no_step(tensor, written, plan.is_adjoint)
         schedule = Schedule(plan)
         for reshard in schedule.reshards:
             if reshard.start < (ready := schedule.ready(reshard.move)):
@@ -82,7 +82,7 @@ def _sources(plan: Plan) -> dict[str, tuple[str, Buffer]]:
     names = [end.name for tensor in plan.tensors for end in (tensor.source, tensor.target)]
     _require(len(set(names)) == len(names), "two of their buffers have the same name")
     _require(len({t.name for t in plan.tensors}) == len(plan.tensors), "two have the same name")
-    sources = {_forwards(t.source, t.target, plan.adjoint)[0].layout for t in plan.tensors}
+    sources = {_forwards(t.source, t.target, plan.is_adjoint)[0].layout for t in plan.tensors}
     _require(all(map(tiles, sources)), "a source's boxes overlap or leave a gap")
     _require(plan.named or len(plan.tensors) == 1, "there are several, but the plan is not named")
     return {tensor.source.name: (tensor.name, tensor.source) for tensor in plan.tensors}

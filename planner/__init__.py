@@ -53,6 +53,7 @@ __all__ = [
     "verify",
 ]
 
-# Reading a saved plan needs the cost model, which the IR may not import.
+# Reading or reversing a plan needs the cost model, which the IR may not import.
 Plan.migration = staticmethod(from_version_1)
+Plan.reversal = staticmethod(adjoint_of)
 Plan.repricing = staticmethod(with_current_times)

@@ -10,7 +10,14 @@ from ..ir.dtypes import DType, check_cast, dtypes_of, narrower, widens
 from ..ir.errors import ShardplanError, about, brief
 from ..ir.geometry.columns import Ints, distinct
 from ..ir.layout.ends import pasted_dtypes
-from ..ir.layout.layout import Layout, check_dtype_fits, placements_of, shard_table, tiles
+from ..ir.layout.layout import (
+    HaloLayout,
+    Layout,
+    check_dtype_fits,
+    placements_of,
+    shard_table,
+    tiles,
+)
 from ..ir.limits import MAX_TENSORS, at_most, byte_count
 from ..ir.plan import Objective, Plan
 from ..ir.steps import Order
@@ -40,6 +47,11 @@ class Problem:
             raise ShardplanError(
                 f"The source has shape {self.source.shape} and the target {self.target.shape}, but "
                 "a redistribution keeps the shape; give both the shape of the whole tensor."
+            )
+        if isinstance(self.source, HaloLayout):
+            raise ShardplanError(
+                f"The source {brief(self.source)} has ghost cells, which only a target may; "
+                "move its interior, in the layout without the halo, or use a plan's adjoint()."
             )
         if not tiles(self.source):
             raise ShardplanError(

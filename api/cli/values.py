@@ -40,14 +40,19 @@ class Values:
 
     def inputs(self) -> list[torch.Tensor]:
         """Return this rank's source shards."""
-        shards = []
-        for row in self.source.rows_of(self.rank):
-            indices = self._indices(self.source, row)
+        source, dtype = self.source, torch_dtype(self.dtype.name)
+        shapes = source.shapes_of(self.rank)
+        shards = [torch.empty(shape, dtype=dtype, device=self.device) for shape in shapes]
+        for place in source.places_of(self.rank):
+            indices = self._indices(source, place.row)
             if not self.computes:
-                shards.append(self._bits(indices))
+                values = self._bits(indices)
             else:
-                numbers = self._summand(indices, int(self.source.summand[row]))
-                shards.append(numbers.to(torch_dtype(self.dtype.name)))
+                values = self._summand(indices, int(source.summand[place.row])).to(dtype)
+            if source.cells:
+                shards[place.shard][source.slices_of(place)] = values
+            else:
+                shards[place.shard] = values
         return shards
 
     def placeholder(self) -> torch.Tensor:
@@ -78,10 +83,9 @@ class Values:
         shapes = [tuple(shard.shape) for shard in shards]
         if shapes != (due := target.shapes_of(self.rank)):
             raise ShardplanError(f"Rank {self.rank} got shapes {brief(shapes)}, not {brief(due)}.")
-        for row, number, offsets in target.places_of(self.rank):
-            if target.summand[row] >= 0:
-                spans = zip(offsets, target.shape(row), strict=True)
-                rows[row] = shards[number][tuple(slice(at, at + n) for at, n in spans)]
+        for place in target.places_of(self.rank):
+            if target.summand[place.row] >= 0:
+                rows[place.row] = shards[place.shard][target.slices_of(place)]
         return rows
 
     def _indices(self, table: ShardTable, row: int) -> torch.Tensor:

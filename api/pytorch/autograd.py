@@ -164,7 +164,7 @@ class _Execute(torch.autograd.Function):
         if (
             op == "product"
             or (op in ("max", "min") and shard_table(target).op)
-            or (call.plan.adjoint and shard_table(source).op not in (None, "sum"))
+            or (call.plan.is_adjoint and shard_table(source).op not in (None, "sum"))
         ):
             raise ShardplanError(
                 f"Going from {source} to {target} has no gradient; "

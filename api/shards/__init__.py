@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from types import EllipsisType
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -12,8 +11,8 @@ from pydantic import Field
 
 from ..executor import dtype_name, library_of, listed, order_of
 from ..ir.errors import ShardplanError, brief
-from ..ir.layout.boxes import Box, is_filled, read_corners
-from ..ir.layout.layout import Layout, Shape
+from ..ir.layout.boxes import Box, is_filled, pieces_of, read_corners
+from ..ir.layout.layout import Layout, Shape, local_runs
 from ..ir.layout.notation.nvmath import read_distribution
 from ..ir.serialize import LayoutField
 from ..ir.steps import Order
@@ -169,21 +168,13 @@ class Part(NamedTuple):
 
 def parts_of(layout: Layout, rank: int) -> list[Part]:
     """Return the boxes with elements that a layout gives a rank, and where it stores each."""
-    boxes = layout.local_boxes(rank)
-    if layout.mesh is None or len(boxes) < 2:
-        return [Part(box, shard) for shard, box in enumerate(boxes) if is_filled(box)]
-    # A strided shard stores the runs of each dim one after another.
-    places = []
-    for dim in range(len(layout.shape)):
-        runs = list(dict.fromkeys((lower[dim], upper[dim]) for lower, upper in boxes))
-        edges = list(accumulate((high - low for low, high in runs), initial=0))
-        places.append(dict(zip(runs, map(slice, edges, edges[1:]), strict=True)))
-    return [
-        Part(
-            box, 0, tuple(own[run] for own, run in zip(places, zip(*box, strict=True), strict=True))
-        )
-        for box in boxes
-    ]
+    parts = []
+    for shard, runs in enumerate(local_runs(layout, rank)):
+        pieces = pieces_of(runs)
+        for box, offsets in pieces:
+            slices = tuple(slice(at, at + n) for at, n in zip(offsets, size_of(box), strict=True))
+            parts.append(Part(box, shard, slices if len(pieces) > 1 else ...))
+    return [part for part in parts if is_filled(part.box)]
 
 
 def views_of(parts: Iterable[Part], local: Any) -> list[Any]:

@@ -155,7 +155,8 @@ def with_split_dims(
         shapes = shard_table(layout).shapes_of(rank)
         return [ShardView(shard, StridedView.whole(own)) for shard, own in enumerate(shapes)]
 
-    if shape == layout.shape:
+    # Callers take a shard for each row of the table, so cells become boxes of their own.
+    if shape == layout.shape and not (shard_table(layout).cells and math.prod(shape)):
         return layout, as_they_are
     copy = Copy.of_all(math.prod(shape))
     if found := on_the_mesh(layout, copy, shape):
@@ -163,7 +164,7 @@ def with_split_dims(
     stored = boxes_by_rank(copy, layout, shape)
     boxes = {rank: [box for box, _ in own] for rank, own in stored.items()}
     views = {rank: [view for _, view in own] for rank, own in stored.items()}
-    return Layout.from_boxes(shape, boxes), lambda rank: views.get(rank, [])
+    return Layout.from_boxes(shape, boxes, strict=False), lambda rank: views.get(rank, [])
 
 
 def contiguous(shard: Any) -> Any:

@@ -1,6 +1,7 @@
 """An entry is what one rank holds of one named tensor: its shards, and where they lie."""
 
 import sys
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from copy import copy
 from operator import lt
@@ -197,14 +198,18 @@ def _has_left_its_base(view: Any) -> bool:
     return base is not None and view.untyped_storage() is not base.untyped_storage()
 
 
-def sample_slices(shape: Shape) -> tuple[tuple[Any, ...], Shape]:
-    """Return an index that picks an even grid of about 64 elements, and the shape of that grid."""
+def sample_slices(shape: Shape, offsets: Sequence[int] = ()) -> tuple[tuple[Any, ...], Shape]:
+    """Return an index that picks an even grid of about 64 elements, and the shape of that grid.
+
+    With `offsets`, the grid covers a box of that shape that starts there in a larger array.
+    """
     slices, room = {}, _SAMPLES
     for done, dim in enumerate(sorted(range(len(shape)), key=shape.__getitem__)):
         count = max(2, round(room ** (1 / (len(shape) - done))))
         step = max(1, (shape[dim] - 1) // (count - 1)) if shape[dim] > count else 1
         step -= step % 2 == 0  # or it may meet only padding, as in the bytes of a generator's state
-        slices[dim] = range(max(shape[dim] - 1, 0) % step, shape[dim], step)
+        first = offsets[dim] if offsets else 0
+        slices[dim] = range(first + max(shape[dim] - 1, 0) % step, first + shape[dim], step)
         room = max(room // max(len(slices[dim]), 1), 1)
     ranges = [slices[dim] for dim in range(len(shape))]
     return (*(slice(r.start, r.stop, r.step) for r in ranges), ...), tuple(map(len, ranges))

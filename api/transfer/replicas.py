@@ -142,11 +142,11 @@ def _replicas(layout: Layout, rank: int) -> list[_Replica]:
     rows_with: dict[int, list[int]] = defaultdict(list)
     for row, values in zip(table.live.tolist(), table.value_id[table.live].tolist(), strict=True):
         rows_with[values].append(row)
-    for shard, row in enumerate(table.rows_of(rank)):
+    for row, shard, offsets in table.places_of(rank):
         rows = rows_with[values := int(table.value_id[row])]
         if len(rows) > 1 and row in rows:
             place = values, rows.index(row), len(rows)
-            found.append(_Replica(shard, *place, *sample_slices(table.shape(row))))
+            found.append(_Replica(shard, *place, *sample_slices(table.shape(row), offsets)))
     return found
 
 

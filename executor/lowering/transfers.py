@@ -55,6 +55,7 @@ def transfer_list(reshard: Reshard, rank: int) -> TransferList:
     pairs = _read_by(routing, rank), _read_from(routing, rank)
     srcs, dsts, elements = np.concatenate(pairs, axis=1)
     held, wanted = routing.src_row[srcs], routing.dst_row[dsts]
+    held = routing.nearest_copies(held, wanted, rank)
     sender, receiver = source.rank[held], target.rank[wanted]
     order = wanted, source.region_id[held], source.summand[held], held
     if adjoint:

@@ -56,7 +56,7 @@ class Executable:
         self.communicates = any(step.groups for step in plan.steps)
         self.titles: dict[Hashable, tuple[str, ...]] = {}
         self.order = plan.order
-        self.is_adjoint, self._memory_limit = plan.adjoint, plan.memory_limit
+        self.is_adjoint, self._memory_limit = plan.is_adjoint, plan.memory_limit
         scratch, limit = plan.cost.scratch_bytes, plan.memory_limit
         self._budget = scratch if limit is None else min(scratch, limit)
         self.adjoint: Plan | None = None

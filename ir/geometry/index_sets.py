@@ -190,6 +190,8 @@ def shared_ranges(a: IndexSet, b: IndexSet) -> list[tuple[StridedRange, StridedR
 
 def runs_of(indices: IndexSet) -> list[tuple[int, int]]:
     """List the (start, stop) of each interval of an index set, in storage order."""
+    count = sum(mapped.whole.blocks for mapped in indices)
+    at_most(count, MAX_RUNS, "The number of boxes", "use coarser strides")
     blocks = sorted(
         (local.start + n * local.stride, whole.start + n * whole.stride, whole.length)
         for whole, local in indices

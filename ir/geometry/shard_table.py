@@ -93,7 +93,7 @@ class Intervals(Partition):
 
 
 class Cells(NamedTuple):
-    """Maps a table's rows to shards, for a layout whose overlapping boxes are cut into cells."""
+    """Maps a table's rows to shards, for a layout whose overlapping shards are cut into cells."""
 
     shard: Ints
     """Each row's shard. The shards of one rank have consecutive numbers."""
@@ -133,7 +133,9 @@ class ShardTable:
     weights: Floats
     denominator: float = 1.0
     cells: Cells | None = None
-    """Set only if shards overlap, and so are cut into several rows."""
+    """Set only if shards may overlap, and so are cut into several rows."""
+    may_repeat: bool = False
+    """Whether one rank may hold a region in several rows."""
 
     @classmethod
     def of_regions(
@@ -186,6 +188,13 @@ class ShardTable:
         """The rows that are not empty and have a nonzero weight."""
         return ((self.size > 0) & (self.summand >= 0)).nonzero()[0]
 
+    @cached_property
+    def read(self) -> Ints:
+        """The live rows that are read from a source: a rank's first with each region."""
+        if not self.may_repeat:
+            return self.live
+        return np.sort(self.live[firsts(key(self.rank, self.region_id)[self.live])])
+
     @property
     def summands(self) -> int:
         return len(self.weights)
@@ -213,6 +222,11 @@ class ShardTable:
             return [Place(row, n, (0,) * len(self.partitions)) for n, row in enumerate(rows)]
         shards = self.cells.shard[rows] - self.cells.shard[rows[:1]].sum()
         return list(map(Place, rows, shards.tolist(), self.cells.offsets[rows].tolist()))
+
+    def slices_of(self, place: Place) -> tuple[slice, ...]:
+        """Return the slices that select a row from its local tensor."""
+        spans = zip(place.offsets, self.shape(place.row), strict=True)
+        return tuple([slice(start, start + length) for start, length in spans])
 
     @cached_property
     def covered(self) -> int:

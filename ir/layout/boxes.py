@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import accumulate, product
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from ..caches import collector_paused
 from ..errors import ShardplanError, brief, whole_number, whole_numbers
 from ..geometry.columns import Ints, firsts, ints
+from ..geometry.grids import Runs
 from ..geometry.index_sets import IndexSet, MappedRange, interval, packed, size_of, within
 from ..geometry.overlap import overlap, overlap_totals
 from ..geometry.shard_table import Cells, Partition, Region, ShardTable
@@ -129,8 +131,10 @@ def table_of_boxes(
 
     same_key = np.zeros_like(unique)
     _, overlaps = overlap_totals(table, unique, same_key, table, unique, same_key)
+    if not strict and (overlaps > 1).any():
+        return table_of_pieces(ranks, [[[run] for run in zip(*box, strict=True)] for box in flat])
     if not strict:
-        return _in_cells(ranks, flat, corners) if (overlaps > 1).any() else table
+        return replace(table, may_repeat=True)
     if (overlaps > 1).any():
         row = unique[np.argmax(overlaps > 1)]
         shared = overlap(table, np.full_like(unique, row), table, unique)
@@ -160,14 +164,33 @@ def _table(ndim: int, ranks: Sequence[int], boxes: Sequence[Box]) -> ShardTable:
     return ShardTable.of_regions(ndim, ranks, regions, [True] * len(ranks))
 
 
-def _in_cells(ranks: Sequence[int], boxes: Sequence[Box], corners: Ints) -> ShardTable:
-    """Build the shard table of overlapping boxes, with a row for each cell of each box."""
-    by_box = cells_of(boxes)
-    cells = [cell for of_box in by_box for cell in of_box]
-    shard = np.arange(len(boxes)).repeat(list(map(len, by_box)))
-    offsets = ints([lower for lower, _ in cells]) - corners[shard, 0]
-    table = _table(corners.shape[2], ints(ranks)[shard].tolist(), cells)
-    return replace(table, cells=Cells(shard, offsets, corners[:, 1] - corners[:, 0]))
+def pieces_of(runs: Sequence[Runs]) -> list[tuple[Box, tuple[int, ...]]]:
+    """Return the boxes of a local tensor that joins these runs, each with its offsets in it."""
+    count = math.prod(map(len, runs))
+    at_most(count, MAX_RUNS, "The number of boxes", "use coarser strides")
+    offsets = (list(accumulate((b - a for a, b in own), initial=0))[:-1] for own in runs)
+    return [
+        ((tuple(low for low, _ in chosen), tuple(high for _, high in chosen)), at)
+        for chosen, at in zip(product(*runs), product(*offsets), strict=True)
+    ]
+
+
+def table_of_pieces(ranks: Sequence[int], shards: Sequence[Sequence[Runs]]) -> ShardTable:
+    """Build the shard table of local tensors that overlap, with a row for each cell of each.
+
+    Each local tensor is given by its rank, and by its runs on each dim.
+    """
+    filled = [[own or [(0, 0)] for own in runs] for runs in shards]
+    pieces = [(n, *piece) for n, runs in enumerate(filled) for piece in pieces_of(runs)]
+    by_piece = cells_of([box for _, box, _ in pieces])
+    cells = [cell for of_piece in by_piece for cell in of_piece]
+    of_cell = [piece for piece, own in zip(pieces, by_piece, strict=True) for _ in own]
+    shard = ints([number for number, _, _ in of_cell])
+    origins = ints([at for _, _, at in of_cell]) - ints([lower for _, (lower, _), _ in of_cell])
+    offsets = origins + ints([lower for lower, _ in cells])
+    shapes = ints([[sum(b - a for a, b in own) for own in runs] for runs in filled])
+    table = _table(shapes.shape[1], ints(ranks)[shard].tolist(), cells)
+    return replace(table, cells=Cells(shard, offsets, shapes), may_repeat=True)
 
 
 def _find_gap(shape: tuple[int, ...], corners: Ints) -> Box:

@@ -126,10 +126,10 @@ def shared_regions(source: ShardTable, target: ShardTable) -> list[SharedRegion]
 
     # local[target region][source region] lists the overlapping source rows on ranks with both.
     held, wanted, _ = overlapping_pairs(
-        *(source, source.live, source.rank[source.live]),
+        *(source, source.read, source.rank[source.read]),
         *(target, target.live, target.rank[target.live]),
     )
-    pairs = zip(source.live[held].tolist(), target.live[wanted].tolist(), strict=True)
+    pairs = zip(source.read[held].tolist(), target.live[wanted].tolist(), strict=True)
     local: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
     for a, b in sorted(pairs):
         local[int(target.region_id[b])][int(source.region_id[a])].append(a)
@@ -143,7 +143,7 @@ def shared_regions(source: ShardTable, target: ShardTable) -> list[SharedRegion]
             if source.op:
                 shared.append(SharedRegion(region, holders))
             else:
-                shared.append(SharedRegion(region, ranks, holders))
+                shared.append(SharedRegion(region, ranks, list(dict.fromkeys(holders))))
         local_rows = [replicas[0] for replicas in local[region_id].values()]
         shared += (SharedRegion(r, ranks) for r in _remainder(source, local_rows, target, rows[0]))
         at_most(len(shared), MAX_RUNS, "The number of owned pieces", "use fewer ranks")

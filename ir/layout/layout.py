@@ -1,21 +1,32 @@
 """Layouts, which say which elements of a tensor each rank holds."""
 
-import itertools
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, ClassVar, Protocol, cast
+from typing import TYPE_CHECKING, ClassVar, Protocol, TypeVar, cast
 
 import numpy as np
 
 from ..caches import cached
 from ..dtypes import DType, Reduction, check_partial
 from ..errors import ShardplanError, brief, whole_number, whole_numbers
-from ..geometry.columns import Floats, Ints, firsts, key
+from ..geometry.columns import Floats, Ints
+from ..geometry.grids import Runs, as_one_run, indices_in, table_of_runs
 from ..geometry.index_sets import runs_of, select
 from ..geometry.shard_table import Intervals, Partition, ShardTable
 from ..limits import MAX_DIMS, MAX_ELEMENTS, MAX_RUNS, at_most
-from .boxes import Box, check_fits, local_slices, read_boxes, table_of_boxes, table_of_subarray
+from .boxes import (
+    Box,
+    check_fits,
+    local_slices,
+    pieces_of,
+    read_boxes,
+    table_of_boxes,
+    table_of_pieces,
+    table_of_subarray,
+)
+from .halos import Halo, Periodic, Width, read_halos
+from .indices import read_dim, read_indices, table_of_indices
 from .mesh import Mesh
 from .notation import Pasted, read_pasted
 from .notation.nvmath import NvmathDistribution, read_distribution
@@ -29,6 +40,9 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 Shape = tuple[int, ...]
+Slices = tuple[slice, ...]
+Indices = tuple[Ints, ...]
+Value = TypeVar("Value")
 _WIDEST_NUMBER = 16  # the bytes of a complex128
 
 
@@ -66,6 +80,7 @@ class Layout:
     _placements: tuple[Placement, ...] = ()
     _nesting: Nesting = ()
     _pasted = Pasted(None)
+    _tiles = True
 
     def __init__(
         self, shape: Iterable[int] | str | None, mesh: Mesh | str | None, placements: PlacementsLike
@@ -96,6 +111,17 @@ class Layout:
         """
         return BoxLayout(shape, boxes, strict)
 
+    @staticmethod
+    def from_indices(
+        shape: Iterable[int], indices: Mapping[int, Iterable[int]], dim: int = 0
+    ) -> "Layout":
+        """Build a layout in which each rank has one tensor: `whole.take(indices[rank], dim)`.
+
+        An index that is listed several times, on one rank or on many, is replicated. If some index
+        is not listed at all, the layout can only be a target.
+        """
+        return IndexLayout(shape, indices, dim)
+
     @property
     def shape(self) -> Shape:
         return self._shape
@@ -114,22 +140,45 @@ class Layout:
 
     def local_shape(self, rank: int) -> Shape | list[Shape] | None:
         """Return the shape of a rank's shard: a list if it has several, None if it has none."""
-        shapes = self._table.shapes_of(whole_number(rank, "The rank"))
-        return shapes[0] if len(shapes) == 1 else shapes or None
+        return _one_or_list(self._table.shapes_of(whole_number(rank, "The rank")))
 
     def local_boxes(self, rank: int) -> list[Box]:
         """Return the (lower, upper) corners of the boxes that a rank holds, in storage order.
 
         A strided shard has a box for each contiguous run, and an empty shard on a mesh has none.
         """
-        boxes: list[Box] = []
-        for row in self._table.rows_of(whole_number(rank, "The rank")):
-            region = self._table.region(row)
-            count = math.prod(sum(run.whole.blocks for run in indices) for indices in region)
-            at_most(len(boxes) + count, MAX_RUNS, "The number of boxes", "use coarser strides")
-            for runs in itertools.product(*map(runs_of, region)):
-                boxes.append((tuple(low for low, _ in runs), tuple(high for _, high in runs)))
-        return boxes
+        return [box for runs in local_runs(self, rank) for box, _ in pieces_of(runs)]
+
+    def local_slices(self, rank: int) -> Slices | list[Slices] | None:
+        """Return the slices that select a rank's shard from the whole tensor.
+
+        The result is a list if the rank has several shards, and None if it has none. For a shard
+        that is not one box, see `global_indices`.
+        """
+        shards = local_runs(self, rank)
+        return _one_or_list([_as_slices(runs, self, rank) for runs in shards])
+
+    def global_indices(self, rank: int) -> Indices | list[Indices] | None:
+        """Return, for each dim, the index in the whole tensor of each position in a rank's shard.
+
+        `whole[np.ix_(*indices)]` is the shard. The result is a list if the rank has several
+        shards, and None if it has none.
+        """
+        shards = local_runs(self, rank)
+        return _one_or_list([tuple(map(indices_in, runs)) for runs in shards])
+
+    def _runs_of(self, rank: int) -> list[list[Runs]]:
+        regions = map(self._table.region, self._table.rows_of(rank))
+        return [list(map(runs_of, region)) for region in regions]
+
+    def with_halo(self, width: Width, periodic: Periodic = False) -> "HaloLayout":
+        """Return the layout in which each shard also holds the ghost cells around it, corners too.
+
+        Each argument is one value, or one for each dim, and a dim's width may be (before, after).
+        A halo ends at the tensor's edge, unless it wraps around there because it is `periodic`.
+        The result can only be a target, and its `interior` says where this layout's shards lie.
+        """
+        return HaloLayout(self, width, periodic)
 
     def subarray(self, lower: Iterable[int], upper: Iterable[int]) -> "SubarrayLayout":
         """Return the layout of the box from `lower` to `upper`, treated as a separate tensor.
@@ -169,15 +218,12 @@ class BoxLayout(Layout):
         self._boxes = read_boxes(self._shape, boxes, strict)
         self._identity = tuple(self._boxes.items())
         self._table = table = table_of_boxes(self._shape, self._boxes, strict)
-        self.tiles = strict or (
-            table.cells is None
-            and table.covered == math.prod(self._shape)
-            and len(firsts(key(table.rank, table.region_id)[table.live])) == len(table.live)
-        )
+        self._tiles = strict or (table.cells is None and table.covered == math.prod(self._shape))
+        self.strict = self._tiles and len(table.read) == len(table.live)
         """Whether the boxes cover the tensor, and overlap only as replicas on different ranks."""
 
-    def local_boxes(self, rank: int) -> list[Box]:
-        return list(self._boxes.get(whole_number(rank, "The rank"), ()))
+    def _runs_of(self, rank: int) -> list[list[Runs]]:
+        return [[[run] for run in zip(*box, strict=True)] for box in self._boxes.get(rank, ())]
 
     @property
     def boxes(self) -> dict[int, tuple[Box, ...]]:
@@ -188,21 +234,109 @@ class BoxLayout(Layout):
         return "1 box" if count == 1 else f"{count} boxes"
 
     def __repr__(self) -> str:
-        loose = "" if self.tiles else ", strict=False"
+        loose = "" if self.strict else ", strict=False"
         return f"Layout.from_boxes({self._shape}, {brief(self._boxes)}{loose})"
 
     def __reduce__(self) -> tuple[object, ...]:
-        return BoxLayout, (self._shape, self._boxes, self.tiles)
+        return BoxLayout, (self._shape, self._boxes, self.strict)
+
+
+class IndexLayout(Layout):
+    """A layout in which each rank stacks the slices that it lists along one dim."""
+
+    def __init__(self, shape: Iterable[int], indices: object, dim: int = 0) -> None:
+        self._shape = _read_shape(shape)
+        self.dim = read_dim(dim, self._shape)
+        self._indices = read_indices(indices, self._shape[self.dim])
+        self._identity = "indices", self.dim, tuple(self._indices.items())
+        self._table = table_of_indices(self._shape, self._indices, self.dim)
+        self._tiles = self._table.covered == math.prod(self._shape)
+
+    @property
+    def indices(self) -> dict[int, tuple[int, ...]]:
+        return dict(self._indices)
+
+    def _runs_of(self, rank: int) -> list[list[Runs]]:
+        if not (rows := super()._runs_of(rank)):
+            return []
+        rows[0][self.dim] = [run for row in rows for run in row[self.dim]]
+        return rows[:1]
+
+    def __str__(self) -> str:
+        count = sum(map(len, self._indices.values()))
+        return f"{count} {'index' if count == 1 else 'indices'} of dim {self.dim}"
+
+    def __repr__(self) -> str:
+        return f"Layout.from_indices({self._shape}, {brief(self._indices)}, dim={self.dim})"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return IndexLayout, (self._shape, self._indices, self.dim)
+
+
+class HaloLayout(Layout):
+    """The layout whose shards are those of `base`, each with ghost cells around it."""
+
+    _tiles = False  # ghost cells may be out of date, so they are no replicas to read from
+
+    def __init__(self, base: Layout, width: Width, periodic: Periodic = False) -> None:
+        _check_is_plain(base, "halo")
+        self.base, self._shape = base, base.shape
+        self._halos = read_halos(width, periodic, len(base.shape))
+        self.width = tuple((halo.before, halo.after) for halo in self._halos)
+        self.periodic = tuple(halo.periodic for halo in self._halos)
+        self._identity = "halo", base, self._halos
+        table = base._table
+        if base.mesh:
+            by_dim = [
+                [self._widened(dim, runs_of(indices)) for indices in partition.sets]
+                for dim, partition in enumerate(table.partitions)
+            ]
+            self._table = table_of_runs(self._shape, table.rank, by_dim, table.sets)
+        else:  # arbitrary boxes form no grid
+            shards = [(rank, runs) for rank in base.ranks for runs in self._runs_of(rank)]
+            self._table = table_of_pieces([rank for rank, _ in shards], [r for _, r in shards])
+
+    def _widened(self, dim: int, runs: Runs) -> Runs:
+        halo = self._halos[dim]
+        if not runs or not (halo.before or halo.after):
+            return runs
+        if (run := as_one_run(runs)) is None:
+            raise ShardplanError(
+                f"The shards of {brief(self.base)} are not contiguous along dim {dim}, so they "
+                "have no halo there; split that dim into blocks, or give it a width of 0."
+            )
+        return halo.runs(*run, self._shape[dim])
+
+    def _runs_of(self, rank: int) -> list[list[Runs]]:
+        shards = self.base._runs_of(rank)
+        return [[self._widened(*own) for own in enumerate(runs)] for runs in shards]
+
+    def interior(self, rank: int) -> Slices | list[Slices] | None:
+        """Return the slices of a rank's local tensor that leave out its ghost cells.
+
+        The result is a list if the rank has several shards, and None if it has none.
+        """
+        shards = local_runs(self.base, rank)
+        return _one_or_list([tuple(map(Halo.interior, self._halos, runs)) for runs in shards])
+
+    def __str__(self) -> str:
+        return f"{self.base} with a {'periodic ' * any(self.periodic)}halo"
+
+    def __repr__(self) -> str:
+        return f"{self.base!r}.with_halo({self.width}, periodic={self.periodic})"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return HaloLayout, (self.base, self.width, self.periodic)
 
 
 class SubarrayLayout(Layout):
     """The layout of one box of a larger tensor. Each element stays on its ranks in `base`."""
 
     def __init__(self, base: Layout, lower: Iterable[int], upper: Iterable[int]) -> None:
-        if base._table.op or (base._table.summand != 0).any() or not tiles(base):
+        _check_is_plain(base, "subarray")
+        if base._table.cells:
             raise ShardplanError(
-                f"{brief(base)} is partial, or has boxes that overlap or leave gaps, so it has no "
-                "subarray; take the subarray of the other layout."
+                f"{brief(base)} lists indices, so it has no subarray; list fewer indices."
             )
         box = whole_numbers(lower, "The lower corner"), whole_numbers(upper, "The upper corner")
         check_fits(box, base.shape, "The subarray")
@@ -211,15 +345,14 @@ class SubarrayLayout(Layout):
         self._identity = "subarray", base, self.box
         self._table = table_of_subarray(base._table, self.box)
 
-    def local_slices(self, rank: int) -> tuple[slice, ...] | list[tuple[slice, ...]] | None:
+    def local_slices(self, rank: int) -> Slices | list[Slices] | None:
         """Return the slices that select a rank's shard from its shard of the larger tensor.
 
         The result is a list if the rank has several shards, and None if it has none.
         """
         table = self.base._table
         rows = table.rows_of(whole_number(rank, "The rank"))
-        slices = [local_slices(table.region(row), self.box) for row in rows]
-        return slices[0] if len(slices) == 1 else slices or None
+        return _one_or_list([local_slices(table.region(row), self.box) for row in rows])
 
     def __str__(self) -> str:
         return f"{self.base} in [{','.join(f'{a}:{b}' for a, b in zip(*self.box, strict=True))}]"
@@ -231,6 +364,35 @@ class SubarrayLayout(Layout):
         return SubarrayLayout, (self.base, *self.box)
 
 
+def _one_or_list(by_shard: list[Value]) -> Value | list[Value] | None:
+    return by_shard[0] if len(by_shard) == 1 else by_shard or None
+
+
+def _as_slices(shard: Sequence[Runs], layout: Layout, rank: int) -> Slices:
+    slices = []
+    for dim, runs in enumerate(shard):
+        if (run := as_one_run(runs)) is None:
+            raise ShardplanError(
+                f"Rank {rank}'s shard of {brief(layout)} is not one slice of dim {dim}; "
+                "use global_indices()."
+            )
+        slices.append(slice(*run))
+    return tuple(slices)
+
+
+def _check_is_plain(layout: Layout, wanted: str) -> None:
+    if layout._table.op or (layout._table.summand != 0).any() or not tiles(layout):
+        raise ShardplanError(
+            f"{brief(layout)} is partial, or has boxes that overlap or leave gaps, so it has no "
+            f"{wanted}; take the {wanted} of the other layout."
+        )
+
+
+def local_runs(layout: Layout, rank: int) -> list[list[Runs]]:
+    """Return, for each of a rank's local tensors, the intervals that it stores along each dim."""
+    return layout._runs_of(whole_number(rank, "The rank"))
+
+
 def shard_table(layout: Layout) -> ShardTable:
     """Return the layout's shard table, which defines what each rank holds."""
     return layout._table
@@ -238,7 +400,7 @@ def shard_table(layout: Layout) -> ShardTable:
 
 def tiles(layout: Layout) -> bool:
     """Tell whether a layout covers the tensor, with no overlap except between replicas."""
-    return not isinstance(layout, BoxLayout) or layout.tiles
+    return layout._tiles
 
 
 def pasted_of(layout: object) -> Pasted:

@@ -5,12 +5,19 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
 from ..errors import ShardplanError, brief, whole_numbers
 from ..limits import MAX_DIMS, MAX_RANK_NUMBER, MAX_RANKS, at_most
 from .mesh_notation import entries_of, parse_mesh
+
+
+class Cartcomm(Protocol):
+    """mpi4py's Cartesian communicator."""
+
+    def Get_topo(self) -> tuple[list[int], list[int], list[int]]: ...
 
 
 def check_rank_numbers(ranks: Sequence[int]) -> None:
@@ -38,7 +45,8 @@ def _read_ranks(listed: Iterable[int], shape: tuple[int, ...]) -> tuple[int, ...
 class Mesh:
     """A grid of ranks. `ranks` lists them row-major, and defaults to 0, 1, 2 and so on.
 
-    `shape` may be text, such as "dp=4,tp=2" or what torch or JAX prints for a mesh.
+    `shape` may be text, such as "dp=4,tp=2" or what torch or JAX prints for a mesh. It may also
+    be a Cartesian communicator of mpi4py, whose grid and rank numbers the mesh then has.
     """
 
     shape: tuple[int, ...]
@@ -47,7 +55,7 @@ class Mesh:
 
     def __init__(
         self,
-        shape: Iterable[int] | str,
+        shape: Iterable[int] | str | Cartcomm,
         names: Sequence[str] | None = None,
         ranks: Iterable[int] | None = None,
     ) -> None:
@@ -55,6 +63,8 @@ class Mesh:
             written = parse_mesh("The mesh", shape, needs_ranks=ranks is None)
             shape, names = written.shape, written.names if names is None else names
             ranks = written.ranks if ranks is None else ranks
+        if hasattr(shape, "Get_topo"):  # MPI numbers a Cartesian grid row-major too
+            shape = shape.Get_topo()[0]
         shape = whole_numbers(shape, "The mesh shape", least=1)
         if not shape:
             raise ShardplanError("The mesh shape () has no axis; use (1,) for a single rank.")

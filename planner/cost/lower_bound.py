@@ -115,9 +115,7 @@ def least_transfers(held: ShardTable, wanted: ShardTable) -> int:
     one takes (summands - 1 + ranks that want it) transfers, less one if such a rank holds a
     summand.
     """
-    have, want = held.live, wanted.live
-    # The boxes of one rank may overlap.
-    want = want[firsts(key(wanted.rank[want], wanted.region_id[want]))]
+    have, want = held.read, wanted.read
     if held.op is None:
         local, _ = overlap_totals(held, have, held.rank[have], wanted, want, wanted.rank[want])
         return int(wanted.size[want].sum() - local.sum())

@@ -118,7 +118,7 @@ class PricedPlan:
 
     def floor(self) -> Floor:
         """Return the lower bounds on the time and bytes of any plan for these tensors."""
-        if self.plan.adjoint:
+        if self.plan.is_adjoint:
             return Floor(seconds=0, total_bytes=0)
         tensors: Counter[tuple[Layout, Layout, DType, DType]] = Counter()
         for tensor in self.plan.tensors:

@@ -327,7 +327,7 @@ def renumbered(layout: Layout, members: Sequence[int | None]) -> Layout:
             )
     if isinstance(layout, BoxLayout):
         boxes = {place[rank]: own for rank, own in layout.boxes.items()}
-        return BoxLayout(layout.shape, boxes, layout.tiles)
+        return BoxLayout(layout.shape, boxes, layout.strict)
     mesh = layout.mesh
     assert mesh is not None
     moved = Mesh(mesh.shape, mesh.names, map(place.__getitem__, mesh.ranks))
