@@ -46,7 +46,7 @@ _MEANINGS = {
     "through a replica": "gather the whole tensor, then slice or send",
     PADDED: "those collectives on padded shards; their max and min lose NaN",
 }
-_NO_BASELINE = "No baseline could be priced for these layouts."
+_NO_BASELINE = "No baseline could be priced for this plan."
 HEADER = ("route", "steps", "bytes", "off node", "scratch", "predicted", "/ floor")
 Baselines = Callable[[Problem], Mapping[str, Plan | None]]
 
@@ -131,7 +131,8 @@ def compare(plan: Plan, more: Sequence[Baselines] = ()) -> Comparison:
     """
     found: dict[str, list[tuple[Plan | None, int]]] = {}
     names_by_problem = by_problem(problems_of(plan))
-    for problem, names in names_by_problem.items():
+    # An adjoint sums what was copied, so a move between its two layouts is not comparable.
+    for problem, names in () if plan.adjoint else names_by_problem.items():
         for planner in (plan_baselines, _native_baseline, *more):
             try:
                 others = planner(problem)
@@ -184,8 +185,9 @@ def notes_on(comparison: Comparison) -> list[str]:
 
 
 def has_floor(plan: Plan) -> bool:
-    """Tell whether the plan has a lower bound on its cost. A partial target has none."""
-    return not any(shard_table(tensor.target.layout).op for tensor in plan.tensors)
+    """Tell whether a plan has a lower bound on its cost, unlike an adjoint or a partial target."""
+    targets = {tensor.target.layout for tensor in plan.tensors}
+    return not plan.adjoint and not any(shard_table(layout).op for layout in targets)
 
 
 def verdict(comparison: Comparison) -> list[str]:
@@ -195,7 +197,7 @@ def verdict(comparison: Comparison) -> list[str]:
         return ["No rank needs anything from another.", "Verified. Nothing is sent."]
     sends = f"Verified. Sends {size(cost.total_bytes)}"
     if not has_floor(plan):
-        sends += "; a pending target has no floor."
+        sends += f"; {'an adjoint' if plan.adjoint else 'a partial target'} has no floor."
     elif above := cost.total_bytes - plan.floor.total_bytes:
         sends += f", which is {size(above)} above the floor."
     else:
@@ -220,7 +222,7 @@ def _against(comparison: Comparison, name: str, other: Cost) -> str:
         return f"No gain here: {PADDED} are {1 / gain:,.2f}x as fast, but they {_flaw(plan)}."
     if gain < 1:
         why = _why_not_chosen(plan, other)
-        return f"No gain in time: this has {gain:.2f}x the speed of {baseline}{why}."
+        return f"No gain in time: this has {gain:.2g}x the speed of {baseline}{why}."
     if nccl and name != _DIRECT and gain <= 1 + nccl.error:
         return f"No gain to count on: {baseline} is within the model's error of this."
     reason = _reason_for_gain(plan, comparison._baselines[name])
@@ -267,7 +269,7 @@ def _speed_against(plan: Plan, name: str, other: Cost) -> str:
         return f"Predicted: as fast as {_quoted(name)}."
     if gain > 1:
         return f"Predicted: {gain:,.2f}x as fast as {_quoted(name)}."
-    return f"Predicted: {gain:.2f}x the speed of {_quoted(name)}{_why_not_chosen(plan, other)}."
+    return f"Predicted: {gain:.2g}x the speed of {_quoted(name)}{_why_not_chosen(plan, other)}."
 
 
 def _why_not_chosen(plan: Plan, other: Cost) -> str:

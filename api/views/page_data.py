@@ -209,7 +209,7 @@ def _kind(view: PlanView, data: PageData, tensors: TensorGroup, is_drawn: bool) 
     Its tensors can still differ in their senders and step times. Each combination is a variant.
     """
     titles, texts = tensors.buffer_titles, tensors.layout_texts
-    variants: dict[Hashable, int] = {}
+    variants: dict[tuple[_Step, ...], int] = {}
     variant_of = []
     for name in tensors.names:
         variant = tuple(_step(view, data, own, is_drawn) for own in view.reshards[name].values())

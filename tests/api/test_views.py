@@ -16,6 +16,7 @@ import pytest
 from hypothesis import example, given
 
 import shardplan as sp
+from shardplan.planner import adjoint_of
 from shardplan.views.comparison import compare, verdict
 from shardplan.views.documents import as_text, plan_document
 from shardplan.views.facts import answer, totals
@@ -191,6 +192,11 @@ def test_a_limit_is_blamed_only_if_it_costs_time(command):
     assert "limited by the memory limit of 8 MiB" in words(command, f"{move} --memory-limit 8MiB")
     roomy = words(command, f"{move} --memory-limit 1GiB")
     assert "limited by the NICs" in roomy and "but they pad uneven shards." in roomy
+
+
+def test_an_adjoint_is_not_compared_with_a_move_that_sums_nothing():
+    said = verdict(compare(adjoint_of(plan_of(problem_of([1024], [4], "S(0)", "R")))))
+    assert said[0].startswith("No baseline") and said[1].endswith("an adjoint has no floor.")
 
 
 def test_a_models_report_says_each_thing_once(command):
