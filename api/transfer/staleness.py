@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..executor import Extent, listed, overlapping_pairs
+from ..executor import listed, overlapping_pairs
 from ..ir.errors import ShardplanError, brief
 from ..pytorch.private.fsdp import unsharded_storages
 from ..pytorch.private.modules import (
@@ -24,7 +24,7 @@ from ..pytorch.private.modules import (
     version_of,
 )
 from ..pytorch.wrappers import is_wrapper
-from .entries import Entry, sample_slices
+from .entries import Entry, extent_of, sample_slices
 
 
 class _Owner(NamedTuple):
@@ -154,8 +154,7 @@ def _packed_storages(shards: Iterable[Any]) -> set[int]:
     extents = defaultdict(list)
     for shard in map(local_tensor, shards):
         if type(shard) is Tensor and (storage := storage_of(shard)) is not None:
-            place = shard.data_ptr(), tuple(shard.shape), shard.stride(), shard.element_size()
-            extents[id(storage)].append(Extent(*place))
+            extents[id(storage)].append(extent_of(shard))
     several = {key: own for key, own in extents.items() if len(own) > 1}
     return {key for key, own in several.items() if next(overlapping_pairs(own), None) is None}
 

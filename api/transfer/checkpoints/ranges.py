@@ -10,8 +10,10 @@ from ...executor.arrays.torch import TORCH, torch_dtype
 from ...executor.readers.reader import as_bytes
 from ...ir.errors import ShardplanError
 from ...ir.geometry.index_sets import even_share
-from ...ir.geometry.strided_copies import Copy, StridedView, row_major
-from ...ir.layout.layout import Layout
+from ...ir.geometry.strided_copies import Copy, StridedView, position_of, row_major
+from ...ir.layout.boxes import Box
+from ...ir.layout.layout import Layout, Shape
+from ...shards import size_of
 from ...shards.views import copies_by_rank, viewed
 from ..catalog import STAGED_BYTES, Checkpoint
 
@@ -93,9 +95,8 @@ def from_shards(
     return flat
 
 
-def range_of(box: tuple[tuple[int, ...], ...], shape: tuple[int, ...]) -> tuple[int, int] | None:
+def range_of(box: Box, shape: Shape) -> tuple[int, int] | None:
     """Return the range of elements that a box is, or None if its elements are not consecutive."""
-    lower, upper = box
-    strides, size = row_major(shape), math.prod(high - low for low, high in zip(*box, strict=True))
-    first, last = (sum(map(int.__mul__, at, strides)) for at in (lower, [n - 1 for n in upper]))
-    return (first, last + 1) if last + 1 - first == size else None
+    (lower, upper), strides = box, row_major(shape)
+    first, last = position_of(lower, strides), position_of([n - 1 for n in upper], strides)
+    return (first, last + 1) if last + 1 - first == math.prod(size_of(box)) else None

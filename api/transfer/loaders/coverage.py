@@ -11,9 +11,8 @@ from torch import Tensor
 from ...executor import Extent, overlapping_pairs
 from ...pytorch.private.modules import local_tensor, storage_of
 from ...types import Loader
-from ..entries import Unwritten
+from ..entries import Unwritten, extent_of
 from .recording import Recording, engine_of
-from .replay import extent_of
 
 
 class _Write(NamedTuple):

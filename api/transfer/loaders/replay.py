@@ -15,6 +15,7 @@ from ...ir.layout.boxes import Box
 from ...ir.layout.layout import Shape
 from ...pytorch.private.modules import local_tensor
 from ..catalog import Catalog, TensorInfo
+from ..entries import extent_of
 from .recording import Recording
 
 # Above this, as for a shuffle of single elements, a tensor is better sent whole.
@@ -181,7 +182,3 @@ def _untraced(recording: Recording) -> set[Extent]:
 
 def _targets(recording: Recording) -> list[Extent]:
     return [*(extent_of(write.target) for write in recording.writes), *_untraced(recording)]
-
-
-def extent_of(view: Tensor) -> Extent:
-    return Extent(view.data_ptr(), tuple(view.shape), view.stride(), view.element_size())
