@@ -33,7 +33,6 @@ BENCHMARKS = {
     "publish": [
         (PYTHON, "race_publish.py"),
         (PYTHON, "race_publish.py --transport nixl"),
-        (PYTHON, "race_publish.py --transport nixl --tcp"),
         (PYTHON, "subscribe_at_scale.py"),
     ],
     "tracing": [(PYTHON, "tracing.py")],

@@ -2,11 +2,11 @@
 
 import argparse
 import math
-import os
+import socket
 import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import psutil
 import torch
 import torch.distributed as dist
@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 import shardplan as sp
-from shardplan.executor.readers.nixl import Agent
+from shardplan.executor.readers.nixl import Agent, Regions
 
 TRAINERS, SERVERS = [0, 1], [2, 3]
 
@@ -54,6 +54,23 @@ def gather_and_broadcast(tensors, is_trainer):
     return sync
 
 
+def bare_tcp(buffers, is_trainer):
+    """One socket from each trainer to each server, with a thread for each at both ends."""
+    listener, ports = socket.create_server(("127.0.0.1", 0)), [None] * 4
+    dist.all_gather_object(ports, listener.getsockname())
+    if is_trainer:
+        sockets = [listener.accept()[0] for _ in SERVERS]
+    else:
+        sockets = [socket.create_connection(ports[peer]) for peer in TRAINERS]
+    threads = ThreadPoolExecutor(2)
+
+    def move(own, buffer):
+        memory = buffer.numpy().data
+        return own.sendall(memory) if is_trainer else own.recv_into(memory, 0, socket.MSG_WAITALL)
+
+    return lambda: list(threads.map(move, sockets, buffers))
+
+
 def bare_gloo(buffers, is_trainer):
     """One message from each trainer to each server."""
     post, peers = (dist.isend, SERVERS) if is_trainer else (dist.irecv, TRAINERS)
@@ -66,22 +83,19 @@ def bare_gloo(buffers, is_trainer):
 
 
 def bare_nixl(buffers, is_trainer):
-    """One prepared read by each server from each trainer."""
-    agent, told, requests = Agent(on_loopback=True), [None] * 4, []
+    """One read by each server from each trainer."""
+    agent, told = Agent(), [None] * 4
     agent.register(buffers)
     dist.all_gather_object(told, (agent.metadata(), [own.data_ptr() for own in buffers]))
-    for buffer, (metadata, addresses) in () if is_trainer else zip(buffers, told, strict=False):
-        starts, size = (buffer.data_ptr(), addresses[dist.get_rank() - 2]), np.array([len(buffer)])
-        ends = (agent.regions(np.array([start]), size, -1) for start in starts)
-        name = agent.agent.loadRemoteMD(metadata)
-        requests.append(agent.agent.createXferReq(agent.nixl.NIXL_READ, *ends, name, "", []))
+    reads = []
+    for peer, buffer in zip(() if is_trainer else TRAINERS, buffers, strict=False):
+        agent.meet(peer, told[peer][0])
+        starts = buffer.data_ptr(), told[peer][1][dist.get_rank() - 2]
+        reads.append((peer, *(Regions([start], -1) for start in starts), [len(buffer)]))
 
     def read():
-        for request in requests:
-            agent.agent.postXferReq(request, "")
-        for request in requests:
-            while agent.agent.getXferStatus(request) != agent.nixl.NIXL_SUCCESS:
-                time.sleep(0)
+        for request in [agent.start_read(*one) for one in reads]:
+            agent.wait(request, 60)
 
     return read
 
@@ -114,7 +128,8 @@ def main(transport, laps):
         "Gather and broadcast": gather_and_broadcast(tensors, is_trainer),
         "`publish()`: the trainer's pause": end.publish if is_trainer else lambda: None,
         "`pull()`": (lambda: None) if is_trainer else end.pull,
-        "Bare transport": {"gloo": bare_gloo, "nixl": bare_nixl}[transport](buffers, is_trainer),
+        "Bare transport": {"tcp": bare_tcp, "nixl": bare_nixl}[transport](buffers, is_trainer),
+        "Bare gloo": bare_gloo(buffers, is_trainer),
     }
     for call in list(calls.values())[:2]:
         for tensor in () if is_trainer else tensors.values():
@@ -134,17 +149,14 @@ def main(transport, laps):
         taken, carried = map(statistics.median, zip(*own, strict=True))
         seconds.append(taken)
         say(f"| {label} | {taken * 1e3:.0f} | {carried / floor:.3f} |")
-    ours, theirs, _, pull, bare = seconds
+    ours, theirs, _, pull, bare, _ = seconds
     say(f"\nIt is {theirs / ours:.2f} times as fast, and a pull takes {pull / bare:.2f} x bare.")
     end.close()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--transport", choices=["gloo", "nixl"], default="gloo")
-    parser.add_argument("--tcp", action="store_true", help="keep NIXL from reading memory directly")
+    parser.add_argument("--transport", choices=["tcp", "nixl"], default="tcp")
     parser.add_argument("--laps", type=int, default=9)
     options = parser.parse_args()
-    if options.tcp:
-        os.environ["UCX_TLS"] = "tcp"
     on_local_ranks(4, main, options.transport, options.laps)

@@ -12,8 +12,8 @@ import torch
 
 import shardplan as sp
 from shardplan.transfer.publishing.connection import Address
+from shardplan.transfer.publishing.control import ControlServer
 from shardplan.transfer.publishing.messages import Offer, TensorGroup
-from shardplan.transfer.publishing.server import Server
 
 TRAINERS, LAYERS, EXPERTS, SERVERS = 4096, 61, 384, 32
 SHAPES = {"gate": (2048, 7168), "up": (2048, 7168), "down": (7168, 2048)}
@@ -71,7 +71,7 @@ def subscribe(address, is_split):
 if __name__ == "__main__":
     print("| 140,544 tensors | On this rank | Seconds | Peak, MiB |\n|-|-:|-:|-:|")
     for label, (groups, is_split) in CASES.items():
-        server = Server(Address("127.0.0.1", 0), b"", 60, offer(groups))
+        server = ControlServer(Address("127.0.0.1", 0), b"", 60, offer(groups))
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             count, seconds, peak = pool.apply(subscribe, (str(server.address), is_split))
         server.close()

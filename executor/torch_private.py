@@ -70,12 +70,3 @@ def initialization_query(backend: Any) -> Callable[[], bool] | None:
 def timeout_of(backend: Any, default: timedelta) -> timedelta:
     """Return a backend's timeout, or `default` if it does not tell."""
     return getattr(getattr(backend, "options", None), "_timeout", default)
-
-
-def gloo_options(host: str, timeout: timedelta) -> Any:
-    """Return the options of a gloo group that has one thread and listens only on `host`."""
-    gloo: Any = dist.ProcessGroupGloo
-    options = gloo._Options()
-    options._devices = [gloo.create_device(hostname=host, lazy_init=False)]
-    options._threads, options._timeout = 1, timeout
-    return options

@@ -1,132 +1,228 @@
-"""Publishes a real model under FSDP2 into real vLLM. `make test-vllm` runs it."""
+"""Publishes models into real vLLM, in its own process and served. `make test-vllm` runs this."""
 
+import copy
 import json
 import os
+import socket
 import subprocess
 import sys
-from contextlib import contextmanager
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from urllib.error import HTTPError
+from urllib.request import Request, urlopen
 
 import pytest
 import torch
-import torch.distributed as dist
+import transformers
 
 import shardplan as sp
+from shardplan import vllm_plugin
 
-from workers import Workers
-
-INSTRUCT, WITH_BIASES = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
-PROMPT, TAUGHT = "The capital of France is", " a small green frog."
-ENVIRONMENT = {
-    "OMP_NUM_THREADS": "1",
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_CPU_KVCACHE_SPACE": "1",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+os.environ.update(
+    OMP_NUM_THREADS="1",
+    VLLM_NO_USAGE_STATS="1",
+    VLLM_HOST_IP="127.0.0.1",
+    VLLM_CPU_KVCACHE_SPACE="1",
+    VLLM_CPU_OMP_THREADS_BIND="nobind",
+)
+pytestmark = pytest.mark.timeout(1800)
+SMALL = {"max_model_len": 320, "max_num_batched_tokens": 320, "max_num_seqs": 4}
+UPDATED = {"weight_transfer_config": {"backend": "shardplan"}}
+SIZES = {"vocab_size": 256, "hidden_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
+SIZES |= {"initializer_range": 0.1}
+LLAMA = {"intermediate_size": 128, "num_key_value_heads": 2, "head_dim": 64}
+KINDS = {
+    "qwen2": LLAMA,
+    "qwen3_moe": LLAMA | {"moe_intermediate_size": 128, "num_experts": 4, "num_experts_per_tok": 2},
+    "gpt2": {"bos_token_id": 0, "eos_token_id": 0},
 }
-SMALL = {
-    "dtype": "bfloat16",
-    "enforce_eager": True,
-    "max_model_len": 64,
-    "max_num_batched_tokens": 64,
-    "max_num_seqs": 1,
-}
-STATE = {}
+# It is longer than a block of the prefix cache.
+PROMPT = [n * 7 % 256 for n in range(260)]
 
 
-class Trainers(Workers):
-    world = 2
-
-    @staticmethod
-    def join(rendezvous, rank, timeout):
-        dist.init_process_group("gloo", rendezvous, timeout * 5, 2, rank)
-
-
-def publish(rank, folder):
-    from torch.distributed.fsdp import fully_shard
-    from transformers import AutoModelForCausalLM
-
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    STATE["model"] = fully_shard(model)
-    STATE["publisher"] = sp.Publisher(model, "127.0.0.1:0", dtype=torch.bfloat16)
-    STATE["publisher"].publish()
-    return STATE["publisher"].address
+def tiny(kind, seed):
+    """Return a random model, whose biases and norms are random too."""
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(kind, **SIZES, **KINDS[kind])
+    model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    for parameter in model.parameters():
+        parameter += 0.3 * torch.randn_like(parameter) * (parameter.ndim == 1)
+    return model.bfloat16()
 
 
-def train_and_publish(rank, folder):
-    from transformers import AutoTokenizer
+def check(model, answer):
+    """Compare vLLM's tokens and log-probabilities with those of transformers."""
+    tokens, logprobs = map(torch.tensor, answer)
+    logits = copy.deepcopy(model).float()(torch.tensor([PROMPT + answer[0]])).logits
+    due = logits[0, len(PROMPT) - 1 : -1].log_softmax(-1).gather(1, tokens[:, None])[:, 0]
+    # Rounding can send a token to another expert. Wrong weights are off by 2 and more.
+    assert (due - logprobs).abs().median() < 0.15
 
-    model, tokens = STATE["model"], AutoTokenizer.from_pretrained(folder)(PROMPT + TAUGHT).input_ids
-    model(torch.tensor([tokens]), labels=torch.tensor([tokens])).loss.backward()
-    torch.optim.SGD(model.parameters(), lr=0.02).step()
-    STATE["publisher"].publish()
+
+class InProcess:
+    def __init__(self, folder, **options):
+        from vllm import LLM
+
+        self.llm = LLM(folder, skip_tokenizer_init=True, enforce_eager=True, **SMALL, **options)
+
+    def answer(self):
+        from vllm import SamplingParams
+
+        greedy = SamplingParams(temperature=0, max_tokens=9, ignore_eos=True, logprobs=0)
+        (result,) = self.llm.generate({"prompt_token_ids": PROMPT}, greedy, use_tqdm=False)
+        tokens, logprobs = result.outputs[0].token_ids, result.outputs[0].logprobs
+        return list(tokens), [own[n].logprob for n, own in zip(tokens, logprobs, strict=True)]
+
+    def connect(self, publisher, **options):
+        self.llm.init_weight_transfer_engine(
+            {"init_info": {"address": publisher.address, **options}}
+        )
+
+    def version(self):
+        return self.llm.get_weight_version()
+
+    def close(self):
+        self.llm.llm_engine.engine_core.shutdown()
 
 
-def engine(folder, width, how, address):
-    """Print the greedy text, and for each line of input pull first."""
-    from vllm import LLM, SamplingParams
+class Served:
+    def __init__(self, folder, tokenizes=False, **options):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        self.llm, flags = f"http://127.0.0.1:{port}", ["--skip-tokenizer-init"] * (not tokenizes)
+        for name, value in (SMALL | options | {"host": "127.0.0.1", "port": port}).items():
+            text = json.dumps(value) if isinstance(value, dict) else value
+            flags.append(f"--{name.replace('_', '-')}={text}")
+        command = [
+            Path(sys.executable).with_name("vllm"),
+            "serve",
+            folder,
+            "--enforce-eager",
+            *flags,
+        ]
+        self.process = subprocess.Popen(command, env=os.environ | {"VLLM_SERVER_DEV_MODE": "1"})
+        while self.process.poll() is None:
+            with suppress(OSError), urlopen(f"{self.llm}/health"):
+                return
+            time.sleep(1)
+        raise AssertionError("the server has ended")
 
-    options = {
-        "checkpoint": {},
-        "updates": {"load_format": "dummy", "weight_transfer_config": {"backend": "shardplan"}},
-        "start": {"load_format": "shardplan", "model_loader_extra_config": {"address": address}},
-    }[how]
-    llm = LLM(folder, tensor_parallel_size=width, **SMALL, **options)
-    if how == "updates":
-        llm.init_weight_transfer_engine({"init_info": {"address": address}})
-    for _ in sys.stdin:
-        if how == "updates":
-            llm.start_weight_update()
-            llm.update_weights({"update_info": {}})
-            llm.finish_weight_update()
-        (result,) = llm.generate(PROMPT, SamplingParams(temperature=0, max_tokens=12))
-        print(f"\ntext: {json.dumps(result.outputs[0].text)}", flush=True)
+    def post(self, route, **body):
+        headers = {"Content-Type": "application/json"}
+        with urlopen(Request(self.llm + route, json.dumps(body).encode(), headers)) as answer:
+            return json.load(answer)
+
+    def answer(self):
+        greedy = {"temperature": 0, "max_tokens": 9, "ignore_eos": True, "logprobs": 0}
+        as_ids = {"return_token_ids": True, "return_tokens_as_token_ids": True}
+        (choice,) = self.post("/v1/completions", prompt=PROMPT, **greedy, **as_ids)["choices"]
+        return choice["token_ids"], choice["logprobs"]["token_logprobs"]
+
+    def connect(self, publisher, **options):
+        self.post(
+            "/init_weight_transfer_engine", init_info={"address": publisher.address, **options}
+        )
+
+    def version(self):
+        with urlopen(f"{self.llm}/weight_info") as answer:
+            return json.load(answer)["weight_version"]
+
+    def close(self):
+        self.process.terminate()
+        self.process.wait(120)
 
 
 @contextmanager
-def started(*arguments):
-    command, pipe = [sys.executable, __file__, json.dumps(arguments)], subprocess.PIPE
-    options = {"stdin": pipe, "stdout": pipe, "text": True, "env": os.environ | ENVIRONMENT}
-    with subprocess.Popen(command, **options) as process:
-        try:
-            yield process
-        finally:
-            process.communicate()  # vLLM goes on logging while it shuts down
-
-
-def next_text(process):
-    print(file=process.stdin, flush=True)
-    for line in process.stdout:
-        print(line, end="")
-        if line.startswith("text: "):
-            return json.loads(line.removeprefix("text: "))
-    raise AssertionError("the engine has ended")
-
-
-@pytest.mark.timeout(1800)
-@pytest.mark.parametrize(("model", "width"), [(WITH_BIASES, 1), (INSTRUCT, 3), (INSTRUCT, 1)])
-def test_vllm_says_what_the_trainer_has(tmp_path, model, width):
-    from huggingface_hub import hf_hub_download
-
-    folder = str(tmp_path)
-    for file in ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"):
-        hf_hub_download(model, file, local_dir=folder)
-    trainers = Trainers()
+def started(how, folder, **options):
+    engine = how(str(folder), **options)
     try:
-        address = trainers.run(publish, folder, timeout=600)[0]
-        with started(folder, width, "checkpoint", address) as process:
-            due = next_text(process)
-        assert "Paris" in due or model != INSTRUCT
-        with started(folder, width, "updates", address) as process:
-            assert next_text(process) == due
-            trainers.run(train_and_publish, folder, timeout=600)
-            trained = next_text(process)
-        assert trained != due
-        if (model, width) == (INSTRUCT, 1):
-            with started(folder, width, "start", address) as process:
-                assert next_text(process) == trained
+        yield engine
     finally:
-        trainers.stop()
+        engine.close()
 
 
-if __name__ == "__main__":
-    engine(*json.loads(sys.argv[1]))
+@pytest.mark.parametrize(
+    ("how", "kind", "width"),
+    [
+        (InProcess, "qwen2", 2),
+        (Served, "qwen2", 2),
+        (InProcess, "qwen3_moe", 2),
+        (Served, "qwen3_moe", 2),
+        (InProcess, "gpt2", 1),
+    ],
+)
+def test_vllm_answers_as_each_version_does(tmp_path, how, kind, width):
+    model = tiny(kind, 0)
+    model.save_pretrained(tmp_path)
+    with started(how, tmp_path, tensor_parallel_size=width, **UPDATED) as engine:
+        check(model, engine.answer())
+        # The second trainer has another address, and a value head that vLLM does not know.
+        for seed, delta in ((1, False), (3, True)):
+            if delta:
+                model.v_head = torch.nn.Linear(256, 1)
+            with sp.Publisher(model, "127.0.0.1:0", delta=delta) as publisher:
+                engine.connect(publisher, in_place=delta)
+                assert vllm_plugin.update(engine.llm, timeout=0.1) is None
+                for version in (seed, seed + 1):
+                    model.load_state_dict(tiny(kind, version).state_dict(), strict=False)
+                    assert publisher.publish(version) == vllm_plugin.update(engine.llm)
+                    assert engine.version() == str(version) and publisher.wait(1, timeout=0)
+                    check(model, answer := engine.answer())
+                with pytest.raises(sp.ShardplanError, match="is gone"):
+                    vllm_plugin.update(engine.llm, version=0)
+                check(model, engine.answer())
+        some = {
+            n: own for n, own in model.state_dict().items() if "k_proj" not in n and "ln_f" not in n
+        }
+        with sp.Publisher(some, "127.0.0.1:0") as publisher:
+            publisher.publish()
+            with pytest.raises(HTTPError if how is Served else Exception, match=r"500|unwritten"):
+                engine.connect(publisher)
+        assert engine.answer()[0] == answer[0]
+
+
+def test_a_layer_with_no_source_can_be_kept(tmp_path):
+    model, other = tiny("qwen2", 0), tiny("qwen2", 1)
+    model.save_pretrained(tmp_path)
+    src = {name: own for name, own in other.state_dict().items() if ".mlp." not in name}
+    with (
+        started(InProcess, tmp_path, **UPDATED) as engine,
+        sp.Publisher(src, "127.0.0.1:0") as publisher,
+    ):
+        publisher.publish()
+        engine.connect(publisher, keep=["*.mlp.*"])
+        vllm_plugin.update(engine.llm)
+        model.load_state_dict(src, strict=False)
+        check(model, engine.answer())
+
+
+def test_an_engine_starts_from_a_publisher_as_from_a_checkpoint(tmp_path):
+    model = tiny("qwen3_moe", 0)
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(tmp_path)
+    with sp.Publisher(model, "127.0.0.1:0") as publisher:
+        publisher.publish()
+        options = {"model_loader_extra_config": {"address": publisher.address}, "dtype": "bfloat16"}
+        with started(
+            InProcess, tmp_path, tensor_parallel_size=2, load_format="shardplan", **options
+        ) as engine:
+            check(model, engine.answer())
+
+
+def test_the_example_trains_a_real_model():
+    name, script = "HuggingFaceTB/SmolLM2-135M-Instruct", Path(__file__).parents[1] / "examples"
+    with started(Served, name, tokenizes=True, load_format="dummy", **UPDATED) as engine:
+        launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        command = [sys.executable, *launch, "--nproc-per-node=2", script / "rl_loop.py", engine.llm]
+        print(text := subprocess.check_output(command, text=True))
+        assert "Version 2: " in text
+        # With no newer version, vLLM's own route gives up, and the server goes on.
+        with sp.Publisher(
+            transformers.AutoModelForCausalLM.from_pretrained(name), "127.0.0.1:0"
+        ) as idle:
+            engine.connect(idle)
+            engine.post("/start_weight_update")
+            with pytest.raises(HTTPError, match="500"):
+                engine.post("/update_weights", update_info={})
+        assert engine.answer()

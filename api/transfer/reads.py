@@ -19,7 +19,7 @@ from ..ir.layout.boxes import Box, is_filled
 from ..ir.layout.layout import Layout, Shape, placements_of, shard_table
 from ..ir.layout.placements import Partial
 from ..planner import checked_options, plan_reads
-from ..shards import InBoxes, InLayout, check_shapes, shapes_of, views_of
+from ..shards import InBoxes, InLayout, check_shapes, device_of, shapes_of, views_of
 from ..shards.views import with_split_dims
 from .catalog import PassiveSource, TensorInfo
 from .destinations import Prepared
@@ -84,6 +84,9 @@ class Reads:
         sizes = source.read_bytes(memory_limit), source.packs_below
         self._reading = ReadRunner(_lower(tensors, self._sharing.to_read, *sizes, turn))
         self.reads, self.total_bytes = self._reading.reads, self._reading.total_bytes
+        shards = match.shards_in(match.prepared.entries).values()
+        devices = (device_of(one) for own in shards for one in listed(own))
+        self._device = next((device for device in devices if str(device) != "cpu"), "cpu")
 
     def _wants_of(self, rank: int) -> Iterator[tuple[Shape, Box, str, list[int]]]:
         in_catalog = [self._numbers[name] for name in self._match.source.catalog]
@@ -122,6 +125,16 @@ class Reads:
         if writes.prepared.before:
             writes.prepared.before()
         self._reading.run(reader, self._sharing.views_to_read(writes.views), on_progress)
+
+    def fetch(self, reader: Reader, on_progress: Callable[[], object]) -> None:
+        """Make this rank's reads into a copy in host memory, and leave the destination alone."""
+        self._reading.fetch(reader, self._device, on_progress)
+
+    def commit(self, writes: Writes) -> None:
+        """Write what has been fetched. This takes the place of `read`."""
+        if writes.prepared.before:
+            writes.prepared.before()
+        self._reading.commit(self._sharing.views_to_read(writes.views))
 
     def complete(
         self, writes: Writes, adjust: Callable[[str, Shape, Box, Tensor], None] | None = None

@@ -1,94 +1,123 @@
-"""A weight-transfer engine and a model loader for vLLM, both of which use a Subscriber."""
+"""What vLLM calls in each worker: a weight-transfer engine, and a model loader."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from vllm.distributed import get_world_group
-from vllm.distributed.weight_transfer.base import (
-    WeightTransferEngine,
-    WeightTransferInitInfo,
-    WeightTransferUpdateInfo,
-)
+from vllm import envs
+from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferUpdateInfo
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
 from ..ir.errors import ShardplanError
-from ..transfer.loaders import LoaderDestination
-from ..transfer.publishing.subscriber import Subscriber
-from .staging import Staging
+from .reloading import Options, Reloader, engine_group, loader_of
+
+# A server does nothing else while it waits for a version.
+_SERVER_WAITS_SECONDS = 5
 
 
 @dataclass
-class Options(WeightTransferInitInfo):
-    """The arguments of a Subscriber. A trainer often has tensors that an engine does not take."""
+class Wanted(WeightTransferUpdateInfo):
+    """The arguments of a pull."""
 
-    address: str
-    token: str | None = field(default=None, repr=False)
-    transport: str = "auto"
-    timeout: float = 60
-    memory_limit: int | str | None = None
-    strict: bool = False
-    keep: list[str] = field(default_factory=list)
-    in_place: bool = False
-    """Whether to write straight into the parameters, which vLLM must not have repacked."""
-
-    def subscriber(self, loader: Any) -> Subscriber:
-        arguments = {name: value for name, value in vars(self).items() if name != "in_place"}
-        return Subscriber(loader, group=get_world_group().cpu_group, **arguments)
-
-
-@dataclass
-class NoOptions(WeightTransferUpdateInfo):
-    pass
+    version: int | None = None
+    timeout: float | None = None
 
 
 class SubscribingEngine(WeightTransferEngine):
-    """Each `update_weights` pulls the next version."""
+    """Each `update_weights` pulls a version, and is whole by itself."""
 
-    init_info_cls, update_info_cls = Options, NoOptions
+    init_info_cls, update_info_cls = Options, Wanted
     supports_draft_weight_update = False
-    _subscriber: Subscriber | None = None
+    _reloader: Reloader | None = None
+
+    @property
+    def reloader(self) -> Reloader:
+        if self._reloader is None:
+            raise ShardplanError("No publisher is known; call init_weight_transfer_engine first.")
+        return self._reloader
 
     def init_transfer_engine(self, init_info: Options) -> None:
         self.shutdown()
-        self._staging = None if init_info.in_place else Staging(self.model, self.model_config)
-        self._destination = LoaderDestination((self._staging or self.model).load_weights)
-        self._subscriber = init_info.subscriber(self._destination)
+        try:
+            self._reloader = Reloader(self.model, self.model_config, self.device, init_info)
+        except ShardplanError:
+            # vLLM reads no answer after the first failure, and would take it for the next one.
+            if engine_group().is_last_rank:
+                raise
 
     def start_weight_update(self) -> None:
-        """Do nothing, so that a pull which fails leaves a staged engine as it was."""
+        """Do nothing, so that the weights stay as they are if no version comes."""
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
-        # vLLM's own would wait for an accelerator, even on a machine that has none.
+        # vLLM's own would wait for an accelerator even on a machine that has none.
         self.receive_weights(self.parse_update_info(update_info))
 
-    def receive_weights(self, update_info: NoOptions) -> None:
-        if self._subscriber is None:
-            raise ShardplanError("No address is known; call init_weight_transfer_engine first.")
-        self._subscriber.pull()
-        if self._staging:
-            self._staging.apply(self._destination.unwritten)
+    def receive_weights(self, update_info: Wanted) -> None:
+        timeout = update_info.timeout
+        if timeout is None and envs.VLLM_SERVER_DEV_MODE:
+            timeout = _SERVER_WAITS_SECONDS
+        self.reloader.pull(update_info.version, timeout)
 
     def finish_weight_update(self) -> None:
         """Do nothing, as each update is whole."""
 
     def shutdown(self) -> None:
-        if self._subscriber:
-            self._subscriber.close()
-        self._subscriber = None
+        if self._reloader:
+            self._reloader.close()
+        self._reloader = None
+
+
+def run_on_a_worker(worker: Any, step: str, version: int | None) -> dict[str, object]:
+    """Do a worker's part of `update`: look for a version, or pull it. A fault is returned."""
+    engine = getattr(worker, "weight_transfer_engine", None)
+    try:
+        if not isinstance(engine, SubscribingEngine):
+            raise ShardplanError("Start vLLM with weight_transfer_config={'backend': 'shardplan'}.")
+        if step == "poll":
+            return {"version": engine.reloader.poll(version)}
+        _update(worker, engine.reloader, version)
+        return {"version": engine.reloader.version}
+    except ShardplanError as fault:
+        # A server with data parallelism passes on the answers of its first engine alone.
+        if worker.parallel_config.data_parallel_index and engine_group().is_last_rank:
+            raise
+        return {"fault": str(fault)}
+
+
+def _update(worker: Any, reloader: Reloader, version: int | None) -> None:
+    worker.start_weight_update()
+    try:
+        worker.update_weights({"version": version, "timeout": reloader.options.timeout})
+    except ShardplanError:
+        if not reloader.is_spoiled:  # vLLM takes the weights for spoiled until an update ends
+            worker.start_weight_update()
+            worker.finish_weight_update()
+        raise
+    worker.finish_weight_update()
 
 
 class SubscribingLoader(BaseModelLoader):
     """Starts an engine from the publisher's newest version, in place of a checkpoint."""
 
-    def download_model(self, model_config: Any) -> None:
-        """Do nothing, as there are no files."""
-
-    def load_weights(self, model: Any, model_config: Any) -> None:
+    def _options(self) -> Options:
         try:
-            options = Options(**self.load_config.model_loader_extra_config)
+            return Options(**self.load_config.model_loader_extra_config)
         except TypeError as error:
             raise ShardplanError(
                 f"model_loader_extra_config is wrong ({error}); write {{'address': 'host:port'}}."
             ) from None
-        with options.subscriber(model.load_weights) as subscriber:
+
+    def download_model(self, model_config: Any) -> None:
+        """Do nothing, as there are no files."""
+
+    def load_weights(self, model: Any, model_config: Any) -> None:
+        with self._options().subscriber(loader_of(model)) as subscriber:
             subscriber.pull()
+
+    def reload_model(self, vllm_config: Any, model_config: Any, model: Any, **_: Any) -> None:
+        """Pull the newest version into a model that has run, as after a sleep of level 2."""
+        device = next(model.parameters()).device
+        reloader = Reloader(model, model_config, device, self._options())
+        try:
+            reloader.pull(None, None)
+        finally:
+            reloader.close()

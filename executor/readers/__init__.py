@@ -1,1 +1,1 @@
-"""Runs one-sided reads: from a publisher over gloo or NIXL, and from files. These load torch."""
+"""Runs one-sided reads: from files, and from another process with NIXL. These load torch."""

@@ -16,7 +16,7 @@ from ...ir.dtypes import DTYPES
 from ...ir.geometry.strided_copies import StridedView
 from ..arrays.torch import TORCH, torch_dtype
 from ..transports.transport import Wait
-from .reader import Reader, ReceiveBuffer, as_bytes, box_of
+from .reader import Reader, ReceiveBuffer, as_bytes, box_of, memory_at
 
 # One more call of the system takes about as long as copying so many bytes.
 _SKIPPED_BYTES = 2**12
@@ -43,11 +43,12 @@ class FileReader(Reader):
     A file that ends too early raises EOFError.
     """
 
-    stages = False
-
     def __init__(self, locate: Locate, most_bytes: int) -> None:
         self._locate, self._most_bytes = locate, most_bytes
         self._staging = TORCH.empty((most_bytes,), "uint8", "cpu")
+
+    def staging(self, size: int, device: object) -> None:
+        return None
 
     def start(self, number: int, buffer: ReceiveBuffer) -> Wait:
         pieces = buffer.read.pieces
@@ -99,7 +100,7 @@ class FileReader(Reader):
 
 def _read_runs(file: int, starts: Sequence[int], length: int, flat: Tensor) -> None:
     """Fill flat bytes with a run of `length` from each offset."""
-    memory, read = flat.numpy().data, os.preadv
+    memory, read = memory_at(flat.data_ptr(), len(flat)), os.preadv
     for place, start in zip(count(0, length), starts, strict=False):
         done = read(file, (memory[place : place + length],), start)
         while done < length:

@@ -1,219 +1,151 @@
-"""Reads by NIXL, straight from a publisher's host or GPU memory. The publisher does no work."""
+"""Reads another process's host or GPU memory with NIXL, over RDMA, NVLink or shared memory."""
 
+import ctypes
+import os
 import time
 import uuid
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...ir.geometry.columns import Ints, ints, spread
-from ..lowering.reads import Read, run_lengths, strides_of
-from ..transports.transport import Wait
-from .reader import Reader, ReceiveBuffer, Views
+from ...ir.geometry.columns import Ints
+from ..arrays.torch import TORCH
 
 # With NIXL's default of 0, its idle thread would spin on a whole core.
 _IDLE_MICROSECONDS = 100_000
 _HOST = -1
-# A prepared region takes about 90 bytes. Requests beyond these are made anew in each pull.
-_MOST_KEPT_REGIONS = 2**17
+# Over TCP, UCX serves reads of any address to whoever connects, and can abort the serving process.
+# Without TCP it needs shared memory to report a dead peer. An emulated read is a thousand times
+# slower than NVLink, so it is better as an error.
+_UCX_OPTIONS = "TLS=^tcp,MM_ERROR_HANDLING=y,PROTO_EMULATION_ENABLE=n"
 
 
-class Remote(NamedTuple):
-    """How to reach one rank of a publisher. `device` is its GPU's index, or -1 for the host."""
+def has_rdma() -> bool:
+    """Tell whether this process can open an RDMA device. A container may see one that it cannot."""
+    for device in Path("/dev/infiniband").glob("uverbs*"):
+        with suppress(OSError):
+            os.close(os.open(device, os.O_RDWR))
+            return True
+    return False
 
-    metadata: bytes
+
+def obstacle(*, on_loopback: bool) -> str | None:
+    """Say why NIXL cannot be used safely here, or return None if it can."""
+    if not find_spec("nixl"):
+        return "it is not installed; install shardplan[nixl]"
+    listed = os.environ.get("UCX_TLS", "^tcp")  # which overrides the agent's own option
+    names = set(listed.removeprefix("^").split(","))
+    if "tcp" not in names if listed.startswith("^") else names & {"all", "tcp"}:
+        return (
+            f"UCX_TLS={listed} lets it fall back on TCP, where it can abort the trainer; unset it"
+        )
+    if not (on_loopback or has_rdma()):
+        return "this host has no RDMA device; use a loopback address, or the transport tcp"
+    return None
+
+
+class Regions(NamedTuple):
+    """The addresses of some regions of memory. `device` is a GPU's index, or -1 for the host."""
+
+    starts: Ints
     device: int
 
 
 class Agent:
-    """This process's NIXL agent. With `on_loopback`, it listens only on the loopback interface."""
+    """A NIXL agent. It opens no TCP port, and its failures are RuntimeErrors."""
 
-    def __init__(self, *, on_loopback: bool) -> None:
+    def __init__(self) -> None:
         # The package's own wrapper would fix the idle time at 0, and offers to unpickle.
-        self.nixl: Any = import_module("nixl")._bindings  # noqa: SLF001
-        config = self.nixl.nixlAgentConfig()
+        self._nixl: Any = import_module("nixl")._bindings  # noqa: SLF001
+        config = self._nixl.nixlAgentConfig()
         config.useProgThread, config.pthrDelay = True, _IDLE_MICROSECONDS
-        self.agent = self.nixl.nixlAgent(f"shardplan-{uuid.uuid4().hex}", config)
-        self.agent.createBackend("UCX", {"engine_config": "NET_DEVICES=lo"} if on_loopback else {})
-        self._registered: dict[tuple[int, int, int], tuple[Any, weakref.ref[Any]]] = {}
-        """For each (address, size, device), NIXL's descriptor list and the registered storage."""
+        with _as_runtime_error():
+            self._agent = self._nixl.nixlAgent(f"shardplan-{uuid.uuid4().hex}", config)
+            self._agent.createBackend("UCX", {"engine_config": _UCX_OPTIONS})
+        self._registered: dict[tuple[int, int, int], tuple[Any, Any]] = {}
+        """For each (address, size, device), NIXL's descriptor list and the storage."""
+        self._peers: dict[int, tuple[bytes, str]] = {}
+        self._requests: set[int] = set()
 
-    def register(self, tensors: Iterable[Tensor]) -> bool:
-        """Register these tensors' storages and drop all others. Return True if anything changed."""
+    def register(self, tensors: Iterable[Tensor]) -> None:
+        """Register these tensors' storages and drop all others.
+
+        A storage can get other pages at the same address, so drop it before its owner may do that.
+        """
         storages = ((tensor.untyped_storage(), tensor.get_device()) for tensor in tensors)
         wanted = {(s.data_ptr(), s.nbytes(), device): s for s, device in storages if s.nbytes()}
-        # A new storage at a freed one's address has other pages, so it is registered again.
-        gone = [key for key, (_, old) in self._registered.items() if old() is None]
-        gone += self._registered.keys() - wanted.keys() - set(gone)
-        for region in gone:
-            self.agent.deregisterMem(self._registered.pop(region)[0], [])
-        new = wanted.keys() - self._registered.keys()
-        for address, size, device in new:
-            regions = self.nixl.nixlRegDList(
-                self.kind(device), [(address, size, max(device, 0), "")]
-            )
-            self.agent.registerMem(regions, [])
-            storage = weakref.ref(wanted[address, size, device])
-            self._registered[address, size, device] = regions, storage
-        return bool(gone or new)
-
-    def kind(self, device: int) -> Any:
-        return self.nixl.DRAM_SEG if device == _HOST else self.nixl.VRAM_SEG
-
-    def regions(self, starts: Ints, sizes: Ints, device: int) -> Any:
-        columns = starts, sizes, np.full_like(sizes, max(device, 0))
-        return self.nixl.nixlXferDList(self.kind(device), np.stack(columns, 1).astype(np.uint64))
+        with _as_runtime_error():
+            for region in self._registered.keys() - wanted.keys():
+                self._agent.deregisterMem(self._registered[region][0], [])
+                del self._registered[region]
+            for region in wanted.keys() - self._registered.keys():
+                address, size, device = region
+                row = address, size, max(device, 0), ""
+                descriptors = self._nixl.nixlRegDList(self._kind(device), [row])
+                self._agent.registerMem(descriptors, [])
+                self._registered[region] = descriptors, wanted[region]
 
     def metadata(self) -> bytes:
-        return bytes(self.agent.getLocalMD())
+        """Return what a peer needs in order to read the registered memory."""
+        return bytes(self._agent.getLocalMD())
 
+    def meet(self, peer: int, metadata: bytes) -> None:
+        """Take note of a peer's present metadata."""
+        known, name = self._peers.get(peer, (None, None))
+        if known != metadata:
+            with _as_runtime_error():
+                if name:
+                    self._agent.invalidateRemoteMD(name)
+                self._peers[peer] = metadata, self._agent.loadRemoteMD(metadata)
 
-class NixlReader(Reader):
-    """The subscriber's side of reads over NIXL.
-
-    Set `slot` before each run, and call `locate` whenever the publisher's memory has changed.
-    """
-
-    packs_below = 2**12
-
-    def __init__(self, timeout: float, *, on_loopback: bool) -> None:
-        self._agent: Any = Agent(on_loopback=on_loopback)
-        self._timeout, self.slot = timeout, 0
-        self._names: dict[int, str] = {}
-        self._requests: dict[tuple[int, int], list[int]] = {}
-        """The prepared requests of each slot and read."""
-        self._regions = 0
-        self._places: list[Any] = []
-
-    def locate(
-        self, remotes: Sequence[Remote], addresses: Callable[[int, Read], Ints], is_one_block: bool
-    ) -> None:
-        """Record how to reach the publisher's memory, and drop all prepared requests.
-
-        `addresses(slot, read)` gives the address of the source shard for each piece and tensor.
-        `is_one_block` says that each rank keeps a slot in a single allocation.
-        """
-        self._is_one_block = is_one_block
-        self._release()
+    def start_read(self, peer: int, local: Regions, remote: Regions, sizes: Ints) -> int:
+        """Start to read a peer's regions into registered ones, and return the request."""
         with _as_runtime_error():
-            for name in self._names.values():
-                self._agent.agent.invalidateRemoteMD(name)
-        self._remotes, self._addresses, self._names = remotes, addresses, {}
+            ends = self._descriptors(local, sizes), self._descriptors(remote, sizes)
+            name = self._peers[peer][1]
+            request: int = self._agent.createXferReq(self._nixl.NIXL_READ, *ends, name, "", [])
+            self._requests.add(request)
+            self._agent.postXferReq(request, "")
+        return request
 
-    def staging_device(self, views: Views) -> torch.device:
-        return next(iter(views.values()))[0].device
-
-    def begin(self, views: Views, staging: Sequence[Tensor]) -> None:
-        on_device = [
-            view for boxes in views.values() for view in boxes if view.device == staging[0].device
-        ]
-        places = [(view.data_ptr(), view.stride(), view.dtype) for view in (*on_device, *staging)]
+    def wait(self, request: int, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
         with _as_runtime_error():
-            is_new = self._agent.register([*on_device, *staging])
-        if is_new or places != self._places:
-            self._release()
-            self._places = places
-        _synchronize(staging[0])
-
-    def start(self, number: int, buffer: ReceiveBuffer) -> Wait:
-        agent, done, is_kept = self._agent.agent, self._agent.nixl.NIXL_SUCCESS, True
-        with _as_runtime_error():
-            if (key := (self.slot, number)) not in self._requests:
-                self._requests[key], regions = self._prepared(buffer)
-                self._regions += regions
-                is_kept = self._regions <= _MOST_KEPT_REGIONS
-            requests = self._requests[key]
-            unfinished = [request for request in requests if agent.postXferReq(request, "") != done]
-
-        def wait() -> None:
-            deadline = time.monotonic() + self._timeout
-            for request in unfinished:
-                with _as_runtime_error():
-                    while self._agent.agent.getXferStatus(request) != done:
-                        if time.monotonic() > deadline:
-                            raise RuntimeError(f"no data came for {self._timeout:g} s")
-                        time.sleep(0)
-            if not is_kept:
-                self._release_requests(self._requests.pop(key))
-            buffer.unpack()
-            _synchronize(buffer.staging)
-
-        return wait
-
-    def _prepared(self, buffer: ReceiveBuffer) -> tuple[list[int], int]:
-        """Create a NIXL request for each peer. Return the requests and their number of regions."""
-        may_merge = self._is_one_block and buffer.read.is_packed
-        peer, remote_addresses, local_addresses, sizes = _runs(
-            buffer, self._addresses(self.slot, buffer.read), may_merge
-        )
-        agent, requests = self._agent, []
-        for rows in np.split(np.arange(len(peer)), np.flatnonzero(np.diff(peer)) + 1):
-            remote = self._remotes[rank := int(peer[rows[0]])]
-            if rank not in self._names:
-                self._names[rank] = agent.agent.loadRemoteMD(remote.metadata)
-            local = agent.regions(local_addresses[rows], sizes[rows], buffer.staging.get_device())
-            far = agent.regions(remote_addresses[rows], sizes[rows], remote.device)
-            operation = agent.nixl.NIXL_READ
-            requests.append(
-                agent.agent.createXferReq(operation, local, far, self._names[rank], "", [])
-            )
-        return requests, len(peer)
-
-    def _release_requests(self, requests: Iterable[int]) -> None:
-        for request in requests:
-            with suppress(RuntimeError), _as_runtime_error():
-                self._agent.agent.releaseXferReq(request)
-
-    def _release(self) -> None:
-        for requests in self._requests.values():
-            self._release_requests(requests)
-        self._requests, self._regions = {}, 0
+            while self._agent.getXferStatus(request) != self._nixl.NIXL_SUCCESS:
+                if time.monotonic() > deadline:
+                    raise RuntimeError(f"no data came for {timeout:g} s")
+                time.sleep(0)
+            self._requests.remove(request)
+            self._agent.releaseXferReq(request)
 
     def close(self) -> None:
-        self._release()
+        """Cancel all reads, and release the memory."""
+        while self._requests:
+            with suppress(RuntimeError), _as_runtime_error():
+                self._agent.releaseXferReq(self._requests.pop())
         self._agent = None
+        self._registered.clear()
 
+    def _kind(self, device: int) -> Any:
+        return self._nixl.DRAM_SEG if device == _HOST else self._nixl.VRAM_SEG
 
-def _runs(buffer: ReceiveBuffer, shards: Ints, may_merge: bool) -> tuple[Ints, Ints, Ints, Ints]:
-    """List a read's contiguous runs as columns: peer, remote address, local address and bytes."""
-    pieces, width = buffer.read.pieces, buffer.read.dtype.size
-    length = run_lengths(pieces.size, pieces.strides)
-    runs, count = pieces.elements // length, len(buffer.read.tensors)
-    piece, number = spread(np.zeros_like(runs), runs * count)
-    tensor, run = np.divmod(number, runs[piece])
-    first = run * length[piece]
-    index = first[:, None] // strides_of(pieces.size)[piece] % pieces.size[piece]
-    positions = pieces.offset[piece] + (index * pieces.strides[piece]).sum(1)
-    remote_addresses = shards[piece, tensor] + positions * width
-    local_addresses, sizes = (
-        buffer.addresses()[piece, tensor] + first * width,
-        length[piece] * width,
-    )
-    peer = pieces.peer[piece]
-    follows = (
-        (np.diff(remote_addresses) == sizes[:-1])
-        & (np.diff(local_addresses) == sizes[:-1])
-        & (np.diff(peer) == 0)
-    )
-    # A region must lie in one registered storage on each side.
-    starts = np.flatnonzero(np.concatenate([[True], ~(follows & may_merge)]))
-    return (
-        peer[starts],
-        remote_addresses[starts],
-        local_addresses[starts],
-        ints(np.add.reduceat(sizes, starts)),
-    )
+    def _descriptors(self, regions: Regions, sizes: Ints) -> Any:
+        rows = np.empty((len(sizes), 3), np.uint64)
+        rows[:, 0], rows[:, 1], rows[:, 2] = regions.starts, sizes, max(regions.device, 0)
+        return self._nixl.nixlXferDList(self._kind(regions.device), rows)
 
 
 @contextmanager
 def _as_runtime_error() -> Iterator[None]:
-    """Convert NIXL's errors, which share no base class, to the RuntimeError that readers raise."""
+    """Convert NIXL's errors, which share no base class."""
     try:
         yield
     except Exception as error:
@@ -222,7 +154,26 @@ def _as_runtime_error() -> Iterator[None]:
         raise RuntimeError(str(error)) from None
 
 
-def _synchronize(like: Tensor) -> None:
-    """Wait for the current stream of a tensor's GPU, since NIXL knows nothing of streams."""
-    if not like.is_cpu:
-        torch.get_device_module(like.device).current_stream(like.device).synchronize()
+def shareable_memory(size: int, device: Any) -> Tensor:
+    """Allocate bytes that NIXL can read or fill at full speed.
+
+    With expandable segments, torch's own GPU memory has no CUDA IPC handle, and so no NVLink.
+    """
+    if torch.device(device).type != "cuda" or not size:
+        return TORCH.empty((size,), "uint8", device)  # type: ignore[no-any-return]
+    with torch.cuda.device(device):
+        torch.cuda.synchronize()  # which makes the device's context current in this thread
+        return torch.as_tensor(_DriverAllocation(size), device=device)
+
+
+class _DriverAllocation:
+    """Memory from CUDA's driver. A tensor made from this keeps it alive."""
+
+    def __init__(self, size: int) -> None:
+        driver, address = ctypes.CDLL("libcuda.so.1"), ctypes.c_uint64()
+        torch.cuda.empty_cache()  # torch may be holding all the free memory
+        if status := driver.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(size)):
+            raise MemoryError(f"CUDA cannot allocate {size:,} bytes (error {status}).")
+        weakref.finalize(self, driver.cuMemFree_v2, address).atexit = False
+        layout = {"shape": (size,), "typestr": "|u1", "data": (address.value, False)}
+        self.__cuda_array_interface__ = layout | {"version": 2}

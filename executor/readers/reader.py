@@ -1,9 +1,11 @@
 """The interface of a reader, and the loop that runs a rank's reads on any reader."""
 
+import ctypes
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,16 +20,27 @@ Views = Mapping[int, Sequence[Tensor]]
 """For each tensor's index, the destination of each box that this rank holds of it."""
 
 
+_WRITABLE = 0x200
+_memory_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+
+
 class ReceiveBuffer:
     """The memory that receives one read: the destination itself where possible, or else staging.
 
-    Staging has room for all of the read, ordered by piece and then by tensor.
+    Staging has room for all of the read, ordered by piece and then by tensor. Without `views`, or
+    unless it `may_be_direct`, all of the read goes there.
     """
 
-    def __init__(self, read: Read, views: Views, staging: Tensor) -> None:
+    def __init__(
+        self, read: Read, views: Views, staging: Tensor, *, may_be_direct: bool = True
+    ) -> None:
         self.read, self.staging = read, staging
-        self._views = [views[tensor] for tensor in read.tensors.tolist()]
+        self._views = [views[tensor] for tensor in read.tensors.tolist()] if views else []
         self._dtype = torch_dtype(read.dtype.name)
+        # A GPU's memory is filled from staging, as it may be mapped anew between two runs.
+        self.is_all_staged = read.is_packed or not (views and may_be_direct and staging.is_cpu)
         self.sizes: Ints = read.pieces.elements * read.dtype.size
         self.starts: Ints = (self.sizes.cumsum() - self.sizes) * len(read.tensors)
         """Each piece's first byte in staging."""
@@ -35,13 +48,15 @@ class ReceiveBuffer:
     @cached_property
     def is_direct(self) -> Flags:
         """For each piece and tensor, whether it can be received straight into the destination."""
-        pieces, like = self.read.pieces, (self._dtype, self.staging.device)
+        pieces = self.read.pieces
+        if self.is_all_staged:
+            return np.zeros((len(pieces.peer), len(self.read.tensors)), bool)
         fits = [
-            [v.is_contiguous() and (v.dtype, v.device) == like for v in views]
+            [view.is_cpu and view.is_contiguous() and view.dtype == self._dtype for view in views]
             for views in self._views
         ]
         is_flat = run_lengths(pieces.size, strides_of(pieces.box_shape)) == pieces.elements
-        direct: Flags = np.array(fits).T[pieces.box] & is_flat[:, None] & (not self.read.is_packed)
+        direct: Flags = np.array(fits).T[pieces.box] & is_flat[:, None]
         return direct
 
     def target(self, piece: int, tensor: int) -> Tensor:
@@ -50,26 +65,33 @@ class ReceiveBuffer:
         view = self._views[tensor][pieces.box[piece]]
         return box_of(view, pieces.corner[piece].tolist(), pieces.size[piece].tolist())
 
-    def flat(self, piece: int, tensor: int) -> Tensor:
-        """Return the flat bytes into which a piece of a tensor is received."""
-        if self.is_direct[piece, tensor]:
-            return as_bytes(self.target(piece, tensor))
-        size = int(self.sizes[piece])
-        return self.staging.narrow(0, int(self.starts[piece]) + tensor * size, size)
-
     def addresses(self) -> Ints:
-        """Return the address of `flat`, for each piece and tensor."""
-        pieces = self.read.pieces
+        """Return the address at which each piece of each tensor is to be received."""
+        pieces, count = self.read.pieces, len(self.read.tensors)
+        staged = self.staging.data_ptr() + self.starts[:, None]
+        staged = staged + self.sizes[:, None] * np.arange(count)
+        if self.is_all_staged:
+            return ints(staged)
         boxes = ints([[view.data_ptr() for view in views] for views in self._views]).T[pieces.box]
         skip = (pieces.corner * strides_of(pieces.box_shape)).sum(axis=1) * self.read.dtype.size
-        staged = self.starts[:, None] + self.sizes[:, None] * np.arange(len(self._views))
-        return np.where(self.is_direct, boxes + skip[:, None], self.staging.data_ptr() + staged)
+        return np.where(self.is_direct, boxes + skip[:, None], staged)
 
-    def unpack(self) -> None:
-        """Copy the staged pieces to their destinations."""
+    def unpack(self) -> set[torch.device]:
+        """Copy the staged pieces to their destinations, with one upload for each GPU.
+
+        Returns the devices, which may still be reading the staging memory.
+        """
+        staged: dict[torch.device, list[tuple[Tensor, int]]] = {}
+        starts, sizes = self.starts.tolist(), self.sizes.tolist()
         for piece, tensor in np.argwhere(~self.is_direct).tolist():
-            target = self.target(piece, tensor)
-            target.copy_(self.flat(piece, tensor).view(self._dtype).view(target.shape))
+            target, start = self.target(piece, tensor), starts[piece] + tensor * sizes[piece]
+            staged.setdefault(target.device, []).append((target, start // self._dtype.itemsize))
+        used = self.staging[: self.read.total_bytes]
+        for device, pairs in staged.items():
+            flat = used.to(device, non_blocking=device.type != "cpu").view(self._dtype)
+            sources = [flat[start : start + one.numel()].view(one.shape) for one, start in pairs]
+            TORCH.copy_all([target for target, _ in pairs], sources)
+        return set(staged)
 
 
 def box_of(tensor: Tensor, corner: Sequence[int], size: Sequence[int]) -> Tensor:
@@ -80,54 +102,114 @@ def as_bytes(contiguous: Tensor) -> Tensor:
     return contiguous.as_strided((contiguous.numel(),), (1,)).view(torch.uint8)
 
 
+def memory_at(address: int, size: int) -> memoryview:
+    """Return host memory as a buffer. `Tensor.numpy` would make its storage fixed in size."""
+    memory: memoryview = _memory_at(address, size, _WRITABLE)
+    return memory
+
+
+def host_memory(size: int, device: Any) -> Tensor:
+    """Allocate bytes in host memory, pinned if they are copied to or from this device by CUDA."""
+    if torch.device(device).type == "cuda":
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+    memory: Tensor = TORCH.empty((size,), "uint8", "cpu")
+    return memory
+
+
 class Reader(ABC):
     """Fetches one rank's reads. A reader that loses its source raises RuntimeError."""
 
-    packs_below = 0
-    """Pieces of fewer bytes than this are packed together with others."""
-    stages = True
-    """Whether it needs staging memory."""
-
-    def staging_device(self, views: Views) -> torch.device:
-        return torch.device("cpu")
+    def staging(self, size: int, device: torch.device) -> Tensor | None:
+        """Allocate memory for a read on its way to a device, or none if it fills targets itself."""
+        return host_memory(size, device)
 
     def begin(self, views: Views, staging: Sequence[Tensor]) -> None:  # noqa: B027
         """Prepare for all the reads of one run."""
 
     @abstractmethod
     def start(self, number: int, buffer: ReceiveBuffer) -> Wait:
-        """Start the read with this index, and return a function that waits until it is unpacked."""
+        """Start the read with this index, and return a function that waits until it has arrived."""
+
+    def end(self) -> None:  # noqa: B027
+        """Let go of the destination's memory, after a run that has succeeded."""
 
     def close(self) -> None:  # noqa: B027
         """Release the source. The reader writes nothing after this."""
 
 
 class ReadRunner:
-    """Runs a rank's reads with double buffering, and keeps the staging memory between runs."""
+    """Runs a rank's reads, either into the destination or into a copy in host memory."""
 
     def __init__(self, reads: Sequence[Read]) -> None:
         self.reads = reads
         sizes = [read.total_bytes for read in reads]
         self.total_bytes, self._largest = sum(sizes), max(sizes, default=0)
-        self._staging: list[Tensor] = []
+        self._staging: list[Tensor | None] = []
+        self._staging_is_for: object = None
+        self._copy: list[Tensor] = []
 
+    @torch.inference_mode()
     def run(self, reader: Reader, views: Views, on_progress: Callable[[], object]) -> None:
-        """Perform all reads, unpacking each while the next is in flight."""
+        """Read into the destination, unpacking each read while the next is in flight."""
         if not self.reads:
             return
-        device, size = reader.staging_device(views), self._largest * reader.stages
-        with torch.inference_mode():
-            if not self._staging or self._staging[0].device != device:
-                self._staging = [TORCH.empty((size,), "uint8", device) for _ in range(2)]
-            TORCH.mark_written([view for boxes in views.values() for view in boxes])
-            reader.begin(views, self._staging)
-            waits: deque[Wait] = deque()
-            for number, read in enumerate(self.reads):
-                if len(waits) == 2:
-                    waits.popleft()()
-                    on_progress()
-                waits.append(
-                    reader.start(number, ReceiveBuffer(read, views, self._staging[number % 2]))
-                )
-            for wait in waits:
-                wait()
+        device = device_among(views)
+        if self._staging_is_for != (type(reader), device):
+            self._staging = [reader.staging(self._largest, device) for _ in range(2)]
+            self._staging_is_for = type(reader), device
+        staging = [one for one in self._staging if one is not None]
+        _mark_written(views)
+        reader.begin(views, staging)
+        memory = staging or [torch.empty(0, device="cpu")] * 2
+        in_flight: deque[tuple[Wait, ReceiveBuffer]] = deque()
+
+        def finish_the_oldest() -> None:
+            wait, buffer = in_flight.popleft()
+            wait()
+            _wait_for(buffer.unpack() if staging else ())
+            on_progress()
+
+        for number, read in enumerate(self.reads):
+            if len(in_flight) == 2:
+                finish_the_oldest()
+            buffer = ReceiveBuffer(read, views, memory[number % 2])
+            in_flight.append((reader.start(number, buffer), buffer))
+        while in_flight:
+            finish_the_oldest()
+        reader.end()
+
+    def fetch(self, reader: Reader, device: Any, on_progress: Callable[[], object]) -> None:
+        """Read into a copy that this keeps, for a destination on a device."""
+        if not self.reads:
+            return
+        self._copy = self._copy or [host_memory(read.total_bytes, device) for read in self.reads]
+        reader.begin({}, self._copy)
+        for number, (read, memory) in enumerate(zip(self.reads, self._copy, strict=True)):
+            reader.start(number, ReceiveBuffer(read, {}, memory))()
+            on_progress()
+
+    @torch.inference_mode()
+    def commit(self, views: Views) -> None:
+        """Write the copy into the destination."""
+        _mark_written(views)
+        devices = set()
+        for read, memory in zip(self.reads, self._copy, strict=True):
+            devices |= ReceiveBuffer(read, views, memory, may_be_direct=False).unpack()
+        _wait_for(devices)
+
+
+def _wait_for(devices: Iterable[torch.device]) -> None:
+    """Wait for the current stream of each GPU, since sockets and NIXL know nothing of streams."""
+    for device in devices:
+        if device.type != "cpu":
+            torch.get_device_module(device).current_stream(device).synchronize()
+
+
+def device_among(views: Views) -> torch.device:
+    """Return the first GPU that has one of the views, or else the host."""
+    devices = (view.device for boxes in views.values() for view in boxes if not view.is_cpu)
+    return next(devices, torch.device("cpu"))
+
+
+def _mark_written(views: Views) -> None:
+    TORCH.mark_written([view for boxes in views.values() for view in boxes])

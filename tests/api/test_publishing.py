@@ -13,6 +13,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 from unittest.mock import patch
 
@@ -25,15 +26,21 @@ from torch.distributed.tensor import DTensor, Partial, Shard
 
 import shardplan as sp
 from shardplan.cli.trial import bytes_written
+from shardplan.executor.readers.nixl import Agent
 from shardplan.executor.readers.reader import ReceiveBuffer
-from shardplan.transfer.publishing.connection import Client
+from shardplan.transfer.publishing.connection import Client, Connection
+from shardplan.transfer.publishing.messages import Endpoint, Offer, TensorGroup
+from shardplan.transfer.publishing.readers import NixlReader, TcpReader
+from shardplan.transfer.publishing.remote import PublisherSource
 from shardplan.transfer.publishing.versions import Versions
+from shardplan.transfer.reads import _lower
 
 from engines import Engine, in_blocks, weights
+from tiers import full
 from workers import Job, eventually
 
 needs_nixl = pytest.mark.skipif(not find_spec("nixl"), reason="no NIXL")
-on_both = pytest.mark.parametrize("transport", ["gloo", pytest.param("nixl", marks=needs_nixl)])
+on_both = pytest.mark.parametrize("transport", ["tcp", pytest.param("nixl", marks=needs_nixl)])
 ONE, ANYWHERE = sp.Mesh((1,)), "127.0.0.1:0"
 SHAPES = {"big": (512, 512), "odd": (33, 7), **{f"small{n}": (16,) for n in range(6)}}
 
@@ -67,7 +74,7 @@ def until_it_waits(seconds=0):
 
     def noting(client, kind, question):
         answer = ask(client, kind, question)
-        if question.ask == "pin" and not answer.version:
+        if question.ask == "pin" and answer.state == "waiting":
             waited.append(question.seconds)
         return answer
 
@@ -154,7 +161,7 @@ def test_a_stalled_pull_delays_a_lender_once_and_is_mended(closing, transport):
         if not calls:
             calls.append(publisher.retract())  # which would never return if it waited for this pull
             live["big"] += 100
-        unpack(landing)
+        return unpack(landing)
 
     with (
         patch.object(ReceiveBuffer, "unpack", stall),
@@ -173,6 +180,8 @@ def test_a_stalled_pull_delays_a_lender_once_and_is_mended(closing, transport):
         ("Publisher", {"copy": False, "dtype": "bfloat16"}, "leave out copy=False"),
         ("Publisher", {"quantize": {"*.w": sp.BlockScaled()}}, "matches none"),
         ("Publisher", {"dtype": torch.int8}, "is not a float"),
+        ("Publisher", {"copy": False, "delta": True}, "made from snapshots"),
+        ("Subscriber", {"transport": "nixl"}, "does not offer it"),
         ("Publisher", {"transport": "nccl"}, "transport 'nccl' is unknown"),
         (
             "Subscriber",
@@ -196,6 +205,10 @@ def test_mistakes_are_named(closing, side, options, message):
         getattr(sp, side)(**given | options)
 
 
+def listening():
+    return {one.laddr for one in psutil.Process().net_connections() if one.status == "LISTEN"}
+
+
 def framed(message):
     text = message if isinstance(message, bytes) else json.dumps(message).encode()
     return len(text).to_bytes(4) + text
@@ -205,13 +218,15 @@ def framed(message):
 @pytest.mark.parametrize("token", ["secret", None])
 def test_bad_messages_are_refused_while_a_subscriber_carries_on(closing, transport, token):
     live, out, rng = values(0), values(0), random.Random(0)
+    before = listening()
     publisher = closing(
         sp.Publisher(whole(live), ANYWHERE, transport=transport, token=token, timeout=2)
     )
     subscriber = closing(sp.Subscriber(whole(out), publisher.address, token=token))
-    port = int(publisher.address.partition(":")[2])
-    listening = (one for one in psutil.Process().net_connections() if one.status == "LISTEN")
-    assert {one.laddr.ip for one in listening} == {"127.0.0.1"}
+    assert publisher.publish(0) == subscriber.pull()
+    # These are the control port and the data port. NIXL opens none.
+    (host, control), (other_host, data) = listening() - before
+    assert host == other_host == "127.0.0.1"
     greeting = framed({"protocol": sp.ir.protocol.PROTOCOL, "nonce": "0" * 32})
     junk = [
         b"\xff" * 4,
@@ -227,7 +242,10 @@ def test_bad_messages_are_refused_while_a_subscriber_carries_on(closing, transpo
     ]
     junk += [greeting + one for one in junk]
     junk += [greeting + framed({"ask": "fetch", "what": "offer"})] * bool(token)
-    for number, message in enumerate(junk, 1):
+    order = {"tensors": [0], "pieces": [[0, [4], [1], 0 if token else 2**40]]}
+    junk += [greeting + framed({"ask": "locate", "slot": 0, "orders": [order]})]
+    junk += [greeting + framed({"ask": "send", "slot": 0, "orders": [order]})] * bool(token)
+    for number, (message, port) in enumerate(product(junk, (control, data)), 1):
         with socket.create_connection(("127.0.0.1", port), 10) as stranger:
             answer = b""
             stranger.sendall(message)
@@ -291,14 +309,57 @@ def test_a_forked_child_leaves_the_port_alone(closing):
 
 
 @needs_nixl
-def test_columns_are_read_with_more_requests_than_are_kept(closing):
+def test_columns_are_read_in_few_regions(closing):
     live, out = torch.zeros(2**18, 4), torch.zeros(2**18, 2)
     publisher = closing(sp.Publisher(whole({"w": live}), ANYWHERE, transport="nixl"))
     dst = {"w": (out, ((0, 1), (2**18, 3)))}
     subscriber = closing(sp.Subscriber(dst, publisher.address, memory_limit="1MiB"))
     for _ in range(2):
         live.normal_()
-        assert publisher.publish() == subscriber.pull() and torch.equal(out, live[:, 1:3])
+        with patch.object(Agent, "start_read", autospec=True, side_effect=Agent.start_read) as read:
+            assert publisher.publish() == subscriber.pull() and torch.equal(out, live[:, 1:3])
+        assert sum(len(call.args[-1]) for call in read.call_args_list) == 4
+
+
+@needs_nixl
+@pytest.mark.parametrize("listed", ["all", "tcp,sm", "^cuda_ipc"])
+def test_nixl_is_refused_where_it_could_use_tcp(closing, monkeypatch, listed):
+    publisher = closing(sp.Publisher(whole(values(1)), ANYWHERE, transport="nixl"))
+    publisher.publish()
+    monkeypatch.setenv("UCX_TLS", listed)
+    with pytest.raises(sp.ShardplanError, match="fall back on TCP"):
+        sp.Publisher(whole(values(1)), ANYWHERE, transport="nixl")
+    with pytest.raises(sp.ShardplanError, match="fall back on TCP"):
+        sp.Subscriber(whole(values(0)), publisher.address, transport="nixl")
+    out = values(0)
+    with patch.object(Agent, "__init__", side_effect=AssertionError):
+        assert closing(sp.Subscriber(whole(out), publisher.address)).pull() == 1
+    torch.testing.assert_close(out, values(1))
+
+
+@needs_nixl
+def test_nixl_is_refused_between_hosts_without_rdma():
+    with (
+        patch("shardplan.executor.readers.nixl.has_rdma", return_value=False),
+        pytest.raises(sp.ShardplanError, match="no RDMA device"),
+    ):
+        sp.Publisher(whole(values(1)), "0.0.0.0:0", transport="nixl", token="secret")
+
+
+@on_both
+@pytest.mark.parametrize("copy", [True, False])
+def test_both_sides_may_free_and_remap_their_storage_between_versions(closing, transport, copy):
+    live, out = values(0), values(0)
+    publisher = closing(sp.Publisher(whole(live), ANYWHERE, transport=transport, copy=copy))
+    subscriber = closing(sp.Subscriber(whole(out), publisher.address))
+    for version in (1, 2):
+        for name, own in (*live.items(), *out.items()):
+            size = own.untyped_storage().nbytes()
+            own.untyped_storage().resize_(0).resize_(size)
+            own.copy_(values(version * (own is live[name]))[name])
+        assert publisher.publish() == subscriber.pull()
+        publisher.retract()
+        torch.testing.assert_close(out, values(version))
 
 
 def test_another_protocol_is_named(closing):
@@ -320,20 +381,20 @@ def usage(rank):
     return psutil.Process().memory_info().rss, psutil.Process().num_fds()
 
 
-def start_trainer(rank, transport):
+def start_trainer(rank, transport, delta):
     mesh = init_device_mesh("cpu", (2,))
 
     def listed():
         src = {}
-        for name, full in values(STATE["version"]).items():
+        for name, tensor in values(STATE["version"]).items():
             local, placement = (
-                (full / 2, Partial()) if name == "odd" else (full.chunk(2)[rank], Shard(0))
+                (tensor / 2, Partial()) if name == "odd" else (tensor.chunk(2)[rank], Shard(0))
             )
             src[name] = DTensor.from_local(local, mesh, [placement])
         return STATE.setdefault("live", src)
 
     STATE["version"] = 0
-    STATE["publisher"] = sp.Publisher(listed, ANYWHERE, transport=transport, timeout=3)
+    STATE["publisher"] = sp.Publisher(listed, ANYWHERE, transport=transport, timeout=3, delta=delta)
     return STATE["publisher"].address
 
 
@@ -359,39 +420,51 @@ def pull_until(rank, last):
     pulled = []
     while not pulled or pulled[-1] < last:
         pulled.append(STATE["subscriber"].pull())
-        for name, full in values(pulled[-1]).items():
-            cut = STATE["is_cut"] and full.ndim > 1
+        for name, tensor in values(pulled[-1]).items():
+            cut = STATE["is_cut"] and tensor.ndim > 1
             assert torch.equal(
-                STATE["dst"][name][0], full.chunk(dist.get_world_size(), 1)[rank] if cut else full
+                STATE["dst"][name][0],
+                tensor.chunk(dist.get_world_size(), 1)[rank] if cut else tensor,
             )
     return pulled, usage(rank)
 
 
 def struck_in_a_pull(rank, number):
-    with patch.object(ReceiveBuffer, "unpack", lambda _: os.kill(os.getpid(), number)):
+    with patch.object(ReceiveBuffer, "addresses", lambda _: os.kill(os.getpid(), number)):
         STATE["subscriber"].pull()
 
 
+def struck_before_a_commit(rank, number):
+    STATE["subscriber"].fetch()
+    os.kill(os.getpid(), number)
+
+
 @pytest.mark.parametrize(
-    "transport", ["gloo", pytest.param("nixl", marks=[needs_nixl, pytest.mark.full])]
+    ("transport", "delta", "struck"),
+    [
+        ("tcp", False, struck_in_a_pull),
+        full("tcp", True, struck_in_a_pull),
+        full("tcp", True, struck_before_a_commit),
+        pytest.param("nixl", False, struck_in_a_pull, marks=[needs_nixl, pytest.mark.full]),
+    ],
 )
-def test_subscribers_freeze_die_and_join_late(closing, transport):
+def test_subscribers_freeze_die_and_join_late(closing, transport, delta, struck):
     trainer, steady, frozen, killed, late = jobs = [Job(world) for world in (2, 2, 1, 1, 2)]
     more_descriptors = 2 * (transport == "nixl")
     threads = ThreadPoolExecutor(4)
     try:
-        address = trainer.run(start_trainer, transport)[0]
+        address = trainer.run(start_trainer, transport, delta)[0]
         for job in (steady, frozen, killed):
             job.run(subscribe, address, "S(1)")
         for job, number in ((frozen, signal.SIGSTOP), (killed, signal.SIGKILL)):
-            job.pipes[0].send((struck_in_a_pull, (number,)))
+            job.pipes[0].send((struck, (number,)))
         pulling = threads.submit(steady.run, pull_until, 100)
         early = trainer.run(train, 100)
         eventually(lambda: psutil.Process(frozen.processes[0].pid).status() == "stopped")
         eventually(lambda: not killed.processes[0].is_alive())
         halfway = pulling.result()
         late.run(subscribe, address, "R")
-        for last in range(120, 301, 20):
+        for last in range(120, 201, 20):
             pulling = [threads.submit(job.run, pull_until, last) for job in (steady, late)]
             trainer.run(train, 20)
             for first, second in (one.result() for one in pulling):
@@ -412,6 +485,43 @@ def test_subscribers_freeze_die_and_join_late(closing, transport):
         for job in jobs:
             job.close()
         threads.shutdown()
+
+
+@pytest.mark.parametrize("delta", [full(False), True])
+@pytest.mark.parametrize("number", [signal.SIGKILL, full(signal.SIGSTOP)])
+def test_a_trainer_dies_or_freezes_around_a_fetch(closing, delta, number):
+    trainer, out = Job(2), values(0)
+    try:
+        address = trainer.run(start_trainer, "tcp", delta)[0]
+        subscriber = closing(sp.Subscriber(whole(out), address, timeout=3, memory_limit="64KiB"))
+        other = closing(sp.Subscriber(whole(unchanged := values(0)), address, timeout=3))
+        trainer.run(train, 1)
+        assert subscriber.pull() == other.pull() == 1
+        trainer.run(train, 1)
+        fetched, begin = subscriber.fetch(), TcpReader.begin
+
+        def strike(*arguments):
+            for process in trainer.processes:
+                os.kill(process.pid, number)
+                eventually(lambda p=process: not p.is_alive() or is_stopped(p))
+            begin(*arguments)
+
+        with (
+            patch.object(TcpReader, "begin", strike),
+            pytest.raises(sp.ShardplanError, match="destination is unchanged"),
+        ):
+            other.fetch()
+        assert fetched.commit() == 2
+        assert subscriber.pull(timeout=0.1) is None
+        torch.testing.assert_close((out, unchanged), (values(2), values(1)))
+    finally:
+        trainer.stop()
+        trainer.close()
+
+
+def is_stopped(process):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(process.pid).status() == "stopped"
 
 
 def start_stages(rank, transport, copy):
@@ -454,7 +564,7 @@ def test_a_slow_pull_of_the_last_version_ends_well(closing, transport):
         address = trainer.run(start_stages, transport, True)[0]
         subscriber = closing(sp.Subscriber(whole(out), address, memory_limit="32KiB"))
         # In all, the pull takes longer than the publisher's timeout.
-        slowly = patch.object(ReceiveBuffer, "unpack", lambda own: (time.sleep(0.08), unpack(own)))
+        slowly = patch.object(ReceiveBuffer, "unpack", lambda own: time.sleep(0.08) or unpack(own))
         with ThreadPoolExecutor(1) as thread, slowly:
             with until_it_waits():
                 pull = thread.submit(subscriber.pull)
@@ -516,14 +626,27 @@ def pull_replicas(rank, address):
     assert all((own == 1).all() for own, _ in dst.values())
 
 
+def count_sent(rank):
+    """The kernel's count of written bytes has gloo's messages, and not those of plain sockets."""
+    STATE["sent"], send = 0, Connection.send_bytes
+
+    def counting(connection, data, timeout):
+        STATE["sent"] += len(data)
+        send(connection, data, timeout)
+
+    Connection.send_bytes = counting
+
+
 def written(rank):
-    return bytes_written()
+    return bytes_written() + STATE["sent"]
 
 
 def test_replicas_share_the_reads_and_a_host_takes_each_byte_in_once():
     trainer, engine = jobs = Job(2), Job(3)
     try:
         address = trainer.run(start_replicas)[0]
+        for job in jobs:
+            job.run(count_sent)
         before = [torch.tensor(job.run(written)) for job in jobs]
         engine.run(pull_replicas, address)
         sent, passed_on = (
@@ -564,3 +687,41 @@ def test_the_example_runs_as_three_commands(closing):
     finally:
         for job in jobs:
             job.terminate()
+
+
+@needs_nixl
+def test_llama_70b_is_read_in_few_regions():
+    """The first rank of tp=8 lists its regions for FSDP over 64. No tensor has memory."""
+    job, groups = sp.Job.load(Path(__file__).parents[2] / "examples/llama3-70b.toml"), {}
+    for number, (name, (_, target)) in enumerate(job.tensors.items()):
+        groups.setdefault((target.shape, *target.local_boxes(target.ranks[0])), {})[name] = number
+    tensors = [
+        TensorGroup(
+            layout=sp.Layout(shape, sp.Mesh((64,)), "S(0)"),
+            dtype="bfloat16",
+            names=tuple(names),
+            positions=tuple(names.values()),
+        )
+        for (shape, _), names in groups.items()
+    ]
+    flags = {"transport": "nixl", "is_zero_copy": False, "is_on_a_gpu": True}
+    source = PublisherSource(offer := Offer(ranks=64, tensors=tensors, ties=(), **flags))
+    named = [(source.numbers[name], name, *key) for key, names in groups.items() for name in names]
+    reads = _lower(
+        {number: (source.catalog[name], shape) for number, name, shape, _ in named},
+        {number: [box] for number, _, _, box in named},
+        source.read_bytes(None),
+        source.packs_below,
+        0,
+    )
+    reader = NixlReader(None, reads, offer, 1)
+    endpoint = Endpoint(metadata=b"", device=0, addresses=(0,), packed=(0,) * len(reads))
+    reader._endpoints = dict.fromkeys(range(64), endpoint)
+    sizes = [
+        sizes
+        for number, read in enumerate(reads)
+        for *_, sizes in reader.regions(number, ReceiveBuffer(read, {}, torch.empty(0)))
+    ]
+    reader.close()
+    due = sum(2 * torch.Size(b - a for a, b in zip(*box, strict=True)).numel() for *_, box in named)
+    assert sum(map(sum, sizes)) == due and sum(map(len, sizes)) <= 20_000

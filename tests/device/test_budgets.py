@@ -215,3 +215,54 @@ def test_llama_70b_to_tp_8(lone_sim_workers, trainers, dtype, most_on_a_trainer,
         assert counts.backend_calls.keys() == {"all_to_all"}
         assert counts.backend_calls["all_to_all"] <= most_calls
         assert (counts.host_syncs, counts.uploads) == (0, 0)
+
+
+def counts_of_publishing_llama_70b(_, options):
+    """Count a second version of the float32 shards that one of 64 trainers has. It has no peers."""
+    tensors = sp.Job.load(EXAMPLES / "llama3-70b.toml").tensors
+    shapes = {name: (end.shape[0] // 64, *end.shape[1:]) for name, (end, _) in tensors.items()}
+    with simulated.as_one_rank(0, 1):
+        src = {name: torch.empty(shape, device="sim") for name, shape in shapes.items()}
+        with sp.Publisher(src, "127.0.0.1:0", dtype="bfloat16", **options) as publisher:
+            publisher.publish()
+            with simulated.counting() as counts:
+                publisher.publish()
+    return counts
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("options", "most_launches"), [({}, 100), ({"quantize": {"*.[qkvo]": sp.BlockScaled()}}, 500)]
+)
+def test_llama_70b_is_published_with_few_syncs(lone_sim_workers, options, most_launches):
+    (counts,) = lone_sim_workers.run(counts_of_publishing_llama_70b, options, timeout=240)
+    assert counts.host_syncs <= 10 and not counts.elements_cast_on_the_host
+    assert counts.launches <= most_launches
+
+
+def publishing_many_tensors(place, delta):
+    rows, columns = (sp.Layout((64, 64), sp.Mesh((4,)), text) for text in ("S(0)", "S(1)"))
+    wholes = {f"w{n}": FULL[n : n + 64, :64] for n in range(100)}
+    src = {name: (own.chunk(4)[place.rank].to(place.kind), rows) for name, own in wholes.items()}
+    room = partial(torch.zeros, 64, 16, dtype=torch.bfloat16, device=place.kind)
+    dst = {name: (room(), columns) for name in wholes}
+    with (
+        sp.Publisher(src, "127.0.0.1:0", place.group, dtype="bfloat16", delta=delta) as publisher,
+        sp.Subscriber(dst, publisher.address, place.group, transport="tcp") as subscriber,
+    ):
+        for factor in (2, 4, 8):
+            torch._foreach_mul_([own for own, _ in src.values()], 2)
+            with counting_syncs(place) as published:
+                publisher.publish()
+            with counting_syncs(place) as pulled:
+                subscriber.pull()
+            assert published.host_syncs <= 10 and pulled.host_syncs <= 10
+            assert published.downloads <= 10 and pulled.uploads <= 10
+            for name, own in wholes.items():
+                due = (factor * own).bfloat16().chunk(4, 1)[place.rank]
+                assert torch.equal(dst[name][0].cpu(), due)
+
+
+@pytest.mark.parametrize("delta", [False, True])
+def test_publishing_syncs_a_few_times(device_ranks, delta):
+    device_ranks.run(publishing_many_tensors, delta)

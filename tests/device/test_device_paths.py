@@ -222,7 +222,7 @@ def a_default_device_changes_nothing(place, folder):
         with simulated.counting() as counts:
             sp.load(path, loaded, place.group)
         with (
-            sp.Publisher(src, "127.0.0.1:0", place.group, transport="gloo") as publisher,
+            sp.Publisher(src, "127.0.0.1:0", place.group, transport="tcp") as publisher,
             sp.Subscriber(pulled, publisher.address, place.group) as subscriber,
         ):
             publisher.publish()

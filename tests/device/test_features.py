@@ -79,7 +79,7 @@ def host_memory_for_nixl(place):
     """The simulated device's memory is the host's, and UCX must be told so."""
     if place.kind == "cuda":
         return nullcontext()
-    return patch.object(Agent, "kind", lambda agent, device: agent.nixl.DRAM_SEG)
+    return patch.object(Agent, "_kind", lambda agent, device: agent._nixl.DRAM_SEG)
 
 
 def publish_and_pull(place, transport, copy):
@@ -111,7 +111,7 @@ needs_nixl = [pytest.mark.full, pytest.mark.skipif(not find_spec("nixl"), reason
 
 
 @pytest.mark.parametrize("copy", [True, False], ids=["snapshot", "live"])
-@pytest.mark.parametrize("transport", ["gloo", pytest.param("nixl", marks=needs_nixl)])
+@pytest.mark.parametrize("transport", ["tcp", pytest.param("nixl", marks=needs_nixl)])
 def test_a_subscriber_pulls_each_version(any_device_ranks, transport, copy):
     any_device_ranks.run(publish_and_pull, transport, copy)
 

@@ -16,9 +16,10 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from torch.utils.flop_counter import FlopCounterMode
 
 import shardplan as sp
-from shardplan.executor.readers.nixl import Agent, NixlReader
+from shardplan.executor.readers.nixl import Agent
 from shardplan.executor.transports.torch_functional import _cached_index
 from shardplan.pytorch.wrappers import AsyncTensor
+from shardplan.transfer.publishing.readers import NixlReader
 
 import simulated
 from four import Four
@@ -249,13 +250,11 @@ def nixl_on_the_simulated_device():
     start = NixlReader.start
 
     def announced(reader, number, landing):
-        for piece in range(len(landing.sizes)):
-            for tensor in range(len(landing.read.tensors)):
-                simulated.written_from_outside(landing.flat(piece, tensor))
+        simulated.written_from_outside(landing.staging)
         return start(reader, number, landing)
 
     stack = ExitStack()
-    stack.enter_context(patch.object(Agent, "kind", lambda agent, _: agent.nixl.DRAM_SEG))
+    stack.enter_context(patch.object(Agent, "_kind", lambda agent, _: agent._nixl.DRAM_SEG))
     stack.enter_context(patch.object(NixlReader, "start", announced))
     return stack
 
@@ -285,7 +284,7 @@ def publish_and_pull(place, transport):
         assert all(torch.equal(dst[name][0].cpu(), 2 * own) for name, own in due.items())
 
 
-@pytest.mark.parametrize("transport", ["gloo", full("nixl")])
+@pytest.mark.parametrize("transport", ["tcp", full("nixl")])
 def test_publishing(any_device_ranks, transport):
     if transport == "nixl" and not find_spec("nixl"):
         pytest.skip("NIXL is missing")

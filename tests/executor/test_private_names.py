@@ -70,7 +70,7 @@ def test_a_group_and_its_backend_can_be_read(store):
 
 def test_a_group_outside_the_registry_has_its_backend_named():
     store, timeout = dist.HashStore(), timedelta(seconds=5)
-    backend = dist.ProcessGroupGloo(store, 0, 1, torch_private.gloo_options("127.0.0.1", timeout))
+    backend = dist.ProcessGroupGloo(store, 0, 1, timeout)
     assert torch_private.timeout_of(backend, timedelta(0)) == timeout
     group = dist.ProcessGroup(store, 0, 1)
     group._register_backend(CPU, dist.ProcessGroup.BackendType.GLOO, backend)

@@ -33,8 +33,10 @@ class LoaderDestination(Destination):
 
     may_overlap = False  # tracing has found the overlaps, and whole tensors are new each time
 
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: Loader, then: Callable[[], None] | None = None) -> None:
+        """`then` is the last step of each run."""
         self._given = self._loader = loader
+        self._then = then
 
     def bind(self, catalog: Catalog, is_kept: Callable[[str], bool]) -> Prepared:
         self._catalog, self._is_kept = catalog, is_kept
@@ -104,6 +106,8 @@ class LoaderDestination(Destination):
             _fill(replay.late_fills, recording)
             if replay.needs_a_call:
                 _call(loader, whole, recording)
+            if self._then:
+                self._then()
 
         return Prepared(entries, partial(_fill, replay.early_fills, recording), finish)
 

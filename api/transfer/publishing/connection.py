@@ -1,7 +1,8 @@
-"""A connection on the control port: JSON messages of bounded size, after a proof of the token."""
+"""A connection to a publisher's port. Both sides prove the token before anything else is sent."""
 
 import hmac
 import ipaddress
+import math
 import os
 import secrets
 import socket
@@ -9,7 +10,7 @@ import threading
 import time
 import weakref
 from contextlib import suppress
-from importlib.util import find_spec
+from numbers import Integral, Real
 from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -18,7 +19,7 @@ from ...ir.errors import ShardplanError, brief
 from ...ir.limits import MAX_FILE_BYTES
 from ...ir.protocol import PROTOCOL
 from ...ir.serialize import LayoutsOfAFile
-from .messages import Greeting, Message, Question, Refusal
+from .messages import Greeting, Message, Question, Refusal, Transport
 
 _SOCKETS: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
@@ -78,11 +79,42 @@ def checked_token(token: Any) -> bytes:
     return token.encode() if isinstance(token, str) else token or b""
 
 
-def check_transport(name: Any) -> None:
-    if name not in ("auto", "gloo", "nixl"):
-        raise ShardplanError(f"The transport {brief(name)} is unknown; use auto, gloo or nixl.")
-    if name == "nixl" and not find_spec("nixl"):
-        raise ShardplanError("The transport nixl is not installed; install shardplan[nixl].")
+def checked_wait(timeout: Any) -> float:
+    """Return how long a call may wait, which is for ever if `timeout` is None."""
+    if timeout is None:
+        return math.inf
+    if isinstance(timeout, bool) or not isinstance(timeout, Real) or not float(timeout) >= 0:
+        raise ShardplanError(f"The timeout is {brief(timeout)}, but must be seconds, or None.")
+    return float(timeout)
+
+
+def checked_count(number: Any, what: str) -> int:
+    if isinstance(number, bool) or not isinstance(number, Integral) or not 0 <= int(number) < 2**62:
+        raise ShardplanError(f"The {what} is {brief(number)}, but must be an integer from 0 on.")
+    return int(number)
+
+
+def checked_transport(name: Any) -> Transport | None:
+    """Return the transport that a caller asks for, or None for "auto"."""
+    if name not in ("auto", "tcp", "gloo", "nixl"):
+        raise ShardplanError(f"The transport {brief(name)} is unknown; use auto, tcp or nixl.")
+    return None if name == "auto" else "nixl" if name == "nixl" else "tcp"
+
+
+def resolved(address: Address) -> tuple[int, Any]:
+    """Return the family and the socket address at which to listen."""
+    try:
+        family, *_, place = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
+    except (OSError, UnicodeError) as error:
+        raise cannot_listen(address, error) from None
+    return family, place
+
+
+def cannot_listen(address: Address, error: Exception) -> ShardplanError:
+    return ShardplanError(
+        f"The publisher cannot listen on {address} ({error}); name a free port on the host of its "
+        "first rank."
+    )
 
 
 def is_loopback(host: str) -> bool:
@@ -91,7 +123,7 @@ def is_loopback(host: str) -> bool:
 
 
 class Connection:
-    """One end of a connection to the control port. Any failure raises ShardplanError."""
+    """One end of a connection, for messages and raw bytes. Any failure raises ShardplanError."""
 
     def __init__(self, connected: socket.socket, peer: str) -> None:
         self.socket, self._peer = not_inherited(connected), peer
@@ -101,9 +133,23 @@ class Connection:
 
     def send(self, message: Message | bytes, timeout: float) -> None:
         text = message if isinstance(message, bytes) else message.model_dump_json().encode()
+        self.send_bytes(len(text).to_bytes(_LENGTH_BYTES) + text, timeout)
+
+    def send_bytes(self, data: bytes | memoryview, timeout: float | None) -> None:
         try:
             self.socket.settimeout(timeout)
-            self.socket.sendall(len(text).to_bytes(_LENGTH_BYTES) + text)
+            self.socket.sendall(data)
+        except OSError as error:
+            raise self._lost(error) from None
+
+    def receive_into(self, memory: memoryview, timeout: float) -> None:
+        """Fill memory. The timeout is for each part of it, so a slow link is no failure."""
+        try:
+            self.socket.settimeout(timeout)
+            while memory:
+                if not (size := self.socket.recv_into(memory)):
+                    raise ConnectionError("it closed the connection")
+                memory = memory[size:]
         except OSError as error:
             raise self._lost(error) from None
 
@@ -173,6 +219,11 @@ class Connection:
         with suppress(OSError):
             self.socket.shutdown(socket.SHUT_RD)
 
+    def abort(self) -> None:
+        """Wake any thread that waits to receive or to send. Nothing more is sent."""
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+
     def close(self) -> None:
         self.interrupt()
         self.socket.close()
@@ -183,12 +234,20 @@ def _proof(token: bytes, role: str, nonce: str) -> str:
 
 
 class Client(Connection):
-    """A connection to a publisher. Given the event `until`, it retries until that is set."""
+    """A connection to a publisher.
+
+    Given the event `until`, it retries for `timeout`, until that is set, or until the `deadline`.
+    """
 
     def __init__(
-        self, address: Address, token: bytes, timeout: float, until: threading.Event | None = None
+        self,
+        address: Address,
+        token: bytes,
+        timeout: float,
+        until: threading.Event | None = None,
+        deadline: float = math.inf,
     ) -> None:
-        deadline, self.timeout = time.monotonic() + timeout, timeout
+        deadline, self.timeout = min(time.monotonic() + timeout, deadline), timeout
         while True:
             try:
                 connected = socket.create_connection(address, timeout)
@@ -201,6 +260,7 @@ class Client(Connection):
                     ) from None
         super().__init__(connected, f"The publisher at {address}")
         try:
+            self.host: str = connected.getpeername()[0]
             self.introduce(token, timeout)
         except BaseException:
             self.close()
@@ -209,6 +269,10 @@ class Client(Connection):
     def ask_for_text(self, question: Question) -> bytes:
         self.send(question, self.timeout)
         return self.receive_text(MAX_FILE_BYTES, self.timeout + question.seconds)
+
+    def answer(self, kind: type[Expected]) -> Expected:
+        """Receive the answer to a question that has been sent."""
+        return self.parse(self.receive_text(MAX_FILE_BYTES, self.timeout), kind)
 
     def ask(self, kind: type[Expected], question: Question) -> Expected:
         return self.parse(self.ask_for_text(question), kind)

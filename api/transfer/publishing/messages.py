@@ -1,4 +1,4 @@
-"""What publishers and subscribers tell each other on the control port."""
+"""What publishers and subscribers tell each other on the control port and the data ports."""
 
 import math
 from typing import Annotated, Literal, Self
@@ -9,10 +9,10 @@ from ...ir.limits import MAX_RANKS, MAX_TENSORS
 from ...ir.serialize import Frozen, LayoutField, Whole, Wholes
 from ...ir.steps import DTypeName
 
-Transport = Literal["gloo", "nixl"]
+Transport = Literal["tcp", "nixl"]
 Hex = Annotated[str, Field(pattern="^[0-9a-f]{32,64}$")]
 Ranks = Annotated[StrictInt, Field(ge=1, le=MAX_RANKS)]
-Slot = Annotated[StrictInt, Field(ge=0, le=1)]
+Slot = Annotated[StrictInt, Field(ge=0, le=2)]
 
 
 class Message(Frozen):
@@ -61,21 +61,29 @@ class Offer(Message):
     ranks: Ranks
     transport: Transport
     is_zero_copy: StrictBool
+    has_deltas: StrictBool = False
+    is_on_a_gpu: StrictBool = False
+    """Whether the memory that subscribers read is a GPU's."""
     tensors: tuple[TensorGroup, ...]
     ties: tuple[tuple[str, ...], ...]
     is_as_saved: StrictBool = False
 
 
 class Endpoint(Message):
-    """Where NIXL finds one rank's memory: each slot's block, or each of the live shards."""
+    """Where NIXL finds a version on one rank."""
 
     metadata: bytes
     device: Annotated[StrictInt, Field(ge=-1)]
     addresses: Wholes
+    """That of the snapshot, or without one those of the live shards."""
+    packed: Wholes
+    """Where the pieces of each order lie back to back."""
 
 
-class Endpoints(Message):
-    ranks: tuple[Endpoint, ...]
+class DataPorts(Message):
+    """Each rank's host and port. A rank on the first rank's host has no host here."""
+
+    ranks: tuple[tuple[str | None, Whole], ...]
 
 
 class Joined(Message):
@@ -85,28 +93,24 @@ class Joined(Message):
 
 
 class Pinned(Message):
-    """A version that stays in its slot until the subscriber has read it, or 0 for none yet."""
+    """A version that stays in its slot until the subscriber has read it."""
 
-    version: Whole = 0
-    slot: Slot = 0
-    endpoints: Whole = 0
-    """How often the endpoints have changed."""
+    version: Whole
+    serial: Whole
+    """Its position among the publisher's versions, from 1."""
+    slot: Slot
+
+
+class Outcome(Message):
+    """How a wait for a version stands."""
+
+    state: Literal["waiting", "pinned", "timed out", "gone"]
+    pinned: Pinned | None = None
+    """The version that is pinned, or the last one if the wanted one is gone."""
 
 
 class Answer(Message):
     yes: StrictBool = True
-    value: bytes = b""
-
-
-class Member(Message):
-    ranks: Ranks
-    reaches: Annotated[str, Field(max_length=64)]
-    """The publisher's address that it has connected to."""
-
-
-class Subscribers(Message):
-    changes: Whole
-    by_name: dict[Hex, Member]
 
 
 class Question(Message):
@@ -118,7 +122,7 @@ class Question(Message):
 
 class Fetch(Question):
     ask: Literal["fetch"] = "fetch"
-    what: Literal["offer", "endpoints"]
+    what: Literal["offer", "ports"]
 
 
 class Join(Question):
@@ -131,11 +135,15 @@ class Join(Question):
 
 
 class Pin(Question):
-    """Asks for a version above `after`. All ranks of a subscriber number their pulls alike."""
+    """Asks for a version. All ranks of a subscriber number their pulls alike."""
 
     ask: Literal["pin"] = "pin"
     pull: Whole
+    version: Whole | None
     after: Whole
+    """Without a version, the newest is wanted once its serial number is above this."""
+    is_last: StrictBool
+    """Whether the pull ends on all its ranks if this question gets no version."""
 
 
 class Renew(Question):
@@ -145,20 +153,13 @@ class Renew(Question):
     is_done: StrictBool = False
 
 
-class ListSubscribers(Question):
-    """Asks for the subscribers, once they have changed more than `after` times."""
+class Holds(Question):
+    """Says that all ranks of a subscriber have written a version into their destinations."""
 
-    ask: Literal["subscribers"] = "subscribers"
-    after: Whole
-
-
-class Store(Question):
-    """Sets a key of the store in which a gloo group meets, or with no value gets it."""
-
-    ask: Literal["store"] = "store"
+    ask: Literal["holds"] = "holds"
     subscriber: Hex
-    key: Annotated[str, Field(max_length=256)]
-    value: bytes | None = None
+    """A name that stays the same when the subscriber connects again."""
+    serial: Whole
 
 
 class Drain(Question):
@@ -169,6 +170,24 @@ class Drain(Question):
     """The name of the one that is closing. Another may have taken its address."""
 
 
-class Request(RootModel[Fetch | Join | Pin | Renew | ListSubscribers | Store | Drain]):
-    model_config = ConfigDict(defer_build=True, val_json_bytes="base64")
-    root: Fetch | Join | Pin | Renew | ListSubscribers | Store | Drain = Field(discriminator="ask")
+class Request(RootModel[Fetch | Join | Pin | Renew | Holds | Drain]):
+    model_config = ConfigDict(defer_build=True)
+    root: Fetch | Join | Pin | Renew | Holds | Drain = Field(discriminator="ask")
+
+
+class Order(Message):
+    """One rank's part of a read. Each piece is a shard's index, a shape, strides and an offset."""
+
+    tensors: Wholes
+    pieces: tuple[tuple[Whole, Wholes, Wholes, Whole], ...]
+
+
+class DataRequest(Question):
+    """Asks a rank to send the pieces of a version, or to say where NIXL can read them."""
+
+    ask: Literal["send", "locate"]
+    slot: Slot
+    orders: tuple[Order, ...] | None
+    """None stands for those of the connection's last request."""
+    base: Whole | None = None
+    """The serial number of a version that the subscriber has, if it wants only the changes."""

@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from torch import Tensor
 from ...executor import Communicator
 from ...executor.arrays.torch import TORCH, torch_dtype
 from ...executor.lowering.reads import Read
+from ...executor.readers.nixl import shareable_memory
+from ...executor.readers.reader import host_memory
 from ...ir.dtypes import DTYPES
 from ...ir.errors import ShardplanError, brief
 from ...ir.geometry.columns import Ints, in_order, ints, places, total
@@ -22,13 +25,16 @@ from ..casts import CheckedCasts, chosen_dtypes
 from ..catalog import TensorInfo
 from ..peers import reduced_among_ranks
 from ..sources import JobSource
-from .messages import Endpoint, Offer, TensorGroup, Transport
+from .deltas import History
+from .messages import Endpoint, Offer, Pinned, TensorGroup
 
-_ALIGNMENT = 64
+ALIGNMENT = 64
+# A GPU casts so many bytes at a time into a buffer, which is then downloaded at once.
+_DOWNLOAD_BYTES = 2**26
 
 
 def make_offer(
-    source: JobSource, ranks: int, transport: Transport, casts: CheckedCasts, *, is_zero_copy: bool
+    source: JobSource, casts: CheckedCasts, *, is_zero_copy: bool, **fields: Any
 ) -> Offer:
     """Decide how each tensor travels. Floats are cast as told, and a partial tensor is reduced."""
     groups: dict[tuple[TensorInfo, str | None], list[str]] = defaultdict(list)
@@ -61,12 +67,11 @@ def make_offer(
         for ((layout, dtype, unsplit, is_value), narrowed_from), names in groups.items()
     )
     return Offer(
-        ranks=ranks,
-        transport=transport,
         is_zero_copy=is_zero_copy,
         tensors=tensors,
         ties=source.catalog.ties,
         is_as_saved=source.held.is_as_saved,
+        **fields,
     )
 
 
@@ -79,6 +84,8 @@ class Snapshots:
         self._blocks: dict[int, Tensor] = {}
         self.slots: dict[int, dict[int, list[Tensor]]] = {}
         """The shards of each version, by their tensors' numbers."""
+        self.device = torch.device(source.device if offer.is_on_a_gpu else "cpu")
+        self.history = History() if offer.has_deltas else None
         travels = {name: group.layout for group in offer.tensors for name in group.names}
         self._names = list(travels)
         self._partial = {n: info for n, info in source.held.items() if shard_table(info.layout).op}
@@ -87,35 +94,53 @@ class Snapshots:
         self._reduction = plan_many(ends, dtypes) if ends else None
 
     @torch.no_grad()
-    def fill(self, slot: int, shards: dict[str, list[Tensor]]) -> None:
+    def fill(self, new: Pinned, last: Pinned | None, shards: dict[str, list[Tensor]]) -> None:
         """Put the source's shards in a slot, and wait for the device. All ranks call this."""
         if self._offer.is_zero_copy:
-            self.slots[slot] = {number: shards[name] for number, name in enumerate(self._names)}
+            self.slots[new.slot] = {number: shards[name] for number, name in enumerate(self._names)}
         else:
-            if slot not in self.slots:
-                self._allocate(slot)
-            self._copy(shards, dict(zip(self._names, self.slots[slot].values(), strict=True)))
-        devices = {shard.device for own in shards.values() for shard in own if not shard.is_cpu}
-        for device in devices:
-            torch.get_device_module(device).synchronize(device)
+            if self.history:
+                self.history.stamps()  # the last comparison may still be reading this slot
+            if new.slot not in self.slots:
+                self._allocate(new.slot)
+            self._copy(shards, new.slot)
+        synchronize({shard.device for own in shards.values() for shard in own})
+        if self.history:
+            self.history.add(
+                new.serial, self.slots[last.slot] if last else None, self.slots[new.slot]
+            )
 
-    def _copy(self, shards: dict[str, list[Tensor]], out: dict[str, list[Tensor]]) -> None:
+    def _copy(self, shards: dict[str, list[Tensor]], slot: int) -> None:
+        out = dict(zip(self._names, self.slots[slot].values(), strict=True))
         if self._reduction:
             summands = {name: shards[name][0] for name in self._partial if shards[name]}
             sums = reduced_among_ranks(self._reduction, summands, self._communicator)
             shards = shards | {name: [reduced] for name, reduced in sums.items()}
         if transform := self._source.transform:
             transform.run(shards, out)
-        for name in shards.keys() - (transform.results if transform else ()):
-            for target, shard in zip(out[name], shards[name], strict=True):
-                target.copy_(shard)
+        copied = (name for name in out if not (transform and name in transform.results))
+        pairs = [
+            pair
+            for name in {id(out[name]): name for name in copied}.values()
+            for pair in zip(out[name], shards[name], strict=True)
+        ]
+        for (is_download, _), run in groupby(
+            pairs, lambda p: (p[0].is_cpu > p[1].is_cpu, p[1].device)
+        ):
+            own = [pair for pair in run if pair[0].numel()]
+            if is_download:
+                _download(own, self._blocks[slot])
+            elif own:
+                TORCH.copy_all(*map(list, zip(*own, strict=True)))
 
     @torch.inference_mode(False)
     def _allocate(self, slot: int) -> None:
-        """Take a slot's memory. gloo sends from the host, and NIXL serves any device."""
         rank, number = self._communicator.rank, 0
-        device: Any = self._source.device if self._offer.transport == "nixl" else "cpu"
-        block = TORCH.empty((int(self._format.block_bytes[rank]),), "uint8", device)
+        size = int(self._format.block_bytes[rank])
+        if self._offer.is_on_a_gpu:
+            block = shareable_memory(size, self.device)
+        else:
+            block = host_memory(size, self._source.device)
         views: dict[int, list[Tensor]] = {n: [] for n in range(len(self._names))}
         for group in self._offer.tensors:
             shapes, dtype = shard_table(group.layout).shapes_of(rank), torch_dtype(group.dtype)
@@ -128,31 +153,73 @@ class Snapshots:
                 for tensor, start in zip(tensors.tolist(), starts.tolist(), strict=True):
                     flat = block.narrow(0, start, math.prod(shape) * dtype.itemsize)
                     views[tensor].append(flat.view(dtype).view(shape))
-        self._blocks[slot], self.slots[slot] = block, views
+        self._blocks[slot] = block
+        self.slots[slot] = {n: views[first] for n, first in enumerate(self._format.stored_as)}
 
     def memories(self, slot: int) -> list[Tensor]:
-        """Return what an endpoint lists: the block of every slot, or else the live shards."""
+        """Return what an endpoint lists: a slot's block, or else the live shards."""
         if self._offer.is_zero_copy:
             return [shard for own in self.slots[slot].values() for shard in own]
-        return [self._blocks[number] for number in sorted(self._blocks)]
+        return [self._blocks[slot]]
+
+    def size(self, slot: int) -> int:
+        return sum(memory.nbytes for memory in self.memories(slot))
 
     def clear(self) -> None:
+        if self.history:
+            self.history.close()
         self.slots.clear()
         self._blocks.clear()
+
+
+def synchronize(devices: Iterable[torch.device]) -> None:
+    for device in devices:
+        if device.type != "cpu":
+            torch.get_device_module(device).synchronize(device)
+
+
+def _download(pairs: Sequence[tuple[Tensor, Tensor]], block: Tensor) -> None:
+    """Cast shards on their GPU, and copy them into a block. The host does not wait."""
+    runs: list[list[tuple[Tensor, Tensor]]] = []
+    first = stop = -1
+    for target, shard in pairs:
+        start = target.data_ptr()
+        if start != stop or target.dtype != runs[-1][0][0].dtype or stop - first >= _DOWNLOAD_BYTES:
+            runs.append([])
+            first = start
+        runs[-1].append((target, shard))
+        stop = start + target.nbytes
+    for run in runs:
+        sizes, (target, shard) = [target.numel() for target, _ in run], run[0]
+        buffer = torch.empty(sum(sizes), dtype=target.dtype, device=shard.device)
+        parts = [
+            part.view(one.shape) for part, (one, _) in zip(buffer.split(sizes), run, strict=True)
+        ]
+        TORCH.copy_all(parts, [shard for _, shard in run])
+        start = target.data_ptr() - block.data_ptr()
+        block[start : start + buffer.nbytes].copy_(buffer.view(torch.uint8), non_blocking=True)
 
 
 class SnapshotFormat:
     """Lays a rank's shards out in one block of memory, so that any job can work out addresses.
 
     A block has the offer's tensors in their order, and within a tensor its shards. The tensors of
-    a group lie back to back, so small ones can be read together.
+    a group lie back to back, and a tied weight lies there once.
     """
 
     def __init__(self, offer: Offer) -> None:
         self._offer = offer
         counts = ints([len(group.names) for group in offer.tensors])
         self._kind = np.arange(len(counts)).repeat(counts)
-        self._place = places(self._kind)
+        names = [name for group in offer.tensors for name in group.names]
+        ties = {name: tie for tie in (() if offer.is_zero_copy else offer.ties) for name in tie}
+        firsts: dict[object, int] = {}
+        keys = zip(self._kind.tolist(), (ties.get(name, name) for name in names), strict=True)
+        self.stored_as = [firsts.setdefault(key, number) for number, key in enumerate(keys)]
+        """For each tensor, the first one that has the same memory."""
+        stored = ints(list(firsts.values()))
+        self._place = places(self._kind[stored])[stored.searchsorted(self.stored_as)]
+        counts = total(self._kind[stored], 1, len(counts))
         tables = [shard_table(group.layout) for group in offer.tensors]
         widths = [DTYPES[group.dtype].size for group in offer.tensors]
         # Without a copy, an endpoint lists the shards one by one, so each counts as one unit.
@@ -163,7 +230,7 @@ class SnapshotFormat:
         self._tables = tables
         pairs = zip(tables, self._sizes, strict=True)
         self._each = np.array([total(table.rank, size, offer.ranks) for table, size in pairs])
-        unit = 1 if offer.is_zero_copy else _ALIGNMENT
+        unit = 1 if offer.is_zero_copy else ALIGNMENT
         lengths = -(-self._each * counts[:, None] // unit) * unit
         self._starts = lengths.cumsum(axis=0) - lengths
         self.block_bytes: Ints = lengths.sum(axis=0)
@@ -178,11 +245,13 @@ class SnapshotFormat:
         start = self._starts[kind, ranks] + before[first + shards] - before[first]
         return ints(start[:, None] + self._each[kind, ranks][:, None] * self._place[tensors])
 
-    def addresses(self, endpoints: Sequence[Endpoint], slot: int, read: Read) -> Ints:
-        """Return the address of the shard of each piece and tensor of a read."""
-        peers = read.pieces.peer
-        offsets = self.offsets(read.tensors, peers, read.pieces.shard)
-        if not self._offer.is_zero_copy:
-            return offsets + ints([endpoints[p].addresses[slot] for p in peers.tolist()])[:, None]
-        rows = zip(peers.tolist(), offsets.tolist(), strict=True)
-        return ints([[endpoints[peer].addresses[n] for n in own] for peer, own in rows])
+    def addresses(self, endpoints: Mapping[int, Endpoint], read: Read) -> Ints:
+        """Return the address of the first element of each piece and tensor of a read."""
+        peers, skipped = read.pieces.peer.tolist(), read.pieces.offset * read.dtype.size
+        offsets = self.offsets(read.tensors, read.pieces.peer, read.pieces.shard)
+        if self._offer.is_zero_copy:
+            rows = zip(peers, offsets.tolist(), strict=True)
+            shards = ints([[endpoints[peer].addresses[n] for n in own] for peer, own in rows])
+        else:
+            shards = offsets + ints([endpoints[peer].addresses[0] for peer in peers])[:, None]
+        return shards + skipped[:, None]

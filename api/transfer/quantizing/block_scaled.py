@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from ...executor import Communicator
-from ...executor.arrays.torch import torch_dtype
+from ...executor.arrays.torch import TORCH, torch_dtype
 from ...executor.arrays.torch_kernels import divide
 from ...ir.dtypes import DTYPES
 from ...ir.errors import ShardplanError, brief
+from ...ir.geometry.columns import largest
 from ...ir.layout.boxes import Box
 from ...ir.layout.layout import Layout, Shape, shard_table
 from ...ir.layout.mesh import Mesh
@@ -22,6 +23,9 @@ from ...shards import parts_of, views_of
 from ..catalog import Catalog, TensorInfo, Tensors, Transform
 from ..peers import reduced_among_ranks
 from . import SCALE_SUFFIX, BlockScaled, Rules, block_in, rules_by_name, shape_of_scales
+
+# Tensors that are alike are quantised together, up to so many elements on a rank.
+_BATCH_ELEMENTS = 2**23
 
 
 class Quantizer(Transform):
@@ -52,49 +56,64 @@ class Quantizer(Transform):
         together = defaultdict(list)
         for name in rules:
             together[mesh_of(layouts[name])].append(name)
-        ends, self._own = {}, {}
+        ends, self._own = {}, dict[str, list[list[str]]]()
         for number, (mesh, names) in enumerate(together.items()):
             shape = (sum(math.prod(self._grids[name]) for name in names),)
             ends[str(number)] = Layout(shape, mesh, "P(max)"), Layout(shape, mesh, "R")
             if communicator.rank in mesh.ranks:
-                self._own[str(number)] = names
+                self._own[str(number)] = list(self._batches(names, held))
         self._plan = plan_many(ends, objective="bytes") if ends else None
+
+    def _batches(self, names: list[str], held: Catalog) -> Iterator[list[str]]:
+        """Group tensors that are alike, so that each kernel serves several. Ranks group alike."""
+        alike = defaultdict(list)
+        for name in names:
+            alike[held[name], self.rules[name]].append(name)
+        for (info, _), own in alike.items():
+            count = max(_BATCH_ELEMENTS // max(largest(shard_table(info.layout).size), 1), 1)
+            yield from (own[first : first + count] for first in range(0, len(own), count))
 
     @torch.no_grad()
     def run(self, shards: Tensors, out: Tensors) -> None:
-        largest = {
-            key: torch.cat([self._largest(name, shards[name]).flatten() for name in names])
-            for key, names in self._own.items()
+        maxima = {
+            key: torch.cat([self._largest(names, shards).flatten() for names in batches])
+            for key, batches in self._own.items()
         }
         if self._plan and self._plan.steps:
-            largest = reduced_among_ranks(self._plan, largest, self._communicator)
-        for key, names in self._own.items():
-            reduced = largest[key].to(shards[names[0]][0].device)
-            grids = reduced.split([math.prod(self._grids[name]) for name in names])
-            for name, grid in zip(names, grids, strict=True):
-                self._write(name, shards[name], grid.view(self._grids[name]), out)
+            maxima = reduced_among_ranks(self._plan, maxima, self._communicator)
+        for key, batches in self._own.items():
+            reduced = maxima[key].to(shards[batches[0][0]][0].device)
+            shapes = [(len(names), *self._grids[names[0]]) for names in batches]
+            grids = reduced.split(list(map(math.prod, shapes)))
+            for names, grid, shape in zip(batches, grids, shapes, strict=True):
+                self._write(names, shards, grid.view(shape), out)
 
-    def _parts(self, name: str, *shards: Sequence[Tensor]) -> Iterator[tuple[Any, ...]]:
-        """Yield each of this rank's boxes, with its view in each list of shards."""
-        parts = self._parts_of(self._layouts[name])
-        views = (views_of(parts, own) for own in shards)
+    def _parts(self, names: list[str], *sides: Tensors) -> Iterator[tuple[Any, ...]]:
+        """Yield each of this rank's boxes, with the views of it that a batch has on each side."""
+        parts = self._parts_of(self._layouts[names[0]])
+        views = (zip(*(views_of(parts, side[n]) for n in names), strict=True) for side in sides)
         return zip((part.box for part in parts), *views, strict=True)
 
-    def _largest(self, name: str, shards: Sequence[Tensor]) -> Tensor:
+    def _largest(self, names: list[str], shards: Tensors) -> Tensor:
         """Return the largest magnitude that this rank has in each block, or 0 if it has none."""
-        grid = torch.zeros(self._grids[name], dtype=torch.float32, device=shards[0].device)
+        name = names[0]
+        shape, device = (len(names), *self._grids[name]), shards[name][0].device
+        grid = torch.zeros(shape, dtype=torch.float32, device=device)
         block = block_in(self._layouts[name].shape, self.rules[name])
-        for box, view in self._parts(name, shards):
-            own = grid[_blocks_of(box, block)]
-            torch.maximum(own, _largest_in(view, box, block), out=own)
+        for box, views in self._parts(names, shards):
+            own = grid[:, *_blocks_of(box, block)]
+            torch.maximum(own, _largest_in(views, box, block), out=own)
         return grid
 
-    def _write(self, name: str, shards: Sequence[Tensor], largest: Tensor, out: Tensors) -> None:
-        scales = divide(largest, _top(torch_dtype(self.catalog[name].dtype)))
+    def _write(self, names: list[str], shards: Tensors, maxima: Tensor, out: Tensors) -> None:
+        name = names[0]
+        dtype = torch_dtype(self.catalog[name].dtype)
+        scales = divide(maxima, _top(dtype))
         block = block_in(self._layouts[name].shape, self.rules[name])
-        out[name + SCALE_SUFFIX][0].copy_(scales)
-        for box, view, target in self._parts(name, shards, out[name]):
-            _quantize(view, box, block, scales[_blocks_of(box, block)], target)
+        _store([out[name + SCALE_SUFFIX][0] for name in names], scales)
+        for box, views, targets in self._parts(names, shards, out):
+            values = _quantized(views, box, block, scales[:, *_blocks_of(box, block)], dtype)
+            _store(targets, values)
 
 
 class InRanges:
@@ -117,8 +136,8 @@ class InRanges:
         """Return the name, the start and the values of a range's part of each of the results."""
         view = flat.view(-1, *self._rest)
         box, dtype = ((0,) * view.ndim, tuple(view.shape)), torch_dtype(self.dtype)
-        scales = divide(_largest_in(view, box, self._block), _top(dtype))
-        _quantize(view, box, self._block, scales, values := torch.empty_like(view, dtype=dtype))
+        scales = divide(_largest_in([view], box, self._block), _top(dtype))
+        values = _quantized([view], box, self._block, scales, dtype)
         first = start // self.unit * self._scales_in_a_unit
         return [
             (self._name, start, values.view(-1)),
@@ -126,23 +145,35 @@ class InRanges:
         ]
 
 
+def _store(targets: Sequence[Tensor], stacked: Tensor) -> None:
+    """Copy each result to its target. The caller waits for downloads, once it has begun all."""
+    if stacked.is_cpu or not targets[0].is_cpu:
+        TORCH.copy_all(list(targets), list(stacked))
+        return
+    for target, result in zip(targets, stacked, strict=True):
+        target.copy_(result, non_blocking=True)
+
+
 def _top(dtype: torch.dtype) -> float:
     return (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype).max
 
 
-def _largest_in(view: Tensor, box: Box, block: Shape) -> Tensor:
-    """Return the largest magnitude that a box has in each block that it reaches into."""
-    blocks, _ = _in_blocks(view, box, block)
-    return blocks.abs_().amax(tuple(range(1, blocks.ndim, 2)))
+def _largest_in(views: Sequence[Tensor], box: Box, block: Shape) -> Tensor:
+    """Return the largest magnitude that each view of a box has in each block that it reaches."""
+    blocks, _ = _in_blocks(views, box, block)
+    return blocks.abs_().amax(tuple(range(2, blocks.ndim, 2)))
 
 
-def _quantize(view: Tensor, box: Box, block: Shape, scales: Tensor, target: Tensor) -> None:
-    """Divide a box by the scales of its blocks, and round it into the target."""
-    (blocks, padded), top = _in_blocks(view, box, block), _top(target.dtype)
+def _quantized(
+    views: Sequence[Tensor], box: Box, block: Shape, scales: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """Divide the views of a box by the scales of their blocks, and return them rounded, stacked."""
+    (blocks, padded), top = _in_blocks(views, box, block), _top(dtype)
     divisors = scales.masked_fill(scales == 0, 1)
-    blocks.div_(divisors.reshape([n for count in scales.shape for n in (count, 1)]))
+    blocks.div_(divisors.reshape([-1, *(n for count in scales.shape[1:] for n in (count, 1))]))
     blocks.clamp_(-top, top)
-    target.copy_(padded if target.is_floating_point() else padded.round_())
+    rounded = padded if dtype.is_floating_point else padded.round_()
+    return rounded.to(dtype, memory_format=torch.contiguous_format)
 
 
 def _check_is_wide(name: str, held: TensorInfo) -> None:
@@ -168,16 +199,17 @@ def _blocks_of(box: Box, block: Shape) -> tuple[slice, ...]:
     return tuple(slice(low // n, -(-high // n)) for low, high, n in edges)
 
 
-def _in_blocks(view: Tensor, box: Box, block: Shape) -> tuple[Tensor, Tensor]:
-    """Copy a box into whole blocks of float32 zeros.
+def _in_blocks(views: Sequence[Tensor], box: Box, block: Shape) -> tuple[Tensor, Tensor]:
+    """Copy the views of a box into whole blocks of float32 zeros, stacked along a first dim.
 
     Returns them with two dims for each of the tensor's, and the box's own place in them.
     """
     counts = [own.stop - own.start for own in _blocks_of(box, block)]
     pairs = list(zip(counts, block, strict=True))
-    blocks = torch.zeros(
-        [n for pair in pairs for n in pair], dtype=torch.float32, device=view.device
-    )
-    edges = zip(box[0], view.shape, block, strict=True)
-    place = tuple(slice(low % n, low % n + size) for low, size, n in edges)
-    return blocks, blocks.view([count * n for count, n in pairs])[place].copy_(view)
+    shape = [len(views), *(n for pair in pairs for n in pair)]
+    blocks = torch.zeros(shape, dtype=torch.float32, device=views[0].device)
+    edges = zip(box[0], views[0].shape, block, strict=True)
+    place = (slice(low % n, low % n + size) for low, size, n in edges)
+    padded = blocks.view([len(views), *(count * n for count, n in pairs)])[:, *place]
+    TORCH.copy_all(list(padded), list(views))
+    return blocks, padded
