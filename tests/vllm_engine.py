@@ -6,6 +6,7 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -101,7 +102,12 @@ class Served:
             "--enforce-eager",
             *flags,
         ]
-        self.process = subprocess.Popen(command, env=os.environ | {"VLLM_SERVER_DEV_MODE": "1"})
+        # The command looks for a package named vllm, and the CPU build has another name.
+        self.metadata = tempfile.TemporaryDirectory()
+        (info := Path(self.metadata.name, "vllm-0.32.0.dist-info")).mkdir()
+        (info / "METADATA").write_text("Name: vllm\nVersion: 0.32.0+cpu\n")
+        variables = {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": self.metadata.name}
+        self.process = subprocess.Popen(command, env=os.environ | variables)
         while self.process.poll() is None:
             with suppress(OSError), urlopen(f"{self.llm}/health"):
                 return

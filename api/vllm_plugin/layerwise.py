@@ -45,6 +45,8 @@ class Staging:
         """The copy of each parameter, by the model's names."""
         tied: dict[int, Tensor] = {}
         for prefix, layer in model.named_modules():
+            if device and device.type == "cpu":
+                _prepack_at_every_reload(getattr(layer, "quant_method", None))
             for table, name, meta in _loadable(layer):
                 own, is_buffer = table.get(name), table is tensor_tables(layer)[1]
                 if id(key := meta if own is None else own) not in tied:
@@ -129,6 +131,17 @@ class Staging:
             finally:
                 for tensor, loader in reversed(sharding):
                     tensor.weight_loader = loader
+
+
+def _prepack_at_every_reload(method: Any) -> None:
+    """Mend vLLM on a CPU, which prepacks experts only when it builds their kernel."""
+
+    def process(layer: Any) -> None:
+        method.moe_kernel = None  # no graph has captured it
+        type(method).process_weights_after_loading(method, layer)
+
+    if type(method).__name__ == "UnquantizedFusedMoEMethod":
+        method.process_weights_after_loading = process
 
 
 def _on_the_host(meta: Tensor, layer: Any, device: torch.device | None) -> Tensor:
