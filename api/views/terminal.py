@@ -154,7 +154,8 @@ def describe_topology(topology: Topology) -> RenderableType:
 def draw_layout(layout: Layout, in_full: bool = False) -> RenderableType:
     tiles, marks = _tiles(layout, in_full)
     title = f"{shape_text(layout.shape)} as {facts.layout_text(layout, None if in_full else 16)}"
-    return Group(*lines([title], "bold"), *tiles, *lines(["Each tile lists its ranks.", *marks]))
+    notes = ["Each tile lists its ranks.", *marks, *glossary([layout])]
+    return Group(*lines([title], "bold"), *tiles, *lines(notes))
 
 
 def draw_group(view: PlanView, tensors: TensorGroup) -> RenderableType:
@@ -169,6 +170,7 @@ def draw_group(view: PlanView, tensors: TensorGroup) -> RenderableType:
         where = facts.layout_text(buffer.layout, view.limit(16))
         parts += ["", *lines([f"{title}: {where}"], "bold"), *tiles]
         marks += used
+    marks += glossary(buffer.layout for buffer in tensors.buffers)
     return Group(*parts, "", *lines(["Each tile lists its ranks.", *dict.fromkeys(marks)]))
 
 
