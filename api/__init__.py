@@ -15,6 +15,7 @@ from .planner import plan, plan_many, verify
 from .running import execute
 from .shards.layouts import layout_from_local, layouts_from_boxes
 from .transfer.conversions import converted
+from .transfer.owners import owned
 from .transfer.quantizing import BlockScaled
 from .transfer.transfer import Transfer
 from .types import Group
@@ -53,6 +54,7 @@ __all__ = [
     "layout_from_local",
     "layouts_from_boxes",
     "load",
+    "owned",
     "patch_dtensor",
     "plan",
     "plan_many",

@@ -61,6 +61,7 @@ BENCHMARKS = {
     "network": [(PYTHON, "cluster.py")],
     "prices": [(PYTHON, "nccl_prices.py")],
     "predicted": [(PYTHON, "sweep.py")],
+    "many": [(PYTHON, "many_tensors.py")],
     "planning": [(PYTHON, "planning.py")],
     "offline": [(PYTHON, "offline.py")],
 }

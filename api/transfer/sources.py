@@ -172,6 +172,12 @@ class JobSource(Source):
             self._conversion = LocalConversion(*arguments, "src", place)
         return fingerprint(index_map) if conversions else None
 
+    def casts_of(self, name: str) -> set[tuple[str, ...]]:
+        """Return the dtypes through which this rank's conversion takes the parts of a tensor."""
+        result = self._conversion.index_map.get(name) if self._conversion else None
+        origins = (origin for origin, _ in result.parts if origin.name) if result else ()
+        return {tuple(map(dtype_name, origin.dtypes)) for origin in origins}
+
     def _converted(self, entries: Mapping[str, Entry]) -> Mapping[str, Entry]:
         return self._conversion.apply(entries).entries if self._conversion else entries
 

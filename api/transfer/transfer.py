@@ -21,11 +21,13 @@ from ..shards import Part, device_of, order_of_shards, views_of
 from ..shards.views import ShardView, viewed, with_split_dims
 from ..types import DestinationLike, Group, SourceLike
 from .destinations import Destination, Prepared
+from .listing import is_loader
 from .match import Match, destination_among
 from .patterns import Keep
 from .peers import Peers
 from .quantizing import Quantize
 from .replicas import ReplicaCheck
+from .reversal import check_all_go_back, check_loses_nothing
 from .sources import JobSource, job_source
 
 Shards = dict[str, Any]
@@ -83,6 +85,7 @@ class Transfer:
     """
 
     plan: Plan
+    _reverse: "Transfer | None" = None
 
     @never_compiled
     @collector_paused()
@@ -98,10 +101,21 @@ class Transfer:
         quantize: Quantize = None,
         keep: Keep = (),
     ) -> None:
-        peers = Peers(group, src, dst)
+        self._topology, self._strict = topology, strict
+        self._read_ends(src, dst, Peers(group, src, dst), memory_limit, quantize, keep)
+
+    def _read_ends(
+        self,
+        src: SourceLike,
+        dst: DestinationLike,
+        peers: Peers,
+        memory_limit: int | str | None,
+        quantize: Quantize,
+        keep: Keep,
+    ) -> None:
         destination = destination_among(peers, dst)
         source = job_source(src, quantize, peers, destination.shapes)
-        self._dst, self._topology, self._strict = dst, topology, strict
+        self._src, self._dst = src, dst
         self._join(source, destination, peers, memory_limit, keep)
         source.named.release()
 
@@ -361,9 +375,45 @@ class Transfer:
         self._replicas.check(checksums)
         return found._replace(prepared=None) if changes else found
 
+    @never_compiled
+    @collector_paused()
+    def reverse(self) -> "Transfer":
+        """Return the transfer that writes `dst` back into `src`, and into every replica of it.
+
+        It has this transfer's group and options, and leaves alone what this one passes over. All
+        ranks make the first call together; later calls return the same object. It is refused where
+        `dst` cannot give `src` back: after a narrowing cast, quantising, a loader or a reduction.
+        """
+        if self._reverse is None:
+            source, peers = self._source, self._peers
+
+            def check_reversal() -> None:
+                check_loses_nothing(self._plan, source, is_loader(self._dst))
+
+            peers.together(check_reversal)
+            back = _Reverse(self._dst, self._src, peers, self._topology, self._memory_limit)
+            check_all_go_back(self._plan, back.plan, source.catalog)
+            self._reverse = back
+        return self._reverse
+
     def report(self) -> str:
         """Say what a run moves, and what is converted, sent whole or kept."""
         return self._report
+
+
+class _Reverse(Transfer):
+    """The way back of a transfer, among the same peers. What has no source is left alone."""
+
+    def __init__(
+        self,
+        src: Any,
+        dst: DestinationLike,
+        peers: Peers,
+        topology: Topology | str | None,
+        memory_limit: int | str | None,
+    ) -> None:
+        self._topology, self._strict = topology, False
+        self._read_ends(src, dst, peers, memory_limit, None, "*")
 
 
 class TransferOfParts(Transfer):

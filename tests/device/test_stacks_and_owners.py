@@ -1,4 +1,4 @@
-"""Stacks of experts and halos, on device tensors. Functions that take `place` run on four ranks."""
+"""Stacks, halos and owners on device tensors. Functions that take `place` run on four ranks."""
 
 import numpy as np
 import pytest
@@ -86,3 +86,23 @@ def fill_halos(place):
 
 def test_halos_are_filled_and_added_back(device_ranks):
     device_ranks.run(fill_halos)
+
+
+def visit_owners(place):
+    rows = sp.Layout(FULL.shape, sp.Mesh((2, 2)), "R,S(0)")
+    own = FULL[3 * (place.rank % 2) :][:3]
+    grads = {str(n): (place.give(own * n), rows) for n in range(1, 6)}
+    mine = sp.owned(grads, place.group)
+    there = sp.Transfer(grads, mine, place.group)
+    there.run()
+    for name, matrix in mine.items():
+        check(place, matrix, FULL * int(name))
+        matrix.neg_()
+    there.reverse().run()
+    for name, (shard, _) in grads.items():
+        check(place, shard, -own * int(name))
+    return len(mine)
+
+
+def test_matrices_visit_their_owners(device_ranks):
+    assert sorted(device_ranks.run(visit_owners)) == [1, 1, 1, 2]
