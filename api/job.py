@@ -76,6 +76,7 @@ class _Tensor(Frozen):
     dst: Annotated[_Side, _text_as("placements")]
     dtype: _DTypeName | None = None
     repeat: Annotated[StrictInt, Field(ge=1)] | None = None
+    first: Annotated[StrictInt, Field(ge=0)] = 0
 
 
 class _File(Frozen):
@@ -189,7 +190,10 @@ def _names(tensor: _Tensor) -> Iterator[str]:
     if tensor.repeat is None:
         if INDEX in tensor.name:
             raise ShardplanError(f"Its name has {INDEX} but it has no repeat; add the count.")
+        if tensor.first:
+            raise ShardplanError("It has a first number but no repeat; add the count.")
         yield tensor.name
     else:
         pattern = tensor.name if INDEX in tensor.name else f"{tensor.name}.{INDEX}"
-        yield from (pattern.replace(INDEX, str(index)) for index in range(tensor.repeat))
+        for index in range(tensor.first, tensor.first + tensor.repeat):
+            yield pattern.replace(INDEX, str(index))

@@ -1,13 +1,20 @@
 """Studies plans without running them: comparisons, frames, sweeps, plots. Times are predicted."""
 
 import itertools
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Unpack
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, Unpack
 
 import numpy as np
 
+from .capacity.memory import buffers_of, memory_of
+from .capacity.parallelism import Parallelism
+from .capacity.publishing import price_publishing
+from .capacity.sync import Sync
+from .capacity.weights import Model, read_model
 from .ir.dtypes import DTypeOrPair
-from .ir.errors import ShardplanError, about, brief
+from .ir.errors import ShardplanError, about, brief, warn
 from .ir.files import PathLike, check_suffix, write
 from .ir.layout.ends import End, read_ends
 from .ir.layout.layout import Layout, pasted_of
@@ -16,7 +23,7 @@ from .ir.layout.notation import read_pasted
 from .ir.limits import at_most
 from .ir.plan import Objective, Plan
 from .ir.topology import Topology
-from .job import PlanOptions
+from .job import Job, PlanOptions
 from .planner import plan as make_plan
 from .planner import verify
 from .views import comparison, documents
@@ -44,6 +51,12 @@ __all__ = [
     "trace",
 ]
 _MOST_ENDPOINTS = 2048
+# The ways to state a sweep: the arguments that each needs, and those that it may have.
+_FORMS = (
+    (("model", "train", "serve"), ()),
+    (("job",), ("mesh", "dst_mesh")),
+    (("src", "dst"), ("shape", "mesh", "dst_mesh")),
+)
 
 Label = TypeVar("Label", bound=Hashable)
 T = TypeVar("T")
@@ -172,44 +185,75 @@ def rank_targets(
 
 
 def sweep(
+    model: Choices[PathLike | None] = None,
     *,
+    train: Choices[str | None] = None,
+    serve: Choices[str | None] = None,
+    job: Choices[Job | PathLike | None] = None,
     shape: Choices[tuple[int, ...] | str | None] = None,
     mesh: Choices[MeshLike] = None,
-    src: Choices[Placements],
-    dst: Choices[Placements],
+    src: Choices[Placements | None] = None,
+    dst: Choices[Placements | None] = None,
     dst_mesh: Choices[MeshLike] = None,
     dtype: "Choices[DTypeOrPair | None]" = None,
     topology: Choices[Topology | str | None] = None,
-    objective: Choices[Objective] = "time",
+    objective: Choices[Objective | None] = None,
     memory_limit: Choices[int | str | None] = None,
     baselines: bool = False,
+    errors: Literal["raise", "skip"] = "raise",
 ) -> "pd.DataFrame":
     """Plan every combination of the arguments, and return a frame with the cost of each.
 
-    Pass a list, or {label: value}, of the values to try. Anything else counts as one value. A mesh
-    may be given by its shape, and a topology by a preset's name. `baselines=True` adds a row for
-    each of the usual routes.
+    State a `model` (its config, folder or hub name) with `train` and `serve`, as for the command;
+    or a `job`, whose meshes `mesh` and `dst_mesh` may replace; or one tensor with `shape`, `mesh`,
+    `src` and `dst`. Pass a list, or {label: value}, of the values to try. Anything else counts as
+    one value. A mesh may be given by its shape. `baselines=True` adds a row for each of the usual
+    routes. `errors="skip"` leaves out, with a warning, a combination that cannot be planned.
     """
-    given: dict[str, object] = {"shape": shape, "mesh": mesh, "src": src, "dst": dst}
-    given |= {"dst_mesh": dst_mesh, "dtype": dtype, "topology": topology}
+    if errors not in ("raise", "skip"):
+        raise ShardplanError(f"errors={brief(errors)} is unknown; use 'raise' or 'skip'.")
+    stated: dict[str, object] = {"model": model, "train": train, "serve": serve, "job": job}
+    stated |= {"shape": shape, "mesh": mesh, "src": src, "dst": dst, "dst_mesh": dst_mesh}
+    given = {name: stated[name] for name in _form_of(stated)}
+    given |= {"dtype": dtype, "topology": topology}
     given |= {"objective": objective, "memory_limit": memory_limit}
-    rows = []
+    rows, read = [], cache(read_model)
     for chosen in itertools.product(*map(_choices, given.values())):
         labels, values = (
             dict(zip(given, column, strict=True)) for column in zip(*chosen, strict=True)
         )
-        with about("With " + ", ".join(f"{k}={v}" for k, v in labels.items() if v is not None)):
-            plan = _plan_for(**values)
+        try:
+            with about("With " + ", ".join(f"{k}={v}" for k, v in labels.items() if v is not None)):
+                plan, more = _planned({k: v for k, v in values.items() if v is not None}, read)
+        except ShardplanError as error:
+            if errors == "raise":
+                raise
+            warn(f"Skipped. {error}")
+            continue
+        groups = PlanView(plan).tensor_groups
         labels |= {
-            "dtype": labels["dtype"] or plan.tensors[0].source.dtype,
+            "dtype": labels["dtype"] or groups[0].first.source.dtype,
+            "objective": labels["objective"] or plan.objective,
             "ranks": len(plan.participants),
-            "tensor_bytes": PlanView(plan).tensor_groups[0].size_bytes,
+            "tensor_bytes": sum(group.size_bytes * len(group.names) for group in groups),
         }
         routes = comparison.compare(plan).routes if baselines else {comparison.OURS: None}
         for name, route in routes.items():
             if route or name == comparison.OURS:
-                rows.append({**labels, "route": name, **_figures(plan, route)})
+                rows.append({**labels, "route": name, **_figures(plan, route), **more})
     return data_frame(rows)
+
+
+def _form_of(stated: Mapping[str, object]) -> tuple[str, ...]:
+    """Return the arguments of `sweep` that belong to the kind of problem that is stated."""
+    given = {name for name, value in stated.items() if value is not None}
+    for needed, optional in _FORMS:
+        if set(needed) <= given <= {*needed, *optional}:
+            return tuple(name for name in stated if name in (*needed, *optional))
+    raise ShardplanError(
+        f"A sweep cannot be stated by {', '.join(sorted(given)) or 'nothing'}; give a model with "
+        "train and serve, or a job, or one tensor's shape, mesh, src and dst."
+    )
 
 
 def _choices(given: Any) -> Sequence[tuple[Any, Any]]:
@@ -231,9 +275,50 @@ def _label(value: Any) -> Any:
     return getattr(value, "note", None) or str(value)
 
 
-def _plan_for(shape: Any, mesh: Any, src: Any, dst: Any, dst_mesh: Any, **options: Any) -> Plan:
+def _planned(
+    given: dict[str, Any], read: Callable[[PathLike], Model]
+) -> tuple[Plan, dict[str, Any]]:
+    """Plan one combination of a sweep. Return the plan, and the further columns of a model."""
+    if "model" in given:
+        train, serve = (Parallelism.parse(given.pop(side)) for side in ("train", "serve"))
+        sync = Sync(read(given.pop("model")), train, serve, **given)
+        plan = sync.job.plan()
+        trainer, servers = memory_of(sync, buffers_of(plan))
+        more = {"train_bytes": trainer.weight_bytes, "serve_bytes": servers.weight_bytes}
+        pulls = {f"{way}_seconds": p.pull_seconds for way, p in price_publishing(sync).items()}
+        return plan, more | {"fits": trainer.fits and servers.fits} | pulls
+    mesh, dst_mesh = given.pop("mesh", None), given.pop("dst_mesh", None)
+    if "job" in given:
+        job = job if isinstance(job := given.pop("job"), Job) else Job.load(job)
+        return _on_meshes(job, mesh, dst_mesh).plan(**given), {}
     held, wanted = (m if isinstance(m, Mesh | None) else Mesh(m) for m in (mesh, dst_mesh))
-    return make_plan(*read_ends(shape, End(src, held), End(dst, wanted)), **options)
+    ends = End(given.pop("src"), held), End(given.pop("dst"), wanted)
+    return make_plan(*read_ends(given.pop("shape", None), *ends), **given), {}
+
+
+def _on_meshes(job: Job, *meshes: MeshLike) -> Job:
+    """Put a job's placements on other meshes. Ends that had no rank in common still have none."""
+    sides: list[dict[Layout, Layout]] = []
+    old = [set(layouts) for layouts in zip(*job.tensors.values(), strict=True)]
+    are_apart = not _ranks_of(old[0]) & _ranks_of(old[1])
+    for layouts, mesh in zip(old, meshes, strict=True):
+        first = max(_ranks_of(sides[0].values())) + 1 if sides and are_apart else 0
+        if mesh is None and first <= min(_ranks_of(layouts)):
+            sides.append({layout: layout for layout in layouts})
+            continue
+        before, *others = {layout.mesh for layout in layouts}
+        if before is None or others:
+            raise ShardplanError("An end of the job is not on one mesh, so none can replace it.")
+        if not isinstance(mesh, Mesh):
+            grid = before if mesh is None else Mesh(mesh)
+            mesh = Mesh(grid.shape, grid.names, range(first, first + len(grid.ranks)))
+        sides.append({layout: Layout(layout.shape, mesh, str(layout)) for layout in layouts})
+    tensors = {name: (sides[0][src], sides[1][dst]) for name, (src, dst) in job.tensors.items()}
+    return replace(job, tensors=tensors)
+
+
+def _ranks_of(layouts: Iterable[Layout]) -> set[int]:
+    return {rank for layout in layouts for rank in layout.ranks}
 
 
 def _figures(plan: Plan, route: comparison.RouteCost | None = None) -> dict[str, Any]:

@@ -9,8 +9,10 @@ from .baselines import (
     plan_by_axis,
     plan_natively,
     price_baseline,
+    price_reads,
 )
 from .cost.fit import TIMED_KINDS, Fit, Timing, fit_nccl
+from .cost.lower_bound import lower_bound
 from .cost.model import Estimate
 from .cost.plans import PricedPlan, verify
 from .cost.volume import Volume, traffic_between
@@ -41,6 +43,7 @@ __all__ = [
     "checked_problems",
     "find_alternatives",
     "fit_nccl",
+    "lower_bound",
     "plan",
     "plan_baselines",
     "plan_by_axis",
@@ -48,6 +51,7 @@ __all__ = [
     "plan_natively",
     "plan_reads",
     "price_baseline",
+    "price_reads",
     "problems_of",
     "traffic_between",
     "verify",

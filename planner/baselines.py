@@ -1,7 +1,7 @@
 """The routes that a plan is compared with: hand-written ones, and those that lost the search."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
@@ -15,11 +15,12 @@ from ..ir.layout.mesh import same_grid
 from ..ir.layout.placements import Partial, Placement
 from ..ir.plan import Plan
 from ..ir.steps import Cost
-from .candidate import assemble, candidate_of
+from .candidate import Candidate, assemble, candidate_of
 from .cost.model import CostModel
 from .cost.plans import PricedPlan
 from .passes import collectives, run_passes, staging
 from .passes.chunking import OverLimit
+from .passes.many_tensors import balance_replicas
 from .pipeline import PHASE_BYTES, Blocks, finished
 from .problem import UNNAMED, Problem, problems_of
 from .routes import RouteSearch
@@ -155,13 +156,32 @@ def _in_buckets(plans: Sequence[tuple[Plan, int]]) -> BaselineCost:
         assert edges is not None
         routes[problem] = edges, "baseline"
         tensors |= {f"{number}.{index}": problem for index in range(count)}
-    ends = (end for problem in routes for end in (problem.source, problem.target))
-    model = CostModel(plans[0][0].topology, ends, None, several_tensors=True)
     blocks = Blocks(tensors)
-    first = replace(candidate_of(blocks.first, routes, model), phase_bytes=PHASE_BYTES)
-    whole = run_passes(first) if blocks.count == 1 else blocks.repeated(run_passes(first))
+    first = run_passes(_candidate_of_many(blocks.first, routes))
+    whole = first if blocks.count == 1 else blocks.repeated(first)
     steps = sum(len(bucket.stages) for bucket in whole.buckets)
     return BaselineCost(steps, whole.estimate.cost, whole.estimate.parts)
+
+
+def price_reads(tensors: Mapping[str, Problem]) -> Cost:
+    """Price one direct exchange of all tensors, in which no rank waits for the end of a bucket.
+
+    That is how ranks read from a source that runs no plan.
+    """
+    routes = {}
+    for problem in dict.fromkeys(tensors.values()):
+        edges = Graph(problem).route([])
+        assert edges is not None
+        routes[problem] = edges, "direct"
+    return balance_replicas(_candidate_of_many(tensors, routes)).estimate.cost
+
+
+def _candidate_of_many(
+    tensors: Mapping[str, Problem], routes: Mapping[Problem, tuple[Edges, str]]
+) -> Candidate:
+    ends = (end for problem in routes for end in (problem.source, problem.target))
+    model = CostModel(next(iter(routes)).topology, ends, None, several_tensors=True)
+    return replace(candidate_of(tensors, routes, model), phase_bytes=PHASE_BYTES)
 
 
 class Alternative(NamedTuple):

@@ -3,7 +3,7 @@
 import importlib.metadata
 import importlib.util
 import json
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +12,8 @@ from rich.console import Console, RenderableType
 from rich.text import Text
 
 from .. import study
+from ..capacity.answer import Answer
+from ..ir.caches import collector_paused
 from ..ir.dtypes import dtype_of
 from ..ir.errors import ShardplanError
 from ..ir.files import check_suffix, write
@@ -25,8 +27,17 @@ from . import launch, options
 from .checkpoint_commands import convert, diff
 from .job_command import job
 from .nccl_tests import fit_logs
+from .progress import working
+from .summary import summary_of
 
 _MOVE = "--shape 64,64 --mesh 2,2 --src 'S(0),S(1)' --dst 'S(1),R'"
+_SYNC = "config.json --train fsdp=32,ep=8 --serve replicas=16,tp=8"
+_PLACEMENTS = """\b
+A layout has one placement for each axis of its mesh:
+  S(d)  Shard: the ranks along that axis split the tensor's dim d
+  R     Replicate: each of them has a copy
+  P     Partial: each has a term of a sum that is yet to be added up
+So on --mesh 4,2, 'S(0),R' cuts the rows in four, and two ranks hold each part."""
 _POOR_FIT = 0.25
 
 
@@ -35,9 +46,15 @@ def _examples(*lines: str) -> str:
     return "\b\nExamples:\n" + "\n".join(f"  {line}" for line in lines)
 
 
+def _placements_and_examples(*lines: str) -> str:
+    return f"{_PLACEMENTS}\n\n{_examples(*lines)}"
+
+
 app = typer.Typer(
-    help="Plan, draw, verify and run a change of tensor layout.",
-    epilog=_examples(f"shardplan plan {_MOVE}", "shardplan show job.toml -o plan.html"),
+    help="Reshard tensors: plan, draw, verify and run a change of layout.",
+    epilog=_placements_and_examples(
+        f"shardplan plan {_MOVE}", f"shardplan plan {_SYNC}", "shardplan show job.toml -o plan.html"
+    ),
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -65,12 +82,6 @@ def _common_options(version: Annotated[bool, _VERSION] = False) -> None:
     pass
 
 
-def _spinner(doing: str) -> AbstractContextManager[object]:
-    """Show a spinner on standard error, if that is a terminal and this is rank 0."""
-    console = Console(stderr=True)
-    return console.status(doing) if console.file.isatty() and launch.is_leader() else nullcontext()
-
-
 def _check_files(file: Path | None, output: Path | None, trace: Path | None = None) -> None:
     """Check the names of the files that a command reads and writes, before it writes any."""
     options.check_distinct(file, output, trace)
@@ -93,11 +104,13 @@ def _save(
 
 
 @app.command(
-    epilog=_examples(
+    short_help="Print the cheapest plan for a tensor, a model or a job.",
+    epilog=_placements_and_examples(
         f"shardplan plan {_MOVE}",
+        f"shardplan plan {_SYNC}",
         "shardplan plan job.toml --topology h100 --explain -o plan.json",
         "shardplan plan job.toml --tensor 'layers.*.k' --rank 17",
-    )
+    ),
 )
 @options.with_problem
 def plan(
@@ -107,43 +120,86 @@ def plan(
     tensor: options.Query = None,
     rank: options.Rank = None,
     in_full: options.InFull = False,
-    as_json: options.AsJson = False,
+    summary: Annotated[
+        bool, typer.Option("--summary", help="Print the main figures as short JSON instead.")
+    ] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print the whole plan as JSON instead.")
+    ] = False,
+    gpu_memory: Annotated[
+        str | None,
+        typer.Option(help="For a model, a GPU's size, like 80GiB.", show_default="the preset's"),
+    ] = None,
     output: options.Output = None,
     trace: Trace = None,
 ) -> None:
-    """Print the cheapest plan, with the floor beside its cost."""
+    """Print the cheapest plan, with the floor (a lower bound on any plan) beside its cost.
+
+    For a model, print on one screen what a weight sync takes, whether the weights fit, and the
+    changes that would gain most. --explain, --tensor, --rank and --all show its steps instead.
+    """
     _check_files(file, output, trace)
     added = {"--explain": explain, "--tensor": tensor is not None, "--rank": rank is not None}
-    for option, is_given in added.items():
-        if is_given and as_json:
-            raise ShardplanError(f"{option} adds to the tables, which --json replaces; drop one.")
+    for option in filter(added.get, added):
+        if as_json or (summary and option != "--rank"):
+            flag = "--json" if as_json else "--summary"
+            remedy = "use --summary" if option == "--rank" else "drop one"
+            raise ShardplanError(f"{option} adds to the tables, which {flag} replaces; {remedy}.")
+    if summary and as_json:
+        raise ShardplanError("--summary and --json each replace the tables; drop one.")
+    if gpu_memory is not None and not problem.is_of_a_model:
+        raise ShardplanError("--gpu-memory is for a model, with --train and --serve; drop it.")
     parts: list[RenderableType] = []
-    with _spinner("Planning"):
-        view = PlanView(problem.plan(file), in_full)
-        comparison = None if as_json else study.compare(view.plan)
-        if comparison:
-            parts.append(terminal.describe(view, comparison, tensor))
-        if explain:
-            lost = terminal.describe_rejected(view, rejected_routes(view.plan))
-            parts += ["", lost, *terminal.lines(facts.found_by(view))]
-        if rank is not None:
-            parts += ["", terminal.describe_rank(view, rank, tensor)]
+    with collector_paused(), working("Reading" if file else "Planning") as say:
+        sync = problem.sync(file, gpu_memory) if problem.is_of_a_model else None
+        say("Planning")
+        view = PlanView(sync.job.plan() if sync else problem.plan(file), in_full)
+        in_detail = not summary and (in_full or any(added.values()))
+        answer = Answer.of(sync, view, say) if sync and not (as_json or in_detail) else None
+        comparison = None
+        if answer:
+            comparison = answer.comparison
+        elif not as_json:
+            say("Pricing the baselines")
+            comparison = study.compare(view.plan)
+        if comparison is None:
+            text = view.plan.to_json()
+        elif summary:
+            data = summary_of(view, comparison, rank) | (answer.as_data() if answer else {})
+            text = json.dumps(data, indent=1)
+        else:
+            parts = (
+                [answer.describe()] if answer else _tables(view, comparison, tensor, rank, explain)
+            )
         _save(view, output, comparison, tensor, rank)
         if trace:
             write(trace, plan_trace(view))
-    if as_json:
-        print(view.plan.to_json())
+    if not parts:
+        print(text)
     for part in parts:
         Console().print(part)
 
 
+def _tables(
+    view: PlanView, comparison: Comparison, query: str | None, rank: int | None, explain: bool
+) -> list[RenderableType]:
+    parts = [terminal.describe(view, comparison, query)]
+    if explain:
+        lost = terminal.describe_rejected(view, rejected_routes(view.plan))
+        parts += ["", lost, *terminal.lines(facts.found_by(view))]
+    if rank is not None:
+        parts += ["", terminal.describe_rank(view, rank, query)]
+    return parts
+
+
 @app.command(
-    epilog=_examples(
+    short_help="Draw a layout or a plan.",
+    epilog=_placements_and_examples(
         "shardplan show --shape 33,8 --mesh 4,2 --src '_S(0,2),S(0)'",
         "shardplan show plan.json",
         "shardplan show plan.json --rank 4097",
         "shardplan show plan.json -o plan.html --trace trace.json",
-    )
+    ),
 )
 @options.with_problem
 def show(
@@ -160,13 +216,13 @@ def show(
     """Draw a plan's layouts, or with no --dst one layout, as tiles with their ranks."""
     kind = documents.format_of(output) if output else None
     _check_files(file, output, trace)
-    if file is None and problem.dst is None:
+    if file is None and problem.dst is None and not problem.is_of_a_model:
         if trace:
             raise ShardplanError("A layout has no schedule to trace; add --dst, or name a plan.")
         _show_layout(problem, rank, in_full, output, kind)
         return
     parts: list[RenderableType] = []
-    with _spinner("Drawing"):
+    with working("Drawing"):
         view = PlanView(problem.plan(file), in_full)
         groups = view.select(tensor)
         if rank is not None:
@@ -205,36 +261,50 @@ def _show_layout(
 
 
 app.command(
-    epilog=_examples(
+    short_help="Write a job file for a model or a checkpoint.",
+    epilog=_placements_and_examples(
+        f"shardplan job {_SYNC}",
         "shardplan job Llama-3-8B/ --mesh dp=32 --dst-mesh tp=8 -o model.toml \\",
         "  --dst 'o_proj,down_proj=S(1)' --dst 'norm=R' --dst 'S(0)'",
-    )
+    ),
 )(job)
 app.command(
+    short_help="Write a checkpoint in another format.",
     epilog=_examples(
         "shardplan convert step-1000/ exported/ --dtype bf16 --tensor 'model.*'",
         "shardplan convert Llama-3-8B/ start/ --format dcp --through rules:from_hf",
-    )
+    ),
 )(convert)
-app.command(epilog=_examples("shardplan diff step-1000/ exported/"))(diff)
+app.command(
+    short_help="Compare two checkpoints.", epilog=_examples("shardplan diff step-1000/ exported/")
+)(diff)
 
 
-@app.command(epilog=_examples("shardplan verify plan.json"))
-def verify(file: Annotated[Path, typer.Argument(help="A saved plan.")]) -> None:
+@app.command(
+    short_help="Prove that a saved plan is right.", epilog=_examples("shardplan verify plan.json")
+)
+def verify(
+    file: Annotated[Path, typer.Argument(help="A saved plan.")], as_json: options.AsJson = False
+) -> None:
     """Prove that a saved plan gives every target element its value, at the stated cost."""
-    with _spinner("Verifying"):
-        steps = counted(len(options.ProblemOptions().plan(file).steps), "step")
+    with working("Verifying"):
+        found = options.ProblemOptions().plan(file)
+    if as_json:
+        print(json.dumps({"verified": True, "steps": len(found.steps), **found.cost.model_dump()}))
+        return
+    steps = counted(len(found.steps), "step")
     print(f"Verified: after {steps}, every target element has each of its summands exactly once.")
     print("Its costs are those of the cost model.")
 
 
 @app.command(
-    epilog=_examples(
+    short_help="Run a plan on test values, and check them.",
+    epilog=_placements_and_examples(
         f"shardplan run {_MOVE}",
         "shardplan run plan.json --nccl-path",
         "torchrun --nproc-per-node 8 -m shardplan run plan.json",
         "mpiexec -n 8 shardplan run job.toml",
-    )
+    ),
 )
 @options.with_problem
 def run(
@@ -252,7 +322,7 @@ def run(
     Starts a local process for each rank, or joins the ranks that torchrun or mpiexec started.
     """
     _check_files(file, output)
-    with _spinner("Planning"):
+    with working("Planning"):
         view = PlanView(problem.plan(file))
     launch.check_fits(view.plan)
 
@@ -262,17 +332,22 @@ def run(
             Console().print(terminal.describe(view), "")
 
     launch.on_leader(announce)
-    with nullcontext() if view.plan.named else _spinner("Running"):  # a job prints progress lines
+    with (
+        nullcontext() if view.plan.named else working("Running", in_logs=False)
+    ):  # a job prints progress lines
         report = launch.run_plan(view.plan, device, nccl_path)
     if launch.is_leader():
         if as_json:
             print(json.dumps(report._asdict()))
         else:
-            Console().print(report.describe())
+            Console().print(report.describe(view.plan))
     raise typer.Exit(1 if report.wrong_values else 0)
 
 
-@app.command(epilog=_examples(f"shardplan compare {_MOVE}", "shardplan compare job.toml"))
+@app.command(
+    short_help="Price a plan beside the usual routes.",
+    epilog=_placements_and_examples(f"shardplan compare {_MOVE}", "shardplan compare job.toml"),
+)
 @options.with_problem
 def compare(
     problem: options.ProblemOptions,
@@ -283,7 +358,7 @@ def compare(
     as_json: options.AsJson = False,
 ) -> None:
     """Price our plan beside the usual routes, DTensor's and the floor."""
-    with _spinner("Pricing routes"):
+    with working("Pricing routes"):
         ours = problem.plan(file)
         found = study.compare(ours, dtensor and bool(importlib.util.find_spec("torch")))
     if as_json:
@@ -294,12 +369,13 @@ def compare(
 
 
 @app.command(
+    short_help="Measure a cluster, and write its topology file.",
     epilog=_examples(
         "shardplan calibrate --ranks 4",
         "shardplan calibrate all_gather.log alltoall.log",
         "torchrun --nproc-per-node 8 -m shardplan calibrate --device cuda",
         "mpiexec -n 16 shardplan calibrate -o site.toml",
-    )
+    ),
 )
 def calibrate(
     files: Annotated[
@@ -344,7 +420,7 @@ def calibrate(
         options.check_distinct(log, output)
     check_suffix(output, ".toml", ".json")
     launch.on_leader(lambda: options.check_new(output, force))
-    with _spinner("Fitting" if logs else "Measuring"):
+    with working("Fitting" if logs else "Measuring", in_logs=bool(logs)):
         if logs:
             topology, skipped = fit_logs(logs, start)
         else:

@@ -8,7 +8,10 @@ from typing import Annotated, Any, NamedTuple, cast
 
 import typer
 
-from ..ir.errors import ShardplanError
+from ..capacity.parallelism import Parallelism
+from ..capacity.sync import Sync
+from ..capacity.weights import is_config, read_model
+from ..ir.errors import ShardplanError, about
 from ..ir.files import parse_data, parse_json, reading, unless_yaml
 from ..ir.layout.ends import End, read_ends
 from ..ir.layout.layout import Layout
@@ -16,6 +19,7 @@ from ..ir.layout.mesh import parse_ranks
 from ..ir.layout.mesh_notation import parse_mesh, parse_shape
 from ..ir.layout.notation import read_pasted
 from ..ir.layout.notation.jax import Tiles
+from ..ir.limits import byte_count
 from ..ir.plan import Objective, Plan, plan_from_data
 from ..ir.topology import PRESETS
 from ..job import Job, job_from_data
@@ -31,7 +35,11 @@ Src = Annotated[
 ]
 Dst = Annotated[str | None, typer.Option(help="Target placements, like 'S(1),R'.")]
 DType = Annotated[
-    str | None, typer.Option(help="The element type.", show_default="as pasted, or float32")
+    str | None,
+    typer.Option(
+        help="The element type. For a model that of its servers, and fp8 is block fp8.",
+        show_default="as pasted or configured, or float32",
+    ),
 ]
 DstMesh = Annotated[
     str | None, typer.Option(help="The target mesh's shape.", show_default="the source mesh")
@@ -42,18 +50,33 @@ SrcRanks = Annotated[
 ]
 DstRanks = Annotated[
     str | None,
-    typer.Option(help="Target ranks.", show_default="the source's; with --dst-mesh, from 0 up"),
+    typer.Option(
+        help="Target ranks.",
+        show_default="the source's; with --dst-mesh, from 0 up; with --serve, the next",
+    ),
 ]
+Train = Annotated[
+    str | None,
+    typer.Option(help="A model's trainer, like fsdp=32,ep=8. Axes: replicas, pp, fsdp, ep, tp."),
+]
+Serve = Annotated[str | None, typer.Option(help="A model's servers, like replicas=16,tp=8.")]
 Goal = Annotated[
     str | None, typer.Option(help="What to minimise: time or bytes.", show_default="time")
 ]
 Cluster = Annotated[
     str | None,
-    typer.Option(help=f"{', '.join(PRESETS)}, or a TOML or JSON file.", show_default="one node"),
+    typer.Option(
+        help=f"{', '.join(PRESETS)}, or a TOML or JSON file.",
+        show_default="one node; for a model, h100",
+    ),
 ]
 Limit = Annotated[str | None, typer.Option(help="The most scratch for a rank, like 512MiB.")]
 File = Annotated[
-    Path | None, typer.Argument(help="A job file or a saved plan, in place of options.")
+    Path | None,
+    typer.Argument(
+        help="A job file or a saved plan, in place of options. With --train and --serve, a model: "
+        "its config.json, its folder or its name on the Hugging Face hub."
+    ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
 Query = Annotated[
@@ -73,6 +96,7 @@ Output = Annotated[
 ]
 
 _OVERRIDES = ("--dtype", "--objective", "--topology", "--memory-limit")
+_AS_A_MODEL = "say how it is split, like --train fsdp=64 --serve replicas=4,tp=8"
 
 
 class ProblemOptions(NamedTuple):
@@ -86,6 +110,8 @@ class ProblemOptions(NamedTuple):
     dst_mesh: DstMesh = None
     src_ranks: SrcRanks = None
     dst_ranks: DstRanks = None
+    train: Train = None
+    serve: Serve = None
     objective: Goal = None
     topology: Cluster = None
     memory_limit: Limit = None
@@ -94,11 +120,52 @@ class ProblemOptions(NamedTuple):
         """Return the flags of the options that were given, such as "--dst-mesh"."""
         return [f"--{k.replace('_', '-')}" for k, v in self._asdict().items() if v is not None]
 
+    @property
+    def is_of_a_model(self) -> bool:
+        return self.train is not None or self.serve is not None
+
+    def sync(self, model: Path | None, gpu_memory: str | None = None) -> Sync:
+        """Return the sync that --train and --serve state for a model."""
+        if model is None:
+            raise ShardplanError(
+                "--train and --serve need a model; name its config.json, folder or hub name."
+            )
+        if self.train is None or self.serve is None:
+            raise ShardplanError(f"A model needs both --train and --serve; {_AS_A_MODEL}.")
+        allowed = *_OVERRIDES, "--train", "--serve", "--src-ranks", "--dst-ranks"
+        if clashes := [option for option in self.given() if option not in allowed]:
+            raise ShardplanError(
+                f"--train and --serve already place the weights, so {clashes[0]} cannot apply; "
+                "drop it."
+            )
+        with about("--train"):
+            train = Parallelism.parse(self.train)
+        with about("--serve"):
+            serve = Parallelism.parse(self.serve)
+        return Sync(
+            read_model(model),
+            train,
+            serve,
+            dtype=self.dtype,
+            topology=self.topology,
+            objective=self._objective,
+            memory_limit=self.memory_limit,
+            src_ranks=_ranks("--src-ranks", self.src_ranks),
+            dst_ranks=_ranks("--dst-ranks", self.dst_ranks),
+            gpu_memory=None if gpu_memory is None else byte_count(gpu_memory, "--gpu-memory"),
+        )
+
+    @property
+    def _objective(self) -> Objective:
+        return cast(Objective, "time" if self.objective is None else self.objective)
+
     def plan(self, file: Path | None) -> Plan:
-        """Return the plan for these options, or for `file`, which is a job or a saved plan.
+        """Return the plan for these options, or for `file`: a model, a job or a saved plan.
 
         The options in `_OVERRIDES` may override a job's. No option applies to a saved plan.
         """
+        if self.is_of_a_model:
+            return self.sync(file).job.plan()
         if file is None:
             return self._from_options()
         found = load(file)
@@ -149,7 +216,7 @@ class ProblemOptions(NamedTuple):
         return plan(
             *read_ends(self.shape, source, target),
             dtype=self.dtype,
-            objective=cast(Objective, "time" if self.objective is None else self.objective),
+            objective=self._objective,
             topology=self.topology,
             memory_limit=self.memory_limit,
         )
@@ -195,13 +262,25 @@ def check_new(output: Path, force: bool) -> None:
         )
 
 
+def check_is_no_config(data: object) -> None:
+    """Raise an error that says what to add, if parsed JSON is a model's config."""
+    if is_config(data):
+        raise ShardplanError(f"This is a model's config; {_AS_A_MODEL}.")
+
+
 def load(path: Path) -> Plan | Job:
     """Read a job file or a saved plan, whichever the file holds. A plan is verified."""
+    if path.is_dir():
+        raise ShardplanError(
+            f"{str(path)!r} is a folder. If it is a model, {_AS_A_MODEL}. For any other "
+            "checkpoint, write a job file with 'shardplan job'."
+        )
     with reading(path) as content:
         if path.suffix.lower() == ".toml":
             return job_from_data(parse_data(path, content, "job"), path.parent, is_saved=True)
         with unless_yaml(path, "job"):
             data = parse_json(content, "file", "name a saved plan, or a job file in .toml or .json")
+        check_is_no_config(data)
         if isinstance(data, dict) and not data.keys() & {"steps", "cost", "floor"}:
             return job_from_data(data, path.parent, is_saved=True)
         saved = plan_from_data(data)

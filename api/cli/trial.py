@@ -14,13 +14,14 @@ from ..executor import all_gather
 from ..ir.calls import mesh_axes
 from ..ir.plan import Plan
 from ..running import execute
-from ..views.terminal import table
-from ..views.units import counted, duration
+from ..views.terminal import lines, table
+from ..views.units import counted, duration, rate
 from .world import GLOO_AS_NCCL, World
 
 T = TypeVar("T")
 
 _SECONDS_BETWEEN_LINES = 2.0
+_FAR_APART = 2
 
 _IO_COUNTERS = Path("/proc/self/io")
 
@@ -38,7 +39,7 @@ class RunReport(NamedTuple):
     calls: dict[str, list[int]]
     """For each function of the backend, how often each rank called it in one run."""
 
-    def describe(self) -> RenderableType:
+    def describe(self, plan: Plan) -> RenderableType:
         values = counted(self.checked_values, "value")
         verdict = f"Checked {values}: all are right."
         if self.wrong_values:
@@ -54,6 +55,7 @@ class RunReport(NamedTuple):
             f"Ran on {counted(self.ranks, 'rank')} over {self.backend} "
             f"in {duration(self.measured_seconds)}.",
             verdict,
+            *lines(self._against_the_prediction(plan)),
             "",
             table(("", "predicted", "measured"), [sent]),
             "",
@@ -61,6 +63,22 @@ class RunReport(NamedTuple):
             "",
             self._describe_calls(),
         )
+
+    def _against_the_prediction(self, plan: Plan) -> list[str]:
+        """Say why the measured time is not the predicted one, if they are far apart."""
+        predicted, topology = plan.cost.seconds, plan.topology
+        if not predicted or 1 / _FAR_APART < self.measured_seconds / predicted < _FAR_APART:
+            return []
+        why = (
+            f"The prediction of {duration(predicted)} is for the topology above, with links of "
+            f"{rate(topology.intra.bandwidth)}"
+        )
+        if self.backend != "nccl":
+            why += f", but this ran on CPUs, where data moves over {self.backend}"
+        return [
+            f"{why}. The measured time is of one run, and includes Python's own. To predict for "
+            "this machine, run 'shardplan calibrate' and pass its file to --topology."
+        ]
 
     def _describe_calls(self) -> RenderableType:
         if not self.calls:

@@ -1,5 +1,6 @@
 """The command, as users run it."""
 
+import io
 import json
 import os
 import re
@@ -11,13 +12,16 @@ from pathlib import Path
 
 import pytest
 import torch
+from rich.console import Console
 
 import shardplan as sp
-from shardplan.cli.trial import Progress
+from shardplan.cli import progress
+from shardplan.cli.trial import Progress, RunReport
 from shardplan.cli.values import Values
 
 from cases import plan_of, problem_of
 from tiers import full
+from workers import eventually
 
 ROOT = Path(__file__).parents[2]
 PROBLEM = "--shape 4096,4096 --mesh 4,2 --src 'S(0),S(1)' --dst 'S(1),S(0)'"
@@ -49,9 +53,50 @@ def test_saving_and_verifying(command):
     expected = sp.plan(src, dst, "bfloat16", sp.Topology.preset("h100"), memory_limit=2**20)
     assert sp.Plan.from_json(out) == sp.Plan.from_json(Path("p.json").read_text()) == expected
     assert command("verify p.json")[0] == 0
+    assert json.loads(command("verify p.json --json")[1])["steps"] == len(expected.steps)
     Path("p.json").write_text(json.dumps({**json.loads(out), "steps": []}))
     status, _, error = command("verify p.json")
     assert status == 2 and "no step writes the target" in error
+
+
+def test_a_summary_is_short_and_has_the_baselines_and_a_rank(command):
+    _, out, _ = command("plan --shape 64,64 --mesh 4 --src 'S(0)' --dst R --summary --rank 1")
+    summary, whole = json.loads(out), 64 * 64 * 4
+    assert summary["total_bytes"] == summary["floor_bytes"] == 3 * whole and len(out) < 1000
+    assert summary["baseline_seconds"]["direct exchange"] >= summary["floor_seconds"]
+    assert summary["busiest_receiver"]["bytes"] == whole * 3 // 4
+    assert summary["rank"] == {
+        "input_bytes": whole // 4,
+        "output_bytes": whole,
+        "sent_bytes": whole * 3 // 4,
+        "received_bytes": whole * 3 // 4,
+    }
+
+
+def test_help_explains_placements_and_cuts_no_summary(command):
+    for line in ("--help", "plan --help", "show --help", "job --help", "run --help"):
+        assert re.search(r"S\(d\) +Shard.*\n +R +Replicate.*\n +P +Partial", command(line)[1])
+    assert "..." not in command("--help")[1].partition("Commands:")[2]
+
+
+def test_a_log_is_told_the_stage_of_long_work(monkeypatch):
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0.01)
+    monkeypatch.setattr(sys, "stderr", log := io.StringIO())
+    with progress.working("Reading") as say:
+        say("Planning")
+        eventually(lambda: re.search(r"Planning \(\d+ s\)", log.getvalue()))
+
+
+def test_a_run_says_why_it_is_not_as_predicted():
+    plan = plan_of(problem_of([64, 64], [2], "S(0)", "R"))
+
+    def said(seconds):
+        console = Console(file=io.StringIO(), width=500)
+        console.print(RunReport(2, "gloo", 1, 0, 1, 1, seconds, {}).describe(plan))
+        return console.file.getvalue()
+
+    assert re.search("370 GB/s, but this ran on CPUs.*shardplan calibrate", said(0.02))
+    assert "calibrate" not in said(1.1 * plan.cost.seconds)
 
 
 def test_users_text_stays_text(command):
@@ -108,9 +153,11 @@ def test_planning_loads_no_torch():
     lines = [["plan", *shlex.split(PROBLEM)], ["compare", "--no-dtensor", *shlex.split(PROBLEM)]]
     script = "import sys, shardplan.cli\n"
     script += "".join(f"shardplan.cli.app({line}, standalone_mode=False)\n" for line in lines)
-    assert process(sys.executable, "-c", script + "print('torch' in sys.modules)").endswith(
-        "False\n"
-    )
+    assert process(
+        sys.executable,
+        "-c",
+        script + "print('torch' in sys.modules or 'transformers' in sys.modules)",
+    ).endswith("False\n")
 
 
 def test_compare(command):

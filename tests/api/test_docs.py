@@ -17,7 +17,7 @@ from workers import Workers
 ROOT = Path(__file__).parents[2]
 BLOCKS = [
     pytest.param(block, id=page.name)
-    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))
     for block in re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 ]
 

@@ -9,6 +9,7 @@ import sys
 import tomllib
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given
@@ -47,6 +48,7 @@ def test_a_few_rules_give_the_shipped_job_without_torch(tmp_path):
         save_hollow(tmp_path / file, {name: shapes[name] for name in files if files[name] == file})
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     line = """job . --mesh dp=8,tp=4 --dst-mesh replica=8,tp=2 --topology h100 -o model.toml
+        --dst-ranks 32-47
         --src '_S(0,4),S(0)' --src 'norm*,*_norm=S(0),R' --src '*.o,down=S(0),S(1)'
         --dst '*norm=R,R' --dst '*.o,down=R,S(1)' --dst 'R,S(0)'"""
     script = "import sys; sys.modules['torch'] = None; from shardplan.cli import main; main()"
@@ -70,8 +72,9 @@ def test_defaults_dtypes_and_a_second_mesh(command, output):
         f"--topology site.toml --memory-limit 1M -o {output}"
     )
     assert status == 0, error
+    assert "For ranks of its own, add --dst-ranks 7,8." in error
     assert "split on dim 0: 2 tensors" in out and "replicated: 2 tensors" in out
-    train, serve = sp.Mesh((4,), ("dp",), [0, 2, 4, 6]), sp.Mesh((2,), ("tp",), [7, 8])
+    train, serve = sp.Mesh((4,), ("dp",), [0, 2, 4, 6]), sp.Mesh((2,), ("tp",))
     experts = sp.Mesh((2, 2), ("ep", "dp"), train.ranks)
     assert sp.Job.load(output) == sp.Job(
         {
@@ -84,6 +87,25 @@ def test_defaults_dtypes_and_a_second_mesh(command, output):
         memory_limit=2**20,
     )
     assert command(f"plan {output}")[0] == 0
+
+
+def test_every_entry_point_gives_a_target_mesh_the_same_ranks(command):
+    save_hollow("m.safetensors", {"w": [8, 8]})
+    Path("j.json").write_text(command("job m.safetensors --mesh 4 --dst-mesh 2 --json")[1])
+    line = "plan --shape 8,8 --mesh 4 --dst-mesh 2 --src 'S(0)' --dst R --dtype bf16 --json"
+    plans = sp.Job.load("j.json").plan(), sp.Plan.from_json(command(line)[1])
+    assert [plan.tensors[0].target.layout.ranks for plan in plans] == [(0, 1)] * 2
+    frame = sp.study.sweep(shape=(8, 8), mesh=(4,), dst_mesh=(2,), src="S(0)", dst="R")
+    assert list(frame.ranks) == [4]
+
+
+def test_weights_widened_from_fp8_lose_their_scales_and_single_experts_get_a_warning(command):
+    weight, scales = np.zeros((4, 4), ml_dtypes.float8_e4m3fn), np.ones((1, 1), "f4")
+    save_file({"experts.0.w": weight, "experts.0.w_scale_inv": scales}, "m.safetensors")
+    _, out, error = command("job m.safetensors --mesh ep=2 --src 'experts=S(0)' --dtype bf16")
+    assert [one["name"] for one in tomllib.loads(out)["tensors"]] == ["experts.0.w"]
+    assert "splits each expert over ep" in error
+    assert "scale_inv" in command("job m.safetensors --mesh 2")[1]
 
 
 def test_the_longer_run_is_repeated(command):

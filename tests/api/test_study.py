@@ -56,6 +56,27 @@ def test_a_sweep_is_tidy_and_plots():
         study.sweep(shape=(4,), mesh=(2,), src=["R", "S(1)"], dst="R")
 
 
+def test_a_sweep_may_skip_what_cannot_be_planned():
+    with pytest.warns(UserWarning, match="Skipped.*Dim 1"):
+        frame = study.sweep(shape=(4,), mesh=(2,), src=["S(1)", "R"], dst="R", errors="skip")
+    assert list(frame.src) == ["R"]
+    with pytest.raises(sp.ShardplanError, match="cannot be stated by dst, src, train"):
+        study.sweep(src="R", dst="R", train="tp=2")
+
+
+def test_a_sweep_over_the_meshes_of_a_job_keeps_its_ends_apart():
+    train, serve = sp.Mesh((2,)), sp.Mesh((1, 2), ranks=[2, 3])
+    ends = sp.Layout((8, 8), train, "S(0)"), sp.Layout((8, 8), serve, "R,S(1)")
+    job = sp.Job({"w": ends}, {"w": ("int8", "int8")})
+    frame = study.sweep(job=job, mesh=[None, (4,)], dst_mesh=[None, (3, 2)])
+    assert frame[["ranks", "total_bytes"]].values.tolist() == [
+        [4, 64],
+        [8, 192],
+        [6, 64],
+        [10, 192],
+    ]
+
+
 def test_targets_are_ranked():
     src = GATHER.tensors[0].source.layout
     frame = study.rank_targets(src, ["R", src, "S(1)"])

@@ -1,0 +1,1 @@
+"""Prices a model's weight sync from its transformers config, without any weights."""
