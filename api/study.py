@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, Unpack, cast
 
 import numpy as np
 
@@ -178,7 +178,7 @@ def rank_targets(
             dst: Any = target
             if not isinstance(target, Layout) and isinstance(src, Layout) and src.mesh:
                 dst = Layout(src.shape, src.mesh, read_pasted(target).beside(pasted_of(src)))
-            plans.append(make_plan(src, dst, **options))
+            plans.append(make_plan(src, dst, **cast(Any, options)))
     frame = data_frame([{"target": p.tensors[0].target.layout, **_figures(p)} for p in plans])
     measures = ["seconds", "total_bytes"]
     return frame.sort_values(measures[:: 1 if plans[0].objective == "time" else -1], kind="stable")
@@ -276,7 +276,7 @@ def _label(value: Any) -> Any:
 
 
 def _planned(
-    given: dict[str, Any], read: Callable[[PathLike], Model]
+    given: dict[str, Any], read: Callable[[Any], Model]
 ) -> tuple[Plan, dict[str, Any]]:
     """Plan one combination of a sweep. Return the plan, and the further columns of a model."""
     if "model" in given:
