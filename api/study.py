@@ -275,9 +275,7 @@ def _label(value: Any) -> Any:
     return getattr(value, "note", None) or str(value)
 
 
-def _planned(
-    given: dict[str, Any], read: Callable[[Any], Model]
-) -> tuple[Plan, dict[str, Any]]:
+def _planned(given: dict[str, Any], read: Callable[[Any], Model]) -> tuple[Plan, dict[str, Any]]:
     """Plan one combination of a sweep. Return the plan, and the further columns of a model."""
     if "model" in given:
         train, serve = (Parallelism.parse(given.pop(side)) for side in ("train", "serve"))

@@ -17,6 +17,7 @@ from .sync import Sync
 
 _MOST_SHOWN, _MOST_PLANNED = 3, 4
 _WORTH_SHOWING = 0.97
+_FAR_ABOVE = 1.5
 
 
 class Change(NamedTuple):
@@ -32,42 +33,55 @@ class Change(NamedTuple):
 
 class _Idea(NamedTuple):
     kind: str
-    """Only the best idea of each kind is planned."""
+    """Ideas of one kind are alternatives, such as two faster presets."""
     options: str
     note: str
     fields: dict[str, Any]
 
 
 def best_changes(sync: Sync, plan: Plan, say: Callable[[str], object]) -> list[Change]:
-    """Plan the most promising changes. Those that fit come first, and then the fastest.
+    """Plan the most promising changes. Those that fit come first, and then the fastest."""
+    fitted, found = fits(sync, buffers_of(plan)), []
+    for idea, other in _most_promising(sync, plan)[:_MOST_PLANNED]:
+        say(f"Pricing {idea.options}")
+        with suppress(ShardplanError):  # it cannot keep to the memory limit
+            changed = other.job.plan()
+            seconds, does_fit = changed.cost.seconds, fits(other, buffers_of(changed))
+            if (does_fit and fitted is False) or seconds < _WORTH_SHOWING * plan.cost.seconds:
+                note = idea.note + ", cuts fp8 blocks" * bool(other.with_cut_blocks)
+                weights = memory_of(other)[1].weight_bytes
+                found.append(Change(idea.options, note, seconds, weights, does_fit))
+        if len(found) == _MOST_SHOWN:
+            break
+    return sorted(found, key=lambda change: (change.fits is False, change.seconds))
 
-    Planning takes seconds, so the ideas are first ranked by their floors.
+
+def _most_promising(sync: Sync, plan: Plan) -> list[tuple[_Idea, Sync]]:
+    """Rank the ideas by their floors, as planning them all would take too long.
+
+    Of those that lower the floor or make the weights fit, the best of each kind come first.
     """
-    fitted = fits(sync, buffers_of(plan))
-    ranked = []
+    fitted, ranked = fits(sync, buffers_of(plan)), []
     for idea in _ideas(sync):
         with suppress(ShardplanError):  # the model does not divide that way
             other = replace(sync, **idea.fields)
             is_too_large = fits(other, buffers_of(plan)) is False
-            if other.with_cut_blocks:
-                idea = idea._replace(note=", ".join(filter(None, [idea.note, "cuts fp8 blocks"])))
             if not (is_too_large and fitted):
-                ranked.append(((is_too_large, _floor(other)), idea, other))
-    found, planned = list[Change](), set[str]()
-    for (is_too_large, floor), idea, other in sorted(ranked, key=lambda entry: entry[0]):
+                ranked.append((is_too_large, _floor(other), idea, other))
+    first, repeated, unlikely, kinds = [], [], [], set[str]()
+    for is_too_large, floor, idea, other in sorted(ranked, key=lambda entry: entry[:2]):
         makes_it_fit = fitted is False and not is_too_large
-        if idea.kind in planned or not (makes_it_fit or floor < _WORTH_SHOWING * plan.cost.seconds):
-            continue
-        planned.add(idea.kind)
-        say(f"Pricing {idea.options}")
-        with suppress(ShardplanError):  # it cannot keep to the memory limit
-            changed = other.job.plan()
-            if makes_it_fit or changed.cost.seconds < _WORTH_SHOWING * plan.cost.seconds:
-                figures = memory_of(other)[1].weight_bytes, fits(other, buffers_of(changed))
-                found.append(Change(idea.options, idea.note, changed.cost.seconds, *figures))
-        if len(found) == _MOST_SHOWN or len(planned) == _MOST_PLANNED:
-            break
-    return sorted(found, key=lambda change: (change.fits is False, change.seconds))
+        if idea.kind == "limit" and plan.cost.seconds > _FAR_ABOVE * floor:
+            first.insert(0, (idea, other))  # a limit costs time that no floor counts
+        elif makes_it_fit or floor < _WORTH_SHOWING * plan.floor.seconds:
+            if idea.kind in kinds:
+                repeated.append((idea, other))
+            else:
+                first.append((idea, other))
+            kinds.add(idea.kind)
+        elif floor < _WORTH_SHOWING * plan.cost.seconds:
+            unlikely.append((idea, other))
+    return first + repeated + unlikely
 
 
 def _floor(sync: Sync) -> float:
@@ -94,8 +108,9 @@ def _ideas(sync: Sync) -> Iterator[_Idea]:
         is_alike = now and preset.ranks_per_node == now.ranks_per_node
         if now and is_alike and _node_bandwidth(preset) > _node_bandwidth(now):
             yield _Idea("topology", f"--topology {name}", "faster NICs", {"topology": name})
-    if sync.memory_limit is not None:
-        yield _Idea("limit", "no --memory-limit", "more scratch", {"memory_limit": None})
+    if (limit := sync.job.memory_limit) is not None:
+        more = 8 * int(limit)
+        yield _Idea("limit", f"--memory-limit {more}", "more scratch", {"memory_limit": more})
 
 
 def _other_servers(sync: Sync) -> Iterator[_Idea]:
