@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal, NamedTuple, TypeAlias, overload
 
-from .executor import Communicator, Handle, communicator_for, listed, prepare_run, run_again
+from .executor import Communicator, Handle, communicator_for, listed, prepare_run
 from .ir.caches import cached
 from .ir.errors import ShardplanError, brief
 from .ir.plan import Plan, check_is_plan
@@ -85,19 +85,27 @@ def execute(
     of None.
     """
     torch = sys.modules.get("torch")
-    call = _Call(plan, group, async_op, check, replicated_loss)
     if not (torch and torch.compiler.is_dynamo_compiling()):
-        return _execute(local, out, call)
+        return _execute(local, out, plan, group, async_op, check, replicated_loss)
     from .pytorch.in_graph import can_compile, execute_in_graph
 
     if async_op or not can_compile(local, group):
-        return torch.compiler.disable(_execute)(local, out, call)
+        return torch.compiler.disable(_execute)(
+            local, out, plan, group, async_op, check, replicated_loss
+        )
     unchecked = _Call(plan, group, False, False, replicated_loss)
     return execute_in_graph(_output_shards, _output_names, local, out, unchecked)
 
 
-def _execute(local: Any, out: Any, call: _Call) -> Any:
-    plan, group, async_op, check, replicated_loss = call
+def _execute(
+    local: Any,
+    out: Any,
+    plan: Plan,
+    group: Any,
+    async_op: bool,
+    check: bool | None,
+    replicated_loss: bool,
+) -> Any:
     if Plan not in type(plan).__mro__:
         with watching(group):
             check_is_plan(plan)
@@ -112,14 +120,12 @@ def _execute(local: Any, out: Any, call: _Call) -> Any:
         from .pytorch.autograd import Tracked
 
         return Tracked(plan, communicator, replicated_loss).run(local, out, async_op, check)
-    if out is not None and not async_op and run_again(communicator, plan, local, out, check):
-        return out
     run = prepare_run(plan, lambda: (local, out), communicator, check, advises=True)
     return run and (run.start(run.result) if async_op else run.complete())
 
 
 def _output_shards(local: Any, call: _Call) -> list[Any]:
-    return listed(_execute(local, None, call))
+    return listed(_execute(local, None, *call))
 
 
 def _output_names(plan: Plan, group: Any) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ from shardplan.executor.arrays.torch import TORCH
 from shardplan.executor.lowering.program import Copies, row_major
 from shardplan.executor.lowering.selection import MESSAGES_ONLY
 from shardplan.executor.runtime.executable import Executable
-from shardplan.executor.runtime.interpreter import Pool, interpret
+from shardplan.executor.runtime.interpreter import Pool, Routine
 from shardplan.executor.transports.transport import Transport
 
 RANKS = 8
@@ -46,8 +46,9 @@ def race_case(pair, side, device):
     work = (i for phase in program.phases for i in (*phase.before, *phase.during, *phase.after))
     elements = sum(view.size for i in work if isinstance(i, Copies) for view in i.targets)
     source, target = torch.ones(2, elements, device=device)
-    rest = TORCH, Silent(None), Pool(TORCH, device).take(program.scratch_bytes), None
-    ours = seconds(lambda: list(interpret(program, shards, *rest)), device)
+    routine = Routine(program, len(shards), TORCH, Silent(None), None)
+    scratch = Pool(TORCH, device).take(program.scratch_bytes)
+    ours = seconds(lambda: list(routine.run(shards, scratch)), device)
     return 4 * elements, ours, seconds(lambda: target.copy_(source), device)
 
 

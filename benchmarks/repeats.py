@@ -14,7 +14,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import shardplan as sp
 
 RANKS, SIDE, TENSORS = 8, 64, 32
-ROWS, COLUMNS, WHOLE = (sp.Layout((SIDE, SIDE), sp.Mesh((RANKS,)), p) for p in ("S(0)", "S(1)", "R"))
+ROWS, COLUMNS, WHOLE = (
+    sp.Layout((SIDE, SIDE), sp.Mesh((RANKS,)), p) for p in ("S(0)", "S(1)", "R")
+)
 PART = SIDE // RANKS
 
 

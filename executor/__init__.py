@@ -18,7 +18,6 @@ from .runtime.executable import remember
 from .runtime.execute import Usage, can_run, check_ranks, prepare_run
 from .runtime.handles import Handle, Run
 from .runtime.handshake import Reports, agreed, all_gather, handshake, sum_over_ranks
-from .runtime.repeats import run_again
 from .runtime.simulate import simulate
 
 __all__ = [
@@ -51,7 +50,6 @@ __all__ = [
     "prepare_run",
     "remember",
     "result_of",
-    "run_again",
     "simulate",
     "sum_over_ranks",
 ]

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -16,6 +16,12 @@ from ..lowering.program import Allocation, IndexedCopy, Strides, View
 
 Metadata = tuple[Shape, Strides, Any, Any]
 """An array's shape, strides in elements, dtype and device. It is a plain tuple, for speed."""
+
+SIGNATURES: dict[type, Callable[[Any], Hashable]] = {}
+"""For each plain array class, a function that returns all that the checks of an array depend on.
+
+It returns None for an array that must be checked every time.
+"""
 
 
 class StreamContext(ABC):
@@ -39,6 +45,9 @@ class StreamContext(ABC):
 
 class Library(Protocol):
     """The operations on arrays that a run needs. NumPy and torch each implement them."""
+
+    has_indexing: bool
+    """Whether `copy_by_index` is worth trying."""
 
     def accept_input(self, value: Any, what: str) -> Any:
         """Return the value as a plain array. `what` names it in an error message."""
@@ -84,7 +93,8 @@ class Library(Protocol):
 
     def allocation(self, scratch: Any, allocation: Allocation) -> Any: ...
 
-    def view(self, memory: Any, view: View) -> Any: ...
+    def view(self, memory: Any, view: View) -> Any:
+        """Return a view of a memory. For a view with index ranges, return the memory itself."""
 
     def copy(self, target: Any, source: Any) -> None: ...
 

@@ -1,6 +1,6 @@
 """The implementation of the array library interface for NumPy."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from importlib import import_module
 from types import SimpleNamespace
@@ -17,7 +17,7 @@ from ...ir.errors import ShardplanError
 from ...ir.layout.layout import Shape
 from ...ir.steps import Order
 from ..lowering.program import Allocation, IndexedCopy, View
-from .library import Library, Metadata, StreamContext
+from .library import SIGNATURES, Library, Metadata, StreamContext
 from .numpy_kernels import FEW_STRIPS, copy_by_index, in_bands
 
 Array = NDArray[Any]
@@ -59,6 +59,8 @@ def carrier_dtype(name: str) -> np.dtype[Any]:
 
 class Numpy:
     """Does a run's local work with NumPy. Casts follow the rules of `caller`, if it is given."""
+
+    has_indexing = True
 
     def __init__(self, caller: Library | None = None) -> None:
         self._cast = (caller or self).cast_numpy
@@ -130,6 +132,8 @@ class Numpy:
         return scratch[start:stop].view(carrier_dtype(dtype.name))
 
     def view(self, memory: Array, view: View) -> Array:
+        if view.ranges:
+            return memory
         size = memory.itemsize
         strides = [stride * size for stride in view.strides]
         raw = memory.view(np.uint8)
@@ -137,7 +141,7 @@ class Numpy:
 
     def copy(self, target: Array, source: Array) -> None:
         if target.dtype == source.dtype:
-            np.copyto(target, source)
+            target[...] = source
         else:
             self._cast(target, source)
 
@@ -165,7 +169,14 @@ class Numpy:
         _UFUNCS[op](left, right, out=target)
 
 
+def _signature(array: Array) -> Hashable:
+    if array.dtype.names:  # whether it hides fields depends on its base
+        return None
+    return array.shape, array.strides, array.dtype, array.flags.writeable
+
+
 NUMPY: Library = Numpy()
+SIGNATURES[np.ndarray] = _signature
 
 
 def _plain(value: Any, what: str) -> Array:

@@ -3,7 +3,7 @@
 import ctypes
 import mmap
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
@@ -19,7 +19,7 @@ from ...ir.layout.layout import Shape
 from ...ir.steps import Order
 from ..lowering.program import Allocation, IndexedCopy, View
 from ..torch_private import foreach_copy, inference_mode
-from .library import Library, Metadata, StreamContext, dtype_name
+from .library import SIGNATURES, Library, Metadata, StreamContext, dtype_name
 from .numpy import Array, Numpy, carrier_dtype, flat_memory
 from .torch_kernels import copy_on_device, divide
 
@@ -31,6 +31,7 @@ TORCH_OPS: dict[Reduction, Callable[..., Tensor]] = {
 }
 # NumPy lacks torch's narrow floats, so arrays are converted as integers of the same width.
 _SAME_WIDTH = {1: "uint8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}
+_HOST = torch.device("cpu")
 _LARGE_BYTES = 2**22
 _HUGE_PAGE_ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)
 
@@ -68,6 +69,8 @@ class DeviceStream(StreamContext):
             self.stream = self._streams.current_stream(device)
             # A captured graph replays its addresses, so its scratch must come from its own pool.
             self.can_pool = not is_capturing(device)
+        is_torchs = side is None and as_the_caller is nullcontext
+        self._is_current = is_torchs and self._streams.current_device() == device.index
         if side is not None:
             side.wait_stream(self.stream)
             self.stream = side
@@ -75,8 +78,12 @@ class DeviceStream(StreamContext):
                 if not shard.is_cpu:
                     shard.record_stream(side)  # the caller may drop it before the run has ended
 
+    def entered(self) -> AbstractContextManager[object]:
+        # Switching the device and the stream takes longer than a launch, so avoid it if possible.
+        return inference_mode(True) if self._is_current else self._made_current()
+
     @contextmanager
-    def entered(self) -> Iterator[None]:
+    def _made_current(self) -> Iterator[None]:
         streams = self._streams
         with streams.device(self._device), streams.stream(self.stream), torch.inference_mode():
             yield
@@ -124,6 +131,8 @@ def torch_dtype(name: str) -> torch.dtype:
 
 class Torch:
     """Does a run's local work with torch."""
+
+    has_indexing = False  # on a GPU it would need indices as large as the data
 
     def accept_input(self, value: Any, what: str) -> Tensor:
         tensor = _plain(value, what)
@@ -196,18 +205,29 @@ class Torch:
     def context(
         self, device: Any, inputs: Sequence[Any] = (), outputs: Sequence[Any] = (), side: Any = None
     ) -> StreamContext:
-        return _ON_THE_HOST if device.type == "cpu" else DeviceStream(device, inputs, outputs, side)
+        return (
+            _ON_THE_HOST
+            if device == _HOST or device.type == "cpu"
+            else DeviceStream(device, inputs, outputs, side)
+        )
 
     def allocation(self, scratch: Tensor, allocation: Allocation) -> Tensor:
         start, stop, dtype = allocation
         return scratch[start:stop].view(torch_dtype(dtype.name))
 
     def view(self, memory: Tensor, view: View) -> Tensor:
-        _, offset, shape, strides, _ = view
-        return memory.as_strided(shape, strides, memory.storage_offset() + offset)
+        _, offset, shape, strides, ranges = view
+        if ranges:
+            return memory
+        if offset:
+            return memory.as_strided(shape, strides, memory.storage_offset() + offset)
+        return memory.as_strided(shape, strides)
 
     def copy(self, target: Tensor, source: Tensor) -> None:
-        target.copy_(source, non_blocking=True)
+        if target.is_cpu:
+            target.copy_(source)
+        else:
+            copy_on_device([target], [source])
 
     def copy_all(self, targets: list[Tensor], sources: list[Tensor]) -> None:
         if targets[0].is_cpu:
@@ -216,7 +236,6 @@ class Torch:
             copy_on_device(targets, sources)
 
     def copy_by_index(self, target: Tensor, source: Tensor, copy: IndexedCopy) -> bool:
-        """Decline, since on a GPU torch's indexing would need indices as large as the data."""
         return False
 
     def fill(self, target: Tensor, value: float) -> None:
@@ -247,6 +266,8 @@ class _OnNumpyArrays(Torch):
     lacks becomes a 2-D tensor with a row of bytes for each element.
     """
 
+    has_indexing = True
+
     def __init__(self) -> None:
         self._numpy = Numpy(self)
 
@@ -260,6 +281,8 @@ class _OnNumpyArrays(Torch):
         return super().allocation(scratch, allocation)
 
     def view(self, memory: Tensor, view: View) -> Any:
+        if view.ranges:
+            return memory
         if memory.dim() == 2:
             width, memory = memory.shape[1], memory.view(-1)
             strides = (*(stride * width for stride in view.strides), 1)
@@ -310,7 +333,21 @@ class _OnNumpyArrays(Torch):
             super().combine(target, left, right, op)
 
 
+def _signature(tensor: Tensor) -> Hashable:
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        return None
+    return (
+        tensor.shape,
+        tensor.stride(),
+        tensor.dtype,
+        tensor.device,
+        tensor.requires_grad or tensor.is_conj() or tensor.is_neg(),
+        not tensor.untyped_storage().nbytes(),
+    )
+
+
 TORCH: Library = Torch()
+SIGNATURES[Tensor] = _signature
 _ON_NUMPY_ARRAYS = _OnNumpyArrays()
 
 

@@ -1,7 +1,9 @@
 """Checks a caller's arrays against a plan, and caches the outcome by their metadata."""
 
-from collections.abc import Callable, Mapping, Sequence
-from itertools import chain, compress
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cached_property
+from itertools import chain, compress, pairwise
+from operator import is_
 from typing import Any
 
 from ...ir.caches import cached
@@ -10,7 +12,7 @@ from ...ir.errors import ShardplanError, brief, suggest
 from ...ir.layout.layout import Shape
 from ...ir.steps import Buffer
 from ..arrays import library_of
-from ..arrays.library import Library, Metadata, dtype_name, order_of
+from ..arrays.library import SIGNATURES, Library, Metadata, dtype_name, order_of
 from ..arrays.numpy import NUMPY
 from ..lowering.aliasing import Extent, Overlaps, check_aliasing, find_overlaps
 from ..lowering.program import strides_in
@@ -30,6 +32,8 @@ def _is_mapping(kind: type) -> bool:
 
 def listed(shards: Any) -> list[Any]:
     """Flatten None, a shard, a sequence of shards or a mapping of those into a list of shards."""
+    if type(shards) in SIGNATURES:
+        return [shards]
     if isinstance(shards, (list, tuple)):
         return list(shards)
     if _is_mapping(shards.__class__):
@@ -53,6 +57,8 @@ def is_named(executable: Executable, given: Any) -> bool:
 
 def _in_order(given: Any, executable: Executable, rank: int) -> tuple[list[Any], Counts]:
     """List a rank's inputs or outputs in the order of the plan's tensors, with a count for each."""
+    if type(given) in SIGNATURES and not executable.named:
+        return [given], (1,)
     if not is_named(executable, given):
         values = listed(given)
         return values, (len(values),)
@@ -199,6 +205,9 @@ class Binding:
         self._described = list(compress(described, self.is_shard))
         self._names = list(compress(names, self.is_shard))
         self._passed: dict[tuple[int, ...], Overlaps] = {}
+        self.are_all_shards = all(self.is_shard)
+        self.prepared: dict[Hashable, Any] = {}
+        """What runs on such arrays need, for each transport and way of overlapping."""
         if library is None and any(dtype not in DTYPES for _, dtype in self.new_outputs):
             self.library, self.device = NUMPY, "cpu"  # torch has no such dtype
         self.is_in_fortran_order = order_of(self._described) == "F"
@@ -207,20 +216,32 @@ class Binding:
             *(strides_in(executable.order, shape) for shape, _ in self.new_outputs),
         )
 
-    def overlaps(self, shards: list[Any]) -> Overlaps:
+    def overlaps(self, addresses: tuple[int, ...]) -> Overlaps:
         """Find the inputs and outputs that share memory, and raise if two outputs do.
 
-        The result is cached by the arrays' addresses.
+        `addresses` has that of each shard's first element.
         """
-        addresses = tuple(map(self.library.address, shards)) if self.library else ()
         if (overlaps := self._passed.get(addresses)) is not None:
             return overlaps
-        extents = [
+        if self._passed:  # no output overlaps itself, so only the distances matter
+            pairs = zip(addresses, self._reaches, strict=True)
+            spans = sorted([(address + low, address + high) for address, (low, high) in pairs])
+            if all(a[1] <= b[0] for a, b in pairwise(spans)):
+                return remember(self._passed, addresses, (), BUFFERS_KEPT)
+        extents = self._extents(addresses)
+        check_aliasing(extents[self.inputs :], self._names[self.inputs :])
+        return remember(self._passed, addresses, find_overlaps(extents, self.inputs), BUFFERS_KEPT)
+
+    def _extents(self, addresses: Sequence[int]) -> list[Extent]:
+        return [
             Extent.of(address, shape, strides, dtype.itemsize)
             for address, (shape, strides, dtype, _) in zip(addresses, self._described, strict=True)
         ]
-        check_aliasing(extents[self.inputs :], self._names[self.inputs :])
-        return remember(self._passed, addresses, find_overlaps(extents, self.inputs), BUFFERS_KEPT)
+
+    @cached_property
+    def _reaches(self) -> list[tuple[int, int]]:
+        """Where each shard's bytes start and stop, counted from its first element."""
+        return [(one.address, one.stop) for one in self._extents([0] * len(self._described))]
 
 
 def _device_of_the_run(described: Sequence[Metadata], inputs: int, rank: int) -> Any:
@@ -242,10 +263,15 @@ def bind(
     """Check a rank's arguments. Return their binding, and the shards of `local` and then `out`."""
     inputs, input_counts = _in_order(local, executable, rank)
     outputs, output_counts = ([], None) if out is None else _in_order(out, executable, rank)
+    given = inputs + outputs
+    signatures = [SIGNATURES.get(type(array), _no_signature)(array) for array in given]
+    known = rank, library, input_counts, output_counts, *signatures
+    if binding := executable.bindings.get(known):
+        return binding, given if binding.are_all_shards else [*compress(given, binding.is_shard)]
     arrays: list[Any] = []
     described: tuple[Metadata, ...] = ()
-    if inputs or outputs:
-        library = library or library_of((inputs or outputs)[0], f"Rank {rank}'s shard")
+    if given:
+        library = library or library_of(given[0], f"Rank {rank}'s shard")
         arrays += map(library.accept_input, inputs, _titles(executable, rank, INPUTS, input_counts))
         if output_counts:
             arrays += map(
@@ -255,7 +281,13 @@ def bind(
     key = rank, library, input_counts, output_counts, described
     binding = executable.bindings.get(key)
     binding = binding or remember(executable.bindings, key, Binding(executable, *key))
+    if all(signatures) and all(map(is_, arrays, given)):
+        remember(executable.bindings, known, binding)
     return binding, list(compress(arrays, binding.is_shard))
+
+
+def _no_signature(array: Any) -> None:
+    return None
 
 
 def _titles(executable: Executable, rank: int, side: int, counts: Counts) -> tuple[str, ...]:

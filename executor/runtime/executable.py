@@ -6,7 +6,7 @@ import logging
 from collections.abc import Hashable
 from functools import cached_property
 from itertools import chain
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ...ir.dtypes import DTYPES
 from ...ir.errors import ShardplanError
@@ -22,9 +22,6 @@ from ..lowering.builder import Lowering
 from ..lowering.functional import FunctionalStep, emit_functional
 from ..lowering.program import Program, Strides
 from ..lowering.selection import Capabilities
-
-if TYPE_CHECKING:
-    from .repeats import Repeat
 
 logger = logging.getLogger("shardplan")
 
@@ -62,7 +59,6 @@ class Executable:
         self.adjoint: Plan | None = None
         """The plan of the backward pass, once autograd has made it."""
         self.bindings: dict[Any, Any] = {}
-        self.repeats: dict[Hashable, Repeat] = {}
         self._shards: dict[int, tuple[ShardShapes, list[ShardShapes]]] = {}
         self._lowerings: dict[tuple[int, Capabilities], Lowering] = {}
         self._functional: dict[Hashable, list[FunctionalStep] | None] = {}

@@ -1,47 +1,23 @@
 """Prepares a run: checks the caller's arguments, and has the ranks compare their plans."""
 
-import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ...ir.calls import NO_GROUP, OTHER_GROUPS, calls_on_nccl
 from ...ir.errors import PeerError, ShardplanError, brief, warn
 from ...ir.plan import Plan
-from ..arrays.library import Library, StreamContext
-from ..arrays.numpy import NUMPY
 from ..lowering.builder import Lowering
-from ..lowering.program import Program
-from ..transports.transport import Transport
 from .arguments import bind, is_named, result_of
 from .communicator import Communicator
-from .executable import Executable
-from .handles import Run
+from .executable import BUFFERS_KEPT, Executable, remember
+from .handles import Prepared, Run
 from .handshake import gathering_groups, handshake
-from .interpreter import interpret
-from .repeats import prepare_repeat
-
-logger = logging.getLogger("shardplan")
-
+from .interpreter import Routine
 
 _FORTRAN_ADVICE = (
     "The arrays are in Fortran order, but the plan packs them in C order, which can take several "
     'times as long; plan with order="F".'
 )
-_SPOILED = "The run was in place, so its input is spoiled: it may be partly overwritten."
-
-
-class _Prepared(NamedTuple):
-    """What a run needs, once this rank's arguments have been checked."""
-
-    transport: Transport
-    caller: Library
-    program: Program
-    shards: list[Any]
-    overwritten: list[Any]
-    """The caller's arrays that the run will write."""
-    result: Any
-    wants_fortran_order: bool
 
 
 class Usage(NamedTuple):
@@ -85,59 +61,62 @@ def prepare_run(
     `check` is as for `execute`. Set `advises` if the user made the plan, to warn if its order is
     slow for the arrays.
     """
-    executable, rank = communicator.executable(plan), communicator.rank
+    executable = communicator.executable(plan)
     # Also on a rank with no part in this run, as its peers may wait for an earlier one.
     communicator.runs.flush()
     _check_size(executable, communicator)
-    if not any(executable.shards(rank)):
-        bind(executable, rank, None, arguments()[1])
+    if not any(executable.shards(communicator.rank)):
+        bind(executable, communicator.rank, None, arguments()[1])
         return None
-    number, prepared = communicator.begin_call(executable), None
+    number, run = communicator.begin_call(executable), None
     if check or (check is None and not communicator.has_checked(executable)):
-        ranks = executable.participants
-        prepared = check_ranks(plan, arguments, communicator, ranks, usage)
+        run = check_ranks(plan, arguments, communicator, executable.participants, usage)
     try:
-        prepared = prepared or _prepare(executable, *arguments(), communicator)
-        _connect(plan, executable, prepared, communicator)
+        run = run or _new_run(executable, arguments, communicator)
+        if not run.prepared.is_connected:
+            _connect(plan, executable, run.prepared, communicator)
     except BaseException as error:
         communicator.record_failed_call(executable, error, number)
         raise
-    if advises and prepared.wants_fortran_order:
+    if advises and run.prepared.wants_fortran_order:
         communicator.warn_once(_FORTRAN_ADVICE)
-    return _new_run(executable, prepared, communicator, number, executable.tag + usage.backward_of)
-
-
-def _new_run(
-    executable: Executable, prepared: _Prepared, communicator: Communicator, number: int, tag: int
-) -> Run:
-    on_failure = partial(communicator.record_failed_call, executable)
-
-    def begin(in_background: bool) -> tuple[Iterator[bool], StreamContext]:
-        try:
-            return _begin(executable, prepared, communicator, in_background, tag)
-        except BaseException as error:
-            on_failure(error, number)
-            raise
-
-    progress = prepared.transport.progress
-    if progress == "in a thread" and prepared.program.has_later_collectives:
-        progress = "when called"
-    run = Run(begin, on_failure, prepared.result, communicator.runs, progress, communicator)
-    run.number, run.changes_input = number, prepared.program.changes_input
-    if not prepared.overwritten:
-        run.library = prepared.caller
+    run.number, run.tag = number, executable.tag + usage.backward_of
     return run
 
 
+def _new_run(executable: Executable, arguments: Arguments, communicator: Communicator) -> Run:
+    """Check this rank's arguments, and allocate its outputs unless it has passed `out`."""
+    (local, out), rank = arguments(), communicator.rank
+    binding, shards = bind(executable, rank, local, out)
+    transport = communicator.transport.on(binding.device)
+    caller = binding.library or transport.library
+    addresses = () if out is None else tuple(map(caller.address, shards))
+    overlaps = binding.overlaps(addresses) if addresses else ()
+    key = transport, transport.capabilities, overlaps
+    if (prepared := binding.prepared.get(key)) is None:
+        program = executable.program(rank, binding.strides, transport.capabilities, overlaps)
+        lowering = executable.lowering(rank, transport.capabilities)
+        routine = Routine(program, len(binding.strides), caller, transport, lowering)
+        is_slow = binding.is_in_fortran_order and executable.order == "C"
+        prepared = Prepared(routine, transport, caller, binding.inputs)
+        prepared.wants_fortran_order = is_slow and executable.communicates
+        remember(binding.prepared, key, prepared, BUFFERS_KEPT)
+    if out is not None:
+        result = out if len(shards) > binding.inputs else None
+        return Run(prepared, executable, communicator, shards, result, addresses)
+    device, order = transport.device, executable.order
+    outputs = [caller.empty(shape, dtype, device, order) for shape, dtype in binding.new_outputs]
+    result = result_of(outputs, executable, rank, is_named(executable, local))
+    return Run(prepared, executable, communicator, shards + outputs, result)
+
+
 def _connect(
-    plan: Plan, executable: Executable, prepared: _Prepared, communicator: Communicator
+    plan: Plan, executable: Executable, prepared: Prepared, communicator: Communicator
 ) -> None:
     """Set up the process groups on which the program sends messages."""
-    transport, groups = prepared.transport, prepared.program.message_groups
-    if not groups:
-        return
+    transport, groups = prepared.transport, prepared.routine.program.message_groups
     rank = communicator.rank
-    if transport.capabilities.prefers_collectives:
+    if groups and transport.capabilities.prefers_collectives:
         lowering = executable.lowering(rank, transport.capabilities)
         _warn_of_missing_groups(plan, lowering, communicator)
     try:
@@ -145,6 +124,7 @@ def _connect(
             transport.connect(group, executable.participants)
     except transport.failures as error:
         raise PeerError.during(rank, "the set-up before step 1", error) from error
+    prepared.is_connected = True
 
 
 def _warn_of_missing_groups(plan: Plan, lowering: Lowering, communicator: Communicator) -> None:
@@ -171,79 +151,25 @@ def _warn_of_missing_groups(plan: Plan, lowering: Lowering, communicator: Commun
     )
 
 
-def _begin(
-    executable: Executable,
-    prepared: _Prepared,
-    communicator: Communicator,
-    in_background: bool,
-    tag: int,
-) -> tuple[Iterator[bool], StreamContext]:
-    """Take a run's scratch. Return a generator of its phases, and the context to run them in."""
-    transport, caller, program, shards, overwritten, _, _ = prepared
-    if overwritten:
-        caller.mark_written(overwritten)
-    logger.debug("Rank %d starts a run over %s", program.rank, transport.name)
-    library = transport.library.serving(caller)
-    memories = library.adopt(shards, caller)
-    side = communicator.side_stream(transport) if in_background else None
-    inputs = len(executable.shards(program.rank).inputs)
-    context = library.context(transport.device, memories[:inputs], memories[inputs:], side)
-    pool = communicator.pool(transport, context, program)
-    if context.stream is None:
-        scratch = pool.take(program.scratch_bytes)
-    else:
-        with context.entered():  # an allocator's block belongs to the stream that takes it
-            scratch = pool.take(program.scratch_bytes)
-    lowering = partial(executable.lowering, program.rank, transport.capabilities)
-    inline = context.stream is not None and not in_background
-    phases = interpret(program, memories, library, transport, scratch, lowering, inline, tag)
-    if program.changes_input:
-        phases = _spoiling(phases)
-    if communicator.on_phase:
-        phases = _reported(phases, len(program.phases), communicator.on_phase)
-    return phases, context
-
-
-def _spoiling(phases: Iterator[bool]) -> Iterator[bool]:
-    """Add to any error of a run in place that its input is spoiled."""
-    try:
-        yield from phases
-    except ShardplanError as error:
-        error.args = (f"{error} {_SPOILED}",)
-        raise
-    except (Exception, KeyboardInterrupt) as error:
-        error.add_note(_SPOILED)
-        raise
-
-
-def _reported(
-    phases: Iterator[bool], count: int, report: Callable[[int, int], None]
-) -> Iterator[bool]:
-    for number, is_last in enumerate(phases, 1):
-        report(number, count)
-        yield is_last
-
-
 def check_ranks(
     plan: Plan,
     arguments: Arguments,
     communicator: Communicator,
     ranks: Sequence[int],
     usage: Usage = _PLAIN,
-) -> _Prepared:
+) -> Run:
     """Check the arguments on all of `ranks`, and that they have the same plan and groups.
 
-    Any fault raises the same error on all of them.
+    Any fault raises the same error on all of them. Otherwise this rank's run is returned.
     """
-    executable, prepared = communicator.executable(plan), []
+    executable, runs = communicator.executable(plan), []
     digests = executable.digest, communicator.transport.capabilities.digest
 
     def check_plan() -> _Check:
         _check_size(executable, communicator)
-        prepared.append(_prepare(executable, *arguments(), communicator))
-        return _Check(
-            *digests, prepared[0].transport.name, usage if executable.communicates else _PLAIN
-        )
+        runs.append(_new_run(executable, arguments, communicator))
+        backend = runs[0].prepared.transport.name
+        return _Check(*digests, backend, usage if executable.communicates else _PLAIN)
 
     reports = handshake(_Check, check_plan, ranks, communicator)
     for field, message in _MISMATCHES.items():
@@ -255,7 +181,7 @@ def check_ranks(
                 )
     _check_usage({rank: report.usage for rank, report in reports.items()})
     communicator.mark_checked(executable)
-    return prepared[0]
+    return runs[0]
 
 
 def _check_usage(usages: Mapping[int, Usage]) -> None:
@@ -317,28 +243,3 @@ def _check_size(executable: Executable, communicator: Communicator) -> None:
             f"The plan uses rank {executable.participants[-1]}, but the process group has only "
             f"{communicator.size}; number mesh ranks within the group, or start more processes."
         )
-
-
-def _prepare(executable: Executable, local: Any, out: Any, communicator: Communicator) -> _Prepared:
-    rank = communicator.rank
-    binding, shards = bind(executable, rank, local, out)
-    transport = communicator.transport.on(binding.device)
-    caller = binding.library or transport.library
-    overlaps = () if out is None else binding.overlaps(shards)
-    program = executable.program(rank, binding.strides, transport.capabilities, overlaps)
-    device, order = transport.device, executable.order
-    is_slow = binding.is_in_fortran_order and order == "C" and executable.communicates
-    if out is not None:
-        overwritten = shards[binding.inputs :]
-        result = out if overwritten else None
-        if (
-            transport.library is NUMPY
-            and not program.changes_input
-            and len(shards) == 2
-            and shards[0] is local
-        ):
-            prepare_repeat(executable, program, transport, local, out)
-        return _Prepared(transport, caller, program, shards, overwritten, result, is_slow)
-    outputs = [caller.empty(shape, dtype, device, order) for shape, dtype in binding.new_outputs]
-    result = result_of(outputs, executable, rank, is_named(executable, local))
-    return _Prepared(transport, caller, program, shards + outputs, [], result, is_slow)

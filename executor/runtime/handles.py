@@ -4,55 +4,111 @@ import logging
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, TypeVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from ...ir.errors import PeerError
+from ...ir.errors import PeerError, ShardplanError
 from ..arrays.library import Library, StreamContext
-from ..transports.transport import Progress
+from ..transports.transport import Transport
 from .arguments import map_shards
+from .executable import Executable
+from .interpreter import Routine
+
+if TYPE_CHECKING:
+    from .communicator import Communicator
 
 logger = logging.getLogger("shardplan")
 
 Result = TypeVar("Result")
 
 
+_SPOILED = "The run was in place, so its input is spoiled: it may be partly overwritten."
+
+
+@dataclass(slots=True)
+class Prepared:
+    """What the runs of a plan share if their arrays are alike and their transport is the same."""
+
+    routine: Routine
+    transport: Transport
+    caller: Library
+    inputs: int
+    """How many of a run's shards are inputs."""
+    is_connected: bool = False
+    wants_fortran_order: bool = False
+
+
 class Run:
     """One execution of a plan. It starts with checked arguments, and nothing sent or written.
 
     Call `complete` to run it to the end, or `start` to get a handle. `result` is what the caller
-    will get: its arrays exist, but only the run fills them. `begin(in_background)` takes the
-    scratch and returns the phases. `on_failure` is called with any error that a phase raises.
+    will get: its arrays exist, but only the run fills them.
     """
 
     context: StreamContext
     number = 0
     """Its place among the calls of its ranks, which is the same on them all."""
-    changes_input = False
-    """Whether it writes other values over this rank's input."""
-    library: Library | None = None
-    """The library that allocated the arrays of `result`, or None if the caller passed `out`."""
+    tag = 0
+    failure: BaseException | None = None
+    last_action: Callable[[], object] | None = None
+    """A function to call at the end of the run, on its stream, even if a peer was lost."""
+    done = _all_posted = False
+    _thread: tuple[threading.Thread, threading.Event] | None = None
 
     def __init__(
         self,
-        begin: Callable[[bool], tuple[Iterator[bool], StreamContext]],
-        on_failure: Callable[[BaseException], None],
+        prepared: Prepared,
+        executable: Executable,
+        owner: "Communicator",
+        shards: list[Any],
         result: Any,
-        queue: "RunQueue",
-        progress: Progress,
-        owner: object,
+        addresses: tuple[int, ...] = (),
     ) -> None:
-        self.result, self._begin, self._on_failure = result, begin, on_failure
-        self._queue, self._progress, self.owner = queue, progress, owner
-        self._thread: tuple[threading.Thread, threading.Event] | None = None
-        self._all_posted = self.done = False
-        self.failure: BaseException | None = None
-        self.last_action: Callable[[], object] | None = None
-        """A function to call at the end of the run, on its stream, even if a peer was lost."""
+        """`shards` are the inputs and the outputs, and have `addresses` if the caller gave both."""
+        self.prepared, self._executable, self.owner = prepared, executable, owner
+        self._shards, self.result, self._addresses = shards, result, addresses
+        self._has_new_outputs = not addresses
+
+    @property
+    def changes_input(self) -> bool:
+        """Whether it writes other values over this rank's input."""
+        return self.prepared.routine.program.changes_input
 
     def _begun(self, in_background: bool) -> Iterator[bool]:
-        phases, self.context = self._begin(in_background)
-        del self._begin  # or the input would stay alive as long as the handle
+        """Take the run's scratch, and return a generator of its phases."""
+        prepared, shards, owner = self.prepared, self._shards, self.owner
+        del self._shards  # or the input would stay alive as long as the handle
+        routine, transport = prepared.routine, prepared.transport
+        program, outputs = routine.program, shards[prepared.inputs :]
+        logger.debug("Rank %d starts a run over %s", program.rank, transport.name)
+        try:
+            if self._addresses:
+                prepared.caller.mark_written(outputs)
+            side = owner.side_stream(transport) if in_background else None
+            inputs = shards[: prepared.inputs]
+            self.context = context = routine.library.context(
+                transport.device, inputs, outputs, side
+            )
+            pool = owner.pool(transport, context, program)
+            if context.stream is None:
+                scratch = pool.take(program.scratch_bytes)
+            else:
+                with context.entered():  # an allocator's block belongs to the stream that takes it
+                    scratch = pool.take(program.scratch_bytes)
+        except BaseException as error:
+            owner.record_failed_call(self._executable, error, self.number)
+            raise
+        phases = routine.run(shards, scratch, self.tag, not in_background, self._addresses)
+        if owner.on_phase:
+            phases = _reported(phases, len(program.phases), owner.on_phase)
         return _followed_by(phases, self.last_action) if self.last_action else phases
+
+    def _record(self, failure: BaseException) -> None:
+        if self.changes_input and isinstance(failure, ShardplanError):
+            failure.args = (f"{failure} {_SPOILED}",)
+        elif self.changes_input:
+            failure.add_note(_SPOILED)
+        self.owner.record_failed_call(self._executable, failure)
 
     def complete(self) -> Any:
         """Run to the end, and return the result."""
@@ -62,28 +118,32 @@ class Run:
                 for _ in phases:
                     pass
         except BaseException as failure:
-            self._on_failure(failure)
+            self._record(failure)
             raise
-        self.context.mark_end()
-        self.context.hand_over()
-        return self.for_the_caller(self.result)
+        if self.context.stream is not None:
+            self.context.hand_over()
+        return self.for_the_caller(self.result) if self._has_new_outputs else self.result
 
     def for_the_caller(self, result: Any) -> Any:
         """Convert new outputs to the caller's array type. That may copy, so they must be filled."""
-        if self.library is None or result is not self.result:
+        if not self._has_new_outputs or result is not self.result:
             return result
-        self.result, self.library = map_shards(self.library.for_the_caller, result), None
+        self.result = map_shards(self.prepared.caller.for_the_caller, result)
+        self._has_new_outputs = False
         return self.result
 
     def start(self, result: Result) -> "Handle[Result]":
         """Begin the run, and return a handle whose `wait` gives `result`."""
         self._phases = self._begun(in_background=True)
         self._advance()
-        if self._progress == "at once" and self.context.stream is not None:
+        progress, queue = self.prepared.transport.progress, self.owner.runs
+        if progress == "in a thread" and self.prepared.routine.program.has_later_collectives:
+            progress = "when called"
+        if progress == "at once" and self.context.stream is not None:
             self.finish()  # on a stream this only enqueues work
-        elif self._progress == "at once":
+        elif progress == "at once":
             self.post_all()
-        elif self._progress == "in a thread" and not self._all_posted:
+        elif progress == "in a thread" and not self._all_posted:
             # The thread is not a daemon, as peers depend on this run even if the program ends.
             posted = threading.Event()
             thread = threading.Thread(target=self._in_background, args=[posted], name="shardplan")
@@ -91,8 +151,8 @@ class Run:
             thread.start()
         if self.failure:
             raise self.failure
-        handle = Handle(self, self._queue, result)
-        self._queue.add(self, handle)
+        handle = Handle(self, queue, result)
+        queue.add(self, handle)
         return handle
 
     def post_all(self) -> None:
@@ -125,7 +185,7 @@ class Run:
                 self._all_posted = True
         except BaseException as failure:
             self.failure = failure
-            self._on_failure(failure)
+            self._record(failure)
             self._end()
             if not isinstance(failure, Exception):
                 raise  # such as Ctrl-C
@@ -133,6 +193,14 @@ class Run:
     def _end(self) -> None:
         self._all_posted = self.done = True
         self.context.mark_end()
+
+
+def _reported(
+    phases: Iterator[bool], count: int, report: Callable[[int, int], None]
+) -> Iterator[bool]:
+    for number, is_last in enumerate(phases, 1):
+        report(number, count)
+        yield is_last
 
 
 def _followed_by(phases: Iterator[bool], action: Callable[[], object]) -> Iterator[bool]:

@@ -18,7 +18,7 @@ from ...ir.errors import PeerError, ShardplanError, brief, on_rank
 from ...ir.limits import MAX_FILE_BYTES
 from ...ir.protocol import PROTOCOL
 from ..lowering.program import Collective
-from ..transports.transport import MessagesFailed, Transport
+from ..transports.transport import CHECK_TAG, MessagesFailed, Transport
 from .communicator import Communicator
 
 Report = TypeVar("Report")
@@ -143,7 +143,9 @@ def sum_over_ranks(
     for index, number in on_device.items():
         library.copy(words[index], number)
     for group in groups:
-        transport.run_collective(Collective("all_reduce", group, None, None, "sum"), words, words)
+        add = transport.prepare(Collective("all_reduce", group, None, None, "sum"))
+        if wait := add(words, words, CHECK_TAG, True):
+            wait()
     sums: list[int] = np.frombuffer(library.to_bytes(data), np.uint64).tolist()
     return sums
 

@@ -2,7 +2,6 @@
 
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any, overload
 
 from ...ir.errors import ShardplanError, brief
@@ -11,7 +10,7 @@ from ..arrays.numpy import NUMPY, Array
 from ..transports.transport import Posting, Transport, Wait
 from .arguments import bind, is_named, listed, result_of
 from .executable import Executable
-from .interpreter import Pool, interpret
+from .interpreter import Pool, Routine
 
 Mail = defaultdict[tuple[int, int], deque[Array]]
 """The queue of messages in flight for each (sender, receiver)."""
@@ -98,10 +97,9 @@ def run_in_lockstep(
         ]
         results[rank] = result_of(outputs, executable, rank, named)
         program = executable.program(rank, binding.strides, transport.capabilities)
-        memories = NUMPY.adopt(inputs + outputs, NUMPY)
-        scratch = Pool(NUMPY, None).take(program.scratch_bytes)
-        lowering = partial(executable.lowering, rank, transport.capabilities)
-        runs.append(interpret(program, memories, NUMPY, transport, scratch, lowering))
+        lowering = executable.lowering(rank, transport.capabilities)
+        routine = Routine(program, len(binding.strides), NUMPY, transport, lowering)
+        runs.append(routine.run(inputs + outputs, Pool(NUMPY, None).take(program.scratch_bytes)))
     with NUMPY.context(None).entered():
         while runs := [run for run in runs if next(run, None) is not None]:
             pass

@@ -21,13 +21,23 @@ from .. import torch_private
 from ..arrays.torch import TORCH, uploaded
 from ..lowering.program import Collective
 from ..lowering.selection import Capabilities
-from .transport import CHECK_TAG, NOT_A_MEMBER, MessagesFailed, Posting, Transport, Wait
+from .transport import (
+    CHECK_TAG,
+    NOT_A_MEMBER,
+    MessagesFailed,
+    Posting,
+    PreparedCall,
+    Transport,
+    Wait,
+)
 
 # On gloo we use the upper half of the tags, and leave the lower to the caller.
 _LOWEST_TAG = 2**30
 _LITTLE_DATA = 2**19
 _SENDS = itemgetter(2)
 _TIMEOUT = re.compile("Timed out|Application timeout")
+_ON_BOOLS = dict.fromkeys(("sum", "max"), dist.ReduceOp.MAX)
+_ON_BOOLS |= dict.fromkeys(("product", "min"), dist.ReduceOp.MIN)
 _HOST = torch.device("cpu")
 
 
@@ -340,25 +350,32 @@ class TorchDistributed(Transport):
         return bool(self.device.type != "cpu")
 
     def collective(self, call: Collective, source: Any, target: Any, tag: int = CHECK_TAG) -> Wait:
-        work = self._call(call, source, target, async_op=True)
-        return partial(_wait_for, [] if work is None else [work])
+        return self.prepare(call)(source, target, tag, False) or partial(_wait_for, [])
 
-    def run_collective(self, call: Collective, source: Any, target: Any) -> None:
-        """Make a blocking collective, which NCCL runs on the current stream with no events."""
-        self._call(call, source, target, async_op=False)
+    def prepare(self, call: Collective) -> PreparedCall:
+        """NCCL runs a blocking collective on the current stream, with no events."""
+        group, calls, kind = self._groups[call.group], self.calls, self.device.type
+        name, arguments_of, options = _as_torch_call(call, len(group.members))
+        # The fake backend would fill the output from the input, and so raises.
+        if self.is_fake and call.kind == "all_to_all" and not any(call.source_counts):
+            return lambda *_: None
 
-    def _call(self, call: Collective, source: Any, target: Any, *, async_op: bool) -> Any:
-        group = self._groups[call.group]
-        if self.is_fake and call.kind == "all_to_all" and not source.numel():
-            return None  # it would fill the output from the input, and so raises
-        if self._is_on_a_device and source is not None and source.is_cpu:
-            source = uploaded(source, self.device)
-            target = source if call.kind == "broadcast" else target
-        name, arguments, options = _as_torch_call(call, source, target, len(group.members))
-        work = getattr(dist, name)(*arguments, group=group.get(), async_op=async_op, **options)
-        group.state[self.device.type] = True  # the group is now set up on all its ranks
-        self.calls[name] += 1
-        return work
+        # A backend's sum of bools may leave bytes above 1.
+        as_bools = options | {"op": _ON_BOOLS[call.op]} if call.op else options
+
+        def start(source: Any, target: Any, tag: int, blocks: bool) -> Wait | None:
+            keywords = as_bools if call.op and source.dtype is torch.bool else options
+            if kind != "cpu" and source is not None and source.is_cpu:
+                source = uploaded(source, self.device)
+                target = source if call.kind == "broadcast" else target
+            work = getattr(dist, name)(
+                *arguments_of(source, target), group=group.get(), async_op=not blocks, **keywords
+            )
+            group.state[kind] = True  # the group is now set up on all its ranks
+            calls[name] += 1
+            return None if blocks or work is None else work.wait
+
+        return start
 
 
 TRANSPORT = TorchDistributed
@@ -372,45 +389,49 @@ _ALL_GATHER, _REDUCE_SCATTER = (
 
 
 def _as_torch_call(
-    call: Collective, source: Any, target: Any, ranks: int
-) -> tuple[str, tuple[Any, ...], dict[str, Any]]:
-    """Return the name, arguments and keywords of torch's function for a collective.
+    call: Collective, ranks: int
+) -> tuple[str, Callable[[Any, Any], tuple[Any, ...]], dict[str, Any]]:
+    """Return the name of torch's function for a collective, its arguments and its keywords.
 
-    Data that is not reduced is sent as bytes.
+    The arguments are a function of the source and the target. Data that is not reduced is sent as
+    bytes.
     """
-    if call.op:
-        op = call.op
-        if source.dtype == torch.bool:  # a backend's sum of bools may leave bytes above 1
-            source, target, op = (
-                _bytes(source),
-                _bytes(target),
-                "max" if op in ("sum", "max") else "min",
+    kind, root = call.kind, call.root
+    in_bytes: list[list[int]] = []
+
+    def parts(flat: Tensor | None) -> list[Tensor] | None:
+        return None if flat is None else list(_bytes(flat).chunk(ranks))
+
+    def splits(width: int) -> list[list[int]]:
+        if not in_bytes:  # a call always has the same dtype
+            in_bytes.extend(
+                [n * width for n in own] for own in (call.target_counts, call.source_counts)
             )
-        elif source.is_complex():
-            source, target = (torch.view_as_real(flat).flatten() for flat in (source, target))
-        options = {"op": getattr(dist.ReduceOp, op.upper())}
-        if call.kind == "reduce_scatter":
-            return _REDUCE_SCATTER, (target, source), options
-        return (
-            call.kind,
-            (target,),
-            options | ({"group_dst": call.root} if call.kind == "reduce" else {}),
-        )
-    if call.kind == "all_gather":
-        return _ALL_GATHER, (_bytes(target), _bytes(source)), {}
-    if call.kind == "broadcast":
-        return "broadcast", (_bytes(target),), {"group_src": call.root}
-    if call.kind == "gather":
-        parts = None if target is None else list(_bytes(target).chunk(ranks))
-        return "gather", (_bytes(source), parts), {"group_dst": call.root}
-    if call.kind == "scatter":
-        parts = None if source is None else list(_bytes(source).chunk(ranks))
-        return "scatter", (_bytes(target), parts), {"group_src": call.root}
-    size = source.element_size()
-    splits = (
-        [count * size for count in counts] for counts in (call.target_counts, call.source_counts)
-    )
-    return "all_to_all_single", (_bytes(target), _bytes(source), *splits), {}
+        return in_bytes
+
+    if kind == "all_to_all":
+        return "all_to_all_single", lambda s, t: (_bytes(t), _bytes(s), *splits(s.itemsize)), {}
+    if kind == "all_gather":
+        return _ALL_GATHER, lambda s, t: (_bytes(t), _bytes(s)), {}
+    if kind == "broadcast":
+        return kind, lambda s, t: (_bytes(t),), {"group_src": root}
+    if kind == "gather":
+        return kind, lambda s, t: (_bytes(s), parts(t)), {"group_dst": root}
+    if kind == "scatter":
+        return kind, lambda s, t: (_bytes(t), parts(s)), {"group_src": root}
+    assert call.op is not None
+    options = {"op": getattr(dist.ReduceOp, call.op.upper())}
+    if kind == "reduce_scatter":
+        return _REDUCE_SCATTER, lambda s, t: (_reducible(t), _reducible(s)), options
+    options |= {"group_dst": root} if kind == "reduce" else {}
+    return kind, lambda s, t: (_reducible(t),), options
+
+
+def _reducible(flat: Tensor) -> Tensor:
+    """View bools as bytes, and complex numbers as pairs of real ones."""
+    if flat.dtype is torch.bool:
+        return _bytes(flat)
+    return torch.view_as_real(flat).flatten() if flat.is_complex() else flat
 
 
 def _bytes(flat: Tensor) -> Tensor:

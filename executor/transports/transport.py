@@ -16,6 +16,11 @@ Wait = Callable[[], object]
 """Waits for something that was started. It is called once."""
 Posting = Sequence[tuple[int, Any, bool]]
 """Messages, each as (peer, flat array, whether to send it)."""
+PreparedCall = Callable[[Any, Any, int, bool], Wait | None]
+"""Starts a collective, given its source, its target, its tag and whether it may block.
+
+It returns None if it has also ended the call, which a backend may do faster.
+"""
 Progress = Literal["at once", "in a thread", "when called"]
 
 NOT_A_MEMBER = object()
@@ -126,12 +131,9 @@ class Transport(ABC):
         """Start a collective. Only a transport whose capabilities offer any needs this."""
         raise NotImplementedError(f"{self.name} offers no collectives")
 
-    def run_collective(self, call: Collective, source: Any, target: Any) -> None:
-        """Run a collective to its end.
-
-        A backend may do that faster than by starting and waiting.
-        """
-        self.collective(call, source, target)()
+    def prepare(self, call: Collective) -> PreparedCall:
+        """Return a function that makes a collective, with as much as possible worked out ahead."""
+        return lambda source, target, tag, _: self.collective(call, source, target, tag)
 
 
 class Alone(Transport):

@@ -16,7 +16,7 @@ import torch
 
 import shardplan as sp
 from shardplan.executor import Communicator, member_of
-from shardplan.executor.runtime.repeats import Repeat
+from shardplan.executor.arrays.numpy import Numpy
 
 from cases import plan_of, problem_of
 from four import Four
@@ -192,9 +192,9 @@ def again_and_again(place):
     for step, order in enumerate("CCCFFCC"):
         rows = memory.reshape((3, 12), order=order)
         rows[...] = np.split(WHOLE, 4)[place.rank] + step
-        with patch.object(Repeat, "run", autospec=True, side_effect=Repeat.run) as repeated:
+        with patch.object(Numpy, "view", autospec=True, side_effect=Numpy.view) as viewed:
             assert sp.execute(plan, rows, out) is out
-        assert repeated.called or step < 6
+        assert not viewed.called or step < 6
         assert np.array_equal(out, np.split(WHOLE, 4, 1)[place.rank] + step)
     with pytest.raises(sp.ShardplanError, match="has dtype int64"):
         sp.execute(plan, rows.view("int64"), out)
@@ -205,7 +205,7 @@ def again_and_again(place):
         sp.execute(plan, rows, out)
     transpose(place.group, [0, 1, 2, 3])  # ranks confirm that it failed for all
     alive = weakref.ref(memory), weakref.ref(out)
-    del memory, rows, out, repeated
+    del memory, rows, out, viewed
     gc.collect()
     return [one() for one in alive]
 

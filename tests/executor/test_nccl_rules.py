@@ -212,6 +212,9 @@ class Accelerator(TorchDispatchMode):
     def current_stream(self, device):
         return self.current
 
+    def current_device(self):
+        return 0
+
     def device(self, device):
         return nullcontext()
 
