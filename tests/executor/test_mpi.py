@@ -144,3 +144,29 @@ def with_nvmath(place):
 @pytest.mark.parametrize("pool", ["workers", "mpi_workers"])
 def test_nvmath_objects(request, pool):
     assert Four(request.getfixturevalue(pool), "numpy").run(with_nvmath) == [None] * 4
+
+
+def particles_go_to_their_owners(place):
+    """Rank `r` sends `(r + peer) % 3` rows to each peer, so some parts are empty."""
+    rank, group, collectives = place.rank, place.group, sp.collectives
+
+    def rows(sender, receiver):
+        return np.full(((sender + receiver) % 3, 2), 10.0 * sender + receiver)
+
+    sent, due = [rows(rank, peer) for peer in range(4)], [rows(peer, rank) for peer in range(4)]
+    sizes = list(map(len, sent))
+    got = collectives.all_to_all(np.concatenate(sent), sizes=sizes, group=group)
+    assert np.array_equal(place.take(got), np.concatenate(due))
+    got = collectives.all_to_all(np.concatenate(sent).T, 1, 1, sizes, group)
+    assert np.array_equal(place.take(got), np.concatenate(due).T)
+    record = np.dtype([("id", "i4"), ("x", "f8")])
+    got = collectives.all_to_all(np.array([(rank, n) for n in range(4)], record), group=group)
+    assert got.tolist() == [(peer, rank) for peer in range(4)]
+    got = collectives.broadcast(None if rank else np.arange(3), group=group)
+    assert place.take(got).tolist() == [0, 1, 2]
+    with pytest.raises(sp.ShardplanError, match="sizes"):
+        collectives.all_to_all(np.ones(4), sizes=[1, 1, 1, 1 + (rank == 2)], group=group)
+
+
+def test_collectives_take_numpy_arrays(mpi_workers):
+    Four(mpi_workers, "numpy").run(particles_go_to_their_owners)
