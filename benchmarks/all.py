@@ -56,6 +56,9 @@ BENCHMARKS = {
     "packing": [(PYTHON, "packing.py")],
     "memory": [(PYTHON, "memory.py")],
     "overlap": [(PYTHON, "overlap.py")],
+    "repeats": [(PYTHON, "repeats.py")],
+    "rebalancing": [(PYTHON, "race_rebalancing.py")],
+    "halo": [([MPIEXEC, "-n", "2", *PYTHON], "race_halo.py")],
     "new-sizes": [(PYTHON, "new_sizes.py")],
     "growth": [(PYTHON, "growth.py")],
     "network": [(PYTHON, "cluster.py")],
@@ -68,6 +71,7 @@ BENCHMARKS = {
 SKIPS = {
     "batch": not CHRT and "it needs chrt",
     "mpi": not MPIEXEC and "it needs mpiexec",
+    "halo": not MPIEXEC and "it needs mpiexec",
     "fortran": not MPIEXEC and "it needs mpiexec",
     "libraries": not LIBRARIES.exists() and "make its environment, as docs/benchmarks.md says",
     "shardtensor": not WITH_PHYSICSNEMO.exists() and "run 'make test-physicsnemo' first",

@@ -1,11 +1,13 @@
 """Times the host's work in a repeated move against the copy and the call that one would write.
 
 It is one rank of 8 on torch's fake backend, with small tensors, so that no copy or wait hides it.
+Given split sizes, which we always pass, that backend makes a copy for each rank instead of one.
 """
 
 import argparse
 import statistics
 import time
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -24,14 +26,14 @@ def by_columns(local):
     return local.view(PART, RANKS, PART).transpose(0, 1)
 
 
-def with_out():
+def with_out(splits=None):
     plan, local, out = sp.plan(ROWS, COLUMNS), torch.ones(PART, SIDE), torch.ones(SIDE, PART)
     packed = torch.empty(SIDE, PART)
     by_peer = packed.view(RANKS, PART, PART)
 
     def theirs():
         by_peer.copy_(by_columns(local))
-        dist.all_to_all_single(out, packed)
+        dist.all_to_all_single(out, packed, splits, splits)
 
     return lambda: sp.execute(plan, local, out), theirs
 
@@ -52,7 +54,7 @@ def with_no_copy():
     return lambda: sp.execute(plan, local, out), lambda: gather(out, local)
 
 
-def many_tensors():
+def many_tensors(as_transfer=False):
     """The peer packs all tensors for one call, as the plan does."""
     local = {f"w{n}": torch.ones(PART, SIDE) for n in range(TENSORS)}
     out = {name: torch.ones(SIDE, PART) for name in local}
@@ -66,14 +68,22 @@ def many_tensors():
         for slot, shard in zip(received.unbind(1), out.values(), strict=True):
             shard.view(RANKS, PART, PART).copy_(slot)
 
+    if as_transfer:
+        ends = (
+            {n: (shard, end) for n, shard in side.items()}
+            for side, end in ((local, ROWS), (out, COLUMNS))
+        )
+        return sp.Transfer(*ends).run, theirs
     return lambda: sp.execute(plan, local, out), theirs
 
 
 CASES = {
     "`S(0) -> S(1)` with `out=`": with_out,
+    "The same, if the peer passes split sizes too": partial(with_out, [PART] * RANKS),
     "`S(0) -> S(1)` with fresh buffers": with_fresh_buffers,
     "`S(0) -> R` with `out=`": with_no_copy,
     f"{TENSORS} tensors `S(0) -> S(1)` with `out=`": many_tensors,
+    "The same as a `Transfer`": partial(many_tensors, as_transfer=True),
 }
 
 
