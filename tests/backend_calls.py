@@ -59,7 +59,7 @@ def call_of(name, arguments, options):
         name,
         tuple(dist.get_process_group_ranks(options.get("group") or dist.group.WORLD)),
         tuple(described(one) for one in arguments if isinstance(one, torch.Tensor)),
-        repr({key: value for key, value in options.items() if key != "group"}),
+        repr({key: value for key, value in options.items() if key not in ("group", "async_op")}),
         arguments[2:] if name == "all_to_all" else (),
     )
 

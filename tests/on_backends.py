@@ -1,5 +1,6 @@
 """Runs a plan on NumPy inputs, in the simulator or on four ranks of any backend."""
 
+import math
 from functools import partial
 
 import numpy as np
@@ -8,6 +9,20 @@ import shardplan as sp
 
 from oracle import numpy_dtype
 from workers import each
+
+
+def views_in(arena, shapes, rng):
+    """Disjoint views of a flat array, in any order, some transposed and some with gaps."""
+    views, start = {}, rng.choice([0, 0, 1, 3])
+    for number in rng.sample(range(len(shapes)), len(shapes)):
+        shape, step = shapes[number], rng.choice([1, 1, 1, 2])
+        flat = arena[start : start + step * math.prod(shape) : step]
+        if len(shape) > 1 and rng.random() < 0.25:
+            views[number] = flat.reshape((shape[-1], *shape[1:-1], shape[0])).swapaxes(0, -1)
+        else:
+            views[number] = flat.reshape(shape)
+        start += step * math.prod(shape)
+    return [views[number] for number in range(len(shapes))]
 
 
 def run_plan(place, saved, inputs, strided):

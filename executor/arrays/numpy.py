@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from importlib import import_module
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
@@ -22,6 +23,7 @@ from .numpy_kernels import FEW_STRIPS, copy_by_index, in_bands
 
 Array = NDArray[Any]
 
+_DIMS = attrgetter("ndim")
 _UFUNCS: dict[Reduction, np.ufunc] = {
     "sum": np.add,
     "product": np.multiply,
@@ -147,7 +149,8 @@ class Numpy:
 
     def copy_all(self, targets: list[Array], sources: list[Array]) -> None:
         pairs = zip(targets, sources, strict=True)
-        for target, source in in_bands(pairs) if len(targets) > FEW_STRIPS else pairs:
+        has_strips = len(targets) > FEW_STRIPS and max(map(_DIMS, targets)) > 1
+        for target, source in in_bands(pairs) if has_strips else pairs:
             if target.dtype is source.dtype:
                 target[...] = source
             else:

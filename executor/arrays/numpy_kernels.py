@@ -126,8 +126,11 @@ def in_bands(pairs: Iterable[Pair]) -> Iterator[Pair]:
     """
     strips: dict[int, list[Pair]] = defaultdict(list)
     for pair in pairs:
+        if pair[0].ndim < 2 or pair[0].size <= 2 * _ROWS_IN_A_BAND:
+            yield pair
+            continue
         # A piece of several blocks has an extra dim for the blocks, before its rows.
-        leading = pair[0].shape[:-1] or (1,)
+        leading = pair[0].shape[:-1]
         dim = leading.index(rows := max(leading))
         target, source = (view.swapaxes(0, dim) for view in pair) if dim else pair
         if rows > 2 * _ROWS_IN_A_BAND and target.nbytes <= rows * _NARROW_BYTES:

@@ -45,14 +45,19 @@ def as_strided_copies(copy: IndexedCopy) -> Copies:
 def _coalesced(copies: Iterable[Pair]) -> Iterator[Pair]:
     """Merge evenly spaced strided copies of one shape, such as those that pack for many peers.
 
-    Contiguous copies are left separate, so that the array library can batch them.
+    Contiguous copies are merged only where they adjoin, so that the array library can batch them.
     """
     by_shape: dict[object, list[Pair]] = defaultdict(list)
+    flat: list[Pair] = []
     for target, source in copies:
-        if target.is_contiguous and source.is_contiguous:
-            yield target, source
-        else:
+        if not (target.is_contiguous and source.is_contiguous):
             by_shape[target._replace(offset=0), source._replace(offset=0)].append((target, source))
+        elif flat and _adjoins(flat[-1][0], target) and _adjoins(flat[-1][1], source):
+            shape = (flat[-1][0].size + target.size,)
+            flat[-1] = flat[-1][0].reshaped(shape), flat[-1][1].reshaped(shape)
+        else:
+            flat.append((target, source))
+    yield from flat
     for pairs in map(sorted, by_shape.values()):
         row = pairs[:1]
         for pair in pairs[1:]:
@@ -62,6 +67,10 @@ def _coalesced(copies: Iterable[Pair]) -> Iterator[Pair]:
                 row = []
             row.append(pair)
         yield _merged(row)
+
+
+def _adjoins(first: View, second: View) -> bool:
+    return first.memory == second.memory and first.offset + first.size == second.offset
 
 
 def _steps(first: Pair, second: Pair) -> tuple[int, int]:

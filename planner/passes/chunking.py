@@ -128,15 +128,20 @@ def _chunkings(stages: Stages, finely: bool) -> Iterator[Chunks]:
 def chunkings(tables: Sequence[ShardTable], order: Order, finely: bool) -> Iterator[Chunks]:
     """Yield chunkings for 2, 4, 8 and more rounds. `finely` adds three counts between each two.
 
-    Leading dims are cut first, as that keeps chunks contiguous.
+    Leading dims are cut first, as that keeps chunks contiguous. But where shards are made of cells,
+    as stacks of experts are, the dims that no layout splits come before all others. A round then
+    sends from the same part of every slot as it fills, so a run in place saves nothing for later.
     """
     # With the period of the finest layout, every round gets its share of every shard.
     by_dim = zip(*(table.partitions for table in tables), strict=True)
     periods = [min(map(_longest_interval, partitions)) for partitions in by_dim]
     parts = [1] * len(periods)
+    in_turn = list(slowest_first(len(periods), order))
+    if any(table.cells for table in tables):
+        in_turn.sort(key=lambda dim: any(len(table.partitions[dim].sets) > 1 for table in tables))
     while math.prod(parts) * 2 <= MAX_ROUNDS:
         shares = [-(-period // n) for period, n in zip(periods, parts, strict=True)]
-        uncut = [dim for dim in slowest_first(len(shares), order) if shares[dim] > 1]
+        uncut = [dim for dim in in_turn if shares[dim] > 1]
         dims = [dim for dim in uncut if shares[dim] % 2 == 0 or shares[dim] > 8] or uncut
         if not dims:
             return

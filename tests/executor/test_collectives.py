@@ -1,23 +1,29 @@
 """The emitters of collectives, on a transport that carries them out in NumPy."""
 
+import math
+import random
 from collections import defaultdict, deque
 from functools import partial, reduce
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, reject
 from hypothesis import strategies as st
 
 import shardplan as sp
+from shardplan.executor import as_result
+from shardplan.executor.arrays.numpy import NUMPY
 from shardplan.executor.lowering.program import Collective
 from shardplan.executor.lowering.selection import MESSAGES_ONLY, Capabilities
-from shardplan.executor.runtime.arguments import listed
+from shardplan.executor.runtime.arguments import bind, listed
 from shardplan.executor.runtime.executable import Executable
+from shardplan.executor.runtime.interpreter import Pool, Routine
 from shardplan.executor.runtime.simulate import Simulated, run_in_lockstep
 from shardplan.ir.kinds import REGULAR_KINDS
 from shardplan.planner import adjoint_of
 
 from cases import least_limit, plan_of, problem_of, squeezed_plan
+from on_backends import views_in
 from oracle import UFUNCS, check_values, numpy_dtype
 from programs import messages, programs
 from strategies import models, options, problems, sides_of, squeezes
@@ -133,6 +139,42 @@ def random_pairs(made, problem, chosen, squeeze, order):
     check_values(
         *sides_of(problem), problem["dtype"], partial(run, plan, capabilities, order, made)
     )
+
+
+def run_in_one_buffer(plan, capabilities, rng, inputs):
+    """Like `run`, but each rank's inputs and outputs are views of one array."""
+    executable, mail, runs, results = Executable(plan), defaultdict(deque), [], {}
+    for rank in plan.participants:
+        sides = executable.shards(rank)
+        size = 3 + 2 * max(sum(map(math.prod, shapes)) for shapes in sides)
+        arena = np.zeros(size, numpy_dtype(plan.tensors[0].target.dtype))
+        local, out = (views_in(arena, shapes, rng) for shapes in sides)
+        for view, shard in zip(local, listed(inputs.get(rank)), strict=True):
+            view[...] = shard
+        binding, shards = bind(executable, rank, local, out)
+        overlaps = binding.overlaps(tuple(shard.ctypes.data for shard in shards))
+        try:
+            program = executable.program(rank, binding.strides, capabilities, overlaps)
+        except sp.ShardplanError as error:
+            assert "in place it must keep" in str(error)
+            reject()
+        transport = WithCollectives(mail, rank, capabilities)
+        routine = Routine(program, len(shards), NUMPY, transport, None)
+        runs.append(routine.run(shards, Pool(NUMPY, None).take(program.scratch_bytes)))
+        results |= {rank: as_result(out)} if out else {}
+    with np.errstate(all="ignore"):
+        while runs := [run for run in runs if next(run, None) is not None]:
+            pass
+    return results
+
+
+@examples(250)
+@given(PROBLEMS, options(), squeezes(), st.sampled_from("CF"), st.booleans(), st.integers(0, 999))
+def test_random_pairs_in_place(problem, chosen, squeeze, order, native, seed):
+    plan = squeezed_plan(problem, squeeze, order=order, **chosen)
+    capabilities = all_groups(plan) if native else Capabilities()
+    move = partial(run_in_one_buffer, plan, capabilities, random.Random(seed))
+    check_values(*sides_of(problem), problem["dtype"], move)
 
 
 @examples(100)

@@ -15,35 +15,18 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 import shardplan as sp
-from shardplan.executor import member_of
+from shardplan.executor import listed, member_of
 from shardplan.executor.runtime.interpreter import Pool
 
 from cases import plan_of, problem_of, squeezed_plan
 from four import Four
+from on_backends import views_in
 from oracle import check_values, numpy_dtype
 from strategies import options, problems, sides_of, squeezes
 from tiers import examples
 from workers import each
 
 MESH = sp.Mesh((4,))
-
-
-def listed(shards):
-    return shards if isinstance(shards, list) else [] if shards is None else [shards]
-
-
-def views_in(arena, shapes, rng):
-    """Disjoint views of a flat array, in any order, some transposed and some with gaps."""
-    views, start = {}, rng.choice([0, 0, 1, 3])
-    for number in rng.sample(range(len(shapes)), len(shapes)):
-        shape, step = shapes[number], rng.choice([1, 1, 1, 2])
-        flat = arena[start : start + step * math.prod(shape) : step]
-        if len(shape) > 1 and rng.random() < 0.25:
-            views[number] = flat.reshape((shape[-1], *shape[1:-1], shape[0])).swapaxes(0, -1)
-        else:
-            views[number] = flat.reshape(shape)
-        start += step * math.prod(shape)
-    return [views[number] for number in range(len(shapes))]
 
 
 def run_in_one_buffer(place, saved, inputs, seed):
@@ -71,7 +54,7 @@ def move_in_place(ranks, plan, seed, inputs):
     return {rank: result for rank, result in enumerate(results) if result is not None}
 
 
-@examples(30)
+@examples(15)
 @given(problem=problems(world=4), chosen=options(), squeeze=squeezes(), seed=st.integers(0, 999))
 def test_random_pairs_in_one_buffer(ranks, problem, chosen, squeeze, seed):
     plan = squeezed_plan(problem, squeeze, **chosen)
@@ -82,6 +65,39 @@ def scratch_of(run):
     with patch.object(Pool, "take", autospec=True, side_effect=Pool.take) as take:
         run()
     return max((call.args[1] for call in take.call_args_list), default=0)
+
+
+def stack_layout(slots, shape=(4, 4)):
+    return sp.Layout.from_indices(shape, dict(enumerate(slots)))
+
+
+def experts_are_rebalanced(place):
+    """Two layers, within a quarter of one stack. Maps have runs, replicas and local cycles."""
+    rng, limit = random.Random(0), 4096
+    weights = np.arange(2 * 24 * 512, dtype="float32").reshape(2, 24, 512)
+    runs = [[(6 * rank + n) % 24 for n in range(8)] for rank in range(4)]
+    dealt = rng.sample([*range(24), *rng.choices(range(24), k=8)], 32)
+    maps = [
+        runs,
+        [own[1:] + own[:1] for own in runs],
+        [[*runs[rank - 1][3:], *runs[rank - 2][:3]] for rank in range(4)],
+        [dealt[8 * rank :][:8] for rank in range(4)],
+    ]
+    stacks = {name: place.give(weights[n, runs[place.rank]]) for n, name in enumerate("ab")}
+    for old, new in pairwise(maps):
+        ends = [stack_layout(slots, (24, 512)) for slots in (old, new)]
+        plan = sp.plan_many({"a": ends, "b": ends}, memory_limit=limit)
+        assert scratch_of(partial(sp.execute, plan, stacks, stacks, place.group)) <= limit
+        for n, stack in enumerate(stacks.values()):
+            assert (place.take(stack) == weights[n, new[place.rank]]).all()
+
+
+def ghosts_are_added_to_their_owners(place):
+    blocks = sp.Layout((6, 8), sp.Mesh((2, 2)), "B(0),B(1)")
+    plan = sp.plan(blocks, blocks.with_halo(1, periodic=True))
+    padded = place.give(np.ones((5, 6), "float32"))
+    sp.execute(plan.adjoint(), padded, padded[1:-1, 1:-1], place.group)
+    assert (place.take(padded) == np.pad(np.outer([2, 1, 2], [2, 1, 1, 2]) - 1, 1) + 1).all()
 
 
 def rows_shift_along_a_buffer(place):
@@ -134,6 +150,8 @@ def a_transfer_refuses_its_spoiled_source(place):
 @pytest.mark.parametrize(
     "scenario",
     [
+        experts_are_rebalanced,
+        ghosts_are_added_to_their_owners,
         rows_shift_along_a_buffer,
         collectives_in_place_need_no_scratch,
         a_transfer_refuses_its_spoiled_source,
@@ -143,9 +161,19 @@ def test_on_every_rank(ranks, scenario):
     assert ranks.run(scenario) == [None] * 4
 
 
-def stack_layout(slots):
-    boxes = {rank: [((e, 0), (e + 1, 4)) for e in own] for rank, own in enumerate(slots)}
-    return sp.Layout.from_boxes((4, 4), boxes, strict=False)
+def what_stays_is_not_written(place):
+    """The slots that stay hold a mark in place of their values, which any write would replace."""
+    old, new = (
+        [[0, 0, 1], [1, 2, 2], [3, 2, 1], [0, 3, 3]],
+        [[0, 0, 2], [3, 2, 2], [3, 1, 1], [1, 3, 3]],
+    )
+    stays = np.equal(old, new)[place.rank]
+    stack = np.repeat(np.float32(old[place.rank]), 4).reshape(3, 4)
+    stack[stays, 1] = -1 - np.flatnonzero(stays)
+    before = stack.copy()
+    sp.execute(sp.plan(stack_layout(old), stack_layout(new)), stack, stack, place.group)
+    assert (stack[:, 0] == new[place.rank]).all()
+    assert (stack[stays] == before[stays]).all()
 
 
 def an_error_says_that_the_input_is_spoiled(place):
@@ -162,7 +190,8 @@ def an_error_says_that_the_input_is_spoiled(place):
 
 def under_a_dispatch_mode(place):
     old, new = [[0, 1], [2, 3]] * 2, [[1, 0], [3, 0]] * 2
-    plan = sp.plan(stack_layout(old), stack_layout(new))
+    boxes = ([[((e, 0), (e + 1, 4)) for e in own] for own in side] for side in (old, new))
+    plan = sp.plan(*(sp.Layout.from_boxes((4, 4), dict(enumerate(b)), strict=False) for b in boxes))
     for mode in (nullcontext(), FlopCounterMode(display=False)):
         stack = torch.tensor(old[place.rank]).float()[:, None].repeat(1, 4)
         with mode:
@@ -172,7 +201,7 @@ def under_a_dispatch_mode(place):
 
 @pytest.mark.parametrize(
     "scenario",
-    [an_error_says_that_the_input_is_spoiled, under_a_dispatch_mode],
+    [what_stays_is_not_written, an_error_says_that_the_input_is_spoiled, under_a_dispatch_mode],
 )
 def test_on_gloo(workers, scenario):
     Four(workers, "numpy" if scenario is not under_a_dispatch_mode else "cpu").run(scenario)
