@@ -141,11 +141,12 @@ class Answer(NamedTuple):
     def _assumptions(self) -> str:
         topology, name = self.plan.topology, self.sync.cluster
         where = printable(name) if isinstance(name, str) else "the topology"
+        limit = "The baselines have no memory limit. " * (self.plan.memory_limit is not None)
         return (
             f"Assumes {where}: {rate(topology.intra.bandwidth)} inside a node and "
             f"{rate(topology.inter.bandwidth)} a NIC. nixl reads at those rates, and tcp at "
             f"{rate(over_tcp(topology).inter.bandwidth)} a GPU, with all replicas pulling at once. "
-            "The trainer then pauses only for the snapshot. --explain lists the steps."
+            f"The trainer then pauses only for the snapshot. {limit}--explain lists the steps."
         )
 
 

@@ -59,7 +59,7 @@ def best_changes(sync: Sync, plan: Plan, say: Callable[[str], object]) -> list[C
 def _most_promising(sync: Sync, plan: Plan) -> list[tuple[_Idea, Sync]]:
     """Rank the ideas by their floors, as planning them all would take too long.
 
-    Of those that lower the floor or make the weights fit, the best of each kind come first.
+    Those that fit come first. Among them, the best of each kind goes before any second one.
     """
     fitted, ranked = fits(sync, buffers_of(plan)), []
     for idea in _ideas(sync):
@@ -68,20 +68,20 @@ def _most_promising(sync: Sync, plan: Plan) -> list[tuple[_Idea, Sync]]:
             is_too_large = fits(other, buffers_of(plan)) is False
             if not (is_too_large and fitted):
                 ranked.append((is_too_large, _floor(other), idea, other))
-    first, repeated, unlikely, kinds = [], [], [], set[str]()
+    promising, kinds = [], set[str]()
     for is_too_large, floor, idea, other in sorted(ranked, key=lambda entry: entry[:2]):
         makes_it_fit = fitted is False and not is_too_large
         if idea.kind == "limit" and plan.cost.seconds > _FAR_ABOVE * floor:
-            first.insert(0, (idea, other))  # a limit costs time that no floor counts
+            turn = 0  # a limit costs time that no floor counts
         elif makes_it_fit or floor < _WORTH_SHOWING * plan.floor.seconds:
-            if idea.kind in kinds:
-                repeated.append((idea, other))
-            else:
-                first.append((idea, other))
+            turn = 2 if idea.kind in kinds else 1
             kinds.add(idea.kind)
         elif floor < _WORTH_SHOWING * plan.cost.seconds:
-            unlikely.append((idea, other))
-    return first + repeated + unlikely
+            turn = 3
+        else:
+            continue
+        promising.append((is_too_large, turn, idea, other))
+    return [(idea, other) for *_, idea, other in sorted(promising, key=lambda entry: entry[:2])]
 
 
 def _floor(sync: Sync) -> float:

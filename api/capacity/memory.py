@@ -1,6 +1,5 @@
 """Says whether the weights of a trainer and of its servers fit in their GPUs."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -33,7 +32,7 @@ def memory_of(sync: Sync, buffer_bytes: int = 0) -> tuple[Memory, Memory]:
         capacity = GPU_MEMORY.get(sync.cluster.lower(), 0) * 2**30 or None
     held, served = sync.weight_bytes
     quantized = (end for end, _ in sync.tensors.values() if DTYPES[end.dtype].size == 1)
-    both = held + served + sync.bytes_by_rank(Counter(quantized).items())
+    both = held + served + sync.bytes_by_rank(quantized)
 
     def of_side(ranks: Sequence[int], own: Ints) -> Memory:
         peak = int(both[list(ranks)].max()) + buffer_bytes

@@ -2,12 +2,13 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from ..ir.caches import cached
 from ..ir.errors import ShardplanError, brief, suggest
 from ..ir.layout.layout import Layout, Shape
 from ..ir.layout.mesh import Mesh
@@ -92,14 +93,13 @@ class Parallelism:
             if heads and tp % heads:
                 _check_divides("tp", tp, heads, f"heads of {name}")
 
-    def stage_of(self, weight: Weight, model: Model) -> int:
-        """Return a weight's pipeline stage. As in transformers, the first get the spare layers."""
-        stages = np.array_split(range(model.layers or 1), self["pp"])
-        return next(number for number, layers in enumerate(stages) if weight.layer <= layers[-1])
-
-    def ranks_of_stage(self, ranks: Sequence[int], stage: int) -> tuple[int, ...]:
+    def ranks_by_layer(self, ranks: Sequence[int], layers: int) -> list[tuple[int, ...]]:
+        """Return each layer's ranks. As in transformers, the first stages get the spare layers."""
         grid = np.reshape(ranks, (self["replicas"], self["pp"], -1))
-        return tuple(grid[:, stage].ravel().tolist())
+        found = []
+        for stage, own in enumerate(np.array_split(range(layers), self["pp"])):
+            found += [tuple(grid[:, stage].ravel().tolist())] * len(own)
+        return found
 
     def axes_of(self, weight: Weight) -> tuple[Axis, ...]:
         """Return the mesh axes of a weight within its pipeline stage."""
@@ -129,7 +129,8 @@ def _check_divides(axis: str, size: int, count: int, what: str) -> None:
         )
 
 
-def layout_of(shape: Shape, axes: Iterable[Axis], ranks: Sequence[int]) -> Layout:
+@cached(1024)
+def layout_of(shape: Shape, axes: tuple[Axis, ...], ranks: tuple[int, ...]) -> Layout:
     """Build the layout of a tensor over these axes. Axes of one rank are left out."""
     kept = [axis for axis in axes if axis.size > 1] or [Axis("replicas", 1)]
     in_turn = [axis for axis in reversed(kept) if not axis.is_last]

@@ -1,13 +1,11 @@
 """Prices a sync between separate jobs, in which all replicas pull one version at once."""
 
 import math
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache
 from typing import NamedTuple
 
-from ..ir.topology import Topology
+from ..ir.topology import Topology, node_map, node_of
 from ..planner import checked_problems, price_reads
 from .parallelism import Axis
 from .sync import Placed, Sync
@@ -27,20 +25,35 @@ class Publishing(NamedTuple):
 
 def price_publishing(sync: Sync) -> dict[str, Publishing]:
     """Price publishing over each transport, as messages and not as NCCL's calls."""
-    assert sync.job.topology is not None
-    links = replace(sync.job.topology, nccl=None)
+    cluster = sync.job.topology
+    assert cluster is not None
+    links, offset = _as_separate_jobs(replace(cluster, nccl=None), sync)
     reads, shares = {}, {}
     for name, (held, wanted) in sync.tensors.items():
-        share = _share_to_read(wanted, links.ranks_per_node or 1)
-        reads[name], shares[name] = (held, share), (share, wanted)
-    passing_on = _seconds(shares, sync.job.topology)
-    cast = Counter(held._replace(dtype=wanted.dtype) for held, wanted in sync.tensors.values())
-    snapshot = int(sync.bytes_by_rank(cast.items()).max())
+        share = _share_to_read(wanted, cluster.ranks_per_node or 1)
+        reader = share._replace(ranks=tuple(rank + offset for rank in share.ranks))
+        reads[name], shares[name] = (held, reader), (share, wanted)
+    passing_on = _seconds(shares, cluster)
+    cast = (held._replace(dtype=wanted.dtype) for held, wanted in sync.tensors.values())
+    snapshot = int(sync.bytes_by_rank(cast).max())
     ways = {"nixl": (links, links.copy_bandwidth), "tcp": (over_tcp(links), HOST_BANDWIDTH)}
     return {
         transport: Publishing(_seconds(reads, topology) + passing_on, snapshot / bandwidth)
         for transport, (topology, bandwidth) in ways.items()
     }
+
+
+def _as_separate_jobs(links: Topology, sync: Sync) -> tuple[Topology, int]:
+    """Give the servers ranks of their own, since they read even what lies on their own GPU.
+
+    Return the topology with those ranks, and the number to add to a server's rank.
+    """
+    if set(sync.trainers).isdisjoint(sync.servers):
+        return links, 0
+    count = max(*sync.trainers, *sync.servers) + 1
+    nodes = node_of(node_map(links), count).tolist()
+    nics = links.nics_per_node or nodes.count(0)
+    return replace(links, ranks_per_node=None, nodes=nodes * 2, nics_per_node=nics), count
 
 
 def over_tcp(topology: Topology) -> Topology:
@@ -66,7 +79,6 @@ def _share_to_read(wanted: Placed, ranks_per_node: int) -> Placed:
 
 
 def _seconds(tensors: Mapping[str, tuple[Placed, Placed]], topology: Topology) -> float:
-    layout = cache(Placed.layout)
-    layouts = {name: (layout(held), layout(wanted)) for name, (held, wanted) in tensors.items()}
+    layouts = {name: (held.layout(), wanted.layout()) for name, (held, wanted) in tensors.items()}
     dtypes = {name: wanted.dtype for name, (_, wanted) in tensors.items()}
     return price_reads(checked_problems(layouts, dtypes, topology, "time", None)).seconds

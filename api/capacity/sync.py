@@ -18,7 +18,7 @@ from ..job import Job
 from ..planner import checked_options
 from ..transfer.quantizing import SCALE_SUFFIX, BlockScaled, block_in, shape_of_scales
 from .parallelism import Axis, Parallelism, layout_of
-from .weights import Model, Weight
+from .weights import Model
 
 
 class Placed(NamedTuple):
@@ -93,24 +93,39 @@ class Sync:
     @cached_property
     def tensors(self) -> dict[str, tuple[Placed, Placed]]:
         """Each tensor that is sent, on the trainer and on the servers."""
-        moves = cache(lambda weight: list(self._moves(weight)))
+        moves = cache(lambda *arguments: list(self._moves(*arguments)))
         return {
             name + suffix: ends
             for name, weight in self.model.weights.items()
             if not weight.is_tied or self.serve["pp"] > 1
-            for suffix, ends in moves(weight)
+            for suffix, ends in moves(*self._placed[name], weight.is_quantized)
         }
 
-    def _moves(self, weight: Weight) -> Iterator[tuple[str, tuple[Placed, Placed]]]:
-        """Yield the suffix and the two ends of a weight, and of its scales."""
-        held, wanted = self._on_trainer(weight), self._placed(weight, self.serve, self.servers)
+    @cached_property
+    def _placed(self) -> dict[str, tuple[Placed, Placed]]:
+        """Each weight on the trainer and on the servers, in the model's own dtype."""
+        layers = self.model.layers or 1
+        trainers = self.train.ranks_by_layer(self.trainers, layers)
+        servers = self.serve.ranks_by_layer(self.servers, layers)
+        return {
+            name: (
+                Placed(w.shape, w.dtype, self.train.axes_of(w), trainers[w.layer]),
+                Placed(w.shape, w.dtype, self.serve.axes_of(w), servers[w.layer]),
+            )
+            for name, w in self.model.weights.items()
+        }
+
+    def _moves(
+        self, held: Placed, wanted: Placed, is_quantized: bool
+    ) -> Iterator[tuple[str, tuple[Placed, Placed]]]:
+        """Yield the suffix and the two ends of a weight as it is sent, and of its scales."""
         if not (rule := self.quantization):
-            is_cast = weight.dtype == self.model.dtype
+            is_cast = held.dtype == self.model.dtype
             yield "", (held, wanted._replace(dtype=self.served_dtype) if is_cast else wanted)
-        elif not weight.is_quantized:
+        elif not is_quantized:
             yield "", (held, wanted)
         else:
-            dtype, grid = self.served_dtype, shape_of_scales(weight.shape, rule)
+            dtype, grid = self.served_dtype, shape_of_scales(held.shape, rule)
             yield "", (held._replace(dtype=dtype), wanted._replace(dtype=dtype))
             # Quantising leaves all scales on each of the weight's ranks.
             copies = tuple(Axis(axis.name, axis.size) for axis in held.axes)
@@ -118,13 +133,6 @@ class Sync:
             axes = tuple(Axis(a.name, a.size) if a.dim in cut else a for a in wanted.axes)
             scales = Placed(grid, "float32", copies, held.ranks)
             yield SCALE_SUFFIX, (scales, Placed(grid, "float32", axes, wanted.ranks))
-
-    def _on_trainer(self, weight: Weight) -> Placed:
-        return self._placed(weight, self.train, self.trainers)
-
-    def _placed(self, weight: Weight, parallelism: Parallelism, ranks: Sequence[int]) -> Placed:
-        stage = parallelism.ranks_of_stage(ranks, parallelism.stage_of(weight, self.model))
-        return Placed(weight.shape, weight.dtype, parallelism.axes_of(weight), stage)
 
     @cached_property
     def with_cut_blocks(self) -> list[str]:
@@ -138,10 +146,10 @@ class Sync:
 
     @cached_property
     def job(self) -> Job:
-        layout, ends = cache(Placed.layout), self.tensors.items()
+        ends = self.tensors.items()
         topology, limit = checked_options(self.cluster, self.memory_limit)
         return Job(
-            {name: (layout(held), layout(wanted)) for name, (held, wanted) in ends},
+            {name: (held.layout(), wanted.layout()) for name, (held, wanted) in ends},
             {name: (held.dtype, wanted.dtype) for name, (held, wanted) in ends},
             topology,
             self.objective,
@@ -151,20 +159,19 @@ class Sync:
     @cached_property
     def weight_bytes(self) -> tuple[Ints, Ints]:
         """The bytes of the trainer's weights on each rank, and those of the servers'."""
-        weights = self.model.weights.values()
-        own = Counter(weight for weight in weights if not weight.is_tied or self.train["pp"] > 1)
-        held = (self._on_trainer(weight) for weight in own)
-        served = Counter(wanted for _, wanted in self.tensors.values())
-        return self.bytes_by_rank(zip(held, own.values(), strict=True)), self.bytes_by_rank(
-            served.items()
+        held = (
+            self._placed[name][0]
+            for name, weight in self.model.weights.items()
+            if not weight.is_tied or self.train["pp"] > 1
         )
+        served = (wanted for _, wanted in self.tensors.values())
+        return self.bytes_by_rank(held), self.bytes_by_rank(served)
 
-    def bytes_by_rank(self, tensors: Iterable[tuple[Placed, int]]) -> Ints:
-        """Add up the bytes that each rank holds of tensors, each given with its count."""
+    def bytes_by_rank(self, tensors: Iterable[Placed]) -> Ints:
+        """Add up the bytes that each rank holds of some tensors."""
         found = np.zeros(max(*self.trainers, *self.servers) + 1, np.int64)
-        layout = cache(Placed.layout)
-        for placed, count in tensors:
-            table, size = shard_table(layout(placed)), DTYPES[placed.dtype].size
+        for placed, count in Counter(tensors).items():
+            table, size = shard_table(placed.layout()), DTYPES[placed.dtype].size
             found += total(table.rank, table.size * (size * count), len(found))
         return found
 

@@ -171,6 +171,13 @@ def test_a_pull_reads_once_for_each_host_what_its_ranks_share():
     assert frame.nixl_seconds[1] == pytest.approx(whole / 5e10, rel=0.1)
 
 
+def test_a_server_on_the_trainers_gpu_still_reads_the_snapshot(command):
+    summary = json.loads(command("plan model --train dp=1 --serve tp=1 --dst-ranks 0 --summary")[1])
+    whole = 2 * (MATRICES + NORMS + EMBEDDINGS)
+    assert summary["total_bytes"] == 0 and summary["serve"]["peak_bytes"] == 2 * whole
+    assert summary["publishing"]["tcp"]["pull_seconds"] == pytest.approx(whole / 3e9, rel=0.1)
+
+
 @pytest.mark.parametrize("options", ["--dtype fp8", full("--dtype fp16 --dst-ranks 0-7")])
 def test_job_show_and_sweep_take_the_same_model(command, options):
     model = f"moe.json --train pp=2,fsdp=2,ep=2,tp=2 --serve ep=2,tp=4 {options}"
