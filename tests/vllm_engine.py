@@ -10,6 +10,7 @@ import tempfile
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from unittest.mock import patch
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
@@ -198,7 +199,13 @@ def test_a_layer_with_no_source_can_be_kept(tmp_path):
     ):
         publisher.publish()
         engine.connect(publisher, keep=["*.mlp.*"])
-        vllm_plugin.update(engine.llm)
+        with (
+            patch.object(engine.llm, "reset_prefix_cache", return_value=False),
+            pytest.raises(sp.ShardplanError, match="call update again"),
+        ):
+            vllm_plugin.update(engine.llm)
+        assert vllm_plugin.update(engine.llm, timeout=0) == 1
+        assert vllm_plugin.update(engine.llm, timeout=0) is None
         model.load_state_dict(src, strict=False)
         check(model, engine.answer())
 
@@ -231,4 +238,4 @@ def test_the_example_trains_a_real_model():
             engine.post("/start_weight_update")
             with pytest.raises(HTTPError, match="500"):
                 engine.post("/update_weights", update_info={})
-        assert engine.answer()
+        assert engine.post("/v1/completions", prompt="Hi", max_tokens=1)["choices"]

@@ -74,6 +74,9 @@ class Destination(ABC):
     def bind(self, catalog: Catalog, is_kept: Callable[[str], bool]) -> Prepared:
         """Work out what it wants of a catalog, and return that as it is now."""
 
+    def open(self) -> None:  # noqa: B027
+        """Get ready for `current`, once a subscriber is sure of the version that it will write."""
+
     @abstractmethod
     def current(self, fresh: Any = None) -> Prepared | None:
         """Return what a run is to write, in `fresh` if that is given.

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..executor import dtype_name, listed
 from ..executor.lowering.reads import Pieces, Read, emit_reads, pieces_of
-from ..executor.readers.reader import Reader, ReadRunner
+from ..executor.readers.reader import Reader, ReadRunner, device_among
 from ..ir.caches import cached
 from ..ir.dtypes import DTYPES
 from ..ir.errors import ShardplanError, brief
@@ -116,6 +116,7 @@ class Reads:
             else:
                 fills += [(shard, op) for shard in own]
         match.check_are_separate(shards)
+        self._device = device_among(views)
         return Writes(views, fills, prepared)
 
     def read(

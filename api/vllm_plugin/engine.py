@@ -67,15 +67,23 @@ class SubscribingEngine(WeightTransferEngine):
 
 
 def run_on_a_worker(worker: Any, step: str, version: int | None) -> dict[str, object]:
-    """Do a worker's part of `update`: look for a version, or pull it. A fault is returned."""
+    """Do a worker's part of `update`, which is to poll, update or finish. A fault is returned."""
     engine = getattr(worker, "weight_transfer_engine", None)
     try:
         if not isinstance(engine, SubscribingEngine):
             raise ShardplanError("Start vLLM with weight_transfer_config={'backend': 'shardplan'}.")
-        if step == "poll":
-            return {"version": engine.reloader.poll(version)}
-        _update(worker, engine.reloader, version)
-        return {"version": engine.reloader.version}
+        reloader = engine.reloader
+        # An update that could not clear the caches is taken up again.
+        is_repeated = reloader.is_unfinished and not reloader.is_spoiled
+        is_repeated &= version in (None, reloader.version)
+        if step == "poll" and not is_repeated:
+            found, subscriber = reloader.subscriber.poll(version), reloader.subscriber
+            patience = None if subscriber.is_connected else reloader.options.timeout
+            return {"version": found, "patience": patience}
+        if step == "update" and not is_repeated:
+            _update(worker, reloader, version)
+        reloader.is_unfinished = step != "finish"
+        return {"version": reloader.version}
     except ShardplanError as fault:
         # A server with data parallelism passes on the answers of its first engine alone.
         if worker.parallel_config.data_parallel_index and engine_group().is_last_rank:
@@ -110,7 +118,7 @@ class SubscribingLoader(BaseModelLoader):
         """Do nothing, as there are no files."""
 
     def load_weights(self, model: Any, model_config: Any) -> None:
-        with self._options().subscriber(loader_of(model)) as subscriber:
+        with self._options().subscriber(loader_of(model), model.named_parameters()) as subscriber:
             subscriber.pull()
 
     def reload_model(self, vllm_config: Any, model_config: Any, model: Any, **_: Any) -> None:

@@ -13,7 +13,6 @@ from vllm.model_executor.model_loader.reload import layerwise
 from vllm.model_executor.model_loader.reload.meta import (
     SKIP_LOAD_TENSORS,
     SKIP_TENSORS,
-    materialize_meta_tensor,
     to_meta_tensor,
 )
 from vllm.model_executor.model_loader.reload.sanitize import restore_layer_refs
@@ -41,6 +40,9 @@ class Staging:
         self._model, self._loader = model, loader
         self._staged: list[_Staged] = []
         self._loaded: set[int] = set()
+        self._derived: list[tuple[dict[str, Any], str, Tensor]] = []
+        """The tensors that the loader's last call has computed and assigned."""
+        self._device = device
         self.parameters: dict[str, Tensor] = {}
         """The copy of each parameter, by the model's names."""
         tied: dict[int, Tensor] = {}
@@ -60,7 +62,13 @@ class Staging:
 
     def load_weights(self, pairs: Iterable[tuple[str, Tensor]]) -> Any:
         """Run the model's own loader on the copy."""
-        before = [(one.table, dict(one.table)) for one in self._staged]
+        tables = (
+            own for layer in self._model.modules() for own in (*tensor_tables(layer), vars(layer))
+        )
+        before, staged = (
+            [(table, dict(table)) for table in tables],
+            {id(one.copy) for one in self._staged},
+        )
         try:
             for _, table, name, copy in self._staged:
                 table[name] = copy
@@ -71,9 +79,16 @@ class Staging:
             copies |= self._model.named_buffers(remove_duplicate=False)
             self._loaded |= {id(copies[name]) for name in loaded if name in copies}
         finally:
-            for table, tensors in before:
-                table.clear()
-                table.update(tensors)
+            self._derived = []
+            for table, old in before:
+                for name, new in list(table.items()):
+                    if isinstance(new, Tensor) and new is not old.get(name):
+                        if id(new) not in staged and not new.is_meta:
+                            self._derived.append((table, name, new))
+                        if name in old:
+                            table[name] = old[name]
+                        else:
+                            del table[name]
         return names
 
     def kept_layers(self, kept: Collection[Unwritten]) -> set[int]:
@@ -83,7 +98,7 @@ class Staging:
             id(copies[name]): one.is_partly_written
             for one in kept
             for name in one.names
-            if name in copies
+            if name in copies and not is_padding(copies[name], one)
         }
         layers = {id(one.layer) for one in self._staged if id(one.copy) in is_partial}
         for layer, table, _, copy in self._staged:
@@ -131,6 +146,16 @@ class Staging:
             finally:
                 for tensor, loader in reversed(sharding):
                     tensor.weight_loader = loader
+        for table, name, new in self._derived:
+            if _form(table.get(name)) == _form(new):  # a CUDA graph may have its address
+                table[name].data.copy_(new)
+            else:
+                table[name] = new.to(self._device)
+
+
+def is_padding(parameter: Tensor, kept: Unwritten) -> bool:
+    """Tell whether a part with no source may be padding, which a reload fills with zeros."""
+    return kept.is_partly_written and getattr(parameter, "fill_on_reload", False)
 
 
 def _prepack_at_every_reload(method: Any) -> None:
@@ -146,9 +171,11 @@ def _prepack_at_every_reload(method: Any) -> None:
 
 def _on_the_host(meta: Tensor, layer: Any, device: torch.device | None) -> Tensor:
     with torch.device("cpu"), torch.inference_mode(False):
-        copy: Any = restore_layer_refs(materialize_meta_tensor(meta), layer)
-        if device and device.type == "cuda":
-            copy.data = copy.data.pin_memory()
+        is_pinned = bool(device and device.type == "cuda")
+        form = {"dtype": meta.dtype, "pin_memory": is_pinned}
+        copy: Any = torch.empty_strided(meta.shape, meta.stride(), **form)  # type: ignore[arg-type]
+    copy.__class__, copy.__dict__ = type(meta), vars(meta).copy()
+    restore_layer_refs(copy, layer)
     if device:
         copy.data.zero_()
     if hasattr(copy, "weight_loader"):

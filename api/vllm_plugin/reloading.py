@@ -1,7 +1,7 @@
 """Pulls versions into a model that vLLM has loaded, and may have repacked for its kernels."""
 
 import logging
-import time
+import uuid
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,13 +14,16 @@ from vllm.model_executor.model_loader import reload
 
 from ..ir.errors import ShardplanError
 from ..transfer.loaders import LoaderDestination
+from ..transfer.patterns import checked_keep
 from ..transfer.publishing.snapshots import synchronize
 from ..transfer.publishing.subscriber import PullError, Subscriber
 from ..types import Loader
-from .layerwise import Staging, first_processed_layer
+from .layerwise import Staging, first_processed_layer, is_padding
 from .updating import SPOILED
 
 logger = logging.getLogger("shardplan")
+
+_ENGINE_NAME = uuid.uuid4().hex
 
 
 @dataclass
@@ -37,9 +40,18 @@ class Options(WeightTransferInitInfo):
     in_place: bool = False
     """Whether to do without a host copy, if vLLM runs on the weights as they are loaded."""
 
-    def subscriber(self, dst: Any) -> Subscriber:
+    def subscriber(self, dst: Any, parameters: Iterable[tuple[str, Tensor]]) -> Subscriber:
         arguments = {name: value for name, value in vars(self).items() if name != "in_place"}
-        return Subscriber(dst, group=engine_group().cpu_group, **arguments)
+        optional = (name for name, parameter in parameters if _is_optional(parameter))
+        arguments["keep"] = [*checked_keep(self.keep), *optional]
+        subscriber = Subscriber(dst, group=engine_group().cpu_group, **arguments)
+        subscriber.name = _ENGINE_NAME
+        return subscriber
+
+
+def _is_optional(parameter: Tensor) -> bool:
+    """Tell whether vLLM has a default for a parameter, as for the scales of an fp8 KV cache."""
+    return type(parameter).__name__ == "KVCacheScaleParameter"
 
 
 def engine_group() -> Any:
@@ -82,7 +94,8 @@ class Reloader:
     def __init__(self, model: Any, model_config: Any, device: Any, options: Options) -> None:
         self._model, self._config, self._device, self.options = model, model_config, device, options
         self.version: int | None = None
-        self.is_spoiled = False
+        self.is_unfinished = False
+        """Whether the engine has its version, but may also have caches from before it."""
         direct = getattr(reload, "direct", None)
         self._is_direct = bool(direct and direct.reloads_directly(model))
         self._is_in_place = options.in_place and not self._is_direct
@@ -91,14 +104,23 @@ class Reloader:
             self._is_in_place = False
         self._loader, self._is_open = loader_of(model), False
         dst: Any = self._loader
+        parameters = model.named_parameters()
         if not self._is_in_place:
             # Until a direct reload begins, the loader is traced on a copy that is never touched.
             self._staging = Staging(model, self._loader, None if self._is_direct else device)
-            dst = self.load_weights
-        self._destination = LoaderDestination(dst, then=self._finish)
-        self._subscriber = options.subscriber(self._destination)
-        self._answered = time.monotonic()
+            dst, parameters = self.load_weights, self._staging.parameters.items()
+        self._destination = LoaderDestination(dst, self._begin, self._finish)
+        self.subscriber = options.subscriber(self._destination, parameters)
         self._check_what_is_kept()
+
+    @property
+    def is_spoiled(self) -> bool:
+        """Whether an update has begun and not ended. It outlasts this object, in the model."""
+        return bool(vars(self._model).get("shardplan_is_spoiled"))
+
+    @is_spoiled.setter
+    def is_spoiled(self, value: bool) -> None:
+        self._model.shardplan_is_spoiled = value
 
     def load_weights(self, pairs: Iterable[tuple[str, Tensor]]) -> Any:
         return (self._loader if self._is_open else self._staging.load_weights)(pairs)
@@ -112,47 +134,35 @@ class Reloader:
         return listed.items()
 
     def _check_what_is_kept(self) -> None:
-        kept = list(self._destination.unwritten)
-        if kept and self._is_direct:
-            raise ShardplanError(
-                f"vLLM's direct reload needs every weight, but {kept[0].names[0]!r} has no source; "
-                "publish it, or set VLLM_RELOAD_MODE=layerwise."
-            )
-        if not self._is_in_place:
-            self._staging.kept_layers(kept)
-
-    def poll(self, version: int | None) -> int | None:
-        """Return the version that a pull would get at once, or None."""
-        found = self._subscriber.poll(version)
-        if self._subscriber.is_connected:
-            self._answered = time.monotonic()
-        elif time.monotonic() - self._answered > self.options.timeout:
-            self._answered = time.monotonic()
-            raise ShardplanError(f"No publisher answers at {self.options.address}; start one.")
-        return found
+        if not (self._is_in_place or self._is_direct):
+            self._staging.kept_layers(self._destination.unwritten)
+        for kept in self._destination.unwritten if self._is_direct else ():
+            parameter = self._staging.parameters.get(kept.names[0])
+            if parameter is None or not (_is_optional(parameter) or is_padding(parameter, kept)):
+                raise ShardplanError(
+                    f"vLLM's direct reload needs every weight, but {kept.names[0]!r} has no "
+                    "source; publish it, or set VLLM_RELOAD_MODE=layerwise."
+                )
 
     def pull(self, version: int | None, timeout: float | None) -> None:
         """Update the model, and raise if no version comes in time."""
-        pulled = None
         try:
-            if not self._is_direct:
-                pulled = self._subscriber.pull(version, timeout)
-            elif self._subscriber.poll(version, timeout) is not None:
-                self._check_what_is_kept()
-                self.is_spoiled = self._is_open = True
-                reload.start_reload(self._model)
-                pulled = self._subscriber.pull(version, self.options.timeout)
-            if pulled is None:
-                raise ShardplanError("No such version has come in time; publish it first.")
-        except Exception as error:
-            is_mixed = isinstance(error, PullError) and error.mixed
-            self.is_spoiled |= is_mixed and self._is_in_place
-            cause = error.cause if isinstance(error, PullError) else error
+            if (pulled := self.subscriber.pull(version, timeout)) is None:
+                raise PullError.of("No such version has come in time; publish it first.", False)
+        except PullError as error:
+            self.is_spoiled |= error.mixed and self._is_in_place
             state = SPOILED if self.is_spoiled else "The engine's weights are unchanged."
-            raise ShardplanError(f"{cause} {state}") from error
+            raise ShardplanError(f"{error.cause} {state}") from error
         finally:
             self._is_open = False
         self.version, self.is_spoiled = pulled, False
+
+    def _begin(self) -> None:
+        """Start a direct reload, once the version is pinned. A failure is raised on all ranks."""
+        self._check_what_is_kept()
+        if self._is_direct and not self._is_open:
+            self.is_spoiled = self._is_open = True
+            reload.start_reload(self._model)
 
     def _finish(self) -> None:
         """Have vLLM process the new weights. A failure here is raised on all ranks."""
@@ -165,4 +175,4 @@ class Reloader:
         synchronize([self._device])
 
     def close(self) -> None:
-        self._subscriber.close()
+        self.subscriber.close()

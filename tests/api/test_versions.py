@@ -277,3 +277,30 @@ def test_deltas_reach_a_loader_that_takes_some_tensors_whole():
             subscriber.pull() if version % 2 else subscriber.fetch().commit()
             theirs.load_weights(live.items())
             torch.testing.assert_close(engine.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+
+
+def test_a_commit_never_brings_back_what_a_pull_has_replaced():
+    with pair() as (publisher, subscriber, publish, served):
+        publish(1)
+        old = subscriber.fetch()
+        assert publish(2) == subscriber.pull()
+        publish(3)
+        with refused(match="no longer in memory"):
+            old.commit()
+        new = subscriber.fetch()
+        with refused(match="no longer in memory"):
+            old.commit()
+        assert (served == 2).all()
+        assert new.commit() == 3 and publisher.wait(1, timeout=0)
+
+
+def test_a_commit_beside_a_waiting_fetch_is_refused():
+    with pair() as (_, subscriber, publish, _), ThreadPoolExecutor(1) as thread:
+        publish(1)
+        first = subscriber.fetch()
+        with patch.object(Client, "send", autospec=True, side_effect=Client.send) as send:
+            second = thread.submit(subscriber.fetch, 2)
+            eventually(lambda: send.called)
+        with refused(match="Another thread"):
+            first.commit()
+        assert publish(2) == second.result(30).commit()

@@ -33,10 +33,19 @@ class LoaderDestination(Destination):
 
     may_overlap = False  # tracing has found the overlaps, and whole tensors are new each time
 
-    def __init__(self, loader: Loader, then: Callable[[], None] | None = None) -> None:
-        """`then` is the last step of each run."""
+    def __init__(
+        self,
+        loader: Loader,
+        first: Callable[[], None] | None = None,
+        last: Callable[[], None] | None = None,
+    ) -> None:
+        """`first` precedes the trace of each pull, and `last` ends each run."""
         self._given = self._loader = loader
-        self._then = then
+        self._first, self._last = first, last
+
+    def open(self) -> None:
+        if self._first:
+            self._first()
 
     def bind(self, catalog: Catalog, is_kept: Callable[[str], bool]) -> Prepared:
         self._catalog, self._is_kept = catalog, is_kept
@@ -106,8 +115,8 @@ class LoaderDestination(Destination):
             _fill(replay.late_fills, recording)
             if replay.needs_a_call:
                 _call(loader, whole, recording)
-            if self._then:
-                self._then()
+            if self._last:
+                self._last()
 
         return Prepared(entries, partial(_fill, replay.early_fills, recording), finish)
 

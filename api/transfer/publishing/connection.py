@@ -236,7 +236,8 @@ def _proof(token: bytes, role: str, nonce: str) -> str:
 class Client(Connection):
     """A connection to a publisher.
 
-    Given the event `until`, it retries for `timeout`, until that is set, or until the `deadline`.
+    Given the event `until`, it retries until that is set or the `deadline` passes. With none,
+    it retries for `timeout`.
     """
 
     def __init__(
@@ -247,7 +248,8 @@ class Client(Connection):
         until: threading.Event | None = None,
         deadline: float = math.inf,
     ) -> None:
-        deadline, self.timeout = min(time.monotonic() + timeout, deadline), timeout
+        self.timeout = timeout
+        deadline = time.monotonic() + timeout if deadline == math.inf else deadline
         while True:
             try:
                 connected = socket.create_connection(address, timeout)

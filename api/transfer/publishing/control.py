@@ -62,7 +62,8 @@ class ControlServer:
                 versions.renew(joined.subscriber, joined.rank, is_done=is_done)
                 return Answer()
             case Holds(subscriber=name, serial=serial):
-                versions.note_held(name, serial)
+                if request.publisher == self.name:
+                    versions.note_held(name, serial)
                 return Answer()
             case Drain():
                 return Answer(yes=request.publisher != self.name or versions.drain(request.seconds))

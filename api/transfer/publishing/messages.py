@@ -157,6 +157,7 @@ class Holds(Question):
     """Says that all ranks of a subscriber have written a version into their destinations."""
 
     ask: Literal["holds"] = "holds"
+    publisher: Hex
     subscriber: Hex
     """A name that stays the same when the subscriber connects again."""
     serial: Whole

@@ -133,8 +133,8 @@ class Session:
         self.client.timeout = self._timeout
         if outcome.state == "gone" and outcome.pinned:
             raise ShardplanError(
-                f"Version {version} is gone or was never published, and the last one is "
-                f"{outcome.pinned.version}; have the trainer call wait() before it publishes again."
+                f"Version {version} is gone or was skipped, and the last one is "
+                f"{outcome.pinned.version}; call wait() before publish() or retract()."
             )
         return outcome.pinned
 
@@ -192,13 +192,14 @@ class Session:
         host, port = self._ports.ranks[rank]
         return Client(Address(host or self.client.host, port), self._token, self._timeout)
 
-    def report_held(self, subscriber: str, serial: int) -> None:
-        """Tell the publisher that a version has been written. A failure shows in the next pull."""
+    def tell(self, news: Holds) -> bool:
+        """Send news, and return whether the publisher has soon confirmed it."""
         self.client.timeout = min(self._timeout, ANSWER_SECONDS)
         try:
-            self.client.ask(Answer, Holds(subscriber=subscriber, serial=serial))
+            return self.client.ask(Answer, news).yes
         except ShardplanError:
-            self.client.abort()
+            self.client.abort()  # as a late answer would be taken for the next
+            return False
 
     def interrupt(self) -> None:
         """Make another thread's pull fail."""

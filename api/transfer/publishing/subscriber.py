@@ -7,7 +7,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any, Literal, NamedTuple, Self
 
@@ -30,7 +30,7 @@ from .connection import (
     checked_transport,
     checked_wait,
 )
-from .messages import Fetch, Join, Offer, Pinned
+from .messages import Fetch, Holds, Join, Offer, Pinned
 from .remote import PublisherSource, Session
 
 logger = logging.getLogger("shardplan")
@@ -107,6 +107,8 @@ class Subscriber:
     publisher. The wait for a version is bounded by the timeout of each call.
     """
 
+    name: str
+    """Subscribers whose first ranks have the same name count once in `Publisher.wait`."""
     _offered: PublisherSource
     _reads: Reads
     _writes: Writes
@@ -125,7 +127,7 @@ class Subscriber:
         timeout: float = 60,
         keep: Keep = (),
     ) -> None:
-        self._peers, self._strict, self._name = Peers(group, dst), strict, uuid.uuid4().hex
+        self._peers, self._strict, self.name = Peers(group, dst), strict, uuid.uuid4().hex
         self._session: Session | None = None
         self._planned_for: str | None = None
         """The hash of the offer that the reads are for."""
@@ -235,6 +237,7 @@ class Subscriber:
                 self._fetch(pinned)
                 self._write(pinned, partial(self._reads.commit, self._writes))
             else:
+                self._fetched = None  # whose commit would bring older weights back
                 self._write(pinned, partial(self._read, pinned.pinned))
             return pinned.pinned.version
 
@@ -267,19 +270,23 @@ class Subscriber:
     @contextmanager
     def _as_one_call(self) -> Iterator[None]:
         """Keep other threads out, and have any error say what has become of the destination."""
-        with self._pulling:
-            try:
-                self._check_is_open()
-                self._started = time.perf_counter()
-                yield
-            except BaseException as error:
-                self._disconnect()
-                if not isinstance(error, Exception):
-                    raise
-                cause = _CLOSED if self._closed.is_set() else error
-                raise PullError.of(cause, self._is_mixed) from error
-            finally:
-                self._writes = Writes({}, [], Prepared({}))  # which would keep old storage alive
+        if not self._pulling.acquire(blocking=False):
+            cause = "Another thread is in a call of this subscriber; commit before the next fetch."
+            raise PullError.of(_CLOSED if self._closed.is_set() else cause, self._is_mixed)
+        try:
+            self._check_is_open()
+            self._started = time.perf_counter()
+            yield
+        except BaseException as error:
+            self._disconnect()
+            if not isinstance(error, Exception):
+                raise
+            raise PullError.of(
+                _CLOSED if self._closed.is_set() else error, self._is_mixed
+            ) from error
+        finally:
+            self._writes = Writes({}, [], Prepared({}))  # which would keep old storage alive
+            self._pulling.release()
 
     def _check_is_open(self) -> None:
         if self._closed.is_set():
@@ -329,6 +336,7 @@ class Subscriber:
         """Find the memory to write, and tell whether all destinations still want what they did."""
 
         def prepare() -> bool:
+            self._destination.open()
             if prepared := self._destination.current():
                 self._writes = self._reads.prepare(prepared)
             return prepared is not None
@@ -388,18 +396,25 @@ class Subscriber:
         def complete() -> None:
             self._reads.complete(self._writes)
 
-        peers, session, self._is_mixed = self._peers, self._session, True
+        peers, self._is_mixed = self._peers, True
         peers.together(write)
         peers.together(complete)
         self._held, self._is_mixed = wanted, False
-        if (
-            session
-            and session.joined.publisher == wanted.publisher
-            and peers.rank == peers.ranks[0]
-        ):
-            session.report_held(self._name, wanted.pinned.serial)
+        if peers.rank == peers.ranks[0]:
+            self._report_held(wanted)
         size, seconds = self._reads.total_bytes, time.perf_counter() - self._started
         logger.info("Pulled version %d: %d bytes in %.3g s", wanted.pinned.version, size, seconds)
+
+    def _report_held(self, held: _Version) -> None:
+        """Tell the publisher what `dst` has, over a new connection if need be and if it answers."""
+        news = Holds(publisher=held.publisher, subscriber=self.name, serial=held.pinned.serial)
+        if self._session and self._session.tell(news):
+            return
+        with (
+            suppress(ShardplanError),
+            closing(self._open_session(None, time.monotonic())) as session,
+        ):
+            session.tell(news)
 
     def report(self) -> str:
         """Say what a pull reads, and what is converted, sent whole or kept."""
