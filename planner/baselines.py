@@ -21,7 +21,7 @@ from .cost.plans import PricedPlan
 from .passes import collectives, run_passes, staging
 from .passes.chunking import OverLimit
 from .passes.many_tensors import balance_replicas
-from .pipeline import PHASE_BYTES, Blocks, finished
+from .pipeline import PHASE_BYTES, Blocks, finished, without_turns
 from .problem import UNNAMED, Problem, problems_of
 from .routes import RouteSearch
 from .search.edges import Edges, Graph
@@ -157,8 +157,9 @@ def _in_buckets(plans: Sequence[tuple[Plan, int]]) -> BaselineCost:
         routes[problem] = edges, "baseline"
         tensors |= {f"{number}.{index}": problem for index in range(count)}
     blocks = Blocks(tensors)
-    first = run_passes(_candidate_of_many(blocks.first, routes))
-    whole = first if blocks.count == 1 else blocks.repeated(first)
+    first = _candidate_of_many(blocks.first, routes)
+    block = without_turns(first, run_passes(first))
+    whole = block if blocks.count == 1 else blocks.repeated(block)
     steps = sum(len(bucket.stages) for bucket in whole.buckets)
     return BaselineCost(steps, whole.estimate.cost, whole.estimate.parts)
 

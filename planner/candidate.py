@@ -45,6 +45,15 @@ class Bucket(NamedTuple):
         return operations_of(self.stages, self.chunks)
 
 
+class Pace(NamedTuple):
+    """How long a rank may send, or receive, on one link in one phase."""
+
+    phase_seconds: float
+    """For all tensors together."""
+    chunk_seconds: float
+    """For one tensor."""
+
+
 @dataclass(frozen=True)
 class Candidate:
     """A plan under construction, which passes transform and the cost model prices.
@@ -58,6 +67,8 @@ class Candidate:
     model: CostModel
     phase_bytes: int = 0
     """The scratch that several tensors may fill in one phase. With 0, they run one by one."""
+    pace: "Pace | None" = None
+    """Set for tensors that keep different ranks busy, so that each phase has work for all."""
     _memo: dict[Hashable, Any] = field(default_factory=dict)
 
     def with_buckets(self, buckets: Iterable[Bucket]) -> "Candidate":

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from itertools import zip_longest
 
@@ -11,11 +11,12 @@ from ..ir.errors import LimitError, about, brief
 from ..ir.layout.layout import shard_table
 from ..ir.limits import MAX_PHASES, MAX_PIECES, at_most
 from ..ir.plan import Plan
-from .candidate import Bucket, Candidate, assemble, candidate_of
+from .candidate import Bucket, Candidate, Pace, assemble, candidate_of
 from .cost.model import CostModel, amortized
 from .cost.plans import check_limit
 from .passes import run_passes
 from .passes.chunking import OverLimit
+from .passes.pacing import even_phase_seconds
 from .problem import (
     Problem,
     by_problem,
@@ -85,6 +86,9 @@ PHASE_BYTES = 2**28
 _MOST_HALVINGS = 6
 _MOST_TRIALS = 24
 _WORTH_MORE_PHASES = 0.99
+_CHUNKS_PER_PHASE = 1, 2, 4
+# A pace cuts more chunks, whose host time the model does not see.
+_WORTH_A_PACE = 0.95
 
 
 def solve(tensors: Mapping[str, Problem], named: bool) -> Plan:
@@ -142,6 +146,7 @@ def finished(tensors: Mapping[str, Problem], named: bool) -> list[Candidate]:
     for candidate in candidates(tensors, named):
         try:
             found += _with_smaller_phases(candidate)
+            found[-1] = without_turns(candidate, found[-1])
         except OverLimit as refusal:
             refusals.append(refusal)
     if not found:
@@ -205,3 +210,20 @@ def _with_smaller_phases(candidate: Candidate) -> Iterator[Candidate]:
         if other.estimate.seconds >= best.estimate.seconds * _WORTH_MORE_PHASES:
             return
         yield (best := other)
+
+
+def without_turns(candidate: Candidate, best: Candidate) -> Candidate:
+    """Return `best`, the passes' result for a candidate, unless a pace makes it faster.
+
+    A pace is tried, in ever finer chunks, for as long as ranks take turns.
+    """
+
+    for chunks in _CHUNKS_PER_PHASE:
+        if (seconds := even_phase_seconds(best)) is None:
+            break
+        with suppress(LimitError, OverLimit):
+            other = run_passes(replace(candidate, pace=Pace(seconds, seconds / chunks)))
+            is_faster = other.estimate.seconds < best.estimate.seconds * _WORTH_A_PACE
+            if is_faster and other.estimate.fits and other.most_pieces <= MAX_PIECES:
+                best = other
+    return best

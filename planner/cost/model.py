@@ -107,6 +107,7 @@ class CostModel:
         self.calls = _calls(topology, ends, ranks, several_tensors) if topology.nccl else None
         """Prices phases as NCCL calls. If it is None, every step is priced as messages."""
         self._scratch: dict[Operation, Ints] = {}
+        self._ports: dict[Volume, Floats] = {}
         self._phase_scratch: dict[Running, Ints] = {}
         self._copied: dict[Hashable, Ints] = {}
         self._traffic: dict[Hashable, Load] = {}
@@ -135,6 +136,13 @@ class CostModel:
         if operation not in self._scratch:
             self._scratch[operation] = self.padded(scratch_bytes(operation, self.several_tensors))
         return self._scratch[operation]
+
+    def port_seconds(self, volume: Volume) -> Floats:
+        """Return how long a reshard occupies each port, by link, direction and rank, flattened."""
+        if volume not in self._ports:
+            bandwidths = np.array([self.topology.intra.bandwidth, self.topology.inter.bandwidth])
+            self._ports[volume] = (self.padded(volume.bytes) / bandwidths[:, None, None]).ravel()
+        return self._ports[volume]
 
     def scratch_of_a_phase(self, running: Running) -> Ints:
         """Return an upper bound on each rank's scratch for all the operations of a phase."""

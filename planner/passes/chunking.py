@@ -1,12 +1,12 @@
 """The pass that cuts tensors into chunks: to overlap a route's steps, and to keep within memory."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
 import numpy as np
 
-from ...ir.chunks import Chunking, Chunks
+from ...ir.chunks import Chunking, Chunks, count_chunks
 from ...ir.errors import ShardplanError
 from ...ir.geometry.shard_table import Partition, ShardTable
 from ...ir.limits import MAX_ROUNDS
@@ -49,7 +49,11 @@ def chunk(candidate: Candidate) -> Candidate:
     """
     model, buckets = candidate.model, []
     for bucket in candidate.buckets:
-        found = chunked(bucket.stages, model, candidate.phase_bytes)
+        rounds = 1.0
+        if pace := candidate.pace:
+            busiest = max(model.port_seconds(edge.volume).max() for edge in bucket.edges)
+            rounds = busiest / pace.chunk_seconds
+        found = chunked(bucket.stages, model, candidate.phase_bytes, rounds)
         if found is None:
             least = max(least_scratch(other.stages, model) for other in candidate.buckets)
             raise OverLimit.of(model.memory_limit, least)
@@ -57,14 +61,16 @@ def chunk(candidate: Candidate) -> Candidate:
     return candidate.with_buckets(buckets)
 
 
-def chunked(stages: Stages, model: CostModel, phase_bytes: int = 0) -> tuple[Stages, Chunks] | None:
+def chunked(
+    stages: Stages, model: CostModel, phase_bytes: int = 0, rounds: float = 1
+) -> tuple[Stages, Chunks] | None:
     """Return a route's stages and chunks, or None if nothing fits the memory limit.
 
     The stages fall back to minimal staging only if no chunking leaves room for full staging.
     """
     for tried in dict.fromkeys([stages, with_staging(stages, "minimal")]):
         if model.several_tensors:
-            chunks = _fewest_chunks(tried, model, phase_bytes)
+            chunks = _fewest_chunks(tried, model, phase_bytes, rounds)
         else:
             chunks = _fastest_chunks(tried, model)
         if chunks is not None:
@@ -93,16 +99,31 @@ def _fastest_chunks(stages: Stages, model: CostModel) -> Chunks | None:
     return best
 
 
-def _fewest_chunks(stages: Stages, model: CostModel, phase_bytes: int) -> Chunks | None:
-    """Return the fewest chunks that fit in `phase_bytes`, or failing that in the memory limit."""
+def _fewest_chunks(
+    stages: Stages, model: CostModel, phase_bytes: int, rounds: float
+) -> Chunks | None:
+    """Return the fewest chunks that fit in `phase_bytes`, or failing that in the memory limit.
+
+    There are at least `rounds` of them, if the tensor can be cut so often.
+    """
     within_limit = None
-    for chunks in chain([()], _chunkings(stages, finely=True)):
+    for chunks in _at_least(rounds, chain([()], _chunkings(stages, finely=True))):
         peak = _peak_scratch(stages, chunks, model)
         if peak <= phase_bytes:
             return chunks
         if within_limit is None and (model.memory_limit is None or peak <= model.memory_limit):
             within_limit = chunks
     return within_limit
+
+
+def _at_least(rounds: float, options: Iterable[Chunks]) -> Iterator[Chunks]:
+    """Yield the chunkings that have so many rounds, or the last if none has."""
+    chunks: Chunks = ()
+    for chunks in options:
+        if count_chunks(chunks) >= rounds:
+            yield chunks
+    if count_chunks(chunks) < rounds:
+        yield chunks
 
 
 def _peak_scratch(stages: Stages, chunks: Chunks, model: CostModel) -> int:

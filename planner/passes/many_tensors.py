@@ -11,6 +11,7 @@ from ..candidate import Bucket, Candidate
 from ..cost.model import CostModel
 from ..cost.volume import SENT, Volume
 from ..search.edges import Edge, Edges, price_route, stages_of
+from .pacing import paced
 
 
 def bucket(candidate: Candidate) -> Candidate:
@@ -20,6 +21,8 @@ def bucket(candidate: Candidate) -> Candidate:
     """
     if len(candidate.tensors) == 1:
         return candidate
+    if candidate.pace:
+        return paced(candidate, candidate.pace)
     model = candidate.model
     demands = {id(old): _scratch_by_phase(old, model) for old in candidate.buckets}
     used: dict[int, Ints] = defaultdict(lambda: np.zeros(model.ranks, np.int64))
