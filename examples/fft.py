@@ -1,4 +1,4 @@
-"""A 3-D FFT of an uneven grid through slabs and pencils, on NumPy and MPI.
+"""A 3-D FFT of an uneven grid through pencils, on NumPy and MPI.
 
 mpiexec -n 4 python examples/fft.py
 """
@@ -12,35 +12,13 @@ import shardplan as sp
 
 SHAPE = (45, 38, 31)
 comm = MPI.COMM_WORLD
-grid = MPI.Compute_dims(comm.size, 2)
-row, column = divmod(comm.rank, grid[1])
+mesh = sp.Mesh(MPI.Compute_dims(comm.size, 2))
 
-
-def box(*splits):
-    """This rank's (lower, upper), from the (index, parts) of its share of each dim."""
-    return tuple(
-        tuple(
-            extent * (index + end) // parts
-            for extent, (index, parts) in zip(SHAPE, splits, strict=True)
-        )
-        for end in (0, 1)
-    )
-
-
-def cut(array, corners):
-    return array[tuple(map(slice, *corners))]
-
-
-whole = (0, 1)
-slab = box((comm.rank, comm.size), whole, whole)
-y_pencil = box((row, grid[0]), whole, (column, grid[1]))
-x_pencil = box(whole, (row, grid[0]), (column, grid[1]))
-
-# Each rank names only its own boxes. The plans are made once and serve every transform.
-to_y, to_x = (
-    sp.plan(*sp.layouts_from_boxes(before, after, group=comm), dtype="complex128")
-    for before, after in ((slab, y_pencil), (y_pencil, x_pencil))
+# A pencil is whole along one dim. The plans are made once and serve every transform.
+z_pencil, y_pencil, x_pencil = (
+    sp.Layout(SHAPE, mesh, text) for text in ("B(0),B(1)", "B(0),B(2)", "B(1),B(2)")
 )
+to_y, to_x = sp.plan(z_pencil, y_pencil, complex), sp.plan(y_pencil, x_pencil, complex)
 
 
 def fftn(local):
@@ -51,7 +29,9 @@ def fftn(local):
 
 for seed in range(2):
     field = np.random.default_rng(seed).normal(size=SHAPE)
-    np.testing.assert_allclose(fftn(cut(field, slab)), cut(np.fft.fftn(field), x_pencil), atol=1e-9)
+    result = fftn(field[z_pencil.local_slices(comm.rank)])
+    expected = np.fft.fftn(field)[x_pencil.local_slices(comm.rank)]
+    np.testing.assert_allclose(result, expected, atol=1e-9)
 comm.Barrier()
 if comm.rank == 0:
     print(f"Equal to numpy.fft.fftn on {comm.size} ranks; torch loaded: {'torch' in sys.modules}.")

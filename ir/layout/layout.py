@@ -29,6 +29,7 @@ from .halos import Halo, Periodic, Width, read_halos
 from .indices import read_dim, read_indices, table_of_indices
 from .mesh import Mesh
 from .notation import Pasted, read_pasted
+from .notation.blacs import descriptor_of, read_descriptor
 from .notation.nvmath import NvmathDistribution, read_distribution
 from .notation.placements import read_placements, spell
 from .placements import Contiguous, Partial, Placement, Shard, Split, Strided
@@ -121,6 +122,20 @@ class Layout:
         is not listed at all, the layout can only be a target.
         """
         return IndexLayout(shape, indices, dim)
+
+    @staticmethod
+    def from_descriptor(descriptor: Iterable[int], grid: Mesh) -> "Layout":
+        """Build the layout that ScaLAPACK's array descriptor states on a BLACS process grid."""
+        return Layout(*read_descriptor(descriptor, grid))
+
+    def descriptor(self, grid: Mesh, context: int, rank: int) -> list[int]:
+        """Return ScaLAPACK's descriptor of a rank's shard, which is contiguous in Fortran order.
+
+        `grid` is the process grid of the BLACS `context`.
+        """
+        shapes = self._table.shapes_of(whole_number(rank, "The rank"))
+        rows = shapes[0][0] if shapes and self._shape else 0
+        return descriptor_of(self._shape, self._mesh, self._placements, grid, context, rows)
 
     @property
     def shape(self) -> Shape:
