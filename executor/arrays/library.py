@@ -46,9 +46,6 @@ class StreamContext(ABC):
 class Library(Protocol):
     """The operations on arrays that a run needs. NumPy and torch each implement them."""
 
-    has_indexing: bool
-    """Whether `copy_by_index` is worth trying."""
-
     def accept_input(self, value: Any, what: str) -> Any:
         """Return the value as a plain array. `what` names it in an error message."""
 
@@ -99,6 +96,9 @@ class Library(Protocol):
     def copy(self, target: Any, source: Any) -> None: ...
 
     def copy_all(self, targets: list[Any], sources: list[Any]) -> None: ...
+
+    def tries_indexing(self, copy: IndexedCopy) -> bool:
+        """Tell whether `copy_by_index` may beat a strided copy for each piece."""
 
     def copy_by_index(self, target: Any, source: Any, copy: IndexedCopy) -> bool:
         """Copy by index and return True, or return False if strided copies would be better."""

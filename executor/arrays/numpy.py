@@ -19,11 +19,11 @@ from ...ir.layout.layout import Shape
 from ...ir.steps import Order
 from ..lowering.program import Allocation, IndexedCopy, View
 from .library import SIGNATURES, Library, Metadata, StreamContext
-from .numpy_kernels import FEW_STRIPS, copy_by_index, in_bands
+from .numpy_kernels import FEW_STRIPS, SMALL_STRIP_BYTES, copy_by_index, has_many_pieces, in_bands
 
 Array = NDArray[Any]
 
-_DIMS = attrgetter("ndim")
+_BYTES = attrgetter("nbytes")
 _UFUNCS: dict[Reduction, np.ufunc] = {
     "sum": np.add,
     "product": np.multiply,
@@ -61,8 +61,6 @@ def carrier_dtype(name: str) -> np.dtype[Any]:
 
 class Numpy:
     """Does a run's local work with NumPy. Casts follow the rules of `caller`, if it is given."""
-
-    has_indexing = True
 
     def __init__(self, caller: Library | None = None) -> None:
         self._cast = (caller or self).cast_numpy
@@ -149,12 +147,15 @@ class Numpy:
 
     def copy_all(self, targets: list[Array], sources: list[Array]) -> None:
         pairs = zip(targets, sources, strict=True)
-        has_strips = len(targets) > FEW_STRIPS and max(map(_DIMS, targets)) > 1
+        has_strips = len(targets) > FEW_STRIPS and max(map(_BYTES, targets)) > SMALL_STRIP_BYTES
         for target, source in in_bands(pairs) if has_strips else pairs:
             if target.dtype is source.dtype:
                 target[...] = source
             else:
                 self.copy(target, source)
+
+    def tries_indexing(self, copy: IndexedCopy) -> bool:
+        return has_many_pieces(copy)
 
     def copy_by_index(self, target: Array, source: Array, copy: IndexedCopy) -> bool:
         return copy_by_index(target, source, copy)

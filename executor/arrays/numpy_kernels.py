@@ -15,6 +15,7 @@ from ..lowering.program import IndexedCopy, View
 # The indices and values that are copied at once should fit in the cache.
 _BYTES_AT_ONCE = 2**17
 _SHORT_ROW = 256
+_FEW_PIECES, _SMALL_PIECE = 256, 512
 # From these sizes up, a strided copy for each piece is as fast.
 _LONG_RUN_BYTES, _LARGE_PIECE_BYTES = 2**10, 2**16
 
@@ -32,6 +33,12 @@ class _Indices(NamedTuple):
     """A dtype that spans as many elements as the alignment of all contiguous runs allows."""
     target: _Offsets
     source: _Offsets
+
+
+def has_many_pieces(copy: IndexedCopy) -> bool:
+    """Tell whether a copy's pieces are too many, or too small, for a strided copy of each."""
+    pieces = math.prod(map(len, copy.target.ranges))
+    return pieces > _FEW_PIECES or copy.target.size < pieces * _SMALL_PIECE
 
 
 def copy_by_index(target: NDArray[Any], source: NDArray[Any], copy: IndexedCopy) -> bool:
@@ -112,7 +119,7 @@ def _positions(ranges: Sequence[StridedRange]) -> Ints:
 
 Pair = tuple[NDArray[Any], NDArray[Any]]
 
-FEW_STRIPS = 3
+FEW_STRIPS, SMALL_STRIP_BYTES = 3, 2**14
 # A CPU's prefetcher follows only about this many rows at once.
 _ROWS_IN_A_BAND = 32
 _NARROW_BYTES, _LONG_ROW_BYTES, _CACHED_BYTES = 2**11, 2**11, 2**20
@@ -126,7 +133,7 @@ def in_bands(pairs: Iterable[Pair]) -> Iterator[Pair]:
     """
     strips: dict[int, list[Pair]] = defaultdict(list)
     for pair in pairs:
-        if pair[0].ndim < 2 or pair[0].size <= 2 * _ROWS_IN_A_BAND:
+        if pair[0].ndim < 2 or pair[0].nbytes <= SMALL_STRIP_BYTES:
             yield pair
             continue
         # A piece of several blocks has an extra dim for the blocks, before its rows.

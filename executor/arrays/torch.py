@@ -132,8 +132,6 @@ def torch_dtype(name: str) -> torch.dtype:
 class Torch:
     """Does a run's local work with torch."""
 
-    has_indexing = False  # on a GPU it would need indices as large as the data
-
     def accept_input(self, value: Any, what: str) -> Tensor:
         tensor = _plain(value, what)
         return (
@@ -235,6 +233,10 @@ class Torch:
         else:
             copy_on_device(targets, sources)
 
+    def tries_indexing(self, copy: IndexedCopy) -> bool:
+        """Decline, since on a GPU torch's indexing would need indices as large as the data."""
+        return False
+
     def copy_by_index(self, target: Tensor, source: Tensor, copy: IndexedCopy) -> bool:
         return False
 
@@ -265,8 +267,6 @@ class _OnNumpyArrays(Torch):
     Views with negative strides, which torch lacks, are handled by NumPy. An array whose dtype torch
     lacks becomes a 2-D tensor with a row of bytes for each element.
     """
-
-    has_indexing = True
 
     def __init__(self) -> None:
         self._numpy = Numpy(self)
@@ -306,6 +306,9 @@ class _OnNumpyArrays(Torch):
     def copy_all(self, targets: list[Any], sources: list[Any]) -> None:
         for target, source in zip(targets, sources, strict=True):
             self.copy(target, source)
+
+    def tries_indexing(self, copy: IndexedCopy) -> bool:
+        return True  # its views are not kept, and each takes longer than a small copy
 
     def copy_by_index(self, target: Tensor, source: Tensor, copy: IndexedCopy) -> bool:
         if target.dim() == 2:

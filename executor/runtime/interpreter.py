@@ -93,7 +93,7 @@ class _Phase:
 
     def _instruction(self, instruction: Instruction) -> Callable[[Arrays], object]:
         library = self._library
-        if isinstance(instruction, IndexedCopy) and not library.has_indexing:
+        if isinstance(instruction, IndexedCopy) and not library.tries_indexing(instruction):
             instruction = as_strided_copies(instruction)
         if isinstance(instruction, Copies):
             if len(instruction.targets) > 1:
