@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from ..caches import cached
 from ..errors import ShardplanError, brief, whole_number, whole_numbers
 from ..geometry.columns import ints
 from ..geometry.grids import Runs, table_of_runs
@@ -40,10 +41,12 @@ def read_indices(indices: object, extent: int) -> dict[int, tuple[int, ...]]:
     return dict(sorted(read.items()))
 
 
+@cached(64)  # layers often share a map, and one move's target is the next one's source
 def table_of_indices(
-    shape: tuple[int, ...], indices: Mapping[int, Sequence[int]], dim: int
+    shape: tuple[int, ...], listed: tuple[tuple[int, tuple[int, ...]], ...], dim: int
 ) -> ShardTable:
     """Build the shard table in which each rank stacks the slices that it lists along `dim`."""
+    indices = dict(listed)
     runs: list[list[Runs]] = [[[(0, extent)] if extent else []] for extent in shape]
     runs[dim] = list(map(_as_runs, indices.values()))
     choices = np.zeros((len(indices), len(shape)), np.int64)

@@ -263,8 +263,9 @@ class IndexLayout(Layout):
         self._shape = _read_shape(shape)
         self.dim = read_dim(dim, self._shape)
         self._indices = read_indices(indices, self._shape[self.dim])
-        self._identity = "indices", self.dim, tuple(self._indices.items())
-        self._table = table_of_indices(self._shape, self._indices, self.dim)
+        listed = tuple(self._indices.items())
+        self._identity = "indices", self.dim, listed
+        self._table = table_of_indices(self._shape, listed, self.dim)
         self._tiles = self._table.covered == math.prod(self._shape)
 
     @property
