@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from functools import partial
+from typing import Any
 
 from ...ir.chunks import chunk_ranges
 from ...ir.dtypes import DTYPES, DType
@@ -158,6 +159,7 @@ class _Builder:
         self._index = {phase.number: n for n, phase in enumerate(self.schedule.phases)}
         self._shards: dict[tuple[str, int | None], dict[int, View]] = {}
         """This rank's views of each buffer, or of one chunk of a pipelined buffer, by row."""
+        self._pieces: dict[Hashable, dict[Any, Any]] = defaultdict(dict)
         wholes: list[View] = []
         dtypes: list[DType] = []
         for end in lowering.ends:
@@ -307,4 +309,6 @@ class _Builder:
             take, rows = outputs[wanted.dtype, last].take, wanted.table.rows_of(self.rank)
             self._shards[stored_as] = {row: take(wanted.shape(row)) for row in rows}
         wanted.shards = self._shards[stored_as]
-        return Round(self.lowering.transfers(reshard), held, wanted, wanted.pipelined or index == 0)
+        transfers = self.lowering.transfers(reshard)
+        alike = id(transfers), reshard.move.slices, index, held.pipelined, wanted.pipelined
+        return Round(transfers, held, wanted, wanted.pipelined or index == 0, self._pieces[alike])

@@ -109,7 +109,7 @@ class Emitter:
         for piece in round_.pieces(pairs[0]):
             target, stays, overwrites = round_.target(pairs[0], piece), False, False
             if shared and shared.holds(target):
-                stays = factors == [1] and _stays(round_, pairs[0], piece, shared)
+                stays = factors == [1] and _stays(round_, pairs[0], piece, target, shared)
                 overwrites = not stays and shared.lands_on_an_input(target)
             terms = [target] * len(pairs)
             result = OutputPiece(round_, target, terms, factors, stays, overwrites, spare)
@@ -180,13 +180,14 @@ class Emitter:
 
 
 def _stays(
-    round_: Round, pair: ShardPair, piece: Piece | IndexedPiece, shared: SharedMemory
+    round_: Round, pair: ShardPair, piece: Piece | IndexedPiece, target: View, shared: SharedMemory
 ) -> bool:
     """Tell whether one of this rank's replicas of a piece is already where the output wants it."""
     if pair.input_row not in round_.input.shards or pair.output_row in round_.transfers.unfilled:
         return False
-    target = round_.target(pair, piece)
-    rows = [pair.input_row] if round_.transfers.op else round_.input.replicas(pair.input_row)
+    if shared.coincide(round_.source(pair, piece), target):
+        return True
+    rows = [] if round_.transfers.op else round_.input.replicas(pair.input_row)
     sources = (round_.source(pair._replace(input_row=row), piece) for row in rows)
     return any(shared.coincide(source, target) for source in sources)
 

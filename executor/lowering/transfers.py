@@ -191,9 +191,16 @@ class Round(NamedTuple):
     output: BufferChunk
     fills: bool
     """False if an earlier round has already filled the output's gaps."""
+    known_pieces: dict[ShardPair, Sequence[Piece | IndexedPiece]]
+    """A cache that the same round of all tensors with the same layouts and chunks share."""
 
     def pieces(self, pair: ShardPair) -> Sequence[Piece | IndexedPiece]:
         """List the pieces that a pair's input shard gives its output shard in this round."""
+        if (pieces := self.known_pieces.get(pair)) is None:
+            pieces = self.known_pieces[pair] = self._cut(pair)
+        return pieces
+
+    def _cut(self, pair: ShardPair) -> Sequence[Piece | IndexedPiece]:
         regions = self.input.region(pair.input_row), self.output.region(pair.output_row)
         by_dim = list(map(shared_ranges, *regions))
         check_pieces(math.prod(map(len, by_dim)))

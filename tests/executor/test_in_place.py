@@ -54,6 +54,7 @@ def move_in_place(ranks, plan, seed, inputs):
     return {rank: result for rank, result in enumerate(results) if result is not None}
 
 
+@pytest.mark.full
 @examples(15)
 @given(problem=problems(world=4), chosen=options(), squeeze=squeezes(), seed=st.integers(0, 999))
 def test_random_pairs_in_one_buffer(ranks, problem, chosen, squeeze, seed):
