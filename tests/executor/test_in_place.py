@@ -23,7 +23,7 @@ from four import Four
 from on_backends import views_in
 from oracle import check_values, numpy_dtype
 from strategies import options, problems, sides_of, squeezes
-from tiers import examples
+from tiers import examples, full
 from workers import each
 
 MESH = sp.Mesh((4,))
@@ -102,27 +102,27 @@ def ghosts_are_added_to_their_owners(place):
 
 
 def rows_shift_along_a_buffer(place):
-    full, rank = np.arange(400 * 8, dtype="float32").reshape(400, 8), place.rank
+    rows, rank = np.arange(400 * 8, dtype="float32").reshape(400, 8), place.rank
     sizes = [100] * 4, [97, 101, 104, 98], [103, 99, 95, 103]
     room = place.give(np.zeros((104, 8), "float32"))
-    room[:100] = place.give(full[100 * rank :][:100])
+    room[:100] = place.give(rows[100 * rank :][:100])
     for old, new in pairwise(sizes):
-        ends = (sp.Layout(full.shape, MESH, f"S(0,sizes={own})") for own in (old, new))
+        ends = (sp.Layout(rows.shape, MESH, f"S(0,sizes={own})") for own in (old, new))
         run = partial(sp.execute, sp.plan(*ends, memory_limit=600), group=place.group)
         assert scratch_of(partial(run, room[: old[rank]], room[: new[rank]])) <= 600
-        assert (place.take(room[: new[rank]]) == full[sum(new[:rank]) :][: new[rank]]).all()
+        assert (place.take(room[: new[rank]]) == rows[sum(new[:rank]) :][: new[rank]]).all()
 
 
 def collectives_in_place_need_no_scratch(place):
-    full, rank = np.arange(64.0, dtype="float32"), place.rank
-    whole = place.give(np.where(full // 16 == rank, full, 0))
+    line, rank = np.arange(64.0, dtype="float32"), place.rank
+    whole = place.give(np.where(line // 16 == rank, line, 0))
     gather = plan_of(problem_of([64], [4], "S(0)", "R"))
     run = partial(sp.execute, out=whole, group=place.group)
     assert scratch_of(partial(run, gather, whole[16 * rank :][:16])) == 0
-    assert (place.take(whole) == full).all()
+    assert (place.take(whole) == line).all()
     add = plan_of(problem_of([64], [4], "P", "R"))
     used = scratch_of(partial(run, add, whole))
-    assert (place.take(whole) == 4 * full).all()
+    assert (place.take(whole) == 4 * line).all()
     assert used == 0 or not member_of(place.group).transport.capabilities.prefers_collectives
 
 
@@ -151,7 +151,7 @@ def a_transfer_refuses_its_spoiled_source(place):
 @pytest.mark.parametrize(
     "scenario",
     [
-        experts_are_rebalanced,
+        full(experts_are_rebalanced),
         ghosts_are_added_to_their_owners,
         rows_shift_along_a_buffer,
         collectives_in_place_need_no_scratch,
@@ -160,6 +160,10 @@ def a_transfer_refuses_its_spoiled_source(place):
 )
 def test_on_every_rank(ranks, scenario):
     assert ranks.run(scenario) == [None] * 4
+
+
+def test_experts_are_rebalanced_within_the_limit(nccl_path_workers):
+    Four(nccl_path_workers, "cpu").run(experts_are_rebalanced)
 
 
 def what_stays_is_not_written(place):
