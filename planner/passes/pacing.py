@@ -72,20 +72,25 @@ class _Timetable:
 
     def place(self, demands: list[_Demand], first: int) -> int:
         """Enter a tensor in the earliest phase from `first` on that has room, and return that."""
-        while not all(self._fits(demand, first) for demand in demands):
-            first += 1
+        while delay := next(filter(None, (self._delay(demand, first) for demand in demands)), 0):
+            first += delay
         for start, stop, resources, amounts in demands:
             self._used[first + start : first + stop, resources] += amounts
         return first
 
-    def _fits(self, demand: _Demand, first: int) -> bool:
-        """Tell whether there is room. A demand above the room fits where it would be alone."""
+    def _delay(self, demand: _Demand, first: int) -> int:
+        """Count the phases by which a demand must move to pass the last one that has no room.
+
+        A demand above the room fits where it would be alone.
+        """
         start, stop, resources, amounts = demand
         at_most(first + stop, MAX_PHASES, "The number of phases", "raise the memory limit")
         if first + stop > len(self._used):
             self._used = np.pad(self._used, ((0, first + stop), (0, 0)))
         others = np.maximum(self._room[resources] - amounts, 0)
-        return bool((self._used[first + start : first + stop, resources] <= others).all())
+        used = self._used[first + start : first + stop].take(resources, axis=1)
+        full = np.flatnonzero((used > others).any(axis=1))
+        return int(full[-1]) + 1 if len(full) else 0
 
 
 def paced(candidate: Candidate, pace: Pace) -> Candidate:
