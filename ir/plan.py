@@ -80,20 +80,6 @@ class Plan(Frozen):
         """
         return _Adjoint(self)
 
-    def __repr__(self) -> str:
-        if len(self.tensors) == 1:
-            ends = self.tensors[0].source.layout, self.tensors[0].target.layout
-            what = f"{ends[0].shape} from {ends[0]} to {ends[1]}"
-        else:
-            what = f"{len(self.tensors):,} tensors"
-        cost, steps = self.cost, len(self.steps)
-        return (
-            f"<Plan for {what}: {steps:,} step{'s' * (steps != 1)}, {cost.total_bytes:,} bytes "
-            f"sent (floor {self.floor.total_bytes:,}), predicted {cost.seconds:.3g} s>"
-        )
-
-    __str__ = __repr__
-
     def graph(self) -> "nx.DiGraph[str]":
         """Return the data flow as a DAG, in which each node has a `buffer` or a `step` attribute.
 

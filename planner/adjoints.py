@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import chain
 
 from ..ir.chunks import Chunks, count_chunks
+from ..ir.dtypes import DTYPES
 from ..ir.errors import ShardplanError, warn
 from ..ir.kinds import ADJOINT_KINDS
 from ..ir.layout.layout import shard_table
@@ -27,8 +28,16 @@ def adjoint_of(plan: Plan) -> Plan:
                 f"The plan reduces {move.input.layout} with {move.reduce}, which is not linear, "
                 "and only a sum has an adjoint; plan the way back by itself."
             )
-    tried = []
-    for variant in _variants(_reversed(plan)):
+    reverse, tried = _reversed(plan), []
+    for move in (move for step in reverse.steps for move in step.moves if move.reduce):
+        dtype = DTYPES[move.input.dtype]
+        # Narrow floats have gradients, which are summed in a wider dtype.
+        if not dtype.reducible and not dtype.name.startswith("float8"):
+            raise ShardplanError(
+                f"The adjoint would add up copies, but {dtype.name} cannot be summed; "
+                "use a signed integer or a floating dtype."
+            )
+    for variant in _variants(reverse):
         tried.append(priced := PricedPlan(variant))
         if priced.estimate.fits:
             return priced.with_costs()

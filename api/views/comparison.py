@@ -106,7 +106,7 @@ class Comparison:
         """The cost of the best plan without the memory limit, if that is notably faster."""
         plan = self.plan
         to_beat = plan.cost.seconds / _NOTABLY_SLOWER
-        if plan.memory_limit is None or plan.adjoint or to_beat <= plan.floor.seconds:
+        if plan.memory_limit is None or plan.is_adjoint or to_beat <= plan.floor.seconds:
             return None
         found = find_alternatives(plan.model_copy(update={"memory_limit": None}))
         is_too_large = found and found[0].cost.scratch_bytes > plan.memory_limit
@@ -130,9 +130,9 @@ def compare(plan: Plan, more: Sequence[Baselines] = ()) -> Comparison:
     A baseline moves many tensors in buckets, as code that syncs a model does.
     """
     found: dict[str, list[tuple[Plan | None, int]]] = {}
-    names_by_problem = by_problem(problems_of(plan))
     # An adjoint sums what was copied, so a move between its two layouts is not comparable.
-    for problem, names in () if plan.adjoint else names_by_problem.items():
+    names_by_problem = {} if plan.is_adjoint else by_problem(problems_of(plan))
+    for problem, names in names_by_problem.items():
         for planner in (plan_baselines, _native_baseline, *more):
             try:
                 others = planner(problem)
@@ -187,7 +187,7 @@ def notes_on(comparison: Comparison) -> list[str]:
 def has_floor(plan: Plan) -> bool:
     """Tell whether a plan has a lower bound on its cost, unlike an adjoint or a partial target."""
     targets = {tensor.target.layout for tensor in plan.tensors}
-    return not plan.adjoint and not any(shard_table(layout).op for layout in targets)
+    return not plan.is_adjoint and not any(shard_table(layout).op for layout in targets)
 
 
 def verdict(comparison: Comparison) -> list[str]:
@@ -197,7 +197,7 @@ def verdict(comparison: Comparison) -> list[str]:
         return ["No rank needs anything from another.", "Verified. Nothing is sent."]
     sends = f"Verified. Sends {size(cost.total_bytes)}"
     if not has_floor(plan):
-        sends += f"; {'an adjoint' if plan.adjoint else 'a partial target'} has no floor."
+        sends += f"; {'an adjoint' if plan.is_adjoint else 'a partial target'} has no floor."
     elif above := cost.total_bytes - plan.floor.total_bytes:
         sends += f", which is {size(above)} above the floor."
     else:

@@ -247,7 +247,7 @@ class Calls:
         sent, messages, node = add_up(shares, self._node)
         peers, nodes, most = np.zeros_like(sent), 1, 1
         for operation, _ in parts:
-            pieces, reach = operation.volume.traffic[:, PIECES], self.carriers.reach(operation)
+            pieces, reach = operation.volume.peers, self.carriers.reach(operation)
             ranks = np.s_[..., : pieces.shape[-1]]
             peers[ranks] = np.maximum(peers[ranks], np.minimum(pieces, reach.ranks - 1))
             nodes, most = max(nodes, reach.nodes), max(most, reach.most)

@@ -52,7 +52,7 @@ def has_small_pieces(operation: Operation) -> bool:
 class Share(NamedTuple):
     """What one operation adds to the traffic of a phase.
 
-    Its bytes count `weight` times. If `packed`, its pieces share messages with other tensors'.
+    Its bytes count `weight` times. If `packed`, its pieces share messages.
     """
 
     volume: Volume
@@ -69,7 +69,12 @@ def shares_of(running: Running, several_tensors: bool) -> tuple[int, tuple[Share
     rounds = count_chunks(running[0][0].chunks)
     shared = several_tensors and sum(tensors for _, tensors in running) > 1
     return rounds, tuple(
-        Share(op.volume, n * rounds / count_chunks(op.chunks), n, shared and has_small_pieces(op))
+        Share(
+            op.volume,
+            n * rounds / count_chunks(op.chunks),
+            n,
+            (shared or op.volume.has_cells) and has_small_pieces(op),
+        )
         for op, n in running
     )
 
@@ -84,7 +89,7 @@ def add_up(shares: Sequence[Share], node: Ints) -> tuple[Floats, Floats, float]:
         ranks = np.s_[..., : volume.routing.ranks]
         moved[ranks] += volume.bytes * weight
         if packed:
-            small[ranks] += volume.traffic[:, PIECES]
+            small[ranks] += volume.peers
         else:
             large[ranks] += volume.traffic[:, PIECES] * tensors
     by_node = max(np.bincount(node, way).max() for way in moved[INTER]) if moved[INTER].any() else 0

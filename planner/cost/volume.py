@@ -1,12 +1,14 @@
 """Counts what each rank sends, receives and copies in one reshard, without listing pairs."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
 
 from ...ir.chunks import Chunks, largest_chunk
 from ...ir.dtypes import DType
+from ...ir.errors import LimitError
 from ...ir.geometry.columns import (
     Ints,
     count_matches,
@@ -32,6 +34,8 @@ INTRA, INTER = 0, 1
 ELEMENTS, PIECES = 0, 1
 SENT, RECEIVED = 0, 1
 _ROWS_AT_ONCE = 2**15
+# Among so few, the number of ranks bounds a rank's peers well enough.
+_FEW_RANKS = 8
 
 
 def traffic(routing: Routing) -> Ints:
@@ -80,6 +84,25 @@ def traffic_between(routing: Routing, side_of: Ints, sides: int) -> Ints:
     for sign, (srcs, elements) in zip((-1, 1), ways, strict=True):
         np.add.at(matrix, (side_of[routing.src_rank[srcs]], receiving[dsts]), sign * elements)
     return matrix
+
+
+def _count_peers(routing: Routing) -> Ints:
+    """Count each rank's peers by link, direction and rank, by listing every piece."""
+    srcs = routing.first_replica[routing.sender_counts > 0]
+    found, dsts, _ = overlapping_pairs(
+        *(routing.source, routing.src_row[srcs], routing.src_key[srcs]),
+        *(routing.target, routing.dst_row, routing.dst_key),
+    )
+    replica_sets, receivers = routing.src_replica_set[srcs[found]], routing.dst_rank[dsts]
+    owned = routing.src_replica_set * routing.ranks + routing.src_rank
+    lacks = count_matches(replica_sets * routing.ranks + receivers, owned) == 0
+    pairs = np.array([routing.src_rank[routing.sender(replica_sets, dsts)], receivers])[:, lacks]
+    pairs = pairs[:, firsts(key(*pairs))]
+    link = np.where(routing.node[pairs[0]] == routing.node[pairs[1]], INTRA, INTER)
+    counts = np.zeros((2, 2, routing.ranks), np.int64)
+    for direction in (SENT, RECEIVED):
+        np.add.at(counts, (link, direction, pairs[direction]), 1)
+    return counts
 
 
 def _served_nearby(routing: Routing) -> tuple[Ints, tuple[Ints, Ints], tuple[Ints, Ints]]:
@@ -191,6 +214,22 @@ class Volume:
     def bytes(self) -> Ints:
         """The bytes by link, direction and rank."""
         return self.traffic[:, ELEMENTS] * self.wire.size
+
+    @property
+    def has_cells(self) -> bool:
+        """Whether shards are cut into cells, as halos are, so that a peer gets many pieces."""
+        return bool(self.input.cells or self.output.cells)
+
+    @cached_property
+    def peers(self) -> Ints:
+        """An upper bound on each rank's peers, by link, direction and rank."""
+        routing, pieces = self.routing, self.traffic[:, PIECES]
+        if self.has_cells and routing.ranks > _FEW_RANKS:
+            # Listing the pieces is quick only if there are about as many as cells.
+            if pieces[:, SENT].sum() <= len(routing.src_row) + len(routing.dst_row):
+                with suppress(LimitError):
+                    return _count_peers(routing)[:, :: -1 if self.adjoint else 1]
+        return pieces
 
     @property
     def fan_in(self) -> int:

@@ -9,7 +9,7 @@ from ...ir.layout.layout import Layout, shard_table
 from ...ir.layout.mesh import same_grid
 from ...ir.limits import MAX_RANKS
 from ..cost.model import Estimate
-from ..cost.volume import PIECES, Volume
+from ..cost.volume import Volume
 from ..problem import Problem, messages_saved
 from .edges import Graph
 from .mesh_search import MeshSearch, mesh_search
@@ -71,7 +71,7 @@ class Context:
         if self.direct is None:
             return False
         problem, topology = self.problem, self.problem.topology
-        peers = min(len(problem.ranks) - 1, int(self.direct.traffic[:, PIECES].sum(axis=0).max()))
+        peers = min(len(problem.ranks) - 1, int(self.direct.peers.sum(axis=0).max()))
         overhead = max(topology.intra.overhead, topology.inter.overhead * bool(problem.nodes))
         overhead = 2 * topology.nccl.post if topology.nccl else overhead
         saved = messages_saved(peers) * overhead

@@ -167,6 +167,13 @@ def test_the_adjoint_of_many_tensors(limit):
     assert found == {"a": [2, 1, 1, 2], "b": [2] * 4, "c": [1] * 4}
 
 
+def test_a_halo_is_priced_as_one_message_for_each_neighbour():
+    blocks = sp.Layout((40, 40, 40), sp.Mesh((4, 4, 4)), "B(0),B(1),B(2)")
+    only_messages = sp.Topology(intra=sp.Link(1e18, 0, overhead=1), copy_bandwidth=1e18)
+    plan = sp.plan(blocks, blocks.with_halo(1, periodic=True), float, only_messages, "bytes")
+    assert plan.cost.seconds == pytest.approx(26) == plan.adjoint().cost.seconds
+
+
 BLOCKS = sp.Layout(SHAPE, sp.Mesh((2,)), "B(0)")
 
 
@@ -186,6 +193,7 @@ BLOCKS = sp.Layout(SHAPE, sp.Mesh((2,)), "B(0)")
         (lambda: BLOCKS.with_halo(1).with_halo(1), "has no halo"),
         (lambda: sp.Layout(SHAPE, BLOCKS.mesh, "P").with_halo(1), "has no halo"),
         (lambda: sp.Layout(SHAPE, BLOCKS.mesh, "C(1)").with_halo(1), "not contiguous along dim 1"),
+        (lambda: sp.plan(BLOCKS, BLOCKS.with_halo(1), "S3").adjoint(), "cannot be summed"),
         (lambda: sp.plan(BLOCKS.with_halo(1), BLOCKS), "has ghost cells"),
         (lambda: sp.plan(sp.Layout(SHAPE, BLOCKS.mesh, "P(max)"), BLOCKS).adjoint(), "not linear"),
     ],
