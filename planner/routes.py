@@ -159,7 +159,8 @@ def routes_of(
             search = RouteSearch(replace(problem, **changes))
             edges = search.through([])
             direct = edges and Route(edges, "direct")
-            best = direct if work > _MOST_WORK and problem.objective == "time" else None
+            is_too_much = work > _MOST_WORK and problem.objective == "time"
+            best = direct if is_too_much or search.problem.goes_direct else None
             if not (best or searches_all) and (choice := chosen.get(problem.form)):
                 best = search.follow(choice)
             if not best:

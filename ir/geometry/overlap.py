@@ -200,7 +200,8 @@ def _likely_pairs(
     matches = int(count_matches(a_keys, b_keys).sum()) if dims else 0
     if matches <= _FEW_PAIRS_PER_ROW * (len(a_rows) + len(b_rows)):
         return join(a_keys, b_keys)
-    if _has_many_intervals(a, b):
+    # On a large grid of cells, a join on one dim would leave too many pairs.
+    if _has_many_intervals(a, b) or (matches > MAX_PAIRS and (a.cells or b.cells)):
         a_ids, b_ids, (of_a, of_b) = a.region_id[a_rows], b.region_id[b_rows], _near_regions(a, b)
     else:
         dim = max(dims, key=lambda dim: len(b.partitions[dim].sizes))

@@ -36,6 +36,7 @@ SENT, RECEIVED = 0, 1
 _ROWS_AT_ONCE = 2**15
 # Among so few, the number of ranks bounds a rank's peers well enough.
 _FEW_RANKS = 8
+_MOST_PIECES_TO_LIST = 2**20
 
 
 def traffic(routing: Routing) -> Ints:
@@ -224,11 +225,10 @@ class Volume:
     def peers(self) -> Ints:
         """An upper bound on each rank's peers, by link, direction and rank."""
         routing, pieces = self.routing, self.traffic[:, PIECES]
-        if self.has_cells and routing.ranks > _FEW_RANKS:
-            # Listing the pieces is quick only if there are about as many as cells.
-            if pieces[:, SENT].sum() <= len(routing.src_row) + len(routing.dst_row):
-                with suppress(LimitError):
-                    return _count_peers(routing)[:, :: -1 if self.adjoint else 1]
+        can_list = pieces[:, SENT].sum() <= _MOST_PIECES_TO_LIST
+        if self.has_cells and routing.ranks > _FEW_RANKS and can_list:
+            with suppress(LimitError):
+                return _count_peers(routing)[:, :: -1 if self.adjoint else 1]
         return pieces
 
     @property

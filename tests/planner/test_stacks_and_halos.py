@@ -170,7 +170,7 @@ def test_the_adjoint_of_many_tensors(limit):
 def test_a_halo_is_priced_as_one_message_for_each_neighbour():
     blocks = sp.Layout((40, 40, 40), sp.Mesh((4, 4, 4)), "B(0),B(1),B(2)")
     only_messages = sp.Topology(intra=sp.Link(1e18, 0, overhead=1), copy_bandwidth=1e18)
-    plan = sp.plan(blocks, blocks.with_halo(1, periodic=True), float, only_messages, "bytes")
+    plan = sp.plan(blocks, blocks.with_halo(2, periodic=True), float, only_messages, "bytes")
     assert plan.cost.seconds == pytest.approx(26) == plan.adjoint().cost.seconds
 
 
