@@ -81,14 +81,14 @@ def _length(block: Candidate) -> int:
 
 logger = logging.getLogger("shardplan")
 
-# The scratch of one phase. At this size, the latency of a phase is lost in its bytes.
+# The scratch of one phase. At this size, the latency of most phases is lost in their bytes.
 PHASE_BYTES = 2**28
 _MOST_HALVINGS = 6
 _MOST_TRIALS = 24
 _WORTH_MORE_PHASES = 0.99
 _CHUNKS_PER_PHASE = 1, 2, 4
-# A pace cuts more chunks, whose host time the model does not see.
-_WORTH_A_PACE = 0.95
+# The gain that is worth more chunks, whose host time the model does not see, or more scratch.
+_WORTH_A_CHANGE = 0.95
 
 
 def solve(tensors: Mapping[str, Problem], named: bool) -> Plan:
@@ -147,6 +147,7 @@ def finished(tensors: Mapping[str, Problem], named: bool) -> list[Candidate]:
         try:
             found += _with_smaller_phases(candidate)
             found[-1] = without_turns(candidate, found[-1])
+            found += _with_larger_phases(candidate, found[-1])
         except OverLimit as refusal:
             refusals.append(refusal)
     if not found:
@@ -212,6 +213,20 @@ def _with_smaller_phases(candidate: Candidate) -> Iterator[Candidate]:
         yield (best := other)
 
 
+def _with_larger_phases(candidate: Candidate, best: Candidate) -> Iterator[Candidate]:
+    """Double the scratch per phase while that gains 5%, if the memory limit offers the room.
+
+    A ring over many ranks reaches its bandwidth only with calls of a GiB or more.
+    """
+    room = (candidate.model.memory_limit or 0) // 2
+    while 0 < 2 * candidate.phase_bytes <= room:
+        candidate = replace(candidate, phase_bytes=2 * candidate.phase_bytes)
+        other = without_turns(candidate, run_passes(candidate))
+        if other.estimate.seconds >= best.estimate.seconds * _WORTH_A_CHANGE:
+            return
+        yield (best := other)
+
+
 def without_turns(candidate: Candidate, best: Candidate) -> Candidate:
     """Return `best`, the passes' result for a candidate, unless a pace makes it faster.
 
@@ -223,7 +238,7 @@ def without_turns(candidate: Candidate, best: Candidate) -> Candidate:
             break
         with suppress(LimitError, OverLimit):
             other = run_passes(replace(candidate, pace=Pace(seconds, seconds / chunks)))
-            is_faster = other.estimate.seconds < best.estimate.seconds * _WORTH_A_PACE
+            is_faster = other.estimate.seconds < best.estimate.seconds * _WORTH_A_CHANGE
             if is_faster and other.estimate.fits and other.most_pieces <= MAX_PIECES:
                 best = other
     return best

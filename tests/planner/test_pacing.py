@@ -54,3 +54,11 @@ def test_values_and_scratch(matrices, placement, topology, limit):
     sp.verify(plan := sp.Plan.from_json(plan.to_json()))
     np.testing.assert_equal(sp.simulate(plan, inputs), due)
     assert max(program.scratch_bytes for program in programs(plan)) <= limit
+
+
+def test_buckets_grow_only_into_room_that_is_offered():
+    rows = sp.Layout((28672, 8192), sp.Mesh((64,)), "S(0)")
+    moves = {str(n): (rows, at(rows.shape, 0)) for n in range(16)}
+    usual, roomy = (sp.plan_many(moves, "bfloat16", "h100", memory_limit=n) for n in (None, 2**33))
+    assert usual.cost.scratch_bytes <= 2**29 < roomy.cost.scratch_bytes <= 2**33
+    assert roomy.cost.seconds < 0.9 * usual.cost.seconds
