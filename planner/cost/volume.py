@@ -102,7 +102,7 @@ def _count_peers(routing: Routing) -> Ints:
     link = np.where(routing.node[pairs[0]] == routing.node[pairs[1]], INTRA, INTER)
     counts = np.zeros((2, 2, routing.ranks), np.int64)
     for direction in (SENT, RECEIVED):
-        np.add.at(counts, (link, direction, pairs[direction]), 1)
+        np.add.at(counts[:, direction], (link, pairs[direction]), 1)
     return counts
 
 

@@ -123,7 +123,7 @@ def _in_step(candidate: Candidate) -> list[tuple[int, str, Bucket]]:
 
     Each port takes its largest tensors first, which leaves the small ones to even out the end.
     """
-    queues = defaultdict(list)
+    queues: dict[int, list[tuple[float, str, Bucket]]] = defaultdict(list)
     for bucket in candidate.buckets:
         ports = _port_seconds(bucket, candidate.model)
         queues[int(ports.argmax())] += [(ports.max(), name, bucket) for name in bucket.names]

@@ -83,7 +83,9 @@ def test_a_sum_is_finished_before_it_narrows(dst, mesh, objective):
 
 def test_one_problem_is_planned_once_and_its_small_pieces_share_messages():
     tensors = {f"w{n}": pair((32, 32), "S(0)", "S(1)") for n in range(300)}
-    with patch.object(RouteSearch, "run", autospec=True, side_effect=RouteSearch.run) as search:
+    with patch.object(
+        RouteSearch, "__init__", autospec=True, side_effect=RouteSearch.__init__
+    ) as search:
         plan = sp.plan_many(tensors)
     assert search.call_count == 1
     assert [len(messages(program)) for program in programs(plan)] == [6] * 4
