@@ -99,24 +99,24 @@ class _Phase:
             if len(instruction.targets) > 1:
                 targets, sources = map(self._slots, instruction)
                 return lambda arrays: library.copy_all(arrays[targets], arrays[sources])
-            to, of = (self._slots(side).start for side in instruction)
-            return lambda arrays: library.copy(arrays[to], arrays[of])
+            instruction = Copy(instruction.targets[0], instruction.sources[0])
+        first = len(self._views)
         match instruction:
             case IndexedCopy(target, source):
                 views, copy = self._slots((target, source)), instruction
                 return lambda arrays: _copy_by_index(library, arrays[views], copy)
             case Copy():
-                views = self._slots(instruction)
-                return lambda arrays: library.copy(*arrays[views])
+                self._slots(instruction)
+                return lambda arrays: library.copy(arrays[first], arrays[first + 1])
             case Fill(target, value):
-                to = self._slots([target]).start
-                return lambda arrays: library.fill(arrays[to], value)
+                self._slots([target])
+                return lambda arrays: library.fill(arrays[first], value)
             case Scale(target, source, by, divides):
-                views = self._slots((target, source))
-                return lambda arrays: library.scale(*arrays[views], by=by, divides=divides)
+                self._slots((target, source))
+                return lambda arrays: library.scale(arrays[first], arrays[first + 1], by, divides)
             case Combine(target, left, right, op):
-                views = self._slots((target, left, right))
-                return lambda arrays: library.combine(*arrays[views], op=op)
+                self._slots((target, left, right))
+                return lambda a: library.combine(a[first], a[first + 1], a[first + 2], op)
 
     def _call(self, call: Batch | Collective) -> Callable[[Arrays, int, bool], Wait | None]:
         """Return a function that starts a call. If told that it may block, it may also end it."""
@@ -132,7 +132,7 @@ class _Phase:
 
 
 def _copy_by_index(library: Library, memories: Arrays, copy: IndexedCopy) -> None:
-    if not library.copy_by_index(*memories, copy=copy):
+    if not library.copy_by_index(memories[0], memories[1], copy):
         sides = zip(memories, as_strided_copies(copy), strict=True)
         library.copy_all(*([library.view(memory, v) for v in views] for memory, views in sides))
 

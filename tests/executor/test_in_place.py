@@ -210,3 +210,24 @@ def under_a_dispatch_mode(place):
 )
 def test_on_gloo(workers, scenario):
     Four(workers, "numpy" if scenario is not under_a_dispatch_mode else "cpu").run(scenario)
+
+
+def like_arrays_are_still_checked(place):
+    """Each call has tensors with the shapes and strides of a call that went well."""
+    swap = [((0,), (2,)), ((2,), (4,))]
+    ends = (sp.Layout.from_boxes((4,), {place.rank: boxes}) for boxes in (swap, swap[::-1]))
+    run = partial(sp.execute, sp.plan(*ends), group=place.group)
+    line = torch.arange(8.0)
+    run([line[:2], line[2:4]], [line[4:6], line[6:]])
+    run([line[:2], line[2:4]], [line[1:3], line[3:5]])
+    assert line.tolist() == [0, 2, 3, 0, 1, 3, 0, 1]
+    with pytest.raises(sp.ShardplanError, match="same memory"):
+        run([line[:2], line[2:4]], [line[4:6], line[5:7]])
+    freed = torch.zeros(2)
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(sp.ShardplanError, match="storage freed"):
+        run([line[:2], line[2:4]], [line[4:6], freed])
+
+
+def test_like_arrays_are_still_checked(workers):
+    Four(workers, "cpu").run(like_arrays_are_still_checked)
