@@ -241,4 +241,6 @@ def without_turns(candidate: Candidate, best: Candidate) -> Candidate:
             is_faster = other.estimate.seconds < best.estimate.seconds * _WORTH_A_CHANGE
             if is_faster and other.estimate.fits and other.most_pieces <= MAX_PIECES:
                 best = other
+            elif other.estimate.seconds > best.estimate.seconds * _TOO_SLOW_A_PACE:
+                break
     return best
