@@ -32,7 +32,8 @@ MESH = sp.Mesh((4,))
 def run_in_one_buffer(place, saved, inputs, seed):
     plan, rng = sp.Plan.from_json(saved), random.Random(seed + place.rank)
     target, own = plan.tensors[0].target, listed(inputs.get(place.rank))
-    sides = [shard.shape for shard in own], listed(target.layout.local_shape(place.rank))
+    wanted = listed(each(np.empty, target.layout.local_shape(place.rank)))
+    sides = [[shard.shape for shard in side] for side in (own, wanted)]
     size = 3 + 2 * max(sum(map(math.prod, shapes)) for shapes in sides)
     arena = place.give(np.zeros(size, numpy_dtype(target.dtype)))
     local, out = (views_in(arena, shapes, rng) or [arena[:0]] for shapes in sides)
