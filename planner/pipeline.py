@@ -89,6 +89,8 @@ _WORTH_MORE_PHASES = 0.99
 _CHUNKS_PER_PHASE = 1, 2, 4
 # The gain that is worth more chunks, whose host time the model does not see, or more scratch.
 _WORTH_A_CHANGE = 0.95
+# A pace this much slower pays for its many phases, and finer chunks only add to that.
+_TOO_SLOW_A_PACE = 1.25
 
 
 def solve(tensors: Mapping[str, Problem], named: bool) -> Plan:
