@@ -22,7 +22,7 @@ from .ir.steps import DTypeName, Order
 from .ir.topology import Topology, topology_from_data, topology_named
 from .planner import checked_problems, plan_many
 
-_REMEDY = "see docs/jobs.md for the keys"
+_REMEDY = "see docs/reference/jobs.md for the keys"
 INDEX = "{i}"
 """In the name of a repeated tensor, this stands for the number of the repeat."""
 

@@ -1,6 +1,6 @@
 """Races mpi4py-fft's transposes and ScaLAPACK's pdgemr2d. Run it under mpiexec.
 
-It needs both on one MPI, as in the conda environment that docs/benchmarks.md describes.
+It needs both on one MPI, as in the conda environment that docs/internals/benchmarks.md describes.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""The time of one NCCL call. docs/nccl.md gives the reason for each formula."""
+"""The time of one NCCL call. docs/internals/nccl.md gives the reason for each formula."""
 
 import math
 from typing import NamedTuple

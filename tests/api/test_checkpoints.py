@@ -526,7 +526,7 @@ def test_a_damaged_dcp_is_refused_before_anything_is_written(tmp_path, file, dam
 
 
 def by_the_docs(tensor):
-    """The digest as docs/checkpoints.md defines it, in Python's own integers."""
+    """The digest as docs/reference/checkpoints.md defines it, in Python's own integers."""
     data, width = to_numpy(tensor).tobytes(), min(tensor.element_size(), 8)
     words = [data[at : at + width] for at in range(0, len(data), width)]
     sums = []
