@@ -10,7 +10,7 @@ INSTALL := $(BIN)/pip install --quiet -c constraints.txt $(EDITABLE)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-full lint pytest coverage test-oldest-torch
-.PHONY: test-gpu test-openmpi test-large test-physicsnemo test-vllm bench schema dev tools
+.PHONY: test-gpu test-openmpi test-large test-physicsnemo test-vllm bench api-reference schema dev tools
 
 demo: $(BIN)/pip
 	$(INSTALL) .
@@ -88,6 +88,9 @@ test-vllm:
 
 bench: dev
 	$(BIN)/python benchmarks/all.py
+
+api-reference: dev
+	$(BIN)/pdoc --no-show-source -o build/api shardplan shardplan.vllm_plugin
 
 schema: dev
 	$(BIN)/python -c 'import json, shardplan; print(json.dumps(shardplan.Plan.model_json_schema(), indent=1))' > docs/plan.schema.json

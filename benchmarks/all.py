@@ -1,4 +1,4 @@
-"""Reruns every benchmark beside its peers, and prints the tables of docs/internals/benchmarks.md."""
+"""Reruns every benchmark beside its peers, and prints the tables of the manual."""
 
 import argparse
 import os
@@ -73,7 +73,8 @@ SKIPS = {
     "mpi": not MPIEXEC and "it needs mpiexec",
     "halo": not MPIEXEC and "it needs mpiexec",
     "fortran": not MPIEXEC and "it needs mpiexec",
-    "libraries": not LIBRARIES.exists() and "make its environment, as docs/internals/benchmarks.md says",
+    "libraries": not LIBRARIES.exists()
+    and "make its environment, as docs/internals/benchmarks.md says",
     "shardtensor": not WITH_PHYSICSNEMO.exists() and "run 'make test-physicsnemo' first",
     "network": not (os.geteuid() == 0 and shutil.which("tc")) and "it needs root and iproute2",
 }

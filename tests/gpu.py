@@ -1,4 +1,4 @@
-"""Runs the GPU tests and benchmarks with the active Python, and reports. See docs/internals/gpus.md.
+"""Runs the GPU tests and benchmarks with the active Python, as docs/internals/gpus.md says.
 
 Nothing is installed into that Python. Packages that it lacks go to a temporary folder, from the
 wheels in build/wheels if there are any, and else from pip's index.

@@ -80,7 +80,9 @@ def a_lora_model_publishes_merged_weights(rank):
     from tiny_models import check_equal, on_meta, sharded, tiny
 
     recipe = {}
-    with open(os.path.join(os.path.dirname(__file__), "../../docs/reference/conversions.md")) as file:
+    with open(
+        os.path.join(os.path.dirname(__file__), "../../docs/reference/conversions.md")
+    ) as file:
         blocks = [block.split("```")[0] for block in file.read().split("```python\n")]
     exec(next(block for block in blocks if "def merged(" in block), recipe)
     config = LoraConfig(r=2, target_modules=["q_proj", "down_proj"], init_lora_weights=False)

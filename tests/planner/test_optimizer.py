@@ -48,7 +48,7 @@ def every_layout(shape, grid):
 
 
 def exchange_cost(before, after, grid, topology):
-    """Price a float32 exchange piece by piece, by the rules for messages in docs/reference/planning.md.
+    """Price a float32 exchange piece by piece, by the manual's rules for messages.
 
     Each rank reads from the replica that it belongs to.
     """
