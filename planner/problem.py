@@ -11,9 +11,9 @@ from ..ir.errors import ShardplanError, about, brief
 from ..ir.geometry.columns import Ints, distinct
 from ..ir.layout.ends import pasted_dtypes
 from ..ir.layout.layout import (
-    HaloLayout,
     Layout,
     check_dtype_fits,
+    check_is_a_source,
     placements_of,
     shard_table,
     tiles,
@@ -48,16 +48,7 @@ class Problem:
                 f"The source has shape {self.source.shape} and the target {self.target.shape}, but "
                 "a redistribution keeps the shape; give both the shape of the whole tensor."
             )
-        if isinstance(self.source, HaloLayout):
-            raise ShardplanError(
-                f"The source {brief(self.source)} has ghost cells, which only a target may; "
-                "move its interior, in the layout without the halo, or use a plan's adjoint()."
-            )
-        if not tiles(self.source):
-            raise ShardplanError(
-                f"The source {brief(self.source)} has boxes that overlap or leave a gap, which "
-                "only a target may; give each element one owner."
-            )
+        check_is_a_source(self.source)
         check_dtype_fits(self.source, self.dtype)
         for dtype in (self.dtype, self.target_dtype):
             check_dtype_fits(self.target, dtype)

@@ -7,7 +7,14 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from ..executor import Reports, agreed, dtype_name, listed
 from ..ir.errors import ShardplanError, about, brief
-from ..ir.layout.layout import Layout, Shape, placements_of, shard_table
+from ..ir.layout.layout import (
+    HaloLayout,
+    Layout,
+    Shape,
+    check_is_a_source,
+    placements_of,
+    shard_table,
+)
 from ..ir.layout.placements import Replicate
 from ..shards import (
     InBoxes,
@@ -185,6 +192,10 @@ class JobSource(Source):
         rank, named, conversion = self._peers.rank, self.named, self._conversion
         places: dict[_Place, int] = {}
         tensors = {}
+        for name, entry in named.entries.items():
+            if isinstance(entry.where, HaloLayout):  # a conversion would hide that
+                with about_tensor(name, "src"):
+                    check_is_a_source(entry.where)
         for name, entry in self._converted(named.entries).items():
             with about_tensor(name, "src"):
                 where, local = entry.where, entry.local()
@@ -230,6 +241,7 @@ class JobSource(Source):
                 raise ShardplanError("No rank holds any of it; pass its shards.")
             with about("In the source"):
                 found = join(described, shape, self._peers.size, may_cut=stated is not None)
+            check_is_a_source(found.layout)
             return found, None if stated == shape else stated
 
         tensors = {}

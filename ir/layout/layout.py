@@ -419,6 +419,20 @@ def tiles(layout: Layout) -> bool:
     return layout._tiles
 
 
+def check_is_a_source(layout: Layout) -> None:
+    """Raise unless a layout gives each element of the tensor one value."""
+    if isinstance(layout, HaloLayout):
+        raise ShardplanError(
+            f"The source {brief(layout)} has ghost cells, which only a target may; "
+            "pass its interior, in the layout without the halo, or use a plan's adjoint()."
+        )
+    if not tiles(layout):
+        raise ShardplanError(
+            f"The source {brief(layout)} has boxes that overlap or leave a gap, which "
+            "only a target may; give each element one owner."
+        )
+
+
 def pasted_of(layout: object) -> Pasted:
     """Return the parsed text that a layout was built from, which may also state a dtype."""
     return getattr(layout, "_pasted", Layout._pasted)

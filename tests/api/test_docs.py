@@ -106,7 +106,7 @@ def test_the_api_reference_has_every_public_name(tmp_path):
         ("sequence_to_heads", "Values and gradients match for lengths [3, 8, 13, 18]."),
         ("zigzag", "Values and gradients match; ranks score [520, 520, 520, 520] pairs."),
         ("weight_sync", "Synced 21 tensors twice, bit for bit, at 1.00x the floor."),
-        ("experts", "Sent 4 experts; the rest stayed."),
+        full("experts", "Sent 4 experts; the rest stayed."),
         full("muon", "All 8 updates are orthogonal; rank 0 computed 2."),
         ("rebalance", "From S(0,sizes=[1000,1000,400,0]) to 600 points a rank."),
     ],

@@ -14,7 +14,7 @@ import shardplan as sp
 
 import strategies
 from oracle import Side
-from tiers import examples
+from tiers import examples, full
 from workers import device_mesh, each
 
 FULL = torch.arange(48.0).view(8, 6)
@@ -52,7 +52,7 @@ def gather_and_return(rank, how):
     return list(mine)
 
 
-@pytest.mark.parametrize("how", ["fsdp", "hsdp", "tp", "fsdp and tp"])
+@pytest.mark.parametrize("how", [full("fsdp"), "hsdp", full("tp"), "fsdp and tp"])
 def test_matrices_go_to_one_owner_each_and_back(workers, how):
     shares = workers.run(gather_and_return, how)
     assert sorted(name for own in shares for name in own) == ["0.weight", "1.weight", "2.weight"]
@@ -78,6 +78,7 @@ def there_and_back(rank, sides):
 PROBLEMS = strategies.problems(pending_source=False).filter(lambda one: 0 not in one["shape"])
 
 
+@pytest.mark.full
 @examples(5)
 @given(st.lists(PROBLEMS, min_size=1, max_size=10))
 def test_any_layouts_go_there_and_back(workers, problems):
@@ -104,6 +105,7 @@ def through_a_conversion(rank):
     assert torch.equal(held, -FULL[rank : rank + 1])
 
 
+@pytest.mark.full
 def test_a_conversion_and_a_widening_cast_are_undone(workers):
     workers.run(through_a_conversion)
 

@@ -66,6 +66,7 @@ def store_stacks(place, folder):
             check(place, pulled, due)
 
 
+@pytest.mark.full
 def test_stacks_are_saved_loaded_and_published(device_ranks, tmp_path):
     device_ranks.run(store_stacks, tmp_path / "saved")
 

@@ -9,7 +9,7 @@ import shardplan as sp
 
 from programs import programs
 from strategies import TOPOLOGIES
-from tiers import examples
+from tiers import examples, full
 
 SLOW = TOPOLOGIES[2:5] + TOPOLOGIES[7:]  # on which bytes count, even for small tensors
 
@@ -18,9 +18,9 @@ def at(shape, rank):
     return sp.Layout(shape, sp.Mesh((1,), ranks=[rank]), "R")
 
 
-@pytest.mark.parametrize("limit", [None, "256MiB"])
+@pytest.mark.parametrize("limit", [None, full("256MiB")])
 @pytest.mark.parametrize("topology", ["h100", sp.Topology(ranks_per_node=8)])
-@pytest.mark.parametrize("way", [1, -1], ids=["gather", "scatter"])
+@pytest.mark.parametrize("way", [1, full(-1)], ids=["gather", "scatter"])
 def test_large_matrices_keep_up_with_one_all_to_all(way, topology, limit):
     mesh, rows = sp.Mesh((16,)), (28672, 8192, 1024)
     moves = {

@@ -201,3 +201,20 @@ BLOCKS = sp.Layout(SHAPE, sp.Mesh((2,)), "B(0)")
 def test_bad_input_is_refused(build, cause):
     with pytest.raises(sp.ShardplanError, match=cause):
         build()
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        sp.Layout(SHAPE, sp.Mesh((1,)), "R").with_halo(1, periodic=True),
+        sp.Layout.from_indices(SHAPE, {0: [0, 2]}),
+        sp.Layout.from_boxes(SHAPE, {0: [((0, 0), (2, 6))]}, strict=False),
+    ],
+    ids=str,
+)
+def test_ghost_cells_and_gaps_are_not_saved(layout, tmp_path):
+    src = {"w": (np.ones(layout.local_shape(0)), layout)}
+    for end in (src, sp.converted(src, lambda own: {"w": own["w"].T})):
+        for call in (sp.digest, lambda end: sp.save(tmp_path / "saved", end)):
+            with pytest.raises(sp.ShardplanError, match=r"only a target may|No rank holds"):
+                call(end)
