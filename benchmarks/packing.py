@@ -22,6 +22,8 @@ SIDES = {"cuda": (8192, 16384), "sim": (1024,)}
 class Silent(Transport):
     """Moves nothing."""
 
+    library = TORCH
+
     def post(self, group, messages, tag=0):
         return lambda: None
 
