@@ -43,17 +43,18 @@ def race_case(side, laps, calls=20):
         padded[...], interior[...] = np.nan, due[1:-1, 1:-1]
         call()
         assert np.array_equal(padded, due)
-    seconds = np.zeros((2, laps))
+    seconds = np.zeros((2, laps, calls))
     for lap in range(laps):
         for number, call in enumerate(contestants):
             comm.Barrier()
             call()
-            started = time.thread_time()
-            for _ in range(calls):
+            for repeat in range(calls):
+                started = time.perf_counter()
                 call()
-            seconds[number, lap] = (time.thread_time() - started) / calls
-    comm.Allreduce(MPI.IN_PLACE, seconds, MPI.MAX)
-    return 1e6 * np.median(seconds, axis=1)
+                seconds[number, lap, repeat] = time.perf_counter() - started
+    medians = np.median(seconds, axis=(1, 2))
+    comm.Allreduce(MPI.IN_PLACE, medians, MPI.MAX)
+    return 1e6 * medians
 
 
 def main(laps):
