@@ -141,7 +141,9 @@ class Answer(NamedTuple):
     def _assumptions(self) -> str:
         topology, name = self.plan.topology, self.sync.cluster
         where = printable(name) if isinstance(name, str) else "the topology"
-        limit = "The baselines have no memory limit. " * (self.plan.memory_limit is not None)
+        seconds = (route.cost.seconds for route in self.comparison.routes.values() if route)
+        is_beaten = min(seconds, default=math.inf) < 0.97 * self.plan.cost.seconds
+        limit = "The baselines may take more scratch than the plan. " * is_beaten
         return (
             f"Assumes {where}: {rate(topology.intra.bandwidth)} inside a node and "
             f"{rate(topology.inter.bandwidth)} a NIC. nixl reads at those rates, and tcp at "

@@ -71,7 +71,9 @@ def _most_promising(sync: Sync, plan: Plan) -> list[tuple[_Idea, Sync]]:
     promising, kinds = [], set[str]()
     for is_too_large, floor, idea, other in sorted(ranked, key=lambda entry: entry[:2]):
         makes_it_fit = fitted is False and not is_too_large
-        if idea.kind == "limit" and plan.cost.seconds > _FAR_ABOVE * floor:
+        if idea.kind == "limit":
+            if plan.cost.seconds <= _FAR_ABOVE * floor:
+                continue
             turn = 0  # a limit costs time that no floor counts
         elif makes_it_fit or floor < _WORTH_SHOWING * plan.floor.seconds:
             turn = 2 if idea.kind in kinds else 1
@@ -107,10 +109,12 @@ def _ideas(sync: Sync) -> Iterator[_Idea]:
         preset = Topology.preset(name)
         is_alike = now and preset.ranks_per_node == now.ranks_per_node
         if now and is_alike and _node_bandwidth(preset) > _node_bandwidth(now):
-            yield _Idea("topology", f"--topology {name}", "faster NICs", {"topology": name})
-    if (limit := sync.job.memory_limit) is not None:
-        more = 8 * int(limit)
-        yield _Idea("limit", f"--memory-limit {more}", "more scratch", {"memory_limit": more})
+            yield _Idea(
+                "topology", f"--topology {name}", "newer GPUs and links", {"topology": name}
+            )
+    # Without a limit, the planner keeps its buckets small.
+    more = "8GiB" if sync.job.memory_limit is None else 8 * int(sync.job.memory_limit)
+    yield _Idea("limit", f"--memory-limit {more}", "more scratch", {"memory_limit": more})
 
 
 def _other_servers(sync: Sync) -> Iterator[_Idea]:

@@ -87,11 +87,11 @@ class Parallelism:
                 f"transformers has no tensor-parallel plan for {model.name}; drop tp, or give "
                 "'shardplan job' the checkpoint and rules for its placements."
             )
-        _check_divides("tp", tp, model.heads or tp, "attention heads")
-        for name, weight in splits.items():
-            heads = weight.split and weight.split.heads
-            if heads and tp % heads:
-                _check_divides("tp", tp, heads, f"heads of {name}")
+        if misfit := _misfit(model, tp):
+            sizes = (str(n) for n in range(1, (model.heads or tp) + 1) if not _misfit(model, n))
+            raise ShardplanError(
+                f"tp={tp} does not divide {misfit}; use one of {', '.join(sizes)}."
+            )
 
     def ranks_by_layer(self, ranks: Sequence[int], layers: int) -> list[tuple[int, ...]]:
         """Return each layer's ranks. As in transformers, the first stages get the spare layers."""
@@ -108,7 +108,7 @@ class Parallelism:
         if weight.is_expert:
             # Like torchtitan, split inside each expert once there are more ranks than experts.
             axes += Axis("fsdp", fsdp, int(fsdp * ep > weight.shape[0])), Axis("ep", ep, 0)
-        elif "fsdp" in self.sizes:
+        elif fsdp > 1:
             axes.append(Axis("fsdp", fsdp * ep, 0 if weight.shape else None))
         else:
             axes.append(Axis("ep", ep))
@@ -119,6 +119,22 @@ class Parallelism:
         else:
             axes.append(Axis("tp", tp, split.dim, split.fused))
         return tuple(axes)
+
+
+def _misfit(model: Model, tp: int) -> str | None:
+    """Name a size of the model that tensor parallelism cannot split evenly, if there is one."""
+    if (model.heads or tp) % tp:
+        return f"the {model.heads} attention heads"
+    for name, weight in model.weights.items():
+        if not (split := weight.split):
+            continue
+        if split.heads and tp % split.heads and split.heads % tp:
+            return f"the {split.heads} heads of {name}"
+        # Engines pad the vocabulary, and nothing else.
+        extent = weight.shape[split.dim]
+        if not split.heads and extent != model.vocabulary and extent % (tp * split.fused):
+            return f"the size {extent // split.fused} of {name}"
+    return None
 
 
 def _check_divides(axis: str, size: int, count: int, what: str) -> None:

@@ -38,7 +38,7 @@ class Sync:
     """A model, the parallelism of its trainer and its servers, and the options of the plan.
 
     `dtype` is what the servers hold, and an fp8 dtype means block fp8. By default the trainer has
-    the ranks from 0 up, and the servers those after it.
+    the ranks from 0 up, and the servers those from the next node on.
     """
 
     model: Model
@@ -62,6 +62,10 @@ class Sync:
                         f"The ranks {brief(ranks)} are not {parallelism.gpus:,} different ones; "
                         "list one for each GPU."
                     )
+        if self.gpu_memory is not None and self.gpu_memory < 2**20:
+            raise ShardplanError(
+                f"A GPU of {self.gpu_memory} bytes is too small; write like 80GiB."
+            )
         if DTYPES[self.served_dtype].kind != "float" or "float4" in self.served_dtype:
             raise ShardplanError(f"Weights cannot be served as {self.dtype}; use bf16 or fp8.")
 
@@ -76,7 +80,9 @@ class Sync:
 
     @cached_property
     def servers(self) -> Sequence[int]:
-        first = max(self.trainers) + 1
+        topology = checked_options(self.cluster, None)[0]
+        node = (topology and topology.ranks_per_node) or 1
+        first = (max(self.trainers) // node + 1) * node
         return self.dst_ranks or range(first, first + self.serve.gpus)
 
     @cached_property

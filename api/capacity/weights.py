@@ -15,6 +15,12 @@ from ..transfer.quantizing import BlockScaled
 from ..views import require
 
 _HUB_NAME = re.compile(r"[\w.-]+(/[\w.-]+)?")
+_MAIN_SIZE = re.compile(
+    "num_(hidden_layers|attention_heads|(local_)?experts)|n_routed_experts|"
+    "(vocab|hidden|moe_intermediate)_size"
+)
+# The keys of a quantisation config that list modules which stay wide.
+_LEFT_OUT = "modules_to_not_convert", "ignored_layers"
 _NUMBERED = re.compile(r"\.[0-9]+(?=\.|$)")
 
 
@@ -55,6 +61,7 @@ class Model:
     layers: int | None
     """The number of layers, or None if the model has no plan for pipeline parallelism."""
     heads: int | None
+    vocabulary: int | None
     block: tuple[int, ...] | None
     """The block size, if the config says that the model is served in block fp8."""
 
@@ -75,7 +82,24 @@ def read_model(source: PathLike) -> Model:
                 "A job file or a saved plan takes no --train or --serve."
             )
         quantization = data.pop("quantization_config", None)
-        return _described(_on_meta(data), _block_of(quantization))
+        model, block = _on_meta(data), _block_of(quantization)
+        _check_sizes(data, model.config)
+        left_out = [name for key in _LEFT_OUT for name in (block and quantization.get(key)) or ()]
+        return _described(model, block, left_out)
+
+
+def _check_sizes(data: Mapping[str, Any], config: Any) -> None:
+    """Warn of main sizes that a config does not state, as a misspelt key gives another model."""
+    sizes, aliases = config.to_dict(), config.attribute_map.items()
+    stated = {*data, *(pair[1 - end] for pair in aliases for end in (0, 1) if pair[end] in data)}
+    sizes = {
+        key: size for key, size in sizes.items() if _MAIN_SIZE.fullmatch(key) and size is not None
+    }
+    for key, size in sizes.items():
+        if isinstance(size, int) and size < 0:
+            raise ShardplanError(f"{key} is {size}, but cannot be negative; correct the config.")
+    if defaults := [f"{key}={size}" for key, size in sizes.items() if key not in stated]:
+        warn(f"The config lacks some sizes, so these are transformers' own: {', '.join(defaults)}.")
 
 
 def _config_path(source: str) -> str:
@@ -137,7 +161,7 @@ def _on_meta(data: dict[str, Any]) -> Any:
         ) from None
 
 
-def _described(model: Any, block: tuple[int, ...] | None) -> Model:
+def _described(model: Any, block: tuple[int, ...] | None, left_out: list[str]) -> Model:
     import torch
 
     modules, wide = dict(model.named_modules()), kept_in_float32(model)
@@ -159,6 +183,7 @@ def _described(model: Any, block: tuple[int, ...] | None) -> Model:
         is_wide = tensor.is_floating_point() and any(part in name for part in wide)
         is_linear = isinstance(module, torch.nn.Linear) and len(shape) == 2
         is_matrix = len(shape) == 3 if is_expert else is_linear
+        is_matrix &= not any(f".{part}." in f".{name}." for part in left_out)
         weights[name] = Weight(
             shape,
             "float32" if is_wide else dtype_of(tensor.dtype).name,
@@ -170,7 +195,8 @@ def _described(model: Any, block: tuple[int, ...] | None) -> Model:
         )
         seen.add(id(tensor))
     # A config whose layers differ in their heads raises for the attribute.
-    heads = model.config.get_text_config().to_dict().get("num_attention_heads")
+    sizes = model.config.get_text_config().to_dict()
+    heads = sizes.get("num_attention_heads")
     return Model(
         type(model).__name__,
         weights,
@@ -178,6 +204,7 @@ def _described(model: Any, block: tuple[int, ...] | None) -> Model:
         dtype_of(model.dtype).name,
         layers,
         heads if isinstance(heads, int) else None,
+        sizes.get("vocab_size"),
         block,
     )
 

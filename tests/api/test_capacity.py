@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -48,7 +49,9 @@ def configs(tmp_path, monkeypatch):
 
 def job_of(config, train, serve, **options):
     Path("c.json").write_text(json.dumps(config))
-    return Sync(read_model("c.json"), *map(Parallelism.parse, (train, serve)), **options).job
+    train, serve = map(Parallelism.parse, (train, serve))
+    options = {"dst_ranks": range(train.gpus, train.gpus + serve.gpus)} | options
+    return Sync(read_model("c.json"), train, serve, **options).job
 
 
 def held(layout, rank):
@@ -128,6 +131,9 @@ def test_block_fp8_sends_matrices_in_one_byte_with_their_scales():
     blocks = 3 * (2 * 4 + 2 * 2 + 3 * 8)
     assert job.plan().cost.total_bytes == MATRICES + 4 * blocks + 2 * (NORMS + EMBEDDINGS)
     assert job == job_of(DENSE, "fsdp=2", "tp=1", dtype="fp8")
+    partly = quantized | {"modules_to_not_convert": ["self_attn"]}
+    dtypes = job_of(DENSE | {"quantization_config": partly}, "fsdp=2", "tp=1").dtype
+    assert {name.split(".")[3] for name, (_, to) in dtypes.items() if "float8" in to} == {"mlp"}
     wide = job_of(DENSE | {"quantization_config": quantized}, "fsdp=2", "tp=1", dtype="bf16")
     assert wide.plan().cost.total_bytes == 2 * (MATRICES + NORMS + EMBEDDINGS)
     scales = job_of(MOE, "fsdp=2", "tp=2", dtype="fp8").tensors[
@@ -261,3 +267,28 @@ def test_the_guide_shows_what_its_command_prints(command, monkeypatch):
         r"```sh\nshardplan (.*?)```\s+```text\n(.*?)```", guide, re.DOTALL
     ).groups()
     assert command(line)[1].split() == shown.split()
+
+
+def test_servers_start_on_a_node_of_their_own():
+    job = job_of(DENSE, "fsdp=4", "tp=4", dst_ranks=None)
+    assert job.tensors["lm_head.weight"][1].ranks == (8, 9, 10, 11)
+
+
+def test_an_axis_of_one_rank_changes_nothing():
+    assert job_of(MOE, "fsdp=2", "ep=4,fsdp=1") == job_of(MOE, "fsdp=2", "ep=4")
+
+
+def test_only_sizes_of_tp_that_work_are_offered():
+    config = DENSE | {"hidden_size": 224, "num_attention_heads": 28, "num_key_value_heads": 4}
+    with pytest.raises(sp.ShardplanError, match=r"use one of 1, 2, 4\.$"):
+        job_of(config, "fsdp=2", "tp=8")
+    with pytest.raises(sp.ShardplanError, match="the size 301 of"):
+        job_of(DENSE | {"intermediate_size": 301}, "fsdp=2", "tp=2")
+
+
+def test_a_size_that_the_config_lacks_is_named():
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        job_of(MOE, "fsdp=2", "tp=1")
+    misspelt = {"n_experts" if key == "num_experts" else key: n for key, n in MOE.items()}
+    with pytest.warns(UserWarning, match="experts=128"):
+        job_of(misspelt, "fsdp=2", "tp=1")
