@@ -35,6 +35,13 @@ BENCHMARKS = {
         (PYTHON, "race_publish.py --transport nixl"),
         (PYTHON, "subscribe_at_scale.py"),
     ],
+    "delta": [
+        (
+            [*PYTHON, HERE / "rig.py", "--ranks-per-host=1", f"--rate={rate}", "--", *PYTHON],
+            "race_delta.py",
+        )
+        for rate in ("100mbit", "10gbit")
+    ],
     "tracing": [(PYTHON, "tracing.py")],
     "conversions": [
         (PYTHON, "race_experts.py"),

@@ -202,8 +202,9 @@ def test_a_staged_route_never_holds_its_middle_whole():
     held, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert all((result == 4).all() for result in results.values())
-    # Four ranks' scratch, and as much again for the simulator's messages in flight.
-    assert peak - held < 2.5 * 4 * 2**19
+    # Four ranks' scratch, and as much again for messages in flight and for the prepared programs.
+    # The whole tensor between the two steps would take 16 MiB.
+    assert peak - held < 3.5 * 4 * 2**19
 
 
 @pytest.mark.parametrize("topology", [None, H100])
