@@ -260,7 +260,9 @@ class _Call(Generic[Array]):
             elif field not in ("op", "collective"):
                 value = whole_number(value, f"The {field}", -64 if "dim" in field else 0)
             checked[field] = value
-        return _Report(tensor, checked, sizes, own_host(), isinstance(self.tensor, np.ndarray))
+        return _Report(
+            tensor, checked, sizes, own_host(), isinstance(self.tensor, np.ndarray | np.generic)
+        )
 
     def _shapes(self) -> dict[int, tuple[int, ...]]:
         for rank, report in self.holders.items():

@@ -84,6 +84,10 @@ class Destination(ABC):
         Returns None if it now wants something else, and so must be matched again.
         """
 
+    def replaced(self) -> list[str]:
+        """Name the tensors in whose place the caller's mappings now have others."""
+        return []
+
     def can_allocate(self, name: str) -> bool:
         """Tell whether an entry may be on the meta device until `allocate` is called."""
         return False

@@ -1,7 +1,7 @@
 """Turns the values that one rank passes as `src` or `dst` into entries, and keeps them current."""
 
 import sys
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -31,8 +31,7 @@ class NamedTensors:
     def __init__(self, given: Any, side: Side, *, is_reused: bool = True) -> None:
         """Unless it `is_reused`, the tensors are used at once, and so cannot go stale."""
         self.side, self.listing = side, Listing(given, side)
-        self.latest = self.listing
-        """The listing of the entries that `current` has returned last."""
+        self._latest = self.listing
         self.list_again()
         self._owners: Owners | None = None
         self.buffers: set[str] = set()
@@ -98,7 +97,9 @@ class NamedTensors:
 
     def current(self, fresh: Any = None) -> dict[str, Entry]:
         """Return the entries that a run is to use, which are those of `fresh` if that is given."""
-        self.latest = listing = self.listing if fresh is None else Listing(fresh, self.side)
+        listing = self.listing if fresh is None else Listing(fresh, self.side)
+        if self.side == "dst":
+            self._latest = listing
         if fresh is None and not listing.is_live:
             if self._owners:
                 self._owners.check(self.entries, self.side)
@@ -125,6 +126,17 @@ class NamedTensors:
         if fresh is None:  # or the old storage would stay alive
             self.entries |= {n: one for n, one in entries.items() if n not in listing.temporary}
         return entries
+
+    def take_last_steps(self) -> list[Callable[[], None]]:
+        """Return what ends a run into the entries of `current`, and let go of its fresh tensors."""
+        listing, self._latest = self._latest, self.listing
+        return list(listing.last_steps())
+
+    def replaced(self) -> list[str]:
+        """Name the tensors in whose place the caller's mappings now have others."""
+        now = Listing(self.listing.given, self.side).fixed
+        pairs = ((n, old, now.get(n, old)) for n, old in self.listing.fixed.items())
+        return [name for name, old, new in pairs if old is not new and not isinstance(old, Slot)]
 
     def _check_shapes(self, name: str, entry: Entry) -> None:
         if (now := _filled_shapes(entry)) != (before := self._shapes[name]):

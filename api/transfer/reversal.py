@@ -24,8 +24,18 @@ def check_loses_nothing(plan: Plan, source: JobSource, has_a_loader: bool) -> No
             _refuse(f"dst holds only a part of {brief(name)}, or has ghost cells or overlaps")
         for first, *later in (held.dtype, wanted.dtype), *source.casts_of(name):
             for dtype in later:
-                if dtype != first and dtype_of(dtype).size <= dtype_of(first).size:
+                is_wider = first == "bool" or dtype_of(dtype).size > dtype_of(first).size
+                if dtype != first and not is_wider:
                     _refuse(f"it narrows {brief(name)} from {first} to {dtype}")
+
+
+def check_none_is_replaced(names: list[str]) -> None:
+    """Raise if the way back would not use the tensors that a caller's mapping now has."""
+    if names:
+        raise ShardplanError(
+            f"{brief(names[0])} has been replaced in its mapping, but a Transfer keeps the tensors "
+            "that it was given; write into the old one with copy_(), or pass the new ones to run."
+        )
 
 
 def check_all_go_back(there: Plan, back: Plan, catalog: Catalog) -> None:

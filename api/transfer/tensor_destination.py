@@ -143,6 +143,9 @@ class TensorDestination(Destination):
         mapped.place(self._peers)
         return mapped
 
+    def replaced(self) -> list[str]:
+        return self._named.replaced()
+
     def current(self, fresh: Any = None) -> Prepared:
         return self._prepared(self._named.current(fresh))
 
@@ -151,7 +154,7 @@ class TensorDestination(Destination):
         steps = [last] if last else []
         steps += (entry.finish for entry in held.values() if entry.is_staged)
         steps += (buffers.install for buffers in self._buffers.values() if buffers.names)
-        steps += self._named.latest.last_steps()
+        steps += self._named.take_last_steps()
 
         def finish() -> None:
             for step in steps:

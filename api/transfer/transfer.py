@@ -1,5 +1,6 @@
 """Moves many named tensors into existing ones within one group, again and again."""
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import chain
@@ -27,7 +28,7 @@ from .patterns import Keep
 from .peers import Peers
 from .quantizing import Quantize
 from .replicas import ReplicaCheck
-from .reversal import check_all_go_back, check_loses_nothing
+from .reversal import check_all_go_back, check_loses_nothing, check_none_is_replaced
 from .sources import JobSource, job_source
 
 Shards = dict[str, Any]
@@ -86,6 +87,8 @@ class Transfer:
 
     plan: Plan
     _reverse: "Transfer | None" = None
+    _way_there: "weakref.ref[Transfer] | None" = None
+    """The transfer of which this is the reverse."""
 
     @never_compiled
     @collector_paused()
@@ -326,7 +329,10 @@ class Transfer:
             prepared.before()
         if run:
             run.last_action = prepared.finish
-            self._has_changed_its_source |= run.changes_input and src is None
+            self._has_changed_its_source |= run.changes_input
+            if dst is None and (other := self._way_there() if self._way_there else self._reverse):
+                # This run fills the other's source again.
+                other._has_changed_its_source = False  # noqa: SLF001
         elif prepared.finish:  # a loader that takes no element may still fill its padding
             prepared.finish()
         return run
@@ -349,6 +355,8 @@ class Transfer:
                     "This Transfer has overwritten its own source, which no longer has the layout "
                     "that it was given; make a new Transfer from the present layout."
                 )
+            if self._way_there and src is None:
+                check_none_is_replaced(source.named.replaced())
             read = source.tensors if source.transform else source.shards
             inputs, prepared = read(src), match.destination.current(dst)
             prepared = prepared if self._is_set_up else None
@@ -389,11 +397,12 @@ class Transfer:
 
             def check_reversal() -> None:
                 check_loses_nothing(self._plan, source, is_loader(self._dst))
+                check_none_is_replaced(source.named.replaced() + self._match.destination.replaced())
 
             peers.together(check_reversal)
             back = _Reverse(self._dst, self._src, peers, self._topology, self._memory_limit)
             check_all_go_back(self._plan, back.plan, source.catalog)
-            self._reverse = back
+            self._reverse, back._way_there = back, weakref.ref(self)  # noqa: SLF001
         return self._reverse
 
     def report(self) -> str:

@@ -105,20 +105,25 @@ class Emitter:
         direct = next((peer for peer in early if peer != self.rank), None)
         casts = round_.output.dtype != self.staging.dtype
         spare = None if direct is None or casts else peers.index(direct)
-        shared = self.shared
+        shared, results = self.shared, []
         for piece in round_.pieces(pairs[0]):
             target, stays, overwrites = round_.target(pairs[0], piece), False, False
             if shared and shared.holds(target):
                 stays = factors == [1] and _stays(round_, pairs[0], piece, target, shared)
                 overwrites = not stays and shared.lands_on_an_input(target)
             terms = [target] * len(pairs)
-            result = OutputPiece(round_, target, terms, factors, stays, overwrites, spare)
-            self.results.append(result)
-            for term, pair in enumerate(pairs):
+            results.append(
+                (piece, OutputPiece(round_, target, terms, factors, stays, overwrites, spare))
+            )
+        self.results += (result for _, result in results)
+        # A peer sends all the pieces of one term before those of its next.
+        for term, pair in enumerate(pairs):
+            for piece, result in results:
                 if pair.peer == self.rank:
-                    terms[term] = target if stays else round_.source(pair, piece)
-                    self.sends[self.rank].append(Outgoing(terms[term], narrows, pair.factor))
-                is_direct = (len(pairs) == 1 or term == spare) and not (casts or overwrites)
+                    own = result.target if result.stays else round_.source(pair, piece)
+                    result.terms[term] = own
+                    self.sends[self.rank].append(Outgoing(own, narrows, pair.factor))
+                is_direct = (len(pairs) == 1 or term == spare) and not (casts or result.overwrites)
                 self.receives[pair.peer].append(Incoming(result, term, is_direct))
 
     def pack(self, pieces: Sequence[Outgoing], flat: View) -> None:

@@ -122,7 +122,7 @@ class Protection:
     def __init__(self, shared: SharedMemory, memory: MemoryPlan, piece_bytes: int) -> None:
         """Copies that wait for each other go through scratch in pieces of `piece_bytes`."""
         self._shared, self._memory, self._piece_bytes = shared, memory, piece_bytes
-        self._temporaries: dict[tuple[DType, float, float], Temporary] = {}
+        self._temporaries: dict[tuple[str, DType, float, float], Temporary] = {}
         self.cyclic_bytes = 0
         """The most bytes in one phase of copies that had to be cut into pieces."""
 
@@ -138,10 +138,11 @@ class Protection:
             for now, (phase, own) in enumerate(zip(phases, copies, strict=True))
         ]
 
-    def _temporary(self, like: View, first: float, last: float) -> Temporary:
-        key = self._shared.dtypes[like.memory], first, last
+    def _temporary(self, use: str, like: View, first: float, last: float) -> Temporary:
+        """Return the scratch for one use. Another use must not share it, whatever its lifetime."""
+        key = use, self._shared.dtypes[like.memory], first, last
         if key not in self._temporaries:
-            self._temporaries[key] = self._memory.new(*key, high=False)
+            self._temporaries[key] = self._memory.new(*key[1:], high=False)
         return self._temporaries[key]
 
     def _save_inputs(
@@ -177,7 +178,7 @@ class Protection:
         saves: dict[int, list[Pair]] = defaultdict(list)
         for view, when in saved_in.items():
             saves[when].append(
-                (self._temporary(view, when, last_read[view]).take(view.shape), view)
+                (self._temporary("saved", view, when, last_read[view]).take(view.shape), view)
             )
         saved: dict[View, View] = {}
         for now in range(len(phases) if saves else 0):
@@ -210,7 +211,7 @@ class Protection:
             saves = []
             for number in queue.in_a_cycle():
                 source = queue.pending[number][1]
-                spare = self._temporary(source, when, when)
+                spare = self._temporary("spare", source, when, when)
                 copy = spare.borrow(source.shape, used.get(spare.memory, 0))
                 used[spare.memory] = copy.offset + copy.size
                 saves.append((copy, source))

@@ -158,11 +158,13 @@ def chunkings(tables: Sequence[ShardTable], order: Order, finely: bool) -> Itera
     periods = [min(map(_longest_interval, partitions)) for partitions in by_dim]
     parts = [1] * len(periods)
     in_turn = list(slowest_first(len(periods), order))
+    unsplit = []
     if any(table.cells for table in tables):
-        in_turn.sort(key=lambda dim: any(len(table.partitions[dim].sets) > 1 for table in tables))
+        unsplit = [dim for dim in in_turn if all(len(t.partitions[dim].sets) <= 1 for t in tables)]
     while math.prod(parts) * 2 <= MAX_ROUNDS:
         shares = [-(-period // n) for period, n in zip(periods, parts, strict=True)]
-        uncut = [dim for dim in in_turn if shares[dim] > 1]
+        uncut = [dim for dim in unsplit if shares[dim] > 1]
+        uncut = uncut or [dim for dim in in_turn if shares[dim] > 1]
         dims = [dim for dim in uncut if shares[dim] % 2 == 0 or shares[dim] > 8] or uncut
         if not dims:
             return

@@ -1,5 +1,8 @@
 """`owned` and `Transfer.reverse`. Functions that take `rank` run on each of eight workers."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -145,3 +148,40 @@ def refusals(rank):
 
 def test_what_would_lose_something_is_refused_on_all_ranks(workers):
     workers.run(refusals)
+
+
+def test_the_way_back_refuses_an_entry_that_has_been_replaced():
+    for is_made_first in (False, True):
+        src = {"w": torch.ones(2, 2), "step": 3}
+        mine = sp.owned(src)
+        there = sp.Transfer(src, mine, strict=False)
+        there.run()
+        if is_made_first:
+            there.reverse().run()
+        mine["w"] = 10 * mine["w"]
+        with pytest.raises(sp.ShardplanError, match="'w' has been replaced"):
+            there.reverse().run()
+
+
+def test_fresh_tensors_are_not_kept_alive():
+    transfer = sp.Transfer({"w": torch.ones(4)}, {"w": torch.zeros(4)})
+    src, dst = torch.rand(4), torch.zeros(4)
+    transfer.run({"w": src}, {"w": dst})
+    storages = [weakref.ref(own.untyped_storage()) for own in (src, dst)]
+    del src, dst
+    gc.collect()
+    assert [storage() for storage in storages] == [None, None]
+
+
+def test_a_transfer_in_place_runs_again_once_it_has_been_reversed():
+    x = torch.arange(4.0)
+    before, after = (sp.Layout.from_indices((4,), {0: own}) for own in ([0, 1, 2, 3], [1, 2, 3, 0]))
+    there = sp.Transfer(src := {"x": (x, before)}, {"x": (x, after)})
+    for _ in range(2):
+        there.run()
+        assert x.tolist() == [1, 2, 3, 0]
+        there.reverse().run()
+        assert x.tolist() == [0, 1, 2, 3]
+    there.run(src)
+    with pytest.raises(sp.ShardplanError, match="overwritten its own source"):
+        there.run()

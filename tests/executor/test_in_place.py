@@ -232,3 +232,20 @@ def like_arrays_are_still_checked(place):
 
 def test_like_arrays_are_still_checked(workers):
     Four(workers, "cpu").run(like_arrays_are_still_checked)
+
+
+def adjoints_of_expert_maps(rank, seeds):
+    for seed in seeds:
+        rng = random.Random(seed)
+        slots = [*range(4), *rng.choices(range(4), k=rng.randint(1, 3))]
+        rng.shuffle(slots)
+        slots = slots if seed else [1, 2, 3, 0, 3]  # a cycle of copies, beside a saved summand
+        ends = (sp.Layout.from_indices((4,), {rank: own}) for own in ([0, 1, 2, 3], slots))
+        x = 10.0 ** torch.arange(len(slots))
+        due = torch.zeros(4).index_add(0, torch.tensor(slots), x)
+        sp.execute(sp.plan(*ends).adjoint(), x, x[:4])
+        assert x[:4].equal(due), slots
+
+
+def test_an_adjoint_in_place_keeps_what_it_has_saved(workers):
+    workers.run(adjoints_of_expert_maps, range(40))

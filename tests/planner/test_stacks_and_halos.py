@@ -218,3 +218,14 @@ def test_ghost_cells_and_gaps_are_not_saved(layout, tmp_path):
         for call in (sp.digest, lambda end: sp.save(tmp_path / "saved", end)):
             with pytest.raises(sp.ShardplanError, match=r"only a target may|No rank holds"):
                 call(end)
+
+
+@pytest.mark.parametrize("source", ["C(1,2)", "C(1,1)", "S(1)"])
+def test_an_adjoint_sums_repeated_rows_into_a_shard_of_several_pieces(source):
+    spread = sp.Layout((1, 5), sp.Mesh((2,)), source)
+    twice = sp.Layout.from_indices((1, 5), {1: [0, 0]})
+    rows = np.array([[1.0, 2, 3, 4, 5], [10, 20, 30, 40, 50]])
+    sums = sp.simulate(sp.plan(spread, twice, float).adjoint(), {1: rows})
+    owners = {"C(1,2)": [0, 0, 1, 1, 0], "C(1,1)": [0, 1, 0, 1, 0], "S(1)": [0, 0, 0, 1, 1]}[source]
+    for rank, own in sums.items():
+        assert own[0].tolist() == rows.sum(0)[np.array(owners) == rank].tolist()
