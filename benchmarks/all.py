@@ -83,6 +83,7 @@ SKIPS = {
     "libraries": not LIBRARIES.exists()
     and "make its environment, as docs/internals/benchmarks.md says",
     "shardtensor": not WITH_PHYSICSNEMO.exists() and "run 'make test-physicsnemo' first",
+    "delta": not (os.geteuid() == 0 and shutil.which("tc")) and "it needs root and iproute2",
     "network": not (os.geteuid() == 0 and shutil.which("tc")) and "it needs root and iproute2",
 }
 

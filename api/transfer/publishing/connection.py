@@ -6,6 +6,7 @@ import math
 import os
 import secrets
 import socket
+import struct
 import threading
 import time
 import weakref
@@ -145,11 +146,16 @@ class Connection:
     def receive_into(self, memory: memoryview, timeout: float) -> None:
         """Fill memory. The timeout is for each part of it, so a slow link is no failure."""
         try:
-            self.socket.settimeout(timeout)
+            # With Python's own timeout, each call would take only what has come so far.
+            self.socket.settimeout(None)
+            limit = struct.pack("ll", *divmod(math.ceil(timeout * 1e6), 10**6))
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
             while memory:
-                if not (size := self.socket.recv_into(memory)):
+                if not (size := self.socket.recv_into(memory, 0, socket.MSG_WAITALL)):
                     raise ConnectionError("it closed the connection")
                 memory = memory[size:]
+        except BlockingIOError:
+            raise self._lost(TimeoutError("timed out")) from None
         except OSError as error:
             raise self._lost(error) from None
 
