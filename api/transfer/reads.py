@@ -66,10 +66,16 @@ class Reads:
         can_share: bool = True,
     ) -> None:
         self._match, self._numbers, peers = match, source.numbers, match.peers
+        held = (
+            (n, _identity_held(place.layout, place.rank)) for n, (place, _) in match.wanted.items()
+        )
+        self._identities = {name: identity for name, identity in held if identity is not None}
+        self._places: object = None
+        """Where the shards lay that were last checked."""
         boxes = {
             self._numbers[name]: [part.box for part in place.parts]
             for name, (place, _) in match.wanted.items()
-            if _identity_held(place.layout, place.rank) is None
+            if name not in self._identities
         }
         neighbours = [r for r in peers.ranks if peers.hosts[r] == peers.hosts[peers.rank]]
         wants: dict[int, Wants] = {}
@@ -100,24 +106,36 @@ class Reads:
 
     def prepare(self, prepared: Prepared) -> Writes:
         """Check the destination as it is now, and return its memory."""
-        match, entries = self._match, prepared.entries
         shards, views, fills = {}, {}, []
-        for name, (place, dtype) in match.wanted.items():
-            local = listed(local_shards(entries[name], name, "dst"))
+        for name in self._match.wanted:
+            local = listed(local_shards(prepared.entries[name], name, "dst"))
+            what = f"Tensor {name!r} of dst"
+            shards[name] = [as_tensor(one, what, is_written=True) for one in local]
+        listing = (one for own in shards.values() for one in own)
+        places = [
+            (one.data_ptr(), one.shape, one.stride(), one.dtype, one.device) for one in listing
+        ]
+        if is_new := places != self._places:
+            self._check(shards)
+            self._reading.forget_the_destination()
+        for name, own in shards.items():
+            if name in self._identities:
+                fills += [(shard, self._identities[name]) for shard in own]
+            else:
+                views[self._numbers[name]] = views_of(self._match.wanted[name].place.parts, own)
+        if is_new:
+            self._places, self._device = places, device_among(views)
+        return Writes(views, fills, prepared)
+
+    def _check(self, shards: Mapping[str, list[Tensor]]) -> None:
+        for name, (place, dtype) in self._match.wanted.items():
             with about_tensor(name, "dst"):
-                shards[name] = own = [as_tensor(one, "Its shard", is_written=True) for one in local]
-                check_shapes(place.layout, place.shapes, shapes_of(own))
-            if any(dtype_name(shard.dtype) != dtype or shard.is_meta for shard in own):
+                check_shapes(place.layout, place.shapes, shapes_of(shards[name]))
+            if any(dtype_name(shard.dtype) != dtype or shard.is_meta for shard in shards[name]):
                 raise ShardplanError(
                     f"Tensor {brief(name)} of dst is no longer {dtype} with memory; keep it so."
                 )
-            if (op := _identity_held(place.layout, place.rank)) is None:
-                views[self._numbers[name]] = views_of(place.parts, own)
-            else:
-                fills += [(shard, op) for shard in own]
-        match.check_are_separate(shards)
-        self._device = device_among(views)
-        return Writes(views, fills, prepared)
+        self._match.check_are_separate(shards)
 
     def read(
         self, reader: Reader, writes: Writes, on_progress: Callable[[], object] = lambda: None

@@ -5,13 +5,14 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...ir.geometry.columns import Flags, Ints, ints
+from ...ir.geometry.columns import Ints, ints
 from ..arrays.torch import TORCH, torch_dtype
 from ..lowering.reads import Read, run_lengths, strides_of
 from ..transports.transport import Wait
@@ -24,6 +25,14 @@ _WRITABLE = 0x200
 _memory_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
+
+
+class Landing(NamedTuple):
+    """Where each piece of each tensor of a read is received. It keeps no memory alive."""
+
+    addresses: Ints
+    staged: list[tuple[int, int]]
+    """The pieces, each with its tensor, that land in staging."""
 
 
 class ReceiveBuffer:
@@ -46,18 +55,23 @@ class ReceiveBuffer:
         """Each piece's first byte in staging."""
 
     @cached_property
-    def is_direct(self) -> Flags:
-        """For each piece and tensor, whether it can be received straight into the destination."""
-        pieces = self.read.pieces
+    def landing(self) -> Landing:
+        pieces, count = self.read.pieces, len(self.read.tensors)
+        addresses = self.staging.data_ptr() + self.starts[:, None]
+        addresses = addresses + self.sizes[:, None] * np.arange(count)
         if self.is_all_staged:
-            return np.zeros((len(pieces.peer), len(self.read.tensors)), bool)
+            return Landing(addresses, list(product(range(len(pieces.peer)), range(count))))
         fits = [
             [view.is_cpu and view.is_contiguous() and view.dtype == self._dtype for view in views]
             for views in self._views
         ]
-        is_flat = run_lengths(pieces.size, strides_of(pieces.box_shape)) == pieces.elements
-        direct: Flags = np.array(fits).T[pieces.box] & is_flat[:, None]
-        return direct
+        strides = strides_of(pieces.box_shape)
+        is_flat = run_lengths(pieces.size, strides) == pieces.elements
+        is_direct = np.array(fits).T[pieces.box] & is_flat[:, None]
+        boxes = ints([[view.data_ptr() for view in views] for views in self._views]).T[pieces.box]
+        skip = (pieces.corner * strides).sum(axis=1) * self.read.dtype.size
+        addresses = np.where(is_direct, boxes + skip[:, None], addresses)
+        return Landing(addresses, np.argwhere(~is_direct).tolist())
 
     def target(self, piece: int, tensor: int) -> Tensor:
         """Return the view of the destination that a piece of a tensor belongs in."""
@@ -67,14 +81,7 @@ class ReceiveBuffer:
 
     def addresses(self) -> Ints:
         """Return the address at which each piece of each tensor is to be received."""
-        pieces, count = self.read.pieces, len(self.read.tensors)
-        staged = self.staging.data_ptr() + self.starts[:, None]
-        staged = staged + self.sizes[:, None] * np.arange(count)
-        if self.is_all_staged:
-            return ints(staged)
-        boxes = ints([[view.data_ptr() for view in views] for views in self._views]).T[pieces.box]
-        skip = (pieces.corner * strides_of(pieces.box_shape)).sum(axis=1) * self.read.dtype.size
-        return np.where(self.is_direct, boxes + skip[:, None], staged)
+        return self.landing.addresses
 
     def unpack(self) -> set[torch.device]:
         """Copy the staged pieces to their destinations, with one upload for each GPU.
@@ -83,7 +90,7 @@ class ReceiveBuffer:
         """
         staged: dict[torch.device, list[tuple[Tensor, int]]] = {}
         starts, sizes = self.starts.tolist(), self.sizes.tolist()
-        for piece, tensor in np.argwhere(~self.is_direct).tolist():
+        for piece, tensor in self.landing.staged:
             target, start = self.target(piece, tensor), starts[piece] + tensor * sizes[piece]
             staged.setdefault(target.device, []).append((target, start // self._dtype.itemsize))
         used = self.staging[: self.read.total_bytes]
@@ -147,6 +154,11 @@ class ReadRunner:
         self._staging: list[Tensor | None] = []
         self._staging_is_for: object = None
         self._copy: list[Tensor] = []
+        self._landings: dict[int, Landing] = {}
+
+    def forget_the_destination(self) -> None:
+        """Call this before a run whose views lie elsewhere than those of the last."""
+        self._landings.clear()
 
     @torch.inference_mode()
     def run(self, reader: Reader, views: Views, on_progress: Callable[[], object]) -> None:
@@ -157,6 +169,7 @@ class ReadRunner:
         if self._staging_is_for != (type(reader), device):
             self._staging = [reader.staging(self._largest, device) for _ in range(2)]
             self._staging_is_for = type(reader), device
+            self._landings.clear()
         staging = [one for one in self._staging if one is not None]
         _mark_written(views)
         reader.begin(views, staging)
@@ -173,6 +186,9 @@ class ReadRunner:
             if len(in_flight) == 2:
                 finish_the_oldest()
             buffer = ReceiveBuffer(read, views, memory[number % 2])
+            if staging and not buffer.is_all_staged:
+                buffer.landing = self._landings.get(number) or buffer.landing
+                self._landings[number] = buffer.landing
             in_flight.append((reader.start(number, buffer), buffer))
         while in_flight:
             finish_the_oldest()
