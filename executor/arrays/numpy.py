@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
+from ctypes import c_size_t
 from importlib import import_module
 from operator import attrgetter
 from types import SimpleNamespace
@@ -90,7 +91,8 @@ class Numpy:
         return array.shape, tuple([step // width for step in array.strides]), array.dtype, "cpu"
 
     def address(self, array: Array) -> int:
-        return array.ctypes.data
+        # NumPy's ABI puts the pointer right after the object's header. `ctypes.data` is slow.
+        return c_size_t.from_address(id(array) + object.__basicsize__).value
 
     def empty(self, shape: Shape, dtype: str, device: Any = None, order: Order = "C") -> Array:
         return np.empty(shape, numpy_dtype(dtype), order)
