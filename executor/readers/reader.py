@@ -31,7 +31,7 @@ class Landing(NamedTuple):
     """Where each piece of each tensor of a read is received. It keeps no memory alive."""
 
     addresses: Ints
-    staged: list[tuple[int, int]]
+    staged: Sequence[Sequence[int]]
     """The pieces, each with its tensor, that land in staging."""
 
 
