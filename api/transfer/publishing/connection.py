@@ -259,6 +259,7 @@ class Client(Connection):
         while True:
             try:
                 connected = socket.create_connection(address, timeout)
+                self.host: str = connected.getpeername()[0]  # which fails if it has been reset
                 break
             except OSError as error:
                 if not until or until.wait(_RETRY_SECONDS) or time.monotonic() > deadline:
@@ -268,7 +269,6 @@ class Client(Connection):
                     ) from None
         super().__init__(connected, f"The publisher at {address}")
         try:
-            self.host: str = connected.getpeername()[0]
             self.introduce(token, timeout)
         except BaseException:
             self.close()
