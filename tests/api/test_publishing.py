@@ -31,7 +31,7 @@ from shardplan.executor.readers.reader import ReceiveBuffer
 from shardplan.transfer.publishing.connection import Client, Connection
 from shardplan.transfer.publishing.messages import Endpoint, Offer, TensorGroup
 from shardplan.transfer.publishing.readers import NixlReader, TcpReader
-from shardplan.transfer.publishing.remote import PublisherSource
+from shardplan.transfer.publishing.remote import PublisherSource, Session
 from shardplan.transfer.publishing.versions import Versions
 from shardplan.transfer.reads import _lower
 
@@ -600,12 +600,23 @@ def pull_after_an_interrupt(rank):
     return pull_until(rank, 1)[0]
 
 
-def test_an_interrupt_on_one_rank_fails_the_pull_on_all(closing):
+def pull_what_is_gone(rank):
+    """The delay lets rank 1 hear first. A right subscriber passes with any delay."""
+    pin = Session.pin
+    with (
+        patch.object(Session, "pin", lambda *own: time.sleep(0.2 * (rank == 0)) or pin(*own)),
+        pytest.raises(sp.ShardplanError, match="Version 0 is gone"),
+    ):
+        STATE["subscriber"].pull(0)
+
+
+def test_an_interrupt_or_a_missing_version_fails_the_pull_on_all_ranks(closing):
     publisher, engine = closing(sp.Publisher(whole(values(1)), ANYWHERE)), Job(2)
     publisher.publish()
     try:
         engine.run(subscribe, publisher.address, "S(1)")
         assert engine.run(pull_after_an_interrupt) == [[1], [1]]
+        engine.run(pull_what_is_gone)
     finally:
         engine.close()
 

@@ -33,6 +33,10 @@ ANSWER_SECONDS = 2
 """How long past a caller's deadline a publisher may take to answer."""
 
 
+class Gone(ShardplanError):
+    """The publisher no longer has a version. It tells all ranks of a subscriber the same."""
+
+
 class PublisherSource(PassiveSource):
     """The tensors that a publisher offers. It outlasts connections, and restarts of the job."""
 
@@ -132,7 +136,7 @@ class Session:
             outcome = self.client.ask(Outcome, request)
         self.client.timeout = self._timeout
         if outcome.state == "gone" and outcome.pinned:
-            raise ShardplanError(
+            raise Gone(
                 f"Version {version} is gone or was skipped, and the last one is "
                 f"{outcome.pinned.version}; call wait() before publish() or retract()."
             )

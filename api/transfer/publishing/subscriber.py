@@ -31,7 +31,7 @@ from .connection import (
     checked_wait,
 )
 from .messages import Fetch, Holds, Join, Offer, Pinned
-from .remote import PublisherSource, Session
+from .remote import Gone, PublisherSource, Session
 
 logger = logging.getLogger("shardplan")
 
@@ -311,6 +311,8 @@ class Subscriber:
                 return session.pin(
                     version, held.pinned.serial if held and is_from_it else 0, deadline
                 )
+            except Gone:
+                raise  # to leave now would give slower ranks another error
             except ShardplanError as error:
                 self._disconnect()  # which ends the other ranks' waits
                 if isinstance(error, Unreachable) and time.monotonic() >= deadline:
