@@ -1,6 +1,5 @@
 """Reads a version from the ranks of a publisher, through their data ports or with NIXL."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from typing import Literal
@@ -29,7 +28,7 @@ class PublisherReader(Reader):
 
     def __init__(self, connect: Callable[[int], Client], reads: Sequence[Read]) -> None:
         self._connect, self._clients = connect, dict[int, Client]()
-        self._unsent: dict[int, list[Order]] = defaultdict(list)
+        self._unsent: dict[int, list[Order]] = {}
         self._order_of: dict[tuple[int, int], int] = {}
         """For each read and peer, the position of its order among that peer's."""
         for number, read in enumerate(reads):

@@ -15,11 +15,12 @@ from ...executor.readers.reader import Views, memory_at
 from ...ir.errors import ShardplanError
 from ...ir.geometry.strided_copies import StridedView, position_of
 from ...ir.limits import MAX_FILE_BYTES
+from ...shards.views import viewed
 from . import deltas
 from .connection import Address, Connection
 from .messages import Answer, DataRequest, Endpoint, Offer, Order
 from .ports import Port
-from .snapshots import ALIGNMENT, Snapshots, synchronize
+from .snapshots import ALIGNMENT, Snapshots, pack, synchronize
 
 DELTA_HEADER_BYTES, WHOLE = 8, 2**64 - 1
 """Each order of a delta starts with the length of its changes, or with WHOLE before its bytes."""
@@ -172,9 +173,8 @@ def _view_of(shard: Tensor, view: StridedView) -> Tensor:
     """Return a piece of a shard, from where it would lie if the shard were contiguous."""
     if view.offset + position_of([n - 1 for n in view.shape], view.strides) >= shard.numel():
         raise ShardplanError("a piece lies outside its shard.")
-    if not shard.is_contiguous():
-        view = view.within(StridedView(shard.shape, shard.stride()))
-    return shard.as_strided(view.shape, view.strides, shard.storage_offset() + view.offset)
+    piece: Tensor = viewed(shard, view)
+    return piece
 
 
 def _delta(order: Order, shards: Views, stamps: deltas.Stamps | None, base: int) -> bytes | None:
@@ -203,7 +203,4 @@ def _messages(views: Sequence[Tensor]) -> Iterator[list[Tensor]]:
 @torch.no_grad()
 def _pack(views: Sequence[Tensor], memory: Tensor) -> None:
     """Copy views of one dtype back to back to the start of some bytes."""
-    flat = memory[: sum(view.nbytes for view in views)].view(views[0].dtype)
-    parts = flat.split([view.numel() for view in views])
-    targets = [part.view(view.shape) for part, view in zip(parts, views, strict=True)]
-    TORCH.copy_all(targets, list(views))
+    pack(views, memory[: sum(view.nbytes for view in views)].view(views[0].dtype))

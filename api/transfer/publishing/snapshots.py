@@ -178,6 +178,13 @@ def synchronize(devices: Iterable[torch.device]) -> None:
             torch.get_device_module(device).synchronize(device)
 
 
+def pack(views: Sequence[Tensor], flat: Tensor) -> None:
+    """Fill a flat tensor with some views, back to back."""
+    parts = flat.split([view.numel() for view in views])
+    targets = [part.view(view.shape) for part, view in zip(parts, views, strict=True)]
+    TORCH.copy_all(targets, list(views))
+
+
 def _download(pairs: Sequence[tuple[Tensor, Tensor]], block: Tensor) -> None:
     """Cast shards on their GPU, and copy them into a block. The host does not wait."""
     runs: list[list[tuple[Tensor, Tensor]]] = []
@@ -190,12 +197,9 @@ def _download(pairs: Sequence[tuple[Tensor, Tensor]], block: Tensor) -> None:
         runs[-1].append((target, shard))
         stop = start + target.nbytes
     for run in runs:
-        sizes, (target, shard) = [target.numel() for target, _ in run], run[0]
-        buffer = torch.empty(sum(sizes), dtype=target.dtype, device=shard.device)
-        parts = [
-            part.view(one.shape) for part, (one, _) in zip(buffer.split(sizes), run, strict=True)
-        ]
-        TORCH.copy_all(parts, [shard for _, shard in run])
+        (target, shard), shards = run[0], [shard for _, shard in run]
+        buffer = torch.empty(sum(map(torch.numel, shards)), dtype=target.dtype, device=shard.device)
+        pack(shards, buffer)
         start = target.data_ptr() - block.data_ptr()
         block[start : start + buffer.nbytes].copy_(buffer.view(torch.uint8), non_blocking=True)
 
