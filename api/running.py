@@ -106,7 +106,7 @@ def _execute(
     check: bool | None,
     replicated_loss: bool,
 ) -> Any:
-    if Plan not in type(plan).__mro__:
+    if type(plan) is not Plan:
         with watching(group):
             check_is_plan(plan)
     communicator = communicator_of(group)
@@ -116,7 +116,7 @@ def _execute(
         return None
     if group is not None and local is not None and is_device_mesh(group):
         _check_mesh_takes_part(group, plan, communicator)
-    if _is_tracked(local):
+    if sys.modules.get("torch") and _is_tracked(local):
         from .pytorch.autograd import Tracked
 
         return Tracked(plan, communicator, replicated_loss).run(local, out, async_op, check)
@@ -149,20 +149,17 @@ def _check_out_is_empty(out: Any) -> None:
 
 def _is_tracked(local: Any) -> bool:
     """Tell whether autograd or a dispatch mode may have to follow a run."""
-    if sys.modules.get("torch") is None:
-        return False
-    for shard in listed(local):
-        if getattr(shard, "requires_grad", False):
-            return True
-    return _dispatch_mode_test()()
+    if (requires_grad := getattr(local, "requires_grad", None)) is None:
+        requires_grad = any(getattr(shard, "requires_grad", False) for shard in listed(local))
+    return bool(requires_grad or _dispatch_mode_counter()())
 
 
 @cached(1)
-def _dispatch_mode_test() -> Callable[[], bool]:
-    """Import `has_dispatch_mode` once, as an import statement in every run would be slow."""
-    from .pytorch.private.dispatch import has_dispatch_mode
+def _dispatch_mode_counter() -> Callable[[], int]:
+    """Import the function once, as an import statement in every run would be slow."""
+    from .pytorch.private.dispatch import dispatch_modes
 
-    return has_dispatch_mode
+    return dispatch_modes
 
 
 def _check_mesh_takes_part(mesh: Any, plan: Plan, communicator: Communicator) -> None:

@@ -48,7 +48,7 @@ def race_case(pair, side, device):
     work = (i for phase in program.phases for i in (*phase.before, *phase.during, *phase.after))
     elements = sum(view.size for i in work if isinstance(i, Copies) for view in i.targets)
     source, target = torch.ones(2, elements, device=device)
-    routine = Routine(program, len(shards), TORCH, Silent(None), None)
+    routine = Routine(program, TORCH, Silent(None), None)
     scratch = Pool(TORCH, device).take(program.scratch_bytes)
     ours = seconds(lambda: list(routine.run(shards, scratch)), device)
     return 4 * elements, ours, seconds(lambda: target.copy_(source), device)

@@ -1,13 +1,13 @@
 """Times the host's work in a repeated move against the copy and the call that one would write.
 
 It is one rank of 8 on torch's fake backend, with small tensors, so that no copy or wait hides it.
-Given split sizes, which we always pass, that backend makes a copy for each rank instead of one.
 """
 
 import argparse
 import statistics
 import time
 from functools import partial
+from itertools import cycle
 
 import torch
 import torch.distributed as dist
@@ -26,14 +26,14 @@ def by_columns(local):
     return local.view(PART, RANKS, PART).transpose(0, 1)
 
 
-def with_out(splits=None):
+def with_out():
     plan, local, out = sp.plan(ROWS, COLUMNS), torch.ones(PART, SIDE), torch.ones(SIDE, PART)
     packed = torch.empty(SIDE, PART)
     by_peer = packed.view(RANKS, PART, PART)
 
     def theirs():
         by_peer.copy_(by_columns(local))
-        dist.all_to_all_single(out, packed, splits, splits)
+        dist.all_to_all_single(out, packed)
 
     return lambda: sp.execute(plan, local, out), theirs
 
@@ -46,6 +46,19 @@ def with_fresh_buffers():
         dist.all_to_all_single(out, by_columns(torch.empty(PART, SIDE)).reshape(SIDE, PART))
 
     return lambda: sp.execute(plan, torch.empty(PART, SIDE)), theirs
+
+
+def at_new_addresses(count=4000):
+    plan, packed = sp.plan(ROWS, COLUMNS), torch.empty(SIDE, PART)
+    by_peer = packed.view(RANKS, PART, PART)
+    pairs = cycle([(torch.ones(PART, SIDE), torch.ones(SIDE, PART)) for _ in range(count)])
+
+    def theirs():
+        local, out = next(pairs)
+        by_peer.copy_(by_columns(local))
+        dist.all_to_all_single(out, packed)
+
+    return lambda: sp.execute(plan, *next(pairs)), theirs
 
 
 def with_no_copy():
@@ -79,8 +92,8 @@ def many_tensors(as_transfer=False):
 
 CASES = {
     "`S(0) -> S(1)` with `out=`": with_out,
-    "The same, if the peer passes split sizes too": partial(with_out, [PART] * RANKS),
     "`S(0) -> S(1)` with fresh buffers": with_fresh_buffers,
+    "`S(0) -> S(1)` at addresses that never recur": at_new_addresses,
     "`S(0) -> R` with `out=`": with_no_copy,
     f"{TENSORS} tensors `S(0) -> S(1)` with `out=`": many_tensors,
     "The same as a `Transfer`": partial(many_tensors, as_transfer=True),

@@ -1,7 +1,7 @@
 """Lowers a plan to one rank's program and runs it. Importing these names does not load torch."""
 
 from .arrays import library_of
-from .arrays.library import dtype_name, order_of
+from .arrays.library import copy_all, dtype_name, order_of
 from .lowering.aliasing import Extent, check_aliasing, overlapping_pairs, overlaps_itself
 from .lowering.selection import Capabilities
 from .runtime.arguments import (
@@ -38,6 +38,7 @@ __all__ = [
     "check_ranks",
     "checked_shards",
     "communicator_for",
+    "copy_all",
     "dtype_name",
     "handshake",
     "is_named",

@@ -1,10 +1,10 @@
 """Every private name of torch that the executor uses.
 
 Importing this module needs none of them, so a name that torch drops breaks only the feature that
-calls it. The two names that every run uses fall back to slower public functions.
+calls it. Runs do without the four that they use, but are then slower.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any
@@ -27,6 +27,14 @@ inference_mode: Callable[[bool], AbstractContextManager[object]] = getattr(
     torch._C, "_InferenceMode", torch.inference_mode
 )
 """Does what torch.inference_mode does, without its four calls in Python."""
+increment_versions: Callable[[Sequence[Tensor]], object] = getattr(
+    torch._C, "_increment_version", torch.autograd.graph.increment_version
+)
+"""Tells autograd that tensors have been written to."""
+storage_at: Callable[[int, torch.device, int], torch.UntypedStorage] | None = getattr(
+    torch._C, "_construct_storage_from_data_pointer", None
+)
+"""Returns a storage over so many bytes at an address on a device, which it does not own."""
 functional_collectives = torch.ops._c10d_functional
 """A namespace of operators. torch looks each one up when it is first used."""
 

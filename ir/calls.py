@@ -3,6 +3,7 @@
 The executor follows this rule, and the cost model predicts from it.
 """
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cached_property, partial
 from itertools import chain
@@ -10,9 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .caches import cached
 from .chunks import Chunks, is_aligned
 from .dtypes import DTYPES, DType
-from .geometry.columns import Flags, Ints, distinct, ints, total
+from .geometry.columns import Flags, Ints, distinct, equal, ints, largest, total
+from .geometry.dim_overlap import dim_overlap
 from .geometry.shard_table import ShardTable
 from .kinds import IRREGULAR_KINDS, REGULAR_KINDS, Kind
 from .layout.layout import Layout, shard_table
@@ -85,11 +88,11 @@ class ProcessGroups:
         (number,) = self._smallest(ints(ranks), np.zeros(len(ranks), np.int64), 1).tolist()
         return None if number < 0 else int(number)
 
-    def covering(self, routing: Routing) -> Cover | None:
-        """Return the smallest process groups that contain a routing's groups, or None."""
-        count = len(routing.groups)
-        members = np.flatnonzero(routing.group_of < count)
-        group = routing.group_of[members]
+    @cached(64)
+    def covering(self, groups: Groups) -> Cover | None:
+        """Return the smallest process groups that contain a step's groups, or None."""
+        count, members = len(groups), np.fromiter(chain.from_iterable(groups), np.int64)
+        group = np.arange(count).repeat(list(map(len, groups)))
         numbers = self._smallest(members, group, count)
         if numbers.min() < 0:
             return None
@@ -162,7 +165,7 @@ def call_for(
     """
     if cover is None:
         return StepCall(None, NO_GROUP)
-    if staging != "full":
+    if staging == "minimal":
         return StepCall(None, "the memory limit leaves no room for a collective's buffer")
     obstacle = misfit() if cover.exact and kind in REGULAR_KINDS else OTHER_GROUPS
     if obstacle is None:
@@ -193,6 +196,19 @@ class MoveShards:
     @cached_property
     def wanted(self) -> "_Shards":
         return _Shards(self.routing, self.routing.source if self.adjoint else self.routing.target)
+
+    @cached_property
+    def has_equal_pieces(self) -> bool:
+        """Whether, in an all_to_all, every rank has a piece of one size for each in its group."""
+        source, target, groups = self.routing.source, self.routing.target, self.routing.groups
+        if not equal(target.size[target.live], largest(target.size)):
+            return False
+        # No piece is larger than this, so if one from each member fills a shard, all are equal.
+        piece = math.prod(m.longest for m in map(dim_overlap, source.partitions, target.partitions))
+        shard = piece * len(groups[0])
+        if largest(target.size) != shard or any(len(group) != len(groups[0]) for group in groups):
+            return False
+        return all(side.has_one_shard_each(shard) for side in (self.held, self.wanted))
 
     def misfit(self, kind: Kind, chunks: Chunks, takes_offsets: bool = False) -> str | None:
         """Return the reason why the move cannot run as the collective `kind`, or None if it can."""
@@ -237,6 +253,11 @@ class _Shards:
         self.counts = np.bincount(ranks, minlength=routing.ranks)[self._is_member]
         self.has_private_copies = bool(self._is_member[table.rank[~table.can_send]].any())
 
+    def has_one_shard_each(self, size: int) -> bool:
+        """Tell whether every member of a group has just one shard, of this size and not private."""
+        is_plain = equal(self.counts, 1) and not self.has_private_copies
+        return is_plain and equal(self.size[self._is_member], size)
+
     @cached_property
     def is_even(self) -> bool:
         """Whether the members of each group have equally many elements."""
@@ -275,7 +296,7 @@ def calls_on_nccl(plan: Plan) -> list[StepCall]:
             )
             misfit = partial(shards.misfit, step.kind, move.slices)
             known[signature] = call_for(
-                step.kind, step.staging, groups, groups.covering(routing), misfit
+                step.kind, step.staging, groups, groups.covering(step.groups), misfit
             )
         calls.append(known.get(signature, StepCall(None)))
     return calls

@@ -123,7 +123,7 @@ def whole_numbers(values: Any, what: str, least: int = 0) -> tuple[int, ...]:
         )
     if len(entries) > _MOST_ENTRIES:
         raise LimitError(f"{what} has entries above the limit of {_MOST_ENTRIES:,}; list fewer.")
-    if all(type(value) is int and value >= least for value in entries):
+    if set(map(type, entries)) <= {int} and min(entries, default=least) >= least:
         return tuple(entries)
     entry = f"An entry of {what[0].lower()}{what[1:]} {brief(values)}"
     return tuple(whole_number(value, entry, least) for value in entries)

@@ -12,7 +12,7 @@ from .errors import ShardplanError, brief
 from .files import check_version, first_fault, parse_json
 from .limits import MAX_FILE_BYTES, at_most
 from .records import MAY_BE_DEFERRED, Deferred, distinct, read_records, write_records
-from .serialize import Frozen, LayoutsOfAFile, json_size, shards_in
+from .serialize import Frozen, LayoutsOfAFile, as_json, shards_in
 from .steps import Buffer, Bytes, Cost, Floor, Order, Step, Tensor
 from .topology import Topology
 
@@ -124,7 +124,7 @@ class Plan(Frozen):
         ends = (end for t in self.tensors for end in (t.source, t.target))
         moved = (end for step in self.steps for m in step.moves for end in (m.input, m.output))
         ranks = (6 * len(group) for step in self.steps for group in step.groups)
-        sizes = chain((100 + json_size(end.layout) for end in chain(ends, moved)), ranks)
+        sizes = chain((100 + len(as_json(end.layout)) for end in chain(ends, moved)), ranks)
         return any(size > _PLAIN_BYTES for size in accumulate(sizes))
 
     @classmethod

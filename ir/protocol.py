@@ -4,7 +4,7 @@ The executor follows them, the cost model predicts from them, and ranks compare 
 """
 
 # Raise this whenever the same plan would lower to other messages or collectives, or reports change.
-PROTOCOL_VERSION = 6
+PROTOCOL_VERSION = 7
 # A piece of this size is a message of its own. Smaller ones for one peer are packed together.
 LARGE_PIECE_BYTES = 2**18
 # If two shards overlap in more small pieces than this per index range, they travel as one array.

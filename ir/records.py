@@ -6,7 +6,7 @@ putting the tensor's name before the record's buffer names.
 """
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Sized
 from functools import cached_property
 from itertools import starmap
 from typing import Annotated, Any, NamedTuple, TypeVar, cast
@@ -31,6 +31,11 @@ Model = TypeVar("Model", bound=BaseModel)
 _MOST_AT_ONCE = 2**13
 
 
+def are_many(tensors: Sized) -> bool:
+    """Tell whether a plan has so many tensors that it is best handled as records."""
+    return len(tensors) > _MOST_AT_ONCE
+
+
 class Use(NamedTuple):
     """One step of a plan: its record, its first phase, and the names of the tensors it moves."""
 
@@ -47,7 +52,7 @@ class Records:
 
     def fields(self) -> dict[str, Any]:
         """Return a plan's `tensors` and `steps`: tuples, or lazy sequences if there are many."""
-        if len(self.tensors) <= _MOST_AT_ONCE:
+        if not are_many(self.tensors):
             return dict(self.written)
         return {field: Deferred(self, field) for field in ("tensors", "steps")}
 

@@ -198,9 +198,10 @@ def shards_in(layout: Layout) -> int:
 
 
 @cached(256)
-def json_size(layout: Layout) -> int:
-    """Return the length of a layout's JSON."""
-    return len(_describe(layout).model_dump_json(exclude_none=True))
+def as_json(layout: Layout) -> str:
+    """Return a layout's JSON."""
+    text: str = _describe(layout).model_dump_json(exclude_none=True)
+    return text
 
 
 def layout_from_data(value: object) -> Layout:

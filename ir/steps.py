@@ -15,7 +15,7 @@ from .serialize import Frozen, LayoutField, Nodes, Whole, Wholes
 
 Seconds = Annotated[float, Field(ge=0)]
 Bottleneck = Literal["latency", "messages", "intra", "inter", "copies"]
-Staging = Literal["full", "minimal"]
+Staging = Literal["even", "full", "minimal"]
 Bytes = Annotated[StrictInt, Field(ge=0, lt=2**80)]
 _NUMPY_ONLY = r"^([<>|\[]|(float96|float128|complex192|complex256)$|(datetime|timedelta)64)"
 Order = Literal["C", "F"]
@@ -123,7 +123,8 @@ class Step(Frozen):
     without it, a step starts as soon as its inputs allow. Steps in one phase share their messages.
 
     With "full" `staging`, scratch has room for a collective's buffers and for aligning packed
-    pieces. With "minimal", it has room only for messages.
+    pieces. With "minimal", it has room only for messages. "even" is for an all_to_all whose pieces
+    all have one size: it adds room for a rank's own piece, so that the call needs no split sizes.
     """
 
     kind: Kind

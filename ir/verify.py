@@ -1,13 +1,16 @@
 """Proves that a plan gives the right values. It reads a plan as the executor will."""
 
+import weakref
 from collections import Counter
 from collections.abc import Callable, Container, Hashable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from itertools import chain, pairwise
 
 import numpy as np
 
+from .caches import on_clear
+from .calls import MoveShards
 from .chunks import count_chunks
 from .dtypes import DTYPES, check_cast, widens
 from .errors import LimitError, ShardplanError, brief
@@ -35,7 +38,8 @@ def verify_values(plan: Plan) -> Schedule:
         proofs: dict[Hashable, set[Hashable]] = {}
         for number, step in enumerate(plan.steps, 1):
             where = f"step {number} ({step.kind})"
-            if (shared := (step.kind, step.groups, step.rounds, step.replicas)) not in proofs:
+            shared = step.kind, step.groups, step.rounds, step.replicas, step.staging
+            if shared not in proofs:
                 _check_groups(step, participants)
             _check_buffers(step, written, is_inside)
             proven = proofs.setdefault(shared, set())
@@ -61,6 +65,22 @@ def verify_values(plan: Plan) -> Schedule:
         raise
     except ShardplanError as fault:
         raise verification_error(where, str(fault).partition(";")[0]) from None
+
+
+_last_proof: dict[int, tuple[Schedule, weakref.ref[Plan]]] = {}
+on_clear(_last_proof.clear)
+
+
+def proven(plan: Plan) -> Schedule:
+    """Do as `verify_values` does, unless this very plan was the last one proven here.
+
+    A new plan is often run at once, and would be proven by both the planner and the executor.
+    """
+    if (known := _last_proof.get(key := id(plan))) is None:
+        known = verify_values(plan), weakref.ref(plan, partial(_last_proof.pop, key))
+        _last_proof.clear()
+        _last_proof[key] = known
+    return known[0]
 
 
 def verification_error(where: str, cause: str) -> ShardplanError:
@@ -180,6 +200,12 @@ def _check_move(step: Step, move: Move, adjoint: bool) -> None:
             f"{move.input.layout} to {move.output.layout} in groups {brief(step.groups)}"
         ),
     )
+    if step.staging == "even":
+        shards = MoveShards(whole, DTYPES[move.input.dtype], DTYPES[move.output.dtype])
+        _require(
+            step.kind == "all_to_all" and not move.slices and shards.has_equal_pieces,
+            "its staging is even, which needs an all_to_all of equal pieces in one round",
+        )
 
 
 def _checked_routing(step: Step | None, held: Buffer, wanted: Buffer, adjoint: bool) -> Routing:

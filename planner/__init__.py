@@ -14,7 +14,7 @@ from .baselines import (
 from .cost.fit import TIMED_KINDS, Fit, Timing, fit_nccl
 from .cost.lower_bound import lower_bound
 from .cost.model import Estimate
-from .cost.plans import PricedPlan, verify
+from .cost.plans import PricedPlan, verify, with_split_sizes
 from .cost.volume import Volume, traffic_between
 from .entry_points import plan, plan_many, plan_reads
 from .migration import from_version_1, with_current_times
@@ -55,6 +55,7 @@ __all__ = [
     "problems_of",
     "traffic_between",
     "verify",
+    "with_split_sizes",
 ]
 
 # Reading or reversing a plan needs the cost model, which the IR may not import.

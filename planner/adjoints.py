@@ -114,10 +114,12 @@ def _one_by_one(plan: Plan) -> Plan:
 
 
 def _variants(plan: Plan) -> Iterator[Plan]:
-    """Yield a plan with full staging and then with minimal. One tensor takes ever more rounds."""
+    """Yield a plan with ever less staging. One tensor also takes ever more rounds."""
     moves = [move for step in plan.steps for move in step.moves]
     tables = [shard_table(buffer.layout) for move in moves for buffer in buffers_of(move)]
     rounds = max((step.rounds for step in plan.steps), default=1)
+    if any(step.staging == "even" for step in plan.steps):
+        yield plan
     stagings: tuple[Staging, ...] = ("full", "minimal")
     for staging in stagings:
         steps = tuple(step.model_copy(update={"staging": staging}) for step in plan.steps)

@@ -16,7 +16,7 @@ from ..ir.plan import Plan
 from ..ir.records import Records, Use
 from ..ir.routing import Groups
 from ..ir.steps import Buffer, Move, Replicas, SharedGroups, Step, Tensor
-from ..ir.verify import verify_values
+from ..ir.verify import proven
 from .cost.lower_bound import lower_bound
 from .cost.memory import Operation
 from .cost.model import CostModel, Estimate, Task
@@ -167,7 +167,7 @@ def assemble(candidate: Candidate, named: bool = False, block: Candidate | None 
         cost=candidate.estimate.cost,
         floor=bound.floor(),
     )
-    verify_values(plan.model_copy(update=records.fields(block)) if block else plan)
+    proven(plan.model_copy(update=records.fields(block)) if block else plan)
     return plan
 
 

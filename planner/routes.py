@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from ..ir.errors import about, brief
 from ..ir.layout.layout import Layout
 from ..ir.layout.mesh import same_grid
+from .cost.model import Estimate
 from .passes.chunking import OverLimit, chunked, least_scratch
 from .problem import Problem
 from .search.context import Context, Proposal
@@ -114,7 +115,9 @@ class RouteSearch:
             return
         estimate = price_route(*found, model)
         weight = problem.weight(estimate.seconds * (is_default or estimate.margin), total_bytes)
-        if weight < self._best_weight or (is_default and weight == self._best_weight):
+        if is_default and (best := context.best) and _is_a_shorter_detour(best, estimate):
+            self._best_weight = min(self._best_weight, weight)
+        elif weight < self._best_weight or (is_default and weight == self._best_weight):
             self._best, self.choice = Route(edges, choice.strategy.name), choice
             self._best_weight, context.best = weight, estimate
 
@@ -126,6 +129,14 @@ class RouteSearch:
             return True
         priced = len(self.graph.priced) * len(problem.ranks)
         return len(self.routes) > 1 and priced > _RANKS_TO_PRICE
+
+
+def _is_a_shorter_detour(best: Estimate, default: Estimate) -> bool:
+    """Tell whether both routes gather more than they keep, so that neither needs a margin."""
+    are_detours = best.drops_what_it_gathers and default.drops_what_it_gathers
+    return (
+        are_detours and best.seconds < default.seconds and best.total_bytes <= default.total_bytes
+    )
 
 
 # An edge takes time and memory in proportion to its ranks, so work is counted as edges times ranks.

@@ -1,7 +1,7 @@
 """Records, from outside shardplan, the calls that reach torch.distributed."""
 
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import partial, partialmethod
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -13,7 +13,6 @@ NAMES = {
     "all_gather_into_tensor": "all_gather",
     "all_gather_single": "all_gather",
     "all_reduce": "all_reduce",
-    "all_to_all_single": "all_to_all",
     "batch_isend_irecv": "batch_isend_irecv",
     "broadcast": "broadcast",
     "gather": "gather",
@@ -22,6 +21,9 @@ NAMES = {
     "reduce_scatter_tensor": "reduce_scatter",
     "scatter": "scatter",
 }
+
+# The group's own method, which torch.distributed's function calls too.
+ALL_TO_ALL = "all_to_all_single" if hasattr(dist, "all_gather_single") else "alltoall_base"
 
 # What DTensor's own route calls.
 FUNCTIONAL = ("all_gather_into_tensor", "all_reduce", "reduce_scatter_tensor")
@@ -60,7 +62,7 @@ def call_of(name, arguments, options):
         tuple(dist.get_process_group_ranks(options.get("group") or dist.group.WORLD)),
         tuple(described(one) for one in arguments if isinstance(one, torch.Tensor)),
         repr({key: value for key, value in options.items() if key not in ("group", "async_op")}),
-        arguments[2:] if name == "all_to_all" else (),
+        tuple(filter(None, arguments[2:4])) if name == "all_to_all" else (),
     )
 
 
@@ -78,7 +80,15 @@ def recording():
         calls.append(call_of(name, [tensor], {"group": group})._replace(splits=()))
         return real(tensor, *arguments)
 
+    def noting_all_to_all(group, real, *arguments):
+        calls.append(call_of("all_to_all", arguments, {"group": group}))
+        return real(group, *arguments)
+
     with ExitStack() as stack:
+        for kind in (dist.ProcessGroup, *dist.ProcessGroup.__subclasses__()):
+            if ALL_TO_ALL in vars(kind):
+                noted = partialmethod(noting_all_to_all, getattr(kind, ALL_TO_ALL))
+                stack.enter_context(patch.object(kind, ALL_TO_ALL, noted))
         functional = torch.ops._c10d_functional
         for function in FUNCTIONAL:
             noted = partial(noting_functional, NAMES[function], getattr(functional, function))

@@ -51,7 +51,8 @@ def pytest_generate_tests(metafunc):
         "device_ranks": on_device[:1],
         "any_device_ranks": on_device,
     }
-    is_shared = metafunc.module.__name__ in ("test_conformance", "test_in_place", "test_meshes")
+    shared = "test_conformance", "test_in_place", "test_meshes", "test_repeats"
+    is_shared = metafunc.module.__name__ in shared
     for fixture, choices in fixtures.items():
         # Other modules have parameters of their own named `ranks` and `backend`.
         if fixture in metafunc.fixturenames and (is_shared or "device" in fixture):

@@ -30,7 +30,11 @@ ROOT = Path(__file__).resolve().parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 WHEELS = ROOT / "build" / "wheels"
 REPORT = ROOT / "gpu-report.md"
-CONFORMANCE = ["tests/executor/test_conformance.py", "tests/api/test_meshes.py"]
+CONFORMANCE = [
+    "tests/executor/test_conformance.py",
+    "tests/executor/test_repeats.py",
+    "tests/api/test_meshes.py",
+]
 
 RANKS = 4
 # With fewer GPUs than ranks, the last part is stopped this many seconds after the start. The rest

@@ -203,7 +203,8 @@ class _Probe:
             )
             for memory, stride in ((self.outgoing, 2048), (self.incoming, 1024))
         )
-        seconds = slowest_seconds(self.world, lambda: library.copy(target, source), 9)
+        (copy,) = library.copies([target], [source])
+        seconds = slowest_seconds(self.world, copy, 9)
         return _rounded(source.nbytes / seconds)
 
     def _time_rings(self, rings: Sequence[Ring], size: int, messages: int, repeats: int) -> float:

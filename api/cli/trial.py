@@ -150,7 +150,8 @@ def run_and_check(plan: Plan, world: World) -> RunReport:
     seconds = time.perf_counter() - started
     sent = bytes_sent() - sent
 
-    made = all_gather(dict[str, int], dict(+transport.calls), range(group.size), group)
+    made_here = {name: count for name, count in transport.calls.items() if count}
+    made = all_gather(dict[str, int], made_here, range(group.size), group)
     calls = {
         name: [of_rank.get(name, 0) for of_rank in made] for name in sorted(set().union(*made))
     }

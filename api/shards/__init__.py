@@ -1,15 +1,16 @@
 """Describes one rank's shards of a tensor, in a form that can be sent to the other ranks."""
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from types import EllipsisType
 from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 from pydantic import Field
 
-from ..executor import dtype_name, library_of, listed, order_of
+from ..executor import Communicator, dtype_name, library_of, listed, order_of
 from ..ir.errors import ShardplanError, brief
 from ..ir.layout.boxes import Box, is_filled, pieces_of, read_corners
 from ..ir.layout.layout import Layout, Shape, local_runs
@@ -140,6 +141,18 @@ def order_of_shards(tensors: Iterable[Any]) -> Order | None:
 
 def device_of(shard: Any) -> Any:
     return _plain(shard).device
+
+
+def maker_like(shard: Any, communicator: Communicator) -> Callable[[Shape, str], Any]:
+    """Return a function that allocates arrays of a shard's kind, on its device.
+
+    If the shard is None, they are of the group's kind and on its usual device.
+    """
+    if shard is None:
+        transport = communicator.transport.on(None)
+        return partial(transport.library.empty, device=transport.device)
+    library, device = library_of(shard, "A shard"), device_of(shard)
+    return lambda shape, dtype: library.for_the_caller(library.empty(shape, dtype, device))
 
 
 def _plain(shard: Any) -> Any:

@@ -2,24 +2,34 @@
 
 import hashlib
 import math
+import sys
 from collections import Counter
 from collections.abc import Callable, Mapping
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..compiling import never_compiled
-from ..executor import library_of, listed
+from ..executor import listed
+from ..executor.arrays.numpy import NUMPY
 from ..ir.dtypes import dtype_of
 from ..ir.errors import ShardplanError, brief
 from ..ir.layout.layout import Shape, shard_table
+from ..shards import device_of, maker_like
 from ..types import Group, SourceLike
 from .catalog import Catalog
 from .peers import Peers
 from .sources import JobSource
 
 CostLike = Callable[[Shape], float] | Mapping[str, float] | None
+
+
+class _Report(NamedTuple):
+    """A hash of a rank's costs, and whether it holds NumPy's arrays, or None if it holds none."""
+
+    costs: str
+    is_numpy: bool | None
 
 
 @never_compiled
@@ -34,15 +44,22 @@ def owned(tensors: SourceLike, group: Group = None, cost: CostLike = None) -> di
     source = JobSource(tensors, None, peers, "memory", is_reused=False)
     catalog, costs = source.catalog, dict[str, float]()
 
-    def price_tensors() -> str:
-        costs.update(_costs(catalog, cost))
-        return hashlib.sha256(repr(costs).encode()).hexdigest()[:12]
+    shards = (shard for entry in source.named.entries.values() for shard in listed(entry.shards()))
+    like = min(shards, key=lambda shard: str(device_of(shard)) == "cpu", default=None)
 
-    peers.gather(str, price_tensors).agreed(lambda digest: digest, "hash of the costs")
+    def price_tensors() -> _Report:
+        costs.update(_costs(catalog, cost))
+        digest = hashlib.sha256(repr(costs).encode()).hexdigest()[:12]
+        return _Report(digest, None if like is None else isinstance(like, np.ndarray))
+
+    reports = peers.gather(_Report, price_tensors)
+    reports.agreed(lambda report: report.costs, "hash of the costs")
+    if like is None:
+        like = _like_the_others({report.is_numpy for report in reports.values()}, peers)
     owner, mine = _owners(catalog, costs, peers), {}
 
     def allocate_tensors() -> None:
-        empty = _maker_of_tensors(source, peers)
+        empty = maker_like(like, peers.communicator)
         for name in (name for name in costs if owner[name] == peers.rank):
             mine[name] = empty(catalog[name].shape, catalog[name].dtype)
 
@@ -93,12 +110,10 @@ def _owners(catalog: Catalog, costs: Mapping[str, float], peers: Peers) -> dict[
     return owner
 
 
-def _maker_of_tensors(source: JobSource, peers: Peers) -> Callable[[Shape, str], Any]:
-    """Return a function that allocates arrays of the kind that this rank holds, on its device."""
-    held = (shard for entry in source.named.entries.values() for shard in listed(entry.shards()))
-    if (like := next(held, None)) is None:
-        transport = peers.communicator.transport.on(None)
-        library, device = transport.library, transport.device
-    else:
-        library, device = library_of(like, "A shard"), source.device
-    return lambda shape, dtype: library.for_the_caller(library.empty(shape, dtype, device))
+def _like_the_others(are_numpy: set[bool | None], peers: Peers) -> Any:
+    """Return an array of the kind that the other ranks hold, or None to leave it to the group."""
+    if are_numpy == {None, True}:
+        return np.empty(0)
+    is_on_numpy = peers.communicator.transport.library is NUMPY
+    torch = sys.modules.get("torch")
+    return torch.empty(0, device="cpu") if torch and False in are_numpy and is_on_numpy else None

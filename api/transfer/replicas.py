@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..executor import library_of, listed
+from ..executor import copy_all, library_of, listed
 from ..ir.dtypes import dtype_of
 from ..ir.errors import ShardplanError, brief
 from ..ir.layout.layout import Layout, Shape, shard_table
@@ -84,7 +84,7 @@ class ReplicaCheck:
             self._allocate(library, samples)
             self._buffer_is_for = kinds
         with library.context(self._buffer.device).entered():
-            library.copy_all(self._views, samples)
+            copy_all(library, self._views, samples)
             return (self._words * self._weights_on_device).sum()
 
     def _allocate(self, library: Any, samples: list[Any]) -> None:
@@ -142,11 +142,11 @@ def _replicas(layout: Layout, rank: int) -> list[_Replica]:
     rows_with: dict[int, list[int]] = defaultdict(list)
     for row, values in zip(table.live.tolist(), table.value_id[table.live].tolist(), strict=True):
         rows_with[values].append(row)
-    for row, shard, offsets in table.places_of(rank):
+    for row, shard, offsets, shape in table.places_of(rank):
         rows = rows_with[values := int(table.value_id[row])]
         if len(rows) > 1 and row in rows:
             place = values, rows.index(row), len(rows)
-            found.append(_Replica(shard, *place, *sample_slices(table.shape(row), offsets)))
+            found.append(_Replica(shard, *place, *sample_slices(shape, offsets)))
     return found
 
 

@@ -1,7 +1,7 @@
 """Moves many named tensors into existing ones within one group, again and again."""
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import chain
 from secrets import randbits
@@ -18,7 +18,7 @@ from ..ir.steps import Order
 from ..ir.topology import Topology
 from ..job_topology import job_topology
 from ..planner import checked_options, plan_many
-from ..shards import Part, device_of, order_of_shards, views_of
+from ..shards import Part, device_of, maker_like, order_of_shards, views_of
 from ..shards.views import ShardView, viewed, with_split_dims
 from ..types import DestinationLike, Group, SourceLike
 from .destinations import Destination, Prepared
@@ -247,7 +247,9 @@ class Transfer:
         )
         chooses_the_gpu = self._uses_gpus and self._only_sends
         if self._empty or chooses_the_gpu:
-            empty = self._maker_of_empty_shards(_any_shard(inputs, outputs))
+            like = _any_shard(inputs, outputs)
+            is_uploaded = self._uses_gpus and _device_type(like) == "cpu"
+            empty = maker_like(None if is_uploaded else like, self._communicator)
             for side, key, shapes, dtype in self._empty:
                 sides[side][key] = [empty(shape, dtype) for shape in shapes]
             if chooses_the_gpu:  # a run uses the device of its outputs, and uploads host inputs
@@ -273,13 +275,6 @@ class Transfer:
             for n, own in replaced.items()
         }
         return outputs | staged, replaced
-
-    def _maker_of_empty_shards(self, like: Any) -> Callable[[Shape, str], Any]:
-        if like is not None and not (self._uses_gpus and _device_type(like) == "cpu"):
-            library, device = library_of(like, "A shard"), device_of(like)
-            return lambda shape, dtype: library.for_the_caller(library.empty(shape, dtype, device))
-        transport = self._communicator.transport.on(None)
-        return partial(transport.library.empty, device=transport.device)
 
     @never_compiled
     def start(

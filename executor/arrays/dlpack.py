@@ -65,11 +65,11 @@ class DLPack(Torch):
         return converted if width == array.itemsize else array
 
     def context(
-        self, device: Any, inputs: Sequence[Any] = (), outputs: Sequence[Any] = (), side: Any = None
+        self, device: Any, shards: Sequence[Any] = (), inputs: int = 0, side: Any = None
     ) -> StreamContext:
         if device.type == "cpu":
             return super().context(device)
-        return DeviceStream(device, inputs, outputs, side, self._on_the_stream)
+        return DeviceStream(device, shards, inputs, side, self._on_the_stream)
 
     def _on_the_stream(self) -> AbstractContextManager[object]:
         return nullcontext() if self._stream is None else torch.cuda.stream(self._stream)

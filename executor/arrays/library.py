@@ -17,8 +17,11 @@ from ..lowering.program import Allocation, IndexedCopy, Strides, View
 Metadata = tuple[Shape, Strides, Any, Any]
 """An array's shape, strides in elements, dtype and device. It is a plain tuple, for speed."""
 
+Work = Callable[[], object]
+"""Does some local work on arrays that were chosen beforehand. It may be called many times."""
+
 SIGNATURES: dict[type, Callable[[Any], Hashable]] = {}
-"""For each plain array class, a function that returns all that the checks of an array depend on.
+"""For each plain array class, a function that returns an array's address and all that is checked.
 
 It returns None for an array that must be checked every time.
 """
@@ -27,6 +30,7 @@ It returns None for an array that must be checked every time.
 class StreamContext(ABC):
     """The stream and the mode in which a run works, whichever call or thread advances it."""
 
+    is_on_the_host = True
     stream: Hashable = None
     """The run's stream on a device, or None on the host."""
     can_pool = True
@@ -34,7 +38,7 @@ class StreamContext(ABC):
 
     @abstractmethod
     def entered(self) -> AbstractContextManager[object]:
-        """Make the run's stream current, and turn off autograd and floating-point warnings."""
+        """Make the run's stream current, and turn off autograd."""
 
     def mark_end(self) -> None:  # noqa: B027
         """Note that all of the run's work has been enqueued."""
@@ -53,7 +57,7 @@ class Library(Protocol):
 
     def metadata(self, array: Any) -> Metadata: ...
 
-    def address(self, array: Any) -> int:
+    def address(self, array: Any, /) -> int:
         """Return the address of an array's first element."""
 
     def empty(self, shape: Shape, dtype: str, device: Any, order: Order = "C") -> Any: ...
@@ -61,8 +65,11 @@ class Library(Protocol):
     def for_the_caller(self, array: Any) -> Any:
         """Convert a filled output to the array type that the caller passed in."""
 
-    def mark_written(self, arrays: Sequence[Any]) -> None:
+    def mark_written(self, arrays: Sequence[Any], /) -> object:
         """Tell autograd, if the library has one, that a run will change these arrays."""
+
+    def aliases(self, arrays: list[Any]) -> list[Any]:
+        """Return arrays that keep this memory alive, even if the caller gives these other data."""
 
     def to_numpy(self, array: Any) -> Any:
         """Return a NumPy view of an array in host memory."""
@@ -84,30 +91,38 @@ class Library(Protocol):
         """Return a new stream on a device, or None on the host."""
 
     def context(
-        self, device: Any, inputs: Sequence[Any] = (), outputs: Sequence[Any] = (), side: Any = None
+        self, device: Any, shards: Sequence[Any] = (), inputs: int = 0, side: Any = None
     ) -> StreamContext:
-        """Return the context of a run that starts now, on a `side` stream or the current one."""
+        """Return the context of a run that starts now, on a `side` stream or the current one.
+
+        The first `inputs` of the run's shards are its inputs.
+        """
 
     def allocation(self, scratch: Any, allocation: Allocation) -> Any: ...
 
     def view(self, memory: Any, view: View) -> Any:
         """Return a view of a memory. For a view with index ranges, return the memory itself."""
 
-    def copy(self, target: Any, source: Any) -> None: ...
+    def unowned(self, memories: list[Any]) -> list[Any] | None:
+        """Return aliases of memories that do not keep them alive, or None if there can be none."""
 
-    def copy_all(self, targets: list[Any], sources: list[Any]) -> None: ...
+    def copies(self, targets: list[Any], sources: list[Any]) -> list[Work]:
+        """Return functions that together copy each source to its target, in any order."""
 
-    def tries_indexing(self, copy: IndexedCopy) -> bool:
-        """Tell whether `copy_by_index` may beat a strided copy for each piece."""
-
-    def copy_by_index(self, target: Any, source: Any, copy: IndexedCopy) -> bool:
-        """Copy by index and return True, or return False if strided copies would be better."""
+    def indexed_copy(self, target: Any, source: Any, copy: IndexedCopy) -> Work | None:
+        """Return a function that copies by index, or None if strided copies would be faster."""
 
     def fill(self, target: Any, value: float) -> None: ...
 
     def scale(self, target: Any, source: Any, by: float, divides: bool) -> None: ...
 
     def combine(self, target: Any, left: Any, right: Any, op: Reduction) -> None: ...
+
+
+def copy_all(library: Library, targets: list[Any], sources: list[Any]) -> None:
+    """Copy each source to its target, in as few calls as the library can."""
+    for work in library.copies(targets, sources):
+        work()
 
 
 def order_of(arrays: Iterable[Metadata]) -> Order | None:

@@ -1,10 +1,11 @@
 """The implementation of the array library interface for NumPy."""
 
 from collections.abc import Hashable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from ctypes import c_size_t
+from functools import partial
 from importlib import import_module
-from operator import attrgetter
+from operator import attrgetter, setitem
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,12 +20,13 @@ from ...ir.errors import ShardplanError
 from ...ir.layout.layout import Shape
 from ...ir.steps import Order
 from ..lowering.program import Allocation, IndexedCopy, View
-from .library import SIGNATURES, Library, Metadata, StreamContext
-from .numpy_kernels import FEW_STRIPS, SMALL_STRIP_BYTES, copy_by_index, has_many_pieces, in_bands
+from .library import SIGNATURES, Library, Metadata, StreamContext, Work
+from .numpy_kernels import FEW_STRIPS, SMALL_STRIP_BYTES, has_many_pieces, in_bands, indexed_copy
 
 Array = NDArray[Any]
 
 _BYTES = attrgetter("nbytes")
+_HEADER_BYTES = object.__basicsize__
 _UFUNCS: dict[Reduction, np.ufunc] = {
     "sum": np.add,
     "product": np.multiply,
@@ -35,10 +37,13 @@ _UFUNCS: dict[Reduction, np.ufunc] = {
 
 class _OnTheHost(StreamContext):
     def entered(self) -> AbstractContextManager[object]:
-        return np.errstate(all="ignore")
+        return _AS_IT_IS
 
 
+_AS_IT_IS = nullcontext()
 _ON_THE_HOST = _OnTheHost()
+_quietly = np.errstate(all="ignore")
+"""Decorates a function that may overflow, which torch does without a warning."""
 
 
 @cached(256)
@@ -91,8 +96,7 @@ class Numpy:
         return array.shape, tuple([step // width for step in array.strides]), array.dtype, "cpu"
 
     def address(self, array: Array) -> int:
-        # NumPy's ABI puts the pointer right after the object's header. `ctypes.data` is slow.
-        return c_size_t.from_address(id(array) + object.__basicsize__).value
+        return _address(array)
 
     def empty(self, shape: Shape, dtype: str, device: Any = None, order: Order = "C") -> Array:
         return np.empty(shape, numpy_dtype(dtype), order)
@@ -103,9 +107,13 @@ class Numpy:
     def mark_written(self, arrays: Sequence[Array]) -> None:
         """Do nothing, as NumPy has no version counters."""
 
+    def aliases(self, arrays: list[Array]) -> list[Array]:
+        return arrays
+
     def to_numpy(self, array: Array) -> Array:
         return array
 
+    @_quietly
     def cast_numpy(self, target: Array, source: Array) -> None:
         np.copyto(target, source, casting="unsafe")
 
@@ -125,7 +133,7 @@ class Numpy:
         return None
 
     def context(
-        self, device: Any, inputs: Sequence[Any] = (), outputs: Sequence[Any] = (), side: Any = None
+        self, device: Any, shards: Sequence[Any] = (), inputs: int = 0, side: Any = None
     ) -> StreamContext:
         return _ON_THE_HOST
 
@@ -141,44 +149,47 @@ class Numpy:
         raw = memory.view(np.uint8)
         return np.ndarray(view.shape, memory.dtype, raw, view.offset * size, strides)
 
-    def copy(self, target: Array, source: Array) -> None:
-        if target.dtype == source.dtype:
-            target[...] = source
-        else:
-            self._cast(target, source)
+    def unowned(self, memories: list[Array]) -> list[Array]:
+        return list(map(_unowned, memories))
 
-    def copy_all(self, targets: list[Array], sources: list[Array]) -> None:
+    def copies(self, targets: list[Array], sources: list[Array]) -> list[Work]:
         pairs = zip(targets, sources, strict=True)
         has_strips = len(targets) > FEW_STRIPS and max(map(_BYTES, targets)) > SMALL_STRIP_BYTES
-        for target, source in in_bands(pairs) if has_strips else pairs:
-            if target.dtype is source.dtype:
-                target[...] = source
-            else:
-                self.copy(target, source)
+        return [
+            partial(setitem, target, ..., source)
+            if target.dtype == source.dtype
+            else partial(self._cast, target, source)
+            for target, source in (in_bands(pairs) if has_strips else pairs)
+        ]
 
-    def tries_indexing(self, copy: IndexedCopy) -> bool:
-        return has_many_pieces(copy)
+    def indexed_copy(self, target: Array, source: Array, copy: IndexedCopy) -> Work | None:
+        return indexed_copy(target, source, copy) if has_many_pieces(copy) else None
 
-    def copy_by_index(self, target: Array, source: Array, copy: IndexedCopy) -> bool:
-        return copy_by_index(target, source, copy)
-
+    @_quietly
     def fill(self, target: Array, value: float) -> None:
         target.fill(value)
 
+    @_quietly
     def scale(self, target: Array, source: Array, by: float, divides: bool) -> None:
         # As torch does, narrow floats are scaled in float32.
         wide = np.float32 if source.itemsize < 4 else source.dtype
         function = np.divide if divides else np.multiply
         function(source, by, out=target, dtype=wide, casting="unsafe")
 
+    @_quietly
     def combine(self, target: Array, left: Array, right: Array, op: Reduction) -> None:
         _UFUNCS[op](left, right, out=target)
+
+
+def _address(array: Array) -> int:
+    # NumPy's ABI puts the pointer right after the object's header. `ctypes.data` is slow.
+    return c_size_t.from_address(id(array) + _HEADER_BYTES).value
 
 
 def _signature(array: Array) -> Hashable:
     if array.dtype.names:  # whether it hides fields depends on its base
         return None
-    return array.shape, array.strides, array.dtype, array.flags.writeable
+    return _address(array), array.shape, array.strides, array.dtype, array.flags.writeable
 
 
 NUMPY: Library = Numpy()
@@ -212,7 +223,7 @@ def _has_plain_strides(array: Array) -> bool:
     return all(stride % (array.itemsize or 1) == 0 for stride in array.strides)
 
 
-def unowned(flat: Array) -> Array:
+def _unowned(flat: Array) -> Array:
     """View a flat array without keeping it alive. Use the view only while the memory is valid."""
     interface = {"version": 3, "data": (flat.ctypes.data, False), "shape": (flat.nbytes,)}
     raw = np.asarray(SimpleNamespace(__array_interface__=interface | {"typestr": "|u1"}))

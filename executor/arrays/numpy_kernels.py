@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from ...ir.geometry.columns import Ints, spread
 from ...ir.geometry.index_sets import StridedRange
 from ..lowering.program import IndexedCopy, View
+from .library import Work
 
 # The indices and values that are copied at once should fit in the cache.
 _BYTES_AT_ONCE = 2**17
@@ -41,15 +43,15 @@ def has_many_pieces(copy: IndexedCopy) -> bool:
     return pieces > _FEW_PIECES or copy.target.size < pieces * _SMALL_PIECE
 
 
-def copy_by_index(target: NDArray[Any], source: NDArray[Any], copy: IndexedCopy) -> bool:
-    """Copy many small pieces between two flat arrays at once, with NumPy's indexing.
+def indexed_copy(target: NDArray[Any], source: NDArray[Any], copy: IndexedCopy) -> Work | None:
+    """Return a function that copies many small pieces between two flat arrays by indexing.
 
-    Return False, with nothing copied, if a strided copy for each piece would be faster.
+    Return None if a strided copy for each piece would be faster.
     """
     if _Indices not in copy.prepared:
         copy.prepared[_Indices] = _indices_of(copy, target.itemsize)
     if (indices := copy.prepared[_Indices]) is None:
-        return False
+        return None
     unit, to, fro = indices
     if any(flat.ctypes.data % unit.alignment for flat in (target, source)):
         unit = np.dtype(f"V{unit.itemsize}")  # or `take` would first copy all of the source
@@ -57,8 +59,12 @@ def copy_by_index(target: NDArray[Any], source: NDArray[Any], copy: IndexedCopy)
         flat[: len(flat) - len(flat) % (unit.itemsize // flat.itemsize)].view(unit)
         for flat in (target, source)
     )
+    return partial(_copy_by_index, target, source, to, fro)
+
+
+def _copy_by_index(target: NDArray[Any], source: NDArray[Any], to: _Offsets, fro: _Offsets) -> None:
     width = len(to.columns)
-    height = max(_BYTES_AT_ONCE // (width * (unit.itemsize + 8)), 1)
+    height = max(_BYTES_AT_ONCE // (width * (target.itemsize + 8)), 1)
     for top in range(0, len(to.rows), height):
         to_rows, from_rows = to.rows[top : top + height], fro.rows[top : top + height]
         size = len(to_rows) * width
@@ -72,7 +78,6 @@ def copy_by_index(target: NDArray[Any], source: NDArray[Any], copy: IndexedCopy)
         else:
             values = source.take((from_rows[:, None] + fro.columns).ravel(), mode="clip")
         target[(to_rows[:, None] + to.columns).ravel()] = values
-    return True
 
 
 def _indices_of(copy: IndexedCopy, width: int) -> _Indices | None:

@@ -5,7 +5,8 @@ import mmap
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache
+from functools import cache, cached_property, partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -18,10 +19,11 @@ from ...ir.errors import ShardplanError
 from ...ir.layout.layout import Shape
 from ...ir.steps import Order
 from ..lowering.program import Allocation, IndexedCopy, View
-from ..torch_private import foreach_copy, inference_mode
-from .library import SIGNATURES, Library, Metadata, StreamContext, dtype_name
+from ..torch_private import increment_versions, inference_mode, storage_at
+from .library import SIGNATURES, Library, Metadata, StreamContext, Work, dtype_name
 from .numpy import Array, Numpy, carrier_dtype, flat_memory
-from .torch_kernels import copy_on_device, divide
+from .numpy_kernels import indexed_copy
+from .torch_kernels import copies_on_device, divide, in_one_call
 
 TORCH_OPS: dict[Reduction, Callable[..., Tensor]] = {
     "sum": torch.add,
@@ -32,6 +34,7 @@ TORCH_OPS: dict[Reduction, Callable[..., Tensor]] = {
 # NumPy lacks torch's narrow floats, so arrays are converted as integers of the same width.
 _SAME_WIDTH = {1: "uint8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}
 _HOST = torch.device("cpu")
+_IS_CPU = attrgetter("is_cpu")
 _LARGE_BYTES = 2**22
 _HUGE_PAGE_ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)
 
@@ -49,34 +52,45 @@ class DeviceStream(StreamContext):
     library other than torch, `as_the_caller` makes that library's stream current.
     """
 
-    stream: Any
+    is_on_the_host = False
 
     def __init__(
         self,
         device: torch.device,
-        inputs: Sequence[Tensor],
-        outputs: Sequence[Tensor],
+        shards: Sequence[Tensor],
+        inputs: int,
         side: Any = None,
         as_the_caller: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
         self._device, self._streams = device, torch.get_device_module(device)
-        self._outputs, self._as_the_caller = outputs, as_the_caller
-        self._reads_the_host = any(shard.is_cpu for shard in inputs)
+        self._outputs, self._as_the_caller = shards[inputs:], as_the_caller
+        self._reads_the_host = any(map(_IS_CPU, shards))
         self._is_on_the_side = side is not None
         self._end: Any = None
         self._waiting: set[Any] = set()
-        with as_the_caller():
-            self.stream = self._streams.current_stream(device)
-            # A captured graph replays its addresses, so its scratch must come from its own pool.
-            self.can_pool = not is_capturing(device)
         is_torchs = side is None and as_the_caller is nullcontext
         self._is_current = is_torchs and self._streams.current_device() == device.index
         if side is not None:
-            side.wait_stream(self.stream)
+            side.wait_stream(self._callers_stream[0])
             self.stream = side
-            for shard in (*inputs, *outputs):
+            for shard in shards:
                 if not shard.is_cpu:
                     shard.record_stream(side)  # the caller may drop it before the run has ended
+
+    @cached_property
+    def _callers_stream(self) -> tuple[Any, bool]:
+        """The caller's stream, and whether it is being captured. Most blocking runs never ask."""
+        with self._as_the_caller():
+            return self._streams.current_stream(self._device), is_capturing(self._device)
+
+    @cached_property
+    def stream(self) -> Any:  # type: ignore[override]
+        return self._callers_stream[0]
+
+    @property
+    def can_pool(self) -> bool:  # type: ignore[override]
+        # A captured graph replays its addresses, so its scratch must come from its own pool.
+        return not self._callers_stream[1]
 
     def entered(self) -> AbstractContextManager[object]:
         # Switching the device and the stream takes longer than a launch, so avoid it if possible.
@@ -112,8 +126,7 @@ class DeviceStream(StreamContext):
 
 
 class _OnTheHost(StreamContext):
-    def entered(self) -> AbstractContextManager[object]:
-        return inference_mode(True)
+    entered = staticmethod(partial(inference_mode, True))
 
 
 _ON_THE_HOST = _OnTheHost()
@@ -150,8 +163,7 @@ class Torch:
     def metadata(self, array: Tensor) -> Metadata:
         return array.shape, array.stride(), array.dtype, array.device
 
-    def address(self, array: Tensor) -> int:
-        return array.data_ptr()
+    address = staticmethod(Tensor.data_ptr)
 
     def empty(self, shape: Shape, dtype: str, device: Any, order: Order = "C") -> Tensor:
         if order == "C":
@@ -166,9 +178,11 @@ class Torch:
     def for_the_caller(self, array: Tensor) -> Any:
         return array
 
-    def mark_written(self, arrays: Sequence[Tensor]) -> None:
-        """Increment the tensors' version counters, which a receive into them would not do."""
-        torch.autograd.graph.increment_version(arrays)
+    # A receive into a tensor would not increment its version counter.
+    mark_written = staticmethod(increment_versions)
+
+    def aliases(self, arrays: list[Tensor]) -> list[Tensor]:
+        return [array.detach() for array in arrays]
 
     def to_numpy(self, array: Tensor) -> Array:
         raw: Array = array.view(torch_dtype(_SAME_WIDTH[array.element_size()])).numpy()
@@ -201,13 +215,10 @@ class Torch:
         return None if device.type == "cpu" else torch.get_device_module(device).Stream(device)
 
     def context(
-        self, device: Any, inputs: Sequence[Any] = (), outputs: Sequence[Any] = (), side: Any = None
+        self, device: Any, shards: Sequence[Any] = (), inputs: int = 0, side: Any = None
     ) -> StreamContext:
-        return (
-            _ON_THE_HOST
-            if device == _HOST or device.type == "cpu"
-            else DeviceStream(device, inputs, outputs, side)
-        )
+        is_host = device == _HOST or device.type == "cpu"
+        return _ON_THE_HOST if is_host else DeviceStream(device, shards, inputs, side)
 
     def allocation(self, scratch: Tensor, allocation: Allocation) -> Tensor:
         start, stop, dtype = allocation
@@ -221,24 +232,21 @@ class Torch:
             return memory.as_strided(shape, strides, memory.storage_offset() + offset)
         return memory.as_strided(shape, strides)
 
-    def copy(self, target: Tensor, source: Tensor) -> None:
-        if target.is_cpu:
-            target.copy_(source)
-        else:
-            copy_on_device([target], [source])
+    def unowned(self, memories: list[Tensor]) -> list[Tensor] | None:
+        # The allocator of pinned memory must be told of an upload, through a tensor that owns it.
+        has_uploads = len(set(map(_IS_CPU, memories))) > 1
+        if storage_at is None or has_uploads or memories[0].is_meta:
+            return None
+        return list(map(_unowned, memories))
 
-    def copy_all(self, targets: list[Tensor], sources: list[Tensor]) -> None:
+    def copies(self, targets: list[Tensor], sources: list[Tensor]) -> list[Work]:
         if targets[0].is_cpu:
-            foreach_copy(targets, sources)
-        else:
-            copy_on_device(targets, sources)
+            return [in_one_call(targets, sources)]
+        return copies_on_device(targets, sources)
 
-    def tries_indexing(self, copy: IndexedCopy) -> bool:
+    def indexed_copy(self, target: Tensor, source: Tensor, copy: IndexedCopy) -> Work | None:
         """Decline, since on a GPU torch's indexing would need indices as large as the data."""
-        return False
-
-    def copy_by_index(self, target: Tensor, source: Tensor, copy: IndexedCopy) -> bool:
-        return False
+        return None
 
     def fill(self, target: Tensor, value: float) -> None:
         target.fill_(value)
@@ -254,6 +262,14 @@ class Torch:
         if not target.is_cpu:
             left, right = uploaded(left, target.device), uploaded(right, target.device)
         TORCH_OPS[op](left, right, out=target)
+
+
+def _unowned(tensor: Tensor) -> Tensor:
+    """View a tensor without keeping it alive. Use the view only while the memory is valid."""
+    assert storage_at is not None
+    owner = tensor.untyped_storage()
+    storage = storage_at(owner.data_ptr(), tensor.device, owner.nbytes())
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def uploaded(piece: Tensor, device: torch.device) -> Tensor:
@@ -297,23 +313,20 @@ class _OnNumpyArrays(Torch):
             return None
         return [self.to_numpy(view) if isinstance(view, Tensor) else view for view in views]
 
-    def copy(self, target: Any, source: Any) -> None:
-        if arrays := self._as_numpy(target, source):
-            self._numpy.copy(*arrays)
-        else:
-            super().copy(target, source)
-
-    def copy_all(self, targets: list[Any], sources: list[Any]) -> None:
+    def copies(self, targets: list[Any], sources: list[Any]) -> list[Work]:
+        works: list[Work] = []
         for target, source in zip(targets, sources, strict=True):
-            self.copy(target, source)
+            if arrays := self._as_numpy(target, source):
+                works += self._numpy.copies(arrays[:1], arrays[1:])
+            else:
+                works.append(in_one_call([target], [source]))
+        return works
 
-    def tries_indexing(self, copy: IndexedCopy) -> bool:
-        return True  # its views are not kept, and each takes longer than a small copy
-
-    def copy_by_index(self, target: Tensor, source: Tensor, copy: IndexedCopy) -> bool:
+    def indexed_copy(self, target: Tensor, source: Tensor, copy: IndexedCopy) -> Work | None:
+        """Index even for few pieces, as a copy by torch takes longer than one by NumPy."""
         if target.dim() == 2:
-            return False
-        return self._numpy.copy_by_index(self.to_numpy(target), self.to_numpy(source), copy)
+            return None
+        return indexed_copy(self.to_numpy(target), self.to_numpy(source), copy)
 
     def fill(self, target: Any, value: float) -> None:
         if arrays := self._as_numpy(target):
@@ -323,30 +336,24 @@ class _OnNumpyArrays(Torch):
 
     def scale(self, target: Any, source: Any, by: float, divides: bool) -> None:
         if arrays := self._as_numpy(target, source):
-            with np.errstate(all="ignore"):
-                self._numpy.scale(arrays[0], arrays[1], by, divides)
+            self._numpy.scale(arrays[0], arrays[1], by, divides)
         else:
             super().scale(target, source, by, divides)
 
     def combine(self, target: Any, left: Any, right: Any, op: Reduction) -> None:
         if arrays := self._as_numpy(target, left, right):
-            with np.errstate(all="ignore"):
-                self._numpy.combine(arrays[0], arrays[1], arrays[2], op)
+            self._numpy.combine(arrays[0], arrays[1], arrays[2], op)
         else:
             super().combine(target, left, right, op)
 
 
 def _signature(tensor: Tensor) -> Hashable:
-    if tensor.layout is not torch.strided or tensor.is_nested:
+    if tensor.requires_grad or tensor.is_conj() or tensor.is_neg():
         return None
-    return (
-        tensor.shape,
-        tensor.stride(),
-        tensor.dtype,
-        tensor.device,
-        tensor.requires_grad or tensor.is_conj() or tensor.is_neg(),
-        not tensor.untyped_storage().nbytes(),
-    )
+    try:
+        return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+    except RuntimeError:  # a sparse tensor has no storage, and a nested one no shape
+        return None
 
 
 TORCH: Library = Torch()

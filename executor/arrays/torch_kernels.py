@@ -3,11 +3,13 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ..torch_private import foreach_copy
+from .library import Work
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _WIDEST = max(_INTEGERS)
@@ -17,18 +19,19 @@ _FUSED_CASTS = frozenset(
 )
 
 
-def copy_on_device(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """Copy each source to its target on a device. A source may be in host memory.
+def copies_on_device(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> list[Work]:
+    """Return the launches that copy each source to its target. A source may be in host memory.
 
     Contiguous pairs go into fused copies. Strided pairs are copied separately, since a single one
     would make torch give up fusing the whole list.
     """
+    launches: list[Work] = []
     fused: dict[object, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
     for target, source in zip(targets, sources, strict=True):
         to, of = target.dtype, source.dtype
         is_flat = target.is_contiguous() and source.is_contiguous()
         if source.is_cpu:
-            target.copy_(source, non_blocking=True)
+            launches.append(partial(target.copy_, source, non_blocking=True))
             continue
         if to is of:
             target, source = _as_integers(target, source)
@@ -37,12 +40,15 @@ def copy_on_device(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None
             group[0].append(target)
             group[1].append(source)
         else:
-            target.copy_(source)
-    for fused_targets, fused_sources in fused.values():
-        if len(fused_targets) == 1:
-            fused_targets[0].copy_(fused_sources[0])
-        else:
-            foreach_copy(fused_targets, fused_sources)
+            launches.append(partial(target.copy_, source))
+    return launches + [in_one_call(*group) for group in fused.values()]
+
+
+def in_one_call(targets: list[Tensor], sources: list[Tensor]) -> Work:
+    """Return a function that makes all these copies in a single call of torch."""
+    if len(targets) == 1:
+        return partial(targets[0].copy_, sources[0])
+    return partial(foreach_copy, targets, sources)
 
 
 def _as_integers(target: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:

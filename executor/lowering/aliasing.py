@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain
+from operator import mul
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -42,7 +43,7 @@ class Extent(NamedTuple):
         """The number of elements from the array's lowest address to its highest, gaps included."""
         if 0 in self.shape:
             return 0
-        return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
+        return 1 + sum(map(mul, self.shape, self.strides)) - sum(self.strides)
 
     @property
     def is_dense(self) -> bool:

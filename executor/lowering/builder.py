@@ -171,10 +171,8 @@ class _Builder:
             wholes += shards
             dtypes += [DTYPES[end.dtype]] * len(shards)
             views = self._shards[end.name, None] = {}
-            for row, shard, offsets in table.places_of(self.rank):
-                view = (
-                    shards[shard].part(offsets, table.shape(row)) if table.cells else shards[shard]
-                )
+            for row, shard, offsets, shape in table.places_of(self.rank):
+                view = shards[shard].part(offsets, shape) if table.cells else shards[shard]
                 views[row] = view.in_order(lowering.order)
         self._shared = self._shared_memory(overlaps, wholes, dtypes) if overlaps else None
         self.phases: list[ProgramPhase] = []
@@ -244,12 +242,12 @@ class _Builder:
         messages: dict[int, list[Message]] = defaultdict(list)
         for (call, _, wire), rounds in by_call.items():
             if call.kind and (
-                collective := self._collective(call, self._emitter(rounds, wire, work))
+                collective := self._collective(call, self._emitter(call, rounds, wire, work))
             ):
                 calls.append(collective)
         for key in sorted((k for k in by_call if k[0].kind is None), key=lambda k: k[1:]):
             call, _, wire = key
-            messages[call.group] += emit_messages(self._emitter(by_call[key], wire, work))
+            messages[call.group] += emit_messages(self._emitter(call, by_call[key], wire, work))
         for group, posted in sorted(messages.items()):
             calls += (
                 in_batches(posted, group, self.rank, lowering.message_groups[group])
@@ -266,18 +264,20 @@ class _Builder:
     def _collective(self, call: BackendCall, emitter: Emitter) -> Collective | None:
         capabilities = self.lowering.capabilities
         if call.kind == "all_to_all":
-            return emit_all_to_all(
-                emitter, call.group, capabilities, least_scratch=self.least_scratch
-            )
+            return emit_all_to_all(emitter, call, capabilities, least_scratch=self.least_scratch)
         return emit_collective(emitter, call, capabilities.groups[call.group])
 
-    def _emitter(self, rounds: Sequence[Round], wire: DType, work: PhaseWork) -> Emitter:
+    def _emitter(
+        self, call: BackendCall, rounds: Sequence[Round], wire: DType, work: PhaseWork
+    ) -> Emitter:
         now = len(self.phases)
         # A wider dtype goes at the low end of the scratch, which is aligned whatever its size.
         staging = self.memory.new(wire, now, now, high=now % 2 == 0)
         wide = dict.fromkeys(wire.accumulator(round_.output.dtype) for round_ in rounds)
         accumulators = {dtype: self.memory.new(dtype, now, now, high=False) for dtype in wide}
-        return Emitter(rounds, self.rank, work, staging, accumulators, self._shared)
+        is_regular = call.is_even or call.kind not in (None, "all_to_all")
+        arguments = rounds, self.rank, work, staging, accumulators, self._shared
+        return Emitter(*arguments, needs_own_pieces=is_regular)
 
     def _round(
         self, reshard: Reshard, index: int, outputs: dict[tuple[DType, int], Temporary]

@@ -180,14 +180,15 @@ def _scaling(flat: View, pieces: Sequence[tuple[float, int]]) -> Iterator[Instru
 
 
 def emit_all_to_all(
-    emitter: Emitter, group: int, capabilities: Capabilities, *, least_scratch: bool
+    emitter: Emitter, call: BackendCall, capabilities: Capabilities, *, least_scratch: bool
 ) -> Collective:
     """Emit an irregular exchange as one all_to_all. Members with nothing to send call it too.
 
     The data that a rank keeps also goes through the call, if that lets one strided copy pack or
-    unpack everything. With `least_scratch`, it does so only if that takes no more scratch.
+    unpack everything. With `least_scratch`, it does so only if that takes no more scratch. In
+    an even call it always does.
     """
-    members, rank = capabilities.groups[group], emitter.rank
+    members, rank = capabilities.groups[call.group], emitter.rank
     splits = _SplitFormat(emitter.staging, capabilities)
     outgoing = [emitter.sends[member] for member in members]
     incoming = [emitter.receives[member] for member in members]
@@ -206,6 +207,7 @@ def emit_all_to_all(
         sends_to_self = kept <= received if packs else kept <= sent or not unpacks
     is_in_place = any(result.target == result.terms[term] for result, term, _ in incoming[place])
     sends_to_self = sends_to_self and not (capabilities.takes_offsets or is_in_place)
+    sends_to_self = sends_to_self or call.is_even
     if not sends_to_self:
         outgoing[place], incoming[place], sizes[place] = [], [], 0
 
@@ -221,13 +223,14 @@ def emit_all_to_all(
     emitter.combine(sends_to_self)
     return Collective(
         "all_to_all",
-        group,
+        call.group,
         source.flat,
         target.flat,
         target_counts=target.counts,
         target_offsets=target.offsets,
         source_counts=source.counts,
         source_offsets=source.offsets,
+        is_even=call.is_even,
     )
 
 

@@ -80,7 +80,10 @@ class Emitter:
         staging: Temporary,
         accumulators: Mapping[DType, Temporary],
         shared: SharedMemory | None,
+        *,
+        needs_own_pieces: bool,
     ) -> None:
+        """List the pieces. Those that stay in place are left out, unless the call needs them."""
         self.shared = shared
         self.rank, self.work, self.staging, self.accumulators = rank, work, staging, accumulators
         self.sends: dict[int, list[Outgoing]] = defaultdict(list)
@@ -93,7 +96,10 @@ class Emitter:
                     self.sends[pair.peer].append(
                         Outgoing(round_.source(pair, piece), narrows, pair.factor)
                     )
-            for _, terms in groupby(round_.transfers.receives, lambda p: (p.output_row, p.region)):
+            receives = round_.transfers.receives
+            if shared and not needs_own_pieces:
+                receives = [pair for pair in receives if not _stays_whole(round_, pair, shared)]
+            for _, terms in groupby(receives, lambda pair: (pair.output_row, pair.region)):
                 self._add_results(round_, list(terms), narrows)
 
     def _add_results(self, round_: Round, pairs: Sequence[ShardPair], narrows: bool) -> None:
@@ -182,6 +188,16 @@ class Emitter:
         if source != result.target and not result.stays:
             copies = self.work.overwrites.copies if result.overwrites else work.copies
             copies.append((result.target, source))
+
+
+def _stays_whole(round_: Round, pair: ShardPair, shared: SharedMemory) -> bool:
+    """Tell, without listing its pieces, whether all that a pair shares is in its place already."""
+    transfers = round_.transfers
+    if transfers.op or pair.factor != 1 or pair.output_row in transfers.unfilled:
+        return False
+    held = round_.input.origin(pair.input_row) if pair.input_row in round_.input.shards else None
+    wanted = held and round_.output.origin(pair.output_row)
+    return bool(held and wanted and shared.coincide(held, wanted))
 
 
 def _stays(

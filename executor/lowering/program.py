@@ -171,6 +171,8 @@ class Collective(NamedTuple):
     target_offsets: tuple[int, ...] = ()
     source_counts: tuple[int, ...] = ()
     source_offsets: tuple[int, ...] = ()
+    is_even: bool = False
+    """Whether all members of an all_to_all know that every count, on every rank, is the same."""
 
 
 class ProgramPhase(NamedTuple):

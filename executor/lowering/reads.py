@@ -17,7 +17,7 @@ from ...ir.geometry.index_sets import IndexSet, shared_ranges
 from ...ir.geometry.strided_copies import StridedView, position_of
 from ...ir.layout.layout import shard_table
 from ...ir.plan import Plan
-from ...ir.verify import verify_values
+from ...ir.verify import proven
 from .transfers import check_pieces, transfer_list
 
 _PEERS_AT_ONCE = 16
@@ -67,14 +67,14 @@ def pieces_of(
 
     For a peer and a shard of the plan, `stored` gives the peer's real shard and the view of it.
     """
-    (reshard,) = verify_values(plan).reshards
+    (reshard,) = proven(plan).reshards
     source, target = (shard_table(end.layout) for end in (reshard.input, reshard.output))
     shard_of, shapes = places(source.rank).tolist(), target.shapes_of(rank)
     place_of = {place.row: place for place in target.places_of(rank)}
     rows: list[tuple[object, ...]] = []
     for pair in transfer_list(reshard, rank).receives:
         regions = source.region(pair.input_row), target.region(pair.output_row)
-        by_dim, (_, box, offsets) = list(map(_runs, *regions)), place_of[pair.output_row]
+        by_dim, (_, box, offsets, _) = list(map(_runs, *regions)), place_of[pair.output_row]
         check_pieces(len(rows) + math.prod(map(len, by_dim)))
         shard, (_, strides, first) = stored(pair.peer, shard_of[pair.input_row])
         for runs in product(*by_dim):

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...ir.caches import cached
 from ...ir.calls import NO_GROUP, REDUCING_KINDS, MoveShards, ProcessGroups, call_for
 from ...ir.dtypes import DTYPES, Reduction
 from ...ir.kinds import IRREGULAR_KINDS, REGULAR_KINDS, Kind
@@ -54,7 +55,7 @@ class Capabilities:
 
     def among(self, participants: Sequence[int]) -> ProcessGroups:
         """Return the process groups that can be used when only these ranks make a call."""
-        return ProcessGroups.listed(self.groups, self.axes, participants)
+        return _groups_among(self, tuple(participants))
 
     @cached_property
     def digest(self) -> str:
@@ -64,6 +65,11 @@ class Capabilities:
 
 
 MESSAGES_ONLY = Capabilities()
+
+
+@cached(16)
+def _groups_among(capabilities: Capabilities, participants: tuple[int, ...]) -> ProcessGroups:
+    return ProcessGroups.listed(capabilities.groups, capabilities.axes, participants)
 
 
 class BackendCall(NamedTuple):
@@ -76,6 +82,8 @@ class BackendCall(NamedTuple):
     root: int | None = None
     scales_first: bool = False
     """Whether an average's factors are applied before the sum, and not after it."""
+    is_even: bool = False
+    """Whether it is an all_to_all in which all ranks send equal pieces, also to themselves."""
 
 
 class _Decision(NamedTuple):
@@ -116,7 +124,7 @@ class Selector:
     def _choose(self, step: Step, reshards: Sequence[Reshard], rank: int) -> _Decision:
         if not step.groups:
             return _Decision(None)
-        capabilities, cover = self.capabilities, self._groups.covering(reshards[0].routing())
+        capabilities, cover = self.capabilities, self._groups.covering(step.groups)
         if cover is None:
             return _Decision(BackendCall(), NO_GROUP)
         if (group := int(cover.number[rank]) if rank < len(cover.number) else -1) < 0:
@@ -139,9 +147,10 @@ class Selector:
             return "its tensors need different collectives" if len(calls) > 1 else None
 
         kind, obstacle = call_for(step.kind, step.staging, self._groups, cover, misfit, offsets)
-        return _Decision(
-            calls.pop() if kind in REGULAR_KINDS else BackendCall(group, kind), obstacle
-        )
+        if kind in REGULAR_KINDS:
+            return _Decision(calls.pop())
+        is_even = bool(kind) and step.staging == "even" and cover.exact and not offsets
+        return _Decision(BackendCall(group, kind, is_even=is_even), obstacle)
 
     def _is_simple(self, step: Step, reshard: Reshard) -> bool:
         """Tell whether a step moves one tensor in one round, with one block per pair of ranks.

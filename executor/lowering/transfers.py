@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -163,6 +164,14 @@ class BufferChunk:
         if self.pipelined:
             return tuple(map(size_of, self.region(row)))
         return self.table.shape(row)[:: self._step]
+
+    def origin(self, row: int) -> View | None:
+        """Return where the tensor's first element would lie in a row's shard, if that is a box."""
+        view, corners = self.shards[row], self.table.corners
+        if corners is None:
+            return None
+        skipped = sum(map(operator.mul, corners[row].tolist()[:: self._step], view.strides))
+        return View(view.memory, view.offset - skipped, (), view.strides)
 
     def replicas(self, row: int) -> list[int]:
         """Return this rank's rows that hold the same values as a row."""

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ...ir.geometry.columns import Ints, ints
+from ..arrays.library import copy_all
 from ..arrays.torch import TORCH, torch_dtype
 from ..lowering.reads import Read, run_lengths, strides_of
 from ..transports.transport import Wait
@@ -97,7 +98,7 @@ class ReceiveBuffer:
         for device, pairs in staged.items():
             flat = used.to(device, non_blocking=device.type != "cpu").view(self._dtype)
             sources = [flat[start : start + one.numel()].view(one.shape) for one, start in pairs]
-            TORCH.copy_all([target for target, _ in pairs], sources)
+            copy_all(TORCH, [target for target, _ in pairs], sources)
         return set(staged)
 
 

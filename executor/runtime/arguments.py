@@ -3,7 +3,6 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property
 from itertools import chain, compress, pairwise
-from operator import is_
 from typing import Any
 
 from ...ir.caches import cached
@@ -16,9 +15,11 @@ from ..arrays.library import SIGNATURES, Library, Metadata, dtype_name, order_of
 from ..arrays.numpy import NUMPY
 from ..lowering.aliasing import Extent, Overlaps, check_aliasing, find_overlaps
 from ..lowering.program import strides_in
-from .executable import BUFFERS_KEPT, Executable, remember
+from .executable import Executable, remember
 
 INPUTS, OUTPUTS = 0, 1
+# Arrays that are checked at every run, as parameters are, seldom take turns with many others.
+_SETS_KEPT = 8
 
 Counts = tuple[int, ...]
 """For each tensor of the plan, how many input (or output) arrays a rank passes."""
@@ -57,8 +58,6 @@ def is_named(executable: Executable, given: Any) -> bool:
 
 def _in_order(given: Any, executable: Executable, rank: int) -> tuple[list[Any], Counts]:
     """List a rank's inputs or outputs in the order of the plan's tensors, with a count for each."""
-    if type(given) in SIGNATURES and not executable.named:
-        return [given], (1,)
     if not is_named(executable, given):
         values = listed(given)
         return values, (len(values),)
@@ -221,16 +220,19 @@ class Binding:
 
         `addresses` has that of each shard's first element.
         """
+        if self.new_outputs:
+            return ()
         if (overlaps := self._passed.get(addresses)) is not None:
             return overlaps
         if self._passed:  # no output overlaps itself, so only the distances matter
             pairs = zip(addresses, self._reaches, strict=True)
             spans = sorted([(address + low, address + high) for address, (low, high) in pairs])
             if all(a[1] <= b[0] for a, b in pairwise(spans)):
-                return remember(self._passed, addresses, (), BUFFERS_KEPT)
+                return remember(self._passed, addresses, (), _SETS_KEPT)
         extents = self._extents(addresses)
         check_aliasing(extents[self.inputs :], self._names[self.inputs :])
-        return remember(self._passed, addresses, find_overlaps(extents, self.inputs), BUFFERS_KEPT)
+        overlaps = find_overlaps(extents, self.inputs)
+        return remember(self._passed, addresses, overlaps, _SETS_KEPT)
 
     def _extents(self, addresses: Sequence[int]) -> list[Extent]:
         return [
@@ -263,14 +265,9 @@ def bind(
     """Check a rank's arguments. Return their binding, and the shards of `local` and then `out`."""
     inputs, input_counts = _in_order(local, executable, rank)
     outputs, output_counts = ([], None) if out is None else _in_order(out, executable, rank)
-    given = inputs + outputs
-    signatures = [SIGNATURES.get(type(array), _no_signature)(array) for array in given]
-    known = rank, library, input_counts, output_counts, *signatures
-    if binding := executable.bindings.get(known):
-        return binding, given if binding.are_all_shards else [*compress(given, binding.is_shard)]
     arrays: list[Any] = []
     described: tuple[Metadata, ...] = ()
-    if given:
+    if given := inputs + outputs:
         library = library or library_of(given[0], f"Rank {rank}'s shard")
         arrays += map(library.accept_input, inputs, _titles(executable, rank, INPUTS, input_counts))
         if output_counts:
@@ -281,9 +278,21 @@ def bind(
     key = rank, library, input_counts, output_counts, described
     binding = executable.bindings.get(key)
     binding = binding or remember(executable.bindings, key, Binding(executable, *key))
-    if all(signatures) and all(map(is_, arrays, given)):
-        remember(executable.bindings, known, binding)
     return binding, list(compress(arrays, binding.is_shard))
+
+
+def signed(given: Any, executable: Executable, rank: int) -> tuple[list[Any], Hashable]:
+    """List a rank's inputs or outputs, with a key that is equal only for the same memory and form.
+
+    The key is None if an array must be checked at every run.
+    """
+    if signature := SIGNATURES.get(type(given)):
+        return [given], signature(given)
+    if given is None:
+        return [], ()
+    arrays, counts = _in_order(given, executable, rank)
+    signatures = [SIGNATURES.get(type(array), _no_signature)(array) for array in arrays]
+    return arrays, (counts, *signatures) if all(signatures) else None
 
 
 def _no_signature(array: Any) -> None:

@@ -11,14 +11,14 @@ from ...ir.caches import on_clear
 from ...ir.errors import ShardplanError, brief
 from ...ir.plan import Plan
 from ...ir.routing import Groups
-from ..arrays.library import Library, StreamContext
+from ..arrays.library import StreamContext
 from ..lowering.program import Program
 from ..transports import TRANSPORTS, load_transport
 from ..transports.transport import NOT_A_MEMBER, Transport
 from .executable import Executable, remember
 from .failures import FailedCalls
 from .handles import RunQueue
-from .interpreter import Pool
+from .interpreter import Pool, Scratch
 
 logger = logging.getLogger("shardplan")
 
@@ -33,7 +33,8 @@ class _WorldState:
 
     def __init__(self) -> None:
         self.runs = RunQueue()
-        self.pools: dict[tuple[Library, Any, Hashable], Pool] = {}
+        self.pools: dict[object, Pool] = {}
+        """The host's scratch by its library, and a device's by that device and a stream."""
         self.executables: dict[int, tuple[Executable, weakref.ref[Plan]]] = {}
         self.side_streams: dict[Any, Any] = {}
         self.logged_warnings: set[str] = set()
@@ -82,23 +83,33 @@ class Communicator:
 
         The key is the plan's identity, since hashing a plan would take longer than a small run.
         """
-        executables, key = self.world.executables, id(plan)
-        if (entry := executables.get(key)) is None:
-            entry = Executable(plan), weakref.ref(plan, lambda _: executables.pop(key, None))
-            executables[key] = entry
-        return entry[0]
+        return (self.world.executables.get(id(plan)) or self._verified(plan))[0]
 
-    def pool(self, transport: Transport, context: StreamContext, program: Program) -> Pool:
-        """Return the pool from which a run takes its scratch.
+    def _verified(self, plan: Plan) -> tuple[Executable, weakref.ref[Plan]]:
+        executables, key = self.world.executables, id(plan)
+        executables[key] = Executable(plan), weakref.ref(plan, lambda _: executables.pop(key, None))
+        return executables[key]
+
+    def scratch(self, transport: Transport, context: StreamContext, program: Program) -> Scratch:
+        """Return the scratch for a run.
 
         Host memory is pooled to avoid page faults. On a GPU, torch's allocator is the better pool,
         except for messages: it holds their memory back until they have run, so a host that runs
         ahead would take a new block for every run.
         """
-        if context.stream is not None and not (context.can_pool and program.message_groups):
-            return Pool(transport.library, transport.device)
-        pools, key = self.world.pools, (transport.library, transport.device, context.stream)
-        return pools.get(key) or remember(pools, key, Pool(*key[:2]), _MOST_POOLS)
+        size = program.scratch_bytes
+        if context.is_on_the_host:
+            return self._pool(transport.library, transport).take(size)
+        with context.entered():  # an allocator's block belongs to the stream that takes it
+            if program.message_groups and context.can_pool:
+                return self._pool((transport.device, context.stream), transport).take(size)
+            return Scratch(transport.library, transport.device, size)
+
+    def _pool(self, key: object, transport: Transport) -> Pool:
+        if (pool := self.world.pools.get(key)) is None:
+            pool = Pool(transport.library, transport.device)
+            remember(self.world.pools, key, pool, _MOST_POOLS)
+        return pool
 
     def side_stream(self, transport: Transport) -> Any:
         """Return the stream for a device's asynchronous runs, or None for the host."""
@@ -131,16 +142,27 @@ class Communicator:
             return 0
         if self.failed_calls.unsettled:
             self.failed_calls.settle(executable.participants, self.transport)
-        self.transport.meet(executable.participants)
-        return self.failed_calls.number(executable.ranks_digest)
+        numbers, ranks = self.failed_calls.numbers, executable.ranks_digest
+        if ranks not in numbers:
+            self.transport.meet(executable.participants)
+        numbers[ranks] += 1
+        return numbers[ranks]
 
     def record_failed_call(
-        self, executable: Executable, error: BaseException, number: int | None = None
+        self,
+        executable: Executable,
+        error: BaseException,
+        number: int | None = None,
+        memory: object = None,
     ) -> None:
-        """Record that a plan's call raised here. Pass its `number` only if nothing was sent."""
+        """Record that a plan's call raised here.
+
+        Pass its `number` if nothing was sent, and otherwise the `memory` of its calls.
+        """
         if executable.communicates and not self.transport.is_fake:
             key = None if number is None else f"{executable.ranks_digest}/{number}"
-            self.failed_calls.record(key, set(executable.participants) - {self.rank}, error)
+            peers = set(executable.participants) - {self.rank}
+            self.failed_calls.record(key, peers, error, memory)
 
     def recording_failures(self, ranks: Sequence[int]) -> AbstractContextManager[None]:
         """Treat an error in the block as a failed call among `ranks` that has sent nothing."""
@@ -160,6 +182,7 @@ class Communicator:
         """Finish this group's runs, and then release what its transport holds."""
         self.runs.finish_all_of(self)
         self.transport.close()
+        self.failed_calls.numbers.clear()  # so that a later call meets, and is refused there
 
 
 def communicator_for(group: Any) -> Communicator | None:
@@ -172,7 +195,10 @@ def communicator_for(group: Any) -> Communicator | None:
     for library, module in TRANSPORTS.items():
         kind = sys.modules.get(library) and load_transport(module)
         if kind and (resolved := kind.resolve(group)) is not None:
-            return None if resolved is NOT_A_MEMBER else _stored_communicator(resolved, kind)
+            if resolved is NOT_A_MEMBER:
+                return None
+            known: Communicator | None = kind.state_of(resolved).get("communicator")
+            return known or _stored_communicator(resolved, kind)
     if group is None:
         raise ShardplanError(
             "No process group exists, so no rank can be reached; call "

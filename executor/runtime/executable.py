@@ -1,11 +1,10 @@
 """A verified plan with its lowered programs, cached so that a run computes no geometry."""
 
 import hashlib
-import json
 import logging
-from collections.abc import Hashable
+from collections.abc import Hashable, Sized
 from functools import cached_property
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
 
 from ...ir.dtypes import DTYPES
@@ -14,9 +13,11 @@ from ...ir.geometry.columns import largest
 from ...ir.layout.layout import Layout, Shape, shard_table
 from ...ir.plan import Plan
 from ...ir.protocol import PROTOCOL
-from ...ir.records import distinct, write_records
-from ...ir.steps import buffers_of
-from ...ir.verify import verify_values
+from ...ir.records import are_many, distinct, write_records
+from ...ir.routing import Groups
+from ...ir.serialize import as_json
+from ...ir.steps import Buffer, Move, Step, buffers_of
+from ...ir.verify import proven
 from ..lowering.aliasing import Overlaps
 from ..lowering.builder import Lowering
 from ..lowering.functional import FunctionalStep, emit_functional
@@ -28,8 +29,8 @@ logger = logging.getLogger("shardplan")
 Key = TypeVar("Key")
 Value = TypeVar("Value")
 _CACHED = 64
-BUFFERS_KEPT = 8
-"""How many sets of buffers a plan remembers. A time step often alternates between a few arrays."""
+# A model may run one plan in each of its layers, so a plan remembers many sets of addresses.
+_MOST_SETS, _FEWEST_SETS, _MOST_ADDRESSES = 256, 2, 2**14
 
 
 class ShardShapes(NamedTuple):
@@ -47,8 +48,9 @@ class Executable:
     """
 
     def __init__(self, plan: Plan) -> None:
-        self._schedule = verify_values(plan)
+        self._schedule = proven(plan)
         self.tensors, self.steps, self.participants = plan.tensors, plan.steps, plan.participants
+        self.members = frozenset(self.participants)
         self.named, self.names = plan.named, [tensor.name for tensor in plan.tensors]
         self.communicates = any(step.groups for step in plan.steps)
         self.titles: dict[Hashable, tuple[str, ...]] = {}
@@ -58,7 +60,10 @@ class Executable:
         self._budget = scratch if limit is None else min(scratch, limit)
         self.adjoint: Plan | None = None
         """The plan of the backward pass, once autograd has made it."""
-        self.bindings: dict[Any, Any] = {}
+        self.bindings: dict[object, Any] = {}
+        """The outcome of checking arrays, by their metadata."""
+        self.checked_arguments: dict[Hashable, Any] = {}
+        """What a run needs, by its transport and by the addresses and metadata of its arrays."""
         self._shards: dict[int, tuple[ShardShapes, list[ShardShapes]]] = {}
         self._lowerings: dict[tuple[int, Capabilities], Lowering] = {}
         self._functional: dict[Hashable, list[FunctionalStep] | None] = {}
@@ -67,12 +72,30 @@ class Executable:
     @cached_property
     def digest(self) -> str:
         """A hash of what moves where. It omits costs, as machines may round them differently."""
-        parts: Any = write_records(self.tensors, self.steps, leave_out=("strategy", "cost"))
-        if parts is None:
-            parts = [tensor.model_dump_json(exclude={"strategy"}) for tensor in self.tensors]
-            parts += (step.model_dump_json(exclude={"cost"}) for step in self.steps)
-        text = json.dumps([PROTOCOL, self.is_adjoint, self.order, parts])
+        left_out = "strategy", "cost"
+        records = are_many(self.tensors) and write_records(self.tensors, self.steps, left_out)
+        text = repr([PROTOCOL, self.is_adjoint, self.order, records or self._contents()])
         return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+    def _contents(self) -> list[object]:
+        """List the tensors and the steps as plain values, with each layout and grouping once."""
+        layouts: dict[Layout | None, int] = {None: 0}
+        groups: dict[Groups, int] = {}
+
+        def buffer(one: Buffer) -> object:
+            return one.name, layouts.setdefault(one.layout, len(layouts)), one.dtype
+
+        def move(one: Move) -> object:
+            via = layouts.setdefault(one.via, len(layouts))
+            return one.tensor, buffer(one.input), buffer(one.output), one.reduce, via, one.slices
+
+        def step(one: Step) -> object:
+            where = groups.setdefault(one.groups, len(groups)), dict(one.replicas)
+            return one.kind, where, one.rounds, one.start, one.staging, list(map(move, one.moves))
+
+        tensors = [(t.name, buffer(t.source), buffer(t.target)) for t in self.tensors]
+        steps = list(map(step, self.steps))
+        return [tensors, steps, list(groups), [layout and as_json(layout) for layout in layouts]]
 
     @cached_property
     def tag(self) -> int:
@@ -163,6 +186,20 @@ class Executable:
             *(rank, len(program.phases), program.scratch_bytes),
         )
         return remember(self._programs, key, program)
+
+
+def remember_addresses(
+    cached: dict[Key, Value], key: Key, value: Value, addresses: Sized, most: int = _MOST_SETS
+) -> Value:
+    """Store a value for a set of addresses, of which a dict has the fewer the larger they are.
+
+    It evicts an arbitrary entry, as a loop over a few sets too many would never find the oldest.
+    """
+    fitting = max(_MOST_ADDRESSES // (len(addresses) or 1), _FEWEST_SETS)
+    if len(cached) >= min(fitting, most, _MOST_SETS):
+        del cached[next(islice(cached, hash(key) % len(cached), None))]
+    cached[key] = value
+    return value
 
 
 def remember(cached: dict[Key, Value], key: Key, value: Value, most: int = _CACHED) -> Value:

@@ -1,19 +1,24 @@
 """Prepares a run: checks the caller's arguments, and has the ranks compare their plans."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import compress
+from operator import is_
 from typing import Any, NamedTuple
 
 from ...ir.calls import NO_GROUP, OTHER_GROUPS, calls_on_nccl
 from ...ir.errors import PeerError, ShardplanError, brief, warn
 from ...ir.plan import Plan
+from ..lowering.aliasing import Overlaps
 from ..lowering.builder import Lowering
-from .arguments import bind, is_named, result_of
+from ..transports.transport import Transport
+from .arguments import Binding, bind, is_named, result_of, signed
 from .communicator import Communicator
-from .executable import BUFFERS_KEPT, Executable, remember
+from .executable import Executable, remember, remember_addresses
 from .handles import Prepared, Run
 from .handshake import gathering_groups, handshake
 from .interpreter import Routine
 
+_PROGRAMS_KEPT = 8
 _FORTRAN_ADVICE = (
     "The arrays are in Fortran order, but the plan packs them in C order, which can take several "
     'times as long; plan with order="F".'
@@ -65,7 +70,7 @@ def prepare_run(
     # Also on a rank with no part in this run, as its peers may wait for an earlier one.
     communicator.runs.flush()
     _check_size(executable, communicator)
-    if not any(executable.shards(communicator.rank)):
+    if communicator.rank not in executable.members:
         bind(executable, communicator.rank, None, arguments()[1])
         return None
     number, run = communicator.begin_call(executable), None
@@ -87,27 +92,49 @@ def prepare_run(
 def _new_run(executable: Executable, arguments: Arguments, communicator: Communicator) -> Run:
     """Check this rank's arguments, and allocate its outputs unless it has passed `out`."""
     (local, out), rank = arguments(), communicator.rank
-    binding, shards = bind(executable, rank, local, out)
-    transport = communicator.transport.on(binding.device)
-    caller = binding.library or transport.library
-    addresses = () if out is None else tuple(map(caller.address, shards))
-    overlaps = binding.overlaps(addresses) if addresses else ()
-    key = transport, transport.capabilities, overlaps
-    if (prepared := binding.prepared.get(key)) is None:
-        program = executable.program(rank, binding.strides, transport.capabilities, overlaps)
-        lowering = executable.lowering(rank, transport.capabilities)
-        routine = Routine(program, len(binding.strides), caller, transport, lowering)
-        is_slow = binding.is_in_fortran_order and executable.order == "C"
-        prepared = Prepared(routine, transport, caller, binding.inputs)
-        prepared.wants_fortran_order = is_slow and executable.communicates
-        remember(binding.prepared, key, prepared, BUFFERS_KEPT)
+    shards, of_inputs = signed(local, executable, rank)
+    outputs, of_outputs = signed(out, executable, rank)
+    shards += outputs
+    key = communicator.transport, of_inputs, of_outputs
+    if checked := executable.checked_arguments.get(key):
+        binding, prepared, addresses = checked
+        shards = shards if binding.are_all_shards else list(compress(shards, binding.is_shard))
+    else:
+        given = shards
+        binding, shards = bind(executable, rank, local, out)
+        transport = communicator.transport.on(binding.device)
+        addresses = tuple(map((binding.library or transport.library).address, shards))
+        prepared = _prepared(executable, binding, binding.overlaps(addresses), transport)
+        # With no array the run uses the current device, and a converted array is new every time.
+        is_as_given = given and all(map(is_, shards, compress(given, binding.is_shard)))
+        if is_as_given and None not in key:
+            checked = binding, prepared, addresses
+            remember_addresses(executable.checked_arguments, key, checked, given)
     if out is not None:
         result = out if len(shards) > binding.inputs else None
-        return Run(prepared, executable, communicator, shards, result, addresses)
-    device, order = transport.device, executable.order
+        return Run(prepared, executable, communicator, shards, addresses, result, False)
+    caller, device, order = prepared.caller, prepared.transport.device, executable.order
     outputs = [caller.empty(shape, dtype, device, order) for shape, dtype in binding.new_outputs]
+    addresses += tuple(map(caller.address, outputs))
     result = result_of(outputs, executable, rank, is_named(executable, local))
-    return Run(prepared, executable, communicator, shards + outputs, result)
+    return Run(prepared, executable, communicator, shards + outputs, addresses, result, True)
+
+
+def _prepared(
+    executable: Executable, binding: Binding, overlaps: Overlaps, transport: Transport
+) -> Prepared:
+    """Return what runs on such arrays share, and lower the plan for them if need be."""
+    prepared: Prepared | None = binding.prepared.get((transport, overlaps))
+    if prepared is not None:
+        return prepared
+    rank, caller = transport.rank, binding.library or transport.library
+    program = executable.program(rank, binding.strides, transport.capabilities, overlaps)
+    routine = Routine(program, caller, transport, executable.lowering(rank, transport.capabilities))
+    prepared = Prepared(routine, transport, caller, binding.inputs)
+    is_slow = binding.is_in_fortran_order and executable.order == "C"
+    prepared.wants_fortran_order = is_slow and executable.communicates
+    remember(binding.prepared, (transport, overlaps), prepared, _PROGRAMS_KEPT)
+    return prepared
 
 
 def _connect(

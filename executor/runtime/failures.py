@@ -1,6 +1,7 @@
 """Handles failures: peers that are lost during a run, and calls that raise on only some ranks."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ class _Failure:
     peers: set[int]
     """The ranks that may still be in that call."""
     cause: str
+    memory: object
+    """The arrays that the backend may still be using, which this keeps alive."""
 
 
 class FailedCalls:
@@ -34,21 +37,20 @@ class FailedCalls:
     """
 
     def __init__(self) -> None:
-        self._counts: dict[str, int] = {}
+        self.numbers: dict[str, int] = defaultdict(int)
+        """How many calls each set of ranks has begun, by its digest. They all count the same."""
         self.unsettled: list[_Failure] = []
 
-    def number(self, ranks_digest: str) -> int:
-        """Return the sequence number of a new call among some ranks. They all get the same."""
-        self._counts[ranks_digest] = number = self._counts.get(ranks_digest, 0) + 1
-        return number
-
-    def record(self, key: str | None, peers: set[int], error: BaseException) -> None:
+    def record(
+        self, key: str | None, peers: set[int], error: BaseException, memory: object = None
+    ) -> None:
         """Record a failed call.
 
         `key` is None if it may have sent data, which rules out recovery.
         """
         if not (isinstance(error, PeerError) and error.ran_to_the_end):
-            self.unsettled.append(_Failure(key, peers, f"{type(error).__name__}: {error}"))
+            cause = f"{type(error).__name__}: {error}"
+            self.unsettled.append(_Failure(key, peers, cause, memory))
 
     @contextmanager
     def recording(self, ranks: Sequence[int], transport: Transport) -> Iterator[None]:
@@ -59,7 +61,8 @@ class FailedCalls:
             if transport.rank in ranks and not transport.is_fake:
                 digest = hashlib.sha256(repr(sorted(set(ranks))).encode()).hexdigest()[:16]
                 key = f"{_EARLY}{digest}"
-                self.record(f"{key}/{self.number(key)}", set(ranks) - {transport.rank}, error)
+                self.numbers[key] += 1
+                self.record(f"{key}/{self.numbers[key]}", set(ranks) - {transport.rank}, error)
             raise
 
     def settle(self, ranks: Sequence[int], transport: Transport) -> None:

@@ -12,7 +12,7 @@ from ..arrays.library import Library, StreamContext
 from ..transports.transport import Transport
 from .arguments import map_shards
 from .executable import Executable
-from .interpreter import Routine
+from .interpreter import Routine, Scratch
 
 if TYPE_CHECKING:
     from .communicator import Communicator
@@ -46,6 +46,7 @@ class Run:
     """
 
     context: StreamContext
+    _scratch: Scratch | None
     number = 0
     """Its place among the calls of its ranks, which is the same on them all."""
     tag = 0
@@ -61,13 +62,14 @@ class Run:
         executable: Executable,
         owner: "Communicator",
         shards: list[Any],
+        addresses: tuple[int, ...],
         result: Any,
-        addresses: tuple[int, ...] = (),
+        has_new_outputs: bool,
     ) -> None:
-        """`shards` are the inputs and the outputs, and have `addresses` if the caller gave both."""
+        """`shards` are the inputs and the outputs, and start at `addresses`."""
         self.prepared, self._executable, self.owner = prepared, executable, owner
-        self._shards, self.result, self._addresses = shards, result, addresses
-        self._has_new_outputs = not addresses
+        self._shards, self._addresses = shards, addresses
+        self.result, self._has_new_outputs = result, has_new_outputs
 
     @property
     def changes_input(self) -> bool:
@@ -77,30 +79,21 @@ class Run:
     def _begun(self, in_background: bool) -> Iterator[bool]:
         """Take the run's scratch, and return a generator of its phases."""
         prepared, shards, owner = self.prepared, self._shards, self.owner
-        del self._shards  # or the input would stay alive as long as the handle
         routine, transport = prepared.routine, prepared.transport
-        program, outputs = routine.program, shards[prepared.inputs :]
-        logger.debug("Rank %d starts a run over %s", program.rank, transport.name)
+        if logger.isEnabledFor(logging.DEBUG):
+            logger.debug("Rank %d starts a run over %s", owner.rank, transport.name)
         try:
-            if self._addresses:
-                prepared.caller.mark_written(outputs)
+            if not self._has_new_outputs:
+                prepared.caller.mark_written(shards[prepared.inputs :])
             side = owner.side_stream(transport) if in_background else None
-            inputs = shards[: prepared.inputs]
-            self.context = context = routine.library.context(
-                transport.device, inputs, outputs, side
-            )
-            pool = owner.pool(transport, context, program)
-            if context.stream is None:
-                scratch = pool.take(program.scratch_bytes)
-            else:
-                with context.entered():  # an allocator's block belongs to the stream that takes it
-                    scratch = pool.take(program.scratch_bytes)
+            self.context = routine.library.context(transport.device, shards, prepared.inputs, side)
+            self._scratch = owner.scratch(transport, self.context, routine.program)
         except BaseException as error:
             owner.record_failed_call(self._executable, error, self.number)
             raise
-        phases = routine.run(shards, scratch, self.tag, not in_background, self._addresses)
+        phases = routine.run(shards, self._scratch, self.tag, not in_background, self._addresses)
         if owner.on_phase:
-            phases = _reported(phases, len(program.phases), owner.on_phase)
+            phases = _reported(phases, len(routine.program.phases), owner.on_phase)
         return _followed_by(phases, self.last_action) if self.last_action else phases
 
     def _record(self, failure: BaseException) -> None:
@@ -108,7 +101,8 @@ class Run:
             failure.args = (f"{failure} {_SPOILED}",)
         elif self.changes_input:
             failure.add_note(_SPOILED)
-        self.owner.record_failed_call(self._executable, failure)
+        memory = self.prepared.caller.aliases(self._shards), self._scratch
+        self.owner.record_failed_call(self._executable, failure, memory=memory)
 
     def complete(self) -> Any:
         """Run to the end, and return the result."""
@@ -120,7 +114,8 @@ class Run:
         except BaseException as failure:
             self._record(failure)
             raise
-        if self.context.stream is not None:
+        self._shards, self._scratch = [], None
+        if not self.context.is_on_the_host:
             self.context.hand_over()
         return self.for_the_caller(self.result) if self._has_new_outputs else self.result
 
@@ -134,12 +129,13 @@ class Run:
 
     def start(self, result: Result) -> "Handle[Result]":
         """Begin the run, and return a handle whose `wait` gives `result`."""
+        self._shards = self.prepared.caller.aliases(self._shards)
         self._phases = self._begun(in_background=True)
         self._advance()
         progress, queue = self.prepared.transport.progress, self.owner.runs
         if progress == "in a thread" and self.prepared.routine.program.has_later_collectives:
             progress = "when called"
-        if progress == "at once" and self.context.stream is not None:
+        if progress == "at once" and not self.context.is_on_the_host:
             self.finish()  # on a stream this only enqueues work
         elif progress == "at once":
             self.post_all()
@@ -192,6 +188,7 @@ class Run:
 
     def _end(self) -> None:
         self._all_posted = self.done = True
+        self._shards, self._scratch = [], None  # or they would stay alive as long as the handle
         self.context.mark_end()
 
 

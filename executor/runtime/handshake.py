@@ -17,6 +17,7 @@ from ...ir.caches import cached
 from ...ir.errors import PeerError, ShardplanError, brief, on_rank
 from ...ir.limits import MAX_FILE_BYTES
 from ...ir.protocol import PROTOCOL
+from ..arrays.library import copy_all
 from ..lowering.program import Collective
 from ..transports.transport import CHECK_TAG, MessagesFailed, Transport
 from .communicator import Communicator
@@ -141,10 +142,10 @@ def sum_over_ranks(
     data = library.from_bytes(np.array(known, np.uint64).tobytes(), device)
     words = data.view(library.empty((0,), "int64", device).dtype)
     for index, number in on_device.items():
-        library.copy(words[index], number)
+        copy_all(library, [words[index]], [number])
     for group in groups:
-        add = transport.prepare(Collective("all_reduce", group, None, None, "sum"))
-        if wait := add(words, words, CHECK_TAG, True):
+        add = transport.prepare(Collective("all_reduce", group, None, None, "sum"), words, words)
+        if wait := add(CHECK_TAG, True):
             wait()
     sums: list[int] = np.frombuffer(library.to_bytes(data), np.uint64).tolist()
     return sums

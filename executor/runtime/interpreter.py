@@ -1,11 +1,11 @@
-"""Prepares a program for an array library and a transport, runs it, and pools its scratch."""
+"""Binds a program to memory, an array library and a transport, runs it, and pools its scratch."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any
-from weakref import WeakKeyDictionary, ref
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+from weakref import ref
 
-from ..arrays.library import Library
-from ..arrays.numpy import NUMPY, unowned
+from ..arrays.library import Library, Work
 from ..lowering.builder import Lowering
 from ..lowering.local_work import as_strided_copies
 from ..lowering.program import (
@@ -18,34 +18,33 @@ from ..lowering.program import (
     IndexedCopy,
     Instruction,
     Program,
-    ProgramPhase,
     Scale,
     View,
 )
-from ..transports.transport import Transport, Wait
-from .executable import BUFFERS_KEPT, remember
+from ..transports.transport import Start, Transport, Wait
+from .executable import remember_addresses
 from .failures import LostPeers
 
 _MOST_IDLE_BLOCKS = 2
-# The views of a longer program would take much memory.
-_MOST_KEPT_VIEWS = 4096
-
-Arrays = list[Any]
-"""The views that one phase works on, in the order in which its functions index them."""
+# A view takes a few hundred bytes, so this bounds what a routine keeps at some tens of MiB.
+_MOST_KEPT_VIEWS = 2**16
+# On the host, kept views settle in the heap beside a large array. Once that is freed, malloc gives
+# the next one a new address, with page faults. So only a few large sets of arrays are ever kept.
+_FEW_SETS, _MOST_HOST_BYTES = 3, 2**24
 
 
 class Scratch:
-    """A block of scratch memory.
+    """A block of scratch memory, which goes back to its pool if it has one."""
 
-    It caches each routine's views of it for that routine's next run.
-    """
-
-    def __init__(self, memory: Any, size: int, pool: "Pool") -> None:
-        self.memory, self.size, self._pool = memory, size, ref(pool)
-        self.views: WeakKeyDictionary[Routine, _Views] = WeakKeyDictionary()
+    def __init__(
+        self, library: Library, device: Any, size: int, pool: "Pool | None" = None
+    ) -> None:
+        self.memory, self.size = library.empty((size,), "uint8", device), size
+        self.address = library.address(self.memory)
+        self._pool = pool and ref(pool)
 
     def give_back(self) -> None:
-        if (pool := self._pool()) and len(pool.idle) < _MOST_IDLE_BLOCKS:
+        if (pool := self._pool and self._pool()) and len(pool.idle) < _MOST_IDLE_BLOCKS:
             pool.idle.append(self)
 
 
@@ -63,146 +62,135 @@ class Pool:
         if block and block.size >= size:
             return block
         del block  # it is too small, so free it before allocating its replacement
-        return Scratch(self._library.empty((size,), "uint8", self._device), size, self)
+        return Scratch(self._library, self._device, size, self)
 
 
-class _Phase:
-    """A program's phase, with each instruction and call as a function of the phase's arrays."""
+class _Phase(NamedTuple):
+    """A program's phase, with each instruction and call as a function that has its arrays."""
+
+    number: int
+    before: list[Work]
+    calls: list[Start]
+    during: list[Work]
+    after: list[Work]
+    deferred: bool
+    may_block: bool
+    """Whether its only call overlaps no other work."""
+    is_last: bool
+
+
+class _Binder:
+    """Turns a program's instructions and calls into functions on one run's memory."""
 
     def __init__(
-        self, phase: ProgramPhase, shards: int, library: Library, transport: Transport
+        self, program: Program, library: Library, transport: Transport, memories: list[Any]
     ) -> None:
-        self._library, self._transport = library, transport
-        self._views: list[View | None] = []
-        self.before, self.during, self.after = (
-            list(map(self._instruction, work)) for work in (phase.before, phase.during, phase.after)
-        )
-        self.calls, self.deferred = list(map(self._call, phase.calls)), phase.deferred
-        self.may_block = len(phase.calls) == 1 and not (phase.during or phase.deferred)
-        """Whether its only call overlaps no other work."""
-        views = [(slot, view) for slot, view in enumerate(self._views) if view]
-        self.of_shards = [(slot, view.memory, view) for slot, view in views if view.memory < shards]
-        self.of_scratch = [(slot, view) for slot, view in views if view.memory >= shards]
-        self.size = len(self._views)
-        del self._views
+        """`memories` are the block of scratch, and then the shards."""
+        self._program, self._library, self._transport = program, library, transport
+        self._scratch, *shards = memories
+        self._memories, self._shards = dict(enumerate(shards)), len(shards)
+        self.views = 0
+        """How many views it has taken."""
 
-    def _slots(self, views: Iterable[View | None]) -> slice:
-        start = len(self._views)
-        self._views += views
-        return slice(start, len(self._views))
-
-    def _instruction(self, instruction: Instruction) -> Callable[[Arrays], object]:
-        library = self._library
-        if isinstance(instruction, IndexedCopy) and not library.tries_indexing(instruction):
-            instruction = as_strided_copies(instruction)
-        if isinstance(instruction, Copies):
-            if len(instruction.targets) > 1:
-                targets, sources = map(self._slots, instruction)
-                return lambda arrays: library.copy_all(arrays[targets], arrays[sources])
-            instruction = Copy(instruction.targets[0], instruction.sources[0])
-        first = len(self._views)
-        match instruction:
-            case IndexedCopy(target, source):
-                views, copy = self._slots((target, source)), instruction
-                return lambda arrays: _copy_by_index(library, arrays[views], copy)
-            case Copy():
-                self._slots(instruction)
-                return lambda arrays: library.copy(arrays[first], arrays[first + 1])
-            case Fill(target, value):
-                self._slots([target])
-                return lambda arrays: library.fill(arrays[first], value)
-            case Scale(target, source, by, divides):
-                self._slots((target, source))
-                return lambda arrays: library.scale(arrays[first], arrays[first + 1], by, divides)
-            case Combine(target, left, right, op):
-                self._slots((target, left, right))
-                return lambda a: library.combine(a[first], a[first + 1], a[first + 2], op)
-
-    def _call(self, call: Batch | Collective) -> Callable[[Arrays, int, bool], Wait | None]:
-        """Return a function that starts a call. If told that it may block, it may also end it."""
-        transport = self._transport
-        if isinstance(call, Batch):
-            peers, views, sends = zip(*call.messages, strict=True)
-            flats, group = self._slots(views), call.group
-            return lambda arrays, tag, _: transport.post(
-                group, list(zip(peers, arrays[flats], sends, strict=True)), tag
+    def phases(self) -> Iterator[_Phase]:
+        phases, follows_a_deferred = self._program.phases, False
+        for number, (before, calls, during, after, deferred) in enumerate(phases):
+            yield _Phase(
+                number,
+                self._work(before),
+                list(map(self._call, calls)),
+                self._work(during),
+                self._work(after),
+                deferred,
+                len(calls) == 1 and not (during or deferred or follows_a_deferred),
+                number == len(phases) - 1,
             )
-        source, start = self._slots((call.source, call.target)).start, transport.prepare(call)
-        return lambda arrays, tag, blocks: start(arrays[source], arrays[source + 1], tag, blocks)
+            follows_a_deferred = deferred
 
+    def _array(self, view: View | None) -> Any:
+        if view is None:
+            return None
+        if (memory := self._memories.get(view.memory)) is None:
+            allocation = self._program.allocations[view.memory - self._shards]
+            memory = self._library.allocation(self._scratch, allocation)
+            self._memories[view.memory] = memory
+        self.views += 1
+        return self._library.view(memory, view)
 
-def _copy_by_index(library: Library, memories: Arrays, copy: IndexedCopy) -> None:
-    if not library.copy_by_index(memories[0], memories[1], copy):
-        sides = zip(memories, as_strided_copies(copy), strict=True)
-        library.copy_all(*([library.view(memory, v) for v in views] for memory, views in sides))
+    def _arrays(self, views: Iterable[View | None]) -> list[Any]:
+        return list(map(self._array, views))
 
+    def _work(self, instructions: Sequence[Instruction]) -> list[Work]:
+        return [work for instruction in instructions for work in self._instruction(instruction)]
 
-class _Views:
-    """A routine's views for one block of scratch."""
+    def _instruction(self, instruction: Instruction) -> list[Work]:
+        library, array = self._library, self._array
+        match instruction:
+            case Copies(targets, sources):
+                return library.copies(self._arrays(targets), self._arrays(sources))
+            case Copy(target, source):
+                return library.copies([array(target)], [array(source)])
+            case IndexedCopy(target, source):
+                work = library.indexed_copy(array(target), array(source), instruction)
+                return [work] if work else self._instruction(as_strided_copies(instruction))
+            case Fill(target, value):
+                return [partial(library.fill, array(target), value)]
+            case Scale(target, source, by, divides):
+                return [partial(library.scale, array(target), array(source), by, divides)]
+            case Combine(target, left, right, op):
+                return [partial(library.combine, array(target), array(left), array(right), op)]
 
-    def __init__(self) -> None:
-        self.allocations: dict[int, Any] = {}
-        self.by_phase: dict[int, Arrays] = {}
-        """Each phase's arrays, with None in place of the views of shards."""
-        self.by_addresses: dict[Hashable, list[Arrays] | None] = {}
-        """Each phase's arrays, complete, for shards at addresses that runs have come back to."""
+    def _call(self, call: Batch | Collective) -> Start:
+        if isinstance(call, Batch):
+            messages = [(peer, self._array(view), sends) for peer, view, sends in call.messages]
+            return self._transport.prepare_messages(call.group, messages)
+        return self._transport.prepare(call, self._array(call.source), self._array(call.target))
 
 
 class Routine:
-    """A program that is ready to run on one array library and transport.
+    """A program that runs on one array library and transport.
 
-    All that does not depend on a run's memory is worked out here, so that a run only takes its
-    views and makes its calls. The routine keeps no caller's array alive.
+    A run first binds the program to its memory. Allocators return the same addresses again and
+    again, so the routine keeps what it has bound for addresses that recur. Those views do not own
+    their memory, so no array is kept alive.
     """
 
     def __init__(
-        self,
-        program: Program,
-        shards: int,
-        caller: Library,
-        transport: Transport,
-        lowering: Lowering,
+        self, program: Program, caller: Library, transport: Transport, lowering: Lowering
     ) -> None:
-        """Prepare for so many shards of `caller`. `lowering` words the error for a lost peer."""
+        """Prepare for shards of `caller`. `lowering` words the error for a lost peer."""
         self.program, self.library = program, transport.library.serving(caller)
-        self._shards, self._caller, self._lowering = shards, caller, lowering
-        self._failures = transport.failures
-        self._phases = [_Phase(phase, shards, self.library, transport) for phase in program.phases]
-        # Only NumPy can view memory without owning it. A tensor's view would keep its storage.
-        self._keeps_views = transport.library is NUMPY and (
-            sum(phase.size for phase in self._phases) <= _MOST_KEPT_VIEWS
-        )
+        self._caller, self._transport, self._lowering = caller, transport, lowering
+        self._kept: dict[Hashable, list[_Phase] | None] = {}
+        """The bound phases by their memory's addresses, or None if those were seen just once."""
+        self._is_on_the_host, self._times_kept = str(transport.device) == "cpu", 0
+        # On a GPU, the allocator must be told of a message's memory, through a tensor that owns it.
+        needs_owners = program.message_groups and not self._is_on_the_host
+        self._room = 0 if needs_owners else _MOST_KEPT_VIEWS
+        """For how many sets of addresses its views leave room."""
 
-    def _of_scratch(self, index: int, views: _Views, scratch: Scratch) -> Arrays:
-        library, phase, allocations = self.library, self._phases[index], views.allocations
-        arrays = [None] * phase.size
-        for slot, view in phase.of_scratch:
-            if (memory := allocations.get(view.memory)) is None:
-                allocation = self.program.allocations[view.memory - self._shards]
-                memory = allocations[view.memory] = library.allocation(scratch.memory, allocation)
-            arrays[slot] = library.view(memory, view)
-        views.by_phase[index] = arrays
-        return arrays
+    def _may_keep(self, shards: list[Any]) -> bool:
+        if not self._is_on_the_host or self._times_kept < _FEW_SETS:
+            return True
+        return bool(self._times_kept * sum(shard.nbytes for shard in shards) < _MOST_HOST_BYTES)
 
-    def _arrays(
-        self, index: int, memories: Sequence[Any], views: _Views, scratch: Scratch
-    ) -> Arrays:
-        arrays = (views.by_phase.get(index) or self._of_scratch(index, views, scratch)).copy()
-        view_of = self.library.view
-        for slot, memory, view in self._phases[index].of_shards:
-            arrays[slot] = view_of(memories[memory], view)
-        return arrays
-
-    def _kept(
-        self, shards: list[Any], addresses: Hashable, views: _Views, scratch: Scratch
-    ) -> list[Arrays] | None:
-        """Return all phases' arrays for shards at these addresses, from their second run on."""
-        if addresses not in views.by_addresses:
-            return remember(views.by_addresses, addresses, None, BUFFERS_KEPT)
-        memories = list(map(unowned, self.library.adopt(shards, self._caller)))
-        kept = [self._arrays(n, memories, views, scratch) for n in range(len(self._phases))]
-        views.by_addresses[addresses] = kept
-        return kept
+    def _bound(self, shards: list[Any], scratch: Scratch, key: Hashable) -> Iterable[_Phase]:
+        """Return the phases for this memory, and keep them if a run has been there before."""
+        memories = [scratch.memory, *self.library.adopt(shards, self._caller)]
+        keeps = key in self._kept and self._may_keep(shards)
+        unowned = self.library.unowned(memories) if keeps else None
+        binder = _Binder(self.program, self.library, self._transport, unowned or memories)
+        if unowned is None:
+            if key and self._room and key not in self._kept:
+                remember_addresses(self._kept, key, None, shards, self._room)
+            return binder.phases()
+        phases = self._kept[key] = list(binder.phases())
+        self._times_kept += 1
+        if (room := _MOST_KEPT_VIEWS // max(binder.views, 1)) < self._room:
+            self._room = room
+            if len(self._kept) > room:
+                self._kept = {key: phases} if room else {}
+        return phases
 
     def run(
         self,
@@ -215,46 +203,41 @@ class Routine:
         """Run as a generator. `shards` has the rank's inputs and then its outputs.
 
         It pauses in each phase while the calls are in flight, and yields whether that phase is the
-        last. `tag` marks the run's messages. If it `blocks`, a collective that overlaps no other
-        work is a blocking call. `addresses` are those of the shards, if they may be passed again.
+        last. `tag` marks the run's messages. If it `blocks`, a call that overlaps no other work
+        is a blocking one. `addresses` are those of the shards.
         """
-        views = scratch.views.get(self) or scratch.views.setdefault(self, _Views())
-        kept = None
-        if addresses and self._keeps_views:
-            kept = views.by_addresses.get(addresses) or self._kept(
-                shards, addresses, views, scratch
-            )
-        memories = shards if kept else self.library.adopt(shards, self._caller)
-        phases, lost = self._phases, None
-        unfinished: list[tuple[int, Arrays, list[Wait | None]]] = []
-        for index, phase in enumerate(phases):
-            arrays = kept[index] if kept else self._arrays(index, memories, views, scratch)
-            for work in phase.before:
-                work(arrays)
-            may_block, waits = blocks and phase.may_block and not unfinished, []
+        key = addresses and (addresses, scratch.address)
+        unfinished: list[tuple[int, list[Wait], list[Work]]] = []
+        lost = None
+        for phase in self._kept.get(key) or self._bound(shards, scratch, key):
+            number, before, calls, during, after, deferred, may_block, is_last = phase
+            for work in before:
+                work()
+            waits = []
             try:
-                for start in phase.calls:
-                    waits.append(start(arrays, tag, may_block))
-            except self._failures as error:
+                for start in calls:
+                    if wait := start(tag, blocks and may_block):
+                        waits.append(wait)
+            except self._transport.failures as error:
                 lost = lost or LostPeers(self._lowering)
-                lost.record(index, error)
-                raise lost.error(stopped_in=unfinished[0][0] if unfinished else index) from error
-            unfinished.append((index, arrays, waits))
-            for work in phase.during:
-                work(arrays)
-            yield phase is phases[-1]
-            while len(unfinished) > phase.deferred:
-                oldest, arrays, waits = unfinished.pop(0)
+                lost.record(number, error)
+                raise lost.error(stopped_in=unfinished[0][0] if unfinished else number) from error
+            if waits or after or deferred:
+                unfinished.append((number, waits, after))
+            for work in during:
+                work()
+            yield is_last
+            while len(unfinished) > deferred:
+                number, waits, after = unfinished.pop(0)
                 for wait in waits:
                     try:
-                        if wait:
-                            wait()
-                    except self._failures as error:
+                        wait()
+                    except self._transport.failures as error:
                         lost = lost or LostPeers(self._lowering)
-                        if not lost.record(oldest, error):
-                            raise lost.error(stopped_in=oldest) from error
-                for work in phases[oldest].after:
-                    work(arrays)
+                        if not lost.record(number, error):
+                            raise lost.error(stopped_in=number) from error
+                for work in after:
+                    work()
         if lost:
             raise lost.error()
         # After a failure the transport may still write to the scratch, so it is not reused then.

@@ -98,11 +98,10 @@ def run_in_lockstep(
         results[rank] = result_of(outputs, executable, rank, named)
         program = executable.program(rank, binding.strides, transport.capabilities)
         lowering = executable.lowering(rank, transport.capabilities)
-        routine = Routine(program, len(binding.strides), NUMPY, transport, lowering)
+        routine = Routine(program, NUMPY, transport, lowering)
         runs.append(routine.run(inputs + outputs, Pool(NUMPY, None).take(program.scratch_bytes)))
-    with NUMPY.context(None).entered():
-        while runs := [run for run in runs if next(run, None) is not None]:
-            pass
+    while runs := [run for run in runs if next(run, None) is not None]:
+        pass
     return {rank: result for rank, result in results.items() if result is not None}
 
 

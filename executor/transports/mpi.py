@@ -6,7 +6,7 @@ import os
 import sys
 import time
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any, ClassVar
@@ -103,8 +103,8 @@ class Mpi(Transport):
     @classmethod
     def state_of(cls, group: MPI.Comm) -> dict[str, Any]:
         """Keep the state in an MPI attribute, since Python may wrap one communicator many times."""
-        state = group.Get_attr(_keyval())
-        if not isinstance(state, dict):
+        state: dict[str, Any] | None = group.Get_attr(_keyval())  # type: ignore[assignment]
+        if state is None:
             state = {}
             group.Set_attr(_keyval(), state)
         return state
@@ -154,23 +154,36 @@ class Mpi(Transport):
         return bool((answers == digest).all())
 
     def post(self, group: int, messages: Posting, tag: int = CHECK_TAG) -> Wait:
+        return self.prepare_messages(group, messages)(tag, False)
+
+    def prepare_messages(self, group: int, messages: Posting) -> Callable[[int, bool], Wait]:
         """Receive any tag and compare it afterwards, since MPI's waits never time out."""
-        sent, received, most, tag = [], [], self.most_bytes, 1 + tag % self._highest_tag
-        for peer, flat, sends in messages:
+        sends, receives, most, calls = [], [], self.most_bytes, self.calls
+        for peer, flat, is_sent in messages:
             comm, place = self.comms.to_peer[peer]
-            for part in (flat,) if flat.nbytes <= most else _cut(MPI.buffer(flat), most):
-                self.calls["Isend" if sends else "Irecv"] += 1
-                if sends:
-                    sent.append(comm.Isend((part, MPI.BYTE), place, tag))
+            for part in _cut(MPI.buffer(flat), most):
+                if is_sent:
+                    sends.append((comm.Isend, (part, MPI.BYTE), place))
                 else:
-                    received.append(comm.Irecv((part, MPI.BYTE), place))
-        return partial(self._wait_for_messages, sent, received, tag)
+                    receives.append((comm.Irecv, (part, MPI.BYTE), place))
+
+        def start(tag: int, blocks: bool) -> Wait:
+            tag, sent, received = 1 + tag % self._highest_tag, [], []
+            for send, part, place in sends:
+                sent.append(send(part, place, tag))
+            for receive, part, place in receives:
+                received.append(receive(part, place))
+            calls["Irecv"] += len(received)
+            calls["Isend"] += len(sent)
+            return partial(self._wait_for_messages, sent, received, tag)
+
+        return start
 
     def _wait_for_messages(
         self, sent: list[MPI.Request], received: list[MPI.Request], tag: int
     ) -> None:
         status = MPI.Status()
-        for number, request in enumerate(received, 1):
+        for request in received:
             try:
                 request.Wait(status)
                 if status.tag == tag:
@@ -178,10 +191,11 @@ class Mpi(Transport):
             except MPI.Exception as error:
                 if error.Get_error_class() != MPI.ERR_TRUNCATE:
                     raise
-            for later in received[number:]:
+            for later in filter(None, received):  # those that have not ended
                 later.Cancel()
             raise self._out_of_step()
-        MPI.Request.Waitall(sent)
+        for request in sent:
+            request.Wait()
 
     def _out_of_step(self) -> ShardplanError:
         error = ShardplanError(

@@ -26,7 +26,7 @@ from .transport import (
     NOT_A_MEMBER,
     MessagesFailed,
     Posting,
-    PreparedCall,
+    Start,
     Transport,
     Wait,
 )
@@ -304,7 +304,7 @@ class TorchDistributed(Transport):
     def post(self, group: int, messages: Posting, tag: int = CHECK_TAG) -> Wait:
         chosen = self._group(group)
         if chosen.backend == "gloo":
-            return self._post_on_gloo(chosen, messages, _LOWEST_TAG + tag % _LOWEST_TAG)
+            return self._prepare_on_gloo(chosen, messages)(tag, False)
         if self._is_on_a_device:
             messages = [(p, uploaded(flat, self.device), sends) for p, flat, sends in messages]
         operation = partial(_Operation, group=chosen.get())
@@ -317,32 +317,56 @@ class TorchDistributed(Transport):
         self.calls["batch_isend_irecv"] += 1
         return partial(_wait_for, dist.batch_isend_irecv(operations))
 
-    def _post_on_gloo(self, chosen: _Group, messages: Posting, tag: int) -> Wait:
-        """Post one by one, since on gloo a batch is only a slower loop over the same calls."""
-        uploads = []
+    def prepare_messages(self, group: int, messages: Posting) -> Start:
+        if (chosen := self._group(group)).backend == "gloo":
+            return self._prepare_on_gloo(chosen, messages)
+        return super().prepare_messages(group, messages)
+
+    def _prepare_on_gloo(self, chosen: _Group, messages: Posting) -> Callable[[int, bool], Wait]:
         if self.stages_through_host:
-            staged = []
-            for peer, on_device, sends in messages:
-                on_host = torch.empty_like(on_device, device=_HOST)
-                staged.append((peer, on_host.copy_(on_device) if sends else on_host, sends))
-                uploads += [] if sends else [(on_device, on_host)]
-            messages = staged
+            return lambda tag, _: self._post_through_the_host(chosen, messages, tag)
+        return self._host_messages(chosen, messages)
+
+    def _host_messages(self, chosen: _Group, messages: Posting) -> Callable[[int, bool], Wait]:
+        """Post one by one, since on gloo a batch is only a slower loop over the same calls."""
         # Receives go first, so that gloo's notices of them do not queue behind bulk data. With
         # little data, sending first measured up to twice as fast.
         if sum([flat.nbytes for _, flat, _ in messages]) <= _LITTLE_DATA:
             messages = sorted(messages, key=_SENDS, reverse=True)
-        group, place = chosen.get(), chosen.place
-        send, receive = group.send, group.recv
-        works: list[Any] = []
-        for peer, flat, sends in messages:
+        arguments = [([flat], chosen.place[peer], sends) for peer, flat, sends in messages]
+        sent, calls = sum(map(_SENDS, messages)), self.calls
+
+        def start(tag: int, blocks: bool) -> Wait:
+            group, tag = chosen.get(), _LOWEST_TAG + tag % _LOWEST_TAG
+            send, receive = group.send, group.recv
+            works: list[Any] = []
+            for tensors, place, sends in arguments:
+                try:
+                    works.append((send if sends else receive)(tensors, place, tag))
+                except RuntimeError as error:  # the other peers still get their messages
+                    works.append(error)
+            calls["send"] += sent
+            calls["recv"] += len(works) - sent
+            return partial(_wait_on_gloo, works, messages)
+
+        return start
+
+    def _post_through_the_host(self, chosen: _Group, messages: Posting, tag: int) -> Wait:
+        staged, uploads = [], []
+        for peer, on_device, sends in messages:
+            on_host = torch.empty_like(on_device, device=_HOST)
+            staged.append((peer, on_host.copy_(on_device) if sends else on_host, sends))
+            uploads += [] if sends else [(on_device, on_host)]
+        wait_for_messages = self._host_messages(chosen, staged)(tag, False)
+
+        def wait() -> None:
             try:
-                works.append((send if sends else receive)([flat], place[peer], tag))
-            except RuntimeError as error:  # the other peers still get their messages
-                works.append(error)
-        sent = sum(map(_SENDS, messages))
-        self.calls["send"] += sent
-        self.calls["recv"] += len(works) - sent
-        return partial(_wait_on_gloo, works, messages, uploads)
+                wait_for_messages()
+            finally:  # what has arrived counts, even if a peer was lost
+                for on_device, on_host in uploads:
+                    on_device.copy_(on_host)
+
+        return wait
 
     @cached_property
     def stages_through_host(self) -> bool:
@@ -350,26 +374,20 @@ class TorchDistributed(Transport):
         return bool(self.device.type != "cpu")
 
     def collective(self, call: Collective, source: Any, target: Any, tag: int = CHECK_TAG) -> Wait:
-        return self.prepare(call)(source, target, tag, False) or partial(_wait_for, [])
+        return self.prepare(call, source, target)(tag, False) or partial(_wait_for, [])
 
-    def prepare(self, call: Collective) -> PreparedCall:
+    def prepare(self, call: Collective, source: Any, target: Any) -> Start:
         """NCCL runs a blocking collective on the current stream, with no events."""
+        if self._is_on_a_device and source is not None and source.is_cpu:
+            return partial(self._start_from_the_host, call, source, target)
         group, calls, kind = self._groups[call.group], self.calls, self.device.type
-        name, arguments_of, options = _as_torch_call(call, len(group.members))
-        # The fake backend would fill the output from the input, and so raises.
-        if self.is_fake and call.kind == "all_to_all" and not any(call.source_counts):
-            return lambda *_: None
+        if call.kind == "all_to_all":
+            return self._all_to_all(group, call, source, target)
+        name, arguments, options = _as_torch_call(call, source, target, len(group.members))
 
-        # A backend's sum of bools may leave bytes above 1.
-        as_bools = options | {"op": _ON_BOOLS[call.op]} if call.op else options
-
-        def start(source: Any, target: Any, tag: int, blocks: bool) -> Wait | None:
-            keywords = as_bools if call.op and source.dtype is torch.bool else options
-            if kind != "cpu" and source is not None and source.is_cpu:
-                source = uploaded(source, self.device)
-                target = source if call.kind == "broadcast" else target
+        def start(tag: int, blocks: bool) -> Wait | None:
             work = getattr(dist, name)(
-                *arguments_of(source, target), group=group.get(), async_op=not blocks, **keywords
+                *arguments, group=group.get(), async_op=not blocks, **options
             )
             group.state[kind] = True  # the group is now set up on all its ranks
             calls[name] += 1
@@ -377,54 +395,75 @@ class TorchDistributed(Transport):
 
         return start
 
+    def _all_to_all(self, group: _Group, call: Collective, source: Tensor, target: Tensor) -> Start:
+        """Call the group's method, as torch's function spends longer on checks than on the call."""
+        # The fake backend would fill the output from the input, and so raises.
+        if self.is_fake and not any(call.source_counts):
+            return lambda *_: None
+        received, sent = (
+            [] if call.is_even else [count * source.itemsize for count in counts]
+            for counts in (call.target_counts, call.source_counts)
+        )
+        source, target, calls, kind = _bytes(source), _bytes(target), self.calls, self.device.type
+
+        def start(tag: int, blocks: bool) -> Wait | None:
+            method = getattr(group.get(), _ALL_TO_ALL)
+            work = method(target, source, received, sent, _BLOCKING if blocks else _ASYNCHRONOUS)
+            group.state[kind] = True
+            calls["all_to_all_single"] += 1
+            if blocks and work is not None:  # NCCL returns none, but other backends do
+                work.wait()
+            return None if blocks or work is None else work.wait
+
+        return start
+
+    def _start_from_the_host(
+        self, call: Collective, source: Tensor, target: Any, tag: int, blocks: bool
+    ) -> Wait | None:
+        source = uploaded(source, self.device)
+        target = source if call.kind == "broadcast" else target
+        return self.prepare(call, source, target)(tag, blocks)
+
 
 TRANSPORT = TorchDistributed
 
-# torch 2.13 renamed these two.
-_ALL_GATHER, _REDUCE_SCATTER = (
-    ("all_gather_single", "reduce_scatter_single")
+# torch 2.13 renamed these.
+_ALL_GATHER, _REDUCE_SCATTER, _ALL_TO_ALL = (
+    ("all_gather_single", "reduce_scatter_single", "all_to_all_single")
     if hasattr(dist, "all_gather_single")
-    else ("all_gather_into_tensor", "reduce_scatter_tensor")
+    else ("all_gather_into_tensor", "reduce_scatter_tensor", "alltoall_base")
 )
+_BLOCKING, _ASYNCHRONOUS = dist.AllToAllOptions(), dist.AllToAllOptions()
+_BLOCKING.asyncOp, _ASYNCHRONOUS.asyncOp = False, True
 
 
 def _as_torch_call(
-    call: Collective, ranks: int
-) -> tuple[str, Callable[[Any, Any], tuple[Any, ...]], dict[str, Any]]:
+    call: Collective, source: Any, target: Any, ranks: int
+) -> tuple[str, tuple[Any, ...], dict[str, Any]]:
     """Return the name of torch's function for a collective, its arguments and its keywords.
 
-    The arguments are a function of the source and the target. Data that is not reduced is sent as
-    bytes.
+    Data that is not reduced is sent as bytes.
     """
     kind, root = call.kind, call.root
-    in_bytes: list[list[int]] = []
 
     def parts(flat: Tensor | None) -> list[Tensor] | None:
         return None if flat is None else list(_bytes(flat).chunk(ranks))
 
-    def splits(width: int) -> list[list[int]]:
-        if not in_bytes:  # a call always has the same dtype
-            in_bytes.extend(
-                [n * width for n in own] for own in (call.target_counts, call.source_counts)
-            )
-        return in_bytes
-
-    if kind == "all_to_all":
-        return "all_to_all_single", lambda s, t: (_bytes(t), _bytes(s), *splits(s.itemsize)), {}
     if kind == "all_gather":
-        return _ALL_GATHER, lambda s, t: (_bytes(t), _bytes(s)), {}
+        return _ALL_GATHER, (_bytes(target), _bytes(source)), {}
     if kind == "broadcast":
-        return kind, lambda s, t: (_bytes(t),), {"group_src": root}
+        return kind, (_bytes(target),), {"group_src": root}
     if kind == "gather":
-        return kind, lambda s, t: (_bytes(s), parts(t)), {"group_dst": root}
+        return kind, (_bytes(source), parts(target)), {"group_dst": root}
     if kind == "scatter":
-        return kind, lambda s, t: (_bytes(t), parts(s)), {"group_src": root}
+        return kind, (_bytes(target), parts(source)), {"group_src": root}
     assert call.op is not None
-    options = {"op": getattr(dist.ReduceOp, call.op.upper())}
+    # A backend's sum of bools may leave bytes above 1.
+    is_bool = source.dtype is torch.bool
+    options = {"op": _ON_BOOLS[call.op] if is_bool else getattr(dist.ReduceOp, call.op.upper())}
     if kind == "reduce_scatter":
-        return _REDUCE_SCATTER, lambda s, t: (_reducible(t), _reducible(s)), options
-    options |= {"group_dst": root} if kind == "reduce" else {}
-    return kind, lambda s, t: (_reducible(t),), options
+        return _REDUCE_SCATTER, (_reducible(target), _reducible(source)), options
+    return kind, (_reducible(target),), options | ({"group_dst": root} if kind == "reduce" else {})
 
 
 def _reducible(flat: Tensor) -> Tensor:
@@ -443,9 +482,7 @@ def _wait_for(works: Sequence[Any]) -> None:
         work.wait()
 
 
-def _wait_on_gloo(
-    works: Sequence[Any], messages: Posting, uploads: Sequence[tuple[Tensor, Tensor]]
-) -> None:
+def _wait_on_gloo(works: Sequence[Any], messages: Posting) -> None:
     """Wait for every message, and only then raise for those that failed."""
     errors: dict[int, RuntimeError] = {}
     senders: set[int] = set()
@@ -457,8 +494,6 @@ def _wait_on_gloo(
         except RuntimeError as error:
             errors.setdefault(peer, error)
             senders.update(() if sends else [peer])
-    for on_device, on_host in uploads:
-        on_device.copy_(on_host)
     if errors:
         # After one timeout gloo fails all other messages too, though their peers may be alive.
         gone = [peer for peer, error in errors.items() if not _TIMEOUT.search(str(error))]

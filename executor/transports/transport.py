@@ -1,10 +1,10 @@
 """The interface of a transport. A new one needs `resolve`, a constructor and `post`."""
 
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal
-from weakref import WeakKeyDictionary
+from weakref import finalize
 
 from ...ir.errors import ShardplanError
 from ..arrays.library import Library
@@ -16,10 +16,11 @@ Wait = Callable[[], object]
 """Waits for something that was started. It is called once."""
 Posting = Sequence[tuple[int, Any, bool]]
 """Messages, each as (peer, flat array, whether to send it)."""
-PreparedCall = Callable[[Any, Any, int, bool], Wait | None]
-"""Starts a collective, given its source, its target, its tag and whether it may block.
+Start = Callable[[int, bool], Wait | None]
+"""Starts a collective or messages on arrays chosen beforehand, given a tag and if it may block.
 
-It returns None if it has also ended the call, which a backend may do faster.
+It may be called many times. It returns None if it has also ended the call, which a backend may do
+faster.
 """
 Progress = Literal["at once", "in a thread", "when called"]
 
@@ -59,12 +60,12 @@ class Transport(ABC):
     is_fake = False
     """Whether there are no real peers, so that checks between ranks are skipped."""
 
-    # The groups of other libraries may take no attributes, so their state is kept by weak key.
-    _states: ClassVar[WeakKeyDictionary[Any, dict[str, Any]]] = WeakKeyDictionary()
+    # The groups of other libraries may take no attributes, so their state is kept by their id.
+    _states: ClassVar[dict[int, dict[str, Any]]] = {}
 
     def __init__(self, group: Any) -> None:
         """Set up the transport. Hold `group` only weakly, or it could never be freed."""
-        self.calls: Counter[str] = Counter()
+        self.calls: dict[str, int] = defaultdict(int)
         """How often it has called each function of its backend, if it counts them."""
 
     @classmethod
@@ -79,7 +80,10 @@ class Transport(ABC):
     @classmethod
     def state_of(cls, group: Any) -> dict[str, Any]:
         """Return a dict for shardplan's state, which lives as long as the group does."""
-        return cls._states.get(group) or cls._states.setdefault(group, {})
+        if (state := cls._states.get(id(group))) is None:
+            finalize(group, cls._states.pop, id(group)).atexit = False
+            state = cls._states[id(group)] = {}
+        return state
 
     def on(self, device: Any) -> "Transport":
         """Return the transport for arrays on a device. None means the group's default device."""
@@ -131,9 +135,13 @@ class Transport(ABC):
         """Start a collective. Only a transport whose capabilities offer any needs this."""
         raise NotImplementedError(f"{self.name} offers no collectives")
 
-    def prepare(self, call: Collective) -> PreparedCall:
-        """Return a function that makes a collective, with as much as possible worked out ahead."""
-        return lambda source, target, tag, _: self.collective(call, source, target, tag)
+    def prepare_messages(self, group: int, messages: Posting) -> Start:
+        """Return a function that posts messages. Override it to work out their arguments once."""
+        return lambda tag, _: self.post(group, messages, tag)
+
+    def prepare(self, call: Collective, source: Any, target: Any) -> Start:
+        """Return a function that makes a collective. Override it to work out its arguments once."""
+        return lambda tag, _: self.collective(call, source, target, tag)
 
 
 class Alone(Transport):

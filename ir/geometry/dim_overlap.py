@@ -150,7 +150,7 @@ class DimOverlap:
         dense[self.a, self.b] = self.counts
         return dense
 
-    @property
+    @cached_property
     def longest(self) -> int:
         """An upper bound on the number of indices that any two sets share."""
         return largest(self.counts)
@@ -203,7 +203,7 @@ class _ManyIntervals(DimOverlap):
         shared: Ints = np.minimum(a_stop[a], b_stop[b]) - np.maximum(a_start[a], b_start[b])
         return np.maximum(shared, 0)
 
-    @property
+    @cached_property
     def longest(self) -> int:
         return min(self._a.largest, self._b.largest)
 

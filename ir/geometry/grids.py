@@ -7,7 +7,7 @@ import numpy as np
 
 from ..limits import MAX_RUNS, at_most
 from .columns import Ints, distinct, ints, spread, total
-from .shard_table import Cells, Intervals, ShardTable
+from .shard_table import Cells, Intervals, ShardTable, even_intervals
 
 Runs = Sequence[tuple[int, int]]
 """The (start, stop) of the intervals that a local tensor stores along one dim, in order."""
@@ -35,10 +35,14 @@ def table_of_runs(
     Runs may overlap, so each dim is cut wherever one starts or stops, and a shard has a row for
     each cell of the resulting grid that it stores. This rule is part of the plan format.
     """
-    shard, shapes = np.arange(len(ranks)), np.zeros_like(choices)
-    sets = offsets = np.zeros((len(ranks), 0), np.int64)
+    shard, shapes = np.arange(len(ranks)), np.empty_like(choices)
+    sets, offsets = np.zeros((2, *choices.shape), np.int64)
     partitions = []
     for dim, extent in enumerate(shape):
+        if extent and all(own == [(0, extent)] for own in runs[dim]):  # the dim is not cut
+            shapes[:, dim] = extent
+            partitions.append(even_intervals(extent, 1))
+            continue
         partition, owner, cell = _cut(extent, runs[dim])
         sizes = partition.sizes[cell]
         counts, lengths = np.bincount(owner), total(owner, sizes, len(runs[dim]))
@@ -47,9 +51,9 @@ def table_of_runs(
         at_most(int(counts[chosen].sum()), MAX_RUNS, "The number of pieces", "use fewer ranks")
         stops = counts.cumsum()[chosen]
         row, entry = spread(stops - counts[chosen], stops)
-        shard, shapes[:, dim] = shard[row], lengths[choices[:, dim]]
-        sets = np.column_stack([sets[row], cell[entry]])
-        offsets = np.column_stack([offsets[row], offset[entry]])
+        shard, sets, offsets = shard[row], sets[row], offsets[row]
+        shapes[:, dim] = lengths[choices[:, dim]]
+        sets[:, dim], offsets[:, dim] = cell[entry], offset[entry]
         partitions.append(partition)
     return ShardTable(
         partitions=tuple(partitions),

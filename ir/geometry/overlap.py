@@ -153,7 +153,10 @@ def _every_overlap(a: ShardTable, b: ShardTable) -> Ints:
         return _every_overlap(b, a).T
     shared = np.ones((len(a.rank), len(b.rank)), np.int64)
     for dim, matrix in enumerate(map(dim_overlap, a.partitions, b.partitions)):
-        shared *= matrix.between(a.sets[:, dim, None], b.sets[:, dim])
+        if matrix.height == matrix.width == 1:
+            shared *= matrix.longest
+        else:
+            shared *= matrix.between(a.sets[:, dim, None], b.sets[:, dim])
     return shared
 
 

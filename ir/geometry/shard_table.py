@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..caches import cached
 from ..dtypes import Reduction
 from .columns import Flags, Floats, Ints, firsts, ints, key, label, largest, total
-from .index_sets import IndexSet, interval, packed
+from .index_sets import IndexSet, MappedRange, StridedRange
 
 Region = tuple[IndexSet, ...]
 """The elements of one shard: an index set on every dim."""
@@ -68,8 +69,11 @@ class _IntervalSets(Sequence[IndexSet]):
 
     def __getitem__(self, number: int) -> IndexSet:  # type: ignore[override]
         if number not in self._built:
-            stop = self._stops.item(number)
-            self._built[number] = packed(interval(stop - self._sizes.item(number), stop))
+            size = self._sizes.item(number)
+            whole = StridedRange(self._stops.item(number) - size, size, 1, size)
+            self._built[number] = (
+                (MappedRange(whole, StridedRange(0, size, 1, size)),) if size else ()
+            )
         return self._built[number]
 
 
@@ -88,8 +92,18 @@ class Intervals(Partition):
         return np.array([sets, self.stops[sets] - length, length, np.ones_like(sets), length]).T
 
     @cached_property
+    def extents(self) -> Ints:
+        return ints([self.stops - self.sizes, self.stops]) * (self.sizes > 0)
+
+    @cached_property
     def granularity(self) -> int:
         return int(np.gcd.reduce(self.sizes))
+
+
+@cached(256)
+def even_intervals(length: int, count: int) -> Intervals:
+    """Return an even partition. Equal ones are one object, so cached overlaps are reused."""
+    return Intervals(np.full(count, length))
 
 
 class Cells(NamedTuple):
@@ -109,6 +123,7 @@ class Place(NamedTuple):
     row: int
     shard: int
     offsets: Sequence[int]
+    shape: tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -210,28 +225,36 @@ class ShardTable:
 
     def shapes_of(self, rank: int) -> list[tuple[int, ...]]:
         """Return the shapes of a rank's local tensors."""
-        rows = self.rows_of(rank)
         if self.cells is None:
-            return list(map(self.shape, rows))
-        return list(map(tuple, self.cells.shapes[np.unique(self.cells.shard[rows])].tolist()))
+            return list(map(self.shape, self.rows_of(rank)))
+        return list(_cells_of(self, rank)[1])
 
-    def places_of(self, rank: int) -> list[Place]:
+    def places_of(self, rank: int) -> Sequence[Place]:
         """Return where each of a rank's rows lies in its local tensors."""
-        rows = self.rows_of(rank)
-        if self.cells is None:
-            return [Place(row, n, (0,) * len(self.partitions)) for n, row in enumerate(rows)]
-        shards = self.cells.shard[rows] - self.cells.shard[rows[:1]].sum()
-        return list(map(Place, rows, shards.tolist(), self.cells.offsets[rows].tolist()))
+        if self.cells is not None:
+            return _cells_of(self, rank)[0]
+        zeros, rows = (0,) * len(self.partitions), self.rows_of(rank)
+        return [Place(row, n, zeros, self.shape(row)) for n, row in enumerate(rows)]
 
     def slices_of(self, place: Place) -> tuple[slice, ...]:
         """Return the slices that select a row from its local tensor."""
-        spans = zip(place.offsets, self.shape(place.row), strict=True)
+        spans = zip(place.offsets, place.shape, strict=True)
         return tuple([slice(start, start + length) for start, length in spans])
 
     @cached_property
     def covered(self) -> int:
         """The number of distinct elements that the rows hold."""
         return int(self.size[firsts(self.region_id)].sum())
+
+    @cached_property
+    def corners(self) -> Ints | None:
+        """The first index of each row on each dim, or None if some row is not one box."""
+        if any(partition.is_strided for partition in self.partitions):
+            return None
+        corners = np.empty_like(self.sets)
+        for dim, partition in enumerate(self.partitions):
+            corners[:, dim] = partition.extents[0][self.sets[:, dim]]
+        return corners
 
     def region(self, row: int) -> Region:
         numbers = self.sets[row].tolist()
@@ -240,3 +263,17 @@ class ShardTable:
     def shape(self, row: int) -> tuple[int, ...]:
         numbers = self.sets[row].tolist()
         return tuple([p.sizes.item(n) for p, n in zip(self.partitions, numbers, strict=True)])
+
+
+@cached(64)  # the tensors of a model share their layouts
+def _cells_of(table: ShardTable, rank: int) -> tuple[Sequence[Place], Sequence[tuple[int, ...]]]:
+    """Return the places of a rank's cells, and the shapes of the local tensors that they make."""
+    assert table.cells is not None
+    rows = table.rows_of(rank)
+    shards, offsets = table.cells.shard[rows].tolist(), table.cells.offsets[rows].tolist()
+    places = (
+        Place(row, shard - shards[0], at, table.shape(row))
+        for row, shard, at in zip(rows, shards, offsets, strict=True)
+    )
+    shapes = table.cells.shapes[list(dict.fromkeys(shards))].tolist()
+    return tuple(places), tuple(map(tuple, shapes))

@@ -13,7 +13,7 @@ from ..errors import ShardplanError, brief, whole_number, whole_numbers
 from ..geometry.columns import Floats, Ints
 from ..geometry.grids import Runs, as_one_run, indices_in, table_of_runs
 from ..geometry.index_sets import runs_of, select
-from ..geometry.shard_table import Intervals, Partition, ShardTable
+from ..geometry.shard_table import Intervals, Partition, ShardTable, even_intervals
 from ..limits import MAX_DIMS, MAX_ELEMENTS, MAX_RUNS, at_most
 from .boxes import (
     Box,
@@ -486,8 +486,8 @@ def check_dtype_fits(layout: Layout, dtype: DType) -> None:
 def _read_shape(shape: object) -> Shape:
     extents = whole_numbers(shape, "The shape")
     at_most(len(extents), MAX_DIMS, "The number of dims", "merge some")
-    elements = math.prod(max(extent, 1) for extent in extents)
-    at_most(elements, MAX_ELEMENTS, f"The size of shape {extents}", "move the tensor in parts")
+    if (elements := math.prod(filter(None, extents))) > MAX_ELEMENTS:
+        at_most(elements, MAX_ELEMENTS, f"The size of shape {extents}", "move the tensor in parts")
     return extents
 
 
@@ -496,7 +496,7 @@ def _partition_of(extent: int, splits: tuple[tuple[Split, int], ...]) -> Partiti
     """Partition a dim by applying each (split, number of ranks) in turn, outermost first."""
     parts = math.prod([ranks for _, ranks in splits])
     if extent % parts == 0 and all(split == Shard(split.dim) for split, _ in splits):
-        return _even_intervals(extent // parts, parts)
+        return even_intervals(extent // parts, parts)
     split, ranks = splits[-1]
     parents = _partition_of(extent, splits[:-1])
     if isinstance(split, Contiguous) and isinstance(parents, Intervals):
@@ -510,12 +510,6 @@ def _partition_of(extent: int, splits: tuple[tuple[Split, int], ...]) -> Partiti
             if runs > MAX_RUNS:
                 at_most(runs, MAX_RUNS, "The number of runs in a dim", "nest fewer strided splits")
     return Partition(sets)
-
-
-@cached(256)
-def _even_intervals(length: int, count: int) -> Partition:
-    """Return an even partition. Equal ones are one object, so cached overlaps are reused."""
-    return Intervals(np.full(count, length))
 
 
 @cached(16)

@@ -82,7 +82,7 @@ class Shard(Contiguous):
                     f"The sizes in {self} add up to {sum(self.sizes)}, but there are {extent} "
                     f"indices of dim {self.dim} to split; make them add up to {extent}."
                 )
-        return np.tile(ints(self.sizes), (len(extents), 1))
+        return ints([self.sizes] * len(extents))
 
     def __str__(self) -> str:
         sizes = "" if self.sizes is None else f",sizes={_listed(self.sizes)}"

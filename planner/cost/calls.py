@@ -91,7 +91,7 @@ class Carriers:
         if move not in self._moves:
             routing = move.routing
             group = np.where(routing.group_of < len(routing.groups), routing.group_of, -1)
-            cover = self.groups.covering(routing)
+            cover = self.groups.covering(routing.groups)
             identity = (group.tobytes(), None) if cover is None else cover.number.tobytes()
             if identity not in self._carriers:
                 self._carriers[identity] = self._carrier(identity, cover, group)

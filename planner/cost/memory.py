@@ -107,7 +107,7 @@ def scratch_bytes(operation: Operation, several_tensors: bool) -> Ints:
     scratch: Ints = staged + _accumulator_bytes(volume, wanted)
     scratch += held * (operation.input_pipelined * volume.input_dtype.size)
     scratch += wanted * (operation.output_pipelined * volume.output_dtype.size)
-    if operation.staging == "full":
+    if operation.staging != "minimal":
         # One all_reduce writes the step's output a phase before its second half would.
         if (last := operation.second_half) and last.output_pipelined:
             early = last.volume.elements(last.volume.output, chunks) * last.volume.output_dtype.size
@@ -134,13 +134,14 @@ def _staged_elements(operation: Operation, held: Ints, wanted: Ints, several_ten
         operation.input_pipelined and len(aligned) == len(chunks) and _sends_whole_shards(volume)
     )
     copies = volume.fan_out if several_tensors else volume.packings * packs
-    kind = operation.kind if operation.staging == "full" else None
+    kind = None if operation.staging == "minimal" else operation.kind
     # One all_to_all takes a separate, padded copy for each peer.
     if kind in IRREGULAR_KINDS and (packs or volume.fan_out > 1 or not _is_aligned(operation)):
         copies = volume.fan_out
     staged: Ints = received + np.minimum(sent, held * copies)
     # Where both sides are packed anyway, a rank's local part joins the rest, to save two launches.
-    if kind == "all_to_all" and volume.packs_both_sides:
+    # In an even exchange it always does.
+    if kind == "all_to_all" and (operation.staging == "even" or volume.packs_both_sides):
         staged += 2 * np.minimum(np.minimum(volume.routing.kept, sent), held)
     # Any other collective works in one buffer, which also has the rank's local part.
     if kind in REGULAR_KINDS:

@@ -240,14 +240,26 @@ class Estimate:
     def margin(self) -> float:
         """The factor by which the time is raised when routes are compared.
 
-        On NCCL, anything but native collectives must win by more than the model's error.
+        On NCCL, anything but native collectives must win by more than the model's error. A detour
+        that gathers data only to drop some of it must win by the errors of both prices.
         """
         calls, nccl = self.model.calls, self.model.topology.nccl
-        if not (calls and nccl) or all(
-            calls.carriers.is_plain(task.operation) for task in self.tasks
-        ):
+        if not (calls and nccl):
             return 1
-        return 1 + nccl.error
+        if self.drops_what_it_gathers:
+            return 1 + 2 * nccl.error
+        is_plain = all(calls.carriers.is_plain(task.operation) for task in self.tasks)
+        return 1 if is_plain else 1 + nccl.error
+
+    @property
+    def drops_what_it_gathers(self) -> bool:
+        """Whether an all_gather is followed by a local step that keeps only part of its result."""
+        return any(
+            (first.kind, second.kind) == ("all_gather", "local")
+            and second.input_pipelined
+            and second.volume.routing.kept.sum() < second.volume.input.size.sum()
+            for first, second in pairwise(task.operation for task in self.tasks)
+        )
 
     def scratch_without_overlap(self) -> Iterator[Ints]:
         """Yield each rank's scratch for one phase of each interval, if phases do not overlap."""

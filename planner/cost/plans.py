@@ -162,6 +162,14 @@ def verify(plan: Plan) -> None:
     PricedPlan(plan).check_costs()
 
 
+def with_split_sizes(plan: Plan) -> Plan:
+    """Return a plan whose all-to-alls are all called with split sizes, as traced ones must be."""
+    if all(step.staging != "even" for step in plan.steps):
+        return plan
+    steps = tuple(changed(s, {"staging": "full"}) if s.staging == "even" else s for s in plan.steps)
+    return PricedPlan(plan.model_copy(update={"steps": steps})).with_costs()
+
+
 def with_time(stated: Cost, estimate: Estimate) -> Cost:
     """Return a cost with the estimate's time and bottleneck, or `stated` if it has them already."""
     part = estimate.parts[PARTS.index(stated.bottleneck)] if stated.bottleneck else 0

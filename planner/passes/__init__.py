@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from ..candidate import Bucket, Candidate
 from ..cost.model import CostModel
-from ..search.edges import named_stages, with_staging
+from ..search.edges import Stage, named_stages, with_staging
 from .chunking import chunk
 from .many_tensors import balance_replicas, bucket
 
@@ -25,8 +25,11 @@ def staging(candidate: Candidate) -> Candidate:
     If it does not, only the stages that need no extra memory for it get full staging.
     """
     full = candidate.with_buckets(map(_with_full_staging, candidate.buckets))
-    if full.estimate.fits:
-        return full
+    # Tensors that share a call seldom all have equal pieces, and the room is better spent on them.
+    even = full.with_buckets(map(_even_if_it_can, full.buckets)) if len(full.tensors) == 1 else full
+    for roomy in (even, full):
+        if roomy.estimate.fits:
+            return roomy
     return candidate.with_buckets(
         _where_free(bucket, candidate.model) for bucket in candidate.buckets
     )
@@ -34,6 +37,16 @@ def staging(candidate: Candidate) -> Candidate:
 
 def _with_full_staging(bucket: Bucket) -> Bucket:
     return bucket._replace(stages=with_staging(bucket.stages, "full"))
+
+
+def _even_if_it_can(bucket: Bucket) -> Bucket:
+    """Give even staging to each all_to_all of equal pieces, which is then called without sizes."""
+
+    def staged(stage: Stage) -> Stage:
+        is_even = stage.kind == "all_to_all" and stage.move and stage.move.has_equal_pieces
+        return stage._replace(staging="even") if is_even else stage
+
+    return bucket if bucket.chunks else bucket._replace(stages=tuple(map(staged, bucket.stages)))
 
 
 def _where_free(minimal: Bucket, model: CostModel) -> Bucket:

@@ -16,6 +16,7 @@ from torch.distributed.tensor import parallel as tp
 import shardplan as sp
 
 import strategies
+from four import Four
 from oracle import Side
 from tiers import examples, full
 from workers import device_mesh, each
@@ -185,3 +186,15 @@ def test_a_transfer_in_place_runs_again_once_it_has_been_reversed():
     there.run(src)
     with pytest.raises(sp.ShardplanError, match="overwritten its own source"):
         there.run()
+
+
+def kinds_owned(place):
+    on_the_first = sp.Layout((2, 2), sp.Mesh((1,)), "R")
+    held = {f"w{n}": (place.give(np.ones((2, 2))), on_the_first) for n in range(4)}
+    return [type(whole) for whole in sp.owned({} if place.rank else held, place.group).values()]
+
+
+@pytest.mark.parametrize("pool", ["workers", "mpi_workers"])
+@pytest.mark.parametrize(("kind", "due"), [("numpy", np.ndarray), ("cpu", torch.Tensor)])
+def test_a_rank_that_holds_nothing_owns_what_the_others_hold(request, pool, kind, due):
+    assert Four(request.getfixturevalue(pool), kind).run(kinds_owned) == [[due]] * 4

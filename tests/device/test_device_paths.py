@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import shardplan as sp
 from shardplan.executor import member_of
 from shardplan.executor.arrays.dlpack import DLPack
-from shardplan.executor.arrays.torch_kernels import copy_on_device
+from shardplan.executor.arrays.torch_kernels import copies_on_device
 
 import simulated
 from entry_points import REPEATED, once
@@ -292,7 +292,8 @@ def test_a_strided_copy_takes_the_widest_integers_that_fit(columns, dtype):
             return function(*arguments, **(options or {}))
 
     with patch.object(torch.Tensor, "is_cpu", False), Copies():
-        copy_on_device([target], [source])
+        (launch,) = copies_on_device([target], [source])
+        launch()
     assert used == [dtype] and torch.equal(target, source)
 
 

@@ -5,6 +5,7 @@ a missing order is a fault by itself. On CUDA those kernels start late, so that 
 """
 
 from contextlib import ExitStack, nullcontext
+from functools import partial
 from importlib.util import find_spec
 from unittest.mock import DEFAULT, patch
 
@@ -22,6 +23,7 @@ from shardplan.pytorch.wrappers import AsyncTensor
 from shardplan.transfer.publishing.readers import NixlReader
 
 import simulated
+from backend_calls import ALL_TO_ALL
 from four import Four
 from tiers import full
 
@@ -226,7 +228,8 @@ def a_run_fails_after_writing(place):
     """No wait follows, and the output is freed while the first phase may still write to it."""
     plan, group = sp.plan(layout("S(0)"), layout("S(1)"), memory_limit=2000), dist.new_group()
     local = computed(place, FULL.chunk(4)[place.rank])
-    with patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as call:
+    real = getattr(type(group), ALL_TO_ALL)
+    with patch.object(type(group), ALL_TO_ALL, wraps=partial(real, group)) as call:
         sp.execute(plan, local, group=group)
         call.side_effect = [DEFAULT] * (call.call_count - 1) + [RuntimeError("The link is down")]
         with pytest.raises(sp.ShardplanError, match="The link is down"):

@@ -159,7 +159,7 @@ def run_in_one_buffer(plan, capabilities, rng, inputs):
             assert "in place it must keep" in str(error)
             reject()
         transport = WithCollectives(mail, rank, capabilities)
-        routine = Routine(program, len(shards), NUMPY, transport, None)
+        routine = Routine(program, NUMPY, transport, None)
         runs.append(routine.run(shards, Pool(NUMPY, None).take(program.scratch_bytes)))
         results |= {rank: as_result(out)} if out else {}
     with np.errstate(all="ignore"):

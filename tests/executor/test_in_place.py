@@ -186,7 +186,7 @@ def an_error_says_that_the_input_is_spoiled(place):
     boxes = [((0,), (2,)), ((2,), (4,))]
     ends = [sp.Layout.from_boxes((4,), {place.rank: own}) for own in (boxes, boxes[::-1])]
     plan, halves = sp.plan(*ends, float), np.split(np.arange(4.0), 2)
-    with patch("shardplan.executor.arrays.torch._OnNumpyArrays.copy", side_effect=OSError):
+    with patch("shardplan.executor.arrays.torch._OnNumpyArrays.copies", side_effect=OSError):
         for out, is_spoiled in ((halves, True), (np.split(np.zeros(4), 2), False)):
             with pytest.raises(OSError) as caught:
                 sp.execute(plan, halves, out, place.group)

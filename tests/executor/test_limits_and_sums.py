@@ -63,7 +63,8 @@ def reversed_arrays(rank, src, dtypes):
         return 0
     own = full if src == "P" else np.split(full, 2)[rank]
     local, out = own[::-1, ::-1].copy()[::-1, ::-1], np.zeros((1024, 256), dtypes[1])[::-1]
-    sp.execute(plan, local, out)
+    for _ in range(2):  # the first run lowers the plan, and the second keeps its views
+        sp.execute(plan, local, out)
     out[:] = 0
     tracemalloc.start()
     sp.execute(plan, local, out)

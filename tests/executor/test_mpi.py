@@ -51,7 +51,9 @@ def spied_on(place, saved, inputs, most_bytes):
     transport.most_bytes, place = most_bytes, place._replace(group=Communicator(transport))
     run_plan(place, saved, inputs, False)
     transport.calls.clear()
-    return run_plan(place, saved, inputs, False), list(transport.calls.elements())
+    return run_plan(place, saved, inputs, False), [
+        name for name, count in transport.calls.items() for _ in range(count)
+    ]
 
 
 @pytest.mark.parametrize(

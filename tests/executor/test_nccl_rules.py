@@ -85,6 +85,7 @@ def finish_collectives(heads, set_up):
         own = [heads[rank] for rank in group]
         if all(head and head.group == group and not head.messages for head in own):
             assert len({(head.name, head.options) for head in own}) == 1, "collectives differ"
+            assert len({bool(head.splits) for head in own}) == 1, "only some give split sizes"
             if own[0].splits:
                 received, sent = zip(*(head.splits for head in own), strict=True)
                 assert list(map(tuple, received)) == list(zip(*sent, strict=True)), "sizes differ"
@@ -229,7 +230,8 @@ class Accelerator(TorchDispatchMode):
         result = function(*arguments, **(chosen or {}))
         tensors = [t for t in tree_leaves((arguments, result)) if isinstance(t, torch.Tensor)]
         assert all(tensor.is_meta for tensor in tensors), f"{name} uses the wrong device"
-        self.work.append((name, self.current))
+        if name != "detach":  # it launches nothing, so it is on no stream
+            self.work.append((name, self.current))
         return result
 
 
@@ -272,9 +274,9 @@ def on_an_accelerator(plan, rank, local, group=None):
     assert all(stream is side for name, stream in gpu.work if name != "empty")
     assert len(gpu.work) == enqueued, "all of a run is enqueued when it starts"
     # The allocator must not reuse a result while the stream that waited may still read it.
-    assert {(id(t), second) for t in tree_leaves(result) if t is not None} <= {
-        (id(t), s) for t, s in kept
-    }
+    recorded = {(tensor.untyped_storage(), stream) for tensor, stream in kept}
+    results = (tensor for tensor in tree_leaves(result) if tensor is not None)
+    assert all((tensor.untyped_storage(), second) in recorded for tensor in results)
     return Counter(name for name, _ in gpu.work)
 
 

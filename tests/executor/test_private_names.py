@@ -34,16 +34,26 @@ def test_the_fast_functions_exist():
     assert torch_private.foreach_copy is torch._foreach_copy_
     assert torch_private.inference_mode is torch._C._InferenceMode
     copies_in_inference_mode(vars(torch_private))
+    assert torch_private.increment_versions is torch._C._increment_version
+    tensor = torch.arange(4.0)
+    torch_private.increment_versions([tensor])
+    storage = torch_private.storage_at(tensor.data_ptr(), CPU, tensor.nbytes)
+    torch.empty(0).set_(storage)[1] = 7
+    assert (tensor._version, tensor.tolist()) == (1, [0, 7, 2, 3])
 
 
 def test_runs_need_no_private_name(monkeypatch):
     monkeypatch.delattr(torch, "_foreach_copy_")
     monkeypatch.delattr(dist.distributed_c10d, "_get_default_store")
     monkeypatch.delattr(dist.distributed_c10d, "_resolve_process_group")
-    with monkeypatch.context() as briefly:  # torch's public function needs this one
+    with monkeypatch.context() as briefly:  # torch's public functions need these
         briefly.delattr(torch._C, "_InferenceMode")
+        briefly.delattr(torch._C, "_increment_version")
+        briefly.delattr(torch._C, "_construct_storage_from_data_pointer")
         names = runpy.run_path(torch_private.__file__)
     copies_in_inference_mode(names)
+    assert names["increment_versions"] is torch.autograd.graph.increment_version
+    assert names["storage_at"] is None
 
 
 def test_dispatch_modes_can_be_bypassed():

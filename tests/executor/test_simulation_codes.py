@@ -18,7 +18,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 import shardplan as sp
 from shardplan.executor import member_of
 from shardplan.executor.arrays.dlpack import DLPack
-from shardplan.executor.arrays.numpy_kernels import copy_by_index
+from shardplan.executor.arrays.numpy_kernels import indexed_copy
 from shardplan.executor.lowering.program import IndexedCopy, strides_in
 from shardplan.executor.lowering.selection import MESSAGES_ONLY
 from shardplan.executor.runtime.executable import Executable
@@ -382,9 +382,9 @@ def test_a_copy_by_index_at_an_odd_offset_takes_little_memory():
     plan = sp.plan(*ends)
     copy = indexed_copies(plan)[0]
     work, (target, aligned) = np.arange(2**21 + 1, dtype="f4"), np.zeros((2, 2**21), "f4")
-    assert copy_by_index(aligned, work[1:].copy(), copy)
+    indexed_copy(aligned, work[1:].copy(), copy)()
     tracemalloc.start()
-    copy_by_index(target, work[1:], copy)
+    indexed_copy(target, work[1:], copy)()
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 2**20 and target.any() and np.array_equal(target, aligned)

@@ -31,7 +31,8 @@ def test_the_published_schema_is_current():
 @given(problems(), options(), squeezes())
 def test_plans_round_trip_and_fit_the_schema(problem, chosen, squeeze):
     plan = squeezed_plan(problem, squeeze, **chosen)
-    assert sp.Plan.from_json(plan.to_json()) == plan
+    loaded = sp.Plan.from_json(plan.to_json())
+    assert loaded == plan and Executable(loaded).digest == Executable(plan).digest
     jsonschema.Draft202012Validator(SCHEMA).validate(json.loads(plan.to_json()))
 
 

@@ -35,6 +35,10 @@ def swap_members(steps):
     first[0], second[0] = second[0], first[0]
 
 
+def make_even(steps):
+    steps[0]["staging"] = "even"
+
+
 @pytest.mark.parametrize(
     ("problem", "damage", "message"),
     [
@@ -50,6 +54,9 @@ def swap_members(steps):
         (REDUCTION, lambda steps: steps[0].update(kind="all_gather"), "that kind needs"),
         (REDUCTION, lambda steps: steps[0].update(rounds=2), "2 rounds cannot carry 1"),
         (REDUCTION, lambda steps: steps[0]["moves"][0].update(reduce="max"), "takes sum"),
+        (REDUCTION, make_even, "needs an all_to_all of equal pieces"),
+        (problem_of([8, 7], [4], "S(0)", "S(1)"), make_even, "needs an all_to_all of equal pieces"),
+        (problem_of([8, 8], [2], "S(0)", "C(0,3)"), make_even, "an all_to_all of equal pieces"),
         # Summing copies of one value would count it twice.
         (TWO_STEPS, lambda steps: steps[1]["moves"][0].update(reduce="sum"), "no reduction"),
     ],

@@ -227,6 +227,16 @@ def test_connection_memory_is_that_of_sends_and_receives():
     assert needed("S(0)", "R") == needed("P", "R") == needed("S(0)", "S(1)", None) == 0
 
 
+def test_a_gather_and_a_slice_must_win_by_twice_the_error():
+    problem = problem_of([128, 128], [4], "S(0)", "S(1)", "bfloat16")
+    plan = plan_of(problem, topology=H100)
+    assert [step.kind for step in plan.steps] == ["all_to_all"]
+    assert plan.cost.total_bytes == plan.floor.total_bytes
+    exact = plan_of(problem, topology=replace(H100, nccl=replace(H100.nccl, error=0.0)))
+    assert [step.kind for step in exact.steps] == ["all_gather", "local"]
+    assert 1.1 < plan.cost.seconds / exact.cost.seconds < 1.2
+
+
 def test_an_exchange_must_win_by_more_than_the_error():
     def steps(error):
         topology = replace(H100, nccl=replace(H100.nccl, error=error))

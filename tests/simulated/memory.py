@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import weakref
+from collections import defaultdict
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -20,7 +21,8 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 _HOST = torch.device("cpu")
-_blocks = {}
+_MOST_CACHED_BYTES, _MOST_CACHED_BLOCKS = 2**14, 4
+_blocks, _idle = {}, defaultdict(list)
 
 
 class Access(NamedTuple):
@@ -88,18 +90,26 @@ class Block:
                     break
 
 
+def _free(block, size, room):
+    """Like the caching allocator, keep a small block for the next tensor of its size."""
+    block.free()
+    if room is not None and size <= _MOST_CACHED_BYTES and len(_idle[size]) < _MOST_CACHED_BLOCKS:
+        _idle[size].append(room)
+
+
 def allocate(size, device):
     """Return a new tensor of bytes."""
     count(allocations=1)
     if has_data():
-        room = np.full(size + _ALIGNMENT, UNWRITTEN, np.uint8)
+        room = _idle[size].pop() if _idle.get(size) else np.empty(size + _ALIGNMENT, np.uint8)
+        room.fill(UNWRITTEN)
         raw = room[-room.ctypes.data % _ALIGNMENT :][:size]
     else:
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
         raw = np.frombuffer(mmap.mmap(-1, size, flags), np.uint8)
     stream = current_stream(device)
     block = _blocks[raw.ctypes.data] = Block(raw.ctypes.data, size, stream)
-    weakref.finalize(raw, block.free).atexit = False
+    weakref.finalize(raw, _free, block, size, room if has_data() else None).atexit = False
     if stream.graph:
         stream.graph.pool.append((block, raw))
     # A capsule that names another device is the one way to a plain tensor on it from Python.

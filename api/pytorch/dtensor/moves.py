@@ -28,10 +28,9 @@ from ...ir.errors import ShardplanError
 from ...ir.layout.layout import Shape, check_dtype_fits, layout_on, nesting_of, placements_of
 from ...ir.layout.placements import Partial, Replicate
 from ...ir.plan import Objective, Plan
-from ...ir.steps import routing_between
 from ...ir.topology import Topology
 from ...job_topology import job_topology
-from ...planner import Problem, checked_problem, plan
+from ...planner import Problem, checked_problem, plan, with_split_sizes
 from ..private import dtensor as private
 from ..private.dtensor import DTensorSpec
 from ..traced import check_untraced, functional_steps, must_trace, run_traced
@@ -296,7 +295,9 @@ class MeshMove(Move):
     @cached_property
     def plan(self) -> Plan:  # type: ignore[override]
         """This rank's plan. A delegated move needs it only for the patch's report."""
-        return self._best_plan(self.ends, "time")
+        best = self._best_plan(self.ends, "time")
+        # Under the patch, an eager rank must make the same calls as a peer that is traced.
+        return with_split_sizes(best) if self._options.is_patch else best
 
     def _best_plan(self, ends: Ends, objective: Objective) -> Plan:
         """Plan for this rank's submesh, unless only the whole mesh has the process groups."""
@@ -315,8 +316,7 @@ class MeshMove(Move):
     def _has_groups(self, found: Plan) -> bool:
         """Tell whether every step of a plan can run on process groups that already exist."""
         groups = self.communicator.transport.capabilities.among(found.participants)
-        moves = ((step, step.moves[0]) for step in found.steps if step.groups)
-        return all(groups.covering(routing_between(s, m.input, m.output, False)) for s, m in moves)
+        return all(groups.covering(step.groups) for step in found.steps if step.groups)
 
     def _planned(self, ends: Ends, on_nccl: bool, objective: Objective = "time") -> Plan:
         topology = job_topology(self.communicator, on_nccl, self._options.topology)

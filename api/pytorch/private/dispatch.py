@@ -4,7 +4,7 @@ Names that only compiling needs are imported where they are used, so that loadin
 weights keep working if a release of torch renames them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -41,9 +41,13 @@ def tensors_written(operator: Any, args: Any, kwargs: Any) -> list[Tensor]:
     return [tensor for tensor in written if isinstance(tensor, Tensor)]
 
 
+dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+"""Counts the active dispatch modes."""
+
+
 def has_dispatch_mode() -> bool:
     """Tell whether a dispatch mode is active, as one is while a compiler traces."""
-    return bool(torch._C._len_torch_dispatch_stack())
+    return bool(dispatch_modes())
 
 
 def has_fake_mode() -> bool:

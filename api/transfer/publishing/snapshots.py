@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...executor import Communicator
+from ...executor import Communicator, copy_all
 from ...executor.arrays.torch import TORCH, torch_dtype
 from ...executor.lowering.reads import Read
 from ...executor.readers.nixl import shareable_memory
@@ -131,7 +131,7 @@ class Snapshots:
             if is_download:
                 _download(own, self._blocks[slot])
             elif own:
-                TORCH.copy_all(*map(list, zip(*own, strict=True)))
+                copy_all(TORCH, *map(list, zip(*own, strict=True)))
 
     @torch.inference_mode(False)
     def _allocate(self, slot: int) -> None:
@@ -182,7 +182,7 @@ def pack(views: Sequence[Tensor], flat: Tensor) -> None:
     """Fill a flat tensor with some views, back to back."""
     parts = flat.split([view.numel() for view in views])
     targets = [part.view(view.shape) for part, view in zip(parts, views, strict=True)]
-    TORCH.copy_all(targets, list(views))
+    copy_all(TORCH, targets, list(views))
 
 
 def _download(pairs: Sequence[tuple[Tensor, Tensor]], block: Tensor) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...executor import Communicator
+from ...executor import Communicator, copy_all
 from ...executor.arrays.torch import TORCH, torch_dtype
 from ...executor.arrays.torch_kernels import divide
 from ...ir.dtypes import DTYPES
@@ -148,7 +148,7 @@ class InRanges:
 def _store(targets: Sequence[Tensor], stacked: Tensor) -> None:
     """Copy each result to its target. The caller waits for downloads, once it has begun all."""
     if stacked.is_cpu or not targets[0].is_cpu:
-        TORCH.copy_all(list(targets), list(stacked))
+        copy_all(TORCH, list(targets), list(stacked))
         return
     for target, result in zip(targets, stacked, strict=True):
         target.copy_(result, non_blocking=True)
@@ -211,5 +211,5 @@ def _in_blocks(views: Sequence[Tensor], box: Box, block: Shape) -> tuple[Tensor,
     edges = zip(box[0], views[0].shape, block, strict=True)
     place = (slice(low % n, low % n + size) for low, size, n in edges)
     padded = blocks.view([len(views), *(count * n for count, n in pairs)])[:, *place]
-    TORCH.copy_all(list(padded), list(views))
+    copy_all(TORCH, list(padded), list(views))
     return blocks, padded
