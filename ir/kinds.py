@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from .caches import cached
-from .geometry.columns import Flags, Ints, equal, firsts, key, label, total
+from .geometry.columns import Flags, equal, key, label, total
 from .geometry.shard_table import ShardTable
 from .routing import Routing
 
@@ -68,15 +68,15 @@ class _Side:
         rank, size = table.rank[rows], table.size[rows]
         group = group_of[rank]
 
-        def counted_once(ids: Ints) -> Ints:
-            once = firsts(key(group, ids[rows]))
-            return total(group[once], size[once], groups)
-
         self.by_rank = total(rank, size, routing.ranks)
         self.ranks = np.bincount(group_of[self.by_rank.nonzero()], minlength=groups)
-        self.elements = total(group, size, groups)
-        self.distinct = counted_once(table.region_id)
-        self.distinct_summands = counted_once(table.value_id) if table.op else self.distinct
+        self.distinct = self.distinct_summands = self.elements = total(group, size, groups)
+        if not table.is_disjoint:
+            once = table.first_of_each_region(rows, group)
+            self.distinct = self.distinct_summands = total(group[once], size[once], groups)
+        if table.op:
+            once = table.first_of_each_value(rows, group)
+            self.distinct_summands = total(group[once], size[once], groups)
         self.disjoint: Flags = self.elements == self.distinct
         self.replicated: Flags = self.elements == self.distinct * self.ranks
 
@@ -120,7 +120,7 @@ def fitting_kinds(routing: Routing) -> Sequence[Kind]:
     full = routing.target.size[routing.dst_row][grouped] * terms[dst_group[grouped]]
     if not equal(routing.available[0][grouped], full):
         return ["exchange"]
-    fitting = (kind for kind, holds in conditions.items() if equal(holds, True))
+    fitting = (kind for kind, holds in conditions.items() if np.count_nonzero(holds) == holds.size)
     return [*fitting, "exchange"]
 
 

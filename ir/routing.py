@@ -72,12 +72,15 @@ class Routing:
             self.src_key = self.src_key * target.summands + self.src_summand
             self.dst_key = self.dst_key * target.summands + self.dst_summand
 
-        self.src_replica_set = label(key(self.src_key, shards.src_value))
-        self.first_replica = firsts(self.src_replica_set)
-        """One source shard of each replica set."""
-        replica_sets = self.src_replica_set[shards.senders]
-        self.senders = shards.senders[in_order(replica_sets)]
+        self.src_replica_set = self.first_replica = np.arange(len(self.src_row))
+        """Each source shard's replica set, and one source shard of each replica set."""
+        self.senders = shards.senders
         """The source shards that are not private, in order of replica set."""
+        if not source.is_disjoint:
+            self.src_replica_set = label(key(self.src_key, source.value_id[self.src_row]))
+            self.first_replica = firsts(self.src_replica_set)
+            self.senders = self.senders[in_order(self.src_replica_set[self.senders])]
+        replica_sets = self.src_replica_set[self.senders]
         self.sender_counts = np.bincount(replica_sets, minlength=len(self.first_replica))
         self._first_sender = self.sender_counts.cumsum() - self.sender_counts
         self.has_replicas = largest(self.sender_counts) > 1
@@ -220,7 +223,7 @@ class _Shards:
     def __init__(self, source: ShardTable, target: ShardTable, dtype: DType) -> None:
         self.source, self.target = source, target
         self.src_row, self.src_summand, self.src_factor = _contributions(source, target, dtype)
-        self.src_rank, self.src_value = source.rank[self.src_row], source.value_id[self.src_row]
+        self.src_rank = source.rank[self.src_row]
         self.senders = source.can_send[self.src_row].nonzero()[0]
         self.dst_row = target.live
         self.dst_rank, self.dst_summand = target.rank[self.dst_row], target.summand[self.dst_row]
@@ -240,11 +243,13 @@ class _Shards:
         if self.source.op is None:
             return 1
         result = label(key(self.src_summand, self.source.region_id[self.src_row]))
-        once = firsts(key(self.src_summand, self.src_value))
+        once = self.source.first_of_each_value(self.src_row, self.src_summand)
         return max(largest(np.bincount(result[once])), 1)
 
     @cached_property
     def fan_out(self) -> int:
+        if self.target.is_disjoint:
+            return 1
         return max(largest(np.bincount(self.target.region_id[self.dst_row])), 1)
 
 

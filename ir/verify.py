@@ -4,7 +4,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Container, Hashable
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from itertools import chain, pairwise
 
 import numpy as np
@@ -14,7 +14,7 @@ from .calls import MoveShards
 from .chunks import count_chunks
 from .dtypes import DTYPES, check_cast, widens
 from .errors import LimitError, ShardplanError, brief
-from .geometry.columns import equal, firsts, key, total
+from .geometry.columns import equal, total
 from .geometry.overlap import overlap_totals
 from .kinds import ADJOINT_KINDS, MEANING, fitting_kinds
 from .layout.layout import Layout, check_dtype_fits, shard_table, tiles
@@ -34,14 +34,14 @@ def verify_values(plan: Plan) -> Schedule:
     try:
         written = _sources(plan)
         participants, tensors = set(plan.participants), {t.name: t for t in plan.tensors}
-        is_inside = cache(lambda layout: participants.issuperset(layout.ranks))
+        inside: set[Layout] = set()
         proofs: dict[Hashable, set[Hashable]] = {}
         for number, step in enumerate(plan.steps, 1):
             where = f"step {number} ({step.kind})"
             shared = step.kind, step.groups, step.rounds, step.replicas, step.staging
             if shared not in proofs:
                 _check_groups(step, participants)
-            _check_buffers(step, written, is_inside)
+            _check_buffers(step, written, participants, inside)
             proven = proofs.setdefault(shared, set())
             for move in step.moves:
                 _check_cast(move, tensors[move.tensor], plan.is_adjoint)
@@ -119,9 +119,12 @@ def _check_groups(step: Step, participants: set[int]) -> None:
 
 
 def _check_buffers(
-    step: Step, written: dict[str, tuple[str, Buffer]], is_inside: Callable[[Layout], bool]
+    step: Step, written: dict[str, tuple[str, Buffer]], participants: set[int], inside: set[Layout]
 ) -> None:
-    """Check that a step reads only written buffers and writes new ones. Add those to `written`."""
+    """Check that a step reads only written buffers and writes new ones. Add those to `written`.
+
+    `inside` collects the layouts that are known to use only the participants.
+    """
     _require(len({move.via is None for move in step.moves}) == 1, "only some moves have a via")
     for move in step.moves:
         if written.get(move.input.name) != (move.tensor, move.input):
@@ -132,11 +135,12 @@ def _check_buffers(
         for buffer in buffers_of(move)[1:]:
             if buffer.name in written:
                 raise ShardplanError(f"it writes {brief(buffer.name)} a second time")
-            if not is_inside(buffer.layout):
+            if buffer.layout not in inside and not participants.issuperset(buffer.layout.ranks):
                 raise ShardplanError(
                     f"{_describe(buffer)} uses ranks in neither the source nor the target"
                 )
             written[buffer.name] = (move.tensor, buffer)
+            inside.add(buffer.layout)
 
 
 def _check_cast(move: Move, tensor: Tensor, adjoint: bool) -> None:
@@ -232,7 +236,7 @@ def _check_shares(routing: Routing) -> None:
     """Check that each source summand, added over the target's summands, keeps its weight."""
     source, target = routing.source, routing.target
     value = source.value_id
-    once = firsts(key(value[routing.src_row], routing.src_summand))
+    once = source.first_of_each_value(routing.src_row, routing.src_summand)
     share = routing.src_factor * target.weights[routing.src_summand] / target.denominator
     counted = np.bincount(value[routing.src_row[once]], share[once], len(value))[value]
     if target.op in ("max", "min"):  # these may see a value any number of times
@@ -248,7 +252,7 @@ def _check_delivery(routing: Routing) -> None:
     """Check that each rank's group holds all the data that its target shards need."""
     source, target = routing.source, routing.target
     rows = routing.src_row
-    once = firsts(key(routing.src_summand, source.value_id[rows]))
+    once = source.first_of_each_value(rows, routing.src_summand)
     due, _ = overlap_totals(
         *(target, routing.dst_row, routing.dst_summand),
         *(source, rows[once], routing.src_summand[once]),

@@ -5,15 +5,14 @@ laid out as the call needs is staged in scratch. In a regular collective the sma
 reuses this rank's slot of the larger side's buffer, which backends accept as the in-place form.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from itertools import accumulate, groupby
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from ...ir.kinds import Kind
 from ...ir.protocol import ALIGNMENT
 from .emitter import (
     Emitter,
-    Incoming,
     Outgoing,
     as_flat,
     in_the_input,
@@ -197,8 +196,9 @@ def emit_all_to_all(
     sizes = [sum(piece.view.size for piece in pieces) for pieces in outgoing]
     kept = sizes[place]
     sent, received = sum(sizes) - kept, sum(map(incoming_size, incoming)) - kept
-    packs = splits.in_place(outgoing, in_the_input) is None
-    unpacks = splits.in_place(incoming, in_the_output) is None
+    in_input, in_output = list(map(in_the_input, outgoing)), list(map(in_the_output, incoming))
+    source, target = splits.in_place(outgoing, in_input), splits.in_place(incoming, in_output)
+    packs, unpacks = source is None, target is None
     # The plan's scratch has room to stage all that is sent and received. The kept data can be
     # staged too if it fits in the room of a side that needs no staging.
     if packs and unpacks:
@@ -210,13 +210,12 @@ def emit_all_to_all(
     sends_to_self = sends_to_self or call.is_even
     if not sends_to_self:
         outgoing[place], incoming[place], sizes[place] = [], [], 0
+        source, target = splits.in_place(outgoing, in_input), splits.in_place(incoming, in_output)
 
-    source = splits.in_place(outgoing, in_the_input)
     if source is None:
         source = splits.staged(sizes)
         for pieces, part in zip(outgoing, source.parts(), strict=True):
             emitter.pack(pieces, part)
-    target = splits.in_place(incoming, in_the_output)
     target = target or splits.staged(list(map(incoming_size, incoming)))
     for arriving, part in zip(incoming, target.parts(), strict=True):
         emitter.receive_into(arriving, part)
@@ -246,9 +245,6 @@ class _Splits(NamedTuple):
             yield self.flat.reshaped((count,), offset)
 
 
-Pieces = TypeVar("Pieces", list[Outgoing], list[Incoming])
-
-
 class _SplitFormat:
     """Lays out splits as the backend needs: at any offsets, or else consecutive and padded."""
 
@@ -262,14 +258,14 @@ class _SplitFormat:
         *offsets, size = accumulate(counts, initial=0)
         return _Splits(self.staging.take((size,)), counts, tuple(offsets))
 
-    def in_place(
-        self, by_member: Sequence[Pieces], locate: Callable[[Pieces], View | None]
-    ) -> _Splits | None:
-        """Return splits that point at the pieces where they are, or None if they need staging."""
+    def in_place(self, pieces: Sequence[Sized], flat: Sequence[View | None]) -> _Splits | None:
+        """Return splits that point at the pieces where they are, or None if they need staging.
+
+        Each member has some `pieces`, and a `flat` view of them unless they are scattered.
+        """
         found = {}
-        for number, pieces in enumerate(by_member):
-            if pieces:
-                part = locate(pieces)
+        for number, part in enumerate(flat):
+            if pieces[number]:
                 if part is None or part.size % self.unit:
                     return None
                 found[number] = part
@@ -281,6 +277,6 @@ class _SplitFormat:
         if self.most_bytes and size * self.staging.dtype.size > self.most_bytes:
             return None
         absent = first.reshaped((0,))
-        every = [found.get(number, absent) for number in range(len(by_member))]
+        every = [found.get(number, absent) for number in range(len(flat))]
         offsets = tuple(part.offset - first.offset for part in every)
         return _Splits(first.reshaped((size,)), tuple(part.size for part in every), offsets)

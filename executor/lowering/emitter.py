@@ -195,8 +195,8 @@ def _stays_whole(round_: Round, pair: ShardPair, shared: SharedMemory) -> bool:
     transfers = round_.transfers
     if transfers.op or pair.factor != 1 or pair.output_row in transfers.unfilled:
         return False
-    held = round_.input.origin(pair.input_row) if pair.input_row in round_.input.shards else None
-    wanted = held and round_.output.origin(pair.output_row)
+    held = round_.input.origins.get(pair.input_row)
+    wanted = held and round_.output.origins.get(pair.output_row)
     return bool(held and wanted and shared.coincide(held, wanted))
 
 

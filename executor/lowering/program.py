@@ -74,7 +74,8 @@ class View(NamedTuple):
 
     def reshaped(self, shape: Shape, skip: int = 0) -> "View":
         """Return a contiguous view of a new shape that starts `skip` elements after this one."""
-        return View(self.memory, self.offset + skip, shape, row_major(shape))
+        strides = (1,) if len(shape) == 1 else row_major(shape)
+        return View(self.memory, self.offset + skip, shape, strides)
 
 
 @cached(1024)

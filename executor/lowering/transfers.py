@@ -4,6 +4,7 @@ import itertools
 import math
 import operator
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,10 +73,11 @@ def transfer_list(reshard: Reshard, rank: int) -> TransferList:
     before, after = DTYPES[reshard.input.dtype], DTYPES[reshard.output.dtype]
     wire = wire_dtype(routing, before, after, adjoint)
     output, (rows, regions, *_) = source if adjoint else target, order
-    # The terms of one reduction cover the same elements.
-    once = np.flatnonzero(arrives)[firsts(key(rows[arrives], regions[arrives]))]
+    once = arrives.nonzero()[0]
+    if routing.reduction(adjoint):  # the terms of one reduction cover the same elements
+        once = once[firsts(key(rows[once], regions[once]))]
     covered = total(rows[once], elements[once], len(output.rank))
-    unfilled = np.flatnonzero((output.rank == rank) & (covered < output.size)).tolist()
+    unfilled = ((output.rank == rank) & (covered < output.size)).nonzero()[0].tolist()
     if adjoint:
         return TransferList(receives, sends, wire, "sum", 0, unfilled)
     identity = after.identity(target.op or "sum")
@@ -84,13 +86,14 @@ def transfer_list(reshard: Reshard, rank: int) -> TransferList:
 
 def _read_by(routing: Routing, rank: int) -> Ints:
     """List the source, the destination and the element count of each piece that a rank gets."""
+    is_local, dsts = routing.src_rank == rank, (routing.dst_rank == rank).nonzero()[0]
+    is_sent = routing.sender_counts > 0
+    if routing.source.is_disjoint:  # each source shard is a replica set of its own
+        return np.array(_overlaps(routing, (is_sent | is_local).nonzero()[0], dsts))
     local_replica = np.full(len(routing.first_replica), -1)
-    local = np.flatnonzero(routing.src_rank == rank)
-    local_replica[routing.src_replica_set[local]] = local
-    reachable = routing.first_replica[(routing.sender_counts > 0) | (local_replica >= 0)]
-    leaders, dsts, elements = _overlaps(
-        routing, reachable, np.flatnonzero(routing.dst_rank == rank)
-    )
+    local_replica[routing.src_replica_set[is_local]] = is_local.nonzero()[0]
+    reachable = routing.first_replica[is_sent | (local_replica >= 0)]
+    leaders, dsts, elements = _overlaps(routing, reachable, dsts)
     sets = routing.src_replica_set[leaders]
     srcs = local_replica[sets]
     lacking = srcs < 0
@@ -101,7 +104,9 @@ def _read_by(routing: Routing, rank: int) -> Ints:
 def _read_from(routing: Routing, rank: int) -> Ints:
     """List the source, the destination and the element count of each piece that a rank sends."""
     local = routing.senders[routing.src_rank[routing.senders] == rank]
-    srcs, dsts, elements = _overlaps(routing, local, np.arange(len(routing.dst_rank)))
+    srcs, dsts, elements = _overlaps(routing, local, (routing.dst_rank != rank).nonzero()[0])
+    if routing.source.is_disjoint:
+        return np.array([srcs, dsts, elements])
     sets = routing.src_replica_set[srcs]
     held = routing.src_replica_set * routing.ranks + routing.src_rank
     lacks = count_matches(sets * routing.ranks + routing.dst_rank[dsts], held) == 0
@@ -165,13 +170,18 @@ class BufferChunk:
             return tuple(map(size_of, self.region(row)))
         return self.table.shape(row)[:: self._step]
 
-    def origin(self, row: int) -> View | None:
-        """Return where the tensor's first element would lie in a row's shard, if that is a box."""
-        view, corners = self.shards[row], self.table.corners
-        if corners is None:
-            return None
-        skipped = sum(map(operator.mul, corners[row].tolist()[:: self._step], view.strides))
-        return View(view.memory, view.offset - skipped, (), view.strides)
+    @cached_property
+    def origins(self) -> dict[int, View]:
+        """Where the tensor's first element would lie in each shard. Empty unless all are boxes."""
+        if (corners := self.table.corners) is None:
+            return {}
+        own = corners[list(self.shards), :: self._step].tolist()
+        return {
+            row: View(memory, offset - sum(map(operator.mul, corner, strides)), (), strides)
+            for (row, (memory, offset, _, strides, _)), corner in zip(
+                self.shards.items(), own, strict=True
+            )
+        }
 
     def replicas(self, row: int) -> list[int]:
         """Return this rank's rows that hold the same values as a row."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property
-from itertools import chain, compress, pairwise
+from itertools import chain, compress, pairwise, repeat
 from typing import Any
 
 from ...ir.caches import cached
@@ -78,18 +78,16 @@ def _in_order(given: Any, executable: Executable, rank: int) -> tuple[list[Any],
     return list(chain.from_iterable(by_tensor)), tuple(map(len, by_tensor))
 
 
-def _title(executable: Executable, rank: int, side: int, tensor: int) -> str:
-    name = f" {brief(executable.names[tensor])}" if executable.named else ""
-    return f"Rank {rank}'s {('input', 'out')[side]}{name}"
-
-
-def titles(executable: Executable, rank: int, side: int, counts: Counts) -> tuple[str, ...]:
+def _titles(executable: Executable, rank: int, side: int, counts: Counts) -> tuple[str, ...]:
     """Return the name by which error messages refer to each of a rank's inputs or outputs."""
-    return tuple(
-        _title(executable, rank, side, tensor)
-        for tensor, count in enumerate(counts)
-        for _ in range(count)
-    )
+    if (found := executable.titles.get(key := (rank, side, counts))) is None:
+        title = f"Rank {rank}'s {('input', 'out')[side]}"
+        each = (
+            f"{title} {brief(name)}" if executable.named else title for name in executable.names
+        )
+        found = tuple(chain.from_iterable(map(repeat, each, counts)))
+        remember(executable.titles, key, found)
+    return found
 
 
 def _check_side(
@@ -101,12 +99,13 @@ def _check_side(
     shard.
     """
     is_shard: list[bool] = []
+    titles = _titles(executable, rank, side, (1,) * len(counts))
     for number, (tensor, shards) in enumerate(
         zip(executable.tensors, executable.shards_by_tensor(rank), strict=True)
     ):
         arrays = described[len(is_shard) : len(is_shard) + counts[number]]
         buffer = tensor.target if side else tensor.source
-        _check_shards(arrays, shards[side], buffer, side, _title(executable, rank, side, number))
+        _check_shards(arrays, shards[side], buffer, side, titles[number])
         is_shard += [bool(shards[side])] * len(arrays)
     return is_shard
 
@@ -186,7 +185,7 @@ class Binding:
         """Check the arrays. `described` has the metadata of the inputs, and then of any `out`."""
         self.library, self.device = library, _device_of_the_run(described, sum(input_counts), rank)
         self.is_shard = _check_side(described, input_counts, executable, rank, INPUTS)
-        self.inputs, names = sum(self.is_shard), titles(executable, rank, INPUTS, input_counts)
+        self.inputs, names = sum(self.is_shard), _titles(executable, rank, INPUTS, input_counts)
         self.new_outputs = [
             (shape, tensor.target.dtype)
             for tensor, shards in zip(
@@ -199,7 +198,7 @@ class Binding:
             self.is_shard += _check_side(
                 described[len(names) :], output_counts, executable, rank, OUTPUTS
             )
-            names += titles(executable, rank, OUTPUTS, output_counts)
+            names += _titles(executable, rank, OUTPUTS, output_counts)
             self.new_outputs = []
         self._described = list(compress(described, self.is_shard))
         self._names = list(compress(names, self.is_shard))
@@ -297,8 +296,3 @@ def signed(given: Any, executable: Executable, rank: int) -> tuple[list[Any], Ha
 
 def _no_signature(array: Any) -> None:
     return None
-
-
-def _titles(executable: Executable, rank: int, side: int, counts: Counts) -> tuple[str, ...]:
-    found = executable.titles.get(key := (rank, side, counts))
-    return found or remember(executable.titles, key, titles(executable, *key))

@@ -175,7 +175,8 @@ class ShardTable:
     @cached_property
     def region_id(self) -> Ints:
         """An id for each row, equal for rows that hold the same region."""
-        return label(key(*self.sets.T)) if self.partitions else np.zeros_like(self.rank)
+        cut = [self.sets[:, dim] for dim, p in enumerate(self.partitions) if len(p.sizes) > 1]
+        return label(key(*cut)) if cut else np.zeros_like(self.rank)
 
     @cached_property
     def value_id(self) -> Ints:
@@ -183,6 +184,23 @@ class ShardTable:
         if not np.count_nonzero(self.summand):
             return self.region_id
         return label(key(self.region_id, self.summand + 1))
+
+    @cached_property
+    def is_disjoint(self) -> bool:
+        """Whether no two rows hold the same region, as replicas and summands do."""
+        return largest(self.region_id) + 1 >= len(self.rank)
+
+    def first_of_each_region(self, rows: Ints, *keys: Ints) -> Ints:
+        """Return the indices of those `rows` that are the first with their region and `keys`."""
+        if self.is_disjoint:
+            return np.arange(len(rows))
+        return firsts(key(*keys, self.region_id[rows]))
+
+    def first_of_each_value(self, rows: Ints, *keys: Ints) -> Ints:
+        """Do as `first_of_each_region` does, but count each summand of a region separately."""
+        if self.is_disjoint:
+            return np.arange(len(rows))
+        return firsts(key(*keys, self.value_id[rows]))
 
     @cached_property
     def size(self) -> Ints:
@@ -206,7 +224,7 @@ class ShardTable:
     @cached_property
     def read(self) -> Ints:
         """The live rows that are read from a source: a rank's first with each region."""
-        if not self.may_repeat:
+        if not self.may_repeat or self.is_disjoint:
             return self.live
         return np.sort(self.live[firsts(key(self.rank, self.region_id)[self.live])])
 
@@ -244,7 +262,7 @@ class ShardTable:
     @cached_property
     def covered(self) -> int:
         """The number of distinct elements that the rows hold."""
-        return int(self.size[firsts(self.region_id)].sum())
+        return int((self.size if self.is_disjoint else self.size[firsts(self.region_id)]).sum())
 
     @cached_property
     def corners(self) -> Ints | None:
@@ -271,9 +289,10 @@ def _cells_of(table: ShardTable, rank: int) -> tuple[Sequence[Place], Sequence[t
     assert table.cells is not None
     rows = table.rows_of(rank)
     shards, offsets = table.cells.shard[rows].tolist(), table.cells.offsets[rows].tolist()
+    sizes = [p.sizes[table.sets[rows, dim]].tolist() for dim, p in enumerate(table.partitions)]
     places = (
-        Place(row, shard - shards[0], at, table.shape(row))
-        for row, shard, at in zip(rows, shards, offsets, strict=True)
+        Place(row, shard - shards[0], at, tuple(shape))
+        for row, shard, at, *shape in zip(rows, shards, offsets, *sizes, strict=True)
     )
     shapes = table.cells.shapes[list(dict.fromkeys(shards))].tolist()
     return tuple(places), tuple(map(tuple, shapes))

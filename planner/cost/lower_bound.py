@@ -97,9 +97,9 @@ class _Sums:
         places = key(node[held.rank[have]], held.region_id[have])
         together = total_by_key(places[firsts(key(places, held.summand[have]))], 1).max(initial=1)
         holders = -(-held.summands // int(together))
-        elements = int(wanted.size[want[firsts(wanted.region_id[want])]].sum())
-        once = want[firsts(key(node[wanted.rank[want]], wanted.region_id[want]))]
-        by_rank = want[firsts(key(wanted.rank[want], wanted.region_id[want]))]
+        elements = int(wanted.size[want[wanted.first_of_each_region(want)]].sum())
+        once = want[wanted.first_of_each_region(want, node[wanted.rank[want]])]
+        by_rank = want[wanted.first_of_each_region(want, wanted.rank[want])]
         by_nodes, by_ranks = int(wanted.size[once].sum()), int(wanted.size[by_rank].sum())
         self.crossings = (holders - 2) * elements + by_nodes if holders > 1 else 0
         """Transfers between nodes: summands must meet on one node, and the result reach others."""
@@ -123,8 +123,17 @@ def least_transfers(held: ShardTable, wanted: ShardTable) -> int:
     rows, both = have[rows], want[both]
     once = firsts(key(held.region_id[rows], wanted.region_id[both]))
     saved = int(overlap(held, rows[once], wanted, both[once]).sum())
-    elements = int(wanted.size[want[firsts(wanted.region_id[want])]].sum())
+    elements = int(wanted.size[want[wanted.first_of_each_region(want)]].sum())
     return elements * (held.summands - 1) + int(wanted.size[want].sum()) - saved
+
+
+def _by_side(table: ShardTable, side_of: Ints) -> tuple[Ints, Ints]:
+    """Return one row for each value on each side, and those whose value no other side has."""
+    rows = table.live
+    if table.is_disjoint:
+        return rows, rows
+    rows = rows[table.first_of_each_value(rows, side_of[table.rank[rows]])]
+    return rows, rows[total_by_key(table.value_id[rows], 1) == 1]
 
 
 def _least_through(held: ShardTable, wanted: ShardTable, side_of: Ints) -> Ints:
@@ -133,16 +142,13 @@ def _least_through(held: ShardTable, wanted: ShardTable, side_of: Ints) -> Ints:
     `side_of` maps each rank to the unit that is counted: itself, or its node.
     """
     sides = len(side_of)
-    have, want = held.live, wanted.live
-    have = have[firsts(key(side_of[held.rank[have]], held.value_id[have]))]
-    want = want[firsts(key(side_of[wanted.rank[want]], wanted.region_id[want]))]
-    complete, only_here = have, have[total_by_key(held.value_id[have], 1) == 1]
+    (have, only_here), (want, wanted_only_here) = (_by_side(t, side_of) for t in (held, wanted))
+    complete = have
     if held.op:
         # A side may have several summands of a region, which counts once.
         place = key(side_of[held.rank], held.region_id)
         complete = have[total_by_key(place[have], 1) == held.summands]
         complete, only_here = (rows[firsts(place[rows])] for rows in (complete, only_here))
-    wanted_only_here = want[total_by_key(wanted.region_id[want], 1) == 1]
 
     def beyond(a: ShardTable, a_rows: Ints, b: ShardTable, b_rows: Ints) -> Ints:
         """Count the elements, on each side, that its regions of `a` have outside those of `b`."""
@@ -156,7 +162,7 @@ def _least_through(held: ShardTable, wanted: ShardTable, side_of: Ints) -> Ints:
     leaving = beyond(held, only_here, wanted, wanted_only_here)
     if wanted.covered < held.covered:
         # What lies in the target's gaps need not leave.
-        every = want[firsts(wanted.region_id[want])]
+        every = want[wanted.first_of_each_region(want)]
         found, _ = overlap_totals(held, only_here, 0 * only_here, wanted, every, 0 * every)
         leaving -= total(side_of[held.rank[only_here]], held.size[only_here] - found, sides)
     return np.array([entering, leaving])

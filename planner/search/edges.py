@@ -11,7 +11,7 @@ import numpy as np
 from ...ir.calls import MoveShards
 from ...ir.chunks import Chunks
 from ...ir.errors import LimitError
-from ...ir.geometry.columns import distinct, firsts, key, label, places
+from ...ir.geometry.columns import distinct, key, label, largest, places
 from ...ir.kinds import Kind
 from ...ir.layout.layout import Layout, shard_table
 from ...ir.layout.mesh import same_grid
@@ -198,14 +198,14 @@ class Graph:
             yield Edge(source, target, volume)
             # On NCCL a replica's own group also has more channels than a larger one.
             is_local = problem.topology.nccl or not volume.traffic[INTER].any()
-            if is_local and volume.sent.max() <= volume.received.max():
+            if is_local and largest(volume.sent) <= largest(volume.received):
                 return  # the receivers are the bottleneck, whichever replicas send
 
 
 def _scales_up(routing: Routing) -> bool:
     """Tell whether a summand of the target may be larger than the values that it comes from."""
     source, rows, into = routing.source, routing.src_row, routing.src_summand
-    once = firsts(key(into, source.value_id[rows]))
+    once = source.first_of_each_value(rows, into)
     factors = routing.src_factor[once]
     gains = np.bincount(label(key(into, source.region_id[rows]))[once], factors)
     most = source.weights.sum() / source.denominator
@@ -216,7 +216,7 @@ def _groupings(source: Layout, target: Layout) -> Iterator[Groups]:
     """Yield the ways to group ranks: a group for each replica of the source, then one for all."""
     held, wanted = shard_table(source), shard_table(target)
     everyone = distinct(held.rank, wanted.rank)
-    has_replicas = source.mesh and len(distinct(held.value_id)) < len(held.rank)
+    has_replicas = source.mesh and largest(held.value_id) + 1 < len(held.rank)
     # Towards a partial target, a replica can supply only the summands of its own ranks.
     serves = has_replicas and (not wanted.op or same_grid(source.mesh, target.mesh))
     if serves and len(everyone) == len(held.rank) and (held.summand >= 0).all():
