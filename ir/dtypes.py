@@ -15,6 +15,7 @@ from .errors import ShardplanError, brief, suggest
 _LONGEST_NAME = 2**16
 # Refused as ambiguous: "i8" is 8 bytes in NumPy but 8 bits in XLA, and torch's int is int32.
 _AMBIGUOUS = ("i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "int")
+_BELOW_A_BYTE = re.compile(r"u?int[1-7]|(mx|nv)?fp[46]|nf4|float[46](_e\dm\d(fn)?)?")
 _BAD_SPELLING = (TypeError, ValueError, SyntaxError, RecursionError, MemoryError, Warning)
 
 
@@ -164,6 +165,11 @@ def dtype_of(value: object) -> DType:
     name = _ALIASES.get(name, name)
     if name in DTYPES:
         return DTYPES[name]
+    if _BELOW_A_BYTE.fullmatch(name):
+        raise ShardplanError(
+            f"The dtype {brief(value)} is unknown, as its elements are smaller than a byte; "
+            "use uint8, and the shape of the packed tensor."
+        )
     found = read_numpy_dtype(value)
     if found is None:
         raise ShardplanError(

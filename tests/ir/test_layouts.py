@@ -136,6 +136,7 @@ def test_bad_boxes(boxes, message):
     ("src", "options", "message"),
     [
         ("R,R", {"dtype": "flaot32"}, "did you mean float32"),
+        *(("R,R", {"dtype": name}, "smaller than a byte") for name in ("torch.int4", "nvfp4")),
         ("R,R", {"dtype": np.floating}, "is unknown"),
         ("R,R", {"objective": "speed"}, "use 'time' or 'bytes'"),
         ("R,R", {"topology": 100}, "not a Topology"),
