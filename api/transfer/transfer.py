@@ -135,7 +135,7 @@ class Transfer:
         self._results = {name: source.empty(source.catalog[name]) for name in computed}
         """Memory for what a transform computes."""
         self._reading_results: Handle[Any] | None = None
-        self._has_changed_its_source = False
+        self._is_in_place = self._has_changed_its_source = False
         self._set_up(destination, keep, source.listed_shards())
 
     def _set_up(self, dst: Destination, keep: Keep, inputs: Shards) -> None:
@@ -149,9 +149,9 @@ class Transfer:
         self._communicator = peers.communicator
         self.plan = self._plan = self._make_plan(inputs, outputs)
         self._sort_shards()
-        check_ranks(
+        self._is_in_place |= check_ranks(
             self._plan, lambda: self._arguments(inputs, outputs), self._communicator, peers.ranks
-        )
+        ).changes_input
         moved = {move.name for move in self._moves.values()}
         self._replicas = ReplicaCheck(source.held, filter(moved.__contains__, source.held), peers)
         self._report = match.report(self._plan.cost.total_bytes)
@@ -324,7 +324,8 @@ class Transfer:
             prepared.before()
         if run:
             run.last_action = prepared.finish
-            self._has_changed_its_source |= run.changes_input
+            # In place, even a run from a fresh `src` writes over the transfer's own source.
+            self._has_changed_its_source |= run.changes_input or (self._is_in_place and dst is None)
             if dst is None and (other := self._way_there() if self._way_there else self._reverse):
                 # This run fills the other's source again.
                 other._has_changed_its_source = False  # noqa: SLF001

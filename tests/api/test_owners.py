@@ -188,6 +188,19 @@ def test_a_transfer_in_place_runs_again_once_it_has_been_reversed():
         there.run()
 
 
+def test_a_transfer_in_place_knows_that_a_fresh_source_has_overwritten_its_own():
+    x, elsewhere = torch.arange(4.0), torch.zeros(4)
+    before, after = (sp.Layout.from_indices((4,), {0: own}) for own in ([0, 1, 2, 3], [1, 2, 3, 0]))
+    there, fresh = sp.Transfer({"x": (x, before)}, {"x": (x, after)}), {"x": (x + 4, before)}
+    there.run(fresh, {"x": (elsewhere, after)})
+    there.run(dst={"x": (elsewhere, after)})
+    assert elsewhere.tolist() == [1, 2, 3, 0]
+    there.run(fresh)
+    with pytest.raises(sp.ShardplanError, match="overwritten its own source"):
+        there.run()
+    assert x.tolist() == [5, 6, 7, 4]
+
+
 def kinds_owned(place):
     on_the_first = sp.Layout((2, 2), sp.Mesh((1,)), "R")
     held = {f"w{n}": (place.give(np.ones((2, 2))), on_the_first) for n in range(4)}
