@@ -18,6 +18,7 @@ from ...ir.dtypes import DTYPES, Reduction
 from ...ir.errors import ShardplanError
 from ...ir.layout.layout import Shape
 from ...ir.steps import Order
+from ..lowering.aliasing import Extent
 from ..lowering.program import Allocation, IndexedCopy, View
 from ..torch_private import increment_versions, inference_mode, storage_at
 from .library import SIGNATURES, Library, Metadata, StreamContext, Work, dtype_name
@@ -351,7 +352,8 @@ def _signature(tensor: Tensor) -> Hashable:
     if tensor.requires_grad or tensor.is_conj() or tensor.is_neg():
         return None
     try:
-        return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+        address, stored = tensor.data_ptr(), tensor.untyped_storage().nbytes()
+        return address, stored, tensor.shape, tensor.stride(), tensor.dtype, tensor.device
     except RuntimeError:  # a sparse tensor has no storage, and a nested one no shape
         return None
 
@@ -378,11 +380,13 @@ def _plain(value: Any, what: str) -> Tensor:
             )
     if value.layout is not torch.strided or value.is_nested:
         raise ShardplanError(f"{what} is sparse or nested, not strided; make it dense first.")
-    if not value.untyped_storage().nbytes() and value.numel():
-        raise ShardplanError(
-            f"{what} has had its storage freed; allocate it again first. If FSDP2 has unsharded "
-            "it, call reshard() and list the parameters again."
-        )
+    if (stored := value.untyped_storage().nbytes()) < value.nbytes:  # as an expanded one has
+        span = Extent(0, value.shape, value.stride(), value.element_size()).stop
+        if stored < span:
+            raise ShardplanError(
+                f"{what} has had its storage {'shrunk' if stored else 'freed'}; allocate it again "
+                "first. If FSDP2 has unsharded it, call reshard() and list the parameters again."
+            )
     plain: Tensor = value if is_bare and not value.requires_grad else value.detach()
     return plain
 

@@ -111,6 +111,24 @@ def test_a_tensor_whose_storage_has_changed_is_seen_anew(torch_ranks):
     torch_ranks.run(with_new_storage)
 
 
+def test_a_smaller_storage_at_the_same_address_is_not_overrun():
+    plan, group = plan_of(problem_of([8], [1], "R", "R")), Communicator(Alone(None))
+    memory = np.zeros(8, "float32")
+    local, out = torch.ones(8), torch.from_numpy(memory)
+    for _ in range(3):
+        sp.execute(plan, local, out, group)
+    memory[:] = 0
+    # As when storage is freed, and then allocated again with a wrong size.
+    smaller = torch.from_numpy(memory[:7]).untyped_storage()
+    with (
+        patch.object(out, "untyped_storage", return_value=smaller),
+        counting_binds() as binds,
+        pytest.raises(sp.ShardplanError, match="storage"),
+    ):
+        sp.execute(plan, local, out, group)
+    assert not memory.any() and not binds.called
+
+
 def without_unowned_storage(place):
     same_arrays = [(0, 0, False, False, False)] * 4
     with patch("shardplan.executor.arrays.torch.storage_at", None), counting_binds() as binds:
