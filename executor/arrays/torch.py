@@ -349,11 +349,12 @@ class _OnNumpyArrays(Torch):
 
 
 def _signature(tensor: Tensor) -> Hashable:
-    if tensor.requires_grad or tensor.is_conj() or tensor.is_neg():
+    dtype = tensor.dtype
+    if tensor.requires_grad or tensor.is_neg() or (dtype.is_complex and tensor.is_conj()):
         return None
     try:
         address, stored = tensor.data_ptr(), tensor.untyped_storage().nbytes()
-        return address, stored, tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+        return address, stored, tensor.shape, tensor.stride(), dtype, tensor.device
     except RuntimeError:  # a sparse tensor has no storage, and a nested one no shape
         return None
 
@@ -380,7 +381,8 @@ def _plain(value: Any, what: str) -> Tensor:
             )
     if value.layout is not torch.strided or value.is_nested:
         raise ShardplanError(f"{what} is sparse or nested, not strided; make it dense first.")
-    if (stored := value.untyped_storage().nbytes()) < value.nbytes:  # as an expanded one has
+    if (stored := value.untyped_storage().nbytes()) < value.nbytes:
+        # An expanded tensor needs fewer bytes than its elements have.
         span = Extent(0, value.shape, value.stride(), value.element_size()).stop
         if stored < span:
             raise ShardplanError(

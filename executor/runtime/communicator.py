@@ -190,7 +190,7 @@ def communicator_for(group: Any) -> Communicator | None:
 
     If `group` is None, it stands for the world.
     """
-    if isinstance(group, Communicator):
+    if type(group) is Communicator:
         return group
     for library, module in TRANSPORTS.items():
         kind = sys.modules.get(library) and load_transport(module)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 from weakref import finalize
 
 from ...ir.errors import ShardplanError
@@ -27,6 +27,8 @@ Progress = Literal["at once", "in a thread", "when called"]
 NOT_A_MEMBER = object()
 CHECK_TAG = 0
 """The tag of a handshake's messages. A run's tag is a hash of its plan."""
+# The groups of other libraries may take no attributes, so their state is kept by their id.
+_STATES: dict[int, dict[str, Any]] = {}
 
 
 class MessagesFailed(RuntimeError):
@@ -60,9 +62,6 @@ class Transport(ABC):
     is_fake = False
     """Whether there are no real peers, so that checks between ranks are skipped."""
 
-    # The groups of other libraries may take no attributes, so their state is kept by their id.
-    _states: ClassVar[dict[int, dict[str, Any]]] = {}
-
     def __init__(self, group: Any) -> None:
         """Set up the transport. Hold `group` only weakly, or it could never be freed."""
         self.calls: dict[str, int] = defaultdict(int)
@@ -80,9 +79,9 @@ class Transport(ABC):
     @classmethod
     def state_of(cls, group: Any) -> dict[str, Any]:
         """Return a dict for shardplan's state, which lives as long as the group does."""
-        if (state := cls._states.get(id(group))) is None:
-            finalize(group, cls._states.pop, id(group)).atexit = False
-            state = cls._states[id(group)] = {}
+        if (state := _STATES.get(id(group))) is None:
+            finalize(group, _STATES.pop, id(group)).atexit = False
+            state = _STATES[id(group)] = {}
         return state
 
     def on(self, device: Any) -> "Transport":
