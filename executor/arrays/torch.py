@@ -354,7 +354,8 @@ def _signature(tensor: Tensor) -> Hashable:
         return None
     try:
         address, stored = tensor.data_ptr(), tensor.untyped_storage().nbytes()
-        return address, stored, tensor.shape, tensor.stride(), dtype, tensor.device
+        offset = tensor.storage_offset()
+        return address, stored, offset, tensor.shape, tensor.stride(), dtype, tensor.device
     except RuntimeError:  # a sparse tensor has no storage, and a nested one no shape
         return None
 
@@ -381,16 +382,24 @@ def _plain(value: Any, what: str) -> Tensor:
             )
     if value.layout is not torch.strided or value.is_nested:
         raise ShardplanError(f"{what} is sparse or nested, not strided; make it dense first.")
-    if (stored := value.untyped_storage().nbytes()) < value.nbytes:
-        # An expanded tensor needs fewer bytes than its elements have.
-        span = Extent(0, value.shape, value.stride(), value.element_size()).stop
-        if stored < span:
-            raise ShardplanError(
-                f"{what} has had its storage {'shrunk' if stored else 'freed'}; allocate it again "
-                "first. If FSDP2 has unsharded it, call reshard() and list the parameters again."
-            )
+    if (stored := value.untyped_storage().nbytes()) < _storage_needed(value):
+        raise ShardplanError(
+            f"{what} has had its storage {'shrunk' if stored else 'freed'}; allocate it again "
+            "first. If FSDP2 has unsharded it, call reshard() and list the parameters again."
+        )
     plain: Tensor = value if is_bare and not value.requires_grad else value.detach()
     return plain
+
+
+def _storage_needed(tensor: Tensor) -> int:
+    """Count the bytes from the start of a tensor's storage to the end of its last element."""
+    if not (size := tensor.nbytes):
+        return 0
+    width = tensor.element_size()
+    start = int(tensor.storage_offset()) * width
+    if tensor.is_contiguous():
+        return start + size
+    return Extent(start, tensor.shape, tensor.stride(), width).stop
 
 
 def _prefer_huge_pages(address: int, size: int) -> None:

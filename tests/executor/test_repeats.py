@@ -129,6 +129,19 @@ def test_a_smaller_storage_at_the_same_address_is_not_overrun():
     assert not memory.any() and not binds.called
 
 
+@pytest.mark.parametrize("is_output", [False, True])
+@pytest.mark.parametrize("cut", [slice(8, 16), slice(1, 16, 2)], ids=["offset", "strided"])
+def test_a_view_must_end_within_its_storage(cut, is_output):
+    plan, group = plan_of(problem_of([8], [1], "R", "R")), Communicator(Alone(None))
+    fitting, short = torch.arange(16.0)[cut], torch.arange(16.0)[cut]
+    short.untyped_storage().resize_(15 * 4)
+    other = torch.full([8], -1.0)
+    with pytest.raises(sp.ShardplanError, match="storage shrunk"):
+        sp.execute(plan, *((other, short) if is_output else (short, other)), group)
+    out = sp.execute(plan, *((other, fitting) if is_output else (fitting, other)), group)
+    assert out.tolist() == ([-1] * 8 if is_output else list(range(16))[cut])
+
+
 def without_unowned_storage(place):
     same_arrays = [(0, 0, False, False, False)] * 4
     with patch("shardplan.executor.arrays.torch.storage_at", None), counting_binds() as binds:
